@@ -1,0 +1,76 @@
+"""What a checkpoint reader gives: metadata, and tensors that still lie in their files."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from infer.formats import Format
+
+
+@dataclass(frozen=True, eq=False)
+class StoredTensor:
+    """A tensor's bytes, unread. `shape` is in NumPy's order: a matrix is (rows, columns), in blocks along a row."""
+
+    name: str
+    shape: tuple[int, ...]
+    format: Format
+    source: mmap.mmap | bytes = field(repr=False)
+    offset: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.format.size_of(self.shape)
+
+    @property
+    def data(self) -> NDArray[np.uint8]:
+        """The bytes in place, flat and read-only."""
+        return np.frombuffer(self.source, np.uint8, self.nbytes, self.offset)
+
+    def decode(self) -> NDArray[np.float32]:
+        return self.format.decode(self.data).reshape(self.shape)
+
+    def evict(self, start: int = 0, stop: int | None = None) -> None:
+        """Take a range of the bytes out of resident memory. They are read from the file again if they are used."""
+        if isinstance(self.source, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+            first = (self.offset + start) // mmap.PAGESIZE * mmap.PAGESIZE
+            end = self.offset + (self.nbytes if stop is None else stop)
+            if end > first:
+                self.source.madvise(mmap.MADV_DONTNEED, first, end - first)
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """An opened model. Its files stay mapped for as long as it, or one of its tensors, is referred to."""
+
+    path: Path
+    """The GGUF file (the first, if there are several), or the Hugging Face folder."""
+    convention: Literal["gguf", "hf"]
+    """Whose keys and tensor names it uses."""
+    architecture: str
+    """GGUF's `general.architecture`, or `model_type` of `config.json`."""
+    metadata: Mapping[str, Any] = field(repr=False)
+    """GGUF's key-value pairs, or `config.json`. GGUF arrays are NumPy arrays, or `Strings` for text."""
+    tensors: Mapping[str, StoredTensor] = field(repr=False)
+    generation: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """The publisher's generation settings, under the keys of `generation_config.json`."""
+
+
+class CheckpointReader(Protocol):
+    """Opens one kind of model file or folder."""
+
+    @property
+    def name(self) -> str: ...
+
+    def accepts(self, path: Path) -> bool:
+        """Whether the path is of this kind, even if it is damaged. At most one reader may accept a path."""
+
+    def read(self, path: Path, formats: Sequence[Format]) -> Checkpoint:
+        """Check the headers and map the files, without reading any weight."""

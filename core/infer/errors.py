@@ -1,0 +1,33 @@
+"""The errors that reach users, and the words that they share."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class InferError(Exception):
+    """Anything that a user can cause. The message says what happened, to what, and what to do."""
+
+
+class UsageError(InferError):
+    """An argument, setting or option that is wrong whatever the model."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> UsageError:
+    """The error for a name that is not among the known ones."""
+    choices = sorted(known)
+    close = difflib.get_close_matches(str(name), choices, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return UsageError(f"unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices) or 'none installed'}.")
+
+
+def format_bytes(count: float) -> str:
+    """A size as people read it: `512 bytes`, `4.7 GiB`."""
+    if count < 1024:
+        return f"{count:.0f} bytes"
+    for unit in ("KiB", "MiB", "GiB"):
+        count /= 1024
+        if count < 1024:
+            return f"{count:.1f} {unit}"
+    return f"{count / 1024:.1f} TiB"
