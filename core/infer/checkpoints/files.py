@@ -1,0 +1,97 @@
+"""Mapping model files, and the checks that hold for every kind. Nothing in a file is trusted."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+import mmap
+import os
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from infer.checkpoints.base import StoredTensor
+from infer.errors import InferError, format_bytes
+
+MAX_JSON_BYTES = 100 << 20
+MAX_FILE_BYTES = 16 << 40
+
+
+def damaged(path: Path, fault: str) -> InferError:
+    return InferError(f"{path} is damaged: {fault}. Download or convert it again.")
+
+
+def incomplete(path: Path, size: int, needed: int, claim: str) -> InferError:
+    """`claim` leads up to the size that is needed: "its tensors need"."""
+    has, needs = format_bytes(size), format_bytes(needed)
+    if has == needs:
+        has, needs = f"{size:,} bytes", f"{needed:,} bytes"
+    return InferError(f"{path} is incomplete: it has {has}, and {claim} {needs}. Download it again.")
+
+
+def map_file(path: Path) -> mmap.mmap:
+    """Map a file for reading, unless it is one of the things that a failed download leaves under a model's name."""
+    try:
+        if not path.is_file():
+            raise InferError(f"{path} is missing. Download it, and keep all of a model's files in one folder.")
+        with path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size == 0:
+                raise InferError(f"{path} is empty. Download it again.")
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise InferError(f"cannot read {path}: {error.strerror}. Check its permissions and its disk.") from error
+    start = data[:256].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if start.startswith((b"<!doctype", b"<html", b"<head", b"<?xml")):
+        raise InferError(
+            f"{path} is a web page (HTML), not a model file. Use the page's download link, not its address."
+        )
+    if start.startswith(b"version https://git-lfs"):
+        raise InferError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository.")
+    return data
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with map_file(path) as data:
+        if len(data) > MAX_JSON_BYTES:
+            raise damaged(path, f"it has {format_bytes(len(data))}, and the limit is {format_bytes(MAX_JSON_BYTES)}")
+        return parse_json(path, data[:])
+
+
+def parse_json(path: Path, text: bytes, *, unique_keys: bool = False) -> dict[str, Any]:
+    """A JSON object in UTF-8, UTF-16 or UTF-32, with or without a BOM."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        table = dict(pairs)
+        if len(table) < len(pairs):
+            [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+            raise damaged(path, f"{key!r} appears twice")
+        return table
+
+    try:
+        value = json.loads(text, object_pairs_hook=unique if unique_keys else None)
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"its JSON is not valid ({error})") from error
+    if not isinstance(value, dict):
+        raise damaged(path, "its JSON is not an object")
+    return value
+
+
+def check_shape(path: Path, name: str, shape: tuple[int, ...]) -> None:
+    if math.prod(max(length, 1) for length in shape) > MAX_FILE_BYTES:
+        raise damaged(path, f"tensor {name!r} has the impossible shape {shape}")
+
+
+def check_extents(path: Path, size: int, tensors: Iterable[StoredTensor]) -> None:
+    """Each tensor must have bytes of its own, inside a file of `size` bytes."""
+    extents = sorted((tensor.offset, tensor.offset + tensor.nbytes, tensor.name) for tensor in tensors)
+    for (_, end, name), (start, _, following) in itertools.pairwise(extents):
+        if start < end:
+            raise damaged(path, f"tensors {name!r} and {following!r} overlap")
+    if extents:
+        _, end, name = extents[-1]
+        if end > MAX_FILE_BYTES:
+            raise damaged(path, f"tensor {name!r} ends at the impossible offset {end:,}")
+        if end > size:
+            raise incomplete(path, size, end, "its tensors need")

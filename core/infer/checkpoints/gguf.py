@@ -1,0 +1,149 @@
+"""GGUF models: one file, or several shards of which the first holds the metadata."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from infer.checkpoints.base import Checkpoint, StoredTensor
+from infer.checkpoints.files import check_extents, damaged
+from infer.checkpoints.gguf_header import MAGIC, Header, Strings, TensorEntry, read_header
+from infer.errors import InferError
+
+if TYPE_CHECKING:
+    from infer.formats import Format
+
+__all__ = ["GGUFReader", "Strings", "group_models"]
+
+_SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
+
+_SAMPLING_KEYS = {
+    "general.sampling.temp": "temperature",
+    "general.sampling.top_k": "top_k",
+    "general.sampling.top_p": "top_p",
+    "general.sampling.min_p": "min_p",
+    "general.sampling.penalty_repeat": "repetition_penalty",
+}
+
+# Only for telling the user which format is missing; what is supported is up to the plugins.
+_GGML_NAMES = {
+    0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 9: "Q8_1", 10: "Q2_K", 11: "Q3_K",
+    12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S",
+    20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64",
+    29: "IQ1_M", 30: "BF16", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4", 40: "NVFP4", 41: "Q1_0", 42: "Q2_0", 43: "F8_E4M3",
+}  # fmt: skip
+
+
+class GGUFReader:
+    name = "gguf"
+
+    def accepts(self, path: Path) -> bool:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return path.suffix.lower() == ".gguf" or file.read(len(MAGIC)) == MAGIC
+
+    def describe(self, path: Path) -> Checkpoint:
+        """The metadata alone, whatever the state of the weights."""
+        return _describe(_first_shard(path))
+
+    def read(self, path: Path, formats: Sequence[Format]) -> Checkpoint:
+        first = _first_shard(path)
+        by_id = {format.ggml_id: format for format in formats}
+        tensors: dict[str, StoredTensor] = {}
+        for header in (first, *_later_shards(first)):
+            stored = [_stored_tensor(header, entry, by_id) for entry in header.entries]
+            for tensor in stored:
+                if tensors.setdefault(tensor.name, tensor) is not tensor:
+                    raise damaged(header.path, f"tensor {tensor.name!r} appears twice")
+            check_extents(header.path, len(header.data), stored)
+        expected = _split_key(first, "tensors.count")
+        if _split_key(first, "count") > 1 and expected not in (0, len(tensors)):
+            raise damaged(first.path, f"it promises {expected} tensors, and its shards hold {len(tensors)}")
+        return replace(_describe(first), tensors=tensors)
+
+
+def group_models(files: Iterable[str]) -> dict[str, list[str]]:
+    """The GGUF models among some file names: each one's name, with all the shards that it should have.
+
+    Vision projectors and importance matrices are GGUF files too, but are not models.
+    """
+    models: dict[str, list[str]] = {}
+    for file in sorted(files):
+        if file.lower().endswith(".gguf") and not re.search(r"^\.|mmproj|(^|[-._])imatrix\.gguf$", _base(file)):
+            shard = _SHARD.fullmatch(file)
+            name = shard["stem"] if shard else file[: -len(".gguf")]
+            if name not in models:
+                models[name] = _shard_names(shard) if shard else [file]
+    return models
+
+
+def _base(file: str) -> str:
+    return file.rpartition("/")[2].lower()
+
+
+def _shard_names(shard: re.Match[str]) -> list[str]:
+    stem, count, suffix = shard["stem"], shard["count"], shard["suffix"]
+    return [f"{stem}-{number:05d}-of-{count}{suffix}" for number in range(1, max(int(count), 1) + 1)]
+
+
+def _first_shard(path: Path) -> Header:
+    header = read_header(path)
+    return _read_shard(_shard_paths(header), 0) if _split_key(header, "no") else header
+
+
+def _later_shards(first: Header) -> list[Header]:
+    paths = _shard_paths(first) if _split_key(first, "count") > 1 else []
+    return [_read_shard(paths, index) for index in range(1, len(paths))]
+
+
+def _shard_paths(header: Header) -> list[Path]:
+    number, count = _split_key(header, "no") + 1, _split_key(header, "count")
+    shard = _SHARD.fullmatch(header.path.name)
+    if not shard or (int(shard["number"]), int(shard["count"])) != (number, count):
+        raise InferError(
+            f"{header.path} is shard {number} of {count}, and the others cannot be found from its name. "
+            f"Give the shards their original names: this one's ends in -{number:05d}-of-{count:05d}.gguf."
+        )
+    return [header.path.with_name(name) for name in _shard_names(shard)]
+
+
+def _read_shard(paths: Sequence[Path], index: int) -> Header:
+    header = read_header(paths[index])
+    if (_split_key(header, "no"), _split_key(header, "count")) != (index, len(paths)):
+        raise damaged(header.path, f"it is not shard {index + 1} of {len(paths)}, as its name says")
+    return header
+
+
+def _split_key(header: Header, name: str) -> int:
+    value = header.metadata.get(f"split.{name}", 0)
+    if type(value) is not int or value < 0:
+        raise damaged(header.path, f"split.{name} is {value!r}, which is not a count")
+    return value
+
+
+def _describe(header: Header) -> Checkpoint:
+    metadata = header.metadata
+    architecture = metadata.get("general.architecture")
+    if not isinstance(architecture, str):
+        raise InferError(f"{header.path} is not a model: it names no general.architecture. Give a model's GGUF file.")
+    generation = {name: metadata[key] for key, name in _SAMPLING_KEYS.items() if key in metadata}
+    return Checkpoint(header.path, "gguf", architecture, metadata, {}, generation)
+
+
+def _stored_tensor(header: Header, entry: TensorEntry, formats: Mapping[int | None, Format]) -> StoredTensor:
+    format = formats.get(entry.ggml_id)
+    if format is None:
+        kind = _GGML_NAMES.get(entry.ggml_id, "an unknown format")
+        raise InferError(
+            f"{header.path} stores tensor {entry.name!r} in {kind} (ggml type {entry.ggml_id}), which no installed "
+            "plugin reads. Use another quantisation of the model, or install a plugin for this one."
+        )
+    row = entry.shape[-1] if entry.shape else 1
+    if row % format.weights:
+        fault = f"tensor {entry.name!r} has rows of {row}, which {format.name} blocks of {format.weights} do not divide"
+        raise damaged(header.path, fault)
+    return StoredTensor(entry.name, entry.shape, format, header.data, header.data_start + entry.offset)

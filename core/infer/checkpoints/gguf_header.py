@@ -1,0 +1,186 @@
+"""The header of one GGUF file: a list of typed key-value pairs, then a table of tensors. All is little-endian."""
+
+from __future__ import annotations
+
+import functools
+import mmap
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+
+from infer.checkpoints.files import check_shape, damaged, incomplete, map_file
+from infer.errors import InferError, format_bytes
+
+MAGIC = b"GGUF"
+DEFAULT_ALIGNMENT = 32
+MAX_DIMENSIONS = 4
+MAX_HEADER_BYTES = 256 << 20
+MAX_ENTRIES = 1 << 16
+MAX_NAME_BYTES = (1 << 16) - 1
+MAX_STRINGS = 1 << 22
+
+STRING, ARRAY = 8, 9
+NUMBERS = {0: "<B", 1: "<b", 2: "<H", 3: "<h", 4: "<I", 5: "<i", 6: "<f", 7: "<?", 10: "<Q", 11: "<q", 12: "<d"}
+"""The other value types, in a notation that both `struct` and NumPy read."""
+
+_LENGTH = struct.Struct("<Q")
+
+
+class Strings(Sequence[str]):
+    """An array of text that stays in its file until it is used. Bytes that are not UTF-8 read as U+FFFD."""
+
+    def __init__(self, raw: memoryview, count: int) -> None:
+        self.raw = raw
+        """The items as they are stored: each a 64-bit length, then that many bytes."""
+        self._count = count
+
+    def __len__(self) -> int:
+        return self._count
+
+    @overload
+    def __getitem__(self, index: int) -> str: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[str]: ...
+    def __getitem__(self, index: int | slice) -> str | list[str]:
+        return self._items[index]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def __repr__(self) -> str:
+        return f"<{self._count} strings>"
+
+    @functools.cached_property
+    def _items(self) -> list[str]:
+        raw, length_at, items, end = bytes(self.raw), _LENGTH.unpack_from, [], 0
+        for _ in range(self._count):
+            start = end + 8
+            end = start + length_at(raw, end)[0]
+            items.append(raw[start:end].decode("utf-8", "replace"))
+        return items
+
+
+@dataclass(frozen=True)
+class TensorEntry:
+    name: str
+    shape: tuple[int, ...]
+    """In NumPy's order, the reverse of the file's."""
+    ggml_id: int
+    offset: int
+    """From the header's `data_start`."""
+
+
+@dataclass(frozen=True)
+class Header:
+    path: Path
+    data: mmap.mmap
+    metadata: dict[str, Any]
+    entries: list[TensorEntry]
+    data_start: int
+
+
+def read_header(path: Path) -> Header:
+    cursor = _Cursor(path, map_file(path))
+    _check_signature(cursor)
+    tensor_count, key_count = cursor.count("tensors", MAX_ENTRIES), cursor.count("metadata keys", MAX_ENTRIES)
+
+    metadata: dict[str, Any] = {}
+    for _ in range(key_count):
+        key = cursor.name()
+        if key in metadata:
+            raise damaged(path, f"the key {key!r} appears twice")
+        metadata[key] = cursor.value(key)
+
+    alignment = metadata.get("general.alignment", DEFAULT_ALIGNMENT)
+    if type(alignment) is not int or alignment <= 0 or alignment.bit_count() != 1:
+        raise damaged(path, f"general.alignment is {alignment!r}, which is not a power of two")
+    entries = [_read_entry(cursor, alignment) for _ in range(tensor_count)]
+    return Header(path, cursor.data, metadata, entries, cursor.position + -cursor.position % alignment)
+
+
+def _check_signature(cursor: _Cursor) -> None:
+    path = cursor.path
+    if not MAGIC.startswith(start := cursor.data[:4]):
+        raise InferError(f"{path} is not a GGUF file: it starts with {start!r}. Download or convert it again.")
+    cursor.take(len(MAGIC))
+    version = cursor.unsigned(4)
+    if version in (2 << 24, 3 << 24):
+        raise InferError(f"{path} is a big-endian GGUF file, which is not supported. Get the little-endian one.")
+    if version not in (2, 3):
+        raise InferError(f"{path} has GGUF version {version}, and only 2 and 3 are supported. Convert the model again.")
+
+
+def _read_entry(cursor: _Cursor, alignment: int) -> TensorEntry:
+    name, dimensions = cursor.name(), cursor.unsigned(4)
+    if dimensions > MAX_DIMENSIONS:
+        raise damaged(cursor.path, f"tensor {name!r} has {dimensions} dimensions, and the limit is {MAX_DIMENSIONS}")
+    shape = tuple(cursor.unsigned(8) for _ in range(dimensions))[::-1]
+    check_shape(cursor.path, name, shape)
+    ggml_id, offset = cursor.unsigned(4), cursor.unsigned(8)
+    if offset % alignment:
+        raise damaged(cursor.path, f"tensor {name!r} is at offset {offset}, off the alignment of {alignment}")
+    return TensorEntry(name, shape, ggml_id, offset)
+
+
+@dataclass
+class _Cursor:
+    """Reads forward, and checks each length against the file before anything is allocated for it."""
+
+    path: Path
+    data: mmap.mmap
+    position: int = 0
+
+    def take(self, size: int) -> memoryview:
+        start, end = self.position, self.position + size
+        if end > MAX_HEADER_BYTES:
+            limit = format_bytes(MAX_HEADER_BYTES)
+            raise damaged(self.path, f"its header claims {end:,} bytes or more, and the limit is {limit}")
+        if end > len(self.data):
+            raise incomplete(self.path, len(self.data), end, "its header alone needs at least")
+        self.position = end
+        return memoryview(self.data)[start:end]
+
+    def unsigned(self, size: int) -> int:
+        return int.from_bytes(self.take(size), "little")
+
+    def count(self, things: str, limit: int) -> int:
+        count = self.unsigned(8)
+        if count > limit:
+            raise damaged(self.path, f"it claims {count:,} {things}, and the limit is {limit:,}")
+        return count
+
+    def text(self, size: int) -> str:
+        return str(self.take(size), "utf-8", "replace")
+
+    def name(self) -> str:
+        return self.text(self.count("bytes in a name", MAX_NAME_BYTES))
+
+    def value(self, key: str) -> Any:
+        kind = self.unsigned(4)
+        if kind == STRING:
+            return self.text(self.unsigned(8))
+        if kind in NUMBERS:
+            return struct.unpack(NUMBERS[kind], self.take(struct.calcsize(NUMBERS[kind])))[0]
+        if kind != ARRAY:
+            raise damaged(self.path, f"the key {key!r} has the unknown value type {kind}")
+        kind = self.unsigned(4)
+        if kind == STRING:
+            return self._strings(self.count(f"strings in {key!r}", MAX_STRINGS))
+        if kind not in NUMBERS:
+            raise damaged(self.path, f"the key {key!r} is an array of type {kind}, which is neither number nor text")
+        dtype = np.dtype(NUMBERS[kind])
+        return np.frombuffer(self.take(self.unsigned(8) * dtype.itemsize), dtype)
+
+    def _strings(self, count: int) -> Strings:
+        # This loop is most of the time that opening a model takes, so the bounds are checked once, after it.
+        data, length_at, end = self.data, _LENGTH.unpack_from, self.position
+        try:
+            for _ in range(count):
+                end += length_at(data, end)[0] + 8
+        except (struct.error, OverflowError):
+            end += 8  # The length that could not be read, which `take` finds to be past the file's end.
+        return Strings(self.take(end - self.position), count)

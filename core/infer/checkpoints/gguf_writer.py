@@ -1,0 +1,123 @@
+"""Writes GGUF files, with one tensor in memory at a time."""
+
+from __future__ import annotations
+
+import os
+import struct
+import tempfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infer.checkpoints.base import StoredTensor
+from infer.checkpoints.gguf_header import ARRAY, DEFAULT_ALIGNMENT, MAGIC, MAX_DIMENSIONS, NUMBERS, STRING, Strings
+from infer.errors import InferError
+
+if TYPE_CHECKING:
+    from infer.formats import Format
+
+
+@dataclass(frozen=True)
+class LazyTensor:
+    """A tensor whose bytes, already in `format`, are produced when its turn comes. `shape` is in NumPy's order."""
+
+    name: str
+    shape: tuple[int, ...]
+    format: Format
+    produce: Callable[[], NDArray[Any] | bytes]
+
+
+def write_gguf(
+    path: str | os.PathLike[str],
+    metadata: Mapping[str, Any],
+    tensors: Iterable[LazyTensor | StoredTensor],
+    alignment: int = DEFAULT_ALIGNMENT,
+) -> None:
+    """Write a version 3 file, which appears whole or not at all.
+
+    NumPy scalars and arrays keep their types. Python's get those that llama.cpp expects of nearly every key: uint32
+    for an integer, int32 for a list of them (or wider, if they do not fit), and float32.
+    """
+    path, listed = Path(path), list(tensors)
+    header = _header(metadata, listed, alignment)
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".writing-") as folder:
+            draft = Path(folder) / path.name
+            with draft.open("wb") as file:
+                file.write(header + bytes(-len(header) % alignment))
+                for tensor in listed:
+                    size = file.write(_content(tensor))
+                    file.write(bytes(-size % alignment))
+                    if isinstance(tensor, StoredTensor):
+                        tensor.evict()
+            draft.replace(path)
+    except OSError as error:
+        raise InferError(f"cannot write {path}: {error.strerror}. Choose a writable folder with room.") from error
+
+
+def _header(metadata: Mapping[str, Any], tensors: Sequence[LazyTensor | StoredTensor], alignment: int) -> bytes:
+    if alignment <= 0 or alignment.bit_count() != 1:
+        raise ValueError(f"the alignment must be a power of two, not {alignment}")
+    if len({tensor.name for tensor in tensors}) < len(tensors):
+        raise ValueError("two tensors have the same name")
+    if alignment != DEFAULT_ALIGNMENT or "general.alignment" in metadata:
+        metadata = {**metadata, "general.alignment": alignment}
+
+    parts = [MAGIC, struct.pack("<IQQ", 3, len(tensors), len(metadata))]
+    parts += [_string(key) + _value(key, value) for key, value in metadata.items()]
+    offset = 0
+    for tensor in tensors:
+        shape, format = tensor.shape or (1,), tensor.format
+        if format.ggml_id is None or len(shape) > MAX_DIMENSIONS or shape[-1] % format.weights:
+            raise InferError(
+                f"GGUF cannot hold tensor {tensor.name!r} {shape} as {format.name}. Choose another format."
+            )
+        layout = f"<I{len(shape)}QIQ"
+        parts.append(_string(tensor.name) + struct.pack(layout, len(shape), *shape[::-1], format.ggml_id, offset))
+        offset += format.size_of(shape)
+        offset += -offset % alignment
+    return b"".join(parts)
+
+
+def _content(tensor: LazyTensor | StoredTensor) -> memoryview:
+    data = tensor.produce() if isinstance(tensor, LazyTensor) else tensor.data
+    content = memoryview(data) if isinstance(data, bytes) else data.ravel().view(np.uint8).data
+    expected = tensor.format.size_of(tensor.shape)
+    if content.nbytes != expected:
+        raise ValueError(f"tensor {tensor.name!r} produced {content.nbytes} bytes in place of {expected}")
+    return content
+
+
+def _string(text: str) -> bytes:
+    data = text.encode()
+    return struct.pack("<Q", len(data)) + data
+
+
+def _value(key: str, value: Any) -> bytes:
+    """A value's type, then the value."""
+    if isinstance(value, str):
+        return struct.pack("<I", STRING) + _string(value)
+    if isinstance(value, Strings):
+        return struct.pack("<IIQ", ARRAY, STRING, len(value)) + value.raw
+    if isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
+        return struct.pack("<IIQ", ARRAY, STRING, len(value)) + b"".join(map(_string, value))
+    numbers = np.asarray(value) if isinstance(value, np.ndarray | np.generic) else _narrow(np.asarray(value))
+    kind = next((kind for kind, layout in NUMBERS.items() if numbers.dtype == layout), None)
+    if kind is None or numbers.ndim > 1:
+        raise TypeError(f"GGUF has no type for {key} = {value!r}")
+    prefix = struct.pack("<IIQ", ARRAY, kind, len(numbers)) if numbers.ndim else struct.pack("<I", kind)
+    return prefix + numbers.tobytes()
+
+
+def _narrow(numbers: NDArray[Any]) -> NDArray[Any]:
+    if numbers.dtype.kind == "f":
+        return numbers.astype(np.float32)
+    if numbers.dtype.kind == "i":
+        for dtype in (np.int32, np.uint32) if numbers.ndim else (np.uint32, np.int32, np.uint64):
+            if np.array_equal(numbers.astype(dtype), numbers):
+                return numbers.astype(dtype)
+    return numbers

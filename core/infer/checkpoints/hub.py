@@ -1,0 +1,207 @@
+"""Models on the Hugging Face hub: which files they need, their download, and their reuse.
+
+The hub's cache shows which files have arrived, but not which exist, so we keep the repository's listing beside it. A
+later load then knows that its copy is complete without the network, and without the client, which is slow to import.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from infer.checkpoints.files import read_json
+from infer.checkpoints.gguf import group_models
+from infer.checkpoints.huggingface import (
+    CONFIG,
+    GENERATION_CONFIG,
+    INDEX,
+    TOKENIZER_FILES,
+    WEIGHTS,
+    read_index,
+    refuse_pickles,
+)
+from infer.errors import InferError
+
+log = logging.getLogger("infer")
+
+DEFAULT_TAG = "Q4_K_M"
+
+
+def fetch(repo: str, tag: str | None = None, *, weights: bool = True) -> Path:
+    """The model's folder or first GGUF file in the hub's cache, after downloading whatever it lacks."""
+    cached = _Snapshot.current(repo)
+    listing = cached.saved_listing() if cached else None
+    if cached and listing:
+        with contextlib.suppress(InferError):
+            return _gather(cached, listing, cached.require, tag, weights)
+    try:
+        snapshot, files = _look_up(repo)
+    except InferError:
+        if cached and not listing and (path := _use_unlisted(cached, tag, weights)):
+            return path
+        raise
+    path = _gather(snapshot, files, snapshot.download, tag, weights)
+    snapshot.make_current(files)
+    return path
+
+
+def _use_unlisted(cached: _Snapshot, tag: str | None, weights: bool) -> Path | None:
+    """Without the hub, a copy that another program cached can only be judged by its own files."""
+    files = [file.relative_to(cached.folder).as_posix() for file in cached.folder.rglob("*")]
+    try:
+        path = _gather(cached, files, cached.require, tag, weights)
+    except InferError:
+        return None
+    log.warning("could not check %s with the hub, so using %s as it is.", cached.repo, path)
+    return path
+
+
+def _gather(
+    snapshot: _Snapshot, files: Sequence[str], get: Callable[[str], Path], tag: str | None, weights: bool
+) -> Path:
+    """Call `get` on each of a repository's files that the model needs."""
+    repo, models = snapshot.repo, group_models(files)
+    has_safetensors = WEIGHTS in files or INDEX in files
+    if tag or (models and not has_safetensors):
+        first, *rest = _choose_gguf(repo, models, tag)
+        path = get(first)
+        for shard in rest if weights else ():
+            get(shard)
+        return path
+
+    if weights and not has_safetensors:
+        refuse_pickles(repo, files)
+        raise InferError(f"{repo} has no {WEIGHTS}, {INDEX} or GGUF model. Choose a repository that has.")
+    for file in files:
+        if file in (CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES) or file.startswith("additional_chat_templates/"):
+            get(file)
+    if weights:
+        for shard in [WEIGHTS] if WEIGHTS in files else sorted(set(read_index(get(INDEX)).values())):
+            get(shard)
+    return snapshot.folder
+
+
+def _choose_gguf(repo: str, models: Mapping[str, list[str]], tag: str | None) -> list[str]:
+    """The shards of the model that has the tag as its whole name or, failing that, as whole words in its name."""
+    if not models:
+        raise InferError(
+            f"{repo} has no GGUF model, so :{tag} selects nothing. Leave it out, or give a GGUF repository."
+        )
+    if not tag and len(models) == 1:
+        return next(iter(models.values()))
+    wanted = tag or DEFAULT_TAG
+    word = re.escape(wanted.lower().removesuffix(".gguf"))
+    # An underscore does not end a word, or Q4_K would be found in Q4_K_M.
+    for pattern in (rf"(^|/){word}$", rf"(^|[-._/]){word}($|[-./])"):
+        if matches := [name for name in models if re.search(pattern, name.lower())]:
+            break
+    if len(matches) == 1:
+        return models[matches[0]]
+    choices = ", ".join(name.rpartition("/")[2] for name in matches or models)
+    raise InferError(
+        f"{repo} has {len(matches) or 'no'} GGUF models tagged {wanted}. "
+        f"Write {repo}:TAG, where TAG is one of these or its ending: {choices}."
+    )
+
+
+@dataclass(frozen=True)
+class _Snapshot:
+    """One commit of a repository, in the hub's own cache layout, so that other programs share its files."""
+
+    repo: str
+    commit: str
+
+    @classmethod
+    def current(cls, repo: str) -> _Snapshot | None:
+        try:
+            return cls(repo, (_cache_folder(repo) / "refs" / "main").read_text().strip())
+        except (OSError, ValueError):
+            return None
+
+    @property
+    def folder(self) -> Path:
+        return _cache_folder(self.repo) / "snapshots" / self.commit
+
+    def saved_listing(self) -> list[str] | None:
+        with contextlib.suppress(InferError):
+            match read_json(_cache_folder(self.repo) / "infer-listing.json"):
+                case {"commit": self.commit, "files": [*files]}:
+                    return [str(file) for file in files]
+        return None
+
+    def make_current(self, files: Sequence[str]) -> None:
+        root = _cache_folder(self.repo)
+        records = {"infer-listing.json": json.dumps({"commit": self.commit, "files": files}), "refs/main": self.commit}
+        try:
+            (root / "refs").mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=root) as scratch:
+                for name, text in records.items():
+                    draft = Path(scratch) / "draft"
+                    draft.write_text(text)
+                    draft.replace(root / name)
+        except OSError as error:
+            log.warning("cannot write to %s (%s), so the next load asks the hub again.", root, error.strerror)
+
+    def require(self, file: str) -> Path:
+        if not (self.folder / file).is_file():
+            raise InferError(f"{file} of {self.repo} is not in the cache. Download it.")
+        return self.folder / file
+
+    def download(self, file: str) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        with _explained(f"{file} of {self.repo}"):
+            return Path(hf_hub_download(self.repo, file, revision=self.commit))
+
+
+def _cache_folder(repo: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE).absolute() / f"models--{repo.replace('/', '--')}"
+
+
+def _look_up(repo: str) -> tuple[_Snapshot, list[str]]:
+    """The repository's newest commit, and its files."""
+    from huggingface_hub import HfApi, constants
+
+    with _explained(repo):
+        info = HfApi().model_info(repo, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        files = [sibling.rfilename for sibling in info.siblings or ()]
+        if not re.fullmatch(r"[0-9a-f]{40}", info.sha or "") or any(re.search(r"(^|/)(\.\.)?/|\\", f) for f in files):
+            raise ValueError("its listing is not valid")
+    return _Snapshot(repo, str(info.sha)), files
+
+
+@contextlib.contextmanager
+def _explained(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The client passes on its HTTP library's errors, and that library varies by version.
+        raise InferError(f"cannot download {subject}: {_explain(error)}") from error
+
+
+def _explain(error: BaseException) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+    if isinstance(error, errors.GatedRepoError) or status == 403:
+        return "the hub denies access. If the model is gated, accept its terms on its page, then run `hf auth login`."
+    # To anyone not logged in, the hub answers 401 for a repository that does not exist.
+    if status in (401, 404) or isinstance(error, errors.HFValidationError):
+        return "it is neither on the hub nor a local path. Check the name; if it is private, run `hf auth login`."
+    if status:
+        return f"the hub answered with HTTP status {status}. Try again later."
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return "HF_HUB_OFFLINE is set, and the cache has no complete copy. Unset it."
+    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
+        return f"the hub's cache cannot be written ({error.strerror}). Make room, or set HF_HUB_CACHE."
+    detail = str(error).strip().partition("\n")[0] or type(error).__name__
+    return f"no usable answer from the hub ({detail}). Check the connection and try again, or give a local model."

@@ -1,0 +1,103 @@
+"""Hugging Face folders: `config.json`, and weights in one safetensors file or in shards with an index."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path, PureWindowsPath
+from typing import TYPE_CHECKING
+
+from infer.checkpoints.base import Checkpoint, StoredTensor
+from infer.checkpoints.files import damaged, read_json
+from infer.checkpoints.safetensors import read_safetensors
+from infer.errors import InferError
+
+if TYPE_CHECKING:
+    from infer.formats import Format
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+
+
+class HuggingFaceReader:
+    name = "huggingface"
+
+    def accepts(self, path: Path) -> bool:
+        return path.is_dir() and any((path / name).exists() for name in (CONFIG, WEIGHTS, INDEX, *TOKENIZER_FILES))
+
+    def describe(self, path: Path) -> Checkpoint:
+        """The settings alone, whatever the state of the weights. A tokenizer's own folder has none."""
+        config, generation = (
+            read_json(path / name) if (path / name).exists() else {} for name in (CONFIG, GENERATION_CONFIG)
+        )
+        model_type = config.get("model_type")
+        return Checkpoint(path, "hf", model_type if isinstance(model_type, str) else "", config, {}, generation)
+
+    def read(self, path: Path, formats: Sequence[Format]) -> Checkpoint:
+        if not (path / CONFIG).exists():
+            raise InferError(f"{path} has no {CONFIG}. Download it from the model's repository into that folder.")
+        checkpoint = self.describe(path)
+        if not checkpoint.architecture:
+            raise InferError(f"{path / CONFIG} names no model_type. Use the {CONFIG} that came with the model.")
+        return replace(checkpoint, tensors=_read_tensors(path, formats))
+
+
+def read_index(path: Path) -> dict[str, str]:
+    """Which shard holds each tensor."""
+    shards = read_json(path).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
+        raise damaged(path, "it has no weight_map from tensors to files")
+    for shard in set(shards.values()):
+        # Names are checked, not where they resolve to: in the hub's cache every file is a link out of its folder.
+        # Windows has the most ways to write a path, so its rules cover the other systems'.
+        if PureWindowsPath(shard).name != shard or not shard.endswith(".safetensors") or not shard.isprintable():
+            raise damaged(path, f"it names {shard!r}, which is not a safetensors file in its own folder")
+    return shards
+
+
+def refuse_pickles(model: object, files: Collection[str]) -> None:
+    """For a model that has no safetensors: say why its other weights will not do."""
+    for file in sorted(files):
+        if file.endswith((".pt", ".pth", ".ckpt")) or (file.startswith("pytorch_model") and file.endswith(".bin")):
+            raise InferError(
+                f"{model} has its weights only as a pickle ({file}), which can run code and is never loaded. "
+                "Use a safetensors or GGUF version of the model."
+            )
+
+
+def _read_tensors(folder: Path, formats: Sequence[Format]) -> dict[str, StoredTensor]:
+    files = sorted(file.name for file in folder.iterdir())
+    if WEIGHTS in files:
+        return read_safetensors(folder / WEIGHTS, formats)
+    if INDEX in files:
+        return _read_shards(folder, formats)
+    if stray := next((file for file in files if file.endswith(".safetensors")), None):
+        raise InferError(
+            f"{folder} has {stray}, but neither {WEIGHTS} nor {INDEX}. "
+            f"Download the index if the weights are in shards, or name the one file {WEIGHTS}."
+        )
+    refuse_pickles(folder, files)
+    return {}
+
+
+def _read_shards(folder: Path, formats: Sequence[Format]) -> dict[str, StoredTensor]:
+    index = read_index(folder / INDEX)
+    tensors: dict[str, StoredTensor] = {}
+    for shard in sorted(set(index.values())):
+        for name, tensor in read_safetensors(folder / shard, formats).items():
+            if tensors.setdefault(name, tensor) is not tensor:
+                raise damaged(folder / shard, f"tensor {name!r} is in another shard too")
+    if absent := next((name for name in index if name not in tensors), None):
+        raise damaged(folder / index[absent], f"it lacks tensor {absent!r}, which the index places there")
+    return tensors
