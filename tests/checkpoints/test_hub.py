@@ -1,0 +1,219 @@
+"""The real client, against a stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import pytest
+from huggingface_hub import constants, snapshot_download
+from safetensors.numpy import save
+
+from infer.checkpoints.hub import fetch
+from infer.errors import InferError
+
+SETTINGS = {"config.json": b'{"model_type": "llama"}', "tokenizer.json": b"{}", "chat_template.jinja": b"hello"}
+SHARDED = {
+    "model.safetensors.index.json": b'{"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}',
+    "one.safetensors": save({"a": np.ones(2, np.float32)}),
+    "two.safetensors": save({"b": np.ones(3, np.float32)}),
+}
+UNNEEDED = dict.fromkeys(["README.md", "consolidated.safetensors", "pytorch_model.bin", "onnx/config.json"], b"?")
+SPLIT = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
+QUANTS = ["m-Q4_K.gguf", "m-Q4_K_M.gguf", "m-BF16.gguf", "m.f16.gguf", "mmproj-F16.gguf", "m-q4_0-qat.gguf", *SPLIT]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, self.path.partition("?")[0]
+        hub.requests += 1
+        name = path.partition(f"/resolve/{hub.commit}/")[2]
+        if refusal := hub.refusals.get(name or "listing"):
+            self.reply(*refusal)
+        elif name:
+            hub.downloads += [name] if self.command == "GET" else []
+            etag = hashlib.sha1(name.encode() + hub.files[name]).hexdigest()
+            self.reply(200, {"ETag": etag, "X-Repo-Commit": hub.commit}, hub.files[name])
+        else:
+            listing = {"id": "org/repo", "sha": hub.commit, "siblings": [{"rfilename": name} for name in hub.files]}
+            self.reply(200, {}, json.dumps(listing).encode())
+
+    do_HEAD = do_GET
+
+    def reply(self, status, headers, body=b""):
+        self.send_response(status)
+        for header in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.commit, server.files = "a" * 40, SETTINGS | SHARDED | UNNEEDED
+        server.refusals, server.downloads, server.requests = {}, [], 0
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        for name, value in {
+            "ENDPOINT": server.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.chdir(tmp_path)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def test_only_the_needed_files_are_downloaded(hub, opened, capfd):
+    assert opened("org/repo").tensors.keys() == {"a", "b"}
+    assert sorted(hub.downloads) == sorted(SETTINGS | SHARDED)
+    assert capfd.readouterr().out == ""
+
+
+def test_a_tokenizer_needs_no_weights_and_a_later_load_adds_them(hub, opened):
+    assert opened("org/repo", weights=False).architecture == "llama"
+    assert sorted(hub.downloads) == sorted(SETTINGS)
+    assert opened("org/repo").tensors.keys() == {"a", "b"}
+    assert sorted(hub.downloads) == sorted(SETTINGS | SHARDED)
+
+
+def test_a_complete_copy_needs_neither_the_network_nor_the_client(hub):
+    folder, requests = fetch("org/repo"), hub.requests
+    script = (
+        "import sys; from infer.checkpoints.hub import fetch;"
+        "print(fetch('org/repo'), 'huggingface_hub.hf_api' in sys.modules)"
+    )
+    environment = os.environ | {"HF_HUB_CACHE": constants.HF_HUB_CACHE, "HF_ENDPOINT": hub.url}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == f"{folder} False\n"
+    assert hub.requests == requests
+
+
+@pytest.mark.parametrize("lost", ["chat_template.jinja", "two.safetensors"])
+def test_an_incomplete_copy_is_completed(hub, lost):
+    file = fetch("org/repo") / lost
+    file.resolve().unlink()
+    hub.downloads.clear()
+    fetch("org/repo")
+    assert (hub.downloads, file.read_bytes()) == ([lost], hub.files[lost])
+
+
+def test_a_download_that_failed_part_way_carries_on(hub, opened):
+    hub.refusals["two.safetensors"] = (403, {})
+    with pytest.raises(InferError, match=r"two\.safetensors of org/repo"):
+        opened("org/repo")
+    hub.refusals.clear()
+    assert opened("org/repo").tensors.keys() == {"a", "b"}
+    assert sorted(hub.downloads) == sorted(SETTINGS | SHARDED)
+
+
+def test_other_programs_find_our_copy(hub):
+    assert str(fetch("org/repo")) == snapshot_download("org/repo", local_files_only=True)
+
+
+def test_another_programs_copy_is_used_when_the_hub_is_down(hub, caplog):
+    folder = fetch("org/repo")
+    (folder.parents[1] / "infer-listing.json").unlink()
+    hub.refusals["listing"] = (503, {})
+    assert fetch("org/repo") == folder
+    assert "could not check org/repo" in caplog.text
+
+
+def test_another_programs_update_is_followed(hub):
+    folder = fetch("org/repo")
+    hub.commit = "b" * 40
+    (folder.parents[1] / "refs" / "main").write_text(hub.commit)
+    assert fetch("org/repo") == folder.with_name(hub.commit)
+
+
+@pytest.mark.parametrize(
+    ("files", "tag", "expected"),
+    [
+        (QUANTS, "Q4_K", ["m-Q4_K.gguf"]),
+        (QUANTS, "q4_k_m", ["m-Q4_K_M.gguf"]),
+        (QUANTS, "F16", ["m.f16.gguf"]),
+        (QUANTS, "Q4_0", ["m-q4_0-qat.gguf"]),
+        (QUANTS, "Q8_0", SPLIT),
+        (QUANTS, None, ["m-Q4_K_M.gguf"]),
+        (["config.json", "mmproj-F16.gguf", *SPLIT], None, SPLIT),
+        (["m-Q4_0.gguf", "big-m-Q4_0.gguf"], "m-Q4_0.gguf", ["m-Q4_0.gguf"]),
+    ],
+)
+def test_a_tag_picks_one_gguf_model(hub, files, tag, expected):
+    hub.files = dict.fromkeys(files, b"GGUF")
+    assert fetch("org/repo", tag).as_posix().endswith(f"/{expected[0]}")
+    assert hub.downloads == expected
+
+
+def test_what_is_cached_does_not_sway_the_choice(hub, opened, oracle_models):
+    hub.files = dict.fromkeys(QUANTS, (oracle_models / "llama" / "model.gguf").read_bytes())
+    assert opened("org/repo:BF16").path.name == "m-BF16.gguf"
+    assert opened("org/repo").path.name == "m-Q4_K_M.gguf"
+
+
+@pytest.mark.parametrize(
+    ("files", "source", "cause"),
+    [
+        (QUANTS, "org/repo:Q4", "no GGUF models tagged Q4. .*m-Q8_0, m-BF16, m-Q4_K,"),
+        (["m-Q2_K.gguf", "m-Q6_K.gguf"], "org/repo", "org/repo:TAG.*m-Q2_K, m-Q6_K"),
+        (["a-Q2_K.gguf", "b-Q2_K.gguf"], "org/repo:Q2_K", "2 GGUF models tagged Q2_K.*a-Q2_K, b-Q2_K"),
+        (["model.safetensors"], "org/repo:Q2_K", "has no GGUF model"),
+        (["config.json", "pytorch_model.bin"], "org/repo", "only as a pickle"),
+        (["config.json", "model.onnx"], "org/repo", "has no model.safetensors"),
+        (["../m.gguf"], "org/repo", "listing is not valid"),
+    ],
+)
+def test_nothing_is_downloaded_without_one_model_to_load(hub, opened, files, source, cause):
+    hub.files = dict.fromkeys(files, b"?")
+    with pytest.raises(InferError, match=cause):
+        opened(source)
+    assert not hub.downloads
+
+
+@pytest.mark.parametrize(
+    ("request_for", "refusal", "cause"),
+    [
+        ("listing", (404, {}), "neither on the hub nor a local path"),
+        ("listing", (401, {"X-Error-Code": "RepoNotFound"}), "neither on the hub nor a local path"),
+        ("listing", (403, {}), "denies access"),
+        ("listing", (503, {}), "status 503"),
+        ("listing", (200, {}, b"<html>Log in to this network</html>"), "no usable answer"),
+        ("config.json", (401, {"X-Error-Code": "GatedRepo"}), "gated, accept its terms"),
+        ("config.json", (403, {}), "denies access"),
+    ],
+)
+def test_a_refusal_is_explained(hub, request_for, refusal, cause):
+    hub.refusals[request_for] = refusal
+    with pytest.raises(InferError, match=f"org/repo: .*{cause}"):
+        fetch("org/repo")
+
+
+def test_a_hub_that_hangs_up_is_explained(hub, monkeypatch):
+    monkeypatch.setattr(Handler, "do_GET", lambda handler: None)
+    with pytest.raises(InferError, match="Check the connection"):
+        fetch("org/repo")
+
+
+def test_offline_mode_is_obeyed(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(InferError, match="HF_HUB_OFFLINE is set"):
+        fetch("org/repo")
+    assert hub.requests == 0
+
+
+def test_a_cache_that_cannot_be_written_is_explained(hub, tmp_path):
+    (tmp_path / "cache").write_text("a file in the folder's place")
+    with pytest.raises(InferError, match="set HF_HUB_CACHE"):
+        fetch("org/repo")
