@@ -1,0 +1,21 @@
+"""Between text and token ids: tokenizers, chat templates, streaming decode and stop strings."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from infer.text.stops import StopMatcher
+from infer.text.stream import StreamDecoder
+from infer.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from infer.checkpoints.base import Checkpoint
+
+__all__ = ["StopMatcher", "StreamDecoder", "Tokenizer", "read_tokenizer"]
+
+
+def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+    """The checkpoint's tokenizer, from its GGUF metadata or from the `tokenizer.json` in its folder."""
+    from infer.text import gguf, hf
+
+    return gguf.read(checkpoint) if checkpoint.convention == "gguf" else hf.read(checkpoint)

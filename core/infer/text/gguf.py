@@ -1,0 +1,200 @@
+"""Reads a tokenizer from GGUF metadata."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infer.checkpoints.base import Checkpoint
+from infer.checkpoints.files import damaged
+from infer.checkpoints.gguf import Strings
+from infer.errors import InferError
+from infer.text import merges
+from infer.text.chat import ChatTemplates
+from infer.text.splits import SPLITS, Split
+from infer.text.tokenizer import Tokenizer
+from infer.text.vocabulary import Definition, Vocabulary, added_token, cached_definition
+
+T = TypeVar("T")
+
+_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator", "mask": "mask"}
+"""transformers' name for each special token, and GGUF's, as GGUF spells it."""
+
+_USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<eos>", "<end_of_turn>")
+"""Conversion keeps only one of a model's end tokens. The others are known by their names."""
+
+_TURN_MARKER = r"<\|\w+\|?>|<\w+\|>|<\w+_of_turn>"
+
+
+class Kind(IntEnum):
+    """The values of `tokenizer.ggml.token_type`."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+@dataclass(frozen=True)
+class Fields:
+    """The `tokenizer.ggml.*` keys of a file, checked as they are read."""
+
+    checkpoint: Checkpoint
+
+    def get(self, name: str, kind: type[T]) -> T | None:
+        value = self.checkpoint.metadata.get(f"tokenizer.ggml.{name}")
+        if value is not None and not isinstance(value, kind):
+            raise damaged(self.checkpoint.path, f"tokenizer.ggml.{name} has the wrong type")
+        return value
+
+    def require(self, name: str, kind: type[T]) -> T:
+        if (value := self.get(name, kind)) is None:
+            raise damaged(self.checkpoint.path, f"tokenizer.ggml.{name} is missing")
+        return value
+
+    def flag(self, name: str, *, default: bool) -> bool:
+        return default if (value := self.get(name, bool)) is None else value
+
+    def strings(self, name: str) -> list[str]:
+        # The checkpoint's own array would keep the text that it has read, for as long as the model lives.
+        return list(copy.copy(self.require(name, Strings)))
+
+    def per_token(self, name: str) -> NDArray[Any]:
+        values = self.require(name, np.ndarray)
+        if values.shape != (self.count,):
+            raise damaged(self.checkpoint.path, f"it has {self.count} tokens, and {values.size} of {name}")
+        return values
+
+    def token_id(self, role: str) -> int | None:
+        """Converters write "none" as an id outside the vocabulary."""
+        id = self.get(f"{role}_token_id", int)
+        return id if id is not None and 0 <= id < self.count else None
+
+    @property
+    def count(self) -> int:
+        return len(self.require("tokens", Strings))
+
+
+def read(checkpoint: Checkpoint) -> Tokenizer:
+    fields, path, metadata = Fields(checkpoint), checkpoint.path, checkpoint.metadata
+    model = fields.get("model", str)
+    if model not in ("gpt2", "llama", "gemma4"):
+        found = "no tokenizer" if model in (None, "none", "no_vocab") else f"a tokenizer of the unknown kind {model!r}"
+        raise InferError(f"{path} has {found}. Use a file with byte-level BPE (gpt2) or SentencePiece (llama, gemma4).")
+    adds_bos = fields.flag("add_bos_token", default=model != "gpt2" or _split(fields).adds_bos)
+    adds_eos = fields.flag("add_eos_token", default=False)
+
+    templates = {
+        match[1] or "default": source
+        for key, source in metadata.items()
+        if (match := re.fullmatch(r"tokenizer\.chat_template(?:\.(.+))?", key))
+    }
+    markers = sorted(set(re.findall(_TURN_MARKER, str(templates))))
+    inputs = (part for key in metadata if key.startswith("tokenizer.ggml.") for part in (key, _content(metadata[key])))
+    definition = cached_definition(path, (*inputs, *markers), lambda: _define(fields, markers))
+    table = checkpoint.tensors.get("token_embd.weight")
+    vocabulary = Vocabulary(path, definition, rows=max(fields.count, table.shape[0] if table else 0))
+
+    ids = {role: id for role, name in _ROLES.items() if (id := fields.token_id(name)) is not None}
+    ends = [fields.token_id(role) for role in ("eos", "eot", "eom")]
+    ends += vocabulary.special_ids.intersection(map(vocabulary.id_of, _USUAL_ENDS))
+    return Tokenizer(
+        vocabulary,
+        ChatTemplates(path, templates, {f"{role}_token": _name(vocabulary, id) for role, id in ids.items()}),
+        bos_id=ids.get("bos"),
+        prefix=[ids["bos"]] if adds_bos and "bos" in ids else [],
+        suffix=[ids["eos"]] if adds_eos and "eos" in ids else [],
+        declared_ends=[id for id in ends if id is not None],
+    )
+
+
+def _name(vocabulary: Vocabulary, id: int) -> str:
+    return vocabulary.piece(id).opening.decode(errors="replace")
+
+
+def _content(value: object) -> str | bytes | memoryview:
+    if isinstance(value, Strings):
+        return value.raw
+    return value.dtype.str.encode() + value.tobytes() if isinstance(value, np.ndarray) else ascii(value)
+
+
+def _split(fields: Fields) -> Split:
+    name = fields.get("pre", str)
+    if split := next((split for split in SPLITS if name in split.names), None):
+        return split
+    found = f"names the unknown pre-tokenizer {name!r}" if name else "does not name its pre-tokenizer"
+    raise InferError(
+        f"{fields.checkpoint.path} {found} (tokenizer.ggml.pre). Load the model's Hugging Face folder, or a file with "
+        f"one of: {', '.join(sorted(name for split in SPLITS for name in split.names))}."
+    )
+
+
+def _define(fields: Fields, markers: list[str]) -> Definition:
+    """The `tokenizer.json` that the metadata amounts to. `markers` are the turn markers in its chat templates."""
+    tokens = fields.strings("tokens")
+    has_kinds = fields.get("token_type", np.ndarray) is not None
+    kinds = fields.per_token("token_type").tolist() if has_kinds else [Kind.NORMAL] * len(tokens)
+    # Some converters give filler rows a usable kind, and leave control tokens as normal ones that no merge can make.
+    vocab = {
+        token: id for id, token in enumerate(tokens) if kinds[id] != Kind.UNUSED and token not in ("", f"[PAD{id}]")
+    }
+    for id in (*map(vocab.get, markers), fields.token_id("bos"), fields.token_id("eos")):
+        if id is not None and kinds[id] == Kind.NORMAL:
+            kinds[id] = Kind.CONTROL
+
+    is_byte_level = fields.get("model", str) == "gpt2"
+    definition = _byte_level(fields) if is_byte_level else _sentencepiece(fields, vocab, kinds)
+    definition["model"] |= {"type": "BPE", "vocab": vocab}
+    added = [
+        added_token(id, token, special=kinds[id] != Kind.USER_DEFINED)
+        for token, id in vocab.items()
+        if kinds[id] in (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
+    ]
+    return {"version": "1.0", "added_tokens": added, **definition}
+
+
+def _byte_level(fields: Fields) -> Definition:
+    split = _split(fields)
+    cuts = [{"type": "Split", "pattern": {"Regex": p}, "behavior": "Isolated", "invert": False} for p in split.patterns]
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    return {
+        "normalizer": {"type": "NFC"} if fields.flag("normalizer.nfc", default=False) else None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*cuts, to_bytes]},
+        "decoder": to_bytes,
+        "model": {"merges": _listed_merges(fields), "ignore_merges": split.whole_words},
+    }
+
+
+def _sentencepiece(fields: Fields, vocab: dict[str, int], kinds: list[int]) -> Definition:
+    is_scored = fields.get("model", str) == "llama"
+    pairs = _scored_merges(fields, vocab, kinds) if is_scored else _listed_merges(fields)
+    normalizers: list[Definition] = [{"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
+    decoders: list[Definition] = [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}]
+    decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
+    if fields.flag("add_space_prefix", default=is_scored):
+        normalizers.insert(0, {"type": "Prepend", "prepend": "▁"})
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    unknown = next((token for token, id in vocab.items() if kinds[id] == Kind.UNKNOWN or token == "<unk>"), None)
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "decoder": {"type": "Sequence", "decoders": decoders},
+        "model": {"merges": pairs, "byte_fallback": Kind.BYTE in kinds, "unk_token": unknown, "fuse_unk": True},
+    }
+
+
+def _scored_merges(fields: Fields, vocab: dict[str, int], kinds: list[int]) -> Sequence[merges.Merge]:
+    scores = fields.per_token("scores").tolist()
+    return merges.from_scores({token: scores[id] for token, id in vocab.items() if kinds[id] == Kind.NORMAL})
+
+
+def _listed_merges(fields: Fields) -> Sequence[merges.Merge]:
+    return merges.pruned(fields.strings("merges"), fields.count)

@@ -1,0 +1,124 @@
+"""Reads a tokenizer from the files of a Hugging Face folder."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from infer.checkpoints.base import Checkpoint
+from infer.checkpoints.files import map_file, read_json
+from infer.errors import InferError
+from infer.text import merges
+from infer.text.chat import ChatTemplates
+from infer.text.tokenizer import Tokenizer
+from infer.text.vocabulary import Definition, Vocabulary, added_token, cached_definition
+
+log = logging.getLogger("infer")
+
+
+def read(checkpoint: Checkpoint) -> Tokenizer:
+    folder = checkpoint.path
+    settings = _json(folder / "tokenizer_config.json")
+    names = _special_tokens(_json(folder / "special_tokens_map.json")) | _special_tokens(settings)
+    inner = checkpoint.metadata.get("text_config")
+    configs = (checkpoint.generation, checkpoint.metadata, inner if isinstance(inner, Mapping) else {})
+
+    rows = max(_integers(config.get("vocab_size") for config in configs), default=0)
+    vocabulary = Vocabulary(folder, _definition(folder, settings, names), rows)
+
+    def ids(role: str) -> list[int]:
+        named = vocabulary.id_of(names[role]) if role in names else None
+        declared = _integers([named, *(config.get(f"{role}_id") for config in configs)])
+        return [id for id in declared if 0 <= id < vocabulary.size]
+
+    bos, eos = ids("bos_token")[:1], ids("eos_token")
+    prefix, suffix = _post_processor_ids(vocabulary)
+    if isinstance(adds := settings.get("add_bos_token"), bool):
+        prefix = (prefix or bos) if adds else []
+    if isinstance(adds := settings.get("add_eos_token"), bool):
+        suffix = (suffix or eos[:1]) if adds else []
+    return Tokenizer(
+        vocabulary,
+        ChatTemplates(folder, _templates(folder, settings), names),
+        bos_id=next(iter(bos + prefix), None),
+        prefix=prefix,
+        suffix=suffix,
+        declared_ends=eos,
+    )
+
+
+def _definition(folder: Path, settings: Mapping[str, Any], names: Mapping[str, str]) -> Path:
+    file = folder / "tokenizer.json"
+    if not file.is_file():
+        raise InferError(f"{folder} has no tokenizer.json. Add the model's own, or load a GGUF file of the model.")
+    declared = settings.get("added_tokens_decoder") or {}
+
+    def define() -> Definition:
+        definition: Definition = read_json(file) | {"truncation": None, "padding": None}
+        model = definition["model"]
+        # The settings may add tokens, and whatever they name as BOS, EOS and so on is special.
+        added = {token["content"]: token for token in definition.get("added_tokens") or ()}
+        for id, token in declared.items():
+            added.setdefault(token["content"], added_token(int(id), token["content"], special=False) | token)
+        for name in names.values():
+            if name not in added and isinstance(model["vocab"], dict) and name in model["vocab"]:
+                added[name] = added_token(model["vocab"][name], name, special=True)
+        definition["added_tokens"] = sorted(added.values(), key=lambda token: token["id"])
+        if "merges" in model and not (model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")):
+            model["merges"] = merges.pruned(model["merges"], len(model["vocab"]))
+        return definition
+
+    with map_file(file) as data, memoryview(data) as content:
+        return cached_definition(file, (content, json.dumps([declared, names])), define)
+
+
+def _post_processor_ids(vocabulary: Vocabulary) -> tuple[list[int], list[int]]:
+    """What the post-processor puts before and after a text, as seen on the text of some ordinary token."""
+    if not (frame := vocabulary.encode("", post_process=True)):
+        return [], []
+    pieces = (vocabulary.piece(id).opening for id in range(vocabulary.size) if id not in vocabulary.added_ids)
+    text = next((piece.decode() for piece in pieces if piece.isalnum()), "")
+    plain, framed = vocabulary.encode(text), vocabulary.encode(text, post_process=True)
+    cut = max(at for at in range(len(frame) + 1) if framed[at : at + len(plain)] == plain)
+    return frame[:cut], frame[cut:]
+
+
+def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
+    """The text of `bos_token` and the like. Older files wrap it in an object."""
+    extra = settings.get("extra_special_tokens")
+    entries = {**settings, **extra} if isinstance(extra, dict) else settings
+    texts = {role: entry.get("content") if isinstance(entry, dict) else entry for role, entry in entries.items()}
+    return {role: text for role, text in texts.items() if role.endswith("_token") and isinstance(text, str)}
+
+
+def _templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, object]:
+    files = {file.stem: file for file in folder.glob("additional_chat_templates/*.jinja")}
+    if (default := folder / "chat_template.jinja").exists():
+        files["default"] = default
+    if files:
+        return {name: _text(file) for name, file in files.items()}
+    stored = settings.get("chat_template") or _json(folder / "chat_template.json").get("chat_template")
+    if isinstance(stored, list):
+        return {str(entry.get("name")): entry.get("template") for entry in stored if isinstance(entry, dict)}
+    return stored if isinstance(stored, dict) else {"default": stored}
+
+
+def _integers(values: Any) -> list[int]:
+    """Configurations give an id as a number, as a list of them, or as null."""
+    return [item for value in values for item in (value if isinstance(value, list) else [value]) if type(item) is int]
+
+
+def _json(file: Path) -> dict[str, Any]:
+    return read_json(file) if file.exists() else {}
+
+
+def _text(file: Path) -> str:
+    """A template's source. One that cannot be read counts as absent, so that raw completion still works."""
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        log.warning("cannot read the chat template %s (%s). Download it again.", file, error)
+        return ""

@@ -1,0 +1,50 @@
+"""The shortest list of BPE merges that encodes as a longer one, or as SentencePiece's scores do.
+
+No merge crosses the ends of a token while it forms, so it forms in any text just as it does alone, and always by the
+same last merge. Converters list every way to cut a token in two, and loading them all doubles time and memory.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import repeat
+from typing import TypeVar
+
+Merge = str | Sequence[str]
+"""Two tokens, as a pair or with a space between them."""
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+def from_scores(scores: Mapping[str, float]) -> list[tuple[str, str]]:
+    """The merges of a SentencePiece model, which joins the neighbours that make the piece with the highest score."""
+    # It takes the leftmost of equals, so that a run of spaces grows to its longest piece before another starts.
+    pieces = sorted(scores, key=lambda piece: (-scores[piece], -len(piece)))
+    ranks = {piece: rank for rank, piece in enumerate(pieces)}
+    merges = (_last_merge(piece, ranks, operator.add) for piece in pieces)
+    return [merge for merge in merges if merge and merge[0] in ranks and merge[1] in ranks]
+
+
+def pruned(merges: Sequence[Merge], vocab_size: int) -> Sequence[Merge]:
+    """The merges without those that can never happen, if they outnumber the tokens."""
+    if len(merges) <= vocab_size:
+        return merges
+    ranks = {tuple(merge.split(" ") if isinstance(merge, str) else merge): rank for rank, merge in enumerate(merges)}
+    ways = Counter(map("".join, ranks))
+    last = {_last_merge(token, ranks, lambda *pair: pair) for token, count in ways.items() if count > 1}
+    return sorted((pair for pair in ranks if pair in last or ways["".join(pair)] == 1), key=ranks.__getitem__)
+
+
+def _last_merge(token: str, ranks: Mapping[Key, int], key: Callable[[str, str], Key]) -> tuple[str, str] | None:
+    """Merge the token's characters, lowest rank first, until two parts are left. None if it never gets there."""
+    parts = list(token)
+    while len(parts) > 2:
+        neighbours = list(map(ranks.get, map(key, parts, parts[1:]), repeat(math.inf)))
+        if (lowest := min(neighbours)) == math.inf:
+            return None
+        at = neighbours.index(lowest)
+        parts[at] += parts.pop(at + 1)
+    return (parts[0], parts[1]) if len(parts) == 2 else None

@@ -1,0 +1,53 @@
+"""How each family of byte-level BPE tokenizers cuts text into words, under the names of `tokenizer.ggml.pre`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Split:
+    names: tuple[str, ...]
+    patterns: tuple[str, ...]
+    """Each cuts the pieces that the one before it left."""
+    whole_words: bool = False
+    """Whether a word that is a token is taken as it is, without merging."""
+    adds_bos: bool = False
+    """The default, for files that do not say."""
+
+
+def _words(word: str, number: str, symbols: str = r"[^\s\p{L}\p{N}]+[\r\n]*") -> str:
+    return rf"{word}|{number}| ?{symbols}|\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+def _cased_word(ending: str = "") -> str:
+    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    return f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+
+
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_WORD = _CONTRACTION + "|" + _LEAD + r"\p{L}+"
+_MARKED_WORD = _CONTRACTION + "|" + _LEAD + r"[\p{L}\p{M}]+"
+_DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
+_SYMBOLS_AND_SLASHES = r"[^\s\p{L}\p{N}]+[\r\n/]*"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+SPLITS = (
+    Split(("gpt-2", "phi-2", "olmo", "mpt", "exaone4", "granite-docling"), (_GPT2,)),
+    Split(("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"), (_DIGIT, _GPT2)),
+    Split(("qwen2", "deepseek-r1-qwen", "stablelm2", "megrez", "hunyuan"), (_words(_WORD, _DIGIT),)),
+    Split(("qwen35",), (_words(_MARKED_WORD, _DIGIT, r"[^\s\p{L}\p{M}\p{N}]+[\r\n]*"),)),
+    Split(("dbrx", "smaug-bpe", "chatglm-bpe"), (_words(_WORD, _DIGITS),)),
+    Split(("glm4", "glm5"), (_words(_WORD, _DIGITS),), whole_words=True),
+    Split(
+        ("llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "midm-2.0", "lfm2"),
+        (_words(_WORD, _DIGITS),),
+        whole_words=True,
+        adds_bos=True,
+    ),
+    Split(
+        ("tekken", "pixtral"), (_words(_cased_word(), _DIGIT, _SYMBOLS_AND_SLASHES),), whole_words=True, adds_bos=True
+    ),
+    Split(("gpt-4o", "llama4"), (_words(_cased_word(_CONTRACTION + "?"), _DIGITS, _SYMBOLS_AND_SLASHES),)),
+)

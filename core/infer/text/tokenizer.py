@@ -1,0 +1,93 @@
+"""The tokenizer as users see it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from infer.errors import InferError, UsageError
+from infer.text.chat import ChatTemplates, Message
+from infer.text.stream import StreamDecoder
+from infer.text.vocabulary import Vocabulary
+
+
+class Tokenizer:
+    """A model's way between text and token ids. It is safe to call from several threads."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        templates: ChatTemplates,
+        *,
+        bos_id: int | None,
+        prefix: list[int],
+        suffix: list[int],
+        declared_ends: list[int],
+    ) -> None:
+        """`prefix` and `suffix` are the ids that the model wants around a text: usually BOS, or nothing."""
+        self._vocabulary, self._templates = vocabulary, templates
+        self._prefix, self._suffix, self._declared_ends = prefix, suffix, declared_ends
+        self.bos_id = bos_id
+
+    @property
+    def vocab_size(self) -> int:
+        """The number of ids, with the unused rows that pad the model's embedding table."""
+        return self._vocabulary.size
+
+    @functools.cached_property
+    def end_ids(self) -> frozenset[int]:
+        """The ids that end a reply: those that the model's files declare, and the chat template's end of turn."""
+        return frozenset(self._declared_ends + self._end_of_turn())
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._templates)
+
+    def encode(self, text: str, add_special_tokens: bool = False, parse_special: bool = True) -> list[int]:
+        """The ids of a text.
+
+        `add_special_tokens` adds BOS and EOS if the model wants them, but no BOS to a text that starts with one.
+        Without `parse_special`, the name of a control token is text like any other.
+        """
+        ids = self._vocabulary.encode(text, parse_special=parse_special)
+        return self._with_prefix(ids) + self._suffix if add_special_tokens else ids
+
+    def decode(self, ids: Iterable[int], skip_special: bool = False) -> str:
+        """The text of the ids. Bytes that are not valid UTF-8 become U+FFFD, and unused ids give nothing."""
+        try:
+            tokens = iter(ids)
+        except TypeError:
+            raise UsageError(f"cannot decode {ids!r}. Pass a list of token ids.") from None
+        decoder = StreamDecoder(self._vocabulary, skip_special=skip_special)
+        return "".join(map(decoder.push, tokens)) + decoder.flush()
+
+    def decoder(self, prompt_ids: Sequence[int] = ()) -> StreamDecoder:
+        """A decoder for the tokens that follow a prompt. It leaves out control tokens."""
+        return StreamDecoder(self._vocabulary, prompt_ids)
+
+    def render_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **variables: Any) -> str:
+        """OpenAI-style messages through the chat template, which also sees `variables` such as `tools`."""
+        return self._templates.render(messages, {"add_generation_prompt": add_generation_prompt, **variables})
+
+    def encode_chat(
+        self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **variables: Any
+    ) -> list[int]:
+        """The ids of `render_chat`. A model that wants BOS gets one, whether or not its template writes it."""
+        text = self.render_chat(messages, add_generation_prompt=add_generation_prompt, **variables)
+        return self._with_prefix(self.encode(text))
+
+    def _with_prefix(self, ids: list[int]) -> list[int]:
+        return ids if ids[: len(self._prefix)] == self._prefix else self._prefix + ids
+
+    def _end_of_turn(self) -> list[int]:
+        """The first control token that the template writes after a reply, or failing that its first added token."""
+        reply = "The last word"
+        messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": reply}]
+        try:
+            _, found, after = self.render_chat(messages, add_generation_prompt=False).rpartition(reply)
+            ids = self.encode(after.strip()) if found else []
+        except InferError:  # Raw completion needs no template, and a chat reports the fault itself.
+            return []
+        special = [id for id in ids if id in self._vocabulary.special_ids]
+        return special[:1] or [id for id in ids[:1] if id in self._vocabulary.added_ids]
