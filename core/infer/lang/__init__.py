@@ -1,0 +1,54 @@
+"""The kernel language: Python that, when run, records one SIMT kernel for any dialect to print.
+
+    k = Kernel("double", workgroup=64)
+    x = k.buffer("x", Element.F32, stride=width, writable=True)
+    for i in k.spread(width):
+        x[k.group_x, i] = 2.0 * x[k.group_x, i]
+
+Plain Python numbers and loops are worked out while tracing. The functions also take numbers and NumPy arrays.
+"""
+
+from infer.lang.functions import (
+    Float,
+    Int,
+    cos,
+    dot4,
+    exp,
+    float_from_bits,
+    float_from_half,
+    lookup,
+    maximum,
+    minimum,
+    sin,
+    sqrt,
+    tanh,
+    to_float,
+    where,
+)
+from infer.lang.ir import Element, Scalar
+from infer.lang.kernel import Array, Kernel, Variable
+from infer.lang.value import Value
+
+__all__ = [
+    "Array",
+    "Element",
+    "Float",
+    "Int",
+    "Kernel",
+    "Scalar",
+    "Value",
+    "Variable",
+    "cos",
+    "dot4",
+    "exp",
+    "float_from_bits",
+    "float_from_half",
+    "lookup",
+    "maximum",
+    "minimum",
+    "sin",
+    "sqrt",
+    "tanh",
+    "to_float",
+    "where",
+]

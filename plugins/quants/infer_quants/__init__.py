@@ -1,0 +1,25 @@
+"""The weight formats of ggml and safetensors."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from infer.hookspecs import hookimpl
+
+if TYPE_CHECKING:
+    from infer.formats import Format
+
+
+@hookimpl
+def infer_formats() -> list[Format]:
+    from infer_quants.floats import BF16, F16, F32
+    from infer_quants.kquants import Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q8_K
+    from infer_quants.nonlinear import IQ4_NL, IQ4_XS
+    from infer_quants.simple import Q4_0, Q4_1, Q5_0, Q5_1, Q8_0
+
+    return [
+        *(F32(), F16(), BF16()),
+        *(Q4_0(), Q4_1(), Q5_0(), Q5_1(), Q8_0()),
+        *(Q2_K(), Q3_K(), Q4_K(), Q5_K(), Q6_K(), Q8_K()),
+        *(IQ4_NL(), IQ4_XS()),
+    ]

@@ -1,0 +1,198 @@
+"""Weight formats. Each is described once, in arithmetic that NumPy can evaluate and a kernel can inline."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infer.lang import Float, Int, float_from_bits, float_from_half, lookup, to_float
+
+FloatKind = Literal["f32", "f16", "bf16"]
+SmallInt = Literal["u8", "i8", "wide"]
+
+
+class Block:
+    """The bytes of one block. Offsets count bytes, need no alignment, and fields are little-endian."""
+
+    def __init__(self, byte: Callable[[Int], Int]) -> None:
+        self._byte = byte
+
+    def u8(self, offset: Int) -> Int:
+        return self._byte(offset)
+
+    def i8(self, offset: Int) -> Int:
+        return (self.u8(offset) ^ 128) - 128
+
+    def u16(self, offset: Int) -> Int:
+        return self.u8(offset) | self.u8(offset + 1) << 8
+
+    def f16(self, offset: Int) -> Float:
+        return float_from_half(self.u16(offset))
+
+    def bf16(self, offset: Int) -> Float:
+        return float_from_bits(self.u16(offset) << 16)
+
+    def f32(self, offset: Int) -> Float:
+        return float_from_bits(self.u16(offset) | self.u16(offset + 2) << 16)
+
+    @classmethod
+    def of(cls, blocks: NDArray[np.uint8]) -> Block:
+        """Many blocks at once, from [blocks, bytes]. A field comes out as [blocks, offsets]."""
+
+        def byte(offset: Int) -> Int:
+            if np.ndim(offset) == 2:
+                return np.take_along_axis(blocks, offset, axis=1).astype(np.int32)
+            return np.take(blocks, np.atleast_1d(offset), axis=1).astype(np.int32)
+
+        return cls(byte)
+
+
+@dataclass(frozen=True)
+class KnownAnswer:
+    """A block, with Σ w[i] and Σ i·w[i] of its weights as something other than the description worked them out."""
+
+    block: bytes
+    total: float
+    moment: float
+
+
+class Format(ABC):
+    """A way to store a row of weights: blocks of `weights` values in `nbytes` bytes. Its name is its class's."""
+
+    weights: ClassVar[int]
+    nbytes: ClassVar[int]
+    known: ClassVar[KnownAnswer]
+    ggml_id: ClassVar[int | None] = None
+    safetensors_dtype: ClassVar[str | None] = None
+
+    @abstractmethod
+    def value(self, block: Block, i: Int) -> Float:
+        """Weight `i` of the block."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def size_of(self, shape: tuple[int, ...]) -> int:
+        """Bytes in a tensor of this shape."""
+        return math.prod(shape) // self.weights * self.nbytes
+
+    def decode(self, data: NDArray[np.uint8]) -> NDArray[np.float32]:
+        """The weights of whole blocks, flat."""
+        blocks = data.reshape(-1, self.nbytes)
+        decoded = np.empty((len(blocks), self.weights), np.float32)
+        index = np.arange(self.weights, dtype=np.int32)
+        run = max(1, 2**16 // self.weights)  # Few enough blocks for the temporaries to stay in cache.
+        with np.errstate(invalid="ignore", over="ignore"):
+            for start in range(0, len(blocks), run):
+                decoded[start : start + run] = self.value(Block.of(blocks[start : start + run]), index)
+        return decoded.reshape(-1)
+
+    @cached_property
+    def float_kind(self) -> FloatKind | None:
+        """The standard float that this format is, if it is one."""
+        if self.weights == 1 and self.nbytes in (2, 4):
+            block = _probe(self.nbytes)
+            kinds: tuple[FloatKind, ...] = ("f32",) if self.nbytes == 4 else ("f16", "bf16")
+            with np.errstate(all="ignore"):
+                for kind in kinds:
+                    if np.array_equal(self.value(block, 0), getattr(block, kind)(0), equal_nan=True):
+                        return kind
+        return None
+
+
+@dataclass(frozen=True)
+class Traits:
+    """All that a tuned kernel knows of a block format. A factor that the format lacks is None."""
+
+    weights: int
+    group: int
+    bits: int
+    zero: int
+    table: tuple[int, ...] | None
+    block_scale: FloatKind
+    block_min: FloatKind | None
+    group_scale: SmallInt | None
+    group_min: SmallInt | None
+
+
+class BlockFormat(Format):
+    """`block_scale · group_scale · (code − zero) − block_min · group_min`, with the code possibly through a table.
+
+    Override the factors that the format has. `//` and `%` take non-negative operands, and choices go through
+    `infer.lang.where` and `lookup`.
+    """
+
+    group: ClassVar[int]
+    """Weights that share a group scale and a group minimum."""
+    bits: ClassVar[int]
+    """Every code lies in [0, 2 ** bits)."""
+    zero: ClassVar[int] = 0
+    table: ClassVar[tuple[int, ...] | None] = None
+
+    @abstractmethod
+    def code(self, block: Block, i: Int) -> Int: ...
+
+    @abstractmethod
+    def block_scale(self, block: Block) -> Float: ...
+
+    def group_scale(self, block: Block, g: Int) -> Int:
+        return 1
+
+    def block_min(self, block: Block) -> Float:
+        return 0.0
+
+    def group_min(self, block: Block, g: Int) -> Int:
+        return 1
+
+    def value(self, block: Block, i: Int) -> Float:
+        g, code = i // self.group, self.code(block, i)
+        level = (lookup(self.table, code) if self.table else code) - self.zero
+        scaled = self.block_scale(block) * to_float(self.group_scale(block, g)) * to_float(level)
+        return scaled - self.block_min(block) * to_float(self.group_min(block, g)) if self._has("block_min") else scaled
+
+    @cached_property
+    def traits(self) -> Traits:
+        """Found by running the description on sample blocks, so that it cannot disagree with a declaration."""
+        block, groups = _probe(self.nbytes), np.arange(self.weights // self.group, dtype=np.int32)
+        with np.errstate(all="ignore"):
+            return Traits(
+                *(self.weights, self.group, self.bits, self.zero, self.table),
+                block_scale=_float_kind(self.block_scale(block)),
+                block_min=_float_kind(self.block_min(block)) if self._has("block_min") else None,
+                group_scale=_int_kind(self.group_scale(block, groups)) if self._has("group_scale") else None,
+                group_min=_int_kind(self.group_min(block, groups)) if self._has("group_min") else None,
+            )
+
+    def _has(self, factor: str) -> bool:
+        return getattr(type(self), factor) is not getattr(BlockFormat, factor)
+
+
+def _probe(nbytes: int) -> Block:
+    """Blocks of scrambled bytes, after one of each single value."""
+    state = np.arange(1024 * nbytes, dtype=np.uint32)
+    for _ in range(3):
+        state = (state ^ state >> 15) * np.uint32(2654435761)
+    blocks = (state >> 24).astype(np.uint8).reshape(1024, nbytes)
+    blocks[:256] = np.arange(256)[:, None]
+    return Block.of(blocks)
+
+
+def _float_kind(values: Float) -> FloatKind:
+    floats = np.asarray(values, np.float32)
+    return "f16" if np.array_equal(floats.astype(np.float16), floats, equal_nan=True) else "f32"
+
+
+def _int_kind(values: Int) -> SmallInt:
+    low, high = np.min(values), np.max(values)
+    return "u8" if low >= 0 and high < 256 else "i8" if low >= -128 and high < 128 else "wide"

@@ -1,0 +1,74 @@
+"""Every extension point.
+
+A plugin is a module named by an entry point in the group `infer`. It marks functions with `hookimpl`:
+
+    @hookimpl
+    def infer_formats() -> list[Format]:
+        return [MyFormat()]
+
+Hooks only register: behaviour lives in what they return, and no outcome depends on the order of plugins. They run
+when a model loads, never per token. A plugin's module should import nothing heavy until a hook is called.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import pluggy
+
+if TYPE_CHECKING:
+    import click
+
+    from infer.architecture import Architecture
+    from infer.backend import Backend, DeviceInfo
+    from infer.checkpoints import CheckpointReader
+    from infer.formats import Format
+    from infer.kernels import Candidate
+    from infer.presets import Preset
+
+hookspec = pluggy.HookspecMarker("infer")
+hookimpl = pluggy.HookimplMarker("infer")
+
+
+@hookspec
+def infer_backends() -> Sequence[Backend]:
+    """Ways to run a graph. Each opens devices, which keep to the core's specs for:
+
+    - tensors (`infer.tensor`): the device chooses the `Layout` of each matrix, and stores it;
+    - buffer pools (`infer.buffers`): it gives an `Allocator`, and the pool does the counting, reuse and checks;
+    - programs (`infer.backend`): it records a list of launches once, and replays it at each step.
+    """
+
+
+@hookspec
+def infer_kernels(device: DeviceInfo) -> Sequence[Candidate]:
+    """Kernels for a device, whose backend is `device.backend`. Any plugin may add to any backend.
+
+    For each op in a graph, the candidate of highest rank that the device meets and that accepts the op is used.
+    """
+
+
+@hookspec
+def infer_architectures() -> Sequence[Architecture]:
+    """Model families: a config, a table of tensor names and a forward. One may bring ops of its own."""
+
+
+@hookspec
+def infer_formats() -> Sequence[Format]:
+    """Weight formats. One description serves every backend."""
+
+
+@hookspec
+def infer_checkpoint_readers() -> Sequence[CheckpointReader]:
+    """Kinds of model file or folder."""
+
+
+@hookspec
+def infer_presets() -> Sequence[Preset]:
+    """Named sets of settings."""
+
+
+@hookspec
+def infer_commands() -> Sequence[click.Command]:
+    """Subcommands of `infer`."""

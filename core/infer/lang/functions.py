@@ -1,0 +1,87 @@
+"""Functions that mean the same on traced values, NumPy arrays and Python numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from infer.lang.ir import Scalar
+from infer.lang.value import Value, as_float, binary, unify
+
+# A traced value, a NumPy array or a Python number. No static type covers the operators of all three.
+Int: TypeAlias = Any
+Float: TypeAlias = Any
+
+
+def _traced(*operands: object) -> Value | None:
+    return next((operand for operand in operands if isinstance(operand, Value)), None)
+
+
+def _unary(op: str, on_arrays: Callable[[Any], Any]) -> Callable[[Float], Float]:
+    def function(x: Float) -> Float:
+        return x.kernel.emit(op, Scalar.F32, as_float(x)) if isinstance(x, Value) else on_arrays(x)
+
+    return function
+
+
+exp, sqrt, sin, cos = _unary("exp", np.exp), _unary("sqrt", np.sqrt), _unary("sin", np.sin), _unary("cos", np.cos)
+_tanh = _unary("tanh", np.tanh)
+
+
+def tanh(x: Float) -> Float:
+    # Some drivers build tanh from exp, and divide infinity by infinity. In float32, tanh(15) is already 1.
+    return _tanh(minimum(maximum(x, -15.0), 15.0))
+
+
+def minimum(a: Float, b: Float) -> Float:
+    traced = _traced(a, b)
+    return np.minimum(a, b) if traced is None else binary(traced.kernel, "min", a, b)
+
+
+def maximum(a: Float, b: Float) -> Float:
+    traced = _traced(a, b)
+    return np.maximum(a, b) if traced is None else binary(traced.kernel, "max", a, b)
+
+
+def where(condition: Any, then: Float, otherwise: Float) -> Float:
+    """A choice. Both sides are evaluated, so both must be safe to read."""
+    if isinstance(condition, bool):
+        return then if condition else otherwise
+    if not isinstance(condition, Value):
+        return np.where(condition, then, otherwise)
+    scalar, then, otherwise = unify(then, otherwise)
+    return condition.kernel.emit("select", scalar, condition, then, otherwise)
+
+
+def lookup(table: Sequence[float], index: Int) -> Float:
+    """`table[index]`, for a table of all integers or of floats."""
+    if isinstance(index, Value):
+        return index.kernel.table(table)[index]
+    if isinstance(index, int):
+        return table[index]
+    return np.array(table, np.int32 if all(isinstance(entry, int) for entry in table) else np.float32)[index]
+
+
+def to_float(x: Int) -> Float:
+    return as_float(x) if isinstance(x, Value | int | float) else np.asarray(x, np.float32)
+
+
+def float_from_bits(bits: Int) -> Float:
+    """The float32 with these 32 bits."""
+    if isinstance(bits, Value):
+        return bits.kernel.emit("from_bits", Scalar.F32, bits)
+    return np.asarray(bits, np.int32).view(np.float32)
+
+
+def float_from_half(bits: Int) -> Float:
+    """The IEEE half with these 16 bits, as a float32."""
+    if isinstance(bits, Value):
+        return bits.kernel.emit("from_half", Scalar.F32, bits)
+    return np.asarray(bits, np.uint16).view(np.float16).astype(np.float32)
+
+
+def dot4(a: Value, b: Value) -> Value:
+    """The dot product of two words, each read as four signed bytes."""
+    return a.kernel.emit("dot4", Scalar.I32, a, b)

@@ -1,0 +1,92 @@
+"""Traced values: Python's operators, recorded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn, TypeAlias
+
+from infer.lang.ir import Argument, Let, Scalar, type_of
+
+if TYPE_CHECKING:
+    from infer.lang.kernel import Kernel
+
+Number: TypeAlias = "Value | int | float"
+
+COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
+_INTEGER_ONLY = frozenset({"floordiv", "mod", "shl", "shr"})
+_BITWISE = frozenset({"and", "or", "xor"})
+_RIGHT_IDENTITY = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1, "shl": 0, "shr": 0, "or": 0, "xor": 0}
+
+
+def _operator(op: str, *, reflected: bool = False) -> Callable[[Value, Number], Value]:
+    def method(self: Value, other: Number) -> Value:
+        return binary(self.kernel, op, *((other, self) if reflected else (self, other)))
+
+    return method
+
+
+class Value:
+    """A 32-bit scalar that is known only when the kernel runs.
+
+    Integers wrap. `//` and `%` take non-negative operands, and `>>` keeps the sign. An integer that meets a float
+    becomes one. Floats are never reassociated or contracted.
+    """
+
+    def __init__(self, kernel: Kernel, let: Let) -> None:
+        self.kernel, self.let = kernel, let
+
+    @property
+    def type(self) -> Scalar:
+        return self.let.type
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", reflected=True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", reflected=True)
+    __lshift__, __rlshift__ = _operator("shl"), _operator("shl", reflected=True)
+    __rshift__, __rrshift__ = _operator("shr"), _operator("shr", reflected=True)
+    __and__, __rand__ = _operator("and"), _operator("and", reflected=True)
+    __or__, __ror__ = _operator("or"), _operator("or", reflected=True)
+    __xor__, __rxor__ = _operator("xor"), _operator("xor", reflected=True)
+    __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
+    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+
+    def __neg__(self) -> Value:
+        return self.kernel.emit("neg", self.type, self)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a kernel value has no truth while tracing: use `where`, or `with kernel.when(...)`")
+
+
+def argument(number: Number) -> Argument:
+    return number.let if isinstance(number, Value) else number
+
+
+def as_float(number: Number) -> Number:
+    if not isinstance(number, Value):
+        return float(number)
+    return number if number.type is Scalar.F32 else number.kernel.emit("to_float", Scalar.F32, number)
+
+
+def unify(a: Number, b: Number) -> tuple[Scalar, Number, Number]:
+    """Bring two operands to one type."""
+    types = {type_of(argument(a)), type_of(argument(b))}
+    if len(types) == 1:
+        return types.pop(), a, b
+    if Scalar.BOOL in types:
+        raise TypeError("a comparison is not a number: use `where`")
+    return Scalar.F32, as_float(a), as_float(b)
+
+
+def binary(kernel: Kernel, op: str, a: Number, b: Number) -> Value:
+    scalar, a, b = (Scalar.F32, as_float(a), as_float(b)) if op == "div" else unify(a, b)
+    if (scalar is Scalar.F32 and op in _INTEGER_ONLY | _BITWISE) or (scalar is Scalar.BOOL and op not in _BITWISE):
+        raise TypeError(f"`{op}` is not defined on {scalar.value}")
+    if scalar is Scalar.I32 or op == "mul":
+        if op in ("add", "mul", "or", "xor") and not isinstance(a, Value):
+            a, b = b, a
+        if isinstance(a, Value) and not isinstance(b, Value) and _RIGHT_IDENTITY.get(op) == b:
+            return a
+    return kernel.emit(op, Scalar.BOOL if op in COMPARISONS else scalar, a, b)

@@ -1,0 +1,97 @@
+"""K-quants: blocks of 256 weights, whose groups have small integer scales of their own."""
+
+from infer.formats import Block, BlockFormat
+from infer.lang import Float, Int, where
+from infer_quants.fields import field, known
+
+
+class Q2_K(BlockFormat):
+    ggml_id, weights, nbytes, group, bits = 10, 256, 84, 16, 2
+    known = known(nbytes, -6675.98041, -819626.03)
+
+    def code(self, block: Block, i: Int) -> Int:
+        return field(block, 16, i, bits=2, run=32)
+
+    def block_scale(self, block: Block) -> Float:
+        return block.f16(80)
+
+    def group_scale(self, block: Block, g: Int) -> Int:
+        return block.u8(g) & 15
+
+    def block_min(self, block: Block) -> Float:
+        return block.f16(82)
+
+    def group_min(self, block: Block, g: Int) -> Int:
+        return block.u8(g) >> 4
+
+
+class Q3_K(BlockFormat):
+    ggml_id, weights, nbytes, group, bits, zero = 11, 256, 110, 16, 3, 4
+    known = known(nbytes, -17827.7812, -3278729.95)
+
+    def code(self, block: Block, i: Int) -> Int:
+        return field(block, 32, i, bits=2, run=32) | field(block, 0, i, bits=1, run=32) << 2
+
+    def block_scale(self, block: Block) -> Float:
+        return block.f16(108)
+
+    def group_scale(self, block: Block, g: Int) -> Int:
+        return (field(block, 96, g, bits=4, run=8) | field(block, 104, g, bits=2, run=4) << 4) - 32
+
+
+class Q4_K(BlockFormat):
+    ggml_id, weights, nbytes, group, bits = 12, 256, 144, 32, 4
+    known = known(nbytes, -438207244, -4.89130415e+10)
+
+    def code(self, block: Block, i: Int) -> Int:
+        return field(block, 16, i, bits=4, run=32)
+
+    def block_scale(self, block: Block) -> Float:
+        return block.f16(0)
+
+    def group_scale(self, block: Block, g: Int) -> Int:
+        return _six_bits(block.u8(4 + g % 4), block.u8(12 + g % 4) & 15, g)
+
+    def block_min(self, block: Block) -> Float:
+        return block.f16(2)
+
+    def group_min(self, block: Block, g: Int) -> Int:
+        return _six_bits(block.u8(8 + g % 4), block.u8(12 + g % 4) >> 4, g)
+
+
+def _six_bits(byte: Int, nibble: Int, g: Int) -> Int:
+    """Groups 0 to 3 have the low six bits of a byte. Groups 4 to 7 have its top two, above a nibble from elsewhere."""
+    return where(g < 4, byte & 63, nibble | byte >> 6 << 4)
+
+
+class Q5_K(Q4_K):
+    ggml_id, nbytes, bits = 13, 176, 5
+    known = known(nbytes, -438199440, -4.89119813e+10)
+
+    def code(self, block: Block, i: Int) -> Int:
+        return field(block, 48, i, bits=4, run=32) | field(block, 16, i, bits=1, run=32) << 4
+
+
+class Q6_K(BlockFormat):
+    ggml_id, weights, nbytes, group, bits, zero = 14, 256, 210, 16, 6, 32
+    known = known(nbytes, 9467.21094, 1600738.69)
+
+    def code(self, block: Block, i: Int) -> Int:
+        return field(block, 0, i, bits=4, run=64) | field(block, 128, i, bits=2, run=32) << 4
+
+    def block_scale(self, block: Block) -> Float:
+        return block.f16(208)
+
+    def group_scale(self, block: Block, g: Int) -> Int:
+        return block.i8(192 + g)
+
+
+class Q8_K(BlockFormat):
+    ggml_id, weights, nbytes, group, bits, zero = 15, 256, 292, 256, 8, 128
+    known = known(nbytes, -3.54218771e+37, 1.26101871e+40)
+
+    def code(self, block: Block, i: Int) -> Int:
+        return block.u8(4 + i) ^ 128
+
+    def block_scale(self, block: Block) -> Float:
+        return block.f32(0)
