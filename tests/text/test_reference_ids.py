@@ -1,0 +1,43 @@
+"""Ids and text as transformers and llama.cpp give them."""
+
+import itertools
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+CASES = sorted(case.parent for case in (Path(__file__).parents[1] / "oracle" / "models").glob("*/case.json"))
+SEPARATOR = "\n__ggml_vocab_test__\n"
+LLAMA_CPP_VOCABULARIES = ["qwen2", "qwen35", "llama-bpe", "llama-spm", "gemma-4", "gpt-2", "starcoder", "refact", "mpt"]
+
+
+@pytest.mark.parametrize("source", ["hf", "model.gguf"])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_oracle_prompts_and_chats_get_the_ids_of_transformers(load, case, source):
+    facts, tokenizer = json.loads((case / "case.json").read_bytes()), load(case / source)
+    expected = np.load(case / "expected.npz")["input_ids"].tolist()
+    if "<|image_pad|>" in facts["prompt"]:  # The expected ids repeat the placeholder for each of the image's tokens.
+        [pad] = tokenizer.encode("<|image_pad|>")
+        expected = [id for key, run in itertools.groupby(expected) for id in ([pad] if key == pad else run)]
+    chat = facts["chat"]
+
+    assert tokenizer.encode(facts["prompt"], add_special_tokens=True) == expected
+    assert tokenizer.render_chat(chat["messages"]) == chat["text"]
+    assert tokenizer.encode_chat(chat["messages"]) == chat["ids"]
+    assert tokenizer.decode(chat["ids"]) == chat["text"]
+
+
+@pytest.mark.parametrize("name", LLAMA_CPP_VOCABULARIES)
+def test_real_vocabularies_get_the_ids_of_llama_cpp(load, llama_cpp_models, name):
+    file = llama_cpp_models / f"ggml-vocab-{name}.gguf"
+    texts = Path(f"{file}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
+    tokenizer = load(file)
+    for text, line in zip(texts, Path(f"{file}.out").read_text().splitlines(), strict=True):
+        ids = [int(id) for id in line.split()]
+        assert tokenizer.encode(text, parse_special=False) == ids, text
+        assert tokenizer.decode(ids) == text
+
+
+def test_the_lowest_rank_merges_first_not_the_leftmost(load, llama_cpp_models):
+    assert load(llama_cpp_models / "ggml-vocab-qwen2.gguf").encode("brutalist") == [1323, 332, 53072]
