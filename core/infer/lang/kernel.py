@@ -117,7 +117,7 @@ class Kernel:
 
     @contextmanager
     def when(self, condition: Value | bool) -> Iterator[None]:
-        with self._inside(If(*self.arguments(condition))):
+        with self._inside(If(self.arguments(condition)[0])):
             yield
 
     # Working together. Every invocation of the workgroup must reach these.

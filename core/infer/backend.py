@@ -1,0 +1,73 @@
+"""What a backend supplies: devices that store matrices, lend buffers, and record launches for replay."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, Protocol
+
+from infer.errors import InferError
+
+if TYPE_CHECKING:
+    from infer.buffers import Buffer, BufferPool
+    from infer.checkpoints import StoredTensor
+    from infer.formats import Format
+    from infer.kernels import Launch
+    from infer.settings import Settings
+    from infer.tensor import Layout, Matrix
+
+
+class Unavailable(InferError):
+    """A backend has no device here. The message says why, and how to get one."""
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    backend: str
+    id: str
+    """What the setting `device` calls it."""
+    name: str
+    kind: Literal["gpu", "cpu", "software", "reference"]
+    """`software` is a GPU driver that runs on the processor. `--backend auto` takes only the first two."""
+    features: frozenset[str] = frozenset()
+    memory: int | None = None
+    priority: int = 0
+    """Among devices of one kind, the highest is preferred."""
+
+
+class Backend(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def devices(self) -> Sequence[DeviceInfo]:
+        """At least one, or raise `Unavailable`."""
+
+    def open(self, device: DeviceInfo, settings: Settings) -> Device: ...
+
+
+class Device(Protocol):
+    """One model's hold on a device. It is called from one thread at a time."""
+
+    @property
+    def info(self) -> DeviceInfo: ...
+
+    @property
+    def pool(self) -> BufferPool: ...
+
+    def buckets(self, max_rows: int) -> Sequence[int]:
+        """Row counts to record for, rising to `max_rows`. A step replays the smallest that holds it."""
+
+    def layout(self, format: Format, *, multiplied: bool) -> Layout:
+        """How to hold a matrix, which is multiplied or only has rows looked up. It never depends on free memory."""
+
+    def prepare(self, launches: Sequence[Launch], matrices: Sequence[tuple[StoredTensor, Matrix]]) -> None:
+        """Sees all that will be recorded and stored beforehand, so as to compile it together."""
+
+    def store(self, matrices: Sequence[tuple[StoredTensor, Matrix]]) -> Sequence[Buffer]:
+        """Bring each matrix into its layout, without holding it twice. If it fails, it leaves no buffer behind."""
+
+    def record(self, launches: Sequence[Launch], table: Buffer, max_rows: int) -> Callable[[], None]:
+        """A function that runs the launches in order, for the rows in `table`. Their operands are now buffers."""
+
+    def close(self) -> None:
+        """Close the pool, and let go of everything else."""

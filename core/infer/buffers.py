@@ -1,0 +1,135 @@
+"""The buffer pool. A backend supplies memory; the pool reuses it, counts it, and catches its misuse."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infer.errors import InferError, format_bytes
+
+
+class Memory(Protocol):
+    """Bytes on a device. Reads and writes start at its beginning, and take their turn among the device's launches."""
+
+    def write(self, data: NDArray[Any]) -> None: ...
+
+    def read(self, nbytes: int) -> NDArray[np.uint8]:
+        """The result may be a view, good until the device next runs or is written to."""
+
+    def copy_from(self, other: Self, nbytes: int) -> None: ...
+
+    def free(self) -> None: ...
+
+
+Allocator = Callable[[int], Memory]
+"""Gives that many bytes, with any content, or raises MemoryError."""
+
+
+class PoolError(RuntimeError):
+    """A double release, a use after release, or a leak: a fault in the code, never in its input."""
+
+
+class OutOfMemory(InferError):
+    """The device, or `memory_limit`, has no room."""
+
+
+class Buffer:
+    """A lease on device memory. Memory is reused; a lease never is."""
+
+    def __init__(self, memory: Memory, nbytes: int, label: str) -> None:
+        self._memory: Memory | None = memory
+        self.nbytes, self.label = nbytes, label
+
+    @property
+    def memory(self) -> Memory:
+        if self._memory is None:
+            raise PoolError(f"the buffer {self.label!r} is used after its release")
+        return self._memory
+
+
+class BufferPool:
+    def __init__(self, allocate: Allocator, limit: int | None = None) -> None:
+        self._allocate, self.limit = allocate, limit
+        self._leases: dict[Buffer, bool] = {}  # Whether the memory is the allocator's, and so can be reused.
+        self._idle: defaultdict[int, list[Memory]] = defaultdict(list)
+        self.in_use = 0
+        """Bytes under lease."""
+        self.held = 0
+        """Bytes under lease, or waiting for reuse."""
+        self.peak = 0
+        """The most that was ever held."""
+        self.releases = 0
+        """While this count stands still, every buffer that was good still is."""
+
+    def acquire(self, nbytes: int, label: str) -> Buffer:
+        """A buffer with any content."""
+        if self._idle.get(nbytes):
+            return self._lease(self._idle[nbytes].pop(), nbytes, label, reusable=True)
+        self._make_room(nbytes, label)
+        try:
+            memory = self._allocate(nbytes)
+        except MemoryError:
+            raise self._shortage(nbytes, label, "the device has no more") from None
+        self._hold(nbytes)
+        return self._lease(memory, nbytes, label, reusable=True)
+
+    def adopt(self, memory: Memory, nbytes: int, label: str) -> Buffer:
+        """Take charge of memory from elsewhere, which costs the device `nbytes`: nothing, if it is a mapped file."""
+        self._make_room(nbytes, label)
+        self._hold(nbytes)
+        return self._lease(memory, nbytes, label, reusable=False)
+
+    def release(self, buffer: Buffer) -> None:
+        if buffer not in self._leases:
+            fault = "released twice" if buffer._memory is None else "not of this pool"
+            raise PoolError(f"the buffer {buffer.label!r} is {fault}")
+        memory, buffer._memory = buffer.memory, None
+        self.in_use -= buffer.nbytes
+        self.releases += 1
+        if self._leases.pop(buffer):
+            self._idle[buffer.nbytes].append(memory)
+        else:
+            memory.free()
+            self.held -= buffer.nbytes
+
+    def trim(self) -> None:
+        """Give the device back whatever waits for reuse."""
+        while self._idle:
+            for memory in self._idle.popitem()[1]:
+                memory.free()
+        self.held = self.in_use
+
+    def close(self) -> None:
+        """Free everything. A buffer that is still under lease is a leak."""
+        leaked = list(self._leases)
+        for buffer in leaked:
+            self.release(buffer)
+        self.trim()
+        if leaked:
+            raise PoolError(f"leaked buffers: {', '.join(buffer.label for buffer in leaked)}")
+
+    def _make_room(self, nbytes: int, label: str) -> None:
+        if self.limit is not None and self.held + nbytes > self.limit:
+            self.trim()
+            if self.held + nbytes > self.limit:
+                raise self._shortage(nbytes, label, f"memory_limit is {format_bytes(self.limit)}")
+
+    def _hold(self, nbytes: int) -> None:
+        self.held += nbytes
+        self.peak = max(self.peak, self.held)
+
+    def _lease(self, memory: Memory, nbytes: int, label: str, *, reusable: bool) -> Buffer:
+        buffer = Buffer(memory, nbytes, label)
+        self._leases[buffer] = reusable
+        self.in_use += nbytes
+        return buffer
+
+    def _shortage(self, nbytes: int, label: str, reason: str) -> OutOfMemory:
+        return OutOfMemory(
+            f"out of memory: {label} needs {format_bytes(nbytes)}, {format_bytes(self.in_use)} is in use, and "
+            f"{reason}. Use a smaller model, context or prefill_chunk."
+        )

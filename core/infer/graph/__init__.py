@@ -1,0 +1,1 @@
+"""From a forward to a program: build, cut, fuse, pick kernels, plan buffers, record."""

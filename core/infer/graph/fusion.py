@@ -1,0 +1,108 @@
+"""Merges ops into fewer launches, so that architectures can be written plainly."""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from infer.graph.ir import Activation, Input, Node
+from infer.ops import AddNorm, Attend, Elementwise, GatedMatMul, MatMul, Op, RmsNorm, Rotary, Rotate
+from infer.ops.elementwise import gelu, silu
+
+
+@dataclass(frozen=True)
+class _Merge:
+    """`fused` takes the place of the node that a rule was given, and the `absorbed` nodes go."""
+
+    fused: Node
+    absorbed: Sequence[Node]
+
+
+class _Flow:
+    """Who writes and who reads each activation."""
+
+    def __init__(self, nodes: Sequence[Node], kept: Collection[Activation]) -> None:
+        self._writer: dict[Input, Node] = {output: node for node in nodes for output in node.outputs}
+        self._kept = kept
+        self.readers: defaultdict[Input, list[Node]] = defaultdict(list)
+        for node in nodes:
+            for source in node.inputs:
+                self.readers[source].append(node)
+
+    def feeder(self, source: Input, op: type[Op]) -> Node | None:
+        """The node that writes `source`, if it is such an op and nothing but one reader needs its result."""
+        node = self._writer.get(source)
+        alone = len(self.readers[source]) == 1 and source not in self._kept
+        return node if node and alone and isinstance(node.op, op) and len(node.outputs) == 1 else None
+
+
+def fuse(nodes: Sequence[Node], kept: Collection[Activation]) -> list[Node]:
+    """`kept` are the activations that something after these nodes reads."""
+    result = list(nodes)
+    for rule in (_gate_and_up, _shared_input, _residual_and_norm, _norm_and_rope):
+        flow, gone, fused = _Flow(result, kept), set[Node](), {}
+        for node in result:
+            if node not in gone and (merge := rule(node, flow)):
+                fused[node] = merge.fused
+                gone.update(merge.absorbed)
+        result = [fused.get(node, node) for node in result if node not in gone]
+    return result
+
+
+def _gate_and_up(node: Node, flow: _Flow) -> _Merge | None:
+    """activation(x @ gate) * (x @ up)"""
+    if node.op != Elementwise(operator.mul):
+        return None
+    for gated, plain in (node.inputs, node.inputs[::-1]):
+        act, up = flow.feeder(gated, Elementwise), flow.feeder(plain, MatMul)
+        if act and up and isinstance(act.op, Elementwise) and act.op.formula in (silu, gelu):
+            gate = flow.feeder(act.inputs[0], MatMul)
+            if gate and gate.inputs[0] is up.inputs[0]:
+                fused = Node(GatedMatMul(act.op.formula), (*gate.inputs, up.inputs[1]), node.outputs)
+                return _Merge(fused, (gate, up, act))
+    return None
+
+
+def _shared_input(node: Node, flow: _Flow) -> _Merge | None:
+    """x @ q, x @ k, x @ v"""
+    if not isinstance(node.op, MatMul):
+        return None
+    x = node.inputs[0]
+    products = [reader for reader in flow.readers[x] if isinstance(reader.op, MatMul)]
+    weights = (weight for product in products for weight in product.inputs[1:])
+    outputs = tuple(output for product in products for output in product.outputs)
+    return _Merge(Node(MatMul(), (x, *weights), outputs), products[1:])
+
+
+def _residual_and_norm(node: Node, flow: _Flow) -> _Merge | None:
+    """x = a + b, and rms_norm(x)"""
+    if node.op != Elementwise(operator.add) or not all(isinstance(source, Activation) for source in node.inputs):
+        return None
+    (total,) = node.outputs
+    for norm in flow.readers[total]:
+        if isinstance(norm.op, RmsNorm) and norm.inputs[1].width == total.width:
+            return _Merge(Node(AddNorm(norm.op.eps), (*node.inputs, norm.inputs[1]), (total, *norm.outputs)), (norm,))
+    return None
+
+
+def _norm_and_rope(node: Node, flow: _Flow) -> _Merge | None:
+    """attend(rope(rms_norm(q)), rope(rms_norm(k)), v), with or without the norms: all on the way into the cache."""
+    attend = node.op
+    if not isinstance(attend, Attend):
+        return None
+    q, k = (flow.feeder(source, Rotate) for source in node.inputs[:2])
+    if not (q and k and isinstance(q.op, Rotate) and q.op == k.op and q.op.head_dim == attend.head_dim):
+        return None
+    if (angles := q.inputs[1]) is not k.inputs[1]:
+        return None
+    rotary, absorbed, inputs = Rotary(q.op), [q, k], (q.inputs[0], k.inputs[0], *node.inputs[2:], angles)
+
+    q_norm, k_norm = (flow.feeder(source, RmsNorm) for source in inputs[:2])
+    if q_norm and k_norm and isinstance(q_norm.op, RmsNorm) and q_norm.op == k_norm.op:
+        weights = q_norm.inputs[1], k_norm.inputs[1]
+        if all(weight.width == attend.head_dim for weight in weights):
+            rotary, absorbed = Rotary(q.op, q_norm.op.eps), [q, k, q_norm, k_norm]
+            inputs = (q_norm.inputs[0], k_norm.inputs[0], *inputs[2:], *weights)
+    return _Merge(Node(replace(attend, rotary=rotary), inputs, node.outputs), absorbed)

@@ -1,0 +1,90 @@
+"""The host's own memory and processors, for backends that run on them."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import mmap
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+HUGE_PAGE = 2 << 20
+
+
+class HostMemory:
+    def __init__(self, array: NDArray[np.uint8]) -> None:
+        self.array = array
+
+    @classmethod
+    def allocate(cls, nbytes: int, *, huge_pages: bool = False) -> Self:
+        """Page-aligned memory that costs nothing until it is written, and goes back to the system when freed."""
+        slack = HUGE_PAGE if huge_pages else 0
+        private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+        try:
+            mapping = mmap.mmap(-1, max(nbytes + slack, 1), **private)
+        except (OSError, OverflowError) as error:
+            raise MemoryError(str(error)) from None
+        if advice := getattr(mmap, "MADV_HUGEPAGE" if huge_pages else "MADV_NOHUGEPAGE", None):
+            with contextlib.suppress(OSError):  # It is only advice, which a kernel without huge pages refuses.
+                mapping.madvise(advice)
+        array = np.frombuffer(mapping, np.uint8)
+        start = -array.ctypes.data % slack if slack else 0
+        return cls(array[start : start + nbytes])
+
+    def write(self, data: NDArray[Any]) -> None:
+        self.array[: data.nbytes] = data.reshape(-1).view(np.uint8)
+
+    def read(self, nbytes: int) -> NDArray[np.uint8]:
+        return self.array[:nbytes]
+
+    def copy_from(self, other: Self, nbytes: int) -> None:
+        self.array[:nbytes] = other.array[:nbytes]
+
+    def free(self) -> None:
+        del self.array
+
+
+def memory_size(root: Path = Path("/")) -> int | None:
+    """Bytes of memory that this process may use, within its container's limit."""
+    limits = [int(text) for (text,) in _cgroup(root, "memory", "memory.max") if text.isdigit()]
+    limits += [int(text) for (text,) in _cgroup(root, "memory", "memory.limit_in_bytes")]
+    with contextlib.suppress(AttributeError, ValueError):  # Windows has no sysconf.
+        limits.append(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE)
+    return min(limits, default=None)
+
+
+def core_count(root: Path = Path("/"), allowed: set[int] | None = None) -> int:
+    """Physical cores that this process may keep busy, within its affinity and its container's quota."""
+    if allowed is None:
+        allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+    topology = root / "sys/devices/system/cpu"
+    cores = {_text(topology / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu) for cpu in allowed}
+    quotas = [text.split() for (text,) in _cgroup(root, "cpu", "cpu.max")]
+    quotas += _cgroup(root, "cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    shares = [math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdigit()]
+    return max(1, min([len(cores), *shares]))
+
+
+def _cgroup(root: Path, controller: str, *files: str) -> Iterator[list[str]]:
+    """The files' contents in this process's control group and in each above it, in version 1 or 2."""
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            path = Path(group.lstrip("/"))
+            for folder in (path, *path.parents):
+                texts = [_text(mount / folder / file) for file in files]
+                if all(texts):
+                    yield texts
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,85 @@
+"""Kernel candidates: the ways that a device has to run an op, and the launches that they come to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from infer.tensor import Spec, Table
+
+if TYPE_CHECKING:
+    from infer.ops import Op
+    from infer.settings import Settings
+
+OpT = TypeVar("OpT", bound="Op", covariant=True)
+SpecT = TypeVar("SpecT", bound=Spec, covariant=True)
+
+
+@dataclass(frozen=True)
+class Operand(Generic[SpecT]):
+    """Stands for a buffer in a launch. One that a candidate makes itself, with a `Scratch` spec, is given to it."""
+
+    name: str
+    spec: SpecT
+
+
+STEP = Operand("step", Table())
+
+
+@dataclass(frozen=True)
+class Site(Generic[OpT]):
+    """An op with its shapes and layouts. Every layer of a model has equal sites, so each is planned once."""
+
+    op: OpT
+    inputs: tuple[Operand[Any], ...]
+    outputs: tuple[Operand[Any], ...]
+    max_rows: int
+    """No step that runs these launches has more rows."""
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class PerRows:
+    """An axis of a grid that has a workgroup for every `count` rows of the step.
+
+    A device may launch as many as `max_rows` would need, so a kernel checks its row against the step table.
+    """
+
+    count: int = 1
+
+
+@dataclass(frozen=True)
+class Launch:
+    code: Any
+    """An `infer.lang.Kernel`, or something native that the backend knows."""
+    arguments: tuple[Any, ...]
+    """Operands, and whatever else native code takes."""
+    grid: tuple[int | PerRows, int | PerRows] = (1, 1)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How a portable kernel is spread over a device. `subgroup` is 0 for no subgroup operations."""
+
+    workgroup: int = 1
+    subgroup: int = 0
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    op: type[Op] | None
+    """The op that it runs, or None for any."""
+    plan: Callable[[Site[Any]], Sequence[Launch]]
+    rank: int = 0
+    """The highest is tried first. Portable kernels have 0."""
+    needs: frozenset[str] = frozenset()
+    """Features that the device must have."""
+    accepts: Callable[[Site[Any]], bool] = lambda site: True
+    """A candidate that lays out KV pages in its own way must answer alike for every `max_rows`."""
+
+
+def portable(schedule: Schedule) -> Candidate:
+    """The candidate that runs any op, a plugin's too, through the kernels that the op brings."""
+    return Candidate("portable", None, lambda site: site.op.launches(site, schedule))

@@ -1,0 +1,162 @@
+"""Causal attention over a paged cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from infer.kernels import Launch, Operand, Schedule, Site
+from infer.lang import Array, Element, Float, Int, exp, maximum, minimum
+from infer.ops.base import Floats, Op, RowKernel
+from infer.ops.norm import inverse_rms, normalize
+from infer.ops.rope import Rotate
+from infer.step import StepTable
+from infer.tensor import PAGE, Scratch
+
+_LARGEST_HALF = 65504.0
+_NO_SCORE = -3.0e38
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """What is done to queries and keys on their way in: a norm of each head if there is an `eps`, then rotation."""
+
+    rotate: Rotate
+    eps: float | None = None
+
+
+@dataclass(frozen=True)
+class Attend(Op):
+    """(q, k, v, key pages, value pages), then angles if `rotary`, then the norm weights of q and k if it has `eps`.
+
+    The step's keys and values are stored first, so each is read as the cache rounds it, wherever the batch was cut.
+    An f16 cache saturates: it never holds an infinity.
+    """
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    window: int | None
+    """Position p sees p − window + 1 to p."""
+    kind: int
+    """Which of a sequence's page tables it uses."""
+    rotary: Rotary | None = None
+
+    def widths(self, *inputs: int) -> tuple[int, ...]:
+        return inputs[:1]
+
+    def first_seen(self, position: Int) -> Int:
+        return maximum(position - (self.window - 1), 0) if self.window else 0
+
+    def compute(self, step: StepTable, *inputs: Floats) -> list[Floats]:
+        q, k, v, keys, values, *extra = inputs
+        if self.rotary:
+            if self.rotary.eps is not None:
+                q, k = normalize(q, extra[1], self.rotary.eps), normalize(k, extra[2], self.rotary.eps)
+            q, k = (self.rotary.rotate.compute(step, x, extra[0])[0] for x in (q, k))
+
+        rows = np.arange(step.rows)
+        positions = step.position(rows)
+        largest = np.finfo(keys.dtype).max
+        for cache, new in ((keys, k), (values, v)):
+            cache[step.page(rows, self.kind, positions), positions % PAGE] = np.clip(new, -largest, largest)
+
+        out = np.empty_like(q)
+        for row, position in enumerate(positions):
+            seen = np.arange(self.first_seen(position), position + 1)
+            place = step.page(row, self.kind, seen), seen % PAGE
+            past_k, past_v = (cache[place].reshape(len(seen), self.kv_heads, -1) for cache in (keys, values))
+            query = q[row].reshape(self.kv_heads, -1, self.head_dim)
+            scores = query @ past_k.astype(np.float32).transpose(1, 2, 0) * self.scale
+            weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+            weights /= weights.sum(axis=-1, keepdims=True)
+            out[row] = (weights @ past_v.astype(np.float32).transpose(1, 0, 2)).reshape(-1)
+        return [out]
+
+    def launches(self, site: Site[Attend], schedule: Schedule) -> list[Launch]:
+        queries = Operand("queries", Scratch(4 * self.heads * self.head_dim))
+        return [self._store(site, schedule, queries), self._attend(site, schedule, queries)]
+
+    def _store(self, site: Site[Attend], schedule: Schedule, queries: Operand[Scratch]) -> Launch:
+        """A workgroup for each query head, and one for each KV head."""
+        k = RowKernel("attention_store", schedule)
+        q_in, k_in, v_in = map(k.floats, site.inputs[:3])
+        keys, values, q_out = (k.floats(operand, writable=True) for operand in (*site.inputs[3:5], queries))
+        angles, *norms = [k.floats(operand) for operand in site.inputs[5:]] or [q_in]
+        half = site.inputs[3].spec.element is Element.F16
+
+        def prepared(x: Array, row: Int, start: Int, norm: int) -> Callable[[Int], Float]:
+            def head(i: Int) -> Float:
+                return x[row, start + i] if scale is None else x[row, start + i] * scale * norms[norm][i]
+
+            rotary, scale = self.rotary, None
+            if rotary is None:
+                return head
+            if rotary.eps is not None:
+                scale = inverse_rms(k, head, self.head_dim, rotary.eps)
+            return lambda i: rotary.rotate.turn(head, lambda j: angles[row, j], site.inputs[5].spec.width // 2, i)
+
+        with k.row() as row:
+            with k.when(k.group_x < self.heads):
+                start = k.group_x * self.head_dim
+                query = prepared(q_in, row, start, norm=0)
+                for i in k.spread(self.head_dim):
+                    q_out[row, start + i] = query(i) * self.scale
+            with k.when(k.group_x >= self.heads):
+                start, position = (k.group_x - self.heads) * self.head_dim, k.step.position(row)
+                key = prepared(k_in, row, start, norm=1)
+                page, place = k.step.page(row, self.kind, position), self._place(position) + start
+                for i in k.spread(self.head_dim):
+                    for cache, x in ((keys, key(i)), (values, v_in[row, start + i])):
+                        cache[page, place + i] = minimum(maximum(x, -_LARGEST_HALF), _LARGEST_HALF) if half else x
+        return k.launch(self.heads + self.kv_heads)
+
+    def _attend(self, site: Site[Attend], schedule: Schedule, queries: Operand[Scratch]) -> Launch:
+        """A workgroup for each query head: softmax with a running maximum, a page at a time."""
+        k = RowKernel("attention", schedule)
+        q, keys, values = map(k.floats, (queries, *site.inputs[3:5]))
+        out = k.floats(site.outputs[0], writable=True)
+        weights, mixed = k.shared(PAGE), k.shared(self.head_dim)
+        with k.row() as row:
+            head, kv_head = k.group_x * self.head_dim, k.group_x // (self.heads // self.kv_heads) * self.head_dim
+            last = k.step.position(row)
+            first = self.first_seen(last)
+            top, total = k.variable(_NO_SCORE), k.variable(0.0)
+            for i in k.spread(self.head_dim):
+                mixed[i] = 0.0
+            for tile in k.loop(first // PAGE * PAGE, last + 1, PAGE):
+                page, begin, end = (
+                    k.step.page(row, self.kind, tile),
+                    maximum(first, tile),
+                    minimum(last + 1, tile + PAGE),
+                )
+                old_top = top.value
+                for key in k.loop(begin + k.local, end, k.workgroup):
+                    score = k.variable(0.0)
+                    for i in k.loop(0, self.head_dim):
+                        score.value += q[row, head + i] * keys[page, self._place(key) + kv_head + i]
+                    weights[key - tile] = score.value
+                    top.value = maximum(top.value, score.value)
+                top.value = k.reduce("max", top.value)
+                fade = exp(maximum(old_top - top.value, -128.0))
+                total.value *= fade
+                for key in k.loop(begin + k.local, end, k.workgroup):
+                    weights[key - tile] = weight = exp(weights[key - tile] - top.value)
+                    total.value += weight
+                k.barrier()
+                for i in k.spread(self.head_dim):
+                    blend = k.variable(mixed[i] * fade)
+                    for key in k.loop(begin, end):
+                        blend.value += weights[key - tile] * values[page, self._place(key) + kv_head + i]
+                    mixed[i] = blend.value
+                k.barrier()
+            whole = k.reduce("add", total.value)
+            for i in k.spread(self.head_dim):
+                out[row, head + i] = mixed[i] / whole
+        return k.launch(self.heads)
+
+    def _place(self, position: Int) -> Int:
+        return position % PAGE * (self.kv_heads * self.head_dim)

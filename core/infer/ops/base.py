@@ -1,0 +1,60 @@
+"""What every op provides, and the frame that portable kernels share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+from infer.kernels import STEP, Launch, Operand, PerRows, Schedule, Site
+from infer.lang import Array, Element, Kernel, Value
+from infer.step import StepTable
+from infer.tensor import PAGE, Matrix, MatrixReader, Pages, Rows, Scratch, Vector
+
+Floats: TypeAlias = NDArray[Any]
+
+
+class Op(ABC):
+    """A frozen dataclass of an op's constants. Unless it has KV pages among its inputs, it treats each row alone."""
+
+    @abstractmethod
+    def widths(self, *inputs: int) -> tuple[int, ...]:
+        """The width of each output, from those of the inputs. A matrix counts as wide as it has rows."""
+
+    @abstractmethod
+    def compute(self, step: StepTable, *inputs: Floats) -> Sequence[Floats]:
+        """The definition. Activations are [rows, width], matrices are decoded, and pages are [pages, PAGE, width]."""
+
+    @abstractmethod
+    def launches(self, site: Site[Any], schedule: Schedule) -> Sequence[Launch]:
+        """The same in the kernel language, for any device."""
+
+
+class RowKernel(Kernel):
+    """A kernel whose grid has the step's rows along y."""
+
+    def __init__(self, name: str, schedule: Schedule) -> None:
+        super().__init__(name, schedule.workgroup, schedule.subgroup)
+        self.step = StepTable(self.buffer(STEP, Element.I32))
+
+    def floats(self, operand: Operand[Rows | Vector | Pages | Scratch], *, writable: bool = False) -> Array:
+        spec = operand.spec
+        if isinstance(spec, Pages):
+            return self.buffer(operand, spec.element, PAGE * spec.width, writable=writable)
+        width = spec.row_bytes // 4 if isinstance(spec, Scratch) else spec.width
+        # With a stride of 0, a vector reads the same for every row.
+        return self.buffer(operand, Element.F32, 0 if isinstance(spec, Vector) else width, writable=writable)
+
+    def matrix(self, operand: Operand[Matrix]) -> MatrixReader:
+        return operand.spec.layout.reader(self, operand, operand.spec.columns)
+
+    @contextmanager
+    def row(self) -> Iterator[Value]:
+        with self.when(self.group_y < self.step.rows):
+            yield self.group_y
+
+    def launch(self, groups_per_row: int = 1) -> Launch:
+        return Launch(self, tuple(memory.key for memory in self.parameters), (groups_per_row, PerRows()))

@@ -1,0 +1,80 @@
+"""Rotary positions. A step's angles are worked out once, for all the layers that share them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from infer.kernels import Launch, Schedule, Site
+from infer.lang import Float, Int, cos, minimum, sin, where
+from infer.ops.base import Floats, Op, RowKernel
+from infer.step import StepTable
+
+
+@dataclass(frozen=True)
+class Angles(Op):
+    """Frequencies [pairs] to each row's cosines, then its sines."""
+
+    magnitude: float = 1.0
+
+    def widths(self, *inputs: int) -> tuple[int, ...]:
+        return (2 * inputs[0],)
+
+    def compute(self, step: StepTable, *inputs: Floats) -> list[Floats]:
+        angles = step.position(np.arange(step.rows)).astype(np.float32)[:, None] * inputs[0]
+        return [np.hstack([np.cos(angles), np.sin(angles)]) * self.magnitude]
+
+    def launches(self, site: Site[Angles], schedule: Schedule) -> list[Launch]:
+        k = RowKernel("angles", schedule)
+        frequencies, out = k.floats(site.inputs[0]), k.floats(site.outputs[0], writable=True)
+        pairs = site.inputs[0].spec.width
+        with k.row() as row:
+            for i in k.spread(pairs):
+                angle = k.step.position(row) * frequencies[i]
+                out[row, i], out[row, pairs + i] = cos(angle) * self.magnitude, sin(angle) * self.magnitude
+        return [k.launch()]
+
+
+@dataclass(frozen=True)
+class Rotate(Op):
+    """(x, angles). Turns the leading pairs of each head, and passes the rest."""
+
+    head_dim: int
+    adjacent: bool
+    """Whether pair i is dimensions (2i, 2i + 1). If not, it is (i, i + pairs)."""
+
+    def widths(self, *inputs: int) -> tuple[int, ...]:
+        return inputs[:1]
+
+    def compute(self, step: StepTable, *inputs: Floats) -> list[Floats]:
+        x, angles = inputs
+        heads = x.reshape(len(x), -1, self.head_dim)
+        cosines, sines = np.split(angles[:, None], 2, axis=-1)
+        pair = np.arange(cosines.shape[-1])
+        first, second = (2 * pair, 2 * pair + 1) if self.adjacent else (pair, pair + len(pair))
+        turned = heads.copy()
+        turned[..., first] = heads[..., first] * cosines - heads[..., second] * sines
+        turned[..., second] = heads[..., second] * cosines + heads[..., first] * sines
+        return [turned.reshape(x.shape)]
+
+    def launches(self, site: Site[Rotate], schedule: Schedule) -> list[Launch]:
+        k = RowKernel("rope", schedule)
+        (x, angles), out = map(k.floats, site.inputs), k.floats(site.outputs[0], writable=True)
+        width, turning = (operand.spec.width for operand in site.inputs)
+        with k.row() as row:
+            head = k.group_x * self.head_dim
+            for i in k.spread(self.head_dim):
+                out[row, head + i] = self.turn(lambda j: x[row, head + j], lambda j: angles[row, j], turning // 2, i)
+        return [k.launch(width // self.head_dim)]
+
+    def turn(self, head: Callable[[Int], Float], angles: Callable[[Int], Float], pairs: int, i: Int) -> Float:
+        """Traces dimension `i` of the turned head."""
+        j = minimum(i, 2 * pairs - 1)
+        if self.adjacent:
+            pair, first, partner = j // 2, j % 2 == 0, j ^ 1
+        else:
+            pair, first, partner = j % pairs, j < pairs, (j + pairs) % (2 * pairs)
+        cross = head(partner) * angles(pairs + pair)
+        return where(i == j, head(j) * angles(pair) + where(first, -cross, cross), head(i))

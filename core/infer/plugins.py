@@ -1,0 +1,123 @@
+"""Finds plugins and gathers what they register. A broken one is set aside with its reason, and breaks nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from importlib.metadata import entry_points
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import pluggy
+
+from infer import hookspecs
+from infer.errors import InferError, UsageError, unknown
+
+if TYPE_CHECKING:
+    import click
+
+    from infer.architecture import Architecture
+    from infer.backend import Backend, DeviceInfo
+    from infer.checkpoints import CheckpointReader
+    from infer.formats import Format
+    from infer.kernels import Candidate
+    from infer.presets import Preset
+
+T = TypeVar("T")
+
+
+class Catalog(Generic[T]):
+    """Things of one kind, by name. A name that two plugins claim is an error, but only for whoever asks for it."""
+
+    def __init__(self, kind: str, entries: Iterable[tuple[str, T]], failures: Mapping[str, str]) -> None:
+        self._kind, self._failures = kind, failures
+        self._claims: dict[str, list[tuple[str, T]]] = {}
+        for plugin, item in entries:
+            self._claims.setdefault(item.name, []).append((plugin, item))  # type: ignore[attr-defined]
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(self._claims)
+
+    @property
+    def all(self) -> list[T]:
+        """Everything, with both sides of a disputed name."""
+        return [item for name in self.names for _, item in self._claims[name]]
+
+    def __getitem__(self, name: str) -> T:
+        if not isinstance(name, str) or name not in self._claims:
+            broken = "".join(f" The plugin {plugin!r} failed: {why}." for plugin, why in self._failures.items())
+            raise UsageError(f"{unknown(self._kind, name, self._claims)}{broken}")
+        if len(claims := self._claims[name]) > 1:
+            plugins = " and ".join(repr(plugin) for plugin, _ in claims)
+            raise InferError(f"the {self._kind} {name!r} is claimed by the plugins {plugins}. Uninstall one of them.")
+        return claims[0][1]
+
+
+class Plugins:
+    """The installed plugins, and any `extra` ones: modules or objects with hooks, by name."""
+
+    def __init__(self, extra: Mapping[str, object] | None = None) -> None:
+        self._manager = pluggy.PluginManager("infer")
+        self._manager.add_hookspecs(hookspecs)
+        self.sources: dict[str, str] = {}
+        """The distribution of each plugin."""
+        self.failures: dict[str, str] = {}
+        # One by one, since pluggy's own loader stops at the first failure.
+        for entry in sorted(entry_points(group="infer"), key=lambda entry: (entry.name, entry.value)):
+            name = entry.name if entry.name not in self.sources else f"{entry.name} ({entry.value})"
+            self.sources[name] = entry.dist.name if entry.dist else entry.value
+            try:
+                self._register(name, entry.load())
+            except (Exception, SystemExit) as error:
+                self._fail(name, error)
+        for name, plugin in (extra or {}).items():
+            self.sources[name] = "this program"
+            self._register(name, plugin)
+
+    @cached_property
+    def backends(self) -> Catalog[Backend]:
+        return Catalog("backend", self._gather("infer_backends"), self.failures)
+
+    @cached_property
+    def architectures(self) -> Catalog[Architecture]:
+        return Catalog("architecture", self._gather("infer_architectures"), self.failures)
+
+    @cached_property
+    def formats(self) -> Catalog[Format]:
+        return Catalog("format", self._gather("infer_formats"), self.failures)
+
+    @cached_property
+    def readers(self) -> Catalog[CheckpointReader]:
+        return Catalog("checkpoint reader", self._gather("infer_checkpoint_readers"), self.failures)
+
+    @cached_property
+    def presets(self) -> Catalog[Preset]:
+        return Catalog("preset", self._gather("infer_presets"), self.failures)
+
+    @cached_property
+    def commands(self) -> Catalog[click.Command]:
+        return Catalog("command", self._gather("infer_commands"), self.failures)
+
+    def kernels(self, device: DeviceInfo) -> list[Candidate]:
+        return [candidate for _, candidate in self._gather("infer_kernels", device=device)]
+
+    def _register(self, name: str, plugin: object) -> None:
+        try:
+            self._manager.register(plugin, name)
+            self._manager.check_pending()
+        except pluggy.PluginValidationError:
+            self._manager.unregister(plugin)
+            raise
+
+    def _gather(self, hook: str, **arguments: object) -> list[tuple[str, Any]]:
+        found: list[tuple[str, Any]] = []
+        for implementation in sorted(getattr(self._manager.hook, hook).get_hookimpls(), key=lambda i: i.plugin_name):
+            try:
+                items = list(implementation.function(*(arguments[name] for name in implementation.argnames)) or ())
+                found += [(implementation.plugin_name, item) for item in items if item.name]
+            except Exception as error:
+                self._fail(implementation.plugin_name, error)
+        return found
+
+    def _fail(self, plugin: str, error: BaseException) -> None:
+        self.failures[plugin] = f"{type(error).__name__}: {error}"

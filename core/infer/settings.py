@@ -1,0 +1,77 @@
+"""How a model is loaded and run."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from infer.errors import UsageError, unknown
+
+
+def _no_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("it should be a number")
+    return value
+
+
+def _bytes(value: object) -> object:
+    if not isinstance(value, str):
+        return _no_bool(value)
+    if not (size := re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?(b?)\s*", value.lower())):
+        raise ValueError("it should be a size, such as 6GiB or 500MB")
+    number, prefix, binary, unit = size.groups()
+    base = 1000 if unit and not binary else 1024
+    return int(float(number) * base ** " kmgt".index(prefix or " "))
+
+
+Integer = Annotated[int, BeforeValidator(_no_bool)]
+
+
+def explain(problem: Mapping[str, Any]) -> str:
+    """One of pydantic's findings, as a clause."""
+    return re.sub("^Value error, ", "", re.sub(r"^(Input|\w+(?= should))", "it", problem["msg"]))
+
+
+class UserModel(BaseModel):
+    """Values that a user typed, with errors in the user's terms."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @classmethod
+    def check(cls, kind: str, values: Mapping[str, object]) -> Self:
+        """None stands for the default."""
+        if stray := sorted(values.keys() - cls.model_fields.keys()):
+            raise unknown(kind, stray[0], cls.model_fields)
+        try:
+            return cls.model_validate({name: value for name, value in values.items() if value is not None})
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise UsageError(f"{problem['loc'][0]} cannot be {problem['input']!r}: {explain(problem)}.") from None
+
+
+class Settings(UserModel):
+    device: Annotated[str, BeforeValidator(str)] | None = Field(
+        None, description="One of the backend's devices, as `infer doctor` lists them. Default: the best."
+    )
+    threads: Integer | None = Field(
+        None, ge=1, le=1024, description="Threads on the CPU. Default: the physical cores that may be used."
+    )
+    context: Integer | None = Field(
+        None, ge=1, le=2**24, description="Most tokens in a sequence. Default: the model's own, or what fits."
+    )
+    kv_dtype: Literal["f32", "f16"] = Field("f16", description="Type of the KV cache.")
+    activations: Literal["int8", "f32"] = Field(
+        "int8", description="The least precision of activations that meet quantised weights."
+    )
+    deterministic: bool = Field(
+        False, description="Bit-identical logits however tokens are batched. The CPU always gives them."
+    )
+    prefill_chunk: Integer = Field(256, ge=1, description="Most tokens in one step.")
+    repack: bool = Field(True, description="Put weights in the device's own layout. If not, they are read in place.")
+    fuse: bool = Field(True, description="Merge neighbouring ops into fewer launches.")
+    memory_limit: Annotated[int, BeforeValidator(_bytes)] | None = Field(
+        None, ge=1, description="Most device memory to use: bytes, or text such as 6GiB."
+    )

@@ -1,0 +1,90 @@
+"""A device whose buffers are NumPy arrays, and whose launches are calls to `Op.compute`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from infer.backend import DeviceInfo
+from infer.buffers import Buffer, BufferPool
+from infer.checkpoints import StoredTensor
+from infer.formats import Format
+from infer.host import HostMemory, memory_size
+from infer.kernels import Candidate, Launch, Site
+from infer.ops import Floats, Op, Select
+from infer.settings import Settings
+from infer.step import StepTable
+from infer.tensor import PAGE, InPlace, Layout, Matrix, Pages, Rows, Spec
+
+DEFINITION = Candidate("definition", None, lambda site: [Launch(site, (*site.inputs, *site.outputs))])
+
+
+class ReferenceBackend:
+    name = "reference"
+
+    def devices(self) -> list[DeviceInfo]:
+        return [DeviceInfo(self.name, "numpy", f"NumPy {np.__version__}", "reference", memory=memory_size())]
+
+    def open(self, device: DeviceInfo, settings: Settings) -> ReferenceDevice:
+        return ReferenceDevice(device, settings)
+
+
+class ReferenceDevice:
+    """Matrices are decoded to float32 when they are first used, outside the pool: four bytes a weight."""
+
+    def __init__(self, info: DeviceInfo, settings: Settings) -> None:
+        self.info, self.pool = info, BufferPool(HostMemory.allocate, settings.memory_limit)
+        self._decoded: dict[Buffer, Floats] = {}
+
+    def buckets(self, max_rows: int) -> list[int]:
+        return [max_rows]
+
+    def layout(self, format: Format, *, multiplied: bool) -> Layout:
+        return InPlace(format)
+
+    def prepare(self, launches: Sequence[Launch], matrices: Sequence[tuple[StoredTensor, Matrix]]) -> None:
+        """Nothing is compiled."""
+
+    def store(self, matrices: Sequence[tuple[StoredTensor, Matrix]]) -> list[Buffer]:
+        return [self.pool.adopt(HostMemory(stored.data), 0, stored.name) for stored, _ in matrices]
+
+    def record(self, launches: Sequence[Launch], table: Buffer, max_rows: int) -> Callable[[], None]:
+        def replay() -> None:
+            step = StepTable(_bytes(table).view(np.int32))
+            for launch in launches:
+                self._run(launch.code, launch.arguments, step)
+
+        return replay
+
+    def close(self) -> None:
+        self._decoded.clear()
+        self.pool.close()
+
+    def _run(self, site: Site[Op], buffers: Sequence[Buffer], step: StepTable) -> None:
+        # Only a selection reads beyond the step's own rows.
+        rows = None if isinstance(site.op, Select) else step.rows
+        inputs = [self._view(b, operand.spec, rows) for b, operand in zip(buffers, site.inputs, strict=False)]
+        results = site.op.compute(step, *inputs)
+        for buffer, operand, result in zip(buffers[len(inputs) :], site.outputs, results, strict=True):
+            self._view(buffer, operand.spec, step.rows)[:] = result
+
+    def _view(self, buffer: Buffer, spec: Spec, rows: int | None) -> Floats:
+        data = _bytes(buffer)
+        match spec:
+            case Rows():
+                return (
+                    data[: len(data) // spec.row_bytes * spec.row_bytes].view(np.float32).reshape(-1, spec.width)[:rows]
+                )
+            case Pages():
+                return data.view(f"f{spec.element.nbytes}").reshape(-1, PAGE, spec.width)
+            case Matrix(layout=InPlace(format)):
+                if buffer not in self._decoded:
+                    self._decoded[buffer] = format.decode(data).reshape(spec.rows, spec.columns)
+                return self._decoded[buffer]
+        return data.view(np.float32)
+
+
+def _bytes(buffer: Buffer) -> Floats:
+    assert isinstance(buffer.memory, HostMemory)
+    return buffer.memory.array
