@@ -1,0 +1,44 @@
+"""Run language models on any device.
+
+with infer.load("HuggingFaceTB/SmolLM2-135M-Instruct") as model:
+    print(model.chat([{"role": "user", "content": "What is the capital of France?"}]).text)
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from infer.errors import InferError
+
+if TYPE_CHECKING:
+    from infer.engine.generation import Completion, Usage
+    from infer.hookspecs import hookimpl
+    from infer.loading import load, load_tokenizer
+    from infer.model import Model
+    from infer.settings import Settings
+    from infer.text import Tokenizer
+
+__all__ = ["Completion", "InferError", "Model", "Settings", "Tokenizer", "Usage", "hookimpl", "load", "load_tokenizer"]
+
+# Each is imported on first use, so that `import infer` costs nothing.
+_HOMES = {
+    "Completion": "engine.generation",
+    "Usage": "engine.generation",
+    "hookimpl": "hookspecs",
+    "load": "loading",
+    "load_tokenizer": "loading",
+    "Model": "model",
+    "Settings": "settings",
+    "Tokenizer": "text",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'infer' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"infer.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

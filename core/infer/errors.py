@@ -14,6 +14,10 @@ class UsageError(InferError):
     """An argument, setting or option that is wrong whatever the model."""
 
 
+class NoTokenizer(InferError):
+    """A checkpoint has weights only. It can still give logits."""
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> UsageError:
     """The error for a name that is not among the known ones."""
     choices = sorted(known)

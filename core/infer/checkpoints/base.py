@@ -74,3 +74,6 @@ class CheckpointReader(Protocol):
 
     def read(self, path: Path, formats: Sequence[Format]) -> Checkpoint:
         """Check the headers and map the files, without reading any weight."""
+
+    def describe(self, path: Path) -> Checkpoint:
+        """The same with no tensors, so that a tokenizer opens even if its model's weights would not."""

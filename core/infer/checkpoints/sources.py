@@ -6,14 +6,14 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, runtime_checkable
+from typing import TYPE_CHECKING
 
 from infer.checkpoints import hub
 from infer.checkpoints.base import Checkpoint, CheckpointReader
 from infer.checkpoints.files import map_file
 from infer.checkpoints.gguf import group_models
 from infer.checkpoints.huggingface import INDEX, WEIGHTS, read_index, refuse_pickles
-from infer.errors import InferError
+from infer.errors import InferError, UsageError
 
 if TYPE_CHECKING:
     from infer.formats import Format
@@ -21,13 +21,6 @@ if TYPE_CHECKING:
 _HUB_ID = re.compile(r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(:(?P<tag>[\w.-]+))?", re.ASCII)
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".json", ".bin", ".pt", ".pth")
 _SOURCES = "a GGUF file, a Hugging Face folder, or a hub id such as org/repo or org/repo:Q4_K_M"
-
-
-@runtime_checkable
-class Describes(Protocol):
-    """A reader that can leave out the tensors, so that a tokenizer opens even if its model's weights would not."""
-
-    def describe(self, path: Path) -> Checkpoint: ...
 
 
 def open_checkpoint(
@@ -41,14 +34,14 @@ def open_checkpoint(
     try:
         path = _locate(source, weights)
         reader = _reader_for(path, readers)
-        if not weights and isinstance(reader, Describes):
-            return reader.describe(path)
-        return reader.read(path, formats)
+        return reader.read(path, formats) if weights else reader.describe(path)
     except OSError as error:
         raise InferError(f"cannot read {source}: {error.strerror}. Check the path and its permissions.") from error
 
 
 def _locate(source: str | os.PathLike[str], weights: bool) -> Path:
+    if not isinstance(source, str | os.PathLike):
+        raise UsageError(f"{source!r} does not name a model. Give {_SOURCES}.")
     text = os.fspath(source)
     if not text.strip():
         raise InferError(f"no model was named. Give {_SOURCES}.")

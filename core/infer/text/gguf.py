@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from infer.checkpoints.base import Checkpoint
 from infer.checkpoints.files import damaged
 from infer.checkpoints.gguf import Strings
-from infer.errors import InferError
+from infer.errors import InferError, NoTokenizer
 from infer.text import merges
 from infer.text.chat import ChatTemplates
 from infer.text.splits import SPLITS, Split
@@ -88,8 +88,10 @@ def read(checkpoint: Checkpoint) -> Tokenizer:
     fields, path, metadata = Fields(checkpoint), checkpoint.path, checkpoint.metadata
     model = fields.get("model", str)
     if model not in ("gpt2", "llama", "gemma4"):
-        found = "no tokenizer" if model in (None, "none", "no_vocab") else f"a tokenizer of the unknown kind {model!r}"
-        raise InferError(f"{path} has {found}. Use a file with byte-level BPE (gpt2) or SentencePiece (llama, gemma4).")
+        advice = "Use a file with byte-level BPE (gpt2) or SentencePiece (llama, gemma4)."
+        if model in (None, "none", "no_vocab"):
+            raise NoTokenizer(f"{path} has no tokenizer. {advice}")
+        raise InferError(f"{path} has a tokenizer of the unknown kind {model!r}. {advice}")
     adds_bos = fields.flag("add_bos_token", default=model != "gpt2" or _split(fields).adds_bos)
     adds_eos = fields.flag("add_eos_token", default=False)
 

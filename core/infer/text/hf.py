@@ -10,7 +10,7 @@ from typing import Any
 
 from infer.checkpoints.base import Checkpoint
 from infer.checkpoints.files import map_file, read_json
-from infer.errors import InferError
+from infer.errors import NoTokenizer
 from infer.text import merges
 from infer.text.chat import ChatTemplates
 from infer.text.tokenizer import Tokenizer
@@ -53,7 +53,7 @@ def read(checkpoint: Checkpoint) -> Tokenizer:
 def _definition(folder: Path, settings: Mapping[str, Any], names: Mapping[str, str]) -> Path:
     file = folder / "tokenizer.json"
     if not file.is_file():
-        raise InferError(f"{folder} has no tokenizer.json. Add the model's own, or load a GGUF file of the model.")
+        raise NoTokenizer(f"{folder} has no tokenizer.json. Add the model's own, or load a GGUF file of the model.")
     declared = settings.get("added_tokens_decoder") or {}
 
     def define() -> Definition:

@@ -1,0 +1,77 @@
+"""Model configs. One pydantic class reads both `config.json` and GGUF metadata."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import numpy as np
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
+
+from infer.checkpoints import Checkpoint
+from infer.errors import InferError
+from infer.settings import explain
+
+
+def key(*names: str, **constraints: Any) -> Any:
+    """A field, by its name in `config.json` and then in GGUF, where the architecture's prefix is left off."""
+    return Field(validation_alias=AliasChoices(*names), **constraints)
+
+
+def size(*names: str, **constraints: Any) -> Any:
+    """A field that counts something."""
+    return key(*names, gt=0, le=2**24, strict=True, **constraints)
+
+
+class Config(BaseModel):
+    """What the engine needs of every model.
+
+    A setting that changes the arithmetic must be a field, if only a `Literal` of the values that are understood, so
+    that any other is refused by name.
+    """
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    layers: int = size("num_hidden_layers", "block_count")
+    context: int = size("max_position_embeddings", "context_length")
+    vocab: int = size("vocab_size")
+    tied: bool = key("tie_word_embeddings", default=False)
+    """Whether the embedding table may serve as the head."""
+    quantization_config: None = None
+
+    @classmethod
+    def gather(cls, checkpoint: Checkpoint) -> dict[str, Any]:
+        """The values to validate. Extend it for what a file only implies."""
+        if checkpoint.convention == "hf":
+            text = checkpoint.metadata.get("text_config")
+            values = {**checkpoint.metadata, **(text if isinstance(text, dict) else {})}
+            return {name: value for name, value in values.items() if value is not None}
+        prefix = f"{checkpoint.architecture}."
+        values = {
+            name.removeprefix(prefix): value.tolist() if isinstance(value, np.ndarray) else value
+            for name, value in checkpoint.metadata.items()
+            if name.startswith(prefix)
+        }
+        if (table := checkpoint.tensors.get("token_embd.weight")) and table.shape:
+            values["vocab_size"] = table.shape[0]
+        return values | {"tie_word_embeddings": True}
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint) -> Self:
+        try:
+            return cls.model_validate(cls.gather(checkpoint))
+        except ValidationError as error:
+            problem = cls._describe(error.errors()[0], checkpoint)
+            raise InferError(f"cannot run {checkpoint.path}: {problem}. Use another file of the model.") from None
+
+    @classmethod
+    def _describe(cls, problem: Any, checkpoint: Checkpoint) -> str:
+        name = ".".join(map(str, problem["loc"]))
+        if problem["type"] == "missing":
+            aliases = [field.validation_alias for field in cls.model_fields.values()]
+            names = next((a.choices for a in aliases if isinstance(a, AliasChoices) and name in a.choices), [name])
+            return f"its config lacks {names[-1 if checkpoint.convention == 'gguf' else 0]}"
+        if not name:
+            return explain(problem)
+        if problem["type"] in ("none_required", "extra_forbidden"):
+            return f"its config sets {name} to {problem['input']!r:.200}, which is not supported"
+        return f"its config sets {name} to {problem['input']!r:.200}, but {explain(problem)}"

@@ -1,0 +1,1 @@
+"""From requests to steps of a program, and from logits back to text."""

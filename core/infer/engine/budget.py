@@ -1,0 +1,53 @@
+"""How much memory a context takes, and how much context the memory allows."""
+
+from __future__ import annotations
+
+import bisect
+import logging
+
+from infer.buffers import OutOfMemory
+from infer.engine.pages import most_pages
+from infer.errors import format_bytes
+from infer.graph.lowering import Lowered
+from infer.settings import Settings
+
+log = logging.getLogger("infer")
+
+_TABLES = 2**16  # Room for the step tables.
+
+
+def kv_bytes(lowered: Lowered, context: int) -> int:
+    """The KV cache of one sequence that fills the context."""
+    return sum(_layer_bytes(lowered, context))
+
+
+def choose_context(lowered: Lowered, own: int, settings: Settings, device_memory: int | None) -> int:
+    """The user's, or else the model's own, or else what fits."""
+
+    def needed(context: int) -> int:
+        layers = _layer_bytes(lowered, context)
+        # While the cache grows, one layer's keys or values are held twice.
+        return lowered.fixed_bytes + _TABLES + sum(layers) + max(layers, default=0)
+
+    context, limit = settings.context or own, settings.memory_limit or device_memory
+    if context > own:
+        log.warning("the model was made for a context of %d tokens, and may write nonsense beyond it.", own)
+    if limit is None or needed(context) <= limit:
+        return context
+
+    fits = bisect.bisect_right(range(1, context), limit, key=needed)
+    room = f"{'memory_limit is' if settings.memory_limit else 'the device has'} {format_bytes(limit)}"
+    if not fits:
+        raise OutOfMemory(f"the model needs {format_bytes(needed(1))}, and {room}. Use a smaller model or format.")
+    if settings.context:
+        raise OutOfMemory(
+            f"a context of {context} tokens needs {format_bytes(needed(context))} with the model, and {room}. "
+            f"Use a context of {fits} or less."
+        )
+    log.warning("the context is %d tokens, not the model's %d, because %s.", fits, own, room)
+    return fits
+
+
+def _layer_bytes(lowered: Lowered, context: int) -> list[int]:
+    chunk, windows = max(lowered.body.launches), lowered.graph.windows
+    return [most_pages(windows[cache.kind], context, chunk) * spec.page_bytes for cache, spec in lowered.pages.items()]

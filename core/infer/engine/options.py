@@ -1,0 +1,59 @@
+"""The options of one generation."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field
+
+from infer.errors import UsageError
+from infer.settings import Integer, UserModel
+
+log = logging.getLogger("infer")
+
+_FILTERS = ("top_k", "top_p", "min_p")
+_PUBLISHED = ("temperature", *_FILTERS, "repetition_penalty")
+
+
+class Options(UserModel):
+    max_tokens: Integer | None = Field(None, ge=0, description="Most tokens to write. Default: until the end.")
+    temperature: float = Field(0.0, ge=0, description="0 is greedy. Default: the model's own, or else greedy.")
+    top_k: Integer = Field(0, ge=0, description="Sample among so many of the likeliest tokens. 0 is all.")
+    top_p: float = Field(1.0, ge=0, le=1, description="Sample among the likeliest tokens that make up this share.")
+    min_p: float = Field(0.0, ge=0, le=1, description="Drop tokens less likely than this share of the likeliest.")
+    repetition_penalty: float = Field(1.0, gt=0, description="Scales down tokens in the prompt or the reply. 1 is off.")
+    presence_penalty: float = Field(0.0, description="Taken from the logit of each token in the reply.")
+    frequency_penalty: float = Field(0.0, description="Taken from a token's logit for each time it is in the reply.")
+    logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(allow_inf_nan=True, le=1e30)]] = Field(
+        {}, description="Added to the logits of these token ids. Minus infinity forbids one."
+    )
+    seed: Integer | None = Field(None, description="Makes sampling repeatable.")
+    stop: Annotated[
+        tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)
+    ] = Field((), description="Text that ends the reply, and is left out of it.")
+    ignore_eos: bool = Field(False, description="Go on past the model's end tokens.")
+
+
+def published_defaults(generation: Mapping[str, object]) -> dict[str, object]:
+    """The options among a publisher's generation settings."""
+    defaults: dict[str, object] = {}
+    for name in _PUBLISHED:
+        if (value := generation.get(name)) is not None:
+            try:
+                defaults[name] = getattr(Options.check("option", {name: 0 if value == -1 else value}), name)
+            except UsageError as error:
+                log.warning("one of the model's sampling defaults is passed over: %s", error)
+    if generation.get("do_sample") is False:
+        defaults.pop("temperature", None)
+    elif generation.get("do_sample") or defaults.keys() & _FILTERS:
+        defaults.setdefault("temperature", 1.0)
+    return defaults
+
+
+def resolve(given: Mapping[str, object], defaults: Mapping[str, object]) -> Options:
+    """The user's options over the model's. Whoever sets a filter wants sampling, so the temperature is then 1."""
+    chosen = Options.check("option", given).model_dump(exclude_unset=True)
+    sampling = {"temperature": 1.0} if chosen.keys() & _FILTERS else {}
+    return Options.check("option", {**sampling, **defaults, **chosen})

@@ -1,0 +1,125 @@
+"""Rotary positions: their settings, their frequencies, and the function that applies them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validator
+
+from infer.graph.builder import Tensor
+from infer.graph.ir import Constant
+from infer.ops import Angles, Rotate
+
+_FROM_GGUF = {
+    "freq_base": "rope_theta",
+    "dimension_count": "dimensions",
+    "scale_linear": "factor",
+    "scaling.type": "rope_type",
+    "scaling.factor": "factor",
+    "scaling.original_context_length": "original_max_position_embeddings",
+    "scaling.yarn_attn_factor": "attention_factor",
+    "scaling.yarn_beta_fast": "beta_fast",
+    "scaling.yarn_beta_slow": "beta_slow",
+    "scaling.yarn_truncate": "truncate",
+}
+_NO_EFFECT = ("finetuned", "scaling.finetuned", "freq_base_swa")
+
+
+class Rope(BaseModel):
+    """Under the keys of transformers' `rope_parameters`. Any other key is refused, since it would change the angles."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    rope_theta: Annotated[float, Field(gt=1)] = 10000.0
+    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    factor: PositiveFloat = 1.0
+    original_max_position_embeddings: PositiveFloat = 8192
+    low_freq_factor: PositiveFloat = 1.0
+    high_freq_factor: PositiveFloat = 4.0
+    beta_fast: PositiveFloat = 32.0
+    beta_slow: PositiveFloat = 1.0
+    truncate: bool = True
+    attention_factor: PositiveFloat | None = None
+    partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] = 1.0
+    dimensions: Annotated[int, Field(gt=0, multiple_of=2)] | None = None
+    """How many of a head's dimensions turn, where a file counts them."""
+    divisors: tuple[PositiveFloat, ...] = ()
+    """One for each frequency: how GGUF carries `llama3` scaling."""
+    adjacent: bool = False
+    """Whether the two halves of a pair are neighbours."""
+
+    @staticmethod
+    def gather(values: Mapping[str, Any]) -> dict[str, Any]:
+        """The settings in a model's config: from GGUF, or from `config.json` in its older or newer form."""
+        found = {
+            _FROM_GGUF.get(short, name): value
+            for name, value in values.items()
+            if name.startswith("rope.") and (short := name.removeprefix("rope.")) not in _NO_EFFECT
+        }
+        found |= {name: values[name] for name in ("rope_theta", "partial_rotary_factor") if name in values}
+        for name in ("rope_parameters", "rope_scaling"):
+            nested = values.get(name, {})
+            found |= nested if isinstance(nested, dict) else {name: nested}
+        found = {name: value for name, value in found.items() if value is not None and name not in _NO_EFFECT}
+        kind = found.pop("type", "linear" if "factor" in found else "default")
+        if found.setdefault("rope_type", kind) == "none":
+            found["rope_type"] = "default"
+        context = values.get("max_position_embeddings", values.get("context_length"))
+        if found["rope_type"] == "yarn" and context:
+            found.setdefault("original_max_position_embeddings", context)
+        return found
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.rope_type != "default" and "factor" not in self.model_fields_set:
+            raise ValueError(f"{self.rope_type} scaling needs a factor")
+        if self.high_freq_factor <= self.low_freq_factor:
+            raise ValueError("high_freq_factor should exceed low_freq_factor")
+        return self
+
+    def pairs(self, head_dim: int) -> int:
+        turning = self.dimensions or int(head_dim * self.partial_rotary_factor)
+        if turning % 2 or not 0 < turning <= head_dim or len(self.divisors) not in (0, turning // 2):
+            raise ValueError(f"its rotary settings do not fit heads of {head_dim} dimensions")
+        return turning // 2
+
+    def frequencies(self, pairs: int) -> NDArray[np.float32]:
+        """Radians that each pair turns from one position to the next."""
+        pair = np.arange(pairs)
+        plain = self.rope_theta ** (-pair / pairs) / np.array(self.divisors or 1.0)
+        turns = self.original_max_position_embeddings * plain / (2 * math.pi)
+        # The share of each frequency that is slowed by the factor.
+        slowed: Any
+        match self.rope_type:
+            case "default" | "linear":
+                slowed = float(self.rope_type == "linear")
+            case "llama3":
+                slowed = (self.high_freq_factor - turns) / (self.high_freq_factor - self.low_freq_factor)
+            case "yarn":
+                low, high = (self._pair_that_turns(beta, pairs) for beta in (self.beta_fast, self.beta_slow))
+                low, high = (math.floor(low), math.ceil(high)) if self.truncate else (low, high)
+                low, high = max(low, 0), min(high, 2 * pairs - 1)
+                slowed = (pair - low) / (high - low or 0.001)
+        slowed = np.clip(slowed, 0, 1)
+        return np.asarray(plain * (1 - slowed + slowed / self.factor), np.float32)
+
+    @property
+    def magnitude(self) -> float:
+        if self.rope_type != "yarn":
+            return 1.0
+        return self.attention_factor or 1 + 0.1 * math.log(max(self.factor, 1))
+
+    def _pair_that_turns(self, times: float, pairs: int) -> float:
+        return pairs * math.log(self.original_max_position_embeddings / (2 * math.pi * times), self.rope_theta)
+
+
+def rope(x: Tensor, settings: Rope) -> Tensor:
+    """Turn each head of [heads, head_dim] by its token's position."""
+    pairs = settings.pairs(x.shape[-1])
+    frequencies = Constant("rotary frequencies", pairs, lambda: settings.frequencies(pairs))
+    angles = x.step.once((settings, pairs), lambda: x.step.apply(Angles(settings.magnitude), frequencies)[0])
+    return x.apply(Rotate(x.shape[-1], settings.adjacent), angles)
