@@ -41,7 +41,7 @@ class Q3_K(BlockFormat):
 
 class Q4_K(BlockFormat):
     ggml_id, weights, nbytes, group, bits = 12, 256, 144, 32, 4
-    known = known(nbytes, -438207244, -4.89130415e+10)
+    known = known(nbytes, -438207244, -4.89130415e10)
 
     def code(self, block: Block, i: Int) -> Int:
         return field(block, 16, i, bits=4, run=32)
@@ -66,7 +66,7 @@ def _six_bits(byte: Int, nibble: Int, g: Int) -> Int:
 
 class Q5_K(Q4_K):
     ggml_id, nbytes, bits = 13, 176, 5
-    known = known(nbytes, -438199440, -4.89119813e+10)
+    known = known(nbytes, -438199440, -4.89119813e10)
 
     def code(self, block: Block, i: Int) -> Int:
         return field(block, 48, i, bits=4, run=32) | field(block, 16, i, bits=1, run=32) << 4
@@ -88,7 +88,7 @@ class Q6_K(BlockFormat):
 
 class Q8_K(BlockFormat):
     ggml_id, weights, nbytes, group, bits, zero = 15, 256, 292, 256, 8, 128
-    known = known(nbytes, -3.54218771e+37, 1.26101871e+40)
+    known = known(nbytes, -3.54218771e37, 1.26101871e40)
 
     def code(self, block: Block, i: Int) -> Int:
         return block.u8(4 + i) ^ 128

@@ -1,0 +1,1 @@
+"""Speed and accuracy, measured beside llama.cpp. See docs/performance.md."""

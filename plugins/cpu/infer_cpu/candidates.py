@@ -1,0 +1,97 @@
+"""The CPU's answer to the kernel hook: native code for the hot ops, over the portable kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from infer.kernels import STEP, Candidate, Launch, Operand, PerRows, Schedule, Site, portable
+from infer.lang import Element
+from infer.ops import AddNorm, Attend, GatedMatMul, MatMul, RmsNorm
+from infer.ops.elementwise import gelu, silu
+from infer.tensor import Scratch
+from infer_cpu.isa import Isa
+from infer_cpu.native import BATCH, CHUNK, CHUNK_BYTES, SLICE, TASK_QUERIES, TILES, Native
+from infer_cpu.threads import thread_count
+from infer_cpu.tiles import CodeTiles, Tiles
+
+_GATED: dict[object, str] = {silu: "gated_silu", gelu: "gated_gelu"}
+_LARGEST_HEAD = 1024
+
+
+def candidates(isa: Isa) -> list[Candidate]:
+    def whole_vectors(site: Site[Attend]) -> bool:
+        return site.op.head_dim % isa.lanes == 0 and site.op.head_dim <= _LARGEST_HEAD
+
+    native = partial(Candidate, rank=10)
+    return [
+        portable(Schedule(workgroup=1)),
+        native("panels", MatMul, _matmul, accepts=_tiled),
+        native(
+            "gated panels", GatedMatMul, _matmul, accepts=lambda site: _tiled(site) and site.op.activation in _GATED
+        ),
+        native("vector norm", RmsNorm, _rms_norm),
+        native("vector add and norm", AddNorm, _add_norm),
+        native("flash attention", Attend, _attention, accepts=whole_vectors),
+    ]
+
+
+def _tiled(site: Site[Any]) -> bool:
+    return all(isinstance(matrix.spec.layout, Tiles) for matrix in site.inputs[1:])
+
+
+def _matmul(site: Site[MatMul | GatedMatMul]) -> Sequence[Launch]:
+    x, *matrices = site.inputs
+    columns = x.spec.width
+    chunks = Operand("chunks", Scratch(math.ceil(columns / CHUNK / SLICE) * SLICE * CHUNK_BYTES))
+    gated = _GATED[site.op.activation] if isinstance(site.op, GatedMatMul) else None
+
+    arguments: list[object] = [STEP, columns]
+    panels = []
+    for matrix, out in zip(matrices, site.outputs * 2 if gated else site.outputs, strict=True):
+        layout: Tiles = matrix.spec.layout
+        int8 = isinstance(layout, CodeTiles) and site.settings.activations == "int8"
+        name = "panel_int8" if int8 else "panel_float"
+        panels.append(math.ceil(matrix.spec.rows / (layout.lanes * TILES)))
+        panel = Native(f"{name}.c", name, tuple(layout.defines.items()))
+        arguments += panel, matrix, layout.nbytes(1, columns), matrix.spec.rows, panels[-1], chunks if int8 else x, out
+
+    grid = PerRows(BATCH), panels[0] if gated else sum(panels)
+    product = Launch(Native("matmul.c", gated or "matmul"), tuple(arguments), grid)
+    quantize = Launch(Native("matmul.c", "quantize"), (STEP, x, chunks, columns), (1, PerRows()))
+    return [quantize, product] if chunks in arguments else [product]
+
+
+def _rms_norm(site: Site[RmsNorm]) -> Sequence[Launch]:
+    widths = (operand.spec.width for operand in site.inputs)
+    arguments = *site.inputs, *site.outputs, *widths, float(site.op.eps)
+    return [Launch(Native("norm.c", "rms_norm"), arguments, (1, PerRows()))]
+
+
+def _add_norm(site: Site[AddNorm]) -> Sequence[Launch]:
+    arguments = *site.inputs, *site.outputs, site.inputs[0].spec.width, float(site.op.eps)
+    return [Launch(Native("norm.c", "add_norm"), arguments, (1, PerRows()))]
+
+
+def _attention(site: Site[Attend]) -> Sequence[Launch]:
+    op, rotary = site.op, site.op.rotary
+    q, k, v, keys, values, *extra = site.inputs
+    defines = ("HEAD_DIM", op.head_dim), ("HALF_CACHE", int(keys.spec.element is Element.F16))
+    cache = STEP, keys, values, op.kind, op.heads, op.kv_heads
+    queries = Operand("queries", Scratch(q.spec.row_bytes))
+
+    rows = 16
+    turning = (extra[0].spec.width // 2, int(rotary.rotate.adjacent)) if rotary else (0, 0)
+    scalars = float(op.scale), float((rotary and rotary.eps) or 0)
+    arguments = *cache, queries, rows, *turning, *scalars, q, k, v, *extra, *[0] * (3 - len(extra))
+    store = Launch(Native("attention.c", "store_heads", defines), arguments, (PerRows(rows), op.kv_heads))
+
+    # Heads that share a task share its reads of the cache, but a single token must still occupy every thread.
+    group, threads = op.heads // op.kv_heads, thread_count(site.settings)
+    fitting = [n for n in range(1, min(group, TASK_QUERIES) + 1) if group % n == 0 and op.heads // n >= threads]
+    heads = max(fitting, default=1)
+    rows = min(TASK_QUERIES // heads, 32)
+    arguments = *cache, queries, *site.outputs, rows, heads, op.window or 0
+    return [store, Launch(Native("attention.c", "attend", defines), arguments, (PerRows(rows), op.heads // heads))]

@@ -1,0 +1,118 @@
+"""Turns C into shared libraries in the disk cache, with the system's compiler or else with Zig's."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import logging
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from infer.backend import Unavailable
+from infer.cache import cached_file, fingerprint
+from infer.errors import InferError
+from infer_cpu.isa import Isa
+from infer_cpu.native import SHARED, SOURCES
+
+log = logging.getLogger("infer")
+
+# No fast-math and no contraction: each output is rounded in one way, whatever the compiler makes of its loop.
+_FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fwrapv", "-g0")
+_SHARED_LIBRARY = ("-shared", "-fPIC", "-fvisibility=hidden")
+
+
+class CompileError(InferError):
+    pass
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+    is_zig: bool = False
+
+    @property
+    def name(self) -> str:
+        return "ziglang" if self.is_zig else Path(self.command[0]).name
+
+    def build(self, source: str, isa: Isa) -> Path:
+        defines = {**SHARED, "LANES": isa.lanes, "ISA_HEADER": f'"isa/{isa.header}"'}
+        text = "".join(f"#define {name} {value}\n" for name, value in defines.items()) + source
+        flags = (*_FLAGS, *_SHARED_LIBRARY, *((f"-mcpu={isa.zig_cpu}",) if self.is_zig else isa.flags))
+        name = fingerprint(self._identity, *flags, text) + (".dll" if sys.platform == "win32" else ".so")
+        try:
+            return cached_file("cpu", name, lambda library: self._compile(text, flags, library))
+        except OSError as error:
+            raise CompileError(f"cannot compile a kernel with {self.name}: {error}") from None
+
+    @functools.cached_property
+    def _identity(self) -> str:
+        """All that a library depends on besides its own text and flags."""
+        program = Path(self.command[0]).resolve().stat()
+        files = [file.read_bytes() for file in sorted(SOURCES.rglob("*.[ch]"))]
+        return fingerprint(*self.command, f"{program.st_size} {program.st_mtime_ns} {platform.machine()}", *files)
+
+    def _compile(self, text: str, flags: Sequence[str], library: Path) -> None:
+        source = library.with_name("kernel.c")
+        source.write_text(text, encoding="utf-8")
+        # Zig builds its own support libraries once, and keeps them beside ours.
+        zig_caches = {"ZIG_GLOBAL_CACHE_DIR": library.parents[1] / "zig", "ZIG_LOCAL_CACHE_DIR": library.parent}
+        done = subprocess.run(
+            [*self.command, *flags, "-I", SOURCES, source, "-o", library, "-lm", "-lpthread"],
+            env=os.environ | {name: str(path) for name, path in zig_caches.items()},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+        if done.returncode or not library.exists():
+            lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
+            reason = next((line for line in lines if "error" in line), lines[-1])
+            raise CompileError(f"{self.name} cannot compile a kernel: {reason}")
+
+
+class Toolchain:
+    """The compilers here, in order of preference. One that fails is passed over from then on, with a warning."""
+
+    def __init__(self, compilers: Sequence[Compiler] | None = None) -> None:
+        self.compilers = list(find_compilers() if compilers is None else compilers)
+        if not self.compilers:
+            raise Unavailable("the cpu backend needs a C compiler. Install gcc or clang, or run: pip install ziglang")
+
+    def build(self, source: str, isa: Isa) -> Path:
+        *preferred, last = self.compilers
+        for compiler in preferred:
+            try:
+                return compiler.build(source, isa)
+            except CompileError as error:
+                if compiler in self.compilers:
+                    self.compilers = [other for other in self.compilers if other != compiler]
+                    log.warning("%s. Using %s instead.", error, self.compilers[0].name)
+        try:
+            return last.build(source, isa)
+        except CompileError as error:
+            raise CompileError(f"{error}. Set CC to a recent gcc or clang, or use --backend reference.") from None
+
+
+def find_compilers() -> list[Compiler]:
+    found = []
+    if named := shlex.split(os.environ.get("CC", "")):
+        if program := shutil.which(named[0]):
+            found.append(Compiler((program, *named[1:])))
+        else:
+            log.warning("CC names %s, which is not on the PATH, so another C compiler is used.", named[0])
+    if not found and (program := next(filter(None, map(shutil.which, ("cc", "gcc", "clang"))), None)):
+        found.append(Compiler((program,)))
+    return found + ([zig] if (zig := find_zig()) else [])
+
+
+def find_zig() -> Compiler | None:
+    package = importlib.util.find_spec("ziglang")
+    program = package and package.origin and shutil.which("zig", path=Path(package.origin).parent)
+    return Compiler((program, "cc"), is_zig=True) if program else None

@@ -1,0 +1,144 @@
+"""One model's hold on the processor: its compiled kernels, its weights, and its threads."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from infer.backend import DeviceInfo, Unavailable
+from infer.buffers import Buffer, BufferPool, OutOfMemory
+from infer.checkpoints import StoredTensor
+from infer.errors import format_bytes
+from infer.formats import Format
+from infer.host import HostMemory, core_count
+from infer.kernels import Launch
+from infer.lang import Kernel
+from infer.settings import Settings
+from infer.tensor import InPlace, Layout, Matrix
+from infer_cpu.compiler import Toolchain
+from infer_cpu.dialect import C
+from infer_cpu.isa import ISAS
+from infer_cpu.native import Native
+from infer_cpu.threads import POOL, ThreadPool, thread_count
+from infer_cpu.tiles import Tiles, tuned_layout
+
+Code = Kernel | Native
+
+_PIECE = 8 << 20
+"""Bytes of a file that are resident at a time while it is repacked."""
+
+
+class CpuDevice:
+    def __init__(self, info: DeviceInfo, toolchain: Toolchain, settings: Settings) -> None:
+        self.info, self.pool = info, BufferPool(HostMemory.allocate, settings.memory_limit)
+        self._isa, self._toolchain, self._settings = ISAS[info.id], toolchain, settings
+        self._addresses: dict[Code, int] = {}
+        self._repackers: dict[Tiles, Kernel] = {}
+
+    def buckets(self, max_rows: int) -> list[int]:
+        return [max_rows]  # Grids follow the step table, so one recording serves.
+
+    def layout(self, format: Format, *, multiplied: bool) -> Layout:
+        return tuned_layout(format, self._isa.lanes) if multiplied and self._settings.repack else InPlace(format)
+
+    def prepare(self, launches: Sequence[Launch], matrices: Sequence[tuple[StoredTensor, Matrix]]) -> None:
+        repackers = [self._repacker(matrix.layout) for _, matrix in matrices if isinstance(matrix.layout, Tiles)]
+        self._load([*_code_in(launches), *repackers, POOL])
+
+    def store(self, matrices: Sequence[tuple[StoredTensor, Matrix]]) -> list[Buffer]:
+        """Repacked matrices lie end to end on huge pages, in the order that a token reads them."""
+        sizes = [-(-matrix.nbytes // 64) * 64 if isinstance(matrix.layout, Tiles) else 0 for _, matrix in matrices]
+        try:
+            arena = HostMemory.allocate(sum(sizes), huge_pages=True).array
+        except MemoryError:
+            raise OutOfMemory(
+                f"out of memory: the weights need {format_bytes(sum(sizes))}. Use a smaller model."
+            ) from None
+        buffers = []
+        with ExitStack() as undo:
+            for (stored, matrix), size in zip(matrices, sizes, strict=True):
+                target, arena = arena[:size], arena[size:]
+                buffers.append(self.pool.adopt(HostMemory(target if size else stored.data), size, stored.name))
+                undo.callback(self.pool.release, buffers[-1])
+                if isinstance(matrix.layout, Tiles):
+                    self._repack(stored, matrix.layout, target.ctypes.data)
+            undo.pop_all()
+        return buffers
+
+    def record(self, launches: Sequence[Launch], table: Buffer, max_rows: int) -> Callable[[], None]:
+        def number(argument: Buffer | Native | int | float) -> int | float:
+            if isinstance(argument, Buffer):
+                return _address(argument)
+            return self._addresses[argument] if isinstance(argument, Native) else argument
+
+        self._load(_code_in(launches))
+        calls = [(self._addresses[each.code], list(map(number, each.arguments)), each.grid) for each in launches]
+        return self._threads.record(calls, _address(table))
+
+    def close(self) -> None:
+        if threads := self.__dict__.pop("_threads", None):
+            threads.close()
+        self.pool.close()
+
+    @cached_property
+    def _threads(self) -> ThreadPool:
+        return ThreadPool(self._toolchain.build(POOL.source, self._isa), thread_count(self._settings))
+
+    def _load(self, codes: Iterable[Code]) -> None:
+        """Compile whatever the disk cache lacks, on all cores."""
+        missing = {code: None for code in codes if code not in self._addresses}
+        sources = {code: code.source if isinstance(code, Native) else C().source(code) for code in missing}
+        distinct = list(dict.fromkeys(sources.values()))
+        with ThreadPoolExecutor(core_count() if distinct else 1) as workers:
+            paths = workers.map(lambda source: self._toolchain.build(source, self._isa), distinct)
+            libraries = dict(zip(distinct, map(open_library, paths), strict=True))
+        for code, source in sources.items():
+            function = libraries[source][code.symbol if isinstance(code, Native) else "run"]
+            self._addresses[code] = ctypes.cast(function, ctypes.c_void_p).value or 0
+
+    def _repacker(self, layout: Tiles) -> Kernel:
+        if layout not in self._repackers:
+            self._repackers[layout] = layout.repack()
+        return self._repackers[layout]
+
+    def _repack(self, stored: StoredTensor, layout: Tiles, target: int) -> None:
+        kernel, (rows, columns) = self._repacker(layout), stored.shape
+        self._load([kernel])
+        row_bytes = stored.nbytes // rows
+        piece = max(_PIECE // row_bytes // layout.lanes, thread_count(self._settings)) * layout.lanes
+        for first in range(0, rows, piece):
+            count = min(piece, rows - first)
+            sizes = np.array([count, columns // stored.format.weights], np.int32)
+            addresses = {
+                "sizes": sizes.ctypes.data,
+                "source": stored.data.ctypes.data + first * row_bytes,
+                "target": target + layout.nbytes(first, columns),
+            }
+            arguments = [addresses[str(memory.key)] for memory in kernel.parameters]
+            self._threads.record([(self._addresses[kernel], arguments, (-(-count // layout.lanes), 1))], 0)()
+            stored.evict(first * row_bytes, (first + count) * row_bytes)
+
+
+def open_library(path: Path) -> ctypes.CDLL:
+    """It is never unloaded, so addresses in it stay good."""
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise Unavailable(
+            f"cannot load a kernel: {error}. Set INFER_CACHE_DIR to a folder that allows programs."
+        ) from None
+
+
+def _code_in(launches: Iterable[Launch]) -> list[Code]:
+    return [code for each in launches for code in (each.code, *each.arguments) if isinstance(code, Kernel | Native)]
+
+
+def _address(buffer: Buffer) -> int:
+    assert isinstance(buffer.memory, HostMemory)
+    return int(buffer.memory.array.ctypes.data)

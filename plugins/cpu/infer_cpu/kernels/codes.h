@@ -1,0 +1,58 @@
+/* Reads a tile of quantised weights, knowing only its format's traits. `tiles.py` defines the layout and writes it. */
+#pragma once
+#include "panel.h"
+
+#define STEPS (CHUNK / 4)                 /* Vectors of codes in a chunk: four weights of each row. */
+#define PARTS (GROUP < CHUNK ? 2 : 1)     /* Runs of a chunk that have one scale. */
+#define CHUNKS (WEIGHTS / CHUNK)
+#define CODE_BYTES (BITS * 4 * LANES)
+
+typedef struct {
+    vf scale, minimum;
+} Factors;
+
+INLINE const uint8_t *block_of(const uint8_t *tile, unsigned chunk) { return tile + chunk / CHUNKS * BLOCK_BYTES; }
+
+INLINE const uint8_t *codes_of(const uint8_t *tile, unsigned chunk) {
+    return block_of(tile, chunk) + CODES_AT + chunk % CHUNKS * CODE_BYTES;
+}
+
+/* A code for each byte, from 0 to LARGEST_CODE. Its weight is scale * (code - ZERO) - minimum. */
+INLINE vi read_codes(const uint8_t *codes, int step) {
+    vu result = {0};
+    int filled = 0;
+    UNROLL for (int width = 8; width; width /= 2) {
+        if (!(BITS & width)) continue;
+        const int per_byte = 8 / width, shift = step % per_byte * width - filled;
+        const vu plane = (vu)load_ints(codes + (filled + step / per_byte) * 4 * LANES);
+        result |= (shift >= 0 ? plane >> shift : plane << -shift) & (0x01010101u * ((1u << width) - 1) << filled);
+        filled += width;
+    }
+#ifdef TABLE
+    static const uint8_t table[16] = {TABLE};
+    return translate(table, (vi)result);
+#else
+    return (vi)result;
+#endif
+}
+
+INLINE Factors read_factors(const uint8_t *tile, unsigned chunk, int part) {
+    const uint8_t *block = block_of(tile, chunk);
+    const unsigned group = (chunk % CHUNKS * CHUNK + part * (CHUNK / 2)) / GROUP;
+    Factors factors = {.scale = LOAD_BLOCK_SCALE(block + BLOCK_SCALE_AT)};
+#ifdef GROUP_SCALE_AT
+    factors.scale *= to_floats(LOAD_GROUP_SCALE(block + GROUP_SCALE_AT + group * LANES));
+#endif
+#ifdef BLOCK_MIN_AT
+    factors.minimum = LOAD_BLOCK_MIN(block + BLOCK_MIN_AT);
+#endif
+#ifdef GROUP_MIN_AT
+    factors.minimum *= to_floats(LOAD_GROUP_MIN(block + GROUP_MIN_AT + group * LANES));
+#endif
+    return factors;
+}
+
+INLINE void prefetch_chunk(const uint8_t *tile, unsigned chunk) {
+    const int bytes = BLOCK_BYTES / CHUNKS;
+    prefetch_ahead(tile + (size_t)chunk * BLOCK_BYTES / CHUNKS, bytes);
+}

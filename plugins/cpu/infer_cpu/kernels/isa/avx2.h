@@ -1,0 +1,47 @@
+/* AVX2 with FMA and F16C, and AVX-VNNI where it is switched on. */
+#include <immintrin.h>
+
+#define REGISTERS 16
+
+INLINE vf fused(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vf vmax(vf a, vf b) { return _mm256_max_ps(a, b); }
+INLINE vf vmin(vf a, vf b) { return _mm256_min_ps(a, b); }
+
+INLINE float sum_lanes(vf v) {
+    v += _mm256_permute2f128_ps(v, v, 1);
+    v += _mm256_permute_ps(v, 0x4e);
+    return v[0] + v[1];
+}
+
+INLINE float max_lanes(vf v) {
+    v = vmax(v, _mm256_permute2f128_ps(v, v, 1));
+    v = vmax(v, _mm256_permute_ps(v, 0x4e));
+    return vmax(v, _mm256_permute_ps(v, 0xb1))[0];
+}
+
+INLINE vf load_half(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
+INLINE vi load_u16(const void *p) { return (vi)_mm256_cvtepu16_epi32(_mm_loadu_si128(p)); }
+INLINE vi load_u8(const void *p) { return (vi)_mm256_cvtepu8_epi32(_mm_loadl_epi64(p)); }
+INLINE vi load_i8(const void *p) { return (vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64(p)); }
+INLINE void store_half(void *p, vf v) { _mm_storeu_si128(p, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+
+INLINE void store_i8(void *p, vi v) {
+    const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
+    _mm_storel_epi64(p, _mm_packs_epi16(shorts, shorts));
+}
+
+INLINE vi translate(const void *table, vi codes) {
+    return (vi)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table)), (__m256i)codes);
+}
+
+#ifdef __AVXVNNI__
+#define DOT 1
+#define DOT_UNSIGNED 1
+INLINE vi dot(vi total, vi w, vi x) { return (vi)_mm256_dpbusd_avx_epi32((__m256i)total, (__m256i)w, (__m256i)x); }
+#else
+INLINE vs dot_pairs(vi w, vi x) { return (vs)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); }
+INLINE vs dot_pairs_signed(vi w, vi x) {
+    return dot_pairs((vi)_mm256_abs_epi8((__m256i)w), (vi)_mm256_sign_epi8((__m256i)x, (__m256i)w));
+}
+INLINE vi widen(vs pairs) { return (vi)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1)); }
+#endif

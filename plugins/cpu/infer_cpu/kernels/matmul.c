@@ -1,0 +1,99 @@
+/* Products with several matrices in one launch, whatever their formats, and the quantising of their input.
+
+   A task is one panel (y) for BATCH rows (x). A panel takes one tile from each quarter of its matrix, so a thread that
+   works through neighbouring panels reads four long streams. */
+#include "panel.h"
+
+typedef struct {
+    Step step;
+    const float *x;
+    Chunk *out;
+    int64_t columns;
+} Quantize;
+
+INLINE void quantize_chunk(const float *x, Chunk *out) {
+    vf values[CHUNK / LANES], largest = {0}, sums[2] = {0};
+    UNROLL for (int i = 0; i < CHUNK / LANES; i++) {
+        values[i] = load(x + i * LANES);
+        largest = vmax(largest, (vf)((vi)values[i] & 0x7fffffff));
+    }
+    const float top = max_lanes(largest), inverse = top > 1e-30f ? 127 / top : 0;
+    UNROLL for (int i = 0; i < CHUNK / LANES; i++) {
+        const vf scaled = values[i] * inverse;
+        store_i8(out->q + i * LANES, round_to_ints(scaled));
+        sums[i * LANES / 16] -= (scaled + ROUNDER) - ROUNDER;
+    }
+    const float low = sum_lanes(sums[0]), high = sum_lanes(sums[1]), all[3] = {low, high, low + high};
+    /* A NaN among the values reaches the sum, and from there the scale: it must not turn into a number. */
+    out->scale = top * (1.f / 127) + all[2] * 0;
+    UNROLL for (int i = 0; i < 3; i++) {
+        out->negated_sum[i] = (int32_t)all[i];
+        out->negated_scaled_sum[i] = all[i] * out->scale;
+    }
+}
+
+KERNEL(quantize, Quantize) {
+    for (int chunk = 0; chunk < a->columns / CHUNK; chunk++)
+        quantize_chunk(a->x + y * a->columns + chunk * CHUNK, a->out + chunk_index(step_rows(a->step), y, chunk));
+}
+
+typedef struct {
+    PANEL((*panel));
+    const uint8_t *weights;
+    int64_t tile_bytes, outputs, panels;
+    const void *input;
+    float *out;
+} Matrix;
+
+typedef struct {
+    Step step;
+    int64_t columns;
+    Matrix matrices[];
+} MatMul;
+
+typedef struct {
+    Products products[2][BATCH];
+    vf for_the_panel[];
+} Scratch;
+
+INLINE int tile_of(const Matrix *m, int panel, int t) { return t * m->panels + panel; }
+
+/* Returns how many rows there were. */
+static int multiply(const MatMul *a, const Matrix *m, int batch, int panel, Products *out, Scratch *scratch) {
+    const int rows = step_rows(a->step), last_tile = (m->outputs - 1) / LANES;
+    Panel p = {{0}, a->columns, m->input, rows, batch * BATCH, min(BATCH, rows - batch * BATCH)};
+    for (int t = 0; t < TILES; t++) p.tiles[t] = m->weights + min(tile_of(m, panel, t), last_tile) * m->tile_bytes;
+    m->panel(&p, out, scratch->for_the_panel);
+    return p.count;
+}
+
+static void write_out(const Matrix *m, int batch, int count, int panel, const Products *products) {
+    for (int t = 0; t < TILES; t++) {
+        const int output = tile_of(m, panel, t) * LANES, left = m->outputs - output;
+        for (int row = 0; left > 0 && row < count; row++)
+            store_some(m->out + (batch * BATCH + row) * m->outputs + output, products[row][t], left);
+    }
+}
+
+KERNEL(matmul, MatMul) {
+    Scratch *s = scratch;
+    const Matrix *m = a->matrices;
+    for (; y >= m->panels; m++) y -= m->panels;
+    write_out(m, x, multiply(a, m, x, y, s->products[0], s), y, s->products[0]);
+}
+
+/* Both activations are gate * sigmoid(linear * gate + cubic * gate³). */
+INLINE void gated(const MatMul *a, int x, int y, Scratch *s, float linear, float cubic) {
+    const int count = multiply(a, a->matrices, x, y, s->products[0], s);
+    multiply(a, a->matrices + 1, x, y, s->products[1], s);
+    for (int row = 0; row < count; row++)
+        UNROLL for (int t = 0; t < TILES; t++) {
+            const vf gate = s->products[0][row][t];
+            const vf exponent = cubic ? gate * fused(gate * gate, splat(-cubic), splat(-linear)) : gate * -linear;
+            s->products[0][row][t] = gate / (1.f + vexp(exponent)) * s->products[1][row][t];
+        }
+    write_out(a->matrices, x, count, y, s->products[0]);
+}
+
+KERNEL(gated_silu, MatMul) { gated(a, x, y, scratch, 1, 0); }
+KERNEL(gated_gelu, MatMul) { gated(a, x, y, scratch, 1.5957691216f, 1.5957691216f * 0.044715f); }

@@ -1,0 +1,42 @@
+/* The contract between the matmul driver and the code for one kind of weights.
+
+   A tile is LANES rows of a matrix, interleaved so that a lane is a row and nothing is summed across lanes. Each
+   output is then summed in column order, however many tokens there are. A panel is TILES tiles, which need not be
+   neighbours. */
+#pragma once
+#include "simd.h"
+
+typedef struct {
+    const uint8_t *tiles[TILES];
+    int columns;
+    const void *input; /* Floats [rows][columns], or Chunks. */
+    int rows;          /* In the whole step. */
+    int first, count;  /* The rows of this task. */
+} Panel;
+
+typedef vf Products[TILES];
+
+/* Writes `count` Products. */
+#define PANEL(name) void name(const Panel *p, Products *out, void *scratch)
+
+/* 32 activations of one row as int8: x ≈ scale * q. A weight's zero point and minimum multiply sums of activations,
+   which are kept for the first 16, the last 16, and all 32. */
+#define CHUNK 32
+typedef struct {
+    int8_t q[CHUNK];
+    float scale;
+    int32_t negated_sum[3];
+    float negated_scaled_sum[3];
+    int32_t padding;
+} Chunk;
+_Static_assert(sizeof(Chunk) == CHUNK_BYTES, "the scratch for quantised activations is sized in Python");
+
+/* Chunks lie in the order that a panel reads them: [slice of columns][row][chunk of the slice]. */
+INLINE size_t chunk_index(int rows, int row, unsigned chunk) {
+    return ((size_t)(chunk / SLICE) * rows + row) * SLICE + chunk % SLICE;
+}
+
+/* Decode is bound by how many cache misses are in flight. */
+INLINE void prefetch_ahead(const uint8_t *p, int bytes) {
+    UNROLL for (int offset = 0; offset < bytes; offset += 64) __builtin_prefetch(p + AHEAD + offset);
+}

@@ -1,0 +1,122 @@
+/* Quantised weights times int8 activations.
+
+   One token is bound by memory bandwidth: codes are unpacked in registers, from TILES streams at once. Many tokens are
+   bound by the integer multipliers: a slice of the panel is unpacked once into L1, and reused for each of them. Both
+   paths go through `multiply`, so they round alike. */
+#include "codes.h"
+
+/* Codes above 127 are shifted into signed bytes, unless the instruction takes unsigned ones. */
+#if LARGEST_CODE > 127 && !DOT_UNSIGNED
+#define SHIFT 128
+#else
+#define SHIFT 0
+#endif
+
+/* How many steps a 16-bit sum of pairs can take. */
+#define PAIR (2 * 127 * (SHIFT ? 128 : LARGEST_CODE))
+#define SPAN (8 * PAIR < 32768 ? 8 : 4 * PAIR < 32768 ? 4 : 2 * PAIR < 32768 ? 2 : 1)
+
+/* The block of outputs that stays in registers. */
+#ifndef WIDE
+#define WIDE (REGISTERS == 32 ? 4 : 2)
+#define TALL 3
+#endif
+
+typedef struct {
+    vi codes[STEPS][TILES];
+    Factors factors[PARTS][TILES];
+} Unpacked;
+
+INLINE vi operand(const uint8_t *codes, int step) {
+    return read_codes(codes, step) ^ splat_int(SHIFT ? (int32_t)0x80808080 : 0);
+}
+
+/* totals[row][tile] += one chunk. The weights come from `unpacked` if there is one, and else straight from `tiles`. */
+INLINE void multiply(int tall, int wide, vf totals[][TILES], const Chunk *x, const Unpacked *unpacked,
+                     const uint8_t *const *tiles, int tile, unsigned chunk) {
+    UNROLL for (int part = 0; part < PARTS; part++) {
+        const int which = PARTS == 1 ? 2 : part, steps = STEPS / PARTS;
+        vi sums[TALL][TILES];
+        vs pairs[TALL][TILES];
+        UNROLL for (int r = 0; r < tall; r++)
+            UNROLL for (int t = 0; t < wide; t++) sums[r][t] = splat_int(x[r * SLICE].negated_sum[which]) * (ZERO - SHIFT);
+
+        UNROLL for (int s = 0; s < steps; s++) {
+            const int step = part * steps + s;
+            vi w[TILES];
+            UNROLL for (int t = 0; t < wide; t++)
+                w[t] = unpacked ? unpacked->codes[step][tile + t] : operand(codes_of(tiles[tile + t], chunk), step);
+            UNROLL for (int r = 0; r < tall; r++) {
+                const vi four = splat_word(x[r * SLICE].q + 4 * step);
+                UNROLL for (int t = 0; t < wide; t++) {
+#if DOT
+                    sums[r][t] = dot(sums[r][t], w[t], four);
+                    IN_ORDER(sums[r][t]);
+#else
+                    const vs more = SHIFT ? dot_pairs_signed(w[t], four) : dot_pairs(w[t], four);
+                    pairs[r][t] = s % SPAN ? pairs[r][t] + more : more;
+                    if ((s + 1) % SPAN && s + 1 < steps) {
+                        IN_ORDER(pairs[r][t]);
+                    } else {
+                        sums[r][t] += widen(pairs[r][t]);
+                        IN_ORDER(sums[r][t]);
+                    }
+#endif
+                }
+            }
+        }
+
+        UNROLL for (int t = 0; t < wide; t++) {
+            const Factors f = unpacked ? unpacked->factors[part][tile + t] : read_factors(tiles[tile + t], chunk, part);
+            UNROLL for (int r = 0; r < tall; r++) {
+                totals[r][t] = fused(to_floats(sums[r][t]), f.scale * x[r * SLICE].scale, totals[r][t]);
+#ifdef BLOCK_MIN_AT
+                totals[r][t] = fused(f.minimum, splat(x[r * SLICE].negated_scaled_sum[which]), totals[r][t]);
+#endif
+            }
+        }
+    }
+}
+
+static void one_token(const Panel *p, Products *out) {
+    vf totals[1][TILES] = {0};
+    const Panel panel = *p;
+    for (unsigned chunk = 0; chunk < (unsigned)panel.columns / CHUNK; chunk++) {
+        UNROLL for (int t = 0; t < TILES; t++) prefetch_chunk(panel.tiles[t], chunk);
+        const Chunk *x = (const Chunk *)panel.input + chunk_index(panel.rows, panel.first, chunk);
+        multiply(1, TILES, totals, x, NULL, panel.tiles, 0, chunk);
+    }
+    UNROLL for (int t = 0; t < TILES; t++) out[0][t] = totals[0][t];
+}
+
+static void unpack(const Panel *p, unsigned chunk, Unpacked *restrict to) {
+    for (int t = 0; t < TILES; t++) {
+        prefetch_chunk(p->tiles[t], chunk);
+        UNROLL for (int step = 0; step < STEPS; step++) to->codes[step][t] = operand(codes_of(p->tiles[t], chunk), step);
+        UNROLL for (int part = 0; part < PARTS; part++) to->factors[part][t] = read_factors(p->tiles[t], chunk, part);
+    }
+}
+
+INLINE void some_tokens(int tall, const Unpacked *slice, int chunks, const Chunk *x, Products *out, bool fresh) {
+    for (int tile = 0; tile < TILES; tile += WIDE) {
+        vf totals[TALL][TILES];
+        UNROLL for (int r = 0; r < tall; r++)
+            UNROLL for (int t = 0; t < WIDE; t++) totals[r][t] = fresh ? (vf){0} : out[r][tile + t];
+        for (int c = 0; c < chunks; c++) multiply(tall, WIDE, totals, x + c, slice + c, NULL, tile, 0);
+        UNROLL for (int r = 0; r < tall; r++)
+            UNROLL for (int t = 0; t < WIDE; t++) out[r][tile + t] = totals[r][t];
+    }
+}
+
+EXPORT PANEL(panel_int8) {
+    if (p->count == 1) return one_token(p, out);
+    Unpacked *slice = scratch;
+    for (int start = 0; start < p->columns / CHUNK; start += SLICE) {
+        const int chunks = min(SLICE, p->columns / CHUNK - start);
+        for (int c = 0; c < chunks; c++) unpack(p, start + c, slice + c);
+        const Chunk *x = (const Chunk *)p->input + chunk_index(p->rows, p->first, start);
+        int row = 0;
+        for (; row + TALL <= p->count; row += TALL) some_tokens(TALL, slice, chunks, x + row * SLICE, out + row, !start);
+        for (; row < p->count; row++) some_tokens(1, slice, chunks, x + row * SLICE, out + row, !start);
+    }
+}

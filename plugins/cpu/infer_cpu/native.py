@@ -1,0 +1,51 @@
+"""Functions in the C files under `kernels/`, and the constants that they share with Python."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from infer import step
+from infer.tensor import PAGE
+
+SOURCES = Path(__file__).with_name("kernels")
+
+SCRATCH_BYTES = 2**20
+"""Each thread's own memory. Only what a kernel touches is ever resident."""
+TILES = 4
+"""Tiles in a panel."""
+BATCH = 96
+"""Rows that share one unpacking of a panel."""
+CHUNK, CHUNK_BYTES = 32, 64
+"""Activations that share an int8 scale, and their size with it."""
+SLICE = 8
+"""Chunks that are unpacked at a time, so that a panel's stay in L1."""
+AHEAD = 2048
+"""How many bytes ahead weights are prefetched."""
+TASK_QUERIES = 64
+"""Most (row, head) pairs in one task of attention."""
+
+SHARED = {
+    "PAGE": PAGE,
+    **{f"STEP_{name}": getattr(step, name) for name in ("HEADER", "RECORD", "ROWS", "KINDS", "POSITION", "PAGES")},
+    "SCRATCH_BYTES": SCRATCH_BYTES,
+    "TILES": TILES,
+    "BATCH": BATCH,
+    "CHUNK_BYTES": CHUNK_BYTES,
+    "SLICE": SLICE,
+    "AHEAD": AHEAD,
+    "TASK_QUERIES": TASK_QUERIES,
+}
+
+
+@dataclass(frozen=True)
+class Native:
+    """A function of a file, specialised by constants. As the argument of a launch, it stands for its address."""
+
+    file: str
+    symbol: str
+    defines: tuple[tuple[str, int | str], ...] = ()
+
+    @property
+    def source(self) -> str:
+        return "".join(f"#define {name} {value}\n" for name, value in self.defines) + f'#include "{self.file}"\n'

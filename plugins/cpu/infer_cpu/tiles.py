@@ -1,0 +1,195 @@
+"""How the CPU holds matrices: in tiles of as many rows as a vector has lanes, interleaved so that a lane is a row.
+
+A tile of floats is [column][lane]. A tile of quantised weights is, for each block of the format:
+
+    block scales    [lane], as halves if the format's are
+    block minima    [lane]
+    group scales    [group][lane], a byte each
+    group minima    [group][lane]
+    codes           [chunk of 32 weights][bits][lane], in 32-bit words
+
+A word has a byte for each of four neighbouring weights; a chunk is eight such steps. Codes are cut into planes of 8,
+4, 2 or 1 bits, from the low bits up, and a plane of width w packs 8 / w steps into each of its w words. So every width
+from 1 to 8 bits takes no more room than in the file, and comes out with a shift and a mask for each plane.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from infer.formats import Block, BlockFormat, Format
+from infer.lang import Element, Float, Int, Kernel, lookup, to_float
+from infer.tensor import InPlace, Layout, MatrixReader
+from infer_cpu.native import CHUNK
+
+_SIZES = {"f32": 4, "f16": 2, "bf16": 2, "u8": 1, "i8": 1}
+_LOADERS = {"f32": "load", "f16": "load_half", "bf16": "load_bf16", "u8": "load_u8", "i8": "load_i8"}
+_STEPS = CHUNK // 4
+
+
+def tuned_layout(format: Format, lanes: int) -> Layout:
+    """Tiles, if the format's traits allow. Any other format is read in place by the portable kernels."""
+    if format.float_kind:
+        return FloatTiles(format, lanes)
+    if isinstance(format, BlockFormat):
+        traits = format.traits
+        chunked = traits.weights % CHUNK == 0 and (traits.group == CHUNK // 2 or traits.group % CHUNK == 0)
+        small_table = not traits.table or (traits.bits <= 4 and max(traits.table) - min(traits.table) < 256)
+        integers = all(isinstance(level, int) for level in (traits.zero, *(traits.table or ())))
+        if (
+            chunked
+            and traits.bits <= 8
+            and small_table
+            and integers
+            and "wide" not in (traits.group_scale, traits.group_min)
+        ):
+            return CodeTiles(format, lanes)
+    return InPlace(format)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    format: Format
+    lanes: int
+
+    @property
+    def block_bytes(self) -> int:
+        """One block of each row of a tile."""
+        return self.format.nbytes * self.lanes
+
+    @property
+    def defines(self) -> dict[str, int | str]:
+        """All that C knows of the layout."""
+        return {"BLOCK_BYTES": self.block_bytes}
+
+    def nbytes(self, rows: int, columns: int) -> int:
+        return -(-rows // self.lanes) * (columns // self.format.weights) * self.block_bytes
+
+    def reader(self, kernel: Kernel, key: Hashable, columns: int) -> MatrixReader:
+        data = kernel.buffer(key, Element.U8, self.nbytes(1, columns))
+
+        def read(row: Int, column: Int) -> Float:
+            tile, start = row // self.lanes, column // self.format.weights * self.block_bytes
+            return self._read(Block(lambda at: data[tile, start + at]), row % self.lanes, column % self.format.weights)
+
+        return read
+
+    def repack(self) -> Kernel:
+        """(sizes, source, target), with a tile to a workgroup. `sizes` holds the rows, and the blocks in a row."""
+        k = Kernel("repack")
+        sizes, source = k.buffer("sizes", Element.I32), k.buffer("source", Element.U8, self.format.nbytes)
+        targets = {e: k.buffer("target", e, self.block_bytes // e.nbytes, writable=True) for e in Element}
+        rows, blocks = sizes[0], sizes[1]
+        for b in k.loop(0, blocks):
+            for lane in k.loop(0, self.lanes):
+                row = k.group_x * self.lanes + lane
+                with k.when(row < rows):
+                    block = Block(lambda at, index=row * blocks + b: source[index, at])  # type: ignore[misc]
+                    for element, at, value in self._fields(block):
+                        targets[element][k.group_x * blocks + b, at // element.nbytes + lane] = value
+        return k
+
+    def _read(self, block: Block, lane: Int, i: Int) -> Float:
+        raise NotImplementedError
+
+    def _fields(self, block: Block) -> Iterator[tuple[Element, int, Int]]:
+        """What to write for one row's block: each value, with where its vector starts."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class FloatTiles(Tiles):
+    @property
+    def defines(self) -> dict[str, int | str]:
+        return super().defines | {"LOAD_WEIGHTS": _LOADERS[str(self.format.float_kind)]}
+
+    def _read(self, block: Block, lane: Int, i: Int) -> Float:
+        return self.format.value(Block(lambda at: block.u8(lane * self.format.nbytes + at)), 0)
+
+    def _fields(self, block: Block) -> Iterator[tuple[Element, int, Int]]:
+        low = block.u16(0)
+        yield (Element.U16, 0, low) if self.format.nbytes == 2 else (Element.I32, 0, low | block.u16(2) << 16)
+
+
+@dataclass(frozen=True)
+class _Factor:
+    kind: str
+    at: int
+    count: int
+
+
+@dataclass(frozen=True)
+class CodeTiles(Tiles):
+    format: BlockFormat
+
+    @cached_property
+    def _factors(self) -> dict[str, _Factor]:
+        traits, factors, at = self.format.traits, {}, 0
+        for name in ("block_scale", "block_min", "group_scale", "group_min"):
+            if (kind := getattr(traits, name)) and (name != "group_min" or traits.block_min):
+                factors[name] = _Factor(kind, at, traits.weights // traits.group if name.startswith("group") else 1)
+                at += _SIZES[kind] * factors[name].count * self.lanes
+        return factors
+
+    @property
+    def _codes_at(self) -> int:
+        return sum(_SIZES[factor.kind] * factor.count for factor in self._factors.values()) * self.lanes
+
+    @property
+    def block_bytes(self) -> int:
+        return self._codes_at + self.format.weights * self.format.bits // 8 * self.lanes
+
+    @property
+    def defines(self) -> dict[str, int | str]:
+        traits, defines = self.format.traits, super().defines
+        levels = traits.table or range(2**traits.bits)
+        defines |= {"WEIGHTS": traits.weights, "GROUP": traits.group, "BITS": traits.bits, "CODES_AT": self._codes_at}
+        # A table is shifted to start from 0, like plain codes.
+        defines |= {"ZERO": f"({traits.zero - min(levels)})", "LARGEST_CODE": max(levels) - min(levels)}
+        if traits.table:
+            defines["TABLE"] = ", ".join(str(level - min(levels)) for level in levels)
+        for name, factor in self._factors.items():
+            defines |= {f"{name.upper()}_AT": factor.at, f"LOAD_{name.upper()}": _LOADERS[factor.kind]}
+        return defines
+
+    def _planes(self) -> Iterator[tuple[int, int]]:
+        """Each plane's width and lowest bit. That bit's number is also its first word's."""
+        widths = [width for width in (8, 4, 2, 1) if self.format.bits & width]
+        return ((width, sum(widths[:i])) for i, width in enumerate(widths))
+
+    def _word_at(self, chunk: Int, word: Int) -> Int:
+        return self._codes_at + (chunk * self.format.bits + word) * 4 * self.lanes
+
+    def _read(self, block: Block, lane: Int, i: Int) -> Float:
+        def factor(name: str, absent: float) -> Float:
+            if not (field := self._factors.get(name)):
+                return absent
+            index = (i // self.format.group if field.count > 1 else 0) * self.lanes + lane
+            return to_float(getattr(block, field.kind)(field.at + index * _SIZES[field.kind]))
+
+        code, step = 0, i % CHUNK // 4
+        for width, low in self._planes():
+            byte = block.u8(self._word_at(i // CHUNK, low + step // (8 // width)) + 4 * lane + i % 4)
+            code |= (byte >> (step % (8 // width) * width) & (2**width - 1)) << low
+        level = (lookup(self.format.table, code) if self.format.table else code) - self.format.zero
+        scaled = factor("block_scale", 1.0) * factor("group_scale", 1.0) * to_float(level)
+        return scaled - factor("block_min", 0.0) * factor("group_min", 1.0)
+
+    def _fields(self, block: Block) -> Iterator[tuple[Element, int, Int]]:
+        for name, factor in self._factors.items():
+            describe = getattr(self.format, name)
+            if name.startswith("block"):
+                yield Element(factor.kind), factor.at, describe(block)
+            else:
+                yield from ((Element.U8, factor.at + g * self.lanes, describe(block, g)) for g in range(factor.count))
+        for chunk in range(self.format.weights // CHUNK):
+            codes = [self.format.code(block, chunk * CHUNK + i) for i in range(CHUNK)]
+            steps = [sum(codes[4 * step + j] << 8 * j for j in range(4)) for step in range(_STEPS)]
+            for width, low in self._planes():
+                per_word, mask = 8 // width, 0x01010101 * (2**width - 1)
+                for word in range(width):
+                    parts = steps[word * per_word : (word + 1) * per_word]
+                    packed = sum((part >> low & mask) << n * width for n, part in enumerate(parts))
+                    yield Element.I32, self._word_at(chunk, low + word), packed
