@@ -21,18 +21,48 @@ class Unavailable(InferError):
     """A backend has no device here. The message says why, and how to get one."""
 
 
+class DeviceLost(InferError):
+    """The device was reset or removed. Nothing on it can be used again."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a device allows. The defaults are those of one that has no such limit."""
+
+    binding: int = 2**62
+    """Bytes in one buffer, as a kernel sees it."""
+    bindings: int = 2**31
+    """Buffers that one kernel sees."""
+    groups: int = 2**31
+    """Workgroups along one axis of a grid."""
+    workgroup: int = 2**31
+    """Invocations in a workgroup."""
+    shared: int = 2**31
+    """Bytes of workgroup memory."""
+    work: int = 2**62
+    """Multiply-adds in one submission, so that no watchdog takes the device for hung."""
+
+
 @dataclass(frozen=True)
 class DeviceInfo:
     backend: str
     id: str
     """What the setting `device` calls it."""
     name: str
-    kind: Literal["gpu", "cpu", "software", "reference"]
-    """`software` is a GPU driver that runs on the processor. `--backend auto` takes only the first two."""
+    kind: Literal["gpu", "cpu", "software", "reference", "emulated"]
+    """`software` is a GPU driver that runs on the processor, and `emulated` is test equipment. `--backend auto` takes
+    only the first two."""
     features: frozenset[str] = frozenset()
     memory: int | None = None
     priority: int = 0
     """Among devices of one kind, the highest is preferred."""
+    driver: str = ""
+    """The driver or compiler, with its version."""
+    limits: Limits = Limits()
+    subgroup: int = 0
+    """With the feature `subgroups`: the size that the backend can hold every subgroup to, with all of them full."""
+    tile: tuple[int, int, int] | None = None
+    """With the feature `matrix`: (m, n, k) of a product of 16-bit floats on the matrix units."""
 
 
 class Backend(Protocol):

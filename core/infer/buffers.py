@@ -13,12 +13,13 @@ from infer.errors import InferError, format_bytes
 
 
 class Memory(Protocol):
-    """Bytes on a device. Reads and writes start at its beginning, and take their turn among the device's launches."""
+    """Bytes on a device. Reads, writes, copies and freeing all take their turn among the device's launches."""
 
-    def write(self, data: NDArray[Any]) -> None: ...
+    def write(self, data: NDArray[Any], offset: int = 0) -> None:
+        """`data` is contiguous, and is the caller's again on return. Sizes and offsets are multiples of four."""
 
     def read(self, nbytes: int) -> NDArray[np.uint8]:
-        """The result may be a view, good until the device next runs or is written to."""
+        """The first bytes. The result may be a view, good until the device next runs or is written to."""
 
     def copy_from(self, other: Self, nbytes: int) -> None: ...
 

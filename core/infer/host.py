@@ -36,8 +36,8 @@ class HostMemory:
         start = -array.ctypes.data % slack if slack else 0
         return cls(array[start : start + nbytes])
 
-    def write(self, data: NDArray[Any]) -> None:
-        self.array[: data.nbytes] = data.reshape(-1).view(np.uint8)
+    def write(self, data: NDArray[Any], offset: int = 0) -> None:
+        self.array[offset : offset + data.nbytes] = data.reshape(-1).view(np.uint8)
 
     def read(self, nbytes: int) -> NDArray[np.uint8]:
         return self.array[:nbytes]

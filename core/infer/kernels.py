@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from infer.lang import Schedule
 from infer.tensor import Spec, Table
 
 if TYPE_CHECKING:
@@ -59,14 +60,6 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """How a portable kernel is spread over a device. `subgroup` is 0 for no subgroup operations."""
-
-    workgroup: int = 1
-    subgroup: int = 0
-
-
-@dataclass(frozen=True)
 class Candidate:
     name: str
     op: type[Op] | None
@@ -78,8 +71,10 @@ class Candidate:
     """Features that the device must have."""
     accepts: Callable[[Site[Any]], bool] = lambda site: True
     """A candidate that lays out KV pages in its own way must answer alike for every `max_rows`."""
+    native: bool = False
+    """Whether it rests on the device's own instructions. If so, it is checked on its first use with each driver."""
 
 
-def portable(schedule: Schedule) -> Candidate:
+def portable(schedule: Schedule, name: str = "portable", rank: int = 0, needs: Iterable[str] = ()) -> Candidate:
     """The candidate that runs any op, a plugin's too, through the kernels that the op brings."""
-    return Candidate("portable", None, lambda site: site.op.launches(site, schedule))
+    return Candidate(name, None, lambda site: site.op.launches(site, schedule), rank, frozenset(needs))

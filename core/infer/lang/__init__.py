@@ -1,6 +1,6 @@
 """The kernel language: Python that, when run, records one SIMT kernel for any dialect to print.
 
-    k = Kernel("double", workgroup=64)
+    k = Kernel("double", Schedule(workgroup=64))
     x = k.buffer("x", Element.F32, stride=width, writable=True)
     for i in k.spread(width):
         x[k.group_x, i] = 2.0 * x[k.group_x, i]
@@ -11,14 +11,18 @@ Plain Python numbers and loops are worked out while tracing. The functions also 
 from infer.lang.functions import (
     Float,
     Int,
+    bits_of,
     cos,
     dot4,
     exp,
     float_from_bits,
     float_from_half,
+    fma,
     lookup,
     maximum,
     minimum,
+    pack_halves,
+    round_to_int,
     sin,
     sqrt,
     tanh,
@@ -26,7 +30,8 @@ from infer.lang.functions import (
     where,
 )
 from infer.lang.ir import Element, Scalar
-from infer.lang.kernel import Array, Kernel, Variable
+from infer.lang.kernel import Kernel, Schedule
+from infer.lang.memory import Array, Variable
 from infer.lang.value import Value
 
 __all__ = [
@@ -36,16 +41,21 @@ __all__ = [
     "Int",
     "Kernel",
     "Scalar",
+    "Schedule",
     "Value",
     "Variable",
+    "bits_of",
     "cos",
     "dot4",
     "exp",
     "float_from_bits",
     "float_from_half",
+    "fma",
     "lookup",
     "maximum",
     "minimum",
+    "pack_halves",
+    "round_to_int",
     "sin",
     "sqrt",
     "tanh",

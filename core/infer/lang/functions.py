@@ -1,4 +1,4 @@
-"""Functions that mean the same on traced values, NumPy arrays and Python numbers."""
+"""Functions of the language. Those on `Int` and `Float` mean the same for NumPy arrays and Python numbers."""
 
 from __future__ import annotations
 
@@ -80,6 +80,24 @@ def float_from_half(bits: Int) -> Float:
     if isinstance(bits, Value):
         return bits.kernel.emit("from_half", Scalar.F32, bits)
     return np.asarray(bits, np.uint16).view(np.float16).astype(np.float32)
+
+
+def bits_of(x: Value) -> Value:
+    return x.kernel.emit("to_bits", Scalar.I32, x)
+
+
+def round_to_int(x: Value) -> Value:
+    return x.kernel.emit("round", Scalar.I32, x)
+
+
+def fma(a: Value, b: Float, c: Float) -> Value:
+    """a · b + c, in one step where the device has one."""
+    return a.kernel.emit("fma", Scalar.F32, as_float(a), as_float(b), as_float(c))
+
+
+def pack_halves(low: Value, high: Float) -> Value:
+    """Two floats as halves in a word. Both must be within a half's range."""
+    return low.kernel.emit("pack_halves", Scalar.I32, as_float(low), as_float(high))
 
 
 def dot4(a: Value, b: Value) -> Value:

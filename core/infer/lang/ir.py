@@ -1,8 +1,32 @@
-"""What a traced kernel is made of: single-assignment values and memory, in structured control flow."""
+"""What a traced kernel is made of: single-assignment values and memory, in structured control flow.
+
+The ops of a `Let`, which a dialect spells. Operands have one type, unless it says otherwise:
+
+    add sub mul neg min max             integers, which wrap, or floats
+    div fma abs exp sqrt sin cos tanh   floats; only `fma` may be fused
+    floordiv mod                        integers that are not negative
+    shl shr                             by 0 to 31 places; `shr` keeps the sign
+    and or xor                          integers or booleans
+    lt le gt ge eq ne                   to a boolean
+    select                              (boolean, then, otherwise)
+    to_float, round                     integer to float, and float to the nearest integer, ties to even
+    from_bits, to_bits                  between a float and its 32 bits
+    from_half                           an integer below 65536 to the half with those bits, subnormals too
+    pack_halves                         two floats within a half's range to a word, the first in the low bits
+    dot4                                two words, as four signed bytes each
+    load                                (row, column) of `memory`: its element row · length + column
+    load4, lane                         the same for four elements from a multiple of four; and (those, 0 to 3)
+    group_x group_y group_z, local      the workgroup, and the invocation within it
+    subgroup_add subgroup_max           over the subgroup, whose lanes are consecutive values of `local`
+    shuffle_xor                         (value, constant): the value in the lane whose number differs by those bits
+    index                               a loop's counter
+
+A value is known by its name. Integer constants may be given as unsigned.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Literal
@@ -51,7 +75,7 @@ class Memory:
 
 @dataclass(frozen=True, eq=False)
 class Let:
-    """`name = op(*args)`. `load` has a memory and takes (row, column); `index` is a loop's counter."""
+    """`name = op(*args)`. For `load4`, the type is that of each lane."""
 
     name: str
     type: Scalar
@@ -90,8 +114,47 @@ class If:
 class Barrier:
     """Every invocation of the workgroup arrives, and sees what the others wrote to workgroup memory."""
 
+    buffers: bool = False
+    """Whether it also sees what they wrote to arguments."""
 
-Statement = Let | Store | Loop | If | Barrier
+
+@dataclass(frozen=True, eq=False)
+class Fragment:
+    """A small matrix that a subgroup holds in its registers, for the device's matrix units.
+
+    With the kernel's `tile` as (m, n, k), `a` is [m, k] and `b` is [n, k], of 16-bit floats; `sum` is float32 [m, n].
+    """
+
+    name: str
+    role: Literal["a", "b", "sum"]
+    kind: Literal["f16", "bf16", "f32"]
+
+
+@dataclass(frozen=True, eq=False)
+class TileOp:
+    """What a whole subgroup does with fragments.
+
+    `zero` takes (sum), and `multiply` takes (sum, a, b) and adds a · bᵀ to the sum. `load` fills an `a` or `b` from
+    words of workgroup memory, two values to a word; `store` writes a sum to floats there. Row r lies at
+    `offset + r · stride`, and both are multiples of four.
+    """
+
+    op: Literal["zero", "load", "multiply", "store"]
+    fragments: tuple[Fragment, ...]
+    memory: Memory | None = None
+    offset: Argument = 0
+    stride: int = 0
+
+
+Statement = Let | Store | Loop | If | Barrier | TileOp
+
+
+def walk(statements: Sequence[Statement]) -> Iterator[Statement]:
+    """Every statement, nested ones too."""
+    for statement in statements:
+        yield statement
+        if isinstance(statement, Loop | If):
+            yield from walk(statement.body)
 
 
 def type_of(argument: Argument) -> Scalar:

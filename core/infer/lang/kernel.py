@@ -2,83 +2,81 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import itertools
 from collections import ChainMap
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Literal
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from infer.lang.ir import Argument, Barrier, Element, If, Let, Loop, Memory, Scalar, Statement, Store, type_of
-from infer.lang.value import Number, Value, argument, as_float, binary
-
-
-class Array:
-    """Memory, indexed as `array[column]` or `array[row, column]`. Only a row need fit in 31 bits, not the whole."""
-
-    def __init__(self, kernel: Kernel, memory: Memory) -> None:
-        self.kernel, self.memory = kernel, memory
-
-    def __getitem__(self, index: Number | tuple[Number, Number]) -> Value:
-        return self.kernel.emit("load", self.memory.element.scalar, *self._place(index), memory=self.memory)
-
-    def __setitem__(self, index: Number | tuple[Number, Number], value: Number) -> None:
-        if not self.memory.writable:
-            raise TypeError(f"{self.memory.name} is read-only")
-        if self.memory.element.scalar is Scalar.F32:
-            value = as_float(value)
-        elif type_of(argument(value)) is not Scalar.I32:
-            raise TypeError(f"{self.memory.name} holds integers")
-        self.kernel.append(Store(self.memory, *self.kernel.arguments(*self._place(index), value)))
-
-    def _place(self, index: Number | tuple[Number, Number]) -> tuple[Number, Number]:
-        row, column = index if isinstance(index, tuple) else (0, index)
-        if type_of(argument(row)) is not Scalar.I32 or type_of(argument(column)) is not Scalar.I32:
-            raise TypeError(f"an index into {self.memory.name} must be an integer")
-        return row, column
+from infer.lang.ir import (
+    Argument,
+    Barrier,
+    Element,
+    Fragment,
+    If,
+    Let,
+    Loop,
+    Memory,
+    Scalar,
+    Statement,
+    TileOp,
+    type_of,
+)
+from infer.lang.memory import Array, PackedArray, Variable
+from infer.lang.value import Number, Value, argument, binary
 
 
-class Variable:
-    """A mutable scalar. Reading `value` takes a snapshot."""
+@dataclass(frozen=True)
+class Schedule:
+    """What a kernel is traced for."""
 
-    def __init__(self, cell: Array) -> None:
-        self._cell = cell
+    workgroup: int = 1
+    subgroup: int = 0
+    """The size of the device's full subgroups, or 0 to use no subgroup operation."""
+    words_only: bool = False
+    """Whether all memory must be read and written in 32-bit words. Then no dialect sees a narrower element."""
+    tile: tuple[int, int, int] | None = None
+    """(m, n, k) of the matrix units."""
 
-    @property
-    def value(self) -> Value:
-        return self._cell[0]
-
-    @value.setter
-    def value(self, new: Number) -> None:
-        self._cell[0] = new
+    def __post_init__(self) -> None:
+        if self.workgroup < 1 or self.workgroup & (self.workgroup - 1) or self.workgroup % (self.subgroup or 1):
+            raise ValueError("a workgroup must be a power of two, and a whole number of subgroups")
 
 
 class Kernel:
-    """One kernel, run by a two-dimensional grid of workgroups.
+    """One kernel, run by a two-dimensional grid of workgroups."""
 
-    `subgroup` is the size of the device's full subgroups, or 0 to use no subgroup operation.
-    """
-
-    def __init__(self, name: str, workgroup: int = 1, subgroup: int = 0) -> None:
-        if workgroup < 1 or workgroup & (workgroup - 1) or (subgroup and workgroup % subgroup):
-            raise ValueError("a workgroup must be a power of two, and a whole number of subgroups")
-        self.name, self.workgroup, self.subgroup = name, workgroup, subgroup
+    def __init__(self, name: str, schedule: Schedule | None = None) -> None:
+        self.name, self.schedule = name, schedule or Schedule()
+        self.workgroup, self.subgroup = self.schedule.workgroup, self.schedule.subgroup
+        self.fragments: list[Fragment] = []
         self.memories: list[Memory] = []
         self.body: list[Statement] = []
         self._block = self.body
         self._known: ChainMap[Hashable, Let] = ChainMap()  # What is in scope, by name and by how it was computed.
+        self._exchanges: list[Array] = []
         self._numbers = itertools.count()
         self.group_x, self.group_y = self.emit("group_x", Scalar.I32), self.emit("group_y", Scalar.I32)
-        self.local: Number = self.emit("local", Scalar.I32) if workgroup > 1 else 0
+        self.local: Any = self.emit("local", Scalar.I32) if self.workgroup > 1 else 0
 
     @property
     def parameters(self) -> list[Memory]:
         """The buffers that a launch binds, in order."""
         return [memory for memory in self.memories if memory.space == "argument"]
 
+    @property
+    def shared_bytes(self) -> int:
+        return sum(memory.length * memory.element.nbytes for memory in self.memories if memory.space == "workgroup")
+
     # Memory
 
     def buffer(self, key: Hashable, element: Element, stride: int = 0, *, writable: bool = False) -> Array:
         """An argument, with `stride` elements to a row. One that is not writable must not change during the launch."""
+        if self.schedule.words_only and element.nbytes < 4:
+            return PackedArray(self.buffer(key, Element.I32, writable=writable), element, stride)
         return self._declare(Memory(self._name("buffer"), "argument", element, stride, writable, key))
 
     def shared(self, length: int, element: Element = Element.F32) -> Array:
@@ -122,33 +120,89 @@ class Kernel:
 
     # Working together. Every invocation of the workgroup must reach these.
 
-    def barrier(self) -> None:
+    def barrier(self, *, buffers: bool = False) -> None:
         if self.workgroup > 1:
-            self.append(Barrier())
-
-    def subgroup_reduce(self, op: Literal["add", "max"], value: Value) -> Value:
-        if not self.subgroup:
-            raise ValueError(f"{self.name} is traced without subgroups")
-        return self.emit(f"subgroup_{op}", value.type, value, pure=False)
+            self.append(Barrier(buffers))
 
     def reduce(self, op: Literal["add", "max"], value: Value) -> Value:
         """The sum or maximum over the workgroup, in a fixed order, for every invocation."""
-        if self.subgroup:
-            value = self.subgroup_reduce(op, value)
+        return self.reduce_each(op, [value])[0]
+
+    def reduce_each(self, op: Literal["add", "max"], values: Sequence[Value]) -> list[Value]:
+        """Several reductions for the barriers of one."""
         width = self.subgroup or 1
-        count = self.workgroup // width
-        if count == 1:
-            return value
-        partial = self.shared(count, Element(value.type.value))
-        with self.when(self.local % width == 0 if width > 1 else True):
-            partial[self.local // width] = value
-        self.barrier()
-        while count := count // 2:
-            with self.when(self.local < count):
-                partial[self.local] = binary(self, op, partial[self.local], partial[self.local + count])
+        if self.subgroup:
+            values = [self.emit(f"subgroup_{op}", value.type, value, pure=False) for value in values]
+        while width < self.workgroup:
+            # Runs of `width` invocations agree. Up to eight of them are joined in each round.
+            runs, joined = self.workgroup // width, min(self.workgroup // width, 8)
+            partial, run = self._exchange(len(values) * runs, values[0]), self.local // width
+            with self.when(self.local % width == 0):
+                for n, value in enumerate(values):
+                    partial[n * runs + run] = value
             self.barrier()
-        result = partial[0]
-        self.barrier()  # In a loop, the next round overwrites it.
+            parts = [
+                [partial[n * runs + run // joined * joined + j] for j in range(joined)] for n in range(len(values))
+            ]
+            values = [functools.reduce(functools.partial(binary, self, op), each) for each in parts]
+            self.barrier()
+            width *= joined
+        return list(values)
+
+    def sum_lanes(self, values: Sequence[Value], lanes: int) -> list[Value]:
+        """Sums over each run of `lanes` invocations, good in the run's first. Subgroups or not, the order is one."""
+        strides = [1 << bit for bit in range(lanes.bit_length() - 1)]
+        if lanes <= max(self.subgroup, 1):
+            for stride in strides:
+                values = [value + self.emit("shuffle_xor", value.type, value, stride, pure=False) for value in values]
+            return list(values)
+        partial = self._exchange(len(values) * self.workgroup, values[0])
+        for n, value in enumerate(values):
+            partial[n * self.workgroup + self.local] = value
+        self.barrier()
+        totals = [self.variable(value) for value in values]
+        with self.when(self.local % lanes == 0):
+            for n, total in enumerate(totals):
+                terms = [partial[n * self.workgroup + self.local + lane] for lane in range(lanes)]
+                for _ in strides:
+                    terms = [left + right for left, right in zip(terms[::2], terms[1::2], strict=True)]
+                total.value = terms[0]
+        self.barrier()
+        return [total.value for total in totals]
+
+    def fragment(self, role: Literal["a", "b", "sum"], kind: Literal["f16", "bf16", "f32"] = "f32") -> Fragment:
+        if not (self.schedule.tile and self.subgroup):
+            raise ValueError(f"{self.name} is traced without matrix units")
+        self.fragments.append(Fragment(self._name("tile"), role, kind))
+        if role == "sum":
+            self.append(TileOp("zero", (self.fragments[-1],)))
+        return self.fragments[-1]
+
+    def move_tile(self, fragment: Fragment, array: Array, offset: Number, stride: int) -> None:
+        """Load an operand from workgroup memory, or store a sum there."""
+        op: Literal["store", "load"] = "store" if fragment.role == "sum" else "load"
+        self.append(TileOp(op, (fragment,), array.memory, self.arguments(offset)[0], stride))
+
+    def multiply_tiles(self, total: Fragment, a: Fragment, b: Fragment) -> None:
+        self.append(TileOp("multiply", (total, a, b)))
+
+    def _exchange(self, length: int, like: Value) -> Array:
+        """Workgroup memory that is free again after the next barrier but one, so all reductions can share it."""
+        element = Element(like.type.value)
+        for array in self._exchanges:
+            if array.memory.element is element and array.memory.length >= length:
+                return array
+        self._exchanges.append(self.shared(length, element))
+        return self._exchanges[-1]
+
+    def folded(self, width: int, count: int) -> Kernel:
+        """This kernel for a grid whose `count` workgroups along x lie in runs of `width`, one after another along z."""
+        x, z = Let("folded_x", Scalar.I32, "group_x"), Let("folded_z", Scalar.I32, "group_z")
+        start = Let("folded_start", Scalar.I32, "mul", (z, width))
+        whole = Let(self.group_x.let.name, Scalar.I32, "add", (start, x))
+        wanted = Let("folded_wanted", Scalar.BOOL, "lt", (whole, count))
+        result = copy.copy(self)
+        result.body = [x, z, start, whole, wanted, If(wanted, self.body[1:])]
         return result
 
     # Recording

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from infer.lang.ir import Argument, Barrier, Element, If, Let, Loop, Memory, Scalar, Statement, Store
+from infer.lang.ir import Argument, Barrier, Element, If, Let, Loop, Memory, Scalar, Statement, Store, TileOp
 from infer.lang.kernel import Kernel
 
 _INFIX = {
@@ -38,7 +38,12 @@ class Printer(ABC):
         "select": "{0} ? {1} : {2}",
         "to_float": "(float){0}",
     }
-    """A format string for each op. A dialect adds the functions, the built-in ids, `to_half` and `barrier`."""
+    """A format string for each op. A dialect adds the functions, the ids, `barrier` and `buffer_barrier`.
+
+    It needs `to_half` unless it is for words only, and `lane` if it has `VECTORS`.
+    """
+    VECTORS: ClassVar[Mapping[Scalar, str]] = {}
+    """The type that `load4` gives."""
     QUALIFIERS: ClassVar[Mapping[str, str]] = {"workgroup": "", "private": "", "table": "static const "}
 
     @abstractmethod
@@ -60,8 +65,10 @@ class Printer(ABC):
                     yield self.let(statement)
                 case Store(memory, row, column, value):
                     yield self.store(memory, row, column, self.atom(value))
-                case Barrier():
-                    yield f"{self.OPS['barrier']};"
+                case Barrier(buffers):
+                    yield f"{self.OPS['buffer_barrier' if buffers else 'barrier']};"
+                case TileOp():
+                    yield self.tile(statement)
                 case If(condition, body):
                     yield from self.block(f"if ({self.atom(condition)})", body)
                 case Loop():
@@ -77,11 +84,18 @@ class Printer(ABC):
         return f"for (int {i} = {self.atom(loop.start)}; {i} < {self.atom(loop.stop)}; {i} += {loop.step})"
 
     def let(self, let: Let) -> str:
-        return f"const {self.SCALARS[let.type]} {let.name} = {self.expression(let)};"
+        types = self.VECTORS if let.op == "load4" else self.SCALARS
+        return f"const {types[let.type]} {let.name} = {self.expression(let)};"
+
+    def tile(self, statement: TileOp) -> str:
+        raise TypeError(f"{type(self).__name__} has no matrix units")
+
+    def load4(self, memory: Memory, row: Argument, column: Argument) -> str:
+        return f"*(const {self.VECTORS[memory.element.scalar]} *)&{self.place(memory, row, column)}"
 
     def expression(self, let: Let) -> str:
         if let.memory:
-            return self.load(let.memory, *let.args)
+            return (self.load4 if let.op == "load4" else self.load)(let.memory, *let.args)
         return self.OPS[let.op].format(*map(self.atom, let.args))
 
     def load(self, memory: Memory, row: Argument, column: Argument) -> str:

@@ -56,6 +56,9 @@ class Value:
     def __neg__(self) -> Value:
         return self.kernel.emit("neg", self.type, self)
 
+    def __abs__(self) -> Value:
+        return self.kernel.emit("abs", Scalar.F32, as_float(self))
+
     def __bool__(self) -> NoReturn:
         raise TypeError("a kernel value has no truth while tracing: use `where`, or `with kernel.when(...)`")
 

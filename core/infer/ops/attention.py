@@ -7,16 +7,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from infer.kernels import Launch, Operand, Schedule, Site
-from infer.lang import Array, Element, Float, Int, exp, maximum, minimum
+from infer.errors import InferError
+from infer.kernels import Launch, Operand, Site
+from infer.lang import Array, Element, Float, Int, Schedule, exp, maximum, minimum
 from infer.ops.base import Floats, Op, RowKernel
 from infer.ops.norm import inverse_rms, normalize
 from infer.ops.rope import Rotate
 from infer.step import StepTable
 from infer.tensor import PAGE, Scratch
 
-_LARGEST_HALF = 65504.0
-_NO_SCORE = -3.0e38
+NO_SCORE = -3.0e38
+
+
+def saturate_half(x: Float) -> Float:
+    return minimum(maximum(x, -65504.0), 65504.0)
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,8 @@ class Attend(Op):
     rotary: Rotary | None = None
 
     def widths(self, *inputs: int) -> tuple[int, ...]:
+        if self.head_dim % 2:
+            raise InferError(f"heads of {self.head_dim} dimensions are not supported: the number must be even.")
         return inputs[:1]
 
     def first_seen(self, position: Int) -> Int:
@@ -109,9 +115,10 @@ class Attend(Op):
                 start, position = (k.group_x - self.heads) * self.head_dim, k.step.position(row)
                 key = prepared(k_in, row, start, norm=1)
                 page, place = k.step.page(row, self.kind, position), self._place(position) + start
-                for i in k.spread(self.head_dim):
-                    for cache, x in ((keys, key(i)), (values, v_in[row, start + i])):
-                        cache[page, place + i] = minimum(maximum(x, -_LARGEST_HALF), _LARGEST_HALF) if half else x
+                for i in k.loop(2 * k.local, self.head_dim, 2 * k.workgroup):
+                    for cache, read in ((keys, key), (values, lambda j: v_in[row, start + j])):
+                        pair = read(i), read(i + 1)
+                        cache.store_pair(page, place + i, *(map(saturate_half, pair) if half else pair))
         return k.launch(self.heads + self.kv_heads)
 
     def _attend(self, site: Site[Attend], schedule: Schedule, queries: Operand[Scratch]) -> Launch:
@@ -124,7 +131,7 @@ class Attend(Op):
             head, kv_head = k.group_x * self.head_dim, k.group_x // (self.heads // self.kv_heads) * self.head_dim
             last = k.step.position(row)
             first = self.first_seen(last)
-            top, total = k.variable(_NO_SCORE), k.variable(0.0)
+            top, total = k.variable(NO_SCORE), k.variable(0.0)
             for i in k.spread(self.head_dim):
                 mixed[i] = 0.0
             for tile in k.loop(first // PAGE * PAGE, last + 1, PAGE):

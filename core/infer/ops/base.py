@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
-from infer.kernels import STEP, Launch, Operand, PerRows, Schedule, Site
-from infer.lang import Array, Element, Kernel, Value
+from infer.kernels import STEP, Launch, Operand, PerRows, Site
+from infer.lang import Array, Element, Kernel, Schedule, Value
 from infer.step import StepTable
 from infer.tensor import PAGE, Matrix, MatrixReader, Pages, Rows, Scratch, Vector
 
@@ -37,7 +37,7 @@ class RowKernel(Kernel):
     """A kernel whose grid has the step's rows along y."""
 
     def __init__(self, name: str, schedule: Schedule) -> None:
-        super().__init__(name, schedule.workgroup, schedule.subgroup)
+        super().__init__(name, schedule)
         self.step = StepTable(self.buffer(STEP, Element.I32))
 
     def floats(self, operand: Operand[Rows | Vector | Pages | Scratch], *, writable: bool = False) -> Array:

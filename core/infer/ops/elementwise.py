@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from infer.kernels import Launch, Schedule, Site
-from infer.lang import Float, exp, minimum, tanh
+from infer.kernels import Launch, Site
+from infer.lang import Float, Schedule, exp, minimum, tanh
 from infer.ops.base import Floats, Op, RowKernel
 from infer.step import StepTable
 

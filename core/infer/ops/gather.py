@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from infer.kernels import Launch, Schedule, Site
+from infer.kernels import Launch, Site
+from infer.lang import Schedule
 from infer.ops.base import Floats, Op, RowKernel
 from infer.step import StepTable
 

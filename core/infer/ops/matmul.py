@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from infer.kernels import Launch, Operand, Schedule, Site
-from infer.lang import Array, Float, Int
+from infer.kernels import Launch, Operand, Site
+from infer.lang import Array, Float, Int, Schedule
 from infer.ops.base import Floats, Op, RowKernel
 from infer.step import StepTable
 from infer.tensor import Matrix

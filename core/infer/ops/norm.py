@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from infer.kernels import Launch, Schedule, Site
-from infer.lang import Float, Int, Kernel, sqrt
+from infer.kernels import Launch, Site
+from infer.lang import Float, Int, Kernel, Schedule, sqrt
 from infer.ops.base import Floats, Op, RowKernel
 from infer.step import StepTable
 

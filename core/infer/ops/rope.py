@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from infer.kernels import Launch, Schedule, Site
-from infer.lang import Float, Int, cos, minimum, sin, where
+from infer.kernels import Launch, Site
+from infer.lang import Float, Int, Schedule, cos, fma, minimum, round_to_int, sin, to_float, where
 from infer.ops.base import Floats, Op, RowKernel
 from infer.step import StepTable
+
+
+def _within_a_turn(angle: Float) -> Float:
+    """A GPU's sine is good only near zero. 2π goes in three parts, the first two so short that products are exact."""
+    turns = to_float(round_to_int(angle * (0.5 / math.pi)))
+    for part in (6.28125, 0.001953125, 2 * math.pi - 6.283203125):
+        angle = fma(turns, -part, angle)
+    return angle
 
 
 @dataclass(frozen=True)
@@ -32,7 +41,7 @@ class Angles(Op):
         pairs = site.inputs[0].spec.width
         with k.row() as row:
             for i in k.spread(pairs):
-                angle = k.step.position(row) * frequencies[i]
+                angle = _within_a_turn(k.step.position(row) * frequencies[i])
                 out[row, i], out[row, pairs + i] = cos(angle) * self.magnitude, sin(angle) * self.magnitude
         return [k.launch()]
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from infer.kernels import STEP, Candidate, Launch, Operand, PerRows, Schedule, Site, portable
-from infer.lang import Element
+from infer.kernels import STEP, Candidate, Launch, Operand, PerRows, Site, portable
+from infer.lang import Element, Schedule
 from infer.ops import AddNorm, Attend, GatedMatMul, MatMul, RmsNorm
 from infer.ops.elementwise import gelu, silu
 from infer.tensor import Scratch

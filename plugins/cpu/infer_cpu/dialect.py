@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import ClassVar
 
-from infer.lang import Kernel
+from infer.lang import Kernel, Scalar
 from infer.lang.printer import Printer
 
 
@@ -14,10 +14,17 @@ class C(Printer):
         **Printer.OPS,
         **{name: f"__builtin_{name}f({{0}})" for name in ("exp", "sqrt", "sin", "cos", "tanh")},
         **{name: f"{name}({{0}})" for name in ("from_bits", "from_half", "to_half")},
+        "abs": "__builtin_fabsf({0})",
+        "fma": "__builtin_fmaf({0}, {1}, {2})",
+        "round": "(int)__builtin_rintf({0})",
+        "to_bits": "(int)to_bits({0})",
+        "pack_halves": "(int)(to_half({0}) | (unsigned)to_half({1}) << 16)",
+        "lane": "{0}[{1}]",
         "dot4": "dot4({0}, {1})",
         "group_x": "x",
         "group_y": "y",
     }
+    VECTORS: ClassVar[Mapping[Scalar, str]] = {Scalar.I32: "Ints", Scalar.F32: "Floats"}
 
     def function(self, kernel: Kernel, body: str) -> str:
         if kernel.workgroup != 1 or kernel.subgroup:

@@ -24,6 +24,8 @@ INLINE size_t step_page(Step step, int row, int kind, int position) {
     return step[step_sequence(step, row) + position / PAGE * step[STEP_KINDS] + kind];
 }
 
+typedef int32_t Ints __attribute__((vector_size(16)));
+typedef float Floats __attribute__((vector_size(16)));
 typedef union { float value; uint32_t bits; } Word;
 
 INLINE float from_bits(uint32_t bits) { return (Word){.bits = bits}.value; }

@@ -1,0 +1,62 @@
+"""The little that a GPU backend must supply. Layouts, kernels, schedules and limits are dealt with for it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from infer.buffers import Memory
+from infer.lang import Kernel
+
+SUBGROUPS = "subgroups"
+"""`subgroup_add`, `subgroup_max` and `shuffle_xor`, in full subgroups of `DeviceInfo.subgroup` lanes."""
+INT8_DOT = "int8-dot"
+"""`dot4`."""
+F16 = "f16"
+"""Halves as a type to compute with. `from_half` and `pack_halves` must work without it."""
+MATRIX = "matrix"
+"""Fragments of halves, in the shape of `DeviceInfo.tile`."""
+BF16 = "bf16"
+"""Fragments of bfloat16 too."""
+
+LARGEST_BINDING = 2**31 - 256
+"""Kernels index a buffer's bytes with 32-bit integers, whatever the device allows."""
+WATCHDOG_WORK = 2**37
+"""Multiply-adds that the slowest integrated GPUs do in about a second, half of what a watchdog allows."""
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    pipeline: Any
+    """From `Driver.compile`."""
+    memories: Sequence[Any]
+    """From `Driver.allocate`, one for each of the kernel's parameters. Each is bound whole, from its start.
+
+    One memory may stand twice in the list only if the kernel writes to it through neither."""
+    groups: tuple[int, int, int]
+
+
+class Driver(Protocol):
+    """One queue on one device. It is called from one thread at a time, though not always the same.
+
+    Kernels are traced for words only, and use no feature that the device's info lacks. Any call may raise `DeviceLost`.
+    """
+
+    def source(self, kernel: Kernel) -> str | bytes:
+        """The kernel in the backend's dialect."""
+
+    def compile(self, kernels: Sequence[tuple[Kernel, Any]]) -> Sequence[Any]:
+        """A pipeline for each kernel and its source. They last until the driver is closed."""
+
+    def allocate(self, nbytes: int) -> Memory:
+        """Memory on the device, or MemoryError. `nbytes` is a multiple of 16."""
+
+    def record(self, dispatches: Sequence[Dispatch]) -> Callable[[], None]:
+        """A function that submits them, each seeing all that those before it wrote, and does not wait.
+
+        What the recording holds is let go when the function is dropped, or at the latest when the driver is closed.
+        """
+
+    def close(self) -> None:
+        """Wait for the queue, and free everything. It works on a lost device too."""

@@ -1,0 +1,84 @@
+"""Arrays and variables, as a kernel's author uses them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from infer.lang.ir import Element, Memory, Scalar, Store, type_of
+from infer.lang.value import Number, Value, argument, as_float
+
+if TYPE_CHECKING:
+    from infer.lang.kernel import Kernel
+
+
+class Array:
+    """Memory, indexed as `array[column]` or `array[row, column]`. Only a row need fit in 31 bits, not the whole."""
+
+    def __init__(self, kernel: Kernel, memory: Memory) -> None:
+        self.kernel, self.memory = kernel, memory
+
+    def __getitem__(self, index: Number | tuple[Number, Number]) -> Value:
+        return self.kernel.emit("load", self.memory.element.scalar, *self._place(index), memory=self.memory)
+
+    def __setitem__(self, index: Number | tuple[Number, Number], value: Number) -> None:
+        if not self.memory.writable:
+            raise TypeError(f"{self.memory.name} is read-only")
+        if self.memory.element.scalar is Scalar.F32:
+            value = as_float(value)
+        elif type_of(argument(value)) is not Scalar.I32:
+            raise TypeError(f"{self.memory.name} holds integers")
+        self.kernel.append(Store(self.memory, *self.kernel.arguments(*self._place(index), value)))
+
+    def load4(self, row: Number, column: Number) -> list[Value]:
+        """Four 32-bit elements in one load. The column and the length of a row must be multiples of four."""
+        scalar = self.memory.element.scalar
+        vector = self.kernel.emit("load4", scalar, *self._place((row, column)), memory=self.memory)
+        return [self.kernel.emit("lane", scalar, vector, lane) for lane in range(4)]
+
+    def store_pair(self, row: Number, column: Number, first: Value, second: Value) -> None:
+        """Two neighbours, from an even place. On some devices this is the only way to write halves."""
+        self[row, column], self[row, column + 1] = first, second
+
+    def _place(self, index: Number | tuple[Number, Number]) -> tuple[Number, Number]:
+        row, column = index if isinstance(index, tuple) else (0, index)
+        if type_of(argument(row)) is not Scalar.I32 or type_of(argument(column)) is not Scalar.I32:
+            raise TypeError(f"an index into {self.memory.name} must be an integer")
+        return row, column
+
+
+class PackedArray(Array):
+    """Narrow elements in an array of words."""
+
+    def __init__(self, words: Array, element: Element, stride: int) -> None:
+        super().__init__(words.kernel, words.memory)
+        self._words, self._element, self._stride = words, element, stride
+
+    def __getitem__(self, index: Number | tuple[Number, Number]) -> Value:
+        row, column = self._place(index)
+        per_word, bits = 4 // self._element.nbytes, 8 * self._element.nbytes
+        place = row * self._stride + column
+        field = self._words[place // per_word] >> place % per_word * bits & (2**bits - 1)
+        return self.kernel.emit("from_half", Scalar.F32, field) if self._element is Element.F16 else field
+
+    def __setitem__(self, index: Number | tuple[Number, Number], value: Number) -> None:
+        raise TypeError("this device writes whole words only: use `store_pair`")
+
+    def store_pair(self, row: Number, column: Number, first: Value, second: Value) -> None:
+        if self._element is not Element.F16:
+            raise TypeError("only halves are written in pairs")
+        self._words[(row * self._stride + column) // 2] = self.kernel.emit("pack_halves", Scalar.I32, first, second)
+
+
+class Variable:
+    """A mutable scalar. Reading `value` takes a snapshot."""
+
+    def __init__(self, cell: Array) -> None:
+        self._cell = cell
+
+    @property
+    def value(self) -> Value:
+        return self._cell[0]
+
+    @value.setter
+    def value(self, new: Number) -> None:
+        self._cell[0] = new
