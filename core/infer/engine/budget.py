@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import logging
 
 from infer.buffers import OutOfMemory
@@ -21,14 +22,16 @@ def kv_bytes(lowered: Lowered, context: int) -> int:
     return sum(_layer_bytes(lowered, context))
 
 
+def needed_bytes(lowered: Lowered, context: int) -> int:
+    """The most device memory that the model takes with one sequence."""
+    layers = _layer_bytes(lowered, context)
+    # While the cache grows, one layer's keys or values are held twice.
+    return lowered.fixed_bytes + _TABLES + sum(layers) + max(layers, default=0)
+
+
 def choose_context(lowered: Lowered, own: int, settings: Settings, device_memory: int | None) -> int:
     """The user's, or else the model's own, or else what fits."""
-
-    def needed(context: int) -> int:
-        layers = _layer_bytes(lowered, context)
-        # While the cache grows, one layer's keys or values are held twice.
-        return lowered.fixed_bytes + _TABLES + sum(layers) + max(layers, default=0)
-
+    needed = functools.partial(needed_bytes, lowered)
     context, limit = settings.context or own, settings.memory_limit or device_memory
     if context > own:
         log.warning("the model was made for a context of %d tokens, and may write nonsense beyond it.", own)
