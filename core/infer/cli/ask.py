@@ -1,0 +1,101 @@
+"""`infer` itself: answers a prompt, or opens a chat."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import logging
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import click
+
+from infer.cli.chat import Conversation, chat
+from infer.cli.choice import ModelChoice, model_flags
+from infer.cli.flags import json_flag, option_flags
+from infer.cli.help import MainCommand
+from infer.cli.output import note, show_json
+from infer.cli.prompt import read_prompt
+from infer.cli.reply import show_reply
+from infer.errors import InferError, UsageError
+
+if TYPE_CHECKING:
+    from infer.engine.stream import Stream
+    from infer.model import Model
+
+log = logging.getLogger("infer")
+
+
+@click.command("infer", cls=MainCommand)
+@click.argument("words", nargs=-1, metavar="[PROMPT]")
+@option_flags
+@model_flags
+@click.option("--system", metavar="TEXT", help="The system message.")
+@click.option("-f", "--file", "files", metavar="FILE", multiple=True, help="Add a file to the prompt; - is stdin.")
+@click.option("--image", "images", metavar="FILE", multiple=True, hidden=True)
+@click.option("--raw", is_flag=True, help="Continue the prompt as it is, with no chat template.")
+@json_flag
+@click.version_option(package_name="infer-framework", message="infer %(version)s")
+def ask(
+    *,
+    words: tuple[str, ...],
+    choice: ModelChoice,
+    options: Mapping[str, object],
+    system: str | None,
+    files: tuple[str, ...],
+    images: tuple[str, ...],
+    raw: bool,
+    as_json: bool,
+) -> None:
+    """Answer a prompt with a language model. With no prompt, read piped stdin, or on a terminal open a chat.
+
+    \b
+      infer -m HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?"
+      infer --arch qwen3
+    """
+    if words and choice.model is None and choice.arch is None:
+        _refuse_misspelt_command(words[0], choice.plugins.commands.names)
+    source = choice.source()
+    if images:
+        raise InferError(f"cannot use {images[0]}: no installed architecture takes images. Leave out --image.")
+    if raw and system is not None:
+        raise UsageError("--system needs the chat template, which --raw skips. Leave out one of them.")
+    prompt = read_prompt(words, files) if words or files or not sys.stdin.isatty() else None
+    if prompt is None and as_json:
+        raise UsageError("--json is for one answer, not a chat. Give a prompt.")
+
+    model, load_s = choice.load()
+    with model:
+        if not raw and not model.tokenizer.has_chat_template:
+            if system is not None:
+                raise InferError(f"{source} has no chat template, so it takes no system message. Leave out --system.")
+            log.warning("%s has no chat template, so it continues the prompt as raw text.", source)
+            raw = True
+        conversation = Conversation(model, options, system, raw)
+        if prompt is None:
+            note(f"{source} on {model.backend}, {model.device}. Ctrl-C stops a reply, and Ctrl-D leaves.")
+            chat(conversation)
+        elif as_json:
+            show_json(_record(model, conversation.start(prompt), load_s))
+        else:
+            show_reply(conversation.start(prompt), model.context, [])
+
+
+def _refuse_misspelt_command(word: str, commands: list[str]) -> None:
+    if word not in commands and (close := difflib.get_close_matches(word.lower(), commands, n=1, cutoff=0.7)):
+        raise UsageError(f"unknown command {word!r}. Did you mean `infer {close[0]}`? A prompt needs a model: add -m.")
+
+
+def _record(model: Model, stream: Stream, load_s: float) -> dict[str, object]:
+    return {
+        **dataclasses.asdict(stream.finish()),
+        "backend": model.backend,
+        "device": model.device,
+        "arch": model.arch,
+        "timings": {
+            "load_s": load_s,
+            "prefill_tokens_per_s": stream.timings.prefill_tokens_per_s,
+            "decode_tokens_per_s": stream.timings.decode_tokens_per_s,
+        },
+    }

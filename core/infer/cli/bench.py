@@ -1,0 +1,61 @@
+"""`infer bench`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import click
+
+from infer.cli.choice import ModelChoice, model_flags
+from infer.cli.flags import Callback, json_flag
+from infer.cli.help import Command
+from infer.cli.output import note, show_json, show_table
+from infer.errors import NoTokenizer, UsageError
+
+
+def _count(*names: str, default: int, least: int, about: str) -> Callable[[Callback], Callback]:
+    return click.option(*names, type=click.IntRange(least), metavar="N", default=default, show_default=True, help=about)
+
+
+@click.command(cls=Command)
+@model_flags
+@_count("-p", "--prompt-tokens", "prompt", default=256, least=0, about="Tokens to prefill.")
+@_count("-n", "--new-tokens", "tokens", default=64, least=0, about="Tokens to decode.")
+@_count("--depth", default=0, least=0, about="Tokens already in the context.")
+@_count("--batch", default=1, least=1, about="Sequences that run together.")
+@_count("-r", "--repetitions", default=5, least=1, about="Runs after the warm-up.")
+@json_flag
+def bench(
+    *, choice: ModelChoice, prompt: int, tokens: int, depth: int, batch: int, repetitions: int, as_json: bool
+) -> None:
+    """Measure the speed of prefill and decode.
+
+    Tokens are random, and are counted as llama-bench counts them. Each figure is the median of the runs.
+    """
+    from statistics import median
+
+    from infer.engine.bench import measure
+
+    if not prompt and not tokens:
+        raise UsageError("-p and -n are both 0, which leaves nothing to measure. Raise one of them.")
+    model, load_s = choice.load()
+    with model:
+        try:
+            tokenizer = model.tokenizer
+        except NoTokenizer:
+            tokenizer = None
+        _warm_up, *runs = [
+            measure(model._engine, tokenizer, prompt=prompt, tokens=tokens, depth=depth, batch=batch)
+            for _ in range(1 + repetitions)
+        ]
+    prefill, decode = [run.prefill_tokens_per_s for run in runs], [run.decode_tokens_per_s for run in runs]
+    if as_json:
+        show_json({"load_s": load_s, "prefill_tokens_per_s": median(prefill), "decode_tokens_per_s": median(decode)})
+        return
+    note(f"{model.arch} on {model.backend}, {model.device}; loaded in {load_s:.2f} s; depth {depth}, batch {batch}")
+    rows = [
+        (test, count, *(f"{pick(rates):.1f}" for pick in (median, min, max)))
+        for test, count, rates in (("prefill", prompt, prefill), ("decode", tokens, decode))
+        if count
+    ]
+    show_table([("", "tokens", "tokens/s", "slowest", "fastest"), *rows], numbers=True)

@@ -1,0 +1,96 @@
+"""A conversation, and the loop that holds one on a terminal."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from infer.cli.output import note
+from infer.cli.reply import note_speed, show_reply
+from infer.errors import InferError
+
+if TYPE_CHECKING:
+    from infer.engine.stream import Stream
+    from infer.model import Model
+
+log = logging.getLogger("infer")
+
+_PROMPT = "> "
+
+
+@dataclass
+class Conversation:
+    model: Model
+    options: Mapping[str, object]
+    system: str | None
+    raw: bool
+    """Each text is continued by itself, with no template and no history."""
+    turns: list[tuple[str, str]] = field(default_factory=list)
+    """What the user said, and the reply."""
+
+    def start(self, text: str) -> Stream:
+        """The reply to a text. The model sees as many of the latest turns as leave room for it."""
+        if self.raw:
+            return self.model.stream(text, **self.options)
+        room = self.model.context // 4
+        if isinstance(most := self.options.get("max_tokens"), int):
+            room = min(room, most)
+        for forgotten in range(len(self.turns) + 1):
+            ids = self.model.tokenizer.encode_chat(self._messages(self.turns[forgotten:], text))
+            if len(ids) + room <= self.model.context:
+                break
+        stream = self.model.stream(ids, **self.options)  # A text that is too long by itself fails here, and costs none.
+        if forgotten:
+            log.warning("the context is full, so the model forgets the oldest %d of the exchanges.", forgotten)
+            del self.turns[:forgotten]
+        return stream
+
+    def _messages(self, turns: list[tuple[str, str]], text: str) -> list[dict[str, str]]:
+        messages = [] if self.system is None else [("system", self.system)]
+        for said, reply in turns:
+            messages += [("user", said), ("assistant", reply)]
+        return [{"role": role, "content": content} for role, content in [*messages, ("user", text)]]
+
+
+def chat(conversation: Conversation) -> None:
+    """Until Ctrl-D. Ctrl-C drops the line that is being typed, or stops the reply."""
+    if sys.stdout.isatty():
+        with suppress(ImportError):  # It gives `input` line editing. Windows has that without it.
+            importlib.import_module("readline")
+    while True:
+        try:
+            if (text := _read_line()).strip():
+                _take_turn(conversation, text)
+        except KeyboardInterrupt:
+            note()
+        except EOFError:
+            note()
+            return
+        except UnicodeDecodeError as error:
+            note(f"error: that line is not valid {error.encoding}. Check the terminal's encoding.")
+        except InferError as error:
+            note(f"error: {error}")
+
+
+def _read_line() -> str:
+    if sys.stdout.isatty():
+        return input(_PROMPT)
+    note(_PROMPT, end="")  # `input` would put it among the replies.
+    return input()
+
+
+def _take_turn(conversation: Conversation, text: str) -> None:
+    stream = conversation.start(text)
+    pieces: list[str] = []
+    try:
+        show_reply(stream, conversation.model.context, pieces)
+    except KeyboardInterrupt:
+        note_speed(stream)
+    finally:
+        if pieces:
+            conversation.turns.append((text, "".join(pieces)))

@@ -1,0 +1,79 @@
+"""The flags that choose a model and how to run it."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from infer.backend import Unavailable
+from infer.cli.flags import Callback, setting_flags
+from infer.errors import InferError, UsageError
+
+if TYPE_CHECKING:
+    from infer.model import Model
+    from infer.plugins import Plugins
+
+_EXAMPLE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    plugins: Plugins
+    model: str | None
+    backend: str
+    arch: str | None
+    preset: str
+    settings: Mapping[str, object]
+
+    def source(self) -> str:
+        """The model that was named, or else the architecture's default."""
+        if self.model is not None:
+            return self.model
+        if self.arch is None:
+            command = click.get_current_context().command_path
+            raise UsageError(f"no model was given. Name a file, a folder or a hub id, as in `{command} -m {_EXAMPLE}`.")
+        if (default := self.plugins.architectures[self.arch].default_model) is None:
+            raise UsageError(f"the architecture {self.arch} has no default model. Name one with -m.")
+        return default
+
+    @contextmanager
+    def opening(self) -> Iterator[str]:
+        """Gives the source. If a default model then fails, the error says how to name another."""
+        source = self.source()
+        try:
+            yield source
+        except InferError as error:
+            if self.model is not None or isinstance(error, UsageError | Unavailable):
+                raise
+            raise InferError(f"{error} This is the default model of {self.arch}: name another with -m.") from error
+
+    def load(self) -> tuple[Model, float]:
+        """The model, and the seconds that it took."""
+        with self.opening() as source:
+            from infer.loading import load_with
+
+            started = time.perf_counter()
+            model = load_with(self.plugins, source, self.backend, self.arch, self.preset, self.settings)
+            return model, time.perf_counter() - started
+
+
+def model_flags(command: Callback) -> Callback:
+    """Gives the command `choice`, a `ModelChoice`."""
+
+    @click.option("-m", "--model", metavar="MODEL", help="A GGUF file, a Hugging Face folder, or org/repo[:Q4_K_M].")
+    @click.option("--backend", metavar="NAME", default="auto", help="Default: the best GPU, or else the CPU.")
+    @click.option("--arch", metavar="NAME", help="The architecture. Without -m, its default model is used.")
+    @click.option("--preset", metavar="NAME", default="default", help="A named set of settings, such as exact.")
+    @setting_flags
+    @functools.wraps(command)
+    def gather(**values: Any) -> None:
+        chosen = (values.pop(name) for name in ("model", "backend", "arch", "preset", "settings"))
+        command(choice=ModelChoice(click.get_current_context().obj, *chosen), **values)
+
+    return gather

@@ -1,0 +1,19 @@
+"""The built-in subcommands, registered as any plugin's are."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from infer.hookspecs import hookimpl
+
+if TYPE_CHECKING:
+    import click
+
+
+@hookimpl
+def infer_commands() -> list[click.Command]:
+    from infer.cli.bench import bench
+    from infer.cli.doctor import doctor
+    from infer.cli.inspect import inspect
+
+    return [bench, doctor, inspect]

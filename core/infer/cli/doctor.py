@@ -1,0 +1,74 @@
+"""`infer doctor`."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from infer.cli.help import Command
+from infer.cli.output import show, show_table
+from infer.errors import InferError, format_bytes
+
+if TYPE_CHECKING:
+    from infer.backend import Backend
+    from infer.plugins import Catalog, Plugins
+
+
+@click.command(cls=Command)
+@click.pass_obj
+def doctor(plugins: Plugins) -> None:
+    """List plugins, backends and devices, and why any is missing."""
+    from importlib.metadata import version
+
+    from infer.cache import cache_dir
+
+    show(f"infer {version('infer-framework')}, Python {platform.python_version()}, {platform.platform()}")
+    show("\nBackends")
+    for backend in plugins.backends.all:
+        _show_backend(plugins, backend)
+    architectures = [(each.name, each.default_model or "-") for each in plugins.architectures.all]
+    _section("Architectures, and their default models", architectures)
+    _section("Formats", [(" ".join(plugins.formats.names),)])
+    _section("Checkpoint readers", [(" ".join(plugins.readers.names),)])
+    _section("Presets", [(each.name, each.description) for each in plugins.presets.all])
+    _section("Commands", [(" ".join(plugins.commands.names),)])
+    _section("Cache", [(cache_dir(),)])
+
+    # Last, because a hook's failure is known only once it has been called.
+    states = {name: f"failed: {why}" for name, why in plugins.failures.items()}
+    _section("Plugins", [(name, source, states.get(name, "ok")) for name, source in plugins.sources.items()])
+    catalogs = (plugins.backends, plugins.architectures, plugins.formats, plugins.readers, plugins.presets)
+    if disputes := [(dispute,) for catalog in (*catalogs, plugins.commands) for dispute in _disputes(catalog)]:
+        _section("Names claimed twice", disputes)
+
+
+def _show_backend(plugins: Plugins, backend: Backend) -> None:
+    try:
+        devices = backend.devices()
+    except Exception as error:
+        reason = str(error) if isinstance(error, InferError) else f"{type(error).__name__}: {error}"
+        show(f"  {backend.name}: no device: {reason}")
+        return
+    rows = [("device", "name", "kind", "memory", "kernels", "features")]
+    for device in devices:
+        memory = "-" if device.memory is None else format_bytes(device.memory)
+        kernels, features = len(plugins.kernels(device)), " ".join(sorted(device.features))
+        rows.append((device.id, device.name, device.kind, memory, str(kernels), features or "-"))
+    show(f"  {backend.name}")
+    show_table(rows, indent=4)
+
+
+def _disputes(catalog: Catalog[Any]) -> Iterator[InferError]:
+    for name in catalog.names:
+        try:
+            catalog[name]
+        except InferError as error:
+            yield error
+
+
+def _section(heading: str, rows: Sequence[Sequence[object]]) -> None:
+    show(f"\n{heading}")
+    show_table(rows, indent=2)

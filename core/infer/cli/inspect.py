@@ -1,0 +1,98 @@
+"""`infer inspect`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping
+from contextlib import closing
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from infer.cli.choice import ModelChoice, model_flags
+from infer.cli.flags import json_flag
+from infer.cli.help import Command
+from infer.cli.output import show, show_json, show_table
+from infer.errors import UsageError, format_bytes
+
+if TYPE_CHECKING:
+    from infer.checkpoints import StoredTensor
+
+_SIZES = ("layers", "width", "mlp_width", "heads", "kv_heads", "head_dim", "vocab", "context")
+_CONTEXTS = (512, 2048, 8192, 32768, 131072)
+
+
+@click.command(cls=Command)
+@click.argument("source", metavar="MODEL", required=False)
+@model_flags
+@json_flag
+def inspect(*, source: str | None, choice: ModelChoice, as_json: bool) -> None:
+    """Show a model's architecture, formats and memory needs.
+
+    No weights are loaded. Memory is worked out for the device and the settings that would run the model.
+    """
+    if source is not None and choice.model is not None:
+        raise UsageError(f"two models were given, {source} and {choice.model}. Leave out one of them.")
+    facts = _survey(choice if source is None else replace(choice, model=source))
+    (show_json if as_json else _show_facts)(facts)
+
+
+def _survey(choice: ModelChoice) -> dict[str, Any]:
+    from infer.engine.budget import kv_bytes, needed_bytes
+    from infer.graph.lowering import Lowered
+    from infer.loading import choose_device, resolve_settings, trace
+
+    plugins = choice.plugins
+    with choice.opening() as source:
+        settings = resolve_settings(plugins, choice.preset, choice.settings)
+        info = choose_device(plugins, choice.backend, settings.device)
+        traced = trace(plugins, source, choice.arch)
+    longest = settings.context or traced.config.context
+    settings = settings.model_copy(update={"prefill_chunk": min(settings.prefill_chunk, longest)})
+    with closing(plugins.backends[info.backend].open(info, settings)) as device:
+        lowered = Lowered(traced.graph, device, plugins.kernels(info), settings)
+    tensors = traced.checkpoint.tensors.values()
+    return {
+        "path": str(traced.checkpoint.path),
+        "arch": traced.architecture.name,
+        "parameters": sum(math.prod(tensor.shape) for tensor in tensors),
+        "sizes": {name: getattr(traced.config, name) for name in _SIZES if hasattr(traced.config, name)},
+        "formats": _formats(tensors),
+        "backend": info.backend,
+        "device": info.name,
+        "kv_dtype": settings.kv_dtype,
+        "available_bytes": settings.memory_limit or info.memory,
+        "memory": [
+            {"context": context, "kv_bytes": kv_bytes(lowered, context), "total_bytes": needed_bytes(lowered, context)}
+            for context in (*(shorter for shorter in _CONTEXTS if shorter < longest), longest)
+        ],
+    }
+
+
+def _formats(tensors: Collection[StoredTensor]) -> dict[str, dict[str, int]]:
+    """The tensors and bytes of each format, from the most bytes."""
+    sizes: dict[str, list[int]] = {}
+    for tensor in tensors:
+        sizes.setdefault(tensor.format.name, []).append(tensor.nbytes)
+    ranked = sorted(sizes, key=lambda name: -sum(sizes[name]))
+    return {name: {"tensors": len(sizes[name]), "bytes": sum(sizes[name])} for name in ranked}
+
+
+def _show_facts(facts: Mapping[str, Any]) -> None:
+    counts = {"parameters": facts["parameters"], **facts["sizes"]}
+    show(facts["path"])
+    show_table([("architecture", facts["arch"]), *((name, f"{count:,}") for name, count in counts.items())], indent=2)
+
+    show("\nWeights")
+    formats = [(name, use["tensors"], format_bytes(use["bytes"])) for name, use in facts["formats"].items()]
+    show_table([("format", "tensors", "size"), *formats], indent=2, numbers=True)
+
+    show(f"\nMemory on {facts['backend']}, {facts['device']}")
+    rows, available = [("context", f"KV cache ({facts['kv_dtype']})", "total", "")], facts["available_bytes"]
+    for need in facts["memory"]:
+        verdict = f"more than {format_bytes(available)}" if available and need["total_bytes"] > available else ""
+        rows.append(
+            (f"{need['context']:,}", format_bytes(need["kv_bytes"]), format_bytes(need["total_bytes"]), verdict)
+        )
+    show_table(rows, indent=2, numbers=True)
