@@ -1,0 +1,104 @@
+"""What only a real process shows: terminals, signals, pipes and encodings."""
+
+import os
+import re
+import select
+import signal
+import subprocess
+from subprocess import PIPE
+
+import pytest
+
+pty = pytest.importorskip("pty")
+
+CTRL_A, CTRL_C, CTRL_D = "\x01", "\x03", "\x04"
+ESCAPE = ["--logit-bias", "215=1000", "--max-tokens", "2"]
+
+
+class Terminal:
+    def __init__(self, command):
+        self._ours, theirs = pty.openpty()
+        environment = os.environ | {"TERM": "dumb", "INPUTRC": os.devnull}
+
+        def attach():
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # A shell ignores it for jobs in the background.
+            os.login_tty(theirs)
+
+        self.process = subprocess.Popen(command, preexec_fn=attach, env=environment)
+        self._theirs, self._unread = theirs, b""
+
+    def type(self, text):
+        os.write(self._ours, text.encode())
+
+    def expect(self, pattern):
+        while not (found := re.search(pattern.encode(), self._unread, re.DOTALL)):
+            assert select.select([self._ours], [], [], 60)[0], f"no {pattern!r} in {self._unread!r}"
+            self._unread += os.read(self._ours, 4096)
+        self._unread = self._unread[found.end() :]
+        return found
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        os.close(self._ours)
+        os.close(self._theirs)
+
+
+def test_ctrl_c_stops_only_the_reply_which_stays_in_the_history(command, endless):
+    with Terminal([*command, *endless]) as terminal:
+        prompts = []
+        for _ in range(2):
+            terminal.expect("\n> ")
+            terminal.type("Hello\n")
+            terminal.expect("x{40}")
+            terminal.type(CTRL_C)
+            prompts.append(int(terminal.expect(r"\[prefill (\d+) tokens")[1]))
+        assert prompts[1] >= 2 * prompts[0] - 1 + 40  # Each question, one BOS, and the start of the reply.
+        terminal.expect("\n> ")
+        terminal.type(CTRL_D)
+        assert terminal.process.wait(60) == 0
+
+
+def test_a_line_can_be_edited(command):
+    pytest.importorskip("readline")
+    with Terminal([*command, "--raw", "--max-tokens", "1"]) as terminal:
+        terminal.expect("\n> ")
+        terminal.type(f"x{CTRL_A}x\n")
+        assert terminal.expect(r"\[prefill (\d+) tokens")[1] == b"3"  # BOS, x and x, but no Ctrl-A.
+
+
+def test_control_characters_are_filtered_on_terminals_only(command, ask):
+    assert ask("Hi", *ESCAPE).out == "\x1b\x1b\n"
+    with Terminal([*command, "Hi", *ESCAPE]) as terminal:
+        assert terminal.expect(r"(.*)\[prefill")[1] == b"\r\n"
+
+
+def test_ctrl_c_ends_a_single_answer_with_130(command, endless):
+    with Terminal([*command, "Hi", *endless]) as terminal:
+        terminal.expect("xxx")
+        terminal.type(CTRL_C)
+        assert terminal.process.wait(60) == 130
+
+
+def test_a_closed_pipe_ends_quietly(command):
+    reading, writing = os.pipe()
+    os.close(reading)
+    done = subprocess.run([*command, "Hi", "--max-tokens", "4"], stdout=writing, stderr=PIPE)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_is_one_message(command):
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([*command, "Hi", "--max-tokens", "4"], stdout=full, stderr=PIPE, text=True)
+    assert done.returncode == 1 and re.fullmatch("error: cannot write the output: .*\n", done.stderr)
+
+
+def test_characters_that_stdout_lacks_become_question_marks(command):
+    flags = ["Hi", "--logit-bias", "127=1000", "--max-tokens", "2"]  # Half of `é`, which decodes as U+FFFD.
+    done = subprocess.run([*command, *flags], capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert (done.returncode, done.stdout) == (0, b"??\n")
