@@ -1,1 +1,28 @@
-"""The opencl backend."""
+"""The OpenCL backend: OpenCL C, through pyopencl, on any vendor's driver of version 1.2 or newer."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from infer.hookspecs import hookimpl
+
+if TYPE_CHECKING:
+    from infer.backend import Backend, DeviceInfo
+    from infer.kernels import Candidate
+
+
+@hookimpl
+def infer_backends() -> list[Backend]:
+    from infer_opencl.backend import OpenClBackend
+
+    return [OpenClBackend()]
+
+
+@hookimpl
+def infer_kernels(device: DeviceInfo) -> list[Candidate]:
+    if device.backend != "opencl":
+        return []
+    from infer.gpu import gpu_candidates
+    from infer.gpu.driver import BF16, F16, MATRIX
+
+    return gpu_candidates(device, never={F16, MATRIX, BF16})

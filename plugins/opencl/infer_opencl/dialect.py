@@ -1,0 +1,104 @@
+"""The OpenCL C dialect: version 1.2 with no extension, unless a kernel uses subgroups or the integer dot product."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import ClassVar
+
+from infer.lang import Kernel, Scalar
+from infer.lang.ir import Argument, Let, Memory
+from infer.lang.printer import Printer
+
+# Without cl_khr_fp16, a half can only be pointed at.
+_PRELUDE = """\
+#pragma OPENCL FP_CONTRACT OFF
+
+float from_half(ushort bits) {
+    return vload_half(0, (const half *)&bits);
+}
+
+uint to_half(float x) {
+    ushort bits;
+    vstore_half_rte(x, 0, (half *)&bits);
+    return bits;
+}
+"""
+
+
+def entry_point(kernel: Kernel) -> str:
+    """The prefix keeps it apart from the built-in functions."""
+    return "infer_" + re.sub(r"\W", "_", kernel.name, flags=re.ASCII)
+
+
+class OpenClC(Printer):
+    OPS: ClassVar[Mapping[str, str]] = {
+        **Printer.OPS,
+        **{name: f"{name}({{0}})" for name in ("exp", "sqrt", "sin", "cos", "tanh", "from_half")},
+        **{f"group_{axis}": f"(int)get_group_id({number})" for number, axis in enumerate("xyz")},
+        "local": "LOCAL_ID",
+        "abs": "fabs({0})",
+        "fma": "fma({0}, {1}, {2})",
+        "round": "convert_int_rte({0})",
+        "from_bits": "as_float({0})",
+        "to_bits": "as_int({0})",
+        "pack_halves": "as_int(to_half({0}) | to_half({1}) << 16)",
+        "lane": "{0}.s{1}",
+        "dot4": "dot_4x8packed_ss_int((uint){0}, (uint){1})",
+        "subgroup_add": "sub_group_reduce_add({0})",
+        "subgroup_max": "sub_group_reduce_max({0})",
+        "shuffle_xor": "intel_sub_group_shuffle_xor({0}, {1}u)",
+        "barrier": "barrier(CLK_LOCAL_MEM_FENCE)",
+        "buffer_barrier": "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)",
+    }
+    WRAPPING: ClassVar[Mapping[str, str]] = {
+        "add": "as_int((uint){0} + (uint){1})",
+        "sub": "as_int((uint){0} - (uint){1})",
+        "mul": "as_int((uint){0} * (uint){1})",
+        "neg": "as_int(-(uint){0})",
+    }
+    """Signed overflow is undefined, and no build option defines it."""
+    VECTORS: ClassVar[Mapping[Scalar, str]] = {Scalar.I32: "int4", Scalar.F32: "float4"}
+    QUALIFIERS: ClassVar[Mapping[str, str]] = {
+        "argument": "__global ",
+        "workgroup": "__local ",
+        "private": "",
+        "table": "__constant ",
+    }
+
+    def function(self, kernel: Kernel, body: str) -> str:
+        attributes, local = f"reqd_work_group_size({kernel.workgroup}, 1, 1)", "get_local_id(0)"
+        if kernel.subgroup:
+            attributes += f", intel_reqd_sub_group_size({kernel.subgroup})"
+            # A driver may deal invocations out to subgroups as it likes, so they are numbered by where they landed.
+            local = f"(get_sub_group_id() * {kernel.subgroup} + get_sub_group_local_id())"
+        parameters = ",".join(f"\n    {self.parameter(memory)}" for memory in kernel.parameters)
+        return (
+            f"{_PRELUDE}\n#define LOCAL_ID (int){local}\n\n"
+            f"__kernel __attribute__(({attributes}))\nvoid {entry_point(kernel)}({parameters}\n) {{\n{body}\n}}\n"
+        )
+
+    def parameter(self, memory: Memory) -> str:
+        element = self.ELEMENTS[memory.element]
+        # On memory that invocations share by writing, `restrict` would let a load move across a barrier.
+        if memory.writable:
+            return f"__global {element} *{memory.name}"
+        return f"__global const {element} *restrict {memory.name}"
+
+    def declaration(self, memory: Memory) -> str:
+        for_load4 = "__attribute__((aligned(16))) " if memory.length >= 4 else ""
+        return for_load4 + super().declaration(memory)
+
+    def expression(self, let: Let) -> str:
+        if let.type is Scalar.I32 and let.op in self.WRAPPING:
+            return self.WRAPPING[let.op].format(*map(self.atom, let.args))
+        return super().expression(let)
+
+    def load4(self, memory: Memory, row: Argument, column: Argument) -> str:
+        pointer = f"{self.QUALIFIERS[memory.space]}const {self.VECTORS[memory.element.scalar]} *"
+        return f"*({pointer})&{self.place(memory, row, column)}"
+
+    def place(self, memory: Memory, row: Argument, column: Argument) -> str:
+        """No buffer reaches 2 GiB, so an index needs no 64-bit arithmetic."""
+        start = "" if row == 0 else f"{self.atom(row)} * {memory.length} + "
+        return f"{memory.name}[{start}{self.atom(column)}]"
