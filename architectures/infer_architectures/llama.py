@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
 
 from infer.architecture import Architecture, Weights
 from infer.checkpoints import Checkpoint
@@ -12,6 +13,8 @@ DIVISORS = "rope_freqs.weight"
 
 
 class LlamaConfig(DecoderConfig):
+    hf_defaults: ClassVar[Mapping[str, Any]] = {"vocab_size": 32_000, "max_position_embeddings": 2048}
+
     hidden_act: Literal["silu", "swish"] = "silu"
 
     @classmethod

@@ -12,7 +12,7 @@ from infer.checkpoints import Checkpoint, StoredTensor
 from infer.config import Config
 from infer.errors import InferError
 from infer.graph.builder import Step, Tensor
-from infer.graph.ir import Constant, Graph, Weight
+from infer.graph.ir import Constant, Graph, Weight, inputs_of
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Name:
     hf_offset: float = 0.0
     """Added to a vector from a Hugging Face checkpoint. The GGUF converter has added it already."""
     tied_to: str | None = None
-    """The entry that stands in for it, if it is absent and the config allows."""
+    """The entry that it may share a tensor with, if the config allows. A Hugging Face file has either name."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,9 @@ class Architecture:
         """The graph of the forward. No weight is read, but a missing, misshapen or unused one is refused."""
         shelf, step = _Shelf(self, checkpoint, config), Step()
         logits = self.forward(Weights(shelf), config, step)
-        shelf.refuse_leftovers()
-        return step.graph(logits)
+        graph = step.graph(logits)
+        shelf.refuse_leftovers(graph)
+        return graph
 
 
 class Weights:
@@ -78,6 +79,11 @@ class _Shelf:
         renamed = ((architecture.rename(name), tensor) for name, tensor in checkpoint.tensors.items())
         self._left = {name: tensor for name, tensor in renamed if name is not None}
         self._taken: dict[str, Weight | Constant] = {}
+        for listed in self.names.values():
+            if listed.tied_to and config.tied and listed.hf in self._left:
+                shared = self.names[listed.tied_to].hf
+                if checkpoint.convention == "hf" and shared not in self._left:
+                    self._left[shared] = self._left.pop(listed.hf)
 
     def take(self, entry: str, layer: int) -> Weight | Constant:
         listed, hf = self.names[entry], self._checkpoint.convention == "hf"
@@ -95,10 +101,11 @@ class _Shelf:
                 )
         return self._taken[name]
 
-    def refuse_leftovers(self) -> None:
-        if self._left:
-            more = f" and {len(self._left) - 1} more" if len(self._left) > 1 else ""
-            raise self._error(f"it has the tensor {min(self._left)}{more}, for which its architecture has no place")
+    def refuse_leftovers(self, graph: Graph) -> None:
+        biases = {weight.bias for weight in inputs_of(graph.nodes, Weight)} - set(inputs_of(graph.nodes, Constant))
+        if left := [*self._left, *(bias.name for bias in biases if bias)]:
+            more = f" and {len(left) - 1} more" if len(left) > 1 else ""
+            raise self._error(f"it has the tensor {min(left)}{more}, for which its architecture has no place")
 
     def _pop(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         if not self._checkpoint.tensors:

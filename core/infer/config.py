@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
@@ -10,6 +11,9 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 from infer.checkpoints import Checkpoint
 from infer.errors import InferError
 from infer.settings import explain
+
+Positive = Annotated[float, Field(ge=1e-12, le=1e12)]
+"""A factor or a base, well within what float32 arithmetic can carry."""
 
 
 def key(*names: str, **constraints: Any) -> Any:
@@ -30,6 +34,8 @@ class Config(BaseModel):
     """
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+    hf_defaults: ClassVar[Mapping[str, Any]] = {}
+    """What transformers takes for keys that `config.json` leaves out, where GGUF's default differs or there is none."""
 
     layers: int = size("num_hidden_layers", "block_count")
     context: int = size("max_position_embeddings", "context_length")
@@ -42,17 +48,19 @@ class Config(BaseModel):
     def gather(cls, checkpoint: Checkpoint) -> dict[str, Any]:
         """The values to validate. Extend it for what a file only implies."""
         if checkpoint.convention == "hf":
-            text = checkpoint.metadata.get("text_config")
-            values = {**checkpoint.metadata, **(text if isinstance(text, dict) else {})}
-            return {name: value for name, value in values.items() if value is not None}
+            whole, text = checkpoint.metadata, checkpoint.metadata.get("text_config")
+            # The head belongs to the whole model, and so does the word on whether it is tied.
+            head = {"tie_word_embeddings": whole.get("tie_word_embeddings")}
+            sources = cls.hf_defaults, whole, text if isinstance(text, dict) else {}, head
+            return {name: value for source in sources for name, value in source.items() if value is not None}
         prefix = f"{checkpoint.architecture}."
         values = {
             name.removeprefix(prefix): value.tolist() if isinstance(value, np.ndarray) else value
             for name, value in checkpoint.metadata.items()
             if name.startswith(prefix)
         }
-        if (table := checkpoint.tensors.get("token_embd.weight")) and table.shape:
-            values["vocab_size"] = table.shape[0]
+        table = checkpoint.tensors.get("token_embd.weight")
+        values["vocab_size"] = table.shape[0] if table and table.shape else 1  # Tracing then names the missing table.
         return values | {"tie_word_embeddings": True}
 
     @classmethod

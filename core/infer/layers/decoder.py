@@ -18,7 +18,7 @@ class DecoderConfig(Config):
     heads: int = size("num_attention_heads", "attention.head_count")
     stated_kv_heads: int | None = size("num_key_value_heads", "attention.head_count_kv", default=None)
     stated_head_dim: int | None = size("head_dim", "attention.key_length", default=None)
-    eps: float = key("rms_norm_eps", "attention.layer_norm_rms_epsilon", default=1e-6, ge=0)
+    eps: float = key("rms_norm_eps", "attention.layer_norm_rms_epsilon", default=1e-6, ge=0, le=1e12)
     rope: Rope
     experts: Literal[0] = key("num_local_experts", "num_experts", "expert_count", default=0)
     causal: Literal[True] = key("is_causal", "attention.causal", default=True)

@@ -8,8 +8,9 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from infer.config import Positive
 from infer.graph.builder import Tensor
 from infer.graph.ir import Constant
 from infer.ops import Angles, Rotate
@@ -34,27 +35,30 @@ class Rope(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    rope_theta: Annotated[float, Field(gt=1)] = 10000.0
+    rope_theta: Annotated[float, Field(gt=1, le=1e30)] = 10000.0
     rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
-    factor: PositiveFloat = 1.0
-    original_max_position_embeddings: PositiveFloat = 8192
-    low_freq_factor: PositiveFloat = 1.0
-    high_freq_factor: PositiveFloat = 4.0
-    beta_fast: PositiveFloat = 32.0
-    beta_slow: PositiveFloat = 1.0
+    factor: Positive = 1.0
+    original_max_position_embeddings: Positive = 8192
+    low_freq_factor: Positive = 1.0
+    high_freq_factor: Positive = 4.0
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
     truncate: bool = True
-    attention_factor: PositiveFloat | None = None
+    attention_factor: Positive | None = None
     partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] = 1.0
     dimensions: Annotated[int, Field(gt=0, multiple_of=2)] | None = None
     """How many of a head's dimensions turn, where a file counts them."""
-    divisors: tuple[PositiveFloat, ...] = ()
+    divisors: tuple[Annotated[float, Field(ge=1e-12)], ...] = ()
     """One for each frequency: how GGUF carries `llama3` scaling."""
     adjacent: bool = False
     """Whether the two halves of a pair are neighbours."""
 
     @staticmethod
-    def gather(values: Mapping[str, Any]) -> dict[str, Any]:
-        """The settings in a model's config: from GGUF, or from `config.json` in its older or newer form."""
+    def gather(values: Mapping[str, Any], *, partial: bool = False) -> dict[str, Any]:
+        """The settings in a model's config: from GGUF, or from `config.json` in its older or newer form.
+
+        As in transformers, `partial_rotary_factor` counts only in the families that are `partial`.
+        """
         found = {
             _FROM_GGUF.get(short, name): value
             for name, value in values.items()
@@ -64,13 +68,15 @@ class Rope(BaseModel):
         for name in ("rope_parameters", "rope_scaling"):
             nested = values.get(name, {})
             found |= nested if isinstance(nested, dict) else {name: nested}
-        found = {name: value for name, value in found.items() if value is not None and name not in _NO_EFFECT}
+        ignored = _NO_EFFECT if partial else (*_NO_EFFECT, "partial_rotary_factor")
+        found = {name: value for name, value in found.items() if value is not None and name not in ignored}
         kind = found.pop("type", "linear" if "factor" in found else "default")
         if found.setdefault("rope_type", kind) == "none":
             found["rope_type"] = "default"
+        original = "original_max_position_embeddings"
         context = values.get("max_position_embeddings", values.get("context_length"))
-        if found["rope_type"] == "yarn" and context:
-            found.setdefault("original_max_position_embeddings", context)
+        if found["rope_type"] in ("llama3", "yarn"):
+            found[original] = values.get(original, found.get(original, context))
         return found
 
     @model_validator(mode="after")
