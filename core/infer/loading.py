@@ -7,10 +7,11 @@ import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from infer.architecture import Architecture
-from infer.backend import DeviceInfo, Unavailable
+from infer.backend import Backend, DeviceInfo, Unavailable
 from infer.checkpoints import Checkpoint, open_checkpoint
 from infer.config import Config
 from infer.engine.budget import choose_context
@@ -78,7 +79,7 @@ def _start_engine(plugins: Plugins, traced: Traced, info: DeviceInfo, settings: 
     device = plugins.backends[info.backend].open(info, settings)
     try:
         lowered = Lowered(traced.graph, device, plugins.kernels(info), settings)
-        context = choose_context(lowered, traced.config.context, settings, info.memory)
+        context = choose_context(lowered, traced.config.context, settings, info)
     except BaseException:
         device.close()
         raise
@@ -92,14 +93,14 @@ def resolve_settings(plugins: Plugins, preset: str, given: Mapping[str, object])
 
 def choose_device(plugins: Plugins, backend: str, wanted: str | None) -> DeviceInfo:
     """The best device of a backend, or the one that is wanted. `auto` takes a real GPU, else the CPU."""
-    if backend != "auto":
-        devices = list(plugins.backends[backend].devices())
+    if not isinstance(backend, str) or backend != "auto":
+        devices = _devices_of(plugins.backends[backend])
     else:
         devices, reasons = [], []
         for candidate in plugins.backends.all:
             try:
-                devices += [device for device in candidate.devices() if device.kind in ("gpu", "cpu")]
-            except Exception as error:
+                devices += [device for device in _devices_of(candidate) if device.kind in ("gpu", "cpu")]
+            except InferError as error:
                 reasons.append(f" {candidate.name}: {error}")
         if not devices:
             raise Unavailable(f"no backend has a device.{''.join(reasons)} See `infer doctor`.")
@@ -111,6 +112,19 @@ def choose_device(plugins: Plugins, backend: str, wanted: str | None) -> DeviceI
     if best.kind == "software":
         log.warning("%s is a software driver, so it is slow. --backend cpu is faster here.", best.name)
     return best
+
+
+def _devices_of(backend: Backend) -> list[DeviceInfo]:
+    """At least one. A driver can fail in any way that it likes."""
+    try:
+        if devices := list(backend.devices()):
+            return devices
+        reason = "it finds no device"
+    except InferError:
+        raise
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}"
+    raise Unavailable(f"the {backend.name} backend cannot be used: {reason}. See `infer doctor`.")
 
 
 @dataclass(frozen=True)
@@ -125,11 +139,23 @@ def trace(plugins: Plugins, source: Source, arch: str | None) -> Traced:
     """Open a checkpoint and check it against its architecture, reading no weights."""
     named = None if arch is None else plugins.architectures[arch]
     checkpoint = open_checkpoint(source, plugins.readers.all, plugins.formats.all)
+    _refuse_disputed_formats(plugins, checkpoint)
     if named and not named.fits(checkpoint):
         raise InferError(f"{source} is a {checkpoint.architecture} model, not {named.name}. Leave out --arch.")
     architecture = named or _architecture_of(plugins, checkpoint)
     config = architecture.config.read(checkpoint)
     return Traced(checkpoint, architecture, config, architecture.trace(checkpoint, config))
+
+
+def _refuse_disputed_formats(plugins: Plugins, checkpoint: Checkpoint) -> None:
+    """If two formats answer to one type in a file, the weights would be read by whichever came last."""
+    label = attrgetter("ggml_id" if checkpoint.convention == "gguf" else "safetensors_dtype")
+    for used in {label(tensor.format) for tensor in checkpoint.tensors.values()} - {None}:
+        if len(rivals := [format.name for format in plugins.formats.all if label(format) == used]) > 1:
+            raise InferError(
+                f"the formats {' and '.join(rivals)} each claim the type {used} in {checkpoint.path}. "
+                "Uninstall the plugin that you do not want."
+            )
 
 
 def _architecture_of(plugins: Plugins, checkpoint: Checkpoint) -> Architecture:

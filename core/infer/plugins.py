@@ -106,7 +106,8 @@ class Plugins:
             self._manager.register(plugin, name)
             self._manager.check_pending()
         except pluggy.PluginValidationError:
-            self._manager.unregister(plugin)
+            if self._manager.is_registered(plugin):
+                self._manager.unregister(plugin)
             raise
 
     def _gather(self, hook: str, **arguments: object) -> list[tuple[str, Any]]:
@@ -114,8 +115,10 @@ class Plugins:
         for implementation in sorted(getattr(self._manager.hook, hook).get_hookimpls(), key=lambda i: i.plugin_name):
             try:
                 items = list(implementation.function(*(arguments[name] for name in implementation.argnames)) or ())
-                found += [(implementation.plugin_name, item) for item in items if item.name]
-            except Exception as error:
+                if not all(isinstance(item.name, str) for item in items):
+                    raise TypeError(f"all that {hook} returns must have a string for its name")
+                found += [(implementation.plugin_name, item) for item in items]
+            except (Exception, SystemExit) as error:
                 self._fail(implementation.plugin_name, error)
         return found
 

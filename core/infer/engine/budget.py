@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import bisect
-import functools
 import logging
 
+from infer.backend import DeviceInfo
 from infer.buffers import OutOfMemory
 from infer.engine.pages import most_pages
 from infer.errors import format_bytes
@@ -29,10 +29,16 @@ def needed_bytes(lowered: Lowered, context: int) -> int:
     return lowered.fixed_bytes + _TABLES + sum(layers) + max(layers, default=0)
 
 
-def choose_context(lowered: Lowered, own: int, settings: Settings, device_memory: int | None) -> int:
+def choose_context(lowered: Lowered, own: int, settings: Settings, device: DeviceInfo) -> int:
     """The user's, or else the model's own, or else what fits."""
-    needed = functools.partial(needed_bytes, lowered)
-    context, limit = settings.context or own, settings.memory_limit or device_memory
+    # A processor reads weights that are not repacked straight from their file, so they may outgrow its memory.
+    can_map = device.kind == "cpu"
+    mapped = sum(matrix.nbytes for matrix in lowered.matrices.values()) if can_map and not settings.repack else 0
+
+    def needed(context: int) -> int:
+        return needed_bytes(lowered, context) - mapped
+
+    context, limit = settings.context or own, settings.memory_limit or device.memory
     if context > own:
         log.warning("the model was made for a context of %d tokens, and may write nonsense beyond it.", own)
     if limit is None or needed(context) <= limit:
@@ -41,7 +47,11 @@ def choose_context(lowered: Lowered, own: int, settings: Settings, device_memory
     fits = bisect.bisect_right(range(1, context), limit, key=needed)
     room = f"{'memory_limit is' if settings.memory_limit else 'the device has'} {format_bytes(limit)}"
     if not fits:
-        raise OutOfMemory(f"the model needs {format_bytes(needed(1))}, and {room}. Use a smaller model or format.")
+        in_place = ", or turn repack off to read the weights from their file" if can_map and settings.repack else ""
+        raise OutOfMemory(
+            f"the model needs {format_bytes(needed(1))}, and {room}. "
+            f"Use a smaller model, format or prefill_chunk{in_place}."
+        )
     if settings.context:
         raise OutOfMemory(
             f"a context of {context} tokens needs {format_bytes(needed(context))} with the model, and {room}. "
