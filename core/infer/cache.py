@@ -18,7 +18,8 @@ log = logging.getLogger("infer")
 
 
 def cache_dir() -> Path:
-    return Path(os.environ.get("INFER_CACHE_DIR") or platformdirs.user_cache_dir("infer")).expanduser().absolute()
+    folder = os.environ.get("INFER_CACHE_DIR") or platformdirs.user_cache_dir("infer")
+    return Path(os.path.expanduser(folder)).absolute()
 
 
 def fingerprint(*parts: str | bytes | memoryview) -> str:
@@ -51,6 +52,10 @@ def cached_file(section: str, name: str, build: Callable[[Path], object]) -> Pat
         draft = Path(scratch) / name
         build(draft)
         entry = folder / name / (fingerprint(draft.read_bytes()) + draft.suffix)
+        if entry.is_dir():
+            shutil.rmtree(entry, ignore_errors=True)
+        elif entry.parent.is_file():
+            entry.parent.unlink(missing_ok=True)
         entry.parent.mkdir(exist_ok=True)
         draft.replace(entry)
     return entry

@@ -53,7 +53,7 @@ def memory_size(root: Path = Path("/")) -> int | None:
     """Bytes of memory that this process may use, within its container's limit."""
     limits = [int(text) for (text,) in _cgroup(root, "memory", "memory.max") if text.isdigit()]
     limits += [int(text) for (text,) in _cgroup(root, "memory", "memory.limit_in_bytes")]
-    with contextlib.suppress(AttributeError, ValueError):  # Windows has no sysconf.
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # Windows has no sysconf.
         limits.append(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE)
     return min(limits, default=None)
 
@@ -85,6 +85,6 @@ def _cgroup(root: Path, controller: str, *files: str) -> Iterator[list[str]]:
 
 def _text(path: Path) -> str:
     try:
-        return path.read_text().strip()
+        return os.fsdecode(path.read_bytes()).strip()
     except OSError:
         return ""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set, Sized
 from typing import Any, Self
 
 import numpy as np
@@ -53,12 +53,12 @@ class Model:
     def stream(self, prompt_or_messages: str | Sequence[int] | Messages, **options: Any) -> Stream:
         """As `generate` or `chat`, in pieces of text."""
         given: Any = prompt_or_messages
-        is_chat = isinstance(given, Sequence) and any(isinstance(item, Mapping) for item in given[:1])
+        is_chat = isinstance(given, Sequence) and isinstance(next(iter(given), None), Mapping)
         return self._start(self.tokenizer.encode_chat(given) if is_chat else self._prompt(given), options)
 
     def logits(self, token_ids: Sequence[int], images: Sequence[Any] | None = None) -> NDArray[np.float32]:
         """float32 [len(token_ids), vocab]: at each position, the scores of the next token."""
-        if images:
+        if images is not None and (not isinstance(images, Sized) or len(images)):
             raise InferError(f"a {self.arch} model takes no images here. Leave them out.")
         return self._engine.logits(self._checked(token_ids))
 
@@ -87,7 +87,7 @@ class Model:
 
     def _checked(self, token_ids: Sequence[int]) -> list[int]:
         try:
-            if isinstance(token_ids, str | bytes | Mapping):
+            if isinstance(token_ids, str | bytes | Mapping | Set):
                 raise TypeError
             ids = [operator.index(token) for token in token_ids]
         except TypeError:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from fractions import Fraction
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -24,7 +25,7 @@ def _bytes(value: object) -> object:
         raise ValueError("it should be a size, such as 6GiB or 500MB")
     number, prefix, binary, unit = size.groups()
     base = 1000 if unit and not binary else 1024
-    return int(float(number) * base ** " kmgt".index(prefix or " "))
+    return int(Fraction(number) * base ** " kmgt".index(prefix or " "))
 
 
 Integer = Annotated[int, BeforeValidator(_no_bool)]
@@ -49,7 +50,7 @@ class UserModel(BaseModel):
             return cls.model_validate({name: value for name, value in values.items() if value is not None})
         except ValidationError as error:
             problem = error.errors()[0]
-            raise UsageError(f"{problem['loc'][0]} cannot be {problem['input']!r}: {explain(problem)}.") from None
+            raise UsageError(f"{problem['loc'][0]} cannot be {problem['input']!r:.200}: {explain(problem)}.") from None
 
 
 class Settings(UserModel):
@@ -73,5 +74,5 @@ class Settings(UserModel):
     repack: bool = Field(True, description="Put weights in the device's own layout. If not, they are read in place.")
     fuse: bool = Field(True, description="Merge neighbouring ops into fewer launches.")
     memory_limit: Annotated[int, BeforeValidator(_bytes)] | None = Field(
-        None, ge=1, description="Most device memory to use: bytes, or text such as 6GiB."
+        None, ge=1, le=2**63, description="Most device memory to use: bytes, or text such as 6GiB."
     )

@@ -39,7 +39,9 @@ class Generation:
         self.prompt_tokens = len(prompt)
         self._limit = context if options.max_tokens is None else min(context, len(prompt) + options.max_tokens)
         self._sampler, self._stops = Sampler(options, prompt), StopMatcher(options.stop)
-        self._decoder = tokenizer.decoder(prompt) if tokenizer else None
+        # An embedding table may be padded beyond the ids that the tokenizer knows. Those rows have no text.
+        self._known = tokenizer.vocab_size if tokenizer else 0
+        self._decoder = tokenizer.decoder([token for token in prompt if token < self._known]) if tokenizer else None
         self._ends = tokenizer.end_ids if tokenizer and not options.ignore_eos else frozenset()
         self._pieces: list[str] = []
         self.finish_reason: FinishReason | None = "length" if len(prompt) >= self._limit else None
@@ -51,7 +53,7 @@ class Generation:
             self.finish_reason = "stop"
         else:
             self.tokens.append(token)
-            text = self._decoder.push(token) if self._decoder else ""
+            text = self._decoder.push(token) if self._decoder and token < self._known else ""
             if len(self.tokens) >= self._limit:
                 self.finish_reason = "length"
         if self.finish_reason and self._decoder:

@@ -15,6 +15,7 @@ log = logging.getLogger("infer")
 
 _FILTERS = ("top_k", "top_p", "min_p")
 _PUBLISHED = ("temperature", *_FILTERS, "repetition_penalty")
+_Penalty = Annotated[float, Field(ge=-1e30, le=1e30)]
 
 
 class Options(UserModel):
@@ -23,9 +24,11 @@ class Options(UserModel):
     top_k: Integer = Field(0, ge=0, description="Sample among so many of the likeliest tokens. 0 is all.")
     top_p: float = Field(1.0, ge=0, le=1, description="Sample among the likeliest tokens that make up this share.")
     min_p: float = Field(0.0, ge=0, le=1, description="Drop tokens less likely than this share of the likeliest.")
-    repetition_penalty: float = Field(1.0, gt=0, description="Scales down tokens in the prompt or the reply. 1 is off.")
-    presence_penalty: float = Field(0.0, description="Taken from the logit of each token in the reply.")
-    frequency_penalty: float = Field(0.0, description="Taken from a token's logit for each time it is in the reply.")
+    repetition_penalty: float = Field(
+        1.0, ge=1e-30, le=1e30, description="Scales down tokens in the prompt or the reply. 1 is off."
+    )
+    presence_penalty: _Penalty = Field(0.0, description="Taken from the logit of each token in the reply.")
+    frequency_penalty: _Penalty = Field(0.0, description="Taken from a token's logit for each time it is in the reply.")
     logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(allow_inf_nan=True, le=1e30)]] = Field(
         {}, description="Added to the logits of these token ids. Minus infinity forbids one."
     )
@@ -42,7 +45,8 @@ def published_defaults(generation: Mapping[str, object]) -> dict[str, object]:
     for name in _PUBLISHED:
         if (value := generation.get(name)) is not None:
             try:
-                defaults[name] = getattr(Options.check("option", {name: 0 if value == -1 else value}), name)
+                is_off = isinstance(value, int | float) and value == -1
+                defaults[name] = getattr(Options.check("option", {name: 0 if is_off else value}), name)
             except UsageError as error:
                 log.warning("one of the model's sampling defaults is passed over: %s", error)
     if generation.get("do_sample") is False:
