@@ -1,0 +1,27 @@
+"""The kernels of every GPU, and one for CUDA alone."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from infer.backend import DeviceInfo
+from infer.gpu import gpu_candidates
+from infer.gpu.candidates import many_tokens, schedule_for
+from infer.gpu.driver import MATRIX, SUBGROUPS
+from infer.gpu.products import takes_int8
+from infer.kernels import Candidate, Site
+from infer.ops import GatedMatMul, MatMul
+from infer_cuda.int8_matmul import int8_matmul
+
+INT8_MATRIX = "int8-matrix"
+"""Tensor cores on signed bytes."""
+
+
+def candidates(device: DeviceInfo) -> list[Candidate]:
+    def accepts(site: Site[Any]) -> bool:
+        return many_tokens(site) and all(takes_int8(site))
+
+    plan, needs = partial(int8_matmul, schedule=schedule_for(device)), frozenset({INT8_MATRIX, MATRIX, SUBGROUPS})
+    own = [Candidate("matrix units, int8", op, plan, 40, needs, accepts, native=True) for op in (MatMul, GatedMatMul)]
+    return [*gpu_candidates(device), *own]

@@ -1,0 +1,101 @@
+"""The CUDA C dialect. A subgroup is a warp, and a fragment is the registers of one `mma.sync` operand.
+
+It has three ops of its own, for tensor cores on bytes. Each gives four integers, which `lane` takes apart:
+
+    mma_s8_k32, mma_s8_k16    (start, the registers of a, those of b), as in kernels/ptx.cuh
+    ldmatrix_x4               (0, column) of workgroup `memory`
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import ClassVar
+
+from infer.lang import Kernel, Scalar
+from infer.lang.ir import Argument, Let, Memory, TileOp
+from infer.lang.printer import Printer
+
+WARP = 32
+TILE = (16, 8, 16)
+
+_FRAGMENTS = {"a": "int4", "b": "int2", "sum": "float4"}
+_FOUR_WIDE = ("mma_s8_k32", "mma_s8_k16", "ldmatrix_x4")
+# Signed overflow is undefined in C++, and NVRTC has no switch for it.
+_WRAPPING = {
+    "add": "(int)((unsigned){0} + (unsigned){1})",
+    "sub": "(int)((unsigned){0} - (unsigned){1})",
+    "mul": "(int)((unsigned){0} * (unsigned){1})",
+    "neg": "(int)(0u - (unsigned){0})",
+}
+
+
+def entry_point(kernel: Kernel) -> str:
+    """The function's name, as profilers show it."""
+    return "infer_" + re.sub(r"\W", "_", kernel.name, flags=re.ASCII)
+
+
+class CudaC(Printer):
+    OPS: ClassVar[Mapping[str, str]] = {
+        **Printer.OPS,
+        **{name: f"{name}f({{0}})" for name in ("exp", "sqrt", "sin", "cos", "tanh")},
+        **{name: f"{name}({{0}})" for name in ("from_half", "subgroup_add", "subgroup_max")},
+        **{name: f"{name}({{0}}, {{1}})" for name in ("min", "max", "pack_halves", "shuffle_xor")},
+        **{f"group_{axis}": f"blockIdx.{axis}" for axis in "xyz"},
+        "local": "threadIdx.x",
+        "abs": "fabsf({0})",
+        "fma": "fmaf({0}, {1}, {2})",
+        "round": "__float2int_rn({0})",
+        "from_bits": "__int_as_float({0})",
+        "to_bits": "__float_as_int({0})",
+        "dot4": "__dp4a({0}, {1}, 0)",
+        "mma_s8_k32": "mma_s8_k32({0}, {1}, {2}, {3}, {4}, {5}, {6})",
+        "mma_s8_k16": "mma_s8_k16({0}, {1}, {2}, {3})",
+        "barrier": "__syncthreads()",
+        "buffer_barrier": "__syncthreads()",
+    }
+    VECTORS: ClassVar[Mapping[Scalar, str]] = {Scalar.I32: "int4", Scalar.F32: "float4"}
+    QUALIFIERS: ClassVar[Mapping[str, str]] = {**Printer.QUALIFIERS, "workgroup": "__shared__ __align__(16) "}
+
+    def function(self, kernel: Kernel, body: str) -> str:
+        parameters = ", ".join(map(self._parameter, kernel.parameters))
+        fragments = "".join(f"    {_FRAGMENTS[fragment.role]} {fragment.name};\n" for fragment in kernel.fragments)
+        signature = f'extern "C" __global__ void __launch_bounds__({kernel.workgroup}) {entry_point(kernel)}'
+        return f'#include "warp.cuh"\n\n{signature}({parameters}) {{\n{fragments}{body}\n}}\n'
+
+    def let(self, let: Let) -> str:
+        return f"const int4 {let.name} = {self.expression(let)};" if let.op in _FOUR_WIDE else super().let(let)
+
+    def expression(self, let: Let) -> str:
+        match let:
+            case Let(op="lane", args=(vector, int(lane))):
+                return f"{self.atom(vector)}.{'xyzw'[lane]}"
+            case Let(op="ldmatrix_x4", memory=Memory() as memory):
+                return f"ldmatrix_x4(&{self.place(memory, *let.args)})"
+            case Let(op="add", args=(total, Let(op="dot4") as dot)):
+                return f"__dp4a({', '.join(map(self.atom, (*dot.args, total)))})"
+            case Let(type=Scalar.I32) if let.op in _WRAPPING:
+                return _WRAPPING[let.op].format(*map(self.atom, let.args))
+        return super().expression(let)
+
+    def place(self, memory: Memory, row: Argument, column: Argument) -> str:
+        # An index never wraps. Added apart, its constant goes into the instruction, and loads share one address.
+        if isinstance(column, Let) and column.op == "add" and isinstance(column.args[1], int):
+            return f"{self.place(memory, row, column.args[0])[:-1]} + {self.atom(column.args[1])}]"
+        return super().place(memory, row, column)
+
+    def tile(self, statement: TileOp) -> str:
+        first, *operands = statement.fragments
+        if statement.op == "multiply":
+            return f"mma_{operands[0].kind}({first.name}, {operands[0].name}, {operands[1].name});"
+        if statement.memory is None:
+            return f"{first.name} = float4{{}};"
+        rows = f"&{self.place(statement.memory, 0, statement.offset)}, {statement.stride}"
+        if statement.op == "store":
+            return f"store_sum({rows}, {first.name});"
+        return f"{first.name} = load_{first.role}({rows});"
+
+    def _parameter(self, memory: Memory) -> str:
+        # What is written is not restricted, since that would let the compiler carry its content across a barrier.
+        element = self.ELEMENTS[memory.element]
+        return f"{element} *{memory.name}" if memory.writable else f"const {element} *__restrict__ {memory.name}"

@@ -1,0 +1,99 @@
+"""Kernels as CUDA modules, and recordings as CUDA graphs."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from infer.backend import DeviceInfo
+from infer.gpu.driver import Dispatch
+from infer.lang import Kernel
+from infer_cuda.compiler import Compiler
+from infer_cuda.dialect import CudaC, entry_point
+from infer_cuda.stream import Allocation, Stream
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    function: int
+    workgroup: int
+
+
+class CudaDriver:
+    def __init__(self, runtime: Any, driver: Any, compiler: Compiler, info: DeviceInfo) -> None:
+        self._runtime, self._driver, self._compiler = runtime, driver, compiler
+        self._stream = Stream(runtime, driver, info)
+        self._modules: list[int] = []
+        self._graphs: dict[int, weakref.ref[Callable[[], None]]] = {}
+
+    def source(self, kernel: Kernel) -> str:
+        return CudaC().source(kernel)
+
+    def compile(self, kernels: Sequence[tuple[Kernel, str]]) -> list[Pipeline]:
+        cubins = self._compiler.cubins([(kernel.name, source) for kernel, source in kernels])
+        with self._stream:
+            return [self._load(kernel, cubin) for (kernel, _), cubin in zip(kernels, cubins, strict=True)]
+
+    def allocate(self, nbytes: int) -> Allocation:
+        return self._stream.allocate(nbytes)
+
+    def record(self, dispatches: Sequence[Dispatch]) -> Callable[[], None]:
+        runtime, stream = self._runtime, self._stream
+        # Here and not in a finalizer, which could run on any thread, and in the middle of a capture.
+        for dropped in [graph for graph, user in self._graphs.items() if user() is None]:
+            del self._graphs[dropped]
+            stream.release(runtime.graphExecDestroy, dropped)
+        with stream:
+            captured = self._capture(dispatches)
+            try:
+                graph = runtime.graphInstantiate(captured)
+            finally:
+                runtime.graphDestroy(captured)
+
+        def replay() -> None:
+            with stream:
+                runtime.graphLaunch(graph, stream.handle)
+
+        self._graphs[graph] = weakref.ref(replay)
+        return replay
+
+    def close(self) -> None:
+        if self._stream.closed:
+            return
+        self._stream.release(self._runtime.streamSynchronize, self._stream.handle)
+        for graph in self._graphs:
+            self._stream.release(self._runtime.graphExecDestroy, graph)
+        for module in self._modules:
+            self._stream.release(self._driver.moduleUnload, module)
+        self._stream.close()
+
+    def _load(self, kernel: Kernel, cubin: bytes) -> Pipeline:
+        self._modules.append(self._driver.moduleLoadData(cubin))
+        return Pipeline(self._driver.moduleGetFunction(self._modules[-1], entry_point(kernel)), kernel.workgroup)
+
+    def _capture(self, dispatches: Sequence[Dispatch]) -> Any:
+        runtime, handle = self._runtime, self._stream.handle
+        # Relaxed, so that other users of CUDA in this process can go on allocating and freeing meanwhile.
+        runtime.streamBeginCapture(handle, runtime.streamCaptureModeRelaxed)
+        try:
+            for dispatch in dispatches:
+                if all(dispatch.groups):
+                    self._launch(dispatch)
+        except BaseException:
+            with suppress(runtime.CUDARuntimeError):
+                runtime.graphDestroy(runtime.streamEndCapture(handle))
+            raise
+        return runtime.streamEndCapture(handle)
+
+    def _launch(self, dispatch: Dispatch) -> None:
+        # CUDA takes a pointer to each argument, and copies them before it returns.
+        arguments = np.array([memory.address for memory in dispatch.memories], np.uintp)
+        pointers = np.array([arguments.ctypes.data + 8 * i for i in range(len(arguments))], np.uintp)
+        pipeline, stream = dispatch.pipeline, self._stream.handle
+        block = (pipeline.workgroup, 1, 1)
+        self._driver.launchKernel(pipeline.function, *dispatch.groups, *block, 0, stream, pointers.ctypes.data, 0)

@@ -1,0 +1,145 @@
+"""Products of quantised weights and many tokens, on int8 tensor cores.
+
+A workgroup of four warps brings DEPTH chunks of its weights and of TOKENS tokens into shared memory, as signed bytes.
+Each warp has half of the rows and half of the tokens. One `mma.sync` multiplies 16 rows by 8 tokens, over columns that
+share a scale. Scaling its sums is what limits the speed, so that is kept to two multiply-adds each, and a third for
+formats with minima.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from infer.gpu.layout import Packed, PackedRows
+from infer.gpu.products import Blocks, Product
+from infer.gpu.tiled import quantize, stage_weights
+from infer.kernels import Launch
+from infer.lang import Element, Float, Int, Kernel, Scalar, Schedule, Value, Variable, float_from_bits, fma, minimum
+from infer.ops import RowKernel
+from infer.packing import CHUNK
+from infer_cuda.dialect import WARP
+
+TOKENS = 64
+DEPTH = 4
+STRIDE = DEPTH * 8 + 4
+"""Words from one row of a tile to the next. The spare ones put neighbouring rows in different banks."""
+BIAS, BIAS_BITS = 1.5 * 2**23, 0x4B400000
+"""A sum that starts from these bits is the float BIAS + sum. That saves a conversion, which is four times slower."""
+
+
+def int8_matmul(site: Product, schedule: Schedule) -> list[Launch]:
+    first, words, scales = quantize(site, schedule)
+    k, columns = RowKernel("matrix_int8", replace(schedule, workgroup=4 * WARP)), site.inputs[0].spec.width
+    # Taller tiles read the activations less often, but for few tokens they would leave multiprocessors idle.
+    height = 128 if site.max_rows > TOKENS else 64
+    blocks, x_words, x_scales = Blocks(k, site, height), k.buffer(words, Element.I32, columns // 4), k.floats(scales)
+    weights, tokens = _Tile(k, height), _Tile(k, TOKENS)
+    arithmetic = _Arithmetic([matrix.spec.layout for matrix in site.inputs[1:]])
+
+    # A warp has runs of 16 rows and of 16 tokens: the same rows of a gate as of its up matrix.
+    warp, lane, first_token = k.local // WARP, k.local % WARP, k.group_y * TOKENS
+    output_runs = [warp % 2 * (blocks.size // 2) + r for r in range(0, blocks.size // 2, 16)]
+    row_runs = [run + side * blocks.size for side in range(blocks.sides) for run in output_runs]
+    token_runs = [warp // 2 * (TOKENS // 2) + t for t in range(0, TOKENS // 2, 16)]
+    own_tokens = [run + lane % 4 * 2 + t for run in token_runs for t in (0, 1, 8, 9)]
+
+    with k.when(first_token < k.step.rows):
+        totals = [[[k.variable(0.0) for _ in own_tokens] for _ in (0, 8)] for _ in row_runs]
+        for start in k.loop(0, columns, DEPTH * CHUNK):
+            for matrix, row, chunk, r, c in stage_weights(k, blocks, start, columns, DEPTH * CHUNK):
+                assert isinstance(matrix, PackedRows)
+                weights.put(r, c, *arithmetic.read(matrix, row, chunk))
+            for item in k.spread(TOKENS * DEPTH):
+                t, c = item // DEPTH, item % DEPTH
+                token = minimum(first_token + t, k.step.rows - 1)
+                chunk = minimum(start // CHUNK + c, columns // CHUNK - 1)
+                levels = x_words.load4(token, chunk * 8) + x_words.load4(token, chunk * 8 + 4)
+                tokens.put(t, c, levels, x_scales.load4(token, chunk * 4))
+            k.barrier()
+            for c in k.loop(0, minimum((columns - start) // CHUNK, DEPTH)):
+                xs = [tokens.fragment(run, c) for run in token_runs]
+                x_factors = [tokens.factors(t, c) for t in own_tokens]
+                for run, pair in zip(row_runs, totals, strict=True):
+                    w_factors = [weights.factors(run + lane // 4 + r, c) for r in (0, 8)]
+                    arithmetic.accumulate(pair, weights.fragment(run, c), w_factors, xs, x_factors)
+            k.barrier()
+
+        for block in blocks:
+            for i, run in enumerate(output_runs):
+                for half, r in enumerate((0, 8)):
+                    for n, t in enumerate(own_tokens):
+                        sides = [pair[half][n].value for pair in totals[i :: len(output_runs)]]
+                        blocks.write(block, first_token + t, run + lane // 4 + r, sides)
+    return [first, k.launch(blocks.groups, TOKENS)]
+
+
+class _Tile:
+    """Rows in shared memory. Each of their DEPTH chunks is eight words of levels, and up to four factors."""
+
+    def __init__(self, k: Kernel, rows: int) -> None:
+        self._k, self._pitch = k, rows + 2  # The same row of neighbouring chunks lies in different banks.
+        self._levels, self._factors = k.shared(rows * STRIDE, Element.I32), k.shared(DEPTH * self._pitch * 4)
+
+    def put(self, row: Int, chunk: Int, levels: Sequence[Int], factors: Sequence[Float]) -> None:
+        for n, word in enumerate(levels):
+            self._levels[row * STRIDE + chunk * 8 + n] = word
+        for n, factor in enumerate(factors):
+            self._factors[(chunk * self._pitch + row) * 4 + n] = factor
+
+    def factors(self, row: Int, chunk: Int) -> list[Value]:
+        return self._factors.load4(0, (chunk * self._pitch + row) * 4)
+
+    def fragment(self, first: Int, chunk: Int) -> list[Value]:
+        """This lane's words of 16 rows: of the upper and the lower eight, in one half of the chunk, then the other."""
+        k, lane = self._k, self._k.local % WARP
+        at = (first + lane % 16) * STRIDE + chunk * 8 + lane // 16 * 4
+        return _lanes(k.emit("ldmatrix_x4", Scalar.I32, 0, at, memory=self._levels.memory))
+
+
+class _Arithmetic:
+    """The cheapest way to scale sums that serves all the matrices of a launch."""
+
+    def __init__(self, layouts: Sequence[Packed]) -> None:
+        traits = [layout.format.traits for layout in layouts]
+        self._parts = max(layout.parts for layout in layouts)
+        # A zero point that is taken off each level once need not be taken off each sum.
+        zeros = {None if each.block_min or each.table or each.bits == 8 else each.zero for each in traits}
+        self._zero = zeros.pop() if len(zeros) == 1 and zeros <= set(range(128)) else None
+        self._offsets = self._zero is None and any(layout.has_offset for layout in layouts)
+        # A half times a byte has so few digits that its product with BIAS is exact.
+        self._short_scales = all(each.block_scale == "f16" for each in traits)
+
+    def read(self, matrix: PackedRows, row: Int, chunk: Int) -> tuple[list[Int], list[Float]]:
+        """Levels, and the scale and offset of each part."""
+        levels, factors = matrix.levels(row, chunk), (matrix.factors(row, chunk) * self._parts)[: self._parts]
+        if self._zero:
+            levels = [word + (128 - self._zero) * 0x01010101 ^ 0x80808080 for word in levels]
+        return levels, [x for scale, offset in factors for x in (scale, 0.0 if offset is None else offset)]
+
+    def accumulate(
+        self,
+        totals: Sequence[Sequence[Variable]],
+        w: Sequence[Value],
+        w_factors: Sequence[Sequence[Value]],
+        xs: Sequence[Sequence[Value]],
+        x_factors: Sequence[Sequence[Value]],
+    ) -> None:
+        """Add a chunk to the totals of this lane's two rows in the fragment `w`, for its tokens in all of `xs`."""
+        k, op = w[0].kernel, f"mma_s8_k{CHUNK // self._parts}"
+        for part in range(self._parts):
+            words = slice(None) if self._parts == 1 else slice(2 * part, 2 * part + 2)
+            operands = [(*w[words], *x[words][eight::2]) for x in xs for eight in (0, 1)]
+            products = [_lanes(k.emit(op, Scalar.I32, BIAS_BITS, *each, pure=False)) for each in operands]
+            for half, (row, factors) in enumerate(zip(totals, w_factors, strict=True)):
+                scale, offset = factors[2 * part : 2 * part + 2]
+                sums = [float_from_bits(bits) for product in products for bits in product[2 * half : 2 * half + 2]]
+                for total, biased, x in zip(row, sums, x_factors, strict=True):
+                    scaled = fma(biased, scale, scale * -BIAS) if self._short_scales else (biased - BIAS) * scale
+                    total.value = fma(scaled, x[0], total.value)
+                    if self._offsets:
+                        total.value = fma(-offset, x[3 if self._parts == 1 else 1 + part], total.value)
+
+
+def _lanes(vector: Value) -> list[Value]:
+    return [vector.kernel.emit("lane", Scalar.I32, vector, lane) for lane in range(4)]

@@ -1,0 +1,85 @@
+// Single PTX instructions that CUDA C has no name for without the toolkit's headers.
+//
+// The matrix instructions are executed by a whole warp. They see memory as tiles of 8 rows of four words, of which
+// lane l holds word l % 4 of row l / 4. With rows of 8 words (16 halves, or 32 bytes), the registers of
+//
+//     a, 16 rows:   rows 0-7 words 0-3,   rows 8-15 words 0-3,   rows 0-7 words 4-7,   rows 8-15 words 4-7
+//     b, 8 rows:    words 0-3,   words 4-7
+//
+// give a · bᵀ, of which lane l holds columns 2 (l % 4) and the next, first of row l / 4, then of row l / 4 + 8.
+#pragma once
+
+__device__ __forceinline__ float from_half(int bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((unsigned short)bits));
+    return value;
+}
+
+__device__ __forceinline__ int pack_halves(float low, float high) {
+    int word;
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(low), "f"(high));
+#else
+    asm("{ .reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
+        : "=r"(word)
+        : "f"(low), "f"(high));
+#endif
+    return word;
+}
+
+#if __CUDA_ARCH__ >= 800
+
+// Tiles from shared memory. Lane l points to row l % 8 of tile l / 8, which is aligned to 16 bytes.
+__device__ __forceinline__ int4 ldmatrix_x4(const int *row) {
+    int4 tiles;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(tiles.x), "=r"(tiles.y), "=r"(tiles.z), "=r"(tiles.w)
+                 : "r"((unsigned)__cvta_generic_to_shared(row))
+                 : "memory");
+    return tiles;
+}
+
+__device__ __forceinline__ int2 ldmatrix_x2(const int *row) {
+    int2 tiles;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(tiles.x), "=r"(tiles.y)
+                 : "r"((unsigned)__cvta_generic_to_shared(row))
+                 : "memory");
+    return tiles;
+}
+
+__device__ __forceinline__ void mma_f16(float4 &sum, int4 a, int2 b) {
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
+                 " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                 : "+f"(sum.x), "+f"(sum.y), "+f"(sum.z), "+f"(sum.w)
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
+__device__ __forceinline__ void mma_bf16(float4 &sum, int4 a, int2 b) {
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+                 " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                 : "+f"(sum.x), "+f"(sum.y), "+f"(sum.z), "+f"(sum.w)
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
+// Products of signed bytes, each added to `start`.
+__device__ __forceinline__ int4 mma_s8_k32(int start, int a0, int a1, int a2, int a3, int b0, int b1) {
+    int4 sum;
+    asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32"
+                 " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %10, %10, %10};"
+                 : "=r"(sum.x), "=r"(sum.y), "=r"(sum.z), "=r"(sum.w)
+                 : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1), "r"(start));
+    return sum;
+}
+
+// The same for rows of four words.
+__device__ __forceinline__ int4 mma_s8_k16(int start, int a0, int a1, int b0) {
+    int4 sum;
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32"
+                 " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%7, %7, %7, %7};"
+                 : "=r"(sum.x), "=r"(sum.y), "=r"(sum.z), "=r"(sum.w)
+                 : "r"(a0), "r"(a1), "r"(b0), "r"(start));
+    return sum;
+}
+
+#endif

@@ -1,0 +1,14 @@
+// In place of the plugin's inline PTX. machine.cpp does what the PTX manual says of each instruction.
+#pragma once
+
+float from_half(int bits);
+int pack_halves(float low, float high);
+
+#if __CUDA_ARCH__ >= 800
+int4 ldmatrix_x4(const int *row);
+int2 ldmatrix_x2(const int *row);
+void mma_f16(float4 &sum, int4 a, int2 b);
+void mma_bf16(float4 &sum, int4 a, int2 b);
+int4 mma_s8_k32(int start, int a0, int a1, int a2, int a3, int b0, int b1);
+int4 mma_s8_k16(int start, int a0, int a1, int b0);
+#endif
