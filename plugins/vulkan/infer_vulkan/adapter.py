@@ -1,0 +1,200 @@
+"""Physical devices: what each offers, and a logical device with just the features that are wanted of it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import vulkan as vk
+
+from infer.backend import DeviceInfo, Limits
+from infer.gpu.driver import F16, INT8_DOT, LARGEST_BINDING, MATRIX, SUBGROUPS, WATCHDOG_WORK
+from infer_vulkan.api import NULL, Handle, chain, check, create, ffi, lib, listed, text
+
+V1_1, V1_2, V1_3 = (1 << 22 | minor << 12 for minor in (1, 2, 3))
+
+_SIZE_CONTROL, _COOPERATIVE_MATRIX = "VK_EXT_subgroup_size_control", "VK_KHR_cooperative_matrix"
+_DOT, _FLOAT16 = "VK_KHR_shader_integer_dot_product", "VK_KHR_shader_float16_int8"
+_MEMORY_MODEL, _DRIVER = "VK_KHR_vulkan_memory_model", "VK_KHR_driver_properties"
+_PORTABILITY_LIST, _PORTABILITY_SUBSET = "VK_KHR_portability_enumeration", "VK_KHR_portability_subset"
+_CORE_SINCE = {_SIZE_CONTROL: V1_3, _DOT: V1_3, _FLOAT16: V1_2, _MEMORY_MODEL: V1_2, _DRIVER: V1_2}
+_SWITCHES = {  # Each extension's struct of features, and those in it that must be on.
+    _SIZE_CONTROL: (vk.VkPhysicalDeviceSubgroupSizeControlFeatures, ("subgroupSizeControl", "computeFullSubgroups")),
+    _DOT: (vk.VkPhysicalDeviceShaderIntegerDotProductFeatures, ("shaderIntegerDotProduct",)),
+    _FLOAT16: (vk.VkPhysicalDeviceShaderFloat16Int8Features, ("shaderFloat16",)),
+    _MEMORY_MODEL: (vk.VkPhysicalDeviceVulkanMemoryModelFeatures, ("vulkanMemoryModel",)),
+    _COOPERATIVE_MATRIX: (vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR, ("cooperativeMatrix",)),
+}
+_NEEDS = {
+    SUBGROUPS: {_SIZE_CONTROL},
+    INT8_DOT: {_DOT},
+    F16: {_FLOAT16},
+    MATRIX: {_COOPERATIVE_MATRIX, _MEMORY_MODEL, _FLOAT16, _SIZE_CONTROL},
+}
+_SUBGROUP_OPERATIONS = (
+    vk.VK_SUBGROUP_FEATURE_BASIC_BIT | vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT | vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
+)
+_PRIORITIES = {vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: 250, vk.VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU: 220}
+_COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
+
+
+class Instance:
+    """It lasts for as long as any of its adapters."""
+
+    def __init__(self) -> None:
+        # MoltenVK's devices are listed only for those who ask for drivers that do not conform in full.
+        portable = _PORTABILITY_LIST in _extensions(lib.vkEnumerateInstanceExtensionProperties)
+        description = vk.VkInstanceCreateInfo(
+            flags=vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR if portable else 0,
+            pApplicationInfo=vk.VkApplicationInfo(pApplicationName="infer", apiVersion=V1_3),
+            ppEnabledExtensionNames=[_PORTABILITY_LIST] if portable else [],
+        )
+        handle = ffi.new("VkInstance *")
+        check(lib.vkCreateInstance(ffi.addressof(description), NULL, handle))
+        self.handle = handle[0]
+        weakref.finalize(self, lib.vkDestroyInstance, self.handle, NULL)
+
+    def adapters(self) -> list[Adapter]:
+        """Those with Vulkan 1.1 and a queue for compute."""
+        handles = listed(lib.vkEnumeratePhysicalDevices, "VkPhysicalDevice", self.handle)
+        adapters = [Adapter(self, handle) for handle in handles]
+        return [adapter for adapter in adapters if adapter.properties.apiVersion >= V1_1 and adapter.queue_families]
+
+
+class Adapter:
+    def __init__(self, instance: Instance, handle: Handle) -> None:
+        self._instance, self._handle = instance, handle
+        self.properties = ffi.new("VkPhysicalDeviceProperties *")
+        lib.vkGetPhysicalDeviceProperties(handle, self.properties)
+        self.memory = ffi.new("VkPhysicalDeviceMemoryProperties *")
+        lib.vkGetPhysicalDeviceMemoryProperties(handle, self.memory)
+        self._extensions = _extensions(lib.vkEnumerateDeviceExtensionProperties, handle)
+        families = listed(lib.vkGetPhysicalDeviceQueueFamilyProperties, "VkQueueFamilyProperties", handle)
+        self.queue_families = sorted(
+            (index for index, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT),
+            key=lambda index: families[index].queueFlags & vk.VK_QUEUE_GRAPHICS_BIT,
+        )
+        """Those that compute. First come any that the desktop does not draw with."""
+
+    @property
+    def heap(self) -> int:
+        """Where buffers go. An integrated GPU may call only a sliver of the memory that it can use its own."""
+        heaps = self.memory.memoryHeaps
+        shared = self.properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU
+        indices = range(self.memory.memoryHeapCount)
+        local = [index for index in indices if shared or heaps[index].flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT]
+        return max(local, key=lambda index: heaps[index].size)
+
+    @property
+    def identity(self) -> str:
+        """All that compiled code depends on."""
+        device, uuid = self.properties, bytes(self.properties.pipelineCacheUUID).hex()
+        return f"{text(device.deviceName)} {device.vendorID} {device.deviceID} {device.driverVersion} {uuid}"
+
+    @property
+    def sets_subgroup_size(self) -> bool:
+        sizes = self._query(vk.VkPhysicalDeviceSubgroupSizeControlProperties())
+        return bool(sizes.requiredSubgroupSizeStages & _COMPUTE)
+
+    def describe(self, id: str) -> DeviceInfo:
+        limits, software = self.properties.limits, self.properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU
+        working = {extension for extension in _SWITCHES if self._works(extension)}
+        features = {feature for feature, needs in _NEEDS.items() if needs <= working}
+        workgroup = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
+        subgroup, most_subgroups = self._subgroups(software) if SUBGROUPS in features else (0, 0)
+        tile = self._tile() if subgroup and MATRIX in features else None
+        allocation = self._query(vk.VkPhysicalDeviceMaintenance3Properties()).maxMemoryAllocationSize
+        bindings = min(
+            limits.maxPerStageDescriptorStorageBuffers,
+            limits.maxDescriptorSetStorageBuffers,
+            limits.maxPerStageResources,
+        )
+        return DeviceInfo(
+            "vulkan",
+            id,
+            text(self.properties.deviceName),
+            "software" if software else "gpu",
+            frozenset(features - {name for name, there in ((SUBGROUPS, subgroup), (MATRIX, tile)) if not there}),
+            self.memory.memoryHeaps[self.heap].size,
+            _PRIORITIES.get(self.properties.deviceType, 200),
+            self._driver(),
+            Limits(
+                binding=min(limits.maxStorageBufferRange, allocation, LARGEST_BINDING) // 256 * 256,
+                bindings=bindings - 1 if software else bindings,  # One may go to the `LoopAlarm`.
+                groups=min(limits.maxComputeWorkGroupCount),
+                workgroup=min(workgroup, subgroup * most_subgroups) if subgroup else workgroup,
+                shared=limits.maxComputeSharedMemorySize,
+                work=Limits.work if software else WATCHDOG_WORK,
+            ),
+            subgroup,
+            tile,
+        )
+
+    def create_device(self, features: Iterable[str]) -> Handle:
+        """A logical device, with one queue of the first family."""
+        wanted = {extension for feature in features for extension in _NEEDS.get(feature, ())}
+        switches = [struct(**dict.fromkeys(names, 1)) for name, (struct, names) in _SWITCHES.items() if name in wanted]
+        queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=self.queue_families[0], queueCount=1, pQueuePriorities=[1])
+        extensions = sorted((wanted | {_PORTABILITY_SUBSET}) & self._extensions)
+        description = vk.VkDeviceCreateInfo(pQueueCreateInfos=[queue], ppEnabledExtensionNames=extensions)
+        chain(description, switches)
+        return create("Device", self._handle, description)
+
+    def _has(self, extension: str) -> bool:
+        return extension in self._extensions or self.properties.apiVersion >= _CORE_SINCE.get(extension, 2**32)
+
+    def _works(self, extension: str) -> bool:
+        if not self._has(extension):
+            return False
+        struct, names = _SWITCHES[extension]
+        head, switches = vk.VkPhysicalDeviceFeatures2(), struct()
+        lib.vkGetPhysicalDeviceFeatures2(self._handle, chain(head, [switches]))
+        return all(getattr(switches, name) for name in names)
+
+    def _query(self, struct: Any) -> Any:
+        head = vk.VkPhysicalDeviceProperties2()
+        lib.vkGetPhysicalDeviceProperties2(self._handle, chain(head, [struct]))
+        return struct
+
+    def _driver(self) -> str:
+        if not self._has(_DRIVER):
+            return f"version {self.properties.driverVersion:#x}"
+        driver = self._query(vk.VkPhysicalDeviceDriverProperties())
+        return f"{text(driver.driverName)} {text(driver.driverInfo)}".strip()
+
+    def _subgroups(self, software: bool) -> tuple[int, int]:
+        """The size that subgroups can be held to, or 0; and how many a workgroup may have."""
+        support = self._query(vk.VkPhysicalDeviceSubgroupProperties())
+        sizes = self._query(vk.VkPhysicalDeviceSubgroupSizeControlProperties())
+        # Where there is a choice, 16 on Intel and 32 on AMD leave each lane the most registers that it can use.
+        size = min(max(sizes.minSubgroupSize, 16), sizes.maxSubgroupSize)
+        usable = (
+            support.supportedStages & _COMPUTE
+            and support.supportedOperations & _SUBGROUP_OPERATIONS == _SUBGROUP_OPERATIONS
+            and (self.sets_subgroup_size or sizes.minSubgroupSize == sizes.maxSubgroupSize)
+            and not (software and size > 16)  # lavapipe can be told to be wider, and then sums wrongly.
+        )
+        return (size, sizes.maxComputeWorkgroupSubgroups) if usable else (0, 0)
+
+    def _tile(self) -> tuple[int, int, int] | None:
+        """Of the listed shapes that multiply halves into floats, the largest within 16 × 16 × 16, or else the least."""
+        name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
+        function = ffi.cast(f"PFN_{name}", lib.vkGetInstanceProcAddr(self._instance.handle, name.encode()))
+        stages = self._query(vk.VkPhysicalDeviceCooperativeMatrixPropertiesKHR()).cooperativeMatrixSupportedStages
+        if function == NULL or not stages & _COMPUTE:
+            return None
+        blank = vk.VkCooperativeMatrixPropertiesKHR()
+        shapes = [
+            (each.MSize, each.NSize, each.KSize)
+            for each in listed(function, "VkCooperativeMatrixPropertiesKHR", self._handle, blank=blank)
+            if each.AType == each.BType == vk.VK_COMPONENT_TYPE_FLOAT16_KHR
+            and each.CType == each.ResultType == vk.VK_COMPONENT_TYPE_FLOAT32_KHR
+            and each.scope == vk.VK_SCOPE_SUBGROUP_KHR
+            and not each.saturatingAccumulation
+        ]
+        return max((shape for shape in shapes if max(shape) <= 16), default=min(shapes, default=None))
+
+
+def _extensions(function: Any, *device: Handle) -> set[str]:
+    return {text(each.extensionName) for each in listed(function, "VkExtensionProperties", *device, NULL)}

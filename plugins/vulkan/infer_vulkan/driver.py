@@ -1,0 +1,81 @@
+"""One logical device, as `infer.gpu` drives it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infer.backend import DeviceInfo
+from infer.gpu.driver import Dispatch
+from infer.lang import Kernel
+from infer_vulkan.adapter import Adapter
+from infer_vulkan.api import NULL, lib
+from infer_vulkan.dialect import to_spirv
+from infer_vulkan.heap import Heap
+from infer_vulkan.memory import VulkanMemory
+from infer_vulkan.pipelines import Pipeline, Pipelines
+from infer_vulkan.queue import STAGING_BYTES, Queue
+from infer_vulkan.quirks import LoopAlarm, Quirks, find_quirks
+from infer_vulkan.recording import Recording
+
+
+class VulkanDriver:
+    def __init__(self, adapter: Adapter, info: DeviceInfo) -> None:
+        self.quirks = Quirks()
+        self._alarm: LoopAlarm | None = None
+        self._recordings: weakref.WeakSet[ExitStack] = weakref.WeakSet()
+        with ExitStack() as cleanup:
+            device = adapter.create_device(info.features)
+            cleanup.callback(lib.vkDestroyDevice, device, NULL)
+            self._heap, self._pipelines = Heap(device, adapter), Pipelines(device, adapter)
+            cleanup.callback(self._heap.close)
+            cleanup.callback(self._pipelines.close)
+            cleanup.callback(_close_each, self._recordings)
+            self._queue = Queue(device, adapter.queue_families[0], *self._heap.create_staging(STAGING_BYTES))
+            cleanup.callback(self._queue.close)
+            self.quirks = find_quirks(self._run_once)
+            if self.quirks.cuts_loops:
+                self._alarm = LoopAlarm(self.allocate(16), info.driver)
+            self._close = weakref.finalize(self, cleanup.pop_all().close)
+
+    def source(self, kernel: Kernel) -> bytes:
+        return to_spirv(self._fitted(kernel), self.quirks.replacements)
+
+    def compile(self, kernels: Sequence[tuple[Kernel, bytes]]) -> list[Pipeline]:
+        self._queue.check_usable()
+        return self._pipelines.compile([(self._fitted(kernel), code) for kernel, code in kernels])
+
+    def allocate(self, nbytes: int) -> VulkanMemory:
+        self._queue.check_usable()
+        return VulkanMemory(self._heap, self._queue, nbytes, self._alarm.check if self._alarm else None)
+
+    def record(self, dispatches: Sequence[Dispatch]) -> Recording:
+        self._queue.check_usable()
+        if alarm := self._alarm:
+            dispatches = [replace(dispatch, memories=(*dispatch.memories, alarm.memory)) for dispatch in dispatches]
+        self._recordings.add(cleanup := ExitStack())
+        return Recording(self._queue, dispatches, cleanup)
+
+    def close(self) -> None:
+        self._close()
+
+    def _fitted(self, kernel: Kernel) -> Kernel:
+        return self._alarm.fitted(kernel) if self._alarm else kernel
+
+    def _run_once(self, kernel: Kernel, words: NDArray[np.int32]) -> NDArray[np.int32]:
+        memory, (pipeline,) = self.allocate(words.nbytes), self.compile([(kernel, self.source(kernel))])
+        memory.write(words)
+        self.record([Dispatch(pipeline, [memory], (1, 1, 1))])()
+        result = memory.read(words.nbytes).view(np.int32)
+        memory.free()
+        return result
+
+
+def _close_each(recordings: weakref.WeakSet[ExitStack]) -> None:
+    for cleanup in list(recordings):
+        cleanup.close()
