@@ -1,1 +1,28 @@
-"""The webgpu backend."""
+"""The WebGPU backend: WGSL, run by wgpu on Vulkan, Metal or Direct3D 12."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from infer.hookspecs import hookimpl
+
+if TYPE_CHECKING:
+    from infer.backend import Backend, DeviceInfo
+    from infer.kernels import Candidate
+
+
+@hookimpl
+def infer_backends() -> list[Backend]:
+    from infer_webgpu.backend import WebGpuBackend
+
+    return [WebGpuBackend()]
+
+
+@hookimpl
+def infer_kernels(device: DeviceInfo) -> list[Candidate]:
+    if device.backend != "webgpu":
+        return []
+    from infer.gpu import gpu_candidates
+    from infer.gpu.driver import BF16, F16, MATRIX
+
+    return gpu_candidates(device, never={F16, MATRIX, BF16})

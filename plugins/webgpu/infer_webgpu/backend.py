@@ -1,0 +1,34 @@
+"""WebGPU as a backend: a device for each adapter on Vulkan, Metal or Direct3D 12."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from infer.backend import Device, DeviceInfo, Unavailable
+from infer_webgpu.library import Instance
+
+if TYPE_CHECKING:
+    from infer.settings import Settings
+
+
+class WebGpuBackend:
+    name = "webgpu"
+
+    def devices(self) -> list[DeviceInfo]:
+        from infer_webgpu.adapters import adapters
+
+        with closing(Instance()) as instance:
+            found = [info for info, _ in adapters(instance)]
+        if not found:
+            raise Unavailable(
+                "WebGPU finds no device on Vulkan, Metal or Direct3D 12. Install your GPU's driver; on Debian or "
+                "Ubuntu, libvulkan1 and mesa-vulkan-drivers cover AMD, Intel and a software device."
+            )
+        return found
+
+    def open(self, device: DeviceInfo, settings: Settings) -> Device:
+        from infer.gpu import GpuDevice
+        from infer_webgpu.driver import WebGpuDriver
+
+        return GpuDevice(device, WebGpuDriver(device), settings)

@@ -1,0 +1,120 @@
+"""An open WebGPU device: its errors as exceptions, and its queue.
+
+The library aborts the process if a submission is invalid in any way. So every call before one is checked, a command
+buffer is submitted once, buffers are released but never destroyed, and nothing goes to a device known to be lost.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from infer.backend import DeviceInfo, DeviceLost, Unavailable
+from infer.buffers import OutOfMemory
+from infer.errors import InferError
+from infer.gpu.driver import SUBGROUPS
+from infer_webgpu.adapters import adapters, limits_of
+from infer_webgpu.library import Handle, Instance
+
+
+class Device(Instance):
+    def __init__(self, info: DeviceInfo) -> None:
+        super().__init__()
+        self.name = info.name
+        self._errors: list[str] = []
+        self._interruptions: list[BaseException] = []
+        self._ended: InferError | None = None
+        try:
+            self.device = self._request(info)
+        except BaseException:
+            super().close()
+            raise
+        self.queue = self.own("Queue", self.lib.wgpuDeviceGetQueue(self.device))
+
+    def create(self, kind: str, /, **descriptor: object) -> Handle:
+        """A new object of the device's."""
+        self.check()
+        function = getattr(self.lib, f"wgpuDeviceCreate{kind}")
+        handle = self.own(kind, function(self.device, self.struct(f"{kind}Descriptor", **descriptor)))
+        self.check(allocating=kind == "Buffer")
+        return handle
+
+    def encode(self, commands: Callable[[Handle], None]) -> Handle:
+        """A command buffer, with what `commands` gives to the encoder."""
+        with self.create("CommandEncoder") as encoder:
+            commands(encoder)
+            buffer = self.own("CommandBuffer", self.lib.wgpuCommandEncoderFinish(encoder, self.ffi.NULL))
+        self.check()
+        return buffer
+
+    def submit(self, buffer: Handle) -> None:
+        """Uses the command buffer up."""
+        self.check()
+        with buffer:
+            self.lib.wgpuQueueSubmit(self.queue, 1, [buffer])
+
+    def wait(self) -> None:
+        """For all that is submitted."""
+        self.check()
+        self.lib.wgpuDevicePoll(self.device, True, self.ffi.NULL)
+        self.check()
+
+    def callback(self, kind: str, function: Callable[..., object]) -> Any:
+        """An exception cannot pass through the library, so Ctrl-C in a callback is kept for `check` to raise."""
+        interruptions = self._interruptions
+        return self.ffi.callback(f"WGPU{kind}Callback", function, onerror=lambda _, e, __: interruptions.append(e))
+
+    def check(self, *, allocating: bool = False) -> None:
+        """Raise what the library has reported since the last check."""
+        if self._ended:
+            raise self._ended.with_traceback(None)
+        report = "\n".join(self._errors)
+        self._errors.clear()
+        short = "not enough memory" in report.lower() or "out of memory" in report.lower()
+        # The library gives a device up when it has no memory for anything but a buffer that was asked for.
+        if short and not allocating:
+            self._ended = OutOfMemory(f"{self.name} ran out of memory. Load again with a smaller model or context.")
+        elif "device is lost" in report.lower():
+            self._ended = DeviceLost(f"the device {self.name} was lost, to a reset or a fault. Load the model again.")
+        if self._interruptions:
+            raise self._interruptions.pop()
+        if self._ended:
+            raise self._ended
+        if short:
+            raise MemoryError(report)
+        if report:
+            raise InferError(f"WebGPU refused a call on {self.name}: {report.split('Caused by:')[-1].strip()}")
+
+    def close(self) -> None:
+        if isinstance(self._ended, DeviceLost):
+            self.ffi.gc(self.device, None)  # Releasing it would wait for its queue, and abort when that fails.
+        self._ended = InferError(f"the device {self.name} is closed.")
+        super().close()
+
+    def _request(self, info: DeviceInfo) -> Handle:
+        lib, errors, text = self.lib, self._errors, self.text
+        adapter = next((h for found, h in adapters(self) if (found.id, found.name) == (info.id, info.name)), None)
+        if adapter is None:
+            raise Unavailable(f"the WebGPU device {info.name} is no longer there. See `infer doctor`.")
+        self._on_error = self.callback("UncapturedError", lambda _, __, message, *___: errors.append(text(message)))
+        self._on_loss = self.callback("DeviceLost", lambda *_: errors.append("the device is lost"))
+        features = self.ffi.new("WGPUFeatureName[]", [lib.WGPUNativeFeature_Subgroup] * (SUBGROUPS in info.features))
+        limits = limits_of(self, adapter)
+        descriptor = self.struct(
+            "DeviceDescriptor",
+            requiredFeatureCount=len(features),
+            requiredFeatures=features,
+            requiredLimits=limits,
+            uncapturedErrorCallbackInfo={"callback": self._on_error},
+            deviceLostCallbackInfo={"mode": lib.WGPUCallbackMode_AllowSpontaneous, "callback": self._on_loss},
+        )
+        answers = []
+        answer = self.callback("RequestDevice", lambda _, device, message, *__: answers.append((device, text(message))))
+        lib.wgpuAdapterRequestDevice(
+            adapter, descriptor, {"mode": lib.WGPUCallbackMode_AllowSpontaneous, "callback": answer}
+        )
+        self.check()
+        device, reason = answers.pop()
+        if not device:
+            raise Unavailable(f"{info.name} does not open: {reason.split('Caused by:')[-1].strip()}")
+        return self.own("Device", device)
