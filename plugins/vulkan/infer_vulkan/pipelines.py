@@ -18,6 +18,8 @@ from infer_vulkan.adapter import Adapter
 from infer_vulkan.api import NULL, Handle, VulkanError, check, create, ffi, lib
 from infer_vulkan.dialect import uses_subgroups
 
+_REQUIRE_FULL_SUBGROUPS = 0x2  # A flag of a shader stage, which the package leaves out.
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -104,7 +106,7 @@ class Pipelines:
             size = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=subgroup)
             stage = vk.VkPipelineShaderStageCreateInfo(
                 pNext=size if subgroup and self._adapter.sets_subgroup_size else None,
-                flags=vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT if subgroup else 0,
+                flags=_REQUIRE_FULL_SUBGROUPS if subgroup else 0,
                 stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,
                 module=module,
                 pName="main",
