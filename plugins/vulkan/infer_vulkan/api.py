@@ -1,7 +1,7 @@
 """Calls into Vulkan, with its result codes as errors.
 
 The `vulkan` package supplies the constants and the structs. Its functions are passed over for the C ones behind them,
-which take a tenth of the time. A struct keeps alive what it points to, but one that is copied into an array or into
+which cost far less to call. A struct keeps alive what it points to, but one that is copied into an array or into
 another struct does not: the original must be held until the call returns.
 """
 

@@ -44,9 +44,9 @@ class Pipelines:
         self._cleanup = ExitStack()
 
     def compile(self, kernels: Sequence[tuple[Kernel, bytes]]) -> list[Pipeline]:
-        layouts = [self._layout(len(kernel.parameters)) for kernel, _ in kernels]
         with ThreadPoolExecutor(core_count()) as threads:
-            return list(threads.map(lambda job, layout: self._pipeline(*job, layout), kernels, layouts))
+            jobs = [threads.submit(self._pipeline, k, code, self._layout(len(k.parameters))) for k, code in kernels]
+            return [job.result() for job in jobs]
 
     def close(self) -> None:
         self._cleanup.close()

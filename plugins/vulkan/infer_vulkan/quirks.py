@@ -30,8 +30,10 @@ class Quirks:
 
     @property
     def replacements(self) -> Routines:
-        wanted = {routines.from_half: self.flushes_halves, routines.pack_halves: self.misrounds_halves}
-        return {routine.__name__: routine for routine, needed in wanted.items() if needed}
+        return {
+            **({"from_half": routines.from_half} if self.flushes_halves else {}),
+            **({"pack_halves": routines.pack_halves} if self.misrounds_halves else {}),
+        }
 
 
 def find_quirks(run: Callable[[Kernel, NDArray[np.int32]], NDArray[np.int32]]) -> Quirks:
