@@ -10,6 +10,7 @@ from infer.architecture import Architecture, Name, Weights
 from infer.layers import (
     DECODER_TENSORS,
     QK_NORMS,
+    TINY_DECODER,
     Step,
     Tensor,
     attend,
@@ -70,6 +71,7 @@ GEMMA3 = Architecture(
     config=Gemma3Config,
     tensors=TENSORS,
     forward=forward,
+    tiny=TINY_DECODER | {"sliding_window": 9, "sliding_window_pattern": 2, "query_pre_attn_scalar": 24},
     default_model="ggml-org/gemma-3-4b-it-GGUF:Q4_K_M",
     rename=text_half,
 )

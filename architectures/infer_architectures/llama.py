@@ -7,7 +7,19 @@ from typing import Any, ClassVar, Literal
 
 from infer.architecture import Architecture, Weights
 from infer.checkpoints import Checkpoint
-from infer.layers import DECODER_TENSORS, DecoderConfig, Step, Tensor, attend, embed, gated_mlp, heads, rms_norm, rope
+from infer.layers import (
+    DECODER_TENSORS,
+    TINY_DECODER,
+    DecoderConfig,
+    Step,
+    Tensor,
+    attend,
+    embed,
+    gated_mlp,
+    heads,
+    rms_norm,
+    rope,
+)
 
 DIVISORS = "rope_freqs.weight"
 
@@ -46,6 +58,7 @@ LLAMA = Architecture(
     config=LlamaConfig,
     tensors=DECODER_TENSORS,
     forward=forward,
+    tiny=TINY_DECODER,
     default_model="HuggingFaceTB/SmolLM2-1.7B-Instruct-GGUF:Q4_K_M",
     # Older checkpoints store frequencies that follow from the config.
     rename=lambda name: None if name == DIVISORS or name.endswith(".rotary_emb.inv_freq") else name,

@@ -12,6 +12,7 @@ from infer.config import key
 from infer.layers import (
     DECODER_TENSORS,
     QK_NORMS,
+    TINY_DECODER,
     DecoderConfig,
     Step,
     Tensor,
@@ -72,5 +73,6 @@ QWEN3 = Architecture(
     config=Qwen3Config,
     tensors=DECODER_TENSORS | QK_NORMS,
     forward=forward,
+    tiny=TINY_DECODER,
     default_model="Qwen/Qwen3-4B-GGUF:Q4_K_M",
 )

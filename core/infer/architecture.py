@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -42,16 +42,19 @@ class Architecture:
     default_model: str | None = None
     rename: Callable[[str], str | None] = lambda name: name
     """From a checkpoint's name for a tensor to the table's, or to None if it plays no part."""
+    tiny: Mapping[str, Any] = field(default_factory=dict)
+    """The `config.json` of a very small model, which conformance fills with random weights."""
 
     def fits(self, checkpoint: Checkpoint) -> bool:
         return checkpoint.architecture in (self.model_types if checkpoint.convention == "hf" else (self.name,))
 
-    def trace(self, checkpoint: Checkpoint, config: Config) -> Graph:
+    def trace(self, checkpoint: Checkpoint, config: Config, *, refuse_unused: bool = True) -> Graph:
         """The graph of the forward. No weight is read, but a missing, misshapen or unused one is refused."""
         shelf, step = _Shelf(self, checkpoint, config), Step()
         logits = self.forward(Weights(shelf), config, step)
         graph = step.graph(logits)
-        shelf.refuse_leftovers(graph)
+        if refuse_unused:
+            shelf.refuse_leftovers(graph)
         return graph
 
 

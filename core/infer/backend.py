@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from infer.errors import InferError
@@ -64,6 +64,34 @@ class DeviceInfo:
     tile: tuple[int, int, int] | None = None
     """With the feature `matrix`: (m, n, k) of a product of 16-bit floats on the matrix units."""
 
+    @property
+    def is_remote(self) -> bool:
+        """Whether its memory is not the host's, so that tokens are better picked there than logits read back."""
+        return self.kind not in ("cpu", "reference")
+
+    def restricted(self, settings: Settings) -> DeviceInfo:
+        """The lesser device that the settings ask it to pretend to be."""
+        features = self.features - set(settings.hide_features)
+        if "subgroups" not in features:
+            features -= {"matrix"}
+        limits = {name: min(value, getattr(self.limits, name)) for name, value in settings.limits}
+        return replace(
+            self,
+            features=features,
+            limits=replace(self.limits, **limits),
+            subgroup=self.subgroup if "subgroups" in features else 0,
+            tile=self.tile if "matrix" in features else None,
+        )
+
+
+@dataclass(frozen=True)
+class Part:
+    """Launches whose operands are now buffers, for the rows in one step table, of which there are at most so many."""
+
+    launches: Sequence[Launch]
+    table: Buffer
+    max_rows: int
+
 
 class Backend(Protocol):
     @property
@@ -96,8 +124,11 @@ class Device(Protocol):
     def store(self, matrices: Sequence[tuple[StoredTensor, Matrix]]) -> Sequence[Buffer]:
         """Bring each matrix into its layout, without holding it twice. If it fails, it leaves no buffer behind."""
 
-    def record(self, launches: Sequence[Launch], table: Buffer, max_rows: int) -> Callable[[], None]:
-        """A function that runs the launches in order, for the rows in `table`. Their operands are now buffers."""
+    def identify(self, launches: Sequence[Launch]) -> str:
+        """A short text that changes with the launches' code."""
+
+    def record(self, parts: Sequence[Part]) -> Callable[[], None]:
+        """A function that submits all the launches, in order. It need not wait for them."""
 
     def close(self) -> None:
         """Close the pool, and let go of everything else."""

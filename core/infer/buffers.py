@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -53,8 +54,9 @@ class Buffer:
 
 
 class BufferPool:
-    def __init__(self, allocate: Allocator, limit: int | None = None) -> None:
-        self._allocate, self.limit = allocate, limit
+    def __init__(self, allocate: Allocator, limit: int | None = None, largest: int | None = None) -> None:
+        """`limit` is the most bytes in all, and `largest` the most in one buffer."""
+        self._allocate, self.limit, self._largest = allocate, limit, largest
         self._leases: dict[Buffer, bool] = {}  # Whether the memory is the allocator's, and so can be reused.
         self._idle: defaultdict[int, list[Memory]] = defaultdict(list)
         self.in_use = 0
@@ -70,6 +72,8 @@ class BufferPool:
         """A buffer with any content."""
         if self._idle.get(nbytes):
             return self._lease(self._idle[nbytes].pop(), nbytes, label, reusable=True)
+        if self._largest is not None and nbytes > self._largest:
+            raise self._shortage(nbytes, label, f"a buffer on this device holds {format_bytes(self._largest)}")
         self._make_room(nbytes, label)
         try:
             memory = self._allocate(nbytes)
@@ -77,6 +81,14 @@ class BufferPool:
             raise self._shortage(nbytes, label, "the device has no more") from None
         self._hold(nbytes)
         return self._lease(memory, nbytes, label, reusable=True)
+
+    @contextmanager
+    def lease(self, nbytes: int, label: str) -> Iterator[Buffer]:
+        buffer = self.acquire(nbytes, label)
+        try:
+            yield buffer
+        finally:
+            self.release(buffer)
 
     def adopt(self, memory: Memory, nbytes: int, label: str) -> Buffer:
         """Take charge of memory from elsewhere, which costs the device `nbytes`: nothing, if it is a mapped file."""

@@ -61,6 +61,10 @@ def cached_file(section: str, name: str, build: Callable[[Path], object]) -> Pat
     return entry
 
 
+def is_cached(section: str, name: str) -> bool:
+    return _intact(cache_dir() / section / name) is not None
+
+
 def _intact(folder: Path) -> Path | None:
     """An entry is a folder whose file is named for its own content, which shows any damage."""
     try:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from infer.architecture import Architecture
     from infer.backend import Backend, DeviceInfo
     from infer.checkpoints import CheckpointReader
+    from infer.conformance.cases import Case
     from infer.formats import Format
     from infer.kernels import Candidate
     from infer.presets import Preset
@@ -47,6 +48,11 @@ def infer_kernels(device: DeviceInfo) -> Sequence[Candidate]:
 
     For each op in a graph, the candidate of highest rank that the device meets and that accepts the op is used.
     """
+
+
+@hookspec
+def infer_ops(formats: Sequence[Format]) -> Sequence[Case]:
+    """Ops, at the sizes that conformance should try them. An op runs without this, as it brings its own kernels."""
 
 
 @hookspec

@@ -14,6 +14,7 @@ from infer.architecture import Architecture
 from infer.backend import Backend, DeviceInfo, Unavailable
 from infer.checkpoints import Checkpoint, open_checkpoint
 from infer.config import Config
+from infer.conformance.vetting import faulty
 from infer.engine.budget import choose_context
 from infer.engine.engine import Engine
 from infer.engine.options import published_defaults
@@ -51,14 +52,14 @@ def load_with(
     plugins: Plugins, source: Source, backend: str, arch: str | None, preset: str, given: Mapping[str, object]
 ) -> Model:
     settings = resolve_settings(plugins, preset, given)
-    info = choose_device(plugins, backend, settings.device)
+    info = choose_device(plugins, backend, settings.device).restricted(settings)
     traced = trace(plugins, source, arch)
     chunk = min(settings.prefill_chunk, settings.context or traced.config.context)
     settings = settings.model_copy(update={"prefill_chunk": chunk})
     # A large vocabulary takes as long as the weights do, and its library lets other threads run meanwhile.
     with ThreadPoolExecutor(1) as background:
         reading = background.submit(_tokenizer_of, traced.checkpoint)
-        engine = _start_engine(plugins, traced, info, settings)
+        engine = start_engine(plugins, traced, info, settings)
         try:
             tokenizer = reading.result()
         except BaseException:
@@ -75,11 +76,16 @@ def _tokenizer_of(checkpoint: Checkpoint) -> Tokenizer | NoTokenizer:
         return error.with_traceback(None)
 
 
-def _start_engine(plugins: Plugins, traced: Traced, info: DeviceInfo, settings: Settings) -> Engine:
+def start_engine(plugins: Plugins, traced: Traced, info: DeviceInfo, settings: Settings) -> Engine:
     device = plugins.backends[info.backend].open(info, settings)
     try:
-        lowered = Lowered(traced.graph, device, plugins.kernels(info), settings)
-        context = choose_context(lowered, traced.config.context, settings, info)
+        candidates = plugins.kernels(info)
+        while True:
+            lowered = Lowered(traced.graph, device, candidates, settings)
+            context = choose_context(lowered, traced.config.context, settings, info)
+            if not (dropped := faulty(lowered.choices, device, candidates)):
+                break
+            candidates = [candidate for candidate in candidates if candidate not in dropped]
     except BaseException:
         device.close()
         raise

@@ -42,6 +42,11 @@ class Model:
             raise NoTokenizer(str(self._tokenizer))
         return self._tokenizer
 
+    @property
+    def healthy(self) -> bool:
+        """False once the model is closed or its device is lost. Every call then fails, until it is loaded again."""
+        return not (self._engine.program.closed or self._engine.lost)
+
     def generate(self, prompt: str | Sequence[int], **options: Any) -> Completion:
         """Continue token ids, or raw text, which gets BOS if the model wants one and no template."""
         return self._start(self._prompt(prompt), options).finish()

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from infer.architecture import Architecture
     from infer.backend import Backend, DeviceInfo
     from infer.checkpoints import CheckpointReader
+    from infer.conformance.cases import Case
     from infer.formats import Format
     from infer.kernels import Candidate
     from infer.presets import Preset
@@ -100,6 +101,9 @@ class Plugins:
 
     def kernels(self, device: DeviceInfo) -> list[Candidate]:
         return [candidate for _, candidate in self._gather("infer_kernels", device=device)]
+
+    def cases(self) -> list[Case]:
+        return [case for _, case in self._gather("infer_ops", formats=self.formats.all)]
 
     def _register(self, name: str, plugin: object) -> None:
         try:

@@ -21,4 +21,5 @@ def infer_presets() -> list[Preset]:
         Preset("default", "int8 activations for quantised weights, and an f16 KV cache", {}),
         Preset("exact", "float32 throughout", {"activations": "f32", "kv_dtype": "f32"}),
         Preset("deterministic", "as default, with logits that never depend on the batch", {"deterministic": True}),
+        Preset("strict", "as default, but a missing device feature is an error", {"missing_feature": "fail"}),
     ]

@@ -28,7 +28,26 @@ def _bytes(value: object) -> object:
     return int(Fraction(number) * base ** " kmgt".index(prefix or " "))
 
 
+def _items(value: object) -> object:
+    """`"a,b"`, or a list of such."""
+    texts = [value] if isinstance(value, str) else value
+    if isinstance(texts, list | tuple) and all(isinstance(text, str) for text in texts):
+        return [item.strip() for text in texts for item in text.split(",") if item.strip()]
+    return value
+
+
+def _pairs(value: object) -> object:
+    """`"a=1,b=2"`, or a mapping."""
+    items = list(value.items()) if isinstance(value, Mapping) else _items(value)
+    if isinstance(items, list):
+        return [item.partition("=")[::2] if isinstance(item, str) else item for item in items]
+    return items
+
+
 Integer = Annotated[int, BeforeValidator(_no_bool)]
+Bytes = Annotated[int, BeforeValidator(_bytes)]
+Feature = Literal["subgroups", "int8-dot", "f16", "bf16", "matrix"]
+Limit = Literal["binding", "bindings", "groups", "workgroup", "shared", "work"]
 
 
 def explain(problem: Mapping[str, Any]) -> str:
@@ -73,6 +92,15 @@ class Settings(UserModel):
     prefill_chunk: Integer = Field(256, ge=1, description="Most tokens in one step.")
     repack: bool = Field(True, description="Put weights in the device's own layout. If not, they are read in place.")
     fuse: bool = Field(True, description="Merge neighbouring ops into fewer launches.")
-    memory_limit: Annotated[int, BeforeValidator(_bytes)] | None = Field(
+    missing_feature: Literal["remap", "fail"] = Field(
+        "remap", description="If the device cannot run the best kernel: take a slower one, or say what it lacks."
+    )
+    hide_features: Annotated[tuple[Feature, ...], BeforeValidator(_items)] = Field(
+        (), description="Features that the device pretends not to have, such as subgroups,int8-dot."
+    )
+    limits: Annotated[tuple[tuple[Limit, Annotated[Bytes, Field(ge=1)]], ...], BeforeValidator(_pairs)] = Field(
+        (), description="Smaller limits that the device pretends to have, such as binding=1MiB,groups=100."
+    )
+    memory_limit: Bytes | None = Field(
         None, ge=1, le=2**63, description="Most device memory to use: bytes, or text such as 6GiB."
     )

@@ -1,15 +1,19 @@
 """The step table: all that changes from one run of a program to the next, as int32 words.
 
     header      rows, kinds of page table
-    records     for each row: token, position, where its sequence's pages start in this table, source row
+    records     for each row: token, position, where its sequence's pages start in this table, unused
     pages       for each sequence: [page index, kind]
 
-Rows of one sequence are adjacent and in order. The head's table has records with a source row only: the row of the
-body that it continues.
+Rows of one sequence are adjacent and in order. The head has a table of its own:
+
+    header      rows, unused
+    records     for each row: tokens to pick, adjustments, where those start in this table, the body's row
+    adjustments for each: a token, then the bits of its bias, penalty and cost
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,12 +21,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from infer.lang import Int
+from infer.lang import Float, Int, float_from_bits
 from infer.tensor import PAGE
 
 HEADER, RECORD = 2, 4
 ROWS, KINDS = range(HEADER)
-TOKEN, POSITION, PAGES, SOURCE = range(RECORD)
+TOKEN, POSITION, PAGES, _ = range(RECORD)
+PICKS, ADJUSTMENTS, ADJUSTMENTS_AT, SOURCE = range(RECORD)
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,16 @@ class Span:
     start: int
     pages: NDArray[np.int32]
     """[page index, kind], up to the page of the last token."""
+
+
+@dataclass(frozen=True)
+class Picks:
+    """A wish for a row's `count` best tokens, after some logits are changed as `infer.ops.pick.adjusted` says."""
+
+    count: int
+    tokens: NDArray[np.int32]
+    changes: NDArray[np.float32]
+    """[tokens, (bias, penalty, cost)]"""
 
 
 class StepTable:
@@ -54,6 +69,21 @@ class StepTable:
     def source(self, row: Int) -> Int:
         return self._field(row, SOURCE)
 
+    def sequence(self, row: Int) -> Int:
+        """A number that only the rows of one sequence share."""
+        return self._field(row, PAGES)
+
+    def picks(self, row: Int) -> Int:
+        return self._field(row, PICKS)
+
+    def adjustments(self, row: Int) -> Int:
+        return self._field(row, ADJUSTMENTS)
+
+    def adjustment(self, row: Int, n: Int) -> tuple[Int, Float, Float, Float]:
+        at = self._field(row, ADJUSTMENTS_AT) + 4 * n
+        bias, penalty, cost = (float_from_bits(self._words[at + i]) for i in (1, 2, 3))
+        return self._words[at], bias, penalty, cost
+
     def page(self, row: Int, kind: int, position: Int) -> Int:
         """The page that holds a position of the row's sequence."""
         return self._words[self._field(row, PAGES) + position // PAGE * self._words[KINDS] + kind]
@@ -73,8 +103,13 @@ def body_table(spans: Sequence[Span]) -> NDArray[np.int32]:
     return np.concatenate([np.array(words, np.int32), *(span.pages.reshape(-1) for span in spans)])
 
 
-def head_table(sources: Sequence[int]) -> NDArray[np.int32]:
-    words = np.zeros(HEADER + len(sources) * RECORD, np.int32)
-    words[ROWS] = len(sources)
-    words[HEADER + SOURCE :: RECORD] = sources
-    return words
+def head_table(sources: Sequence[int], picks: Sequence[Picks | None] = ()) -> NDArray[np.int32]:
+    words, lists = [len(sources), 0], []
+    end = HEADER + len(sources) * RECORD
+    for source, wish in itertools.zip_longest(sources, picks):
+        count, adjustments = (wish.count, len(wish.tokens)) if wish else (0, 0)
+        words += count, adjustments, end, source
+        if wish and adjustments:
+            lists.append(np.column_stack([wish.tokens, wish.changes.view(np.int32)]).reshape(-1))
+            end += 4 * adjustments
+    return np.concatenate([np.array(words, np.int32), *lists])

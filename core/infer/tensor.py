@@ -19,6 +19,9 @@ MatrixReader = Callable[[Int, Int], Float]
 class Layout(Protocol):
     """How a device holds a matrix. It is hashable, and equal layouts are read by the same code."""
 
+    @property
+    def format(self) -> Format: ...
+
     def nbytes(self, rows: int, columns: int) -> int: ...
 
     def reader(self, kernel: Kernel, key: Hashable, columns: int) -> MatrixReader:

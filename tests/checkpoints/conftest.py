@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from infer.builtin import infer_checkpoint_readers
 from infer.checkpoints import open_checkpoint
-from infer.checkpoints.plugin import infer_checkpoint_readers
 from infer_quants import infer_formats
 
 

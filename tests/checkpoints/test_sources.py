@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from infer.builtin import infer_checkpoint_readers
 from infer.checkpoints import hub
-from infer.checkpoints.plugin import infer_checkpoint_readers
 from infer.errors import InferError
 
 

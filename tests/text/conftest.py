@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from infer.builtin import infer_checkpoint_readers
 from infer.checkpoints import open_checkpoint
 from infer.checkpoints.gguf_writer import write_gguf
-from infer.checkpoints.plugin import infer_checkpoint_readers
 from infer.text import read_tokenizer
 from infer_quants import infer_formats
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -36,6 +36,11 @@ class StoredTensor:
 
     def decode(self) -> NDArray[np.float32]:
         return self.format.decode(self.data).reshape(self.shape)
+
+    def rows(self, first: int, stop: int) -> StoredTensor:
+        """Some rows of a matrix."""
+        shape, skipped = (min(stop, self.shape[0]) - first, *self.shape[1:]), (first, *self.shape[1:])
+        return replace(self, shape=shape, offset=self.offset + self.format.size_of(skipped))
 
     def evict(self, start: int = 0, stop: int | None = None) -> None:
         """Take a range of the bytes out of resident memory. They are read from the file again if they are used."""

@@ -15,5 +15,6 @@ def infer_commands() -> list[click.Command]:
     from infer.cli.bench import bench
     from infer.cli.doctor import doctor
     from infer.cli.inspect import inspect
+    from infer.cli.matrix import matrix
 
-    return [bench, doctor, inspect]
+    return [bench, doctor, inspect, matrix]

@@ -46,7 +46,7 @@ def _survey(choice: ModelChoice) -> dict[str, Any]:
     plugins = choice.plugins
     with choice.opening() as source:
         settings = resolve_settings(plugins, choice.preset, choice.settings)
-        info = choose_device(plugins, choice.backend, settings.device)
+        info = choose_device(plugins, choice.backend, settings.device).restricted(settings)
         traced = trace(plugins, source, choice.arch)
     longest = settings.context or traced.config.context
     settings = settings.model_copy(update={"prefill_chunk": min(settings.prefill_chunk, longest)})

@@ -43,8 +43,9 @@ def _run(engine: Engine, tokenizer: Tokenizer | None, depth: int, prompt: int, t
         for _ in range(batch):
             ids = draw.choices(range(engine.program.vocab), k=depth + prompt)
             table = stack.enter_context(engine.sequence())
-            for start in range(0, depth, engine.chunk):
-                with engine.step([Feed(table, ids[start : min(start + engine.chunk, depth)], wanted=0)]):
+            while (start := table.length) < depth:
+                # Asking for logits makes the device finish, so that none of this is timed.
+                with engine.step([Feed(table, ids[start : min(start + engine.room(start), depth)])]):
                     pass
             running.append((Generation(ids, options, tokenizer, engine.context), table))
         while running := [(generation, table) for generation, table in running if not generation.finish_reason]:

@@ -41,6 +41,17 @@ def choose_context(lowered: Lowered, own: int, settings: Settings, device: Devic
     context, limit = settings.context or own, settings.memory_limit or device.memory
     if context > own:
         log.warning("the model was made for a context of %d tokens, and may write nonsense beyond it.", own)
+    bound = bisect.bisect_right(
+        range(1, context + 1), device.limits.binding, key=lambda n: max(_layer_bytes(lowered, n), default=0)
+    )
+    if bound < context:
+        room = f"a buffer of {device.name} holds {format_bytes(device.limits.binding)}"
+        if settings.context or not bound:
+            advice = f"Use a context of {bound} or less" if bound else "Try --backend cpu"
+            raise OutOfMemory(f"a layer's keys for {context} tokens are too large: {room}. {advice}.")
+        if limit is None or needed(bound) <= limit:
+            log.warning("the context is %d tokens, not the model's %d, because %s.", bound, own, room)
+        context = bound
     if limit is None or needed(context) <= limit:
         return context
 
@@ -62,5 +73,5 @@ def choose_context(lowered: Lowered, own: int, settings: Settings, device: Devic
 
 
 def _layer_bytes(lowered: Lowered, context: int) -> list[int]:
-    chunk, windows = max(lowered.body.launches), lowered.graph.windows
+    chunk, windows = lowered.body.max_rows, lowered.graph.windows
     return [most_pages(windows[cache.kind], context, chunk) * spec.page_bytes for cache, spec in lowered.pages.items()]

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from infer.backend import DeviceLost
 from infer.buffers import OutOfMemory
 from infer.engine.pages import PageAllocator, PageTable, most_pages
+from infer.engine.sampling import Shortlist
 from infer.errors import InferError
 from infer.graph.program import Program
-from infer.step import Span, body_table
+from infer.step import Picks, Span, body_table, head_table
 
 _FIRST_PAGES = 8
 
@@ -28,6 +33,8 @@ class Feed:
     table: PageTable
     tokens: Sequence[int]
     wanted: int = 1
+    picks: Picks | None = None
+    """If the engine `can_pick`: a wish for only the best tokens of those rows, as a `Shortlist`."""
 
 
 class Engine:
@@ -35,7 +42,10 @@ class Engine:
 
     def __init__(self, program: Program, context: int) -> None:
         self.program, self.context = program, context
-        self.chunk = max(program.lowered.body.launches)
+        self.chunk = program.lowered.body.max_rows
+        self.can_pick = program.lowered.picks is not None
+        self.lost: str | None = None
+        """Why the device can no longer be used."""
         self.pages = PageAllocator(program.lowered.graph.windows)
         self._lock = threading.RLock()
         self._ended: deque[PageTable] = deque()
@@ -50,32 +60,31 @@ class Engine:
             # The garbage collector may end an abandoned stream in the middle of a step, so the next step frees it.
             self._ended.append(table)
 
+    def room(self, depth: int) -> int:
+        """The most tokens that a step may have, if its longest sequence already has `depth`."""
+        return self.program.most_rows(depth + self.chunk)
+
     @contextmanager
-    def step(self, batch: Sequence[Feed]) -> Iterator[NDArray[np.float32]]:
-        """Run at most `chunk` tokens. Gives the wanted logits, [rows, vocab], which are good until the block ends."""
+    def step(self, batch: Sequence[Feed]) -> Iterator[Any]:
+        """Run at most `room` tokens. Gives each wanted row's logits or shortlist, good until the block ends."""
         with self._lock:
             if self.program.closed:
                 raise InferError("the model is closed. Load it again.")
-            while self._ended:
-                self.pages.release(self._ended.popleft())
-            for feed in batch:
-                self.pages.reserve(feed.table, len(feed.tokens))
-            self._grow()
-            self.program.run(body_table([Span(feed.tokens, feed.table.length, feed.table.pages) for feed in batch]))
-            rows: list[int] = []
-            end = 0
-            for feed in batch:
-                self.pages.commit(feed.table, len(feed.tokens))
-                end += len(feed.tokens)
-                rows += range(end - feed.wanted, end)
-            yield self.program.logits(rows) if rows else np.empty((0, self.program.vocab), np.float32)
+            if self.lost:
+                raise DeviceLost(self.lost)
+            try:
+                results = self._run(batch)
+            except DeviceLost as error:
+                self.lost = str(error)
+                raise
+            yield results
 
     def logits(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """[tokens, vocab], for a sequence of its own."""
         result = np.empty((len(tokens), self.program.vocab), np.float32)
         with self.sequence() as table:
-            for start in range(0, len(tokens), self.chunk):
-                chunk = tokens[start : start + self.chunk]
+            while (start := table.length) < len(tokens):
+                chunk = tokens[start : start + self.room(start)]
                 with self.step([Feed(table, chunk, len(chunk))]) as logits:
                     result[start : start + len(chunk)] = logits
         return result
@@ -84,17 +93,57 @@ class Engine:
         with self._lock:
             self.program.close()
 
+    def _run(self, batch: Sequence[Feed]) -> Any:
+        while self._ended:
+            self.pages.release(self._ended.popleft())
+        for feed in batch:
+            self.pages.reserve(feed.table, len(feed.tokens))
+        self._grow()
+        body = body_table([Span(feed.tokens, feed.table.length, feed.table.pages) for feed in batch])
+        ends = itertools.accumulate(len(feed.tokens) for feed in batch)
+        wanted = [(row, f.picks) for f, end in zip(batch, ends, strict=True) for row in range(end - f.wanted, end)]
+
+        most, parts = self.program.lowered.head.max_rows, []
+        if not wanted:
+            self.program.run(body=body)
+        for start in range(0, len(wanted), most):
+            rows, picks = zip(*wanted[start : start + most], strict=True)
+            self.program.run(**({} if start else {"body": body}), head=head_table(rows, picks))
+            parts.append(self._read(picks, copy=len(wanted) > most))
+        for feed in batch:
+            self.pages.commit(feed.table, len(feed.tokens))
+        if any(picks for _, picks in wanted):
+            return [result for part in parts for result in part]
+        return parts[0] if len(parts) == 1 else np.concatenate([np.empty((0, self.program.vocab), np.float32), *parts])
+
+    def _read(self, picks: Sequence[Picks | None], *, copy: bool) -> Any:
+        lowered = self.program.lowered
+        if not any(picks):
+            logits = self.program.read(lowered.graph.logits, len(picks))
+            return logits.copy() if copy else logits
+        assert lowered.picks
+        best = self.program.read(lowered.picks, len(picks)).reshape(len(picks), 2, -1).copy()
+        logits = best if all(picks) else self.program.read(lowered.graph.logits, len(picks)).copy()
+        return [
+            Shortlist(best[row, 0, : wish.count].astype(np.intp), best[row, 1, : wish.count]) if wish else logits[row]
+            for row, wish in enumerate(picks)
+        ]
+
     def _grow(self) -> None:
         """Double a cache that is too small, but not past what one full sequence needs until it must."""
-        for kind, window in enumerate(self.program.lowered.graph.windows):
-            needed, present = self.pages.extent[kind], self.program.page_counts[kind]
-            if needed <= present:
-                continue
-            self.pages.shrink()  # A step that ran out of memory may have left its demand behind.
-            needed, one_sequence = self.pages.extent[kind], most_pages(window, self.context, self.chunk)
-            if needed > present:
-                roomy = max(2 * present, needed, _FIRST_PAGES)
-                try:
-                    self.program.grow(kind, min(roomy, one_sequence) if needed <= one_sequence else roomy)
-                except OutOfMemory:
-                    self.program.grow(kind, needed)
+        needed, present = self.pages.extent, self.program.page_counts
+        if all(map(operator.le, needed, present)):
+            return
+        self.pages.shrink()  # A step that ran out of memory may have left its demand behind.
+        try:
+            for kind, window in enumerate(self.program.lowered.graph.windows):
+                if needed[kind] > present[kind]:
+                    roomy = max(2 * present[kind], needed[kind], _FIRST_PAGES)
+                    full = most_pages(window, self.context, self.chunk)
+                    self.program.resize_cache(kind, min(roomy, full) if needed[kind] <= full else roomy)
+        except OutOfMemory:
+            # Give up every spare page first, and then take only what is needed.
+            for kind, count in enumerate(needed):
+                self.program.resize_cache(kind, min(count, present[kind]))
+            for kind, count in enumerate(needed):
+                self.program.resize_cache(kind, count)

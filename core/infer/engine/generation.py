@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infer.engine.options import Options
-from infer.engine.sampling import Sampler
+from infer.engine.sampling import Sampler, Shortlist
 from infer.text import StopMatcher, Tokenizer
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -38,7 +38,7 @@ class Generation:
         self.tokens = list(prompt)
         self.prompt_tokens = len(prompt)
         self._limit = context if options.max_tokens is None else min(context, len(prompt) + options.max_tokens)
-        self._sampler, self._stops = Sampler(options, prompt), StopMatcher(options.stop)
+        self.sampler, self._stops = Sampler(options, prompt), StopMatcher(options.stop)
         # An embedding table may be padded beyond the ids that the tokenizer knows. Those rows have no text.
         self._known = tokenizer.vocab_size if tokenizer else 0
         self._decoder = tokenizer.decoder([token for token in prompt if token < self._known]) if tokenizer else None
@@ -46,9 +46,9 @@ class Generation:
         self._pieces: list[str] = []
         self.finish_reason: FinishReason | None = "length" if len(prompt) >= self._limit else None
 
-    def advance(self, logits: NDArray[np.float32]) -> str:
+    def advance(self, logits: NDArray[np.float32] | Shortlist) -> str:
         """Choose the next token, and return whatever text is now certain."""
-        token, text = self._sampler.pick(logits), ""
+        token, text = self.sampler.pick(logits), ""
         if token in self._ends:
             self.finish_reason = "stop"
         else:

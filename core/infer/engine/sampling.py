@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,51 +14,76 @@ from numpy.typing import NDArray
 
 from infer.engine.options import Options
 from infer.errors import InferError
+from infer.ops.pick import FORBIDDEN, MOST_PICKS, NOT_FINITE, adjusted
+from infer.step import Picks
 
 _RUN = 256
+
+
+@dataclass(frozen=True)
+class Shortlist:
+    """The best tokens of a row and their adjusted logits, best first, as the device picked them."""
+
+    tokens: NDArray[np.intp]
+    logits: NDArray[np.float32]
 
 
 class Sampler:
     def __init__(self, options: Options, prompt: Sequence[int]) -> None:
         self._options = options
-        self._seen = set(prompt) if options.repetition_penalty != 1 else None
-        self._written: Counter[int] | None = (
-            Counter() if options.presence_penalty or options.frequency_penalty else None
-        )
+        self._written = Counter[int]()
+        self._changes: dict[int, tuple[float, float, float]] = {}
+        """The bias, penalty and cost of each token whose logit is adjusted."""
+        self._penalises = options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty
+        for token, bias in options.logit_bias.items():
+            self._changes[token] = bias, 1.0, 0.0
+        for token in set(prompt) if options.repetition_penalty != 1 else ():
+            self._penalise(token)
         if options.temperature:
             self._random = np.random.default_rng(None if options.seed is None else options.seed % 2**64)
 
-    def pick(self, logits: NDArray[np.float32]) -> int:
-        """The next token, which is remembered for the penalties. `logits` is left as it is."""
-        logits = self._adjusted(logits)
-        token = int(logits.argmax())  # A NaN wins, so one check finds any.
-        if not math.isfinite(logits[token]):
-            if logits[token] < 0:
+    def picks(self, vocab: int) -> Picks | None:
+        """What a device should pick for the next token, or None if the whole distribution is needed."""
+        count = min(self._options.top_k or vocab, vocab) if self._options.temperature else 1
+        if count > MOST_PICKS:
+            return None
+        tokens, changes = self._adjustments()
+        return Picks(count, tokens, np.maximum(changes, FORBIDDEN).astype(np.float32))
+
+    def pick(self, result: NDArray[np.float32] | Shortlist) -> int:
+        """The next token, which is remembered for the penalties. The logits are left as they are."""
+        logits = result.logits if isinstance(result, Shortlist) else self._adjusted(result)
+        best = int(logits.argmax())  # A NaN wins, so one check finds any.
+        # A device has no infinities. It stands in for them with numbers that no model comes near.
+        if not abs(logits[best]) < (NOT_FINITE / 4 if isinstance(result, Shortlist) else math.inf):
+            if logits[best] < 0:
                 raise InferError("no token can be chosen: all are forbidden. Take some out of logit_bias.")
             raise InferError("the model's logits are not finite, so its weights may be damaged. Download it again.")
         if self._options.temperature:
-            tokens, weights = candidates(logits, self._options)
+            indices, weights = candidates(logits, self._options)
             totals = weights.cumsum(dtype=np.float64)
-            token = int(tokens[totals.searchsorted(self._random.random() * totals[-1], side="right")])
-        if self._seen is not None:
-            self._seen.add(token)
-        if self._written is not None:
+            best = int(indices[totals.searchsorted(self._random.random() * totals[-1], side="right")])
+        token = int(result.tokens[best]) if isinstance(result, Shortlist) else best
+        if self._penalises:
             self._written[token] += 1
+            self._penalise(token)
         return token
 
+    def _penalise(self, token: int) -> None:
+        options, count = self._options, self._written[token]
+        cost = options.presence_penalty + options.frequency_penalty * count if count else 0.0
+        self._changes[token] = options.logit_bias.get(token, 0.0), options.repetition_penalty, cost
+
+    def _adjustments(self) -> tuple[NDArray[np.int32], NDArray[np.float64]]:
+        changes = np.fromiter(itertools.chain.from_iterable(self._changes.values()), np.float64)
+        return np.fromiter(self._changes, np.int32), changes.reshape(-1, 3)
+
     def _adjusted(self, logits: NDArray[np.float32]) -> NDArray[Any]:
-        options = self._options
-        if not (options.logit_bias or self._seen or self._written):
+        if not self._changes:
             return logits
-        adjusted = logits.astype(np.float64)
-        adjusted[list(options.logit_bias)] += list(options.logit_bias.values())
-        if self._seen:
-            seen = np.fromiter(self._seen, np.intp)
-            adjusted[seen] *= np.where(adjusted[seen] > 0, 1 / options.repetition_penalty, options.repetition_penalty)
-        if self._written:
-            counts = np.fromiter(self._written.values(), np.float64)
-            adjusted[list(self._written)] -= options.presence_penalty + options.frequency_penalty * counts
-        return adjusted
+        (tokens, changes), result = self._adjustments(), logits.astype(np.float64)
+        result[tokens] = adjusted(result[tokens], *changes.T)
+        return result
 
 
 def candidates(logits: NDArray[Any], options: Options) -> tuple[NDArray[np.intp], NDArray[np.float64]]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from infer.engine.engine import Engine, Feed
 from infer.engine.generation import Completion, Generation
 from infer.engine.pages import PageTable
+from infer.errors import InferError
 
 
 @dataclass
@@ -31,19 +32,21 @@ class Timings:
 
 def advance(engine: Engine, running: Sequence[tuple[Generation, PageTable]], timings: Timings) -> list[str]:
     """One step, filled in order with the tokens that are not yet in the cache. Gives each generation's new text."""
-    started, room = time.perf_counter(), engine.chunk
+    started, room = time.perf_counter(), engine.room(max(table.length for _, table in running))
     feeds = []
     for generation, table in running:
         tokens = generation.tokens[table.length : table.length + room]
         room -= len(tokens)
-        feeds.append(Feed(table, tokens, wanted=int(table.length + len(tokens) == len(generation.tokens))))
+        wanted = table.length + len(tokens) == len(generation.tokens)
+        picks = generation.sampler.picks(engine.program.vocab) if wanted and engine.can_pick else None
+        feeds.append(Feed(table, tokens, int(wanted), picks))
     prefilling = any(table.length < generation.prompt_tokens for generation, table in running)
 
     with engine.step([feed for feed in feeds if feed.tokens]) as logits:
         rows = iter(logits)
         texts = [g.advance(next(rows)) if feed.wanted else "" for (g, _), feed in zip(running, feeds, strict=True)]
 
-    count, seconds = engine.chunk - room, time.perf_counter() - started
+    count, seconds = sum(len(feed.tokens) for feed in feeds), time.perf_counter() - started
     if prefilling:
         timings.prefill_tokens += count
         timings.prefill_s += seconds
@@ -74,7 +77,7 @@ class Stream(Iterator[str]):
         for _ in self:
             pass
         if (completion := self.completion) is None:
-            raise ValueError("the stream was closed before its end")
+            raise InferError("the stream ended early, so it has no completion. Start another.")
         return completion
 
     def close(self) -> None:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from infer.graph.ir import Activation, Input, Node
 from infer.ops import AddNorm, Attend, Elementwise, GatedMatMul, MatMul, Op, RmsNorm, Rotary, Rotate
 from infer.ops.elementwise import gelu, silu
+
+_WIDEST = 4
 
 
 @dataclass(frozen=True)
@@ -38,10 +41,14 @@ class _Flow:
         return node if node and alone and isinstance(node.op, op) and len(node.outputs) == 1 else None
 
 
-def fuse(nodes: Sequence[Node], kept: Collection[Activation]) -> list[Node]:
-    """`kept` are the activations that something after these nodes reads."""
-    result = list(nodes)
-    for rule in (_gate_and_up, _shared_input, _residual_and_norm, _norm_and_rope):
+Rule = Callable[[Node, _Flow], _Merge | None]
+
+
+def fuse(nodes: Sequence[Node], kept: Collection[Activation], widest: int = _WIDEST) -> list[Node]:
+    """`kept` are the activations that something after these nodes reads. `widest` is the most matrices in a launch."""
+    result, packing = list(nodes), partial(_shared_input, widest=min(widest, _WIDEST))
+    rules: list[Rule] = [_gate_and_up, packing, _residual_and_norm, _norm_before_residual, _norm_and_rope]
+    for rule in rules:
         flow, gone, fused = _Flow(result, kept), set[Node](), {}
         for node in result:
             if node not in gone and (merge := rule(node, flow)):
@@ -65,12 +72,13 @@ def _gate_and_up(node: Node, flow: _Flow) -> _Merge | None:
     return None
 
 
-def _shared_input(node: Node, flow: _Flow) -> _Merge | None:
+def _shared_input(node: Node, flow: _Flow, widest: int) -> _Merge | None:
     """x @ q, x @ k, x @ v"""
     if not isinstance(node.op, MatMul):
         return None
     x = node.inputs[0]
     products = [reader for reader in flow.readers[x] if isinstance(reader.op, MatMul)]
+    products = products[products.index(node) :][:widest]
     weights = (weight for product in products for weight in product.inputs[1:])
     outputs = tuple(output for product in products for output in product.outputs)
     return _Merge(Node(MatMul(), (x, *weights), outputs), products[1:])
@@ -84,6 +92,15 @@ def _residual_and_norm(node: Node, flow: _Flow) -> _Merge | None:
     for norm in flow.readers[total]:
         if isinstance(norm.op, RmsNorm) and norm.inputs[1].width == total.width:
             return _Merge(Node(AddNorm(norm.op.eps), (*node.inputs, norm.inputs[1]), (total, *norm.outputs)), (norm,))
+    return None
+
+
+def _norm_before_residual(node: Node, flow: _Flow) -> _Merge | None:
+    """x = a + rms_norm(b), and rms_norm(x)"""
+    if isinstance(node.op, AddNorm) and (norm := flow.feeder(node.inputs[1], RmsNorm)):
+        (a, _, weight), (b, b_weight) = node.inputs, norm.inputs
+        if norm.op == RmsNorm(node.op.eps) and b_weight.width == b.width:
+            return _Merge(replace(node, inputs=(a, b, weight, b_weight)), (norm,))
     return None
 
 

@@ -6,15 +6,17 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from infer.backend import Device, DeviceInfo
-from infer.errors import InferError
+from infer.backend import Device
+from infer.errors import InferError, format_bytes
+from infer.graph.choice import Choice, choose
 from infer.graph.cut import cut_head
 from infer.graph.fusion import fuse
 from infer.graph.ir import Activation, Cache, Constant, Graph, Input, Node, Weight, inputs_of
 from infer.graph.memory import Life, plan_memory
+from infer.graph.split import split_weights
 from infer.kernels import STEP, Candidate, Launch, Operand, Site
 from infer.lang import Element
-from infer.ops import Embed, Op
+from infer.ops import Embed, Pick
 from infer.settings import Settings
 from infer.tensor import Matrix, Pages, Rows, Scratch, Spec, Vector
 
@@ -30,39 +32,55 @@ class Slot:
 
 
 @dataclass(frozen=True)
+class Planned:
+    """A node, for one bucket of rows."""
+
+    site: Site[Any]
+    launches: Sequence[Launch]
+
+
+@dataclass(frozen=True)
 class Segment:
-    """Nodes that are replayed together."""
+    """Nodes that read one step table."""
 
     nodes: Sequence[Node]
-    launches: dict[int, list[Launch]]
+    plans: dict[int, list[Planned]]
     """For each bucket of rows, from the smallest."""
+
+    @property
+    def max_rows(self) -> int:
+        return max(self.plans)
+
+    def bucket(self, rows: int) -> int:
+        return next(bucket for bucket in self.plans if bucket >= rows)
 
 
 class Lowered:
     def __init__(self, graph: Graph, device: Device, candidates: Sequence[Candidate], settings: Settings) -> None:
-        self.graph, self._device, self._candidates, self._settings = graph, device, candidates, settings
-        multiplied = set(inputs_of((node for node in graph.nodes if not isinstance(node.op, Embed)), Weight))
-        self.matrices = {
-            weight: Matrix(rows, columns, device.layout(weight.stored.format, multiplied=weight in multiplied))
-            for weight in inputs_of(graph.nodes, Weight)
-            for rows, columns in [weight.stored.shape]
-        }
+        self._device, self._candidates, self._settings = device, candidates, settings
+        self._limits = device.info.limits
+        whole = self._matrices(graph)
+        self.graph = graph = split_weights(graph, lambda weight: self._most_rows(weight, whole[weight]))
+        self.matrices = self._matrices(graph)
         self.pages = {cache: Pages(cache.width, Element(settings.kv_dtype)) for cache in inputs_of(graph.nodes, Cache)}
         self.constants = inputs_of(graph.nodes, Constant)
-        self.choices: dict[Site[Any], tuple[Candidate, Sequence[Launch]]] = {}
+        self.choices: dict[Site[Any], Choice] = {}
         self._lives: dict[Hashable, Life] = {}
 
         body, head = cut_head(graph)
         if settings.fuse:
-            body, head = fuse(body, inputs_of(head, Activation)), fuse(head, [graph.logits])
+            # A product binds its input, the step table and up to two buffers of scratch, then two for each matrix.
+            widest = max((self._limits.bindings - 4) // 2, 1)
+            body, head = fuse(body, inputs_of(head, Activation), widest), fuse(head, [graph.logits], widest)
+        self.picks = Activation(*Pick().widths(graph.logits.width)) if device.info.is_remote else None
+        if self.picks:
+            head.append(Node(Pick(), (graph.logits,), (self.picks,)))
         self.body = self._segment(body, 0, settings.prefill_chunk)
-        self.head = self._segment(head, len(body), min(settings.prefill_chunk, HEAD_ROWS))
-        # The head may run several times on one body's rows, and its logits are read after it.
-        for node in head:
-            for source in node.inputs:
-                if source in self._lives and self._lives[source].first < len(body):
-                    self._use(source, 0, len(body) + len(head))
-        self._use(graph.logits, 0, len(body) + len(head))
+        self.head = self._segment(head, len(body), min(self.body.max_rows, HEAD_ROWS))
+        # The head may run several times on one body's rows, and its results are read after it.
+        from_body = (x for x in inputs_of(head, Activation) if self._lives[x].first < len(body))
+        for kept in (*from_body, graph.logits):
+            self._lives[kept] = replace(self._lives[kept], last=len(body) + len(head))
         plan = plan_memory(list(self._lives.values()))
         self.buffer_sizes = plan.sizes
         self.buffer_of = dict(zip(self._lives, plan.buffer_of, strict=True))
@@ -73,34 +91,59 @@ class Lowered:
         weights = sum(matrix.nbytes for matrix in self.matrices.values())
         return weights + sum(4 * constant.width for constant in self.constants) + sum(self.buffer_sizes)
 
-    def _segment(self, nodes: Sequence[Node], start: int, max_rows: int) -> Segment:
-        return Segment(
-            nodes,
-            {
-                rows: [launch for time, node in enumerate(nodes, start) for launch in self._lower(node, time, rows)]
-                for rows in self._device.buckets(max_rows)
-            },
-        )
+    def _matrices(self, graph: Graph) -> dict[Weight, Matrix]:
+        multiplied = set(inputs_of((node for node in graph.nodes if not isinstance(node.op, Embed)), Weight))
+        return {
+            weight: Matrix(rows, columns, self._device.layout(weight.stored.format, multiplied=weight in multiplied))
+            for weight in inputs_of(graph.nodes, Weight)
+            for rows, columns in [weight.stored.shape]
+        }
 
-    def _lower(self, node: Node, time: int, max_rows: int) -> list[Launch]:
+    def _most_rows(self, weight: Weight, matrix: Matrix) -> int:
+        return self._rows_that_fit(weight.stored.name, matrix.layout.nbytes(1, matrix.columns))
+
+    def _rows_that_fit(self, name: str, row_bytes: int) -> int:
+        if row_bytes > self._limits.binding:
+            raise InferError(
+                f"a row of {name} takes {format_bytes(row_bytes)}, and a buffer of {self._device.info.name} holds "
+                f"{format_bytes(self._limits.binding)}. Try --backend cpu."
+            )
+        return self._limits.binding // row_bytes
+
+    def _segment(self, nodes: Sequence[Node], start: int, wanted_rows: int) -> Segment:
+        """It takes fewer rows than are wanted if a buffer or a grid would otherwise be too large."""
+        choices, lives, max_rows = dict(self.choices), dict(self._lives), min(wanted_rows, self._limits.groups)
+        plans = {
+            rows: [self._lower(node, time, rows) for time, node in enumerate(nodes, start)]
+            for rows in self._device.buckets(max_rows)
+        }
+        largest = max(life.nbytes for life in self._lives.values())
+        if largest <= self._limits.binding:
+            return Segment(nodes, plans)
+        self.choices, self._lives = choices, lives
+        return self._segment(nodes, start, self._rows_that_fit("activations", -(-largest // max_rows)))
+
+    def _lower(self, node: Node, time: int, max_rows: int) -> Planned:
         inputs = {Operand(f"in{i}", self._spec(source)): source for i, source in enumerate(node.inputs)}
         outputs = {Operand(f"out{i}", self._spec(output)): output for i, output in enumerate(node.outputs)}
         site = Site(node.op, tuple(inputs), tuple(outputs), max_rows, self._settings)
-        if site not in self.choices:
-            candidate = choose(site, self._candidates, self._device.info)
-            self.choices[site] = candidate, candidate.plan(site)
+        if (choice := self.choices.get(site)) is None:
+            choice = self.choices[site] = choose(site, self._candidates, self._device.info)
         keys: dict[Operand[Any], Hashable] = {STEP: STEP, **inputs, **outputs}
 
         def slot(operand: Operand[Any]) -> Slot:
             key = keys.get(operand, (node, operand.name))
             if isinstance(operand.spec, Rows | Scratch):
-                self._use(key, operand.spec.row_bytes * max_rows, time)
+                life = self._lives.get(key, Life(0, time, time))
+                nbytes = max(life.nbytes, operand.spec.row_bytes * max_rows)
+                self._lives[key] = Life(nbytes, min(life.first, time), max(life.last, time))
             return Slot(key)
 
-        return [
-            replace(launch, arguments=tuple(slot(a) if isinstance(a, Operand) else a for a in launch.arguments))
-            for launch in self.choices[site][1]
+        launches = [
+            Launch(each.code, tuple(slot(a) if isinstance(a, Operand) else a for a in each.arguments), each.grid)
+            for each in choice.launches
         ]
+        return Planned(site, launches)
 
     def _spec(self, source: Input) -> Spec:
         match source:
@@ -112,14 +155,3 @@ class Lowered:
                 return self.matrices[source]
             case Cache():
                 return self.pages[source]
-
-    def _use(self, key: Hashable, nbytes: int, time: int) -> None:
-        life = self._lives.get(key, Life(0, time, time))
-        self._lives[key] = Life(max(life.nbytes, nbytes), min(life.first, time), max(life.last, time))
-
-
-def choose(site: Site[Any], candidates: Sequence[Candidate], device: DeviceInfo) -> Candidate:
-    for candidate in sorted(candidates, key=lambda candidate: (-candidate.rank, candidate.name)):
-        if isinstance(site.op, candidate.op or Op) and candidate.needs <= device.features and candidate.accepts(site):
-            return candidate
-    raise InferError(f"the {device.backend} backend has no kernel for {site.op} on {device.name}. Try --backend cpu.")

@@ -1,18 +1,22 @@
-"""A lowered graph on its device: buffers filled, launches recorded. A step writes a table and replays."""
+"""A lowered graph on its device: buffers filled, launches recorded. A step writes its tables and replays."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
-from infer.backend import Device
+from infer.backend import Device, Part
 from infer.buffers import Buffer
-from infer.graph.lowering import Lowered, Segment, Slot
-from infer.kernels import STEP
-from infer.step import ROWS, head_table
+from infer.graph.ir import Activation
+from infer.graph.lowering import Lowered, Slot
+from infer.kernels import STEP, Launch
+from infer.step import ROWS
+from infer.tensor import PAGE
+
+Run = tuple[tuple[str, int], ...]
+"""Segments that are replayed together, each with its bucket."""
 
 
 class Program:
@@ -22,38 +26,51 @@ class Program:
         self.lowered, self.device = lowered, device
         self.vocab = lowered.graph.logits.width
         self.page_counts = [0] * len(lowered.graph.windows)
-        self._owned: dict[Hashable, Buffer] = {}
-        self._replays: dict[tuple[str, int], Callable[[], None]] = {}
-        self._checked = -1
         self.closed = False
+        self._segments = {"body": lowered.body, "head": lowered.head}
+        self._owned: dict[Hashable, Buffer] = {}
+        self._replays: dict[Run, list[Callable[[], None]]] = {}
+        self._checked = -1
         try:
             self._fill()
         except BaseException:
             self.close()
             raise
 
-    def run(self, table: NDArray[np.int32]) -> None:
-        """Pass a step's tokens through the body."""
-        self._replay("body", self.lowered.body, table)
+    def run(self, **tables: NDArray[np.int32]) -> None:
+        """Replay the `body`, the `head`, or both as one. The head continues the last body."""
+        for name, table in tables.items():
+            if table.nbytes > self._owned[name].nbytes:
+                self._resize(name, max(min(2 * table.nbytes, self.device.info.limits.binding), table.nbytes))
+        if self._checked != self.device.pool.releases:
+            for buffer in self._owned.values():
+                _ = buffer.memory  # A recording holds bare addresses, so a released buffer must be caught here.
+            self._checked = self.device.pool.releases
+        run = tuple((name, self._segments[name].bucket(int(table[ROWS]))) for name, table in tables.items())
+        if run not in self._replays:
+            self._replays[run] = [self.device.record(parts) for parts in self._submissions(run)]
+        for name, table in tables.items():
+            self._owned[name].memory.write(table)
+        for replay in self._replays[run]:
+            replay()
 
-    def logits(self, rows: Sequence[int]) -> NDArray[np.float32]:
-        """[rows, vocab], for rows of the last step. The result is good until the next call to this program."""
-        most = max(self.lowered.head.launches)
-        if len(rows) > most:
-            logits = np.empty((len(rows), self.vocab), np.float32)
-            for start in range(0, len(rows), most):
-                logits[start : start + most] = self.logits(rows[start : start + most])
-            return logits
-        self._replay("head", self.lowered.head, head_table(rows))
-        data = self._buffer(self.lowered.graph.logits).memory.read(4 * len(rows) * self.vocab)
-        return data.view(np.float32).reshape(len(rows), self.vocab)
+    def read(self, result: Activation, rows: int) -> NDArray[np.float32]:
+        """[rows, width] of what the head has made. It is good until the next run."""
+        return self._buffer(result).memory.read(4 * rows * result.width).view(np.float32).reshape(rows, result.width)
 
-    def grow(self, kind: int, count: int) -> None:
-        """Make room for `count` pages of a kind, keeping the present ones. Only one layer is ever held twice."""
+    def resize_cache(self, kind: int, count: int) -> None:
+        """Have `count` pages of a kind, keeping what is in them. Only one layer is ever held twice."""
+        self._replays.clear()
+        kept = self.page_counts[kind] = min(self.page_counts[kind], count)
         for cache, pages in self.lowered.pages.items():
-            if cache.kind == kind and self._owned[cache].nbytes < count * pages.page_bytes:
-                self._resize(cache, count * pages.page_bytes, keep=self.page_counts[kind] * pages.page_bytes)
+            if cache.kind == kind and self._owned[cache].nbytes != max(count, 1) * pages.page_bytes:
+                self._resize(cache, max(count, 1) * pages.page_bytes, keep=kept * pages.page_bytes)
         self.page_counts[kind] = count
+
+    def most_rows(self, positions: int) -> int:
+        """How many rows a step may have if they look back this far, so that no one node is too much to submit."""
+        heaviest = max(site.op.work(site, positions) for site in self._body_sites)
+        return max(min(self.lowered.body.max_rows, self.device.info.limits.work // max(heaviest, 1)), 1)
 
     def close(self) -> None:
         if self.closed:
@@ -66,8 +83,9 @@ class Program:
 
     def _fill(self) -> None:
         lowered, pool = self.lowered, self.device.pool
+        self._body_sites = {planned.site for planned in lowered.body.plans[lowered.body.max_rows]}
         matrices = [(weight.stored, matrix) for weight, matrix in lowered.matrices.items()]
-        self.device.prepare([launch for _, launches in lowered.choices.values() for launch in launches], matrices)
+        self.device.prepare([launch for choice in lowered.choices.values() for launch in choice.launches], matrices)
         self._owned.update(zip(lowered.matrices, self.device.store(matrices), strict=True))
         for constant in lowered.constants:
             self._owned[constant] = pool.acquire(4 * constant.width, constant.name)
@@ -76,43 +94,43 @@ class Program:
             self._owned[index] = pool.acquire(nbytes, "activations")
         for cache, pages in lowered.pages.items():
             self._owned[cache] = pool.acquire(pages.page_bytes, "the KV cache")
-        for segment in ("body", "head"):
-            self._owned[segment] = pool.acquire(4096, "the step table")
+        for name in self._segments:
+            self._owned[name] = pool.acquire(min(8192, self.device.info.limits.binding), "the step table")
 
     def _resize(self, key: Hashable, nbytes: int, keep: int = 0) -> None:
         old, pool = self._owned[key], self.device.pool
         self._replays.clear()
         new = pool.acquire(nbytes, old.label)
         try:
-            new.memory.copy_from(old.memory, keep)
+            if keep:
+                new.memory.copy_from(old.memory, keep)
             self._owned[key] = new
         finally:
             pool.release(old if self._owned[key] is new else new)
             pool.trim()
 
-    def _replay(self, name: str, segment: Segment, table: NDArray[np.int32]) -> None:
-        if table.nbytes > self._owned[name].nbytes:
-            self._resize(name, 2 * table.nbytes)
-        if self._checked != self.device.pool.releases:
-            for buffer in self._owned.values():
-                _ = buffer.memory  # A recording holds bare addresses, so a released buffer must be caught here.
-            self._checked = self.device.pool.releases
-        bucket = next(rows for rows in segment.launches if rows >= table[ROWS])
-        if (name, bucket) not in self._replays:
-            self._replays[name, bucket] = self._record(segment, bucket, self._owned[name])
-        self._owned[name].memory.write(table)
-        self._replays[name, bucket]()
+    def _submissions(self, run: Run) -> Iterator[list[Part]]:
+        """The launches, cut wherever a submission could pass the device's bound with the cache as it is now."""
+        positions, parts, work = max(self.page_counts, default=0) * PAGE, list[Part](), 0
+        for name, bucket in run:
+            table, launches = self._owned[name], list[Launch]()
+            for planned in self._segments[name].plans[bucket]:
+                more = bucket * planned.site.op.work(planned.site, positions)
+                if work and work + more > self.device.info.limits.work:
+                    yield [*parts, Part(launches, table, bucket)]
+                    parts, launches, work = [], [], 0
+                launches += (self._bind(launch, table) for launch in planned.launches)
+                work += more
+            parts.append(Part(launches, table, bucket))
+        yield parts
 
-    def _record(self, segment: Segment, bucket: int, table: Buffer) -> Callable[[], None]:
-        def bind(argument: object) -> object:
-            if not isinstance(argument, Slot):
-                return argument
-            return table if argument.key is STEP else self._buffer(argument.key)
+    def _bind(self, launch: Launch, table: Buffer) -> Launch:
+        def buffer(slot: Slot) -> Buffer:
+            return table if slot.key is STEP else self._buffer(slot.key)
 
-        launches = [
-            replace(launch, arguments=tuple(map(bind, launch.arguments))) for launch in segment.launches[bucket]
-        ]
-        return self.device.record(launches, table, bucket)
+        return Launch(
+            launch.code, tuple(buffer(a) if isinstance(a, Slot) else a for a in launch.arguments), launch.grid
+        )
 
     def _buffer(self, key: Hashable) -> Buffer:
         return self._owned[self.lowered.buffer_of.get(key, key)]

@@ -52,6 +52,19 @@ class DecoderConfig(Config):
         return self.kv_heads * self.head_dim
 
 
+TINY_DECODER = {
+    "vocab_size": 131,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 256,
+    "rope_theta": 500.0,
+}
+
+
 def _layer(hf: str, gguf: str, *shape: str) -> Name:
     return Name(f"model.layers.{{}}.{hf}.weight", f"blk.{{}}.{gguf}.weight", shape)
 

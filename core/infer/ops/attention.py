@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -54,6 +55,9 @@ class Attend(Op):
             raise InferError(f"heads of {self.head_dim} dimensions are not supported: the number must be even.")
         return inputs[:1]
 
+    def work(self, site: Site[Attend], positions: int) -> int:
+        return 2 * self.heads * self.head_dim * min(positions, self.window or positions)
+
     def first_seen(self, position: Int) -> Int:
         return maximum(position - (self.window - 1), 0) if self.window else 0
 
@@ -89,34 +93,19 @@ class Attend(Op):
     def _store(self, site: Site[Attend], schedule: Schedule, queries: Operand[Scratch]) -> Launch:
         """A workgroup for each query head, and one for each KV head."""
         k = RowKernel("attention_store", schedule)
-        q_in, k_in, v_in = map(k.floats, site.inputs[:3])
         keys, values, q_out = (k.floats(operand, writable=True) for operand in (*site.inputs[3:5], queries))
-        angles, *norms = [k.floats(operand) for operand in site.inputs[5:]] or [q_in]
-        half = site.inputs[3].spec.element is Element.F16
-
-        def prepared(x: Array, row: Int, start: Int, norm: int) -> Callable[[Int], Float]:
-            def head(i: Int) -> Float:
-                return x[row, start + i] if scale is None else x[row, start + i] * scale * norms[norm][i]
-
-            rotary, scale = self.rotary, None
-            if rotary is None:
-                return head
-            if rotary.eps is not None:
-                scale = inverse_rms(k, head, self.head_dim, rotary.eps)
-            return lambda i: rotary.rotate.turn(head, lambda j: angles[row, j], site.inputs[5].spec.width // 2, i)
-
+        heads, half = Heads(k, site), site.inputs[3].spec.element is Element.F16
         with k.row() as row:
+            head, kv_head = minimum(k.group_x, self.heads - 1), maximum(k.group_x - self.heads, 0)
+            query, key = heads.prepare(queries=[(row, head)], keys=[(row, kv_head)])
             with k.when(k.group_x < self.heads):
-                start = k.group_x * self.head_dim
-                query = prepared(q_in, row, start, norm=0)
                 for i in k.spread(self.head_dim):
-                    q_out[row, start + i] = query(i) * self.scale
+                    q_out[row, head * self.head_dim + i] = query(i) * self.scale
             with k.when(k.group_x >= self.heads):
-                start, position = (k.group_x - self.heads) * self.head_dim, k.step.position(row)
-                key = prepared(k_in, row, start, norm=1)
-                page, place = k.step.page(row, self.kind, position), self._place(position) + start
+                position = k.step.position(row)
+                page, place = k.step.page(row, self.kind, position), self._place(position) + kv_head * self.head_dim
                 for i in k.loop(2 * k.local, self.head_dim, 2 * k.workgroup):
-                    for cache, read in ((keys, key), (values, lambda j: v_in[row, start + j])):
+                    for cache, read in ((keys, key), (values, heads.value(row, kv_head))):
                         pair = read(i), read(i + 1)
                         cache.store_pair(page, place + i, *(map(saturate_half, pair) if half else pair))
         return k.launch(self.heads + self.kv_heads)
@@ -167,3 +156,40 @@ class Attend(Op):
 
     def _place(self, position: Int) -> Int:
         return position % PAGE * (self.kv_heads * self.head_dim)
+
+
+Head = Callable[[Int], Float]
+
+
+class Heads:
+    """Traces reads of the step's own heads, as `Attend` takes them in."""
+
+    def __init__(self, k: RowKernel, site: Site[Attend]) -> None:
+        self._k, self._op, self._inputs = k, site.op, site.inputs
+        self._bind = functools.cache(lambda index: k.floats(site.inputs[index]))
+
+    def value(self, row: Int, head: Int) -> Head:
+        return self._raw(2, row, head)
+
+    def prepare(self, queries: Sequence[tuple[Int, Int]] = (), keys: Sequence[tuple[Int, Int]] = ()) -> list[Head]:
+        """Each (row, head), normed and turned; queries first. Every invocation of the workgroup must come here."""
+        places = [(index, row, head) for index, group in enumerate((queries, keys)) for row, head in group]
+        heads, rotary = [self._raw(*place) for place in places], self._op.rotary
+        if rotary is None:
+            return heads
+
+        def normed(head: Head, scale: Float, weight: Array) -> Head:
+            return lambda i: head(i) * scale * weight[i]
+
+        def turned(head: Head, row: Int) -> Head:
+            angles, pairs = self._bind(5), self._inputs[5].spec.width // 2
+            return lambda i: rotary.rotate.turn(head, lambda j: angles[row, j], pairs, i)
+
+        if rotary.eps is not None:
+            scales = inverse_rms(self._k, heads, self._op.head_dim, rotary.eps)
+            heads = list(map(normed, heads, scales, (self._bind(6 + index) for index, _, _ in places)))
+        return list(map(turned, heads, (row for _, row, _ in places)))
+
+    def _raw(self, index: int, row: Int, head: Int) -> Head:
+        x = self._bind(index)
+        return lambda i: x[row, head * self._op.head_dim + i]

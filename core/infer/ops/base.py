@@ -10,11 +10,13 @@ from typing import Any, TypeAlias
 from numpy.typing import NDArray
 
 from infer.kernels import STEP, Launch, Operand, PerRows, Site
-from infer.lang import Array, Element, Kernel, Schedule, Value
+from infer.lang import Array, Element, Kernel, Schedule, Value, minimum
 from infer.step import StepTable
 from infer.tensor import PAGE, Matrix, MatrixReader, Pages, Rows, Scratch, Vector
 
 Floats: TypeAlias = NDArray[Any]
+
+_COLUMNS = 4096
 
 
 class Op(ABC):
@@ -31,6 +33,10 @@ class Op(ABC):
     @abstractmethod
     def launches(self, site: Site[Any], schedule: Schedule) -> Sequence[Launch]:
         """The same in the kernel language, for any device."""
+
+    def work(self, site: Site[Any], positions: int) -> int:
+        """Multiply-adds for one row that looks back so far, if they are enough to matter."""
+        return 0
 
 
 class RowKernel(Kernel):
@@ -56,5 +62,24 @@ class RowKernel(Kernel):
         with self.when(self.group_y < self.step.rows):
             yield self.group_y
 
-    def launch(self, groups_per_row: int = 1) -> Launch:
-        return Launch(self, tuple(memory.key for memory in self.parameters), (groups_per_row, PerRows()))
+    @contextmanager
+    def rows(self, count: int) -> Iterator[list[Value]]:
+        """`count` rows to a workgroup. Past the step's end, its last row is given again."""
+        with self.when(self.group_y * count < self.step.rows):
+            first = self.group_y * count
+            yield [minimum(first + n, self.step.rows - 1) if n else first for n in range(count)]
+
+    def columns(self, width: int) -> Iterator[Value]:
+        """A loop over a row, which is shared among `groups_for(width)` workgroups."""
+        if width <= _COLUMNS:
+            return self.spread(width)
+        start = self.group_x * _COLUMNS
+        return self.loop(start + self.local, minimum(start + _COLUMNS, width), self.workgroup)
+
+    @staticmethod
+    def groups_for(width: int) -> int:
+        return -(-width // _COLUMNS)
+
+    def launch(self, groups: int = 1, rows: int = 1) -> Launch:
+        """`groups` workgroups for every `rows` rows."""
+        return Launch(self, tuple(memory.key for memory in self.parameters), (groups, PerRows(rows)))

@@ -44,6 +44,6 @@ class Elementwise(Op):
         k = RowKernel("elementwise", schedule)
         inputs, out = [k.floats(operand) for operand in site.inputs], k.floats(site.outputs[0], writable=True)
         with k.row() as row:
-            for i in k.spread(site.outputs[0].spec.width):
+            for i in k.columns(site.outputs[0].spec.width):
                 out[row, i] = self.formula(*(x[row, i] for x in inputs), *self.constants)
-        return [k.launch()]
+        return [k.launch(k.groups_for(site.outputs[0].spec.width))]

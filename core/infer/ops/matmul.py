@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -26,8 +27,13 @@ def _dot(k: RowKernel, x: Array, row: Int, matrix: Operand[Matrix], output: Int)
     return k.reduce("add", total.value)
 
 
+class _Product(Op):
+    def work(self, site: Site[Any], positions: int) -> int:
+        return sum(matrix.spec.rows * matrix.spec.columns for matrix in site.inputs[1:])
+
+
 @dataclass(frozen=True)
-class MatMul(Op):
+class MatMul(_Product):
     """(x, *matrices) to a product with each. They share a launch, and each keeps its own format."""
 
     def widths(self, *inputs: int) -> tuple[int, ...]:
@@ -51,7 +57,7 @@ class MatMul(Op):
 
 
 @dataclass(frozen=True)
-class GatedMatMul(Op):
+class GatedMatMul(_Product):
     """(x, gate, up) to activation(x · gate) * (x · up)."""
 
     activation: Callable[[Float], Float]

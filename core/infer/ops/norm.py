@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,12 +19,14 @@ def normalize(x: Floats, weight: Floats, eps: float) -> Floats:
     return normed.reshape(x.shape)
 
 
-def inverse_rms(k: Kernel, element: Callable[[Int], Float], size: int, eps: float) -> Float:
-    squares = k.variable(0.0)
+def inverse_rms(k: Kernel, runs: Sequence[Callable[[Int], Float]], size: int, eps: float) -> list[Float]:
+    """For each of several runs of `size` values."""
+    squares = [k.variable(0.0) for _ in runs]
     for i in k.spread(size):
-        x = element(i)
-        squares.value += x * x
-    return 1.0 / sqrt(k.reduce("add", squares.value) / size + eps)
+        for total, element in zip(squares, runs, strict=True):
+            x = element(i)
+            total.value += x * x
+    return [1.0 / sqrt(total / size + eps) for total in k.reduce_each("add", [total.value for total in squares])]
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class RmsNorm(Op):
         width, size = (operand.spec.width for operand in site.inputs)
         with k.row() as row:
             start = k.group_x * size
-            scale = inverse_rms(k, lambda i: x[row, start + i], size, self.eps)
+            (scale,) = inverse_rms(k, [lambda i: x[row, start + i]], size, self.eps)
             for i in k.spread(size):
                 out[row, start + i] = x[row, start + i] * scale * weight[i]
         return [k.launch(width // size)]
@@ -54,7 +56,7 @@ class RmsNorm(Op):
 
 @dataclass(frozen=True)
 class AddNorm(Op):
-    """(a, b, weight) to (a + b, its norm)."""
+    """(a, b, weight) to (a + b, its norm). Given a fourth input, b is first normalised with that weight."""
 
     eps: float
 
@@ -62,17 +64,22 @@ class AddNorm(Op):
         return inputs[:2]
 
     def compute(self, step: StepTable, *inputs: Floats) -> list[Floats]:
-        a, b, weight = inputs
-        return [a + b, normalize(a + b, weight, self.eps)]
+        a, b, weight, *first = inputs
+        total = a + (normalize(b, first[0], self.eps) if first else b)
+        return [total, normalize(total, weight, self.eps)]
 
     def launches(self, site: Site[AddNorm], schedule: Schedule) -> list[Launch]:
         k = RowKernel("add_norm", schedule)
-        a, b, weight = map(k.floats, site.inputs)
+        a, b, weight, *first = map(k.floats, site.inputs)
         total, out = (k.floats(operand, writable=True) for operand in site.outputs)
         width = site.inputs[0].spec.width
         with k.row() as row:
-            scale = inverse_rms(k, lambda i: a[row, i] + b[row, i], width, self.eps)
+            (b_scale,) = inverse_rms(k, [lambda i: b[row, i]], width, self.eps) if first else [1.0]
+
+            def summed(i: Int) -> Float:
+                return a[row, i] + (b[row, i] * b_scale * first[0][i] if first else b[row, i])
+
+            (scale,) = inverse_rms(k, [summed], width, self.eps)
             for i in k.spread(width):
-                total[row, i] = x = a[row, i] + b[row, i]
-                out[row, i] = x * scale * weight[i]
+                total[row, i], out[row, i] = summed(i), summed(i) * scale * weight[i]
         return [k.launch()]

@@ -25,7 +25,7 @@ def candidates(isa: Isa) -> list[Candidate]:
     def whole_vectors(site: Site[Attend]) -> bool:
         return site.op.head_dim % isa.lanes == 0 and site.op.head_dim <= _LARGEST_HEAD
 
-    native = partial(Candidate, rank=10)
+    native = partial(Candidate, rank=10, native=True)
     return [
         portable(Schedule(workgroup=1)),
         native("panels", MatMul, _matmul, accepts=_tiled),
@@ -71,7 +71,7 @@ def _rms_norm(site: Site[RmsNorm]) -> Sequence[Launch]:
 
 
 def _add_norm(site: Site[AddNorm]) -> Sequence[Launch]:
-    arguments = *site.inputs, *site.outputs, site.inputs[0].spec.width, float(site.op.eps)
+    arguments = *(*site.inputs, 0)[:4], *site.outputs, site.inputs[0].spec.width, float(site.op.eps)
     return [Launch(Native("norm.c", "add_norm"), arguments, (1, PerRows()))]
 
 

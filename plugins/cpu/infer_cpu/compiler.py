@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib.util
 import logging
@@ -26,6 +27,8 @@ log = logging.getLogger("infer")
 # No fast-math and no contraction: each output is rounded in one way, whatever the compiler makes of its loop.
 _FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fwrapv", "-g0")
 _SHARED_LIBRARY = ("-shared", "-fPIC", "-fvisibility=hidden")
+# Zig would spend ten seconds on building its own runtime library, of which Linux needs nothing.
+_ZIG_FLAGS = ("-rtlib=none",) if sys.platform == "linux" else ()
 
 
 class CompileError(InferError):
@@ -44,15 +47,15 @@ class Compiler:
     def build(self, source: str, isa: Isa) -> Path:
         defines = {**SHARED, "LANES": isa.lanes, "ISA_HEADER": f'"isa/{isa.header}"'}
         text = "".join(f"#define {name} {value}\n" for name, value in defines.items()) + source
-        flags = (*_FLAGS, *_SHARED_LIBRARY, *((f"-mcpu={isa.zig_cpu}",) if self.is_zig else isa.flags))
-        name = fingerprint(self._identity, *flags, text) + (".dll" if sys.platform == "win32" else ".so")
+        flags = (*_FLAGS, *_SHARED_LIBRARY, *((f"-mcpu={isa.zig_cpu}", *_ZIG_FLAGS) if self.is_zig else isa.flags))
+        name = fingerprint(self.identity, *flags, text) + (".dll" if sys.platform == "win32" else ".so")
         try:
             return cached_file("cpu", name, lambda library: self._compile(text, flags, library))
         except OSError as error:
             raise CompileError(f"cannot compile a kernel with {self.name}: {error}") from None
 
     @functools.cached_property
-    def _identity(self) -> str:
+    def identity(self) -> str:
         """All that a library depends on besides its own text and flags."""
         program = Path(self.command[0]).resolve().stat()
         files = [file.read_bytes() for file in sorted(SOURCES.rglob("*.[ch]"))]
@@ -89,7 +92,7 @@ class Toolchain:
         *preferred, last = self.compilers
         for compiler in preferred:
             try:
-                return compiler.build(source, isa)
+                return _loadable(compiler.build(source, isa), compiler)
             except CompileError as error:
                 if compiler in self.compilers:
                     self.compilers = [other for other in self.compilers if other != compiler]
@@ -98,6 +101,15 @@ class Toolchain:
             return last.build(source, isa)
         except CompileError as error:
             raise CompileError(f"{error}. Set CC to a recent gcc or clang, or use --backend reference.") from None
+
+
+def _loadable(library: Path, compiler: Compiler) -> Path:
+    """A compiler can succeed and still be of no use: CC may name one for another processor."""
+    try:
+        ctypes.CDLL(str(library))
+    except OSError as error:
+        raise CompileError(f"a kernel from {compiler.name} cannot be loaded: {error}") from None
+    return library
 
 
 def find_compilers() -> list[Compiler]:

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from infer.backend import DeviceInfo, Unavailable
+from infer.backend import DeviceInfo, Part, Unavailable
 from infer.buffers import Buffer, BufferPool, OutOfMemory
+from infer.cache import fingerprint
 from infer.checkpoints import StoredTensor
 from infer.errors import format_bytes
 from infer.formats import Format
@@ -71,15 +72,17 @@ class CpuDevice:
             undo.pop_all()
         return buffers
 
-    def record(self, launches: Sequence[Launch], table: Buffer, max_rows: int) -> Callable[[], None]:
-        def number(argument: Buffer | Native | int | float) -> int | float:
-            if isinstance(argument, Buffer):
-                return _address(argument)
-            return self._addresses[argument] if isinstance(argument, Native) else argument
+    def identify(self, launches: Sequence[Launch]) -> str:
+        return fingerprint(self._toolchain.compilers[0].identity, *map(_source, _code_in(launches)))
 
-        self._load(_code_in(launches))
-        calls = [(self._addresses[each.code], list(map(number, each.arguments)), each.grid) for each in launches]
-        return self._threads.record(calls, _address(table))
+    def record(self, parts: Sequence[Part]) -> Callable[[], None]:
+        recordings = [self._record(part) for part in parts]
+
+        def replay() -> None:
+            for recording in recordings:
+                recording()
+
+        return replay
 
     def close(self) -> None:
         if threads := self.__dict__.pop("_threads", None):
@@ -90,10 +93,20 @@ class CpuDevice:
     def _threads(self) -> ThreadPool:
         return ThreadPool(self._toolchain.build(POOL.source, self._isa), thread_count(self._settings))
 
+    def _record(self, part: Part) -> Callable[[], None]:
+        def number(argument: Buffer | Native | int | float) -> int | float:
+            if isinstance(argument, Buffer):
+                return _address(argument)
+            return self._addresses[argument] if isinstance(argument, Native) else argument
+
+        self._load(_code_in(part.launches))
+        calls = [(self._addresses[each.code], list(map(number, each.arguments)), each.grid) for each in part.launches]
+        return self._threads.record(calls, _address(part.table))
+
     def _load(self, codes: Iterable[Code]) -> None:
         """Compile whatever the disk cache lacks, on all cores."""
         missing = {code: None for code in codes if code not in self._addresses}
-        sources = {code: code.source if isinstance(code, Native) else C().source(code) for code in missing}
+        sources = {code: _source(code) for code in missing}
         distinct = list(dict.fromkeys(sources.values()))
         with ThreadPoolExecutor(core_count() if distinct else 1) as workers:
             paths = workers.map(lambda source: self._toolchain.build(source, self._isa), distinct)
@@ -133,6 +146,10 @@ def open_library(path: Path) -> ctypes.CDLL:
         raise Unavailable(
             f"cannot load a kernel: {error}. Set INFER_CACHE_DIR to a folder that allows programs."
         ) from None
+
+
+def _source(code: Code) -> str:
+    return code.source if isinstance(code, Native) else C().source(code)
 
 
 def _code_in(launches: Iterable[Launch]) -> list[Code]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from infer.backend import DeviceInfo
+from infer.backend import DeviceInfo, Part
 from infer.buffers import Buffer, BufferPool
 from infer.checkpoints import StoredTensor
 from infer.formats import Format
@@ -49,11 +49,15 @@ class ReferenceDevice:
     def store(self, matrices: Sequence[tuple[StoredTensor, Matrix]]) -> list[Buffer]:
         return [self.pool.adopt(HostMemory(stored.data), 0, stored.name) for stored, _ in matrices]
 
-    def record(self, launches: Sequence[Launch], table: Buffer, max_rows: int) -> Callable[[], None]:
+    def identify(self, launches: Sequence[Launch]) -> str:
+        return " ".join(type(launch.code.op).__name__ for launch in launches)
+
+    def record(self, parts: Sequence[Part]) -> Callable[[], None]:
         def replay() -> None:
-            step = StepTable(_bytes(table).view(np.int32))
-            for launch in launches:
-                self._run(launch.code, launch.arguments, step)
+            for part in parts:
+                step = StepTable(_bytes(part.table).view(np.int32))
+                for launch in part.launches:
+                    self._run(launch.code, launch.arguments, step)
 
         return replay
 

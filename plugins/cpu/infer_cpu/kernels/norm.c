@@ -14,7 +14,7 @@ KERNEL(rms_norm, Norm) {
 }
 
 typedef struct {
-    const float *left, *right, *weight;
+    const float *left, *right, *weight, *right_weight;
     float *sum, *out;
     int64_t width;
     double eps;
@@ -24,6 +24,7 @@ KERNEL(add_norm, AddNorm) {
     const int width = a->width;
     const float *left = a->left + y * a->width, *right = a->right + y * a->width;
     float *sum = a->sum + y * a->width;
+    if (a->right_weight) normalize(right, a->right_weight, sum, width, a->eps), right = sum;
     for (int i = 0; i < width; i += LANES)
         store_some(sum + i, load_some(left + i, width - i) + load_some(right + i, width - i), width - i);
     normalize(sum, a->weight, a->out + y * a->width, width, a->eps);

@@ -1,0 +1,28 @@
+"""What the core itself registers, through the same hooks as any plugin."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from infer.hookspecs import hookimpl
+
+if TYPE_CHECKING:
+    from infer.checkpoints import CheckpointReader
+    from infer.conformance.cases import Case
+    from infer.formats import Format
+
+
+@hookimpl
+def infer_checkpoint_readers() -> list[CheckpointReader]:
+    from infer.checkpoints.gguf import GGUFReader
+    from infer.checkpoints.huggingface import HuggingFaceReader
+
+    return [GGUFReader(), HuggingFaceReader()]
+
+
+@hookimpl
+def infer_ops(formats: Sequence[Format]) -> list[Case]:
+    from infer.conformance.cases import format_cases, mixed_cases, plain_cases
+
+    return [*plain_cases(), *mixed_cases(formats), *(case for format in formats for case in format_cases(format))]

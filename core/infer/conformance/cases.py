@@ -1,0 +1,101 @@
+"""Ops at awkward sizes: the cases that conformance runs on every candidate of every backend."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from infer.formats import Format
+from infer.ops import (
+    AddNorm,
+    Angles,
+    Attend,
+    Concatenate,
+    Elementwise,
+    Embed,
+    GatedMatMul,
+    MatMul,
+    Op,
+    Pick,
+    RmsNorm,
+    Rotary,
+    Rotate,
+    Select,
+)
+from infer.ops.elementwise import gelu, silu, soft_cap
+from infer.tensor import Rows, Vector
+
+
+@dataclass(frozen=True)
+class Weights:
+    rows: int
+    columns: int
+    format: Format
+    multiplied: bool = True
+    """If not, the device may hold it in another layout."""
+
+
+@dataclass(frozen=True)
+class Cached:
+    """Pages of keys or of values."""
+
+    width: int
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    """The subject of its cell. Cases of one name share a cell."""
+    op: Op
+    inputs: tuple[Rows | Vector | Weights | Cached, ...]
+    max_rows: tuple[int, ...] = (5,)
+    """Buckets to try."""
+
+
+def format_cases(format: Format) -> Iterator[Case]:
+    """An odd number of blocks in a row, and rows that fill no tile."""
+    columns = 3 * format.weights if format.weights > 64 else 19 * max(format.weights, 32)
+    yield Case(f"matmul/{format.name}", MatMul(), (Rows(columns), Weights(77, columns, format)), (1, 67))
+    for multiplied in (True, False):
+        yield Case(f"embed/{format.name}", Embed(columns), (Weights(77, columns, format, multiplied),))
+    if format.weights == 1:
+        yield Case(f"matmul/{format.name}", MatMul(), (Rows(33), Weights(31, 33, format)))
+
+
+def mixed_cases(formats: Sequence[Format]) -> Iterator[Case]:
+    """Several formats in one launch, over rows too long for a workgroup to hold."""
+    named = {format.name: format for format in formats}
+    if {"Q4_K", "Q6_K", "Q8_0", "F16"} <= named.keys():
+        q, k, v = Weights(65, 1792, named["Q4_K"]), Weights(9, 1792, named["Q6_K"]), Weights(31, 1792, named["Q8_0"])
+        yield Case("matmul/packed", MatMul(), (Rows(1792), q, k, v), (7, 67))
+        gate, up = Weights(70, 256, named["Q4_K"]), Weights(70, 256, named["Q6_K"])
+        yield Case("matmul/gated", GatedMatMul(silu), (Rows(256), gate, up), (1, 67))
+        gate, up = Weights(33, 96, named["Q8_0"]), Weights(33, 96, named["F16"])
+        yield Case("matmul/gated", GatedMatMul(gelu), (Rows(96), gate, up), (7,))
+
+
+def plain_cases() -> Iterator[Case]:
+    for width, size in ((1, 1), (93, 31), (257, 257)):
+        yield Case("rms_norm", RmsNorm(1e-3), (Rows(width), Vector(size)))
+    yield Case("add_norm", AddNorm(1e-3), (Rows(33), Rows(33), Vector(33)))
+    yield Case("add_norm", AddNorm(1e-3), (Rows(257), Rows(257), Vector(257), Vector(257)))
+    yield Case("elementwise", Elementwise(operator.add), (Rows(4099), Vector(4099)))
+    for op in (Elementwise(silu), Elementwise(gelu), Elementwise(soft_cap, (0.5,))):
+        yield Case("elementwise", op, (Rows(257),))
+    yield Case("rope", Angles(1.1), (Vector(33),))
+    yield Case("rope", Rotate(12, adjacent=True), (Rows(36), Rows(8)))
+    yield Case("rope", Rotate(132, adjacent=False), (Rows(264), Rows(132)))
+    yield Case("gather", Select(), (Rows(257),))
+    yield Case("gather", Concatenate(), (Rows(4099), Rows(31)))
+    yield Case("pick", Pick(), (Rows(2081),))
+
+    def attention(name: str, op: Attend, pairs: int, *max_rows: int) -> Case:
+        q, kv = op.heads * op.head_dim, op.kv_heads * op.head_dim
+        extra: list[Rows | Vector] = [Rows(2 * pairs), *[Vector(op.head_dim)] * 2 * (op.rotary.eps is not None)] if op.rotary else []
+        return Case(name, op, (Rows(q), Rows(kv), Rows(kv), Cached(kv), Cached(kv), *extra), max_rows)
+
+    normed, adjacent = Rotary(Rotate(48, adjacent=False), 1e-3), Rotary(Rotate(16, adjacent=True))
+    yield attention("attention", Attend(6, 2, 48, 0.1, None, 0, normed), 24, 1, 67)
+    yield attention("attention", Attend(2, 1, 6, 0.3, None, 0), 0, 67)
+    yield attention("attention/window", Attend(2, 2, 16, 0.2, 9, 1, adjacent), 4, 7, 67)

@@ -1,0 +1,145 @@
+"""The cells of the matrix. Each is the result of a run, never a declaration."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from infer.backend import Device, DeviceInfo, Unavailable
+from infer.conformance.cases import Cached, Case, Weights
+from infer.conformance.models import compare, logits_on, tiny_model
+from infer.conformance.trial import Mismatch, Trial
+from infer.graph.choice import Choice, accepting, attempt
+from infer.kernels import Operand, Site
+from infer.lang import Element
+from infer.loading import choose_device, resolve_settings
+from infer.plugins import Plugins
+from infer.settings import Settings
+from infer.tensor import Matrix, Pages, Rows, Spec
+
+PRESETS = ("exact", "default")
+"""The strictest first: code that has passed under one is not run again under the next."""
+ARCHITECTURE = "arch/"
+
+
+@dataclass(frozen=True)
+class Cell:
+    backend: str
+    subject: str
+    status: Literal["pass", "fail", "unsupported", "emulated"]
+    detail: str
+
+
+class Suite:
+    """Finds its subjects through the hooks, so a plugin is covered as soon as it is installed."""
+
+    def __init__(self, plugins: Plugins | None = None, settings: Mapping[str, object] | None = None) -> None:
+        self._plugins = plugins or Plugins()
+        self._settings = [resolve_settings(self._plugins, preset, settings or {}) for preset in PRESETS]
+        self._cases: defaultdict[str, list[Case]] = defaultdict(list)
+        for case in self._plugins.cases():
+            self._cases[case.name].append(case)
+        self._devices: dict[str, DeviceInfo] = {}
+
+    @property
+    def subjects(self) -> list[str]:
+        return [*sorted(self._cases), *(ARCHITECTURE + name for name in self._plugins.architectures.names)]
+
+    def device(self, backend: str) -> DeviceInfo:
+        if backend not in self._devices:
+            settings = self._settings[0]
+            self._devices[backend] = choose_device(self._plugins, backend, settings.device).restricted(settings)
+        return self._devices[backend]
+
+    def describe(self, backend: str) -> str:
+        """The device that a backend's cells run on, or why there is none."""
+        try:
+            info = self.device(backend)
+        except Unavailable as error:
+            return str(error)
+        label = {"software": "a software driver", "emulated": "emulated"}.get(info.kind)
+        return ", ".join(filter(None, [info.name, info.driver, label]))
+
+    def cell(self, backend: str, subject: str) -> Cell:
+        try:
+            info = self.device(backend)
+        except Unavailable as error:
+            return Cell(backend, subject, "unsupported", str(error))
+        try:
+            if subject.startswith(ARCHITECTURE):
+                detail = self._architecture(info, subject.removeprefix(ARCHITECTURE))
+            else:
+                detail = self._kernels(info, self._cases[subject])
+        except _Unsupported as error:
+            return Cell(backend, subject, "unsupported", str(error))
+        except Exception as error:  # Whatever a kernel or a driver does wrong is this cell's failure alone.
+            kind = "" if isinstance(error, Mismatch) else f"{type(error).__name__}: "
+            return Cell(backend, subject, "fail", ": ".join([*getattr(error, "__notes__", []), f"{kind}{error}"]))
+        return Cell(backend, subject, "emulated" if info.kind == "emulated" else "pass", detail)
+
+    def _architecture(self, info: DeviceInfo, name: str) -> str:
+        architecture, formats = self._plugins.architectures[name], self._plugins.formats
+        if not architecture.tiny:
+            raise _Unsupported("the architecture gives no tiny config to try it with")
+        traced = tiny_model(architecture, formats["F32"], formats["Q8_0"])
+        # Unfused, so that fusion is checked as well.
+        plain = resolve_settings(self._plugins, "exact", {"fuse": False})
+        expected = logits_on(self._plugins, traced, self._plugins.backends["reference"].devices()[0], plain)
+        return "; ".join(
+            f"{preset}: {compare(logits_on(self._plugins, traced, info, settings), expected, exact=preset == 'exact')}"
+            for preset, settings in zip(PRESETS, self._settings, strict=True)
+        )
+
+    def _kernels(self, info: DeviceInfo, cases: Sequence[Case]) -> str:
+        """Every candidate that accepts a case, not only the one that would be chosen."""
+        candidates, lacking = self._plugins.kernels(info), dict[str, str]()
+        with closing(self._plugins.backends[info.backend].open(info, self._settings[0])) as device:
+            runs: dict[tuple[int, int, str], tuple[Trial, Choice]] = {}
+            for number, site in self._sites(device, cases):
+                trial = Trial(site)
+                outcomes = {each.name: attempt(site, each, info) for each in accepting(site, candidates)}
+                lacking |= {name: need for name, need in outcomes.items() if isinstance(need, str)}
+                if not (choices := [choice for choice in outcomes.values() if isinstance(choice, Choice)]):
+                    raise _Unsupported("; ".join(_needs(lacking)) or f"no kernel for {type(site.op).__name__}")
+                for choice in choices:
+                    runs.setdefault((number, site.max_rows, device.identify(choice.launches)), (trial, choice))
+
+            device.prepare(
+                [launch for _, choice in runs.values() for launch in choice.launches],
+                [(stored, operand.spec) for trial, _ in runs.values() for operand, stored in trial.matrices.items()],
+            )
+            for trial, choice in runs.values():
+                try:
+                    trial.check(trial.run(device, choice.launches), trial.definition())
+                except Exception as error:
+                    error.add_note(f"{choice.candidate.name}, up to {trial.site.max_rows} rows")
+                    raise
+        ran = sorted({choice.candidate.name for _, choice in runs.values()})
+        return "; ".join([*ran, *_needs({name: need for name, need in lacking.items() if name not in ran})])
+
+    def _sites(self, device: Device, cases: Sequence[Case]) -> Iterator[tuple[int, Site[Any]]]:
+        for settings in self._settings:
+            for number, case in enumerate(cases):
+                inputs = tuple(Operand(f"in{i}", _spec(given, device, settings)) for i, given in enumerate(case.inputs))
+                widths = case.op.widths(
+                    *(given.rows if isinstance(given, Weights) else given.width for given in case.inputs)
+                )
+                outputs = tuple(Operand(f"out{i}", Rows(width)) for i, width in enumerate(widths))
+                yield from ((number, Site(case.op, inputs, outputs, rows, settings)) for rows in case.max_rows)
+
+
+class _Unsupported(Exception):
+    pass
+
+
+def _needs(lacking: Mapping[str, str]) -> list[str]:
+    return [f"not run: {name} (needs {need})" for name, need in sorted(lacking.items())]
+
+
+def _spec(given: Weights | Cached | Spec, device: Device, settings: Settings) -> Spec:
+    if isinstance(given, Weights):
+        return Matrix(given.rows, given.columns, device.layout(given.format, multiplied=given.multiplied))
+    return Pages(given.width, Element(settings.kv_dtype)) if isinstance(given, Cached) else given

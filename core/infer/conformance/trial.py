@@ -1,0 +1,191 @@
+"""Runs one site on a device, on random inputs and poisoned outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infer.backend import Device, Part
+from infer.buffers import Buffer
+from infer.checkpoints import StoredTensor
+from infer.engine.pages import pages_for
+from infer.kernels import STEP, Launch, Operand, Site
+from infer.lang import Element
+from infer.ops import Floats, Pick, Select
+from infer.ops.pick import MOST_PICKS
+from infer.step import Picks, Span, StepTable, body_table, head_table
+from infer.synthetic import random_weights
+from infer.tensor import PAGE, Matrix, Pages, Rows, Scratch, Vector
+
+POISON = 0x7FC0FFFF
+"""A NaN as a float32, and as either of its halves."""
+
+# How far a result may be from the expected one, as a share of its size plus the root mean square of all.
+FLOAT32, HALF_CACHE, NARROW_ACTIVATIONS = 2e-4, 5e-3, 5e-2
+
+_DEPTHS = (PAGE + 7, 3)
+"""Tokens in each of two sequences, at the least, when an op keeps state."""
+_KINDS = 2
+
+Results = list[list[Floats]]
+"""For each step, each output."""
+
+
+class Mismatch(Exception):
+    """A kernel's results are wrong."""
+
+
+@dataclass(frozen=True)
+class _Step:
+    table: NDArray[np.int32]
+    rows: dict[Operand[Any], Floats]
+
+
+class Trial:
+    def __init__(self, site: Site[Any]) -> None:
+        self.site, self._rng = site, np.random.default_rng(0)
+        self.matrices = {o: self._matrix(o.spec) for o in site.inputs if isinstance(o.spec, Matrix)}
+        self._vectors = {o: self._normal(o.spec.width) / 3 + 1 for o in site.inputs if isinstance(o.spec, Vector)}
+        self._caches = [operand for operand in site.inputs if isinstance(operand.spec, Pages)]
+        self._depths = _DEPTHS[0] + site.max_rows, _DEPTHS[1]
+        self._page_count = sum(map(pages_for, self._depths))
+        tables = self._sequences() if self._caches else self._separate_steps()
+        self._steps = [_Step(table, self._activations()) for table in tables]
+
+    @property
+    def tolerance(self) -> float:
+        if self.matrices and any(step.rows for step in self._steps) and self.site.settings.activations != "f32":
+            return NARROW_ACTIVATIONS
+        return HALF_CACHE if any(cache.spec.element is Element.F16 for cache in self._caches) else FLOAT32
+
+    def definition(self) -> Results:
+        fixed: dict[Operand[Any], Floats] = {o: stored.decode() for o, stored in self.matrices.items()} | self._vectors
+        for cache in self._caches:
+            fixed[cache] = np.zeros((self._page_count, PAGE, cache.spec.width), f"f{cache.spec.element.nbytes}")
+        results = []
+        for step in self._steps:
+            table = StepTable(step.table)
+            count = None if isinstance(self.site.op, Select) else table.rows
+            inputs = (fixed[o] if o in fixed else step.rows[o][:count] for o in self.site.inputs)
+            results.append(list(self.site.op.compute(table, *inputs)))
+        return results
+
+    def run(self, device: Device, launches: Sequence[Launch]) -> Results:
+        with ExitStack() as held:
+            buffers = self._buffers(device, launches, held)
+            bound = [
+                Launch(each.code, tuple(buffers[a] if isinstance(a, Operand) else a for a in each.arguments), each.grid)
+                for each in launches
+            ]
+            replay, results = device.record([Part(bound, buffers[STEP], self.site.max_rows)]), []
+            for step in self._steps:
+                for operand, buffer in buffers.items():
+                    if operand in step.rows:
+                        buffer.memory.write(step.rows[operand])
+                    elif isinstance(operand.spec, Rows | Scratch):
+                        _poison(buffer)
+                buffers[STEP].memory.write(step.table)
+                replay()
+                results.append([_written(buffers[o], o, StepTable(step.table).rows) for o in self.site.outputs])
+            return results
+
+    def check(self, actual: Results, expected: Results) -> None:
+        for step, outputs in enumerate(zip(actual, expected, strict=True)):
+            for operand, got, wanted in zip(self.site.outputs, *outputs, strict=True):
+                size = np.abs(wanted.astype(np.float64))
+                # A pick is a token id or one of the inputs, which may be a stand-in for infinity.
+                spread = 0 if isinstance(self.site.op, Pick) else np.sqrt(np.mean(size**2))
+                allowed = self.tolerance * (size + spread) if spread else 1e-6 * np.maximum(size, 1)
+                if (wrong := np.argwhere(~(np.abs(got - wanted.astype(np.float64)) <= allowed))).size:
+                    place = tuple(wrong[0].tolist())
+                    raise Mismatch(
+                        f"{operand.name}{list(place)} of step {step} is {got[place]:.6g}, not {wanted[place]:.6g} "
+                        f"({len(wrong)} of {got.size} values are wrong)"
+                    )
+
+    def _buffers(self, device: Device, launches: Sequence[Launch], held: ExitStack) -> dict[Operand[Any], Buffer]:
+        stored = device.store([(tensor, operand.spec) for operand, tensor in self.matrices.items()])
+        buffers: dict[Operand[Any], Buffer] = dict(zip(self.matrices, stored, strict=True))
+        for buffer in stored:
+            held.callback(device.pool.release, buffer)
+        used = (argument for each in launches for argument in each.arguments if isinstance(argument, Operand))
+        for operand in dict.fromkeys([STEP, *self.site.outputs, *used]):
+            if operand not in buffers:
+                buffers[operand] = buffer = held.enter_context(device.pool.lease(self._size(operand), operand.name))
+                _poison(buffer)
+                if operand in self._vectors:
+                    buffer.memory.write(self._vectors[operand])
+        return buffers
+
+    def _size(self, operand: Operand[Any]) -> int:
+        match operand.spec:
+            case Rows() | Scratch() as spec:
+                return spec.row_bytes * (self.site.max_rows + 1)  # The last row is a marker that nothing may touch.
+            case Vector(width):
+                return 4 * width
+            case Pages() as spec:
+                return self._page_count * spec.page_bytes
+        return max(step.table.nbytes for step in self._steps)
+
+    def _normal(self, *shape: int) -> Floats:
+        return self._rng.standard_normal(shape, np.float32)
+
+    def _matrix(self, spec: Matrix) -> StoredTensor:
+        shape, format = (spec.rows, spec.columns), spec.layout.format
+        data = random_weights(format, shape, spec.columns**-0.5, self._rng)
+        return StoredTensor("weights", shape, format, data.tobytes())
+
+    def _activations(self) -> dict[Operand[Any], Floats]:
+        # Wide-ranging values find overflows, but would turn a softmax into a step.
+        scale = 1 if self._caches else 6.0 ** int(self._rng.integers(-1, 3))
+        rows = (operand for operand in self.site.inputs if isinstance(operand.spec, Rows))
+        return {operand: self._normal(self.site.max_rows, operand.spec.width) * scale for operand in rows}
+
+    def _separate_steps(self) -> Iterator[NDArray[np.int32]]:
+        """A full step, a short one, and a single row."""
+        most, rng = self.site.max_rows, self._rng
+        for rows in (most, max(most - 3, 1), 1):
+            if isinstance(self.site.op, Select | Pick):
+                yield head_table(rng.integers(0, most, rows).tolist(), [self._picks(row) for row in range(rows)])
+            else:
+                vocab = min((operand.spec.rows for operand in self.matrices), default=1)
+                tokens = [vocab - 1, *rng.integers(0, vocab, rows - 1).tolist()]
+                yield body_table([Span(tokens, int(rng.integers(0, 40_000)), np.zeros((0, _KINDS), np.int32))])
+
+    def _picks(self, row: int) -> Picks:
+        vocab = self.site.inputs[0].spec.width
+        tokens = self._rng.permutation(vocab)[: vocab // 3].astype(np.int32)
+        changes: Floats = np.abs(self._normal(len(tokens), 3)) + 0.5
+        changes[::5] = -3e38, 1, 0
+        return Picks(min((MOST_PICKS, 1, 0, 5)[row % 4], vocab), tokens, changes)
+
+    def _sequences(self) -> Iterator[NDArray[np.int32]]:
+        """Two sequences on shuffled pages, which share some steps."""
+        order = self._rng.permutation(self._page_count).astype(np.int32).repeat(_KINDS).reshape(-1, _KINDS)
+        pages, lengths = np.split(order, [pages_for(self._depths[0])]), [0, 0]
+        while lengths != list(self._depths):
+            spans, room = [], self.site.max_rows
+            for which, most in ((1, min(room - 1, 2) if lengths[0] < self._depths[0] else room), (0, room)):
+                if (count := min(most, room, self._depths[which] - lengths[which])) > 0:
+                    spans.append(Span([0] * count, lengths[which], pages[which]))
+                    lengths[which] += count
+                    room -= count
+            yield body_table(spans)
+
+
+def _poison(buffer: Buffer) -> None:
+    buffer.memory.write(np.full(buffer.nbytes // 4, POISON, np.uint32))
+
+
+def _written(buffer: Buffer, operand: Operand[Rows], rows: int) -> Floats:
+    words = buffer.memory.read(buffer.nbytes).view(np.uint32).reshape(-1, operand.spec.width)
+    if (missed := np.argwhere(words[:rows] == POISON)).size:
+        raise Mismatch(f"{operand.name}{missed[0].tolist()} is not written, or comes from memory that was not")
+    if (stray := np.argwhere(words[rows:] != POISON)).size:
+        raise Mismatch(f"row {rows + stray[0, 0]} of {operand.name} is written, in a step of {rows} rows")
+    return words[:rows].view(np.float32).copy()

@@ -1,0 +1,105 @@
+"""The kernels that every GPU backend offers. Each that needs a feature has one below it that needs none."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from infer.backend import DeviceInfo
+from infer.gpu import attention
+from infer.gpu.driver import BF16, F16, INT8_DOT, MATRIX, SUBGROUPS
+from infer.gpu.matrix_units import on_matrix_units
+from infer.gpu.matvec import matvec
+from infer.gpu.products import all_tuned, takes_int8
+from infer.gpu.tiled import tiled_float, tiled_int8
+from infer.kernels import Candidate, Site, portable
+from infer.lang import Schedule
+from infer.ops import Attend, GatedMatMul, MatMul
+from infer.tensor import PAGE
+
+WORKGROUP = 128
+BUCKETS = (1, attention.FEW_TOKENS, 64)
+"""Row counts that get recordings of their own, besides the largest."""
+
+
+def schedule_for(device: DeviceInfo, *, subgroups: bool = True) -> Schedule:
+    workgroup = min(WORKGROUP, 1 << device.limits.workgroup.bit_length() - 1)
+    subgroup = device.subgroup if subgroups and device.subgroup <= workgroup else 0
+    return Schedule(workgroup, subgroup, words_only=True, tile=device.tile)
+
+
+def many_tokens(site: Site[Any]) -> bool:
+    """Whether a product may go to a tiled kernel. Those sum in another order, so `deterministic` rules them out."""
+    return all_tuned(site) and site.max_rows > attention.FEW_TOKENS and not site.settings.deterministic
+
+
+def gpu_candidates(device: DeviceInfo, never: Collection[str] = ()) -> list[Candidate]:
+    """`never` lists the features that the backend has on no device, so that nobody is told that they are missing."""
+    plain, wide = schedule_for(device, subgroups=False), schedule_for(device)
+    found = [portable(plain), portable(wide, "portable, subgroups", 1, [SUBGROUPS])]
+
+    def narrowed(site: Site[Any]) -> bool:
+        return many_tokens(site) and site.settings.activations != "f32" and bool(wide.subgroup or not device.subgroup)
+
+    def all_bf16(site: Site[Any]) -> bool:
+        return all(matrix.spec.layout.format.float_kind == "bf16" for matrix in site.inputs[1:])
+
+    products = [
+        Candidate("matvec", None, partial(matvec, schedule=plain, int8=False), 10, accepts=all_tuned),
+        Candidate(
+            "matvec, int8",
+            None,
+            partial(matvec, schedule=plain, int8=True),
+            12,
+            frozenset({INT8_DOT}),
+            lambda site: all_tuned(site) and any(takes_int8(site)),
+        ),
+    ]
+    products += [_with_subgroups(each, wide) for each in products]
+    matrix = frozenset({MATRIX, F16, SUBGROUPS})
+    products += [
+        Candidate("tiled", None, partial(tiled_float, schedule=plain), 20, accepts=many_tokens),
+        Candidate(
+            "tiled, int8",
+            None,
+            partial(tiled_int8, schedule=plain),
+            21,
+            frozenset({INT8_DOT}),
+            lambda site: many_tokens(site) and all(takes_int8(site)),
+        ),
+        Candidate(
+            "matrix units, f16",
+            None,
+            partial(on_matrix_units, schedule=wide, kind="f16"),
+            30,
+            matrix,
+            narrowed,
+            native=True,
+        ),
+        Candidate(
+            "matrix units, bf16",
+            None,
+            partial(on_matrix_units, schedule=wide, kind="bf16"),
+            31,
+            matrix | {BF16},
+            lambda site: narrowed(site) and all_bf16(site),
+            native=True,
+        ),
+    ]
+    found += [replace(each, op=op) for each in products for op in (MatMul, GatedMatMul)]
+
+    flash = Candidate("flash", Attend, partial(attention.flash_attention, schedule=plain), 10, accepts=attention.fits)
+    found += [flash, *([_with_subgroups(flash, wide)] if wide.subgroup <= PAGE else [])]
+    return [candidate for candidate in found if not candidate.needs & set(never)]
+
+
+def _with_subgroups(candidate: Candidate, schedule: Schedule) -> Candidate:
+    return replace(
+        candidate,
+        name=f"{candidate.name}, subgroups",
+        plan=partial(candidate.plan, schedule=schedule),  # type: ignore[call-arg]
+        rank=candidate.rank + 1,
+        needs=candidate.needs | {SUBGROUPS},
+    )

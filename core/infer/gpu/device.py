@@ -1,0 +1,135 @@
+"""A model's hold on a GPU, over any driver: weights uploaded and repacked, kernels compiled, grids within limits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infer.backend import DeviceInfo, Part
+from infer.buffers import Buffer, BufferPool
+from infer.cache import fingerprint
+from infer.checkpoints import StoredTensor
+from infer.errors import InferError
+from infer.formats import Format
+from infer.gpu.candidates import BUCKETS, schedule_for
+from infer.gpu.driver import Dispatch, Driver
+from infer.gpu.layout import Packed, tuned_layout
+from infer.kernels import Launch, PerRows
+from infer.lang import Kernel
+from infer.settings import Settings
+from infer.tensor import InPlace, Layout, Matrix
+
+_PIECE = 16 << 20
+"""Bytes of a file that are on their way to the device at a time."""
+
+
+class GpuDevice:
+    def __init__(self, info: DeviceInfo, driver: Driver, settings: Settings) -> None:
+        self.info, self.driver, self._settings = info, driver, settings
+        self.pool = BufferPool(lambda n: driver.allocate(-(-n // 16) * 16), settings.memory_limit, info.limits.binding)
+        self._sources: dict[tuple[Kernel, int], tuple[Kernel, Any]] = {}
+        self._pipelines: dict[str | bytes, Any] = {}
+        self._repackers: dict[tuple[Packed, int], Kernel] = {}
+
+    def buckets(self, max_rows: int) -> list[int]:
+        return [*(rows for rows in BUCKETS if rows < max_rows), max_rows]
+
+    def layout(self, format: Format, *, multiplied: bool) -> Layout:
+        return tuned_layout(format) if multiplied and self._settings.repack else InPlace(format)
+
+    def identify(self, launches: Sequence[Launch]) -> str:
+        return fingerprint(*(self._source(launch)[1] for launch in launches))
+
+    def prepare(self, launches: Sequence[Launch], matrices: Sequence[tuple[StoredTensor, Matrix]]) -> None:
+        repacks = [self._repack(matrix) for _, matrix in matrices if isinstance(matrix.layout, Packed)]
+        self._compile([*launches, *repacks])
+
+    def store(self, matrices: Sequence[tuple[StoredTensor, Matrix]]) -> list[Buffer]:
+        with ExitStack() as undo:
+            buffers = []
+            for stored, matrix in matrices:
+                buffers.append(self.pool.acquire(matrix.nbytes, stored.name))
+                undo.callback(self.pool.release, buffers[-1])
+            packed = [
+                (*pair, to) for pair, to in zip(matrices, buffers, strict=True) if isinstance(pair[1].layout, Packed)
+            ]
+            if packed:
+                self._store_packed(packed)
+            for (stored, matrix), buffer in zip(matrices, buffers, strict=True):
+                if not isinstance(matrix.layout, Packed):
+                    for start in range(0, stored.nbytes, _PIECE):
+                        buffer.memory.write(_whole_words(stored.data[start : start + _PIECE]), start)
+                        stored.evict(start, min(start + _PIECE, stored.nbytes))
+            undo.pop_all()
+        return buffers
+
+    def record(self, parts: Sequence[Part]) -> Callable[[], None]:
+        self._compile(launch for part in parts for launch in part.launches)
+        return self.driver.record([self._dispatch(each, part.max_rows) for part in parts for each in part.launches])
+
+    def close(self) -> None:
+        try:
+            self.pool.close()
+        finally:
+            self.driver.close()
+
+    def _store_packed(self, matrices: Sequence[tuple[StoredTensor, Matrix, Buffer]]) -> None:
+        """A piece of the file's rows goes to a staging buffer, and a kernel moves it from there into its layout."""
+        room = max(self._piece_rows(matrix) * (stored.nbytes // matrix.rows) for stored, matrix, _ in matrices)
+        with ExitStack() as held:
+            held.callback(self.pool.trim)
+            sizes, staging = (held.enter_context(self.pool.lease(n, "staging")) for n in (8, room))
+            for stored, matrix, target in matrices:
+                row_bytes, piece, launch = stored.nbytes // matrix.rows, self._piece_rows(matrix), self._repack(matrix)
+                replay = self.record([Part([Launch(launch.code, (sizes, staging, target), launch.grid)], sizes, 1)])
+                for first in range(0, matrix.rows, piece):
+                    count = min(piece, matrix.rows - first)
+                    sizes.memory.write(np.array([count, first], np.int32))
+                    staging.memory.write(_whole_words(stored.data[first * row_bytes : (first + count) * row_bytes]))
+                    replay()
+                    stored.evict(first * row_bytes, (first + count) * row_bytes)
+
+    def _piece_rows(self, matrix: Matrix) -> int:
+        room = min(_PIECE, self.info.limits.binding, (self.pool.limit or 2**62) // 64)
+        return min(max(room // matrix.layout.format.size_of((matrix.columns,)), 1), matrix.rows)
+
+    def _repack(self, matrix: Matrix) -> Launch:
+        layout = matrix.layout
+        assert isinstance(layout, Packed)
+        if (layout, matrix.columns) not in self._repackers:
+            schedule = schedule_for(self.info, subgroups=False)
+            self._repackers[layout, matrix.columns] = layout.repack(matrix.columns, schedule)
+        kernel = self._repackers[layout, matrix.columns]
+        return Launch(kernel, (), (-(-self._piece_rows(matrix) * matrix.columns // 32 // kernel.workgroup), 1))
+
+    def _source(self, launch: Launch) -> tuple[Kernel, Any]:
+        """The kernel as the driver gets it: folded, if it has more workgroups along x than the device allows."""
+        width, limit = launch.grid[0], self.info.limits.groups
+        key = launch.code, width if isinstance(width, int) and width > limit else 0
+        if key not in self._sources:
+            kernel = launch.code.folded(limit, key[1]) if key[1] else launch.code
+            self._sources[key] = kernel, self.driver.source(kernel)
+        return self._sources[key]
+
+    def _compile(self, launches: Iterable[Launch]) -> None:
+        missing = {source: kernel for kernel, source in map(self._source, launches) if source not in self._pipelines}
+        if missing:
+            pipelines = self.driver.compile([(kernel, source) for source, kernel in missing.items()])
+            self._pipelines.update(zip(missing, pipelines, strict=True))
+
+    def _dispatch(self, launch: Launch, max_rows: int) -> Dispatch:
+        x, y = (-(-max_rows // axis.count) if isinstance(axis, PerRows) else axis for axis in launch.grid)
+        limit = self.info.limits.groups
+        groups = min(x, limit), y, -(-x // limit)
+        if max(groups) > limit:
+            raise InferError(f"{launch.code.name} needs {x} × {y} workgroups, too many for {self.info.name}.")
+        pipeline = self._pipelines[self._source(launch)[1]]
+        return Dispatch(pipeline, [buffer.memory for buffer in launch.arguments], groups)
+
+
+def _whole_words(data: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    return np.pad(data, (0, -len(data) % 4)) if len(data) % 4 else data

@@ -1,0 +1,55 @@
+"""Picks the kernel for a site: the candidate of highest rank that the device can run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from infer.backend import DeviceInfo, Limits
+from infer.errors import InferError
+from infer.kernels import Candidate, Launch, Site
+from infer.lang import Kernel
+from infer.ops import Op
+
+
+@dataclass(frozen=True)
+class Choice:
+    candidate: Candidate
+    launches: Sequence[Launch]
+
+
+def accepting(site: Site[Any], candidates: Iterable[Candidate]) -> list[Candidate]:
+    """The best first."""
+    willing = (each for each in candidates if isinstance(site.op, each.op or Op) and each.accepts(site))
+    return sorted(willing, key=lambda candidate: (-candidate.rank, candidate.name))
+
+
+def attempt(site: Site[Any], candidate: Candidate, device: DeviceInfo) -> Choice | str:
+    """The candidate's launches, or what it needs that the device lacks."""
+    if lacking := candidate.needs - device.features:
+        return " and ".join(sorted(lacking))
+    launches = candidate.plan(site)
+    excess = (_excess(launch.code, device.limits) for launch in launches if isinstance(launch.code, Kernel))
+    return next(filter(None, excess), None) or Choice(candidate, launches)
+
+
+def choose(site: Site[Any], candidates: Iterable[Candidate], device: DeviceInfo) -> Choice:
+    op, problem = type(site.op).__name__, "it has no kernel for it"
+    for candidate in accepting(site, candidates):
+        if isinstance(outcome := attempt(site, candidate, device), Choice):
+            return outcome
+        problem = f"its kernel {candidate.name!r} needs {outcome}, which {device.name} lacks"
+        if site.settings.missing_feature == "fail":
+            advice = "Set missing_feature to remap, to use a slower one."
+            raise InferError(f"the {device.backend} backend will not run {op}: {problem}. {advice}")
+    raise InferError(f"the {device.backend} backend cannot run {op}: {problem}. Try --backend cpu.")
+
+
+def _excess(kernel: Kernel, limits: Limits) -> str | None:
+    demands = [
+        (kernel.workgroup, limits.workgroup, "invocations in a workgroup"),
+        (kernel.shared_bytes, limits.shared, "bytes of workgroup memory"),
+        (len(kernel.parameters), limits.bindings, "bindings"),
+    ]
+    return next((f"{needed} {what}" for needed, limit, what in demands if needed > limit), None)
