@@ -108,7 +108,7 @@ class Nvrtc:
 
     def compileProgram(self, program, options):
         architecture = re.search(r"--gpu-architecture=sm_(\d+)", " ".join(options))[1]
-        threads, name, listed = re.search(r"__launch_bounds__\((\d+)\) (\w+)\((.*)\)", program.source).groups()
+        threads, name, listed = re.search(r"__launch_bounds__\((\d+), \d+\) (\w+)\((.*)\)", program.source).groups()
         types = re.findall(r"(\w[\w ]*\*)", listed)
         call = f"{name}({', '.join(f'({kind})values[{i}]' for i, kind in enumerate(types))})"
         entry = f"""

@@ -12,13 +12,14 @@ from infer.cache import cached_file, fingerprint
 from infer.errors import InferError
 
 _HEADERS = ("ptx.cuh", "warp.cuh")
+_OPTIONS = ("--fmad=false", "--std=c++17", "--diag-suppress=177,550")  # Tracing leaves unused values behind.
 
 
 class Compiler:
     def __init__(self, nvrtc: Any, architecture: int) -> None:
         """`architecture` is the compute capability: 80 for sm_80."""
         self._nvrtc = nvrtc
-        self._options = [f"--gpu-architecture=sm_{architecture}", "--fmad=false", "--std=c++17"]
+        self._options = [f"--gpu-architecture=sm_{architecture}", *_OPTIONS]
         self._headers = {name: (files("infer_cuda") / "kernels" / name).read_bytes() for name in _HEADERS}
         self._identity = fingerprint(str(nvrtc.getVersion()), *self._options, *self._headers.values())
 

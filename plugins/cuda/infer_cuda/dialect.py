@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from infer.lang import Kernel, Scalar
-from infer.lang.ir import Argument, Let, Memory, TileOp
+from infer.lang.ir import Argument, Let, Loop, Memory, TileOp
 from infer.lang.printer import Printer
 
 WARP = 32
@@ -57,11 +57,23 @@ class CudaC(Printer):
     VECTORS: ClassVar[Mapping[Scalar, str]] = {Scalar.I32: "int4", Scalar.F32: "float4"}
     QUALIFIERS: ClassVar[Mapping[str, str]] = {**Printer.QUALIFIERS, "workgroup": "__shared__ __align__(16) "}
 
+    def source(self, kernel: Kernel) -> str:
+        self._workgroup = kernel.workgroup
+        return super().source(kernel)
+
     def function(self, kernel: Kernel, body: str) -> str:
         parameters = ", ".join(map(self._parameter, kernel.parameters))
         fragments = "".join(f"    {_FRAGMENTS[fragment.role]} {fragment.name};\n" for fragment in kernel.fragments)
-        signature = f'extern "C" __global__ void __launch_bounds__({kernel.workgroup}) {entry_point(kernel)}'
+        # With one block a multiprocessor as the least, the compiler never spills for the sake of occupancy.
+        signature = f'extern "C" __global__ void __launch_bounds__({kernel.workgroup}, 1) {entry_point(kernel)}'
         return f'#include "warp.cuh"\n\n{signature}({parameters}) {{\n{fragments}{body}\n}}\n'
+
+    def loop(self, loop: Loop) -> str:
+        match loop:
+            # Told that all threads go round equally often, the compiler unrolls, and issues their loads together.
+            case Loop(Let(i), Let(start, op="local"), int(stop), step) if step == self._workgroup and stop % step == 0:
+                return f"for (int {i} = {start}, n = 0; n < {stop // step}; n++, {i} += {step})"
+        return super().loop(loop)
 
     def let(self, let: Let) -> str:
         return f"const int4 {let.name} = {self.expression(let)};" if let.op in _FOUR_WIDE else super().let(let)

@@ -1,0 +1,147 @@
+"""What NVIDIA's own compiler makes of the kernels."""
+
+import re
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import PackageNotFoundError, files
+
+import pytest
+
+from cuda_shim import EmulatedBackend
+from devices import missing
+from infer import lang, ops
+from infer.backend import Unavailable
+from infer.gpu.candidates import schedule_for
+from infer.gpu.layout import Packed, tuned_layout
+from infer.graph.choice import accepting, choose
+from infer.graph.lowering import Lowered
+from infer.kernels import Operand, Site
+from infer.lang import Element
+from infer.loading import trace
+from infer.plugins import Plugins
+from infer.settings import Settings
+from infer.tensor import Matrix, Pages, Rows
+from infer_cuda.candidates import candidates
+from infer_cuda.compiler import Compiler
+from infer_cuda.dialect import CudaC
+from oracle_cases import MODELS
+
+FORMATS = Plugins().formats
+WIDTH, HIDDEN, HEADS, KV_HEADS, HEAD_DIM = 4096, 14336, 32, 8, 128  # Llama 3.1 8B
+DECODE, FEW, PREFILL = 1, 8, 256
+
+pytestmark = pytest.mark.parametrize("architecture", [80, 90])
+
+
+def site(op, inputs, widths, rows):
+    operands = [Operand(f"x{n}", spec) for n, spec in enumerate([*inputs, *map(Rows, widths)])]
+    return Site(op, tuple(operands[: len(inputs)]), tuple(operands[len(inputs) :]), rows, Settings())
+
+
+def product(op, columns, rows, *matrices):
+    specs = [Matrix(outputs, columns, tuned_layout(FORMATS[format])) for outputs, format in matrices]
+    return site(op, [Rows(columns), *specs], op.widths(columns, *(spec.rows for spec in specs)), rows)
+
+
+def qkv(rows, format, values):
+    return product(ops.MatMul(), WIDTH, rows, (WIDTH, format), (1024, format), (1024, values))
+
+
+def gated(rows, format):
+    return product(ops.GatedMatMul(lambda x: x / (1.0 + lang.exp(-x))), WIDTH, rows, *[(HIDDEN, format)] * 2)
+
+
+def down(rows, format):
+    return product(ops.MatMul(), HIDDEN, rows, (WIDTH, format))
+
+
+def attention(rows):
+    op = ops.Attend(HEADS, KV_HEADS, HEAD_DIM, HEAD_DIM**-0.5, None, 0, ops.Rotary(ops.Rotate(HEAD_DIM, True)))
+    keys, pages = Rows(KV_HEADS * HEAD_DIM), Pages(KV_HEADS * HEAD_DIM, Element.F16)
+    return site(op, [Rows(WIDTH), keys, keys, pages, pages, Rows(HEAD_DIM)], [WIDTH], rows)
+
+
+HOT = {
+    "decode qkv": (qkv(DECODE, "Q4_K", "Q6_K"), "IDP.4A.S8.S8"),
+    "decode gate and up": (gated(DECODE, "Q4_K"), "IDP.4A.S8.S8"),
+    "decode down": (down(DECODE, "Q8_0"), "IDP.4A.S8.S8"),
+    "decode floats": (down(DECODE, "F16"), "FFMA"),
+    "a few tokens": (down(FEW, "Q6_K"), "IDP.4A.S8.S8"),
+    "prefill qkv": (qkv(PREFILL, "Q4_K", "Q6_K"), "IMMA.16816.S8.S8"),
+    "prefill gate and up": (gated(PREFILL, "Q4_K"), "IMMA.16832.S8.S8"),
+    "prefill down": (down(PREFILL, "Q8_0"), "IMMA.16832.S8.S8"),
+    "prefill f16": (gated(PREFILL, "F16"), "HMMA.16816.F32"),
+    "prefill bf16": (down(PREFILL, "BF16"), "HMMA.16816.F32.BF16"),
+    "decode attention": (attention(DECODE), "SHFL.BFLY"),
+    "prefill attention": (attention(PREFILL), "SHFL.BFLY"),
+}
+
+
+@pytest.fixture
+def card(architecture):
+    backend = EmulatedBackend(architecture=architecture)
+    try:
+        return backend, backend.devices()[0]
+    except Unavailable as error:
+        return missing(str(error))
+
+
+@pytest.fixture(scope="session")
+def nvdisasm():
+    try:
+        return next(file.locate() for file in files("nvidia-cuda-nvdisasm") if file.stem == "nvdisasm")
+    except PackageNotFoundError:
+        return shutil.which("nvdisasm") or missing("reading machine code needs: pip install nvidia-cuda-nvdisasm")
+
+
+def machine_code(nvrtc, nvdisasm, architecture, kernel, path):
+    """The compiler's report, and the instructions."""
+    cubin, report = Compiler(nvrtc, architecture).compile(kernel.name, CudaC().source(kernel), "--ptxas-options=-v")
+    path.write_bytes(cubin)
+    listing = subprocess.run([nvdisasm, "--print-code", path], capture_output=True, text=True, check=True).stdout
+    return report, re.findall(r"\*/\s+(?:@!?U?P\w+ )?([A-Z][\w.]*)", listing)
+
+
+@pytest.mark.parametrize("case", HOT)
+def test_a_hot_kernel_stays_in_registers_and_has_its_instructions(nvrtc, nvdisasm, card, architecture, case, tmp_path):
+    (where, wanted), (_, info) = HOT[case], card
+    launches = choose(where, candidates(info), info).launches
+    kernel = max((launch.code for launch in launches), key=lambda kernel: kernel.shared_bytes)
+    report, instructions = machine_code(nvrtc, nvdisasm, architecture, kernel, tmp_path / "kernel.cubin")
+    assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report
+    assert wanted in instructions
+    assert any(instruction.startswith("LDG.E.128") for instruction in instructions)
+
+
+def compile_all(nvrtc, architecture, kernels):
+    sources = {CudaC().source(kernel): kernel.name for kernel in kernels}
+    compiler = Compiler(nvrtc, architecture)
+    with ThreadPoolExecutor(4) as threads:
+        for cubin, log in threads.map(compiler.compile, sources.values(), sources):
+            assert cubin.startswith(b"\x7fELF") and not log
+
+
+def test_every_candidate_of_every_op_compiles(nvrtc, card, architecture):
+    (backend, info), settings = card, Settings(prefill_chunk=16)
+    device = backend.open(info, settings)
+    graph = trace(Plugins(), MODELS / "gemma3/model.gguf", None).graph
+    sites = [*Lowered(graph, device, candidates(info), settings).choices]
+    device.close()
+    sites += [product(ops.MatMul(), 256, 16, (64, format)) for format in ("Q4_K", "BF16")]
+    plans = {
+        (type(each.op), option.name): (option, each) for each in sites for option in accepting(each, candidates(info))
+    }
+    assert {name for _, name in plans} == {candidate.name for candidate in candidates(info)}
+    compile_all(nvrtc, architecture, (launch.code for option, each in plans.values() for launch in option.plan(each)))
+
+
+def test_every_format_compiles(nvrtc, card, architecture):
+    _, info = card
+    kernels = []
+    for format in FORMATS.all:
+        sites = [product(ops.MatMul(), 256, rows, (64, format.name)) for rows in (DECODE, 16)]
+        kernels += [launch.code for each in sites for launch in choose(each, candidates(info), info).launches]
+        if isinstance(layout := tuned_layout(format), Packed):
+            kernels.append(layout.repack(256, schedule_for(info, subgroups=False)))
+    compile_all(nvrtc, architecture, kernels)
