@@ -18,6 +18,7 @@ from infer.kernels import STEP, Launch, Operand, Site
 from infer.lang import Element
 from infer.ops import Floats, Pick, Select
 from infer.ops.pick import MOST_PICKS
+from infer.packing import CHUNK
 from infer.step import Picks, Span, StepTable, body_table, head_table
 from infer.synthetic import random_weights
 from infer.tensor import PAGE, Matrix, Pages, Rows, Scratch, Vector
@@ -26,7 +27,7 @@ POISON = 0x7FC0FFFF
 """A NaN as a float32, and as either of its halves."""
 
 # How far a result may be from the expected one, as a share of its size plus the root mean square of all.
-FLOAT32, HALF_CACHE, NARROW_ACTIVATIONS = 2e-4, 5e-3, 5e-2
+FLOAT32, HALF_CACHE, NARROW_ACTIVATIONS = 2e-4, 5e-3, 3e-2
 
 _DEPTHS = (PAGE + 7, 3)
 """Tokens in each of two sequences, at the least, when an op keeps state."""
@@ -144,7 +145,8 @@ class Trial:
         # Wide-ranging values find overflows, but would turn a softmax into a step.
         scale = 1 if self._caches else 6.0 ** int(self._rng.integers(-1, 3))
         rows = (operand for operand in self.site.inputs if isinstance(operand.spec, Rows))
-        return {operand: self._normal(self.site.max_rows, operand.spec.width) * scale for operand in rows}
+        values = {operand: self._normal(self.site.max_rows, operand.spec.width) * scale for operand in rows}
+        return {operand: _exact_in_int8(x) for operand, x in values.items()} if self.matrices else values
 
     def _separate_steps(self) -> Iterator[NDArray[np.int32]]:
         """A full step, a short one, and a single row."""
@@ -176,6 +178,16 @@ class Trial:
                     lengths[which] += count
                     room -= count
             yield body_table(spans)
+
+
+def _exact_in_int8(x: Floats) -> Floats:
+    """Values that lose nothing when they are quantised, so that no rounding noise can hide a fault or pass for one."""
+    if x.shape[1] % CHUNK:
+        return x
+    chunks = x.reshape(-1, CHUNK)
+    scales = np.abs(chunks).max(axis=1, keepdims=True) / 127
+    exact: Floats = np.round(chunks / scales) * scales
+    return exact.reshape(x.shape)
 
 
 def _poison(buffer: Buffer) -> None:
