@@ -103,7 +103,8 @@ class Adapter:
         features = {feature for feature, needs in _NEEDS.items() if needs <= working}
         workgroup = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
         subgroup, most_subgroups = self._subgroups(software) if SUBGROUPS in features else (0, 0)
-        tile = self._tile() if subgroup and MATRIX in features else None
+        # lavapipe lists its matrices for subgroups of 16 too, and then crashes on them.
+        tile = self._tile() if MATRIX in features and (subgroup == 8 if software else subgroup) else None
         allocation = self._query(vk.VkPhysicalDeviceMaintenance3Properties()).maxMemoryAllocationSize
         bindings = min(
             limits.maxPerStageDescriptorStorageBuffers,
