@@ -2,6 +2,7 @@
 
 The library aborts the process if a submission is invalid in any way. So every call before one is checked, a command
 buffer is submitted once, buffers are released but never destroyed, and nothing goes to a device known to be lost.
+One case is beyond reach: it also aborts if a submission or a wait is the first to learn that the GPU was reset.
 """
 
 from __future__ import annotations
