@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
-from collections import ChainMap
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -56,7 +55,7 @@ class Kernel:
         self.memories: list[Memory] = []
         self.body: list[Statement] = []
         self._block = self.body
-        self._known: ChainMap[Hashable, Let] = ChainMap()  # What is in scope, by name and by how it was computed.
+        self._known: dict[Hashable, Let] = {}  # What is in scope, by name and by how it was computed.
         self._exchanges: list[Array] = []
         self._numbers = itertools.count()
         self.group_x, self.group_y = self.emit("group_x", Scalar.I32), self.emit("group_y", Scalar.I32)
@@ -211,18 +210,20 @@ class Kernel:
         """Record `op(*args)`, or find it if it has been computed already."""
         arguments = self.arguments(*args)
         reusable = pure and not (memory and memory.writable)
-        recipe = (op, memory, *(a if isinstance(a, Let) else repr(a) for a in arguments))
-        if not (reusable and recipe in self._known):
+        # By their text, so that 1 and 1.0, or 0.0 and -0.0, stay apart.
+        recipe = (op, memory, *[a if isinstance(a, Let) else repr(a) for a in arguments]) if reusable else None
+        if (let := self._known.get(recipe)) is None:
             let = Let(self._name("v"), type, op, arguments, memory)
-            self._known[recipe] = self._known[let] = let
-            self.append(let)
-        return Value(self, self._known[recipe])
+            self._known[recipe or let] = self._known[let] = let
+            self._block.append(let)
+        return Value(self, let)
 
     def arguments(self, *numbers: Number) -> tuple[Argument, ...]:
         for number in numbers:
-            if not isinstance(number, Value | int | float):
-                raise TypeError(f"a kernel cannot compute with {type(number).__name__}")
-            if isinstance(number, Value) and number.let not in self._known:
+            if not isinstance(number, Value):
+                if not isinstance(number, (int, float)):
+                    raise TypeError(f"a kernel cannot compute with {type(number).__name__}")
+            elif number.let not in self._known:
                 raise ValueError("a value is used outside the loop or branch that made it: use `kernel.variable`")
         return tuple(map(argument, numbers))
 
@@ -232,10 +233,11 @@ class Kernel:
     @contextmanager
     def _inside(self, statement: Loop | If) -> Iterator[None]:
         self.append(statement)
-        outer = self._block, self._known
-        self._block, self._known = statement.body, self._known.new_child()
+        outer, self._block, known = self._block, statement.body, len(self._known)
         yield
-        self._block, self._known = outer
+        self._block = outer
+        while len(self._known) > known:
+            self._known.popitem()
 
     def _declare(self, memory: Memory) -> Array:
         self.memories.append(memory)
