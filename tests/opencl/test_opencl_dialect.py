@@ -162,6 +162,17 @@ def test_barriers_hold_in_loops_and_in_a_folded_grid(run):
     np.testing.assert_array_equal(found, [np.roll(line, -(row % 10)) for row, line in enumerate(values)])
 
 
+def test_invocations_part_ways_after_a_barrier_in_a_branch(run):
+    k = Kernel("tail", SCHEDULE)
+    rows, x = k.buffer("rows", Element.I32), k.buffer("x", Element.I32, 64, writable=True)
+    with k.when(k.group_y < rows[0]):
+        total = k.reduce("add", k.local)
+        for i in k.spread(48):
+            x[k.group_y, i] = total
+    found = run(k, np.int32([1]), np.zeros((2, 64), np.int32), groups=(1, 2, 1))[1]
+    assert found.ravel().tolist() == [2016] * 48 + [0] * 80
+
+
 def reductions(subgroup):
     k = Kernel("reductions", Schedule(64, subgroup, words_only=True))
     x, out = k.buffer("x", Element.I32), k.buffer("out", Element.F32, 64, writable=True)

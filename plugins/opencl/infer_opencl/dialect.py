@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
 from infer.lang import Kernel, Scalar
-from infer.lang.ir import Argument, Let, Memory
+from infer.lang.ir import Argument, Barrier, If, Let, Memory, Statement, walk
 from infer.lang.printer import Printer
 
 # Without cl_khr_fp16, a half can only be pointed at.
@@ -29,6 +29,16 @@ uint to_half(float x) {
 def entry_point(kernel: Kernel) -> str:
     """The prefix keeps it apart from the built-in functions."""
     return "infer_" + re.sub(r"\W", "_", kernel.name, flags=re.ASCII)
+
+
+def _closed(branch: If) -> If:
+    """A branch that has a barrier, made to end in one. The whole workgroup takes such a branch, so this is valid.
+
+    Otherwise pocl 3 sends every invocation the way that the first one goes, from the last barrier to the branch's end.
+    """
+    if any(isinstance(each, Barrier) for each in walk(branch.body)) and not isinstance(branch.body[-1], Barrier):
+        return If(branch.condition, [*branch.body, Barrier()])
+    return branch
 
 
 class OpenClC(Printer):
@@ -88,6 +98,9 @@ class OpenClC(Printer):
     def declaration(self, memory: Memory) -> str:
         for_load4 = "__attribute__((aligned(16))) " if memory.length >= 4 else ""
         return for_load4 + super().declaration(memory)
+
+    def lines(self, statements: Sequence[Statement]) -> Iterator[str]:
+        return super().lines([_closed(each) if isinstance(each, If) else each for each in statements])
 
     def expression(self, let: Let) -> str:
         if let.type is Scalar.I32 and let.op in self.WRAPPING:
