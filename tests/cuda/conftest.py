@@ -42,8 +42,13 @@ def backend():
 
 
 @pytest.fixture
-def driver(backend):
-    driver = backend.connect(best_device(backend))
+def info(backend):
+    return best_device(backend)
+
+
+@pytest.fixture
+def driver(backend, info):
+    driver = backend.connect(info)
     yield driver
     driver.close()
 

@@ -9,58 +9,23 @@ from importlib.metadata import PackageNotFoundError, files
 import pytest
 
 from cuda_shim import EmulatedBackend
+from cuda_sites import DECODE, FEW, FORMATS, PREFILL, attention, down, gated, product, qkv
 from devices import missing
-from infer import lang, ops
+from infer import ops
 from infer.backend import Unavailable
 from infer.gpu.candidates import schedule_for
 from infer.gpu.layout import Packed, tuned_layout
 from infer.graph.choice import accepting, choose
 from infer.graph.lowering import Lowered
-from infer.kernels import Operand, Site
-from infer.lang import Element
 from infer.loading import trace
 from infer.plugins import Plugins
 from infer.settings import Settings
-from infer.tensor import Matrix, Pages, Rows
 from infer_cuda.candidates import candidates
 from infer_cuda.compiler import Compiler
 from infer_cuda.dialect import CudaC
 from oracle_cases import MODELS
 
-FORMATS = Plugins().formats
-WIDTH, HIDDEN, HEADS, KV_HEADS, HEAD_DIM = 4096, 14336, 32, 8, 128  # Llama 3.1 8B
-DECODE, FEW, PREFILL = 1, 8, 256
-
 pytestmark = pytest.mark.parametrize("architecture", [80, 90])
-
-
-def site(op, inputs, widths, rows):
-    operands = [Operand(f"x{n}", spec) for n, spec in enumerate([*inputs, *map(Rows, widths)])]
-    return Site(op, tuple(operands[: len(inputs)]), tuple(operands[len(inputs) :]), rows, Settings())
-
-
-def product(op, columns, rows, *matrices):
-    specs = [Matrix(outputs, columns, tuned_layout(FORMATS[format])) for outputs, format in matrices]
-    return site(op, [Rows(columns), *specs], op.widths(columns, *(spec.rows for spec in specs)), rows)
-
-
-def qkv(rows, format, values):
-    return product(ops.MatMul(), WIDTH, rows, (WIDTH, format), (1024, format), (1024, values))
-
-
-def gated(rows, format):
-    return product(ops.GatedMatMul(lambda x: x / (1.0 + lang.exp(-x))), WIDTH, rows, *[(HIDDEN, format)] * 2)
-
-
-def down(rows, format):
-    return product(ops.MatMul(), HIDDEN, rows, (WIDTH, format))
-
-
-def attention(rows):
-    op = ops.Attend(HEADS, KV_HEADS, HEAD_DIM, HEAD_DIM**-0.5, None, 0, ops.Rotary(ops.Rotate(HEAD_DIM, True)))
-    keys, pages = Rows(KV_HEADS * HEAD_DIM), Pages(KV_HEADS * HEAD_DIM, Element.F16)
-    return site(op, [Rows(WIDTH), keys, keys, pages, pages, Rows(HEAD_DIM)], [WIDTH], rows)
-
 
 HOT = {
     "decode qkv": (qkv(DECODE, "Q4_K", "Q6_K"), "IDP.4A.S8.S8"),

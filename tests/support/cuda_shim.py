@@ -37,7 +37,8 @@ from infer_cuda.backend import CudaBackend
 SOURCES = Path(__file__).with_name("cuda_shim_sources")
 NATIVE = ["-march=native"] if platform.machine() == "x86_64" else []
 FLAGS = ["-std=c++17", "-shared", "-fPIC", "-pipe", "-w", "-ffp-contract=off", "-fno-strict-aliasing", *NATIVE]
-KERNEL_FLAGS = ["-Og", "-nostdlib", "-fno-exceptions", "-fno-asynchronous-unwind-tables", "-fno-math-errno"]
+# Not optimised: on the small shapes of tests, compiling takes longer than running.
+KERNEL_FLAGS = ["-O0", "-nostdlib", "-fno-exceptions", "-fno-asynchronous-unwind-tables", "-fvisibility-inlines-hidden"]
 CHECKS = ["-fsanitize=bounds,alignment", "-fsanitize-undefined-trap-on-error"]
 MACHINE_FLAGS = ["-O3", "-fwrapv", "-fcf-protection=none", "-D__CUDA_ARCH__=800"]
 

@@ -16,7 +16,7 @@ uint3 threadIdx, blockIdx;
 namespace {
 
 enum Status { SUCCESS = 0, ILLEGAL_ADDRESS = 700, MISALIGNED_ADDRESS = 716, LAUNCH_FAILURE = 719 };
-constexpr int MOST_THREADS = 1024, STACK = 64 << 10;
+constexpr int MOST_THREADS = 1024, STACK = 256 << 10;
 constexpr uint32_t POISON = 0x7fff7fff;  // NaN as a float, a half and a bfloat16, and far out of range as an index.
 
 // What a lane gives to an instruction of the whole warp, and what it gets.

@@ -1,0 +1,45 @@
+"""Products and attention with their shapes, for planning kernels without a model."""
+
+from infer import lang, ops
+from infer.gpu.layout import tuned_layout
+from infer.kernels import Operand, Site
+from infer.lang import Element
+from infer.plugins import Plugins
+from infer.settings import Settings
+from infer.tensor import Matrix, Pages, Rows
+
+FORMATS = Plugins().formats
+WIDTH, HIDDEN, HEADS, KV_HEADS, HEAD_DIM = 4096, 14336, 32, 8, 128  # Llama 3.1 8B
+DECODE, FEW, PREFILL = 1, 8, 256
+
+
+def silu(x):
+    return x / (1.0 + lang.exp(lang.minimum(-x, 80.0)))
+
+
+def site(op, inputs, widths, rows):
+    operands = [Operand(f"x{n}", spec) for n, spec in enumerate([*inputs, *map(Rows, widths)])]
+    return Site(op, tuple(operands[: len(inputs)]), tuple(operands[len(inputs) :]), rows, Settings())
+
+
+def product(op, columns, rows, *matrices):
+    specs = [Matrix(outputs, columns, tuned_layout(FORMATS[format])) for outputs, format in matrices]
+    return site(op, [Rows(columns), *specs], op.widths(columns, *(spec.rows for spec in specs)), rows)
+
+
+def qkv(rows, format, values):
+    return product(ops.MatMul(), WIDTH, rows, (WIDTH, format), (1024, format), (1024, values))
+
+
+def gated(rows, format):
+    return product(ops.GatedMatMul(silu), WIDTH, rows, *[(HIDDEN, format)] * 2)
+
+
+def down(rows, format):
+    return product(ops.MatMul(), HIDDEN, rows, (WIDTH, format))
+
+
+def attention(rows):
+    op = ops.Attend(HEADS, KV_HEADS, HEAD_DIM, HEAD_DIM**-0.5, None, 0, ops.Rotary(ops.Rotate(HEAD_DIM, True)))
+    keys, pages = Rows(KV_HEADS * HEAD_DIM), Pages(KV_HEADS * HEAD_DIM, Element.F16)
+    return site(op, [Rows(WIDTH), keys, keys, pages, pages, Rows(HEAD_DIM)], [WIDTH], rows)
