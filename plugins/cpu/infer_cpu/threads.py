@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import os
 import struct
 from collections.abc import Callable, Sequence
@@ -28,12 +29,11 @@ def thread_count(settings: Settings) -> int:
 
 class ThreadPool:
     def __init__(self, library: Path, threads: int) -> None:
-        self._library, self._process = ctypes.CDLL(str(library)), os.getpid()
+        self._process: int | None = None
+        """Where the threads run. A forked child has none of them, and may have been left their locks."""
+        self._library, self._count = ctypes.CDLL(str(library)), threads
         self._library.pool_size.restype = ctypes.c_size_t
-        self._memory = HostMemory.allocate(self._library.pool_size(threads))
-        self._pool = ctypes.c_void_p(self._memory.array.ctypes.data)
-        if error := self._library.pool_start(self._pool, threads):
-            raise InferError(f"cannot start {threads} threads: {os.strerror(error)}. Use fewer, with --threads.")
+        self._start()
 
     def record(self, calls: Sequence[Call], table: int) -> Callable[[], None]:
         """One C call, without the GIL, that runs them all for the step table at an address."""
@@ -46,11 +46,28 @@ class ThreadPool:
         run, call = self._library.pool_run, (ctypes.c_void_p(launches.ctypes.data), len(calls), ctypes.c_void_p(table))
 
         def replay(keep_alive: object = (arguments, launches)) -> None:
+            if self._process != os.getpid():
+                self._start()
             run(self._pool, *call)
 
         return replay
 
     def close(self) -> None:
-        if os.getpid() == self._process:  # A forked child has the pool's memory, but none of its threads.
+        if self._process == os.getpid():
+            self._process = None
             self._library.pool_stop(self._pool)
-        self._memory.free()
+            self._memory.free()
+
+    def __del__(self) -> None:
+        self.close()  # The threads must not outlive their memory.
+
+    def _start(self) -> None:
+        try:
+            self._memory = HostMemory.allocate(self._library.pool_size(self._count))
+            self._pool = ctypes.c_void_p(self._memory.array.ctypes.data)
+            error = self._library.pool_start(self._pool, self._count)
+        except MemoryError:
+            error = errno.ENOMEM
+        if error:
+            raise InferError(f"cannot start {self._count} threads: {os.strerror(error)}. Use fewer, with --threads.")
+        self._process = os.getpid()
