@@ -33,7 +33,7 @@ def tuned_layout(format: Format, lanes: int) -> Layout:
     """Tiles, if the format's traits allow. Any other format is read in place by the portable kernels."""
     if format.float_kind:
         return FloatTiles(format, lanes)
-    if isinstance(format, BlockFormat):
+    if isinstance(format, BlockFormat) and type(format).value is BlockFormat.value:  # Else traits do not tell all.
         traits = format.traits
         chunked = traits.weights % CHUNK == 0 and (traits.group == CHUNK // 2 or traits.group % CHUNK == 0)
         small_table = not traits.table or (traits.bits <= 4 and max(traits.table) - min(traits.table) < 256)
