@@ -47,8 +47,9 @@ KERNEL(store_heads, Store) {
     for (int row = x * a->tokens; row < min((x + 1) * a->tokens, step_rows(cache->step)); row++) {
         for (int head = y * group; head < (y + 1) * group; head++) {
             const size_t at = (row * cache->heads + head) * HEAD_DIM;
-            prepare(a, row, a->q + at, a->q_norm, a->queries + at);
-            for (int i = 0; i < HEAD_DIM; i += LANES) store(a->queries + at + i, load(a->queries + at + i) * (float)a->scale);
+            float *query = a->queries + at;
+            prepare(a, row, a->q + at, a->q_norm, query);
+            for (int i = 0; i < HEAD_DIM; i += LANES) store(query + i, load(query + i) * (float)a->scale);
         }
         const int position = step_position(cache->step, row), slot = position % PAGE;
         const size_t at = (row * cache->kv_heads + y) * HEAD_DIM, page = head_in_page(cache, row, position, y);

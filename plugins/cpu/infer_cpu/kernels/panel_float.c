@@ -43,7 +43,8 @@ static void one_token(const Panel *p, Products *out) {
     const float *x = (const float *)panel.input + (size_t)panel.first * panel.columns;
     Products totals = {0};
     for (int c = 0; c < panel.columns; c++)
-        UNROLL for (int t = 0; t < TILES; t++) totals[t] = fused(read_column(panel.tiles[t], c), splat(x[c]), totals[t]);
+        UNROLL for (int t = 0; t < TILES; t++)
+            totals[t] = fused(read_column(panel.tiles[t], c), splat(x[c]), totals[t]);
     UNROLL for (int t = 0; t < TILES; t++) out[0][t] = totals[t];
 }
 #endif
@@ -73,8 +74,9 @@ EXPORT PANEL(panel_float) {
         widen_slice(p, start, columns, scratch);
         const float *x = (const float *)p->input + (size_t)p->first * stride + start;
         int row = 0;
-#define TAKE(tall) \
-    for (; row + tall <= p->count; row += tall) some_tokens(tall, scratch, columns, x + row * stride, stride, out + row, !start)
+#define TAKE(tall)                              \
+    for (; row + tall <= p->count; row += tall) \
+        some_tokens(tall, scratch, columns, x + row * stride, stride, out + row, !start)
         TAKE(TALL);
         TAKE(2);
         TAKE(1);

@@ -31,21 +31,24 @@ INLINE vi operand(const uint8_t *codes, int step) {
     return read_codes(codes, step) ^ splat_int(SHIFT ? (int32_t)0x80808080 : 0);
 }
 
-/* totals[row][tile] += one chunk. The weights come from `unpacked` if there is one, and else straight from `tiles`. */
+/* totals[row][tile] += one chunk. The weights come straight from `tiles` if there are any, else from `unpacked`. */
 INLINE void multiply(int tall, int wide, vf totals[][TILES], const Chunk *x, const Unpacked *unpacked,
                      const uint8_t *const *tiles, int tile, unsigned chunk) {
     UNROLL for (int part = 0; part < PARTS; part++) {
         const int which = PARTS == 1 ? 2 : part, steps = STEPS / PARTS;
         vi sums[TALL][TILES];
+#if !DOT
         vs pairs[TALL][TILES];
+#endif
         UNROLL for (int r = 0; r < tall; r++)
-            UNROLL for (int t = 0; t < wide; t++) sums[r][t] = splat_int(x[r * SLICE].negated_sum[which]) * (ZERO - SHIFT);
+            UNROLL for (int t = 0; t < wide; t++)
+                sums[r][t] = splat_int(x[r * SLICE].negated_sum[which]) * (ZERO - SHIFT);
 
         UNROLL for (int s = 0; s < steps; s++) {
             const int step = part * steps + s;
             vi w[TILES];
             UNROLL for (int t = 0; t < wide; t++)
-                w[t] = unpacked ? unpacked->codes[step][tile + t] : operand(codes_of(tiles[tile + t], chunk), step);
+                w[t] = tiles ? operand(codes_of(tiles[tile + t], chunk), step) : unpacked->codes[step][tile + t];
             UNROLL for (int r = 0; r < tall; r++) {
                 const vi four = splat_word(x[r * SLICE].q + 4 * step);
                 UNROLL for (int t = 0; t < wide; t++) {
@@ -67,7 +70,7 @@ INLINE void multiply(int tall, int wide, vf totals[][TILES], const Chunk *x, con
         }
 
         UNROLL for (int t = 0; t < wide; t++) {
-            const Factors f = unpacked ? unpacked->factors[part][tile + t] : read_factors(tiles[tile + t], chunk, part);
+            const Factors f = tiles ? read_factors(tiles[tile + t], chunk, part) : unpacked->factors[part][tile + t];
             UNROLL for (int r = 0; r < tall; r++) {
                 totals[r][t] = fused(to_floats(sums[r][t]), f.scale * x[r * SLICE].scale, totals[r][t]);
 #ifdef BLOCK_MIN_AT
@@ -92,7 +95,8 @@ static void one_token(const Panel *p, Products *out) {
 static void unpack(const Panel *p, unsigned chunk, Unpacked *restrict to) {
     for (int t = 0; t < TILES; t++) {
         prefetch_chunk(p->tiles[t], chunk);
-        UNROLL for (int step = 0; step < STEPS; step++) to->codes[step][t] = operand(codes_of(p->tiles[t], chunk), step);
+        UNROLL for (int step = 0; step < STEPS; step++)
+            to->codes[step][t] = operand(codes_of(p->tiles[t], chunk), step);
         UNROLL for (int part = 0; part < PARTS; part++) to->factors[part][t] = read_factors(p->tiles[t], chunk, part);
     }
 }
@@ -116,7 +120,8 @@ EXPORT PANEL(panel_int8) {
         for (int c = 0; c < chunks; c++) unpack(p, start + c, slice + c);
         const Chunk *x = (const Chunk *)p->input + chunk_index(p->rows, p->first, start);
         int row = 0;
-        for (; row + TALL <= p->count; row += TALL) some_tokens(TALL, slice, chunks, x + row * SLICE, out + row, !start);
+        for (; row + TALL <= p->count; row += TALL)
+            some_tokens(TALL, slice, chunks, x + row * SLICE, out + row, !start);
         for (; row < p->count; row++) some_tokens(1, slice, chunks, x + row * SLICE, out + row, !start);
     }
 }
