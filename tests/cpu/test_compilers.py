@@ -1,0 +1,149 @@
+"""Which compiler is used, what happens when it is missing or broken, and that each of them can build every set."""
+
+import logging
+import platform
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import infer
+from infer.backend import Unavailable
+from infer.host import core_count
+from infer_cpu import compiler as compilers
+from infer_cpu.backend import CpuBackend
+from infer_cpu.compiler import CompileError, Compiler, Toolchain, find_compilers, find_zig
+from infer_cpu.isa import ISAS, PLAIN
+from infer_cpu.native import SOURCES, Native
+from infer_cpu.threads import POOL
+from infer_cpu.tiles import tuned_layout
+from random_models import FORMATS, Shape, random_ids, write_model
+from tests.cpu.emulated import EmulatedBackend
+from tests.cpu.rig import ARM, X86, Target, need
+
+STRICT = "-Wall", "-Werror"
+PROBE = Native("probe.c", "has_feature")
+IDS = random_ids(9, vocab=23)
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    """Between them, its formats use every function that an instruction set supplies."""
+    shape = Shape(layers=1, width=256, mlp_width=32, heads=1, kv_heads=1, head_dim=32, vocab=23, tied=True)
+    formats = {"*": "IQ4_XS", "attn_output": "BF16", "ffn_down": "BF16", "attn_v": "Q2_K"}
+    return write_model(tmp_path_factory.mktemp("small") / "model.gguf", "qwen3", shape, formats)
+
+
+@pytest.fixture(scope="module")
+def expected(path):
+    with infer.load(path, backend="reference") as model:
+        return model.logits(IDS)
+
+
+@pytest.fixture
+def empty_path(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    return tmp_path
+
+
+def assert_right(model, expected):
+    with model:
+        assert np.sqrt(np.mean((model.logits(IDS) - expected) ** 2)) < 0.05
+
+
+def script(file, body):
+    file.write_text(f"#!/bin/sh\n{body}\n")
+    file.chmod(0o755)
+    return file
+
+
+def warnings(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
+
+
+def zig_for(machine, *flags):
+    return replace(zig := find_zig(), command=(*zig.command, "-target", f"{machine}-linux-gnu", *flags))
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_with_no_compiler_on_the_path_zig_gives_right_answers(isa, native_isas, empty_path, path, expected, caplog):
+    if isa not in native_isas:
+        pytest.skip(f"this processor lacks {isa}")
+    assert [compiler.name for compiler in find_compilers()] == ["ziglang"]
+    assert_right(infer.load(path, backend="cpu", device=isa), expected)
+    assert not warnings(caplog)
+
+
+@pytest.mark.parametrize("isa", ARM)
+def test_arm_kernels_from_zig_give_right_answers(isa, arm_runner, path, expected):
+    backend = EmulatedBackend(ISAS[isa], zig_for("aarch64"), arm_runner[isa])
+    assert_right(Target(backend, isa).load(path), expected)
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="other systems may need it")
+def test_zig_does_not_build_its_runtime_library(empty_path, monkeypatch):
+    monkeypatch.setenv("INFER_CACHE_DIR", str(empty_path))
+    Toolchain().build(POOL.source, PLAIN)
+    assert not list(empty_path.rglob("libcompiler_rt*"))
+
+
+BROKEN = {
+    "fails": ("echo 'fatal error: stdint.h: No such file' >&2; exit 1", "cc cannot compile a kernel: .*stdint.h"),
+    "writes nothing": ("exit 0", "cc cannot compile a kernel: exit status 0"),
+    "writes what cannot be loaded": ('while [ "$1" != -o ]; do shift; done; echo x > "$2"', "cc cannot be loaded"),
+}
+
+
+@pytest.mark.parametrize("fault", BROKEN)
+def test_a_broken_compiler_gives_way_to_zig_with_one_warning(fault, empty_path, path, expected, caplog):
+    script(empty_path / "cc", BROKEN[fault][0])
+    assert_right(infer.load(path, backend="cpu"), expected)
+    (warning,) = warnings(caplog)
+    assert re.search(f"{BROKEN[fault][1]}.*Using ziglang instead", warning)
+
+
+def test_cc_names_the_compiler_with_its_flags_or_is_passed_over_with_a_warning(empty_path, monkeypatch, caplog):
+    named = [str(script(empty_path / name, "")) for name in ("cc", "other")]
+    monkeypatch.setenv("CC", "other -O1")
+    assert find_compilers()[0].command == (named[1], "-O1")
+    monkeypatch.setenv("CC", "absent")
+    assert find_compilers()[0].command == (named[0],)
+    assert "CC names absent" in warnings(caplog)[0]
+
+
+def test_without_any_working_compiler_the_error_says_what_to_do(empty_path, monkeypatch):
+    monkeypatch.setattr(compilers, "find_zig", lambda: None)
+    with pytest.raises(Unavailable, match="pip install ziglang"):
+        CpuBackend().devices()
+    script(empty_path / "cc", "exit 1")
+    with pytest.raises(CompileError, match="Set CC to a recent gcc or clang"):
+        CpuBackend().devices()
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_every_set_compiles_without_warnings_whether_or_not_the_machine_has_it(isa, request):
+    if isa in X86 and platform.machine() != "x86_64":
+        compiler = zig_for("x86_64", *STRICT)
+    else:
+        compiler = Compiler((*(request.getfixturevalue("arm_gcc").command if isa in ARM else [need("gcc")]), *STRICT))
+    codes, floats = (tuple(tuned_layout(FORMATS[name], ISAS[isa].lanes).defines.items()) for name in ("IQ4_XS", "F16"))
+    units = [
+        # Files whose names do not clash share a unit, as reading the vector headers is half of each one's cost.
+        POOL.source + PROBE.source + Native("panel_int8.c", "", codes).source,
+        Native("matmul.c", "").source + Native("norm.c", "").source + Native("panel_float.c", "", floats).source,
+        Native("attention.c", "", (("HEAD_DIM", 48), ("HALF_CACHE", 1))).source,
+    ]
+    assert all(f'"{file.name}"' in "".join(units) for file in SOURCES.glob("*.c"))
+    with ThreadPoolExecutor(core_count()) as workers:
+        list(workers.map(lambda source: compiler.build(source, ISAS[isa]), units))
+
+
+@pytest.mark.skipif(platform.system() != "Linux" or platform.machine() != "x86_64", reason="reads x86 Linux's flags")
+def test_the_devices_are_the_sets_that_linux_reports_from_the_fastest(native_isas):
+    with open("/proc/cpuinfo") as file:
+        flags = set(next(line for line in file if line.startswith("flags")).split())
+    needs = {"avx512-vnni": {"avx512_vnni", "avx512bw"}, "avx-vnni": {"avx_vnni"}, "avx2": {"avx2"}, "plain": set()}
+    assert native_isas == [isa for isa, needed in needs.items() if needed <= flags]
