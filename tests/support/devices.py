@@ -1,5 +1,6 @@
 """Which backends a test can use. A missing one is a skip on a user's machine, and a failure in CI."""
 
+import contextlib
 import functools
 import os
 
@@ -21,3 +22,22 @@ def require(backend):
         return choose_device(Plugins(), backend, None)
     except Unavailable as error:
         return missing(f"{backend}: {error}")
+
+
+GPU_BACKENDS = ["vulkan", "webgpu", "opencl", "cuda"]
+
+
+@contextlib.contextmanager
+def usable(backend):
+    """Inside, the backend has a device. With no card, that of `cuda` is emulated."""
+    with contextlib.ExitStack() as stack:
+        try:
+            device = choose_device(Plugins(), backend, None)
+        except Unavailable as error:
+            if backend != "cuda":
+                missing(f"{backend}: {error}")
+            from cuda_shim import emulated_cuda
+
+            stack.enter_context(emulated_cuda())
+            device = require.__wrapped__(backend)
+        yield device

@@ -48,7 +48,7 @@ class Pick(Op):
     def launches(self, site: Site[Pick], schedule: Schedule) -> list[Launch]:
         """Workgroups adjust a slice each and note its best. Then one keeps taking the best slice's best."""
         vocab = site.inputs[0].spec.width
-        size = 1024 if vocab <= 2**20 else 2048
+        size = max(8 * schedule.workgroup, 256)
         slices = -(-vocab // size)
         scores, tops = Operand("scores", Scratch(4 * vocab)), Operand("tops", Scratch(4 * slices))
 

@@ -1,0 +1,115 @@
+"""Whole models on each GPU backend."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import infer
+from backends import engine_of, logits_in_steps
+from devices import missing
+from infer.engine.engine import Feed
+from oracle_cases import MODELS, assert_close, description, expected
+from random_models import Shape, float_tensor, random_ids, write_model
+
+SOURCES = [("llama", "model.gguf"), ("llama-kquants", "model.gguf"), ("qwen3", "hf"), ("gemma3", "model.gguf")]
+
+
+@pytest.mark.parametrize("preset", ["exact", "default"])
+@pytest.mark.parametrize(("case", "file"), SOURCES)
+def test_the_oracle_cases_match_in_prefill_and_decode(gpu, case, file, preset):
+    want = expected(case)
+    prompt = want["input_ids"].tolist()
+    with infer.load(MODELS / case / file, gpu, preset=preset) as model:
+        logits = logits_in_steps(model, prompt + want["greedy_ids"].tolist()[:-1], first=len(prompt))
+        assert_close(logits[: len(prompt)], want["logits"], preset)
+        assert_close(logits[len(prompt) - 1 :], want["greedy_logits"], preset)
+        if preset == "exact":
+            assert model.generate(description(case)["prompt"], max_tokens=16).token_ids == want["greedy_ids"].tolist()
+
+
+def test_deterministic_logits_are_bit_identical_however_tokens_are_batched(gpu, tmp_path):
+    path = write_model(tmp_path / "model.gguf", "gemma3", Shape(width=96), {"*": "Q5_0", "attn_v": "F16"})
+    ids, other = random_ids(150), random_ids(150, seed=1)
+    with infer.load(path, gpu, preset="deterministic") as model:
+        whole = model.logits(ids)
+        for first, then in [(1, 1), (5, 7), (70, 33)]:
+            assert np.array_equal(logits_in_steps(model, ids, first, then), whole)
+
+        engine, rows = engine_of(model), []
+        with engine.sequence() as ours, engine.sequence() as theirs:
+            for start in range(0, 150, 30):
+                batch = [Feed(theirs, other[start // 10 : start // 10 + 3], 0), Feed(ours, ids[start : start + 30], 30)]
+                with engine.step(batch) as logits:
+                    rows.append(logits.copy())
+        assert np.array_equal(np.concatenate(rows), whole)
+
+
+def test_a_residual_beyond_half_precision_stays_finite(gpu, tmp_path):
+    # The same shapes as above, so that most kernels are compiled already.
+    kinds = ("post_attention_norm", "post_ffw_norm", "ffn_norm")
+    large = {name: float_tensor(name, np.full(96, 3e5)) for name in (f"blk.0.{kind}.weight" for kind in kinds)}
+    path = write_model(
+        tmp_path / "model.gguf", "gemma3", Shape(width=96), {"*": "Q5_0", "attn_v": "F16"}, tensors=large
+    )
+    ids = random_ids(40)
+    with infer.load(path, "reference", preset="exact") as reference, infer.load(path, gpu) as model:
+        assert_close(logits_in_steps(model, ids, first=36), reference.logits(ids), "default")
+
+
+@pytest.mark.parametrize("case", ["llama", "qwen3", "gemma3"])
+def test_a_dense_layer_decodes_in_eight_launches(vulkan, case, tmp_path):
+    def launches(layers):
+        path = write_model(tmp_path / f"{layers}.gguf", case, Shape(layers=layers, period=1), "Q8_0")
+        device = infer.load(path, vulkan)
+        with device:
+            return sum(len(planned.launches) for planned in engine_of(device).program.lowered.body.plans[1])
+
+    assert launches(3) - launches(2) == 8
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0},
+        {"temperature": 0, "repetition_penalty": 1.7, "presence_penalty": 0.4, "frequency_penalty": 0.3},
+        {"temperature": 1.5, "top_k": 40, "top_p": 0.9, "logit_bias": {7: 3.0, 65: -np.inf}, "seed": 1},
+        {"temperature": 1.0, "seed": 2},
+    ],
+)
+def test_tokens_picked_on_the_device_are_those_picked_on_the_host(vulkan, options, monkeypatch):
+    def reply(backend):
+        with infer.load(MODELS / "llama/model.gguf", backend, preset="exact") as model:
+            program = engine_of(model).program
+            read = program.read
+            monkeypatch.setattr(program, "read", lambda result, rows: widths.add(result.width) or read(result, rows))
+            return model.generate("The tower", max_tokens=24, ignore_eos=True, **options).token_ids
+
+    widths = set()
+    on_device = reply(vulkan)
+    # Only sampling from the whole distribution brings the 384 logits back.
+    assert widths == ({384} if options["temperature"] and "top_k" not in options else {128})
+    assert on_device == reply("reference")
+
+
+def test_weights_that_are_not_finite_are_an_error_and_not_a_token(vulkan, tmp_path):
+    broken = {"blk.0.ffn_norm.weight": float_tensor("blk.0.ffn_norm.weight", np.full(64, np.nan))}
+    path = write_model(tmp_path / "model.gguf", "llama", Shape(period=1), "Q8_0", tensors=broken)
+    with infer.load(path, vulkan) as model:
+        for prompt in ([1], [1] * 20):
+            with pytest.raises(infer.InferError, match="not finite"):
+                model.generate(prompt, max_tokens=1)
+
+
+@pytest.mark.parametrize("backend", ["vulkan", "webgpu", "opencl"])
+@pytest.mark.parametrize("file", ["smollm2-q4_k_m.gguf", "gemma3-270m-q4_k_m.gguf"])
+def test_real_models_answer(backend, file):
+    if not (folder := os.environ.get("INFER_TEST_MODELS")):
+        pytest.skip("set INFER_TEST_MODELS to a folder of real GGUF files")
+    try:
+        model = infer.load(Path(folder) / file, backend)
+    except infer.backend.Unavailable as error:
+        missing(str(error))
+    with model:
+        assert "Paris" in model.generate("Question: What is the capital of France?\nAnswer:", max_tokens=8).text
