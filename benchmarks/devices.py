@@ -27,7 +27,7 @@ from infer.engine.engine import Engine
 from infer.plugins import Plugins
 
 SMALL = [("qwen3-0.6b", "Q4_K_M"), ("qwen3-0.6b", "Q8_0")]
-LARGE = ("llama-3.1-8b", "Q4_K_M")
+LARGE = ("llama3.1-8b", "Q4_K_M")
 LARGE_NEEDS = 8 << 30
 
 
@@ -90,7 +90,7 @@ def speeds(device: DeviceInfo, folder: Path, rounds: int) -> Iterator[dict[str, 
 @command.rounds
 def main(path: Path, backends: Sequence[str], rounds: int) -> None:
     plugins = Plugins()
-    suite, devices, rows, notes = Suite(plugins), [], [], []
+    suite, devices, rows, notes = Suite(plugins), [], list[dict[str, str]](), []
     with tempfile.TemporaryDirectory() as folder:
         for backend in backends or [name for name in plugins.backends.names if name != "reference"]:
             try:

@@ -10,7 +10,7 @@ import numpy as np
 
 from infer.errors import InferError
 from infer.kernels import Launch, Operand, Site
-from infer.lang import Array, Element, Float, Int, Schedule, exp, maximum, minimum
+from infer.lang import Array, Element, Float, Int, Schedule, exp, maximum, minimum, where
 from infer.ops.base import Floats, Op, RowKernel
 from infer.ops.norm import inverse_rms, normalize
 from infer.ops.rope import Rotate
@@ -21,7 +21,8 @@ NO_SCORE = -3.0e38
 
 
 def saturate_half(x: Float) -> Float:
-    return minimum(maximum(x, -65504.0), 65504.0)
+    """A NaN stays one."""
+    return where(x > 65504.0, 65504.0, where(x < -65504.0, -65504.0, x))
 
 
 @dataclass(frozen=True)

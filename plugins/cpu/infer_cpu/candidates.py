@@ -11,9 +11,10 @@ from infer.kernels import STEP, Candidate, Launch, Operand, PerRows, Site, porta
 from infer.lang import Element, Schedule
 from infer.ops import AddNorm, Attend, GatedMatMul, MatMul, RmsNorm
 from infer.ops.elementwise import gelu, silu
+from infer.packing import CHUNK
 from infer.tensor import Scratch
 from infer_cpu.isa import Isa
-from infer_cpu.native import BATCH, CHUNK, CHUNK_BYTES, SLICE, TASK_QUERIES, TILES, Native
+from infer_cpu.native import BATCH, CHUNK_BYTES, SLICE, TASK_QUERIES, TILES, Native
 from infer_cpu.threads import thread_count
 from infer_cpu.tiles import CodeTiles, Tiles
 

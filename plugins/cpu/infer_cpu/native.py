@@ -16,8 +16,8 @@ TILES = 4
 """Tiles in a panel."""
 BATCH = 96
 """Rows that share one unpacking of a panel."""
-CHUNK, CHUNK_BYTES = 32, 64
-"""Activations that share an int8 scale, and their size with it."""
+CHUNK_BYTES = 64
+"""A chunk of activations as int8, with its scale and sums."""
 SLICE = 8
 """Chunks that are unpacked at a time, so that a panel's stay in L1."""
 AHEAD = 2048

@@ -6,51 +6,34 @@ A tile of floats is [column][lane]. A tile of quantised weights is, for each blo
     block minima    [lane]
     group scales    [group][lane], a byte each
     group minima    [group][lane]
-    codes           [chunk of 32 weights][bits][lane], in 32-bit words
-
-A word has a byte for each of four neighbouring weights; a chunk is eight such steps. Codes are cut into planes of 8,
-4, 2 or 1 bits, from the low bits up, and a plane of width w packs 8 / w steps into each of its w words. So every width
-from 1 to 8 bits takes no more room than in the file, and comes out with a shift and a mask for each plane.
+    codes           [chunk of 32 weights][word, as `infer.packing` packs them][lane]
 """
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 from infer.formats import Block, BlockFormat, Format
 from infer.lang import Element, Float, Int, Kernel, lookup, to_float
+from infer.packing import CHUNK, pack_chunk, packable, unpack_step
 from infer.tensor import InPlace, Layout, MatrixReader
-from infer_cpu.native import CHUNK
 
 _SIZES = {"f32": 4, "f16": 2, "bf16": 2, "u8": 1, "i8": 1}
 _LOADERS = {"f32": "load", "f16": "load_half", "bf16": "load_bf16", "u8": "load_u8", "i8": "load_i8"}
-_STEPS = CHUNK // 4
 
 
 def tuned_layout(format: Format, lanes: int) -> Layout:
     """Tiles, if the format's traits allow. Any other format is read in place by the portable kernels."""
     if format.float_kind:
         return FloatTiles(format, lanes)
-    if isinstance(format, BlockFormat) and type(format).value is BlockFormat.value:  # Else traits do not tell all.
-        traits = format.traits
-        chunked = traits.weights % CHUNK == 0 and (traits.group == CHUNK // 2 or traits.group % CHUNK == 0)
-        small_table = not traits.table or (traits.bits <= 4 and max(traits.table) - min(traits.table) < 256)
-        integers = all(isinstance(level, int) for level in (traits.zero, *(traits.table or ())))
-        if (
-            chunked
-            and traits.bits <= 8
-            and small_table
-            and integers
-            and "wide" not in (traits.group_scale, traits.group_min)
-        ):
-            return CodeTiles(format, lanes)
-    return InPlace(format)
+    return CodeTiles(format, lanes) if packable(format) else InPlace(format)
 
 
 @dataclass(frozen=True)
-class Tiles:
+class Tiles(ABC):
     format: Format
     lanes: int
 
@@ -91,12 +74,12 @@ class Tiles:
                         targets[element][k.group_x * blocks + b, at // element.nbytes + lane] = value
         return k
 
-    def _read(self, block: Block, lane: Int, i: Int) -> Float:
-        raise NotImplementedError
+    @abstractmethod
+    def _read(self, block: Block, lane: Int, i: Int) -> Float: ...
 
+    @abstractmethod
     def _fields(self, block: Block) -> Iterator[tuple[Element, int, Int]]:
         """What to write for one row's block: each value, with where its vector starts."""
-        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -154,11 +137,6 @@ class CodeTiles(Tiles):
             defines |= {f"{name.upper()}_AT": factor.at, f"LOAD_{name.upper()}": _LOADERS[factor.kind]}
         return defines
 
-    def _planes(self) -> Iterator[tuple[int, int]]:
-        """Each plane's width and lowest bit. That bit's number is also its first word's."""
-        widths = [width for width in (8, 4, 2, 1) if self.format.bits & width]
-        return ((width, sum(widths[:i])) for i, width in enumerate(widths))
-
     def _word_at(self, chunk: Int, word: Int) -> Int:
         return self._codes_at + (chunk * self.format.bits + word) * 4 * self.lanes
 
@@ -169,10 +147,10 @@ class CodeTiles(Tiles):
             index = (i // self.format.group if field.count > 1 else 0) * self.lanes + lane
             return to_float(getattr(block, field.kind)(field.at + index * _SIZES[field.kind]))
 
-        code, step = 0, i % CHUNK // 4
-        for width, low in self._planes():
-            byte = block.u8(self._word_at(i // CHUNK, low + step // (8 // width)) + 4 * lane + i % 4)
-            code |= (byte >> (step % (8 // width) * width) & (2**width - 1)) << low
+        def byte(n: Int, low: int) -> Int:
+            return block.u8(self._word_at(i // CHUNK, low + n) + 4 * lane + i % 4)
+
+        code = unpack_step(byte, self.format.bits, i % CHUNK // 4)
         level = (lookup(self.format.table, code) if self.format.table else code) - self.format.zero
         scaled = factor("block_scale", 1.0) * factor("group_scale", 1.0) * to_float(level)
         return scaled - factor("block_min", 0.0) * factor("group_min", 1.0)
@@ -186,10 +164,5 @@ class CodeTiles(Tiles):
                 yield from ((Element.U8, factor.at + g * self.lanes, describe(block, g)) for g in range(factor.count))
         for chunk in range(self.format.weights // CHUNK):
             codes = [self.format.code(block, chunk * CHUNK + i) for i in range(CHUNK)]
-            steps = [sum(codes[4 * step + j] << 8 * j for j in range(4)) for step in range(_STEPS)]
-            for width, low in self._planes():
-                per_word, mask = 8 // width, 0x01010101 * (2**width - 1)
-                for word in range(width):
-                    parts = steps[word * per_word : (word + 1) * per_word]
-                    packed = sum((part >> low & mask) << n * width for n, part in enumerate(parts))
-                    yield Element.I32, self._word_at(chunk, low + word), packed
+            for n, word in enumerate(pack_chunk(codes, self.format.bits)):
+                yield Element.I32, self._word_at(chunk, n), word
