@@ -47,7 +47,7 @@ def python(code, **environment):
 
 
 def test_discrete_gpus_come_first_and_software_is_marked(discover):
-    found = discover(card(), card(host_unified_memory=True), card(type=CPU), card(name="llvmpipe (LLVM 15)"))
+    found = discover(card(), card(host_unified_memory=True), card(type=CPU | GPU), card(name="llvmpipe (LLVM 15)"))
     assert [(d.id, d.kind) for d in found] == [("0", "gpu"), ("1", "gpu"), ("2", "software"), ("3", "software")]
     assert 100 > found[0].priority > found[1].priority
     assert found[1].limits.work == WATCHDOG_WORK < found[2].limits.work

@@ -43,7 +43,7 @@ class Compiler:
         if most < kernel.workgroup:
             raise InferError(
                 f"the kernel {kernel.name} needs workgroups of {kernel.workgroup}, and {self._device.name.strip()} "
-                f"can run it only in workgroups of {most}. Use another backend."
+                f"can run it only in workgroups of {most}. Set --limits workgroup={most}."
             )
         return Pipeline(program, entry, kernel.workgroup)
 

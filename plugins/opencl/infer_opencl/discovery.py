@@ -42,8 +42,9 @@ def find_devices() -> dict[str, cl.Device]:
 
 
 def describe(device: cl.Device, id: str) -> DeviceInfo:
-    # Mesa's driver for processors calls itself a GPU.
-    is_gpu = bool(device.type & cl.device_type.GPU) and "llvmpipe" not in device.name
+    # A simulator claims every type, and Mesa's driver for processors may call itself a GPU.
+    types = device.type & (cl.device_type.GPU | cl.device_type.CPU)
+    is_gpu = types == cl.device_type.GPU and "llvmpipe" not in device.name
     features = _features(device)
     return DeviceInfo(
         backend="opencl",

@@ -1,0 +1,61 @@
+"""The shared kernels under Oclgrind, a simulator that reports races, divergent barriers and stray accesses."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from devices import missing
+
+MODEL = """
+import infer
+from backends import logits_in_steps
+from oracle_cases import MODELS, assert_close, expected
+
+want = expected("llama")
+with infer.load(MODELS / "llama/model.gguf", "opencl") as model:
+    logits = logits_in_steps(model, want["input_ids"][:10].tolist(), first=9)
+assert_close(logits, want["logits"][:10], "default")
+"""
+
+RACE = """
+from infer.gpu.driver import Dispatch
+from infer.lang import Element, Kernel, Schedule
+from infer_opencl.backend import OpenClBackend
+from infer_opencl.driver import OpenClDriver
+
+k = Kernel("race", Schedule(4))
+shared = k.shared(4, Element.I32)
+shared[k.local] = k.local
+k.buffer("out", Element.I32, writable=True)[k.local] = shared[3 - k.local]
+driver = OpenClDriver(OpenClBackend().devices()[0])
+out = driver.allocate(16)
+driver.record([Dispatch(*driver.compile([(k, driver.source(k))]), [out], (1, 1, 1))])()
+driver.close()
+"""
+
+
+@pytest.fixture
+def findings(info, tmp_path):
+    """What Oclgrind reports about a script."""
+    oclgrind = shutil.which("oclgrind") or missing("oclgrind is not installed")
+
+    def findings(script):
+        log, environment = tmp_path / "log", os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        options = ["--data-races", "--uniform-writes", "--check-api", "--num-threads", "1", "--max-errors", "5"]
+        command = [oclgrind, *options, "--log", log, sys.executable, "-c", script]
+        done = subprocess.run(command, capture_output=True, text=True, env=environment)
+        assert done.returncode == 0, done.stderr
+        return log.read_text()
+
+    return findings
+
+
+def test_prefill_and_decode_have_no_race_or_stray_access(findings):
+    assert findings(MODEL) == ""
+
+
+def test_a_missing_barrier_is_found(findings):
+    assert "data race" in findings(RACE)
