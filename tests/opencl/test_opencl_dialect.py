@@ -10,6 +10,7 @@ import pytest
 
 from devices import missing
 from infer import lang
+from infer.conformance.suite import Suite
 from infer.gpu.driver import INT8_DOT, SUBGROUPS
 from infer.lang import Element, Kernel, Schedule
 from infer_opencl.dialect import OpenClC
@@ -171,6 +172,12 @@ def test_invocations_part_ways_after_a_barrier_in_a_branch(run):
             x[k.group_y, i] = total
     found = run(k, np.int32([1]), np.zeros((2, 64), np.int32), groups=(1, 2, 1))[1]
     assert found.ravel().tolist() == [2016] * 48 + [0] * 80
+
+
+def test_a_branch_straight_after_a_barrier_is_each_invocations_own(info):
+    """Picking has one, in its last slice of logits. Smaller kernels do not show pocl's fault."""
+    cell = Suite().cell("opencl", "pick")
+    assert cell.status == "pass", cell.detail
 
 
 def reductions(subgroup):

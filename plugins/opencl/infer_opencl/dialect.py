@@ -10,10 +10,17 @@ from infer.lang import Kernel, Scalar
 from infer.lang.ir import Argument, Barrier, If, Let, Memory, Statement, walk
 from infer.lang.printer import Printer
 
-# Without cl_khr_fp16, a half can only be pointed at.
 _PRELUDE = """\
 #pragma OPENCL FP_CONTRACT OFF
 
+#ifdef POCL_DEVICE_ADDRESS_BITS
+// Where a branch comes straight after a barrier, pocl 3 may send every invocation the same way.
+#define BARRIER(fences) { barrier(fences); volatile int between = 0; }
+#else
+#define BARRIER(fences) barrier(fences)
+#endif
+
+// Without cl_khr_fp16, a half can only be pointed at.
 float from_half(ushort bits) {
     return vload_half(0, (const half *)&bits);
 }
@@ -58,8 +65,8 @@ class OpenClC(Printer):
         "subgroup_add": "sub_group_reduce_add({0})",
         "subgroup_max": "sub_group_reduce_max({0})",
         "shuffle_xor": "intel_sub_group_shuffle_xor({0}, {1}u)",
-        "barrier": "barrier(CLK_LOCAL_MEM_FENCE)",
-        "buffer_barrier": "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)",
+        "barrier": "BARRIER(CLK_LOCAL_MEM_FENCE)",
+        "buffer_barrier": "BARRIER(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)",
     }
     WRAPPING: ClassVar[Mapping[str, str]] = {
         "add": "as_int((uint){0} + (uint){1})",
