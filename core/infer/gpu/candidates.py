@@ -59,6 +59,8 @@ def gpu_candidates(device: DeviceInfo, never: Collection[str] = ()) -> list[Cand
     ]
     products += [_with_subgroups(each, wide) for each in products]
     matrix = frozenset({MATRIX, F16, SUBGROUPS})
+    # A software driver only imitates matrix units, at about half the speed of the tiled kernels.
+    matrix_rank = 18 if device.kind == "software" else 30
     products += [
         Candidate("tiled", None, partial(tiled_float, schedule=plain), 20, accepts=many_tokens),
         Candidate(
@@ -73,7 +75,7 @@ def gpu_candidates(device: DeviceInfo, never: Collection[str] = ()) -> list[Cand
             "matrix units, f16",
             None,
             partial(on_matrix_units, schedule=wide, kind="f16"),
-            30,
+            matrix_rank,
             matrix,
             narrowed,
             native=True,
@@ -82,7 +84,7 @@ def gpu_candidates(device: DeviceInfo, never: Collection[str] = ()) -> list[Cand
             "matrix units, bf16",
             None,
             partial(on_matrix_units, schedule=wide, kind="bf16"),
-            31,
+            matrix_rank + 1,
             matrix | {BF16},
             lambda site: narrowed(site) and all_bf16(site),
             native=True,
