@@ -70,11 +70,14 @@ class Candidate:
     needs: frozenset[str] = frozenset()
     """Features that the device must have."""
     accepts: Callable[[Site[Any]], bool] = lambda site: True
-    """A candidate that lays out KV pages in its own way must answer alike for every `max_rows`."""
     native: bool = False
     """Whether it rests on the device's own instructions. If so, it is checked on its first use with each driver."""
+    slowness: int = 1
+    """Roughly how many times longer than a tiled kernel it takes for a multiply-add. It shortens submissions."""
+    page_order: str = "portable"
+    """Names its order within a KV page. A cache is only ever given to candidates that agree on it."""
 
 
 def portable(schedule: Schedule, name: str = "portable", rank: int = 0, needs: Iterable[str] = ()) -> Candidate:
     """The candidate that runs any op, a plugin's too, through the kernels that the op brings."""
-    return Candidate(name, None, lambda site: site.op.launches(site, schedule), rank, frozenset(needs))
+    return Candidate(name, None, lambda site: site.op.launches(site, schedule), rank, frozenset(needs), slowness=32)

@@ -91,6 +91,7 @@ class Model:
         return Stream(self._engine, Generation(ids, options, self.tokenizer, self.context))
 
     def _checked(self, token_ids: Sequence[int]) -> list[int]:
+        self._engine.check_health()
         try:
             if isinstance(token_ids, str | bytes | Mapping | Set):
                 raise TypeError

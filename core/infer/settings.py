@@ -90,6 +90,7 @@ class Settings(UserModel):
         False, description="Bit-identical logits however tokens are batched. The CPU always gives them."
     )
     prefill_chunk: Integer = Field(256, ge=1, description="Most tokens in one step.")
+    speculate: Literal["off"] = Field("off", description="Decoding takes one token a step.")
     repack: bool = Field(True, description="Put weights in the device's own layout. If not, they are read in place.")
     fuse: bool = Field(True, description="Merge neighbouring ops into fewer launches.")
     missing_feature: Literal["remap", "fail"] = Field(

@@ -1,6 +1,7 @@
 import pytest
 
 import infer.loading
+from infer.cli import main
 
 
 @pytest.mark.parametrize(
@@ -95,3 +96,14 @@ def test_an_unexpected_exception_has_a_traceback_only_with_debug(run, monkeypatc
     for line in ("--debug Hi -m a", "Hi -m a --debug", "--debug bench -m a", "bench -m a --debug"):
         result = run(*line.split())
         assert result.status == 1 and result.err.startswith("Traceback")
+
+
+def test_the_name_of_a_command_that_is_not_installed_is_not_a_prompt(run, gguf):
+    assert run("serve", "-m", gguf).failed(2, "'serve'", "Put --")
+    assert run("-m", gguf, "--max-tokens", 1, "--", "serve").status == 0
+
+
+def test_closed_standard_streams_are_taken_as_empty(gguf, monkeypatch):
+    monkeypatch.setattr("sys.stdout", None)
+    monkeypatch.setattr("sys.stdin", None)
+    assert main(["-m", str(gguf), "--max-tokens", "1", "hello"]) == 0

@@ -112,6 +112,11 @@ def test_a_backend_with_no_device_is_unsupported_with_its_reason():
     cell = Suite(Plugins({"absent": Absent()})).cell("absent", "rope")
     assert (cell.status, cell.detail) == ("unsupported", "plug one in")
 
+    def run(*flags):
+        return CliRunner().invoke(matrix, ["--subject", "rope", *flags], obj=Plugins({"absent": Absent()}))
+
+    assert str(run("--backend", "absent").exception) == "plug one in"
+
 
 def test_an_architecture_from_a_plugin_is_covered():
     class Twin:

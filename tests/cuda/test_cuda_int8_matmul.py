@@ -31,7 +31,7 @@ def test_it_equals_the_product_by_dot_instructions(backend, info, case):
     plans = {each.name: each.plan for each in candidates(info) if each.op is type(site.op)}
     with closing(backend.open(info, site.settings)) as device:
         actual, expected = (trial.run(device, plans[name](site)) for name in (NAME, "tiled, int8"))
-    trial.check(actual, trial.definition())
+    trial.check(actual, trial.definition)
     for got, wanted in zip(chain(*actual), chain(*expected), strict=True):
         np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-5 * np.abs(wanted).max())
 

@@ -146,3 +146,23 @@ def test_closing_reports_a_leak(llama_file, backend):
     engine_of(model).program.device.pool.acquire(8, "forgotten")
     with pytest.raises(PoolError, match="forgotten"):
         model.close()
+
+
+def test_a_stream_can_be_closed_while_another_thread_reads_it(tmp_path, monkeypatch):
+    with (
+        infer.load(write_model(tmp_path / "model.gguf"), "reference") as model,
+        model.stream([1], ignore_eos=True) as stream,
+    ):
+        program = engine_of(model).program
+        run, steps = program.run, []
+
+        def run_and_cancel(**tables):
+            steps.append(run(**tables))
+            if len(steps) == 3:
+                canceller = threading.Thread(target=stream.close)
+                canceller.start()
+                canceller.join()
+
+        monkeypatch.setattr(program, "run", run_and_cancel)
+        list(stream)
+        assert (len(steps), stream.completion) == (3, None)

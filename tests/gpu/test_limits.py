@@ -1,5 +1,6 @@
 """Devices that are smaller, or have less, than the software drivers do."""
 
+import re
 from contextlib import closing, contextmanager
 
 import numpy as np
@@ -9,17 +10,18 @@ import infer
 from backends import engine_of, logits_in_steps
 from infer.backend import DeviceLost
 from infer.conformance.trial import Trial
+from infer.engine.engine import Feed
 from infer.graph.choice import choose
 from infer.kernels import Operand, Site
 from infer.lang import Schedule
 from infer.lang.ir import Let, walk
 from infer.loading import choose_device
-from infer.ops import Elementwise, Embed, MatMul, RmsNorm
+from infer.ops import Attend, Elementwise, Embed, MatMul, RmsNorm
 from infer.ops.elementwise import gelu, soft_cap
 from infer.plugins import Plugins
 from infer.tensor import Matrix, Rows, Vector
 from oracle_cases import MODELS, assert_close, expected
-from random_models import FORMATS, Shape, random_ids, write_model
+from random_models import FORMATS, Shape, float_tensor, random_ids, write_model
 
 
 @contextmanager
@@ -41,7 +43,7 @@ def one_op(backend, op, *inputs, max_rows=1, **given):
 
 def assert_conforms(*arguments, **settings):
     with one_op(*arguments, **settings) as (trial, run):
-        trial.check(run(), trial.definition())
+        trial.check(run(), trial.definition)
 
 
 def test_gelu_of_large_values_is_the_value_or_zero(gpu):
@@ -125,6 +127,33 @@ def test_a_lesser_device_gets_other_kernels_and_the_same_answers(vulkan, setting
                 assert all(each.code.workgroup <= 32 and each.code.shared_bytes <= 2048 for each in choice.launches)
 
 
+@pytest.mark.parametrize("limits", ["shared=5000", "bindings=8"])
+def test_buckets_with_different_attention_kernels_share_one_cache(vulkan, limits):
+    want = expected("qwen3")
+    with infer.load(MODELS / "qwen3/model.gguf", vulkan, preset="exact", limits=limits) as model:
+        choices = engine_of(model).program.lowered.choices
+        names = {choice.candidate.name for site, choice in choices.items() if isinstance(site.op, Attend)}
+        assert len(names) == 2 if "shared" in limits else any("separate store" in name for name in names)
+        assert_close(logits_in_steps(model, want["input_ids"].tolist(), first=40), want["logits"])
+
+
+def test_one_sequences_nan_stays_out_of_the_others_in_its_step(vulkan, tmp_path):
+    table = np.random.default_rng(0).normal(size=(288, 64))
+    table[0] = np.nan
+    path = write_model(tmp_path / "model.gguf", tensors={"token_embd.weight": float_tensor("token_embd.weight", table)})
+    with infer.load(path, vulkan, preset="exact") as model:
+        engine, ids = engine_of(model), list(range(1, 12))
+        with engine.sequence() as sick, engine.sequence() as well:
+            batch = [Feed(sick, [0, 0], 0), Feed(well, ids, len(ids))]
+            with engine.step(batch) as logits:
+                together = logits.copy()
+        assert_close(together, model.logits(ids))
+
+
+def test_a_workgroup_limit_need_not_be_a_power_of_two(gpu):
+    assert_conforms(gpu, RmsNorm(1e-3), Rows(257), Vector(257), limits="workgroup=96")
+
+
 def test_the_strict_preset_names_the_missing_feature(vulkan):
     with pytest.raises(infer.InferError, match=r"needs subgroups, which .* lacks"):
         infer.load(MODELS / "llama/model.gguf", vulkan, preset="strict", hide_features=["subgroups"])
@@ -140,14 +169,15 @@ def test_no_submission_passes_the_bound_at_any_depth(vulkan, tmp_path, monkeypat
         rows = engine.room(depth)
         with engine.sequence() as table:
             table.length = depth
-            with engine.step([infer.engine.engine.Feed(table, random_ids(rows), 0)]):
+            with engine.step([Feed(table, random_ids(rows), 0)]):
                 pass
-    per_row = {"attention": 2 * 64 * (depth + rows)}
-    matrices = 64 * 128 * 2  # No product has more weights than the gate and up matrices together.
-    work = [
-        rows * sum(per_row.get(each.code.name, matrices * ("tile" in each.code.name)) for each in part.launches)
-        for (part,) in submitted
-    ]
+
+    def per_row(launch):
+        if launch.code.name == "attention":
+            return 2 * 64 * (depth + rows)
+        return sum(buffer.nbytes // 4 for buffer in launch.arguments if re.search(r"(?<!norm)\.weight", buffer.label))
+
+    work = [rows * sum(map(per_row, part.launches)) for (part,) in submitted]
     assert len(work) > 1
     assert 0 < max(work) <= bound
     assert rows == min(256, bound // (2 * 64 * (depth + 256)))

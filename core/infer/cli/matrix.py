@@ -46,7 +46,8 @@ def matrix(
     if markdown and as_json:
         raise UsageError("--markdown and --json are two forms of one result. Give one of them.")
     suite = Suite(plugins, settings)
-    backends = [plugins.backends[name].name for name in dict.fromkeys(backends)] or plugins.backends.names
+    named = [plugins.backends[name].name for name in dict.fromkeys(backends)]
+    backends = named or plugins.backends.names
     patterns = [*patterns, *(ARCHITECTURE + plugins.architectures[name].name for name in archs)] or ["*"]
     for pattern in patterns:
         if not any(fnmatchcase(subject, pattern) for subject in suite.subjects):
@@ -61,6 +62,8 @@ def matrix(
         show_json([asdict(cell) for cell in cells])
     else:
         _show(cells, {backend: suite.describe(backend) for backend in backends}, markdown=markdown)
+    for backend in named:
+        suite.device(backend)  # One that was asked for by name must be there, or nothing of it has been checked.
     if any(cell.status == "fail" for cell in cells):
         click.get_current_context().exit(1)
 

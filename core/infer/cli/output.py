@@ -49,6 +49,9 @@ def note(text: str = "", end: str = "\n") -> None:
 @contextmanager
 def console() -> Iterator[None]:
     """For one command: warnings are shown, and characters that stdout's encoding lacks become `?`."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # The shell closed it.
+            setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     log, handler = logging.getLogger("infer"), _Notes()

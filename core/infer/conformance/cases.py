@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from infer.formats import Format
 from infer.ops import (
@@ -51,6 +51,8 @@ class Case:
     inputs: tuple[Rows | Vector | Weights | Cached, ...]
     max_rows: tuple[int, ...] = (5,)
     """Buckets to try."""
+    pages: int = 1
+    """How far to fill the KV cache, if it has one."""
 
 
 def format_cases(format: Format) -> Iterator[Case]:
@@ -92,10 +94,15 @@ def plain_cases() -> Iterator[Case]:
 
     def attention(name: str, op: Attend, pairs: int, *max_rows: int) -> Case:
         q, kv = op.heads * op.head_dim, op.kv_heads * op.head_dim
-        extra: list[Rows | Vector] = [Rows(2 * pairs), *[Vector(op.head_dim)] * 2 * (op.rotary.eps is not None)] if op.rotary else []
+        extra: list[Rows | Vector] = (
+            [Rows(2 * pairs), *[Vector(op.head_dim)] * 2 * (op.rotary.eps is not None)] if op.rotary else []
+        )
         return Case(name, op, (Rows(q), Rows(kv), Rows(kv), Cached(kv), Cached(kv), *extra), max_rows)
 
     normed, adjacent = Rotary(Rotate(48, adjacent=False), 1e-3), Rotary(Rotate(16, adjacent=True))
     yield attention("attention", Attend(6, 2, 48, 0.1, None, 0, normed), 24, 1, 67)
     yield attention("attention", Attend(2, 1, 6, 0.3, None, 0), 0, 67)
+    yield attention("attention", Attend(1, 1, 256, 0.06, None, 0), 0, 7)
+    # More pages than a GPU has splits of the context.
+    yield replace(attention("attention/deep", Attend(1, 1, 8, 0.3, None, 0), 0, 8), pages=32)
     yield attention("attention/window", Attend(2, 2, 16, 0.2, 9, 1, adjacent), 4, 7, 67)

@@ -99,7 +99,7 @@ class Suite:
         with closing(self._plugins.backends[info.backend].open(info, self._settings[0])) as device:
             runs: dict[tuple[int, int, str], tuple[Trial, Choice]] = {}
             for number, site in self._sites(device, cases):
-                trial = Trial(site)
+                trial = Trial(site, cases[number].pages)
                 outcomes = {each.name: attempt(site, each, info) for each in accepting(site, candidates)}
                 lacking |= {name: need for name, need in outcomes.items() if isinstance(need, str)}
                 if not (choices := [choice for choice in outcomes.values() if isinstance(choice, Choice)]):
@@ -113,7 +113,7 @@ class Suite:
             )
             for trial, choice in runs.values():
                 try:
-                    trial.check(trial.run(device, choice.launches), trial.definition())
+                    trial.check(trial.run(device, choice.launches), trial.definition)
                 except Exception as error:
                     error.add_note(f"{choice.candidate.name}, up to {trial.site.max_rows} rows")
                     raise

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -29,8 +30,6 @@ POISON = 0x7FC0FFFF
 # How far a result may be from the expected one, as a share of its size plus the root mean square of all.
 FLOAT32, HALF_CACHE, NARROW_ACTIVATIONS = 2e-4, 5e-3, 3e-2
 
-_DEPTHS = (PAGE + 7, 3)
-"""Tokens in each of two sequences, at the least, when an op keeps state."""
 _KINDS = 2
 
 Results = list[list[Floats]]
@@ -48,12 +47,13 @@ class _Step:
 
 
 class Trial:
-    def __init__(self, site: Site[Any]) -> None:
+    def __init__(self, site: Site[Any], pages: int = 1) -> None:
+        """An op that keeps state is run until a sequence has more than so many `pages`."""
         self.site, self._rng = site, np.random.default_rng(0)
         self.matrices = {o: self._matrix(o.spec) for o in site.inputs if isinstance(o.spec, Matrix)}
         self._vectors = {o: self._normal(o.spec.width) / 3 + 1 for o in site.inputs if isinstance(o.spec, Vector)}
         self._caches = [operand for operand in site.inputs if isinstance(operand.spec, Pages)]
-        self._depths = _DEPTHS[0] + site.max_rows, _DEPTHS[1]
+        self._depths = pages * PAGE + 7 + site.max_rows, 3
         self._page_count = sum(map(pages_for, self._depths))
         tables = self._sequences() if self._caches else self._separate_steps()
         self._steps = [_Step(table, self._activations()) for table in tables]
@@ -64,6 +64,7 @@ class Trial:
             return NARROW_ACTIVATIONS
         return HALF_CACHE if any(cache.spec.element is Element.F16 for cache in self._caches) else FLOAT32
 
+    @cached_property
     def definition(self) -> Results:
         fixed: dict[Operand[Any], Floats] = {o: stored.decode() for o, stored in self.matrices.items()} | self._vectors
         for cache in self._caches:

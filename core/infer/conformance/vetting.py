@@ -17,7 +17,8 @@ from infer.tensor import Matrix, Rows
 
 log = logging.getLogger("infer")
 
-_ROWS, _OUTPUTS = 19, 77
+_ROWS, _OUTPUTS = 67, 141
+"""Enough for a second tile each way."""
 
 
 def faulty(choices: Mapping[Site[Any], Choice], device: Device, candidates: Sequence[Candidate]) -> list[Candidate]:
@@ -76,7 +77,7 @@ class _Check:
 
         native, *baseline = (choice.launches for choice in self.choices)
         try:
-            expected = self.trial.run(self._device, baseline[0]) if baseline else self.trial.definition()
+            expected = self.trial.run(self._device, baseline[0]) if baseline else self.trial.definition
         except Mismatch as error:
             raise InferError(f"{self._device.info.name} runs kernels wrongly: {error}. Try another backend.") from None
         try:

@@ -60,6 +60,12 @@ class Engine:
             # The garbage collector may end an abandoned stream in the middle of a step, so the next step frees it.
             self._ended.append(table)
 
+    def check_health(self) -> None:
+        if self.program.closed:
+            raise InferError("the model is closed. Load it again.")
+        if self.lost:
+            raise DeviceLost(self.lost)
+
     def room(self, depth: int) -> int:
         """The most tokens that a step may have, if its longest sequence already has `depth`."""
         return self.program.most_rows(depth + self.chunk)
@@ -68,10 +74,7 @@ class Engine:
     def step(self, batch: Sequence[Feed]) -> Iterator[Any]:
         """Run at most `room` tokens. Gives each wanted row's logits or shortlist, good until the block ends."""
         with self._lock:
-            if self.program.closed:
-                raise InferError("the model is closed. Load it again.")
-            if self.lost:
-                raise DeviceLost(self.lost)
+            self.check_health()
             try:
                 results = self._run(batch)
             except DeviceLost as error:

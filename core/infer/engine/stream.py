@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Self
 
 from infer.engine.engine import Engine, Feed
 from infer.engine.generation import Completion, Generation
@@ -62,7 +65,8 @@ class Stream(Iterator[str]):
     def __init__(self, engine: Engine, generation: Generation) -> None:
         self.timings = Timings()
         self._generation = generation
-        self._pieces = _pieces(engine, generation, self.timings)
+        self._cancelled = threading.Event()
+        self._pieces = _pieces(engine, generation, self.timings, self._cancelled)
 
     def __next__(self) -> str:
         return next(self._pieces)
@@ -81,12 +85,23 @@ class Stream(Iterator[str]):
         return completion
 
     def close(self) -> None:
-        self._pieces.close()
+        """Stop. If another thread is reading, the stream ends for it after the present step."""
+        self._cancelled.set()
+        with suppress(ValueError):  # It is running on that thread, which will see the flag.
+            self._pieces.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
-def _pieces(engine: Engine, generation: Generation, timings: Timings) -> Generator[str, None, None]:
+def _pieces(
+    engine: Engine, generation: Generation, timings: Timings, cancelled: threading.Event
+) -> Generator[str, None, None]:
     with engine.sequence() as table:
-        while generation.finish_reason is None:
+        while generation.finish_reason is None and not cancelled.is_set():
             (text,) = advance(engine, [(generation, table)], timings)
             if text:
                 yield text

@@ -1,7 +1,7 @@
 """Flash attention over pages, with a workgroup of one invocation for each key of a page.
 
-A page of keys is [KV head][8 dimensions][token][8], and one of values is [KV head][token][dimension], so both are read
-in coalesced 16-byte loads, each of which serves all the workgroup's queries.
+Pages are laid out as the portable kernel has them. Keys and values are both read in coalesced 16-byte loads, each of
+which serves all the workgroup's queries.
 
 For a few tokens, the context is split: split s of S takes the pages whose index is s modulo S, and a second launch
 joins the splits. The grid is then the same at any depth, and a query's arithmetic depends on its position alone. For
@@ -32,7 +32,7 @@ def fits(site: Site[Attend]) -> bool:
     return site.op.head_dim % 8 == 0 and site.op.head_dim <= 8 * PAGE
 
 
-def flash_attention(site: Site[Attend], schedule: Schedule) -> list[Launch]:
+def flash_attention(site: Site[Attend], schedule: Schedule, *, may_store: bool = True) -> list[Launch]:
     op, schedule = site.op, replace(schedule, workgroup=PAGE)
     group = op.heads // op.kv_heads
     heads = max(n for n in range(1, min(QUERIES, 2048 // op.head_dim) + 1) if group % n == 0)
@@ -42,7 +42,7 @@ def flash_attention(site: Site[Attend], schedule: Schedule) -> list[Launch]:
     splits = min(max(BUSY * heads // op.heads, 4), 32)
     partial = Operand("partial", Scratch(4 * op.heads * splits * (op.head_dim + 2)))
     # A lone token's key is read only by the workgroup that has its page, which can therefore store it itself.
-    stores = site.max_rows == 1 and heads == group
+    stores = may_store and site.max_rows == 1 and heads == group
     attend = _Flash(site, schedule, heads, 1, splits, partial, stores=stores).launch()
     return [*([] if stores else [_store(site, schedule)]), attend, _join(site, schedule, splits, partial)]
 
@@ -53,7 +53,6 @@ class _Cache:
     def __init__(self, k: RowKernel, site: Site[Attend], *, writable: bool) -> None:
         self._k, self._op = k, site.op
         spec: Pages = site.inputs[3].spec
-        self._words = 2 * spec.element.nbytes
         self._half = spec.element is Element.F16
         element = Element.I32 if self._half else Element.F32
         self._keys, self._values = (
@@ -61,29 +60,25 @@ class _Cache:
         )
 
     def key(self, page: Int, head: Int, slot: Int, run: Int) -> list[Float]:
-        return self._read(self._keys, page, self._key_at(head, slot, run))
+        return self._read(self._keys, page, self._op.key_at(head, slot, 0) + 8 * PAGE * run)
 
     def value(self, page: Int, head: Int, slot: Int, run: Int) -> list[Float]:
-        return self._read(self._values, page, self._value_at(head, slot, run))
+        return self._read(self._values, page, self._op.value_at(head, slot, 8 * run))
 
     def store(self, row: Int, head: Int, key: Callable[[Int], Float], value: Callable[[Int], Float]) -> None:
         k, position = self._k, self._k.step.position(row)
         page, slot = k.step.page(row, self._op.kind, position), position % PAGE
         for pair in k.spread(self._op.head_dim // 2):
-            for array, place, read in ((self._keys, self._key_at, key), (self._values, self._value_at, value)):
+            for array, place, read in ((self._keys, self._op.key_at, key), (self._values, self._op.value_at, value)):
                 values = [read(2 * pair), read(2 * pair + 1)]
                 words = as_halves([saturate_half(x) for x in values], "f16") if self._half else values
                 for n, word in enumerate(words):
-                    array[page, place(head, slot, pair // 4) + pair % 4 * len(words) + n] = word
-
-    def _key_at(self, head: Int, slot: Int, run: Int) -> Int:
-        return ((head * (self._op.head_dim // 8) + run) * PAGE + slot) * self._words
-
-    def _value_at(self, head: Int, slot: Int, run: Int) -> Int:
-        return ((head * PAGE + slot) * (self._op.head_dim // 8) + run) * self._words
+                    array[page, place(head, slot, 2 * pair) // 2 * len(words) + n] = word
 
     def _read(self, array: Array, page: Int, at: Int) -> list[Float]:
-        return from_halves(array.load4(page, at)) if self._half else array.load4(page, at) + array.load4(page, at + 4)
+        if self._half:
+            return from_halves(array.load4(page, at // 2))
+        return array.load4(page, at) + array.load4(page, at + 4)
 
 
 def _store(site: Site[Attend], schedule: Schedule) -> Launch:
@@ -193,9 +188,11 @@ class _Flash:
         for slot in k.loop(where(self.lane < self.key_lanes, begin + self.lane, end), end, self.key_lanes):
             value = self.cache.value(page, self.kv_head, slot, self.run)
             for q, sums in enumerate(self.sums):
-                weight = self.weights[slot * count + q]
-                for total, x in zip(sums, value, strict=True):
-                    total.value = fma(x, weight, total.value)
+                # Another sequence's values have no weight, but a NaN among them would still spread.
+                with k.when(self.tokens == 1 or lasts[q // self.heads] >= 0):
+                    weight = self.weights[slot * count + q]
+                    for total, x in zip(sums, value, strict=True):
+                        total.value = fma(x, weight, total.value)
         k.barrier()
 
     def _finish(self, out: Array) -> None:

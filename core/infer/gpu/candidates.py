@@ -57,6 +57,7 @@ def gpu_candidates(device: DeviceInfo, never: Collection[str] = ()) -> list[Cand
             lambda site: all_tuned(site) and any(takes_int8(site)),
         ),
     ]
+    products = [replace(each, slowness=4) for each in products]
     products += [_with_subgroups(each, wide) for each in products]
     matrix = frozenset({MATRIX, F16, SUBGROUPS})
     # A software driver only imitates matrix units, at about half the speed of the tiled kernels.
@@ -92,8 +93,11 @@ def gpu_candidates(device: DeviceInfo, never: Collection[str] = ()) -> list[Cand
     ]
     found += [replace(each, op=op) for each in products for op in (MatMul, GatedMatMul)]
 
-    flash = Candidate("flash", Attend, partial(attention.flash_attention, schedule=plain), 10, accepts=attention.fits)
-    found += [flash, *([_with_subgroups(flash, wide)] if wide.subgroup <= PAGE else [])]
+    # Storing a lone token's key in the same launch takes more bindings than the least devices have.
+    for name, rank, may_store in (("flash", 12, True), ("flash, separate store", 10, False)):
+        plan = partial(attention.flash_attention, schedule=plain, may_store=may_store)
+        flash = Candidate(name, Attend, plan, rank, accepts=attention.fits)
+        found += [flash, *([_with_subgroups(flash, wide)] if wide.subgroup <= PAGE else [])]
     return [candidate for candidate in found if not candidate.needs & set(never)]
 
 

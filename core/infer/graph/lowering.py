@@ -37,6 +37,11 @@ class Planned:
 
     site: Site[Any]
     launches: Sequence[Launch]
+    slowness: int
+
+    def work(self, positions: int) -> int:
+        """For one row, in multiply-adds of a tiled kernel."""
+        return int(self.slowness * self.site.op.work(self.site, positions))
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,7 @@ class Lowered:
         self.constants = inputs_of(graph.nodes, Constant)
         self.choices: dict[Site[Any], Choice] = {}
         self._lives: dict[Hashable, Life] = {}
+        self._page_orders: dict[Cache, str] = {}
 
         body, head = cut_head(graph)
         if settings.fuse:
@@ -129,6 +135,13 @@ class Lowered:
         site = Site(node.op, tuple(inputs), tuple(outputs), max_rows, self._settings)
         if (choice := self.choices.get(site)) is None:
             choice = self.choices[site] = choose(site, self._candidates, self._device.info)
+        for cache in inputs_of([node], Cache):
+            # Every bucket, and every layer that shares the cache, must find its pages as the first has left them.
+            if (
+                order := self._page_orders.setdefault(cache, choice.candidate.page_order)
+            ) != choice.candidate.page_order:
+                agreeing = [candidate for candidate in self._candidates if candidate.page_order == order]
+                choice = self.choices[site] = choose(site, agreeing, self._device.info)
         keys: dict[Operand[Any], Hashable] = {STEP: STEP, **inputs, **outputs}
 
         def slot(operand: Operand[Any]) -> Slot:
@@ -143,7 +156,7 @@ class Lowered:
             Launch(each.code, tuple(slot(a) if isinstance(a, Operand) else a for a in each.arguments), each.grid)
             for each in choice.launches
         ]
-        return Planned(site, launches)
+        return Planned(site, launches, choice.candidate.slowness)
 
     def _spec(self, source: Input) -> Spec:
         match source:

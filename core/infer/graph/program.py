@@ -69,7 +69,7 @@ class Program:
 
     def most_rows(self, positions: int) -> int:
         """How many rows a step may have if they look back this far, so that no one node is too much to submit."""
-        heaviest = max(site.op.work(site, positions) for site in self._body_sites)
+        heaviest = max(planned.work(positions) for planned in self._distinct)
         return max(min(self.lowered.body.max_rows, self.device.info.limits.work // max(heaviest, 1)), 1)
 
     def close(self) -> None:
@@ -83,7 +83,7 @@ class Program:
 
     def _fill(self) -> None:
         lowered, pool = self.lowered, self.device.pool
-        self._body_sites = {planned.site for planned in lowered.body.plans[lowered.body.max_rows]}
+        self._distinct = list({each.site: each for each in lowered.body.plans[lowered.body.max_rows]}.values())
         matrices = [(weight.stored, matrix) for weight, matrix in lowered.matrices.items()]
         self.device.prepare([launch for choice in lowered.choices.values() for launch in choice.launches], matrices)
         self._owned.update(zip(lowered.matrices, self.device.store(matrices), strict=True))
@@ -115,7 +115,7 @@ class Program:
         for name, bucket in run:
             table, launches = self._owned[name], list[Launch]()
             for planned in self._segments[name].plans[bucket]:
-                more = bucket * planned.site.op.work(planned.site, positions)
+                more = bucket * planned.work(positions)
                 if work and work + more > self.device.info.limits.work:
                     yield [*parts, Part(launches, table, bucket)]
                     parts, launches, work = [], [], 0

@@ -104,11 +104,12 @@ class Attend(Op):
                     q_out[row, head * self.head_dim + i] = query(i) * self.scale
             with k.when(k.group_x >= self.heads):
                 position = k.step.position(row)
-                page, place = k.step.page(row, self.kind, position), self._place(position) + kv_head * self.head_dim
+                page, slot = k.step.page(row, self.kind, position), position % PAGE
+                sides = (keys, self.key_at, key), (values, self.value_at, heads.value(row, kv_head))
                 for i in k.loop(2 * k.local, self.head_dim, 2 * k.workgroup):
-                    for cache, read in ((keys, key), (values, heads.value(row, kv_head))):
+                    for cache, at, read in sides:
                         pair = read(i), read(i + 1)
-                        cache.store_pair(page, place + i, *(map(saturate_half, pair) if half else pair))
+                        cache.store_pair(page, at(kv_head, slot, i), *(map(saturate_half, pair) if half else pair))
         return k.launch(self.heads + self.kv_heads)
 
     def _attend(self, site: Site[Attend], schedule: Schedule, queries: Operand[Scratch]) -> Launch:
@@ -118,7 +119,7 @@ class Attend(Op):
         out = k.floats(site.outputs[0], writable=True)
         weights, mixed = k.shared(PAGE), k.shared(self.head_dim)
         with k.row() as row:
-            head, kv_head = k.group_x * self.head_dim, k.group_x // (self.heads // self.kv_heads) * self.head_dim
+            head, kv_head = k.group_x * self.head_dim, k.group_x // (self.heads // self.kv_heads)
             last = k.step.position(row)
             first = self.first_seen(last)
             top, total = k.variable(NO_SCORE), k.variable(0.0)
@@ -134,7 +135,7 @@ class Attend(Op):
                 for key in k.loop(begin + k.local, end, k.workgroup):
                     score = k.variable(0.0)
                     for i in k.loop(0, self.head_dim):
-                        score.value += q[row, head + i] * keys[page, self._place(key) + kv_head + i]
+                        score.value += q[row, head + i] * keys[page, self.key_at(kv_head, key - tile, i)]
                     weights[key - tile] = score.value
                     top.value = maximum(top.value, score.value)
                 top.value = k.reduce("max", top.value)
@@ -147,7 +148,7 @@ class Attend(Op):
                 for i in k.spread(self.head_dim):
                     blend = k.variable(mixed[i] * fade)
                     for key in k.loop(begin, end):
-                        blend.value += weights[key - tile] * values[page, self._place(key) + kv_head + i]
+                        blend.value += weights[key - tile] * values[page, self.value_at(kv_head, key - tile, i)]
                     mixed[i] = blend.value
                 k.barrier()
             whole = k.reduce("add", total.value)
@@ -155,8 +156,14 @@ class Attend(Op):
                 out[row, head + i] = mixed[i] / whole
         return k.launch(self.heads)
 
-    def _place(self, position: Int) -> Int:
-        return position % PAGE * (self.kv_heads * self.head_dim)
+    def key_at(self, head: Int, slot: Int, i: Int) -> Int:
+        """A page of keys is [KV head][run of dimensions][token][run], so that neighbouring tokens' loads coalesce."""
+        run = 2 if self.head_dim % 8 else 8
+        return (head * self.head_dim + i // run * run) * PAGE + slot * run + i % run
+
+    def value_at(self, head: Int, slot: Int, i: Int) -> Int:
+        """A page of values is [KV head][token][dimension]."""
+        return (head * PAGE + slot) * self.head_dim + i
 
 
 Head = Callable[[Int], Float]

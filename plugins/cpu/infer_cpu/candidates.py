@@ -35,7 +35,7 @@ def candidates(isa: Isa) -> list[Candidate]:
         ),
         native("vector norm", RmsNorm, _rms_norm),
         native("vector add and norm", AddNorm, _add_norm),
-        native("flash attention", Attend, _attention, accepts=whole_vectors),
+        native("flash attention", Attend, _attention, accepts=whole_vectors, page_order="a key to a lane"),
     ]
 
 

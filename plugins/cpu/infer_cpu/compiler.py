@@ -10,6 +10,7 @@ import os
 import platform
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -74,6 +75,8 @@ class Compiler:
             text=True,
             errors="replace",
         )
+        if done.returncode == -signal.SIGINT:  # Ctrl-C reaches the compiler too, which is not at fault.
+            raise KeyboardInterrupt
         if done.returncode or not library.exists():
             lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
             reason = next((line for line in lines if "error" in line), lines[-1])
@@ -114,7 +117,11 @@ def _loadable(library: Path, compiler: Compiler) -> Path:
 
 def find_compilers() -> list[Compiler]:
     found = []
-    if named := shlex.split(os.environ.get("CC", "")):
+    try:
+        named = shlex.split(os.environ.get("CC", ""))
+    except ValueError:  # Unbalanced quotes, so it can only be one name.
+        named = [os.environ["CC"]]
+    if named:
         if program := shutil.which(named[0]):
             found.append(Compiler((program, *named[1:])))
         else:

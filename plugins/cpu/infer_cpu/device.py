@@ -39,6 +39,7 @@ class CpuDevice:
     def __init__(self, info: DeviceInfo, toolchain: Toolchain, settings: Settings) -> None:
         self.info, self.pool = info, BufferPool(HostMemory.allocate, settings.memory_limit)
         self._isa, self._toolchain, self._settings = ISAS[info.id], toolchain, settings
+        self._thread_count = thread_count(settings)
         self._addresses: dict[Code, int] = {}
         self._repackers: dict[Tiles, Kernel] = {}
 
@@ -91,7 +92,7 @@ class CpuDevice:
 
     @cached_property
     def _threads(self) -> ThreadPool:
-        return ThreadPool(self._toolchain.build(POOL.source, self._isa), thread_count(self._settings))
+        return ThreadPool(self._toolchain.build(POOL.source, self._isa), self._thread_count)
 
     def _record(self, part: Part) -> Callable[[], None]:
         def number(argument: Buffer | Native | int | float) -> int | float:
@@ -106,9 +107,11 @@ class CpuDevice:
     def _load(self, codes: Iterable[Code]) -> None:
         """Compile whatever the disk cache lacks, on all cores."""
         missing = {code: None for code in codes if code not in self._addresses}
+        if not missing:
+            return
         sources = {code: _source(code) for code in missing}
         distinct = list(dict.fromkeys(sources.values()))
-        with ThreadPoolExecutor(core_count() if distinct else 1) as workers:
+        with ThreadPoolExecutor(core_count()) as workers:
             paths = workers.map(lambda source: self._toolchain.build(source, self._isa), distinct)
             libraries = dict(zip(distinct, map(open_library, paths), strict=True))
         for code, source in sources.items():
@@ -124,7 +127,7 @@ class CpuDevice:
         kernel, (rows, columns) = self._repacker(layout), stored.shape
         self._load([kernel])
         row_bytes = stored.nbytes // rows
-        piece = max(_PIECE // row_bytes // layout.lanes, thread_count(self._settings)) * layout.lanes
+        piece = max(_PIECE // row_bytes // layout.lanes, self._thread_count) * layout.lanes
         for first in range(0, rows, piece):
             count = min(piece, rows - first)
             sizes = np.array([count, columns // stored.format.weights], np.int32)

@@ -10,7 +10,8 @@ import numpy as np
 from infer.backend import DeviceInfo, DeviceLost
 from infer.buffers import OutOfMemory
 from infer.errors import InferError
-from infer.gpu.driver import SUBGROUPS, Dispatch
+from infer.gpu.candidates import schedule_for
+from infer.gpu.driver import Dispatch
 from infer.lang import Kernel
 from infer_webgpu import probes
 from infer_webgpu.device import Device
@@ -69,9 +70,8 @@ class WebGpuDriver:
     def _adapt(self, info: DeviceInfo) -> None:
         """Try on the device what WebGPU neither promises nor tells."""
         try:
-            if SUBGROUPS in info.features and not probes.has_full_subgroups(
-                self, info.subgroup, min(info.limits.workgroup, 256)
-            ):
+            schedule = schedule_for(info)
+            if schedule.subgroup and not probes.has_full_subgroups(self, schedule.subgroup, schedule.workgroup):
                 raise InferError(
                     f"{info.name} does not run full subgroups of {info.subgroup}. Pass --hide-features subgroups."
                 )

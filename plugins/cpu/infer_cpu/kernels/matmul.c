@@ -1,8 +1,11 @@
 /* Products with several matrices in one launch, whatever their formats, and the quantising of their input.
 
-   A task is one panel (y) for BATCH rows (x). A panel takes one tile from each quarter of its matrix, so a thread that
-   works through neighbouring panels reads four long streams. */
+   A task is one panel (y) for BATCH rows (x). For a few rows, a panel takes one tile from each quarter of its matrix,
+   so that a thread working through neighbouring panels reads four long streams. For many, its tiles are neighbours, so
+   that their outputs are too. */
 #include "panel.h"
+
+#define FEW_ROWS 8
 
 typedef struct {
     Step step;
@@ -56,20 +59,22 @@ typedef struct {
     vf for_the_panel[];
 } Scratch;
 
-INLINE int tile_of(const Matrix *m, int panel, int t) { return t * m->panels + panel; }
+INLINE int tile_of(const MatMul *a, const Matrix *m, int panel, int t) {
+    return step_rows(a->step) <= FEW_ROWS ? t * m->panels + panel : panel * TILES + t;
+}
 
 /* Returns how many rows there were. */
 static int multiply(const MatMul *a, const Matrix *m, int batch, int panel, Products *out, Scratch *scratch) {
     const int rows = step_rows(a->step), last_tile = (m->outputs - 1) / LANES;
     Panel p = {{0}, a->columns, m->input, rows, batch * BATCH, min(BATCH, rows - batch * BATCH)};
-    for (int t = 0; t < TILES; t++) p.tiles[t] = m->weights + min(tile_of(m, panel, t), last_tile) * m->tile_bytes;
+    for (int t = 0; t < TILES; t++) p.tiles[t] = m->weights + min(tile_of(a, m, panel, t), last_tile) * m->tile_bytes;
     m->panel(&p, out, scratch->for_the_panel);
     return p.count;
 }
 
-static void write_out(const Matrix *m, int batch, int count, int panel, const Products *products) {
+static void write_out(const MatMul *a, const Matrix *m, int batch, int count, int panel, const Products *products) {
     for (int t = 0; t < TILES; t++) {
-        const int output = tile_of(m, panel, t) * LANES, left = m->outputs - output;
+        const int output = tile_of(a, m, panel, t) * LANES, left = m->outputs - output;
         for (int row = 0; left > 0 && row < count; row++)
             store_some(m->out + (batch * BATCH + row) * m->outputs + output, products[row][t], left);
     }
@@ -79,7 +84,7 @@ KERNEL(matmul, MatMul) {
     Scratch *s = scratch;
     const Matrix *m = a->matrices;
     for (; y >= m->panels; m++) y -= m->panels;
-    write_out(m, x, multiply(a, m, x, y, s->products[0], s), y, s->products[0]);
+    write_out(a, m, x, multiply(a, m, x, y, s->products[0], s), y, s->products[0]);
 }
 
 /* Both activations are gate * sigmoid(linear * gate + cubic * gate³). */
@@ -92,7 +97,7 @@ INLINE void gated(const MatMul *a, int x, int y, Scratch *s, float linear, float
             const vf exponent = cubic ? gate * fused(gate * gate, splat(-cubic), splat(-linear)) : gate * -linear;
             s->products[0][row][t] = gate / (1.f + vexp(exponent)) * s->products[1][row][t];
         }
-    write_out(a->matrices, x, count, y, s->products[0]);
+    write_out(a, a->matrices, x, count, y, s->products[0]);
 }
 
 KERNEL(gated_silu, MatMul) { gated(a, x, y, scratch, 1, 0); }

@@ -17,10 +17,8 @@
 #define SPAN (8 * PAIR < 32768 ? 8 : 4 * PAIR < 32768 ? 4 : 2 * PAIR < 32768 ? 2 : 1)
 
 /* The block of outputs that stays in registers. */
-#ifndef WIDE
 #define WIDE (REGISTERS == 32 ? 4 : 2)
 #define TALL 3
-#endif
 
 typedef struct {
     vi codes[STEPS][TILES];
