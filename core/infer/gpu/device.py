@@ -127,7 +127,8 @@ class GpuDevice:
         groups = min(x, limit), y, -(-x // limit)
         if max(groups) > limit:
             raise InferError(
-                f"{launch.code.name} needs {x} × {y} workgroups, too many for {self.info.name}. Use a smaller prefill_chunk."
+                f"{launch.code.name} needs {x} × {y} workgroups, too many for {self.info.name}. "
+                "Use a smaller prefill_chunk."
             )
         pipeline = self._pipelines[self._source(launch)[1]]
         return Dispatch(pipeline, [buffer.memory for buffer in launch.arguments], groups)
