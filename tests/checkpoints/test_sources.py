@@ -68,7 +68,7 @@ def test_other_things_are_not_models(opened):
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_the_order_of_readers_decides_nothing(opened, order):
-    greedy = SimpleNamespace(name="greedy", accepts=Path.is_file, read=lambda path, formats: "read by the plugin")
+    greedy = SimpleNamespace(name="greedy", accepts=Path.is_file, describe=lambda path: "read by the plugin")
     readers = [greedy, *infer_checkpoint_readers()][::order]
     Path("model.other").write_text("weights")
     assert opened("model.other", readers=readers, weights=False) == "read by the plugin"

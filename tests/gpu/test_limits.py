@@ -175,7 +175,7 @@ def test_no_submission_passes_the_bound_at_any_depth(vulkan, tmp_path, monkeypat
     def per_row(launch):
         if launch.code.name == "attention":
             return 2 * 64 * (depth + rows)
-        return sum(buffer.nbytes // 4 for buffer in launch.arguments if re.search(r"(?<!norm)\.weight", buffer.label))
+        return sum(buffer.nbytes // 4 for buffer in launch.arguments if re.search(r"(?<!norm)(?<!embd)\.weight", buffer.label))
 
     work = [rows * sum(map(per_row, part.launches)) for (part,) in submitted]
     assert len(work) > 1
