@@ -1,4 +1,4 @@
-"""The weight formats of ggml and safetensors."""
+"""The weight formats of ggml, Bonsai and safetensors."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 def infer_formats() -> list[Format]:
     from infer_quants.floats import BF16, F16, F32
     from infer_quants.kquants import Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q8_K
+    from infer_quants.lowbit import PQ2_0, PTQ1_0, Q1_0, Q2_0, TQ1_0, TQ2_0
     from infer_quants.nonlinear import IQ4_NL, IQ4_XS
     from infer_quants.simple import Q4_0, Q4_1, Q5_0, Q5_1, Q8_0
 
@@ -22,4 +23,5 @@ def infer_formats() -> list[Format]:
         *(Q4_0(), Q4_1(), Q5_0(), Q5_1(), Q8_0()),
         *(Q2_K(), Q3_K(), Q4_K(), Q5_K(), Q6_K(), Q8_K()),
         *(IQ4_NL(), IQ4_XS()),
+        *(Q1_0(), Q2_0(), PQ2_0(), PTQ1_0(), TQ1_0(), TQ2_0()),
     ]

@@ -1,0 +1,79 @@
+"""One-bit and ternary weights, with one scale to a block: Bonsai's formats, and ggml's two ternary ones."""
+
+from infer.formats import Block, BlockFormat, KnownAnswer
+from infer.lang import Float, Int, lookup, where
+from infer_quants.fields import field, known
+
+
+class Q1_0(BlockFormat):
+    ggml_id, weights, nbytes, group, bits, table = 41, 128, 18, 128, 1, (-1, 1)
+    known = KnownAnswer(bytes.fromhex("0038 a501" + "00" * 13 + "80"), -58, -3915)
+
+    def code(self, block: Block, i: Int) -> Int:
+        return field(block, 2, i, bits=1, run=1)
+
+    def block_scale(self, block: Block) -> Float:
+        return block.f16(0)
+
+
+class Q2_0(BlockFormat):
+    """Ternary models have no use for code 3, but it is legal, and means +2."""
+
+    ggml_id, weights, nbytes, group, bits, zero = 42, 64, 18, 64, 2, 1
+    known = KnownAnswer(bytes.fromhex("0034 e492" + "55" * 13 + "15"), 0.5, -12.25)
+
+    def code(self, block: Block, i: Int) -> Int:
+        return field(block, 2, i, bits=2, run=1)
+
+    def block_scale(self, block: Block) -> Float:
+        return block.f16(0)
+
+
+class PQ2_0(Q2_0):
+    ggml_id, weights, nbytes, group = 142, 128, 34, 128
+    known = KnownAnswer(
+        bytes.fromhex("c621 80566598a49066440662865211892869 542829028aa484585412422164998806"), 0, -1.68016052
+    )
+
+
+class PTQ1_0(BlockFormat):
+    ggml_id, weights, nbytes, group, bits, zero = 143, 128, 28, 128, 2, 1
+    known = KnownAnswer(bytes.fromhex("17273ee5c15e879fa384ec8519ce66d4 b1d20cf21891d8ca 13ee c621"), 0, -1.68016052)
+
+    def code(self, block: Block, i: Int) -> Int:
+        return _trit(block, i, run=16)
+
+    def block_scale(self, block: Block) -> Float:
+        return block.f16(26)
+
+
+class TQ1_0(BlockFormat):
+    ggml_id, weights, nbytes, group, bits, zero = 34, 256, 54, 256, 2, 1
+    known = known(nbytes, 0.569824219, 36.7536621)
+
+    def code(self, block: Block, i: Int) -> Int:
+        return _trit(block, i, run=32)
+
+    def block_scale(self, block: Block) -> Float:
+        return block.f16(52)
+
+
+class TQ2_0(BlockFormat):
+    ggml_id, weights, nbytes, group, bits, zero = 35, 256, 66, 256, 2, 1
+    known = known(nbytes, 1134168, 150483872)
+
+    def code(self, block: Block, i: Int) -> Int:
+        return field(block, 0, i, bits=2, run=32)
+
+    def block_scale(self, block: Block) -> Float:
+        return block.f16(64)
+
+
+def _trit(block: Block, i: Int, run: int) -> Int:
+    """Base-3 digit `i`. Digits fill `run` bytes five deep, then half as many, then an eighth as many four deep."""
+    half, eighth = run // 2, run // 8
+    first, second = i < 5 * run, i < 5 * (run + half)
+    at = where(first, i % run, where(second, run + i % half, run + half + i % eighth))
+    depth = where(first, i // run, where(second, i // half - 10, i // eighth - 60))
+    # A byte is a fraction of 256, so its digits come out at the top when it is multiplied by three.
+    return (block.u8(at) * lookup((1, 3, 9, 27, 81), depth) & 255) * 3 >> 8
