@@ -89,6 +89,17 @@ class Pages:
 
 
 @dataclass(frozen=True)
+class Slots:
+    """One layer's recurrent state: float32 [slots, width], with a slot for each sequence."""
+
+    width: int
+
+    @property
+    def slot_bytes(self) -> int:
+        return 4 * self.width
+
+
+@dataclass(frozen=True)
 class Scratch:
     """Bytes for each row of the step, that pass between the launches of one op."""
 
@@ -100,4 +111,4 @@ class Table:
     """The step table, as `infer.step` lays it out."""
 
 
-Spec = Rows | Vector | Matrix | Pages | Scratch | Table
+Spec = Rows | Vector | Matrix | Pages | Slots | Scratch | Table

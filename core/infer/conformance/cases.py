@@ -11,20 +11,30 @@ from infer.ops import (
     AddNorm,
     Angles,
     Attend,
+    Average,
     Concatenate,
+    Convolve,
+    DeltaNet,
     Elementwise,
     Embed,
+    Experts,
     GatedMatMul,
+    Interpolate,
+    LayerNorm,
     MatMul,
+    Mix,
     Op,
+    Overlay,
     Pick,
     RmsNorm,
     Rotary,
     Rotate,
+    Route,
     Select,
+    Slice,
 )
-from infer.ops.elementwise import gelu, silu, soft_cap
-from infer.tensor import Rows, Vector
+from infer.ops.elementwise import exact_gelu, gelu, silu, soft_cap
+from infer.tensor import Rows, Slots, Vector
 
 
 @dataclass(frozen=True)
@@ -48,7 +58,7 @@ class Case:
     name: str
     """The subject of its cell. Cases of one name share a cell."""
     op: Op
-    inputs: tuple[Rows | Vector | Weights | Cached, ...]
+    inputs: tuple[Rows | Vector | Weights | Cached | Slots, ...]
     max_rows: tuple[int, ...] = (5,)
     """Buckets to try."""
     pages: int = 1
@@ -76,6 +86,17 @@ def mixed_cases(formats: Sequence[Format]) -> Iterator[Case]:
         gate, up = Weights(33, 96, named["Q8_0"]), Weights(33, 96, named["F16"])
         yield Case("matmul/gated", GatedMatMul(gelu), (Rows(96), gate, up), (7,))
 
+        def experts(op: Experts, chosen: int, width: int, inner: int, formats: str, *max_rows: int) -> Case:
+            gate, up, down = (named[name] for name in formats.split())
+            stacks = Weights(op.count * inner, width, gate), Weights(op.count * inner, width, up)
+            inputs = Rows(width), Rows(2 * chosen), *stacks, Weights(op.count * width, inner, down)
+            return Case("experts", op, inputs, max_rows)
+
+        yield experts(Experts(silu, 11), 3, 256, 96, "Q4_K Q6_K Q8_0", 1, 101)
+        yield experts(Experts(gelu, 3, first=1), 2, 64, 32, "F16 F16 F16", 7, 67)
+        yield experts(Experts(silu, 2), 1, 33, 5, "F16 F16 F16", 5)
+        yield Case("gather", Interpolate(3, 160), (Rows(2), Weights(9, 160, named["F16"], multiplied=False)))
+
 
 def plain_cases() -> Iterator[Case]:
     for width, size in ((1, 1), (93, 31), (257, 257)):
@@ -83,13 +104,32 @@ def plain_cases() -> Iterator[Case]:
     yield Case("add_norm", AddNorm(1e-3), (Rows(33), Rows(33), Vector(33)))
     yield Case("add_norm", AddNorm(1e-3), (Rows(257), Rows(257), Vector(257), Vector(257)))
     yield Case("elementwise", Elementwise(operator.add), (Rows(4099), Vector(4099)))
-    for op in (Elementwise(silu), Elementwise(gelu), Elementwise(soft_cap, (0.5,))):
+    for op in (Elementwise(silu), Elementwise(gelu), Elementwise(exact_gelu), Elementwise(soft_cap, (0.5,))):
         yield Case("elementwise", op, (Rows(257),))
+    yield Case("layer_norm", LayerNorm(1e-3), (Rows(257), Vector(257), Vector(257)))
     yield Case("rope", Angles(1.1), (Vector(33),))
+    yield Case("rope", Angles(axes=(0, 1, 2, 0, 1, 0, 0)), (Vector(7),))
     yield Case("rope", Rotate(12, adjacent=True), (Rows(36), Rows(8)))
     yield Case("rope", Rotate(132, adjacent=False), (Rows(264), Rows(132)))
     yield Case("gather", Select(), (Rows(257),))
     yield Case("gather", Concatenate(), (Rows(4099), Rows(31)))
+    yield from (Case("gather", op, (Rows(131),)) for op in (Select(4), Average(), Slice(7, 33)))
+    yield from (Case("gather", Overlay(adds), (Rows(131), Rows(131))) for adds in (False, True))
+    yield Case("route", Route(8), (Rows(257),))
+    yield Case("route", Route(2, normalize=False), (Rows(2),))
+    yield Case("route", Route(3, sigmoid=True, eps=1e-6, scale=2.5), (Rows(33), Vector(33)))
+    yield Case("route", Mix(), (Rows(3 * 257), Rows(6), Vector(3)))
+    yield Case("convolve", Convolve(4, silu), (Rows(531), Vector(4 * 531), Slots(3 * 531)), (1, 67))
+    yield Case("convolve", Convolve(3), (Rows(33), Vector(3 * 33), Slots(2 * 33)), (2,))
+
+    def delta_net(op: DeltaNet, *max_rows: int) -> Case:
+        qkv, heads = Rows(2 * op.key_heads * op.key_dim + op.value_heads * op.value_dim), op.value_heads
+        inputs = qkv, Rows(heads), Rows(heads), Vector(heads), Vector(heads), Slots(op.state_width)
+        return Case("delta_net", op, inputs, max_rows)
+
+    yield delta_net(DeltaNet(2, 4, 128, 128, tiled=True), 1, 67)
+    yield delta_net(DeltaNet(2, 6, 16, 48, tiled=False), 7)
+    yield delta_net(DeltaNet(1, 1, 5, 3, tiled=False), 7)
     yield Case("pick", Pick(), (Rows(2081),))
 
     def attention(name: str, op: Attend, pairs: int, *max_rows: int) -> Case:
@@ -106,3 +146,7 @@ def plain_cases() -> Iterator[Case]:
     # More pages than a GPU has splits of the context.
     yield replace(attention("attention/deep", Attend(1, 1, 8, 0.3, None, 0), 0, 8), pages=32)
     yield attention("attention/window", Attend(2, 2, 16, 0.2, 9, 1, adjacent), 4, 7, 67)
+    # Scores lie near 100, far above the cap.
+    yield attention("attention/soft_cap", Attend(2, 1, 16, 25.0, None, 0, cap=50.0), 0, 1, 67)
+    yield attention("attention/both_ways", Attend(2, 2, 72, 0.1, None, 0, causal=False), 0, 131)
+    yield attention("attention/both_ways", Attend(2, 1, 16, 0.2, 9, 0, causal=False), 0, 7, 131)

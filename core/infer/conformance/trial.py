@@ -22,7 +22,7 @@ from infer.ops.pick import MOST_PICKS
 from infer.packing import CHUNK
 from infer.step import Picks, Span, StepTable, body_table, head_table
 from infer.synthetic import random_weights
-from infer.tensor import PAGE, Matrix, Pages, Rows, Scratch, Vector
+from infer.tensor import PAGE, Matrix, Pages, Rows, Scratch, Slots, Vector
 
 POISON = 0x7FC0FFFF
 """A NaN as a float32, and as either of its halves."""
@@ -30,7 +30,7 @@ POISON = 0x7FC0FFFF
 # How far a result may be from the expected one, as a share of its size plus the root mean square of all.
 FLOAT32, HALF_CACHE, NARROW_ACTIVATIONS = 2e-4, 5e-3, 3e-2
 
-_KINDS = 2
+_KINDS, _SLOTS = 2, 3
 
 Results = list[list[Floats]]
 """For each step, each output."""
@@ -53,9 +53,10 @@ class Trial:
         self.matrices = {o: self._matrix(o.spec) for o in site.inputs if isinstance(o.spec, Matrix)}
         self._vectors = {o: self._normal(o.spec.width) / 3 + 1 for o in site.inputs if isinstance(o.spec, Vector)}
         self._caches = [operand for operand in site.inputs if isinstance(operand.spec, Pages)]
+        self._states = [operand for operand in site.inputs if isinstance(operand.spec, Slots)]
         self._depths = pages * PAGE + 7 + site.max_rows, 3
         self._page_count = sum(map(pages_for, self._depths))
-        tables = self._sequences() if self._caches else self._separate_steps()
+        tables = self._sequences() if self._caches or self._states else self._separate_steps()
         self._steps = [_Step(table, self._activations()) for table in tables]
 
     @property
@@ -69,6 +70,7 @@ class Trial:
         fixed: dict[Operand[Any], Floats] = {o: stored.decode() for o, stored in self.matrices.items()} | self._vectors
         for cache in self._caches:
             fixed[cache] = np.zeros((self._page_count, PAGE, cache.spec.width), f"f{cache.spec.element.nbytes}")
+        fixed |= {state: np.full((_SLOTS, state.spec.width), np.nan, np.float32) for state in self._states}
         results = []
         for step in self._steps:
             table = StepTable(step.table)
@@ -132,6 +134,8 @@ class Trial:
                 return 4 * width
             case Pages() as spec:
                 return self._page_count * spec.page_bytes
+            case Slots() as spec:
+                return _SLOTS * spec.slot_bytes
         return max(step.table.nbytes for step in self._steps)
 
     def _normal(self, *shape: int) -> Floats:
@@ -145,20 +149,26 @@ class Trial:
     def _activations(self) -> dict[Operand[Any], Floats]:
         # Wide-ranging values find overflows, but would turn a softmax into a step.
         scale = 1 if self._caches else 6.0 ** int(self._rng.integers(-1, 3))
-        rows = (operand for operand in self.site.inputs if isinstance(operand.spec, Rows))
-        values = {operand: self._normal(self.site.max_rows, operand.spec.width) * scale for operand in rows}
-        return {operand: _exact_in_int8(x) for operand, x in values.items()} if self.matrices else values
+        values = {}
+        for index, operand in enumerate(self.site.inputs):
+            if isinstance(operand.spec, Rows):
+                x = self._normal(self.site.max_rows, operand.spec.width) * scale
+                values[operand] = self.site.op.legal(index, _exact_in_int8(x) if self.matrices else x)
+        return values
 
     def _separate_steps(self) -> Iterator[NDArray[np.int32]]:
         """A full step, a short one, and a single row."""
         most, rng = self.site.max_rows, self._rng
         for rows in (most, max(most - 3, 1), 1):
             if isinstance(self.site.op, Select | Pick):
-                yield head_table(rng.integers(0, most, rows).tolist(), [self._picks(row) for row in range(rows)])
+                sources, picks = rng.integers(0, most, rows), [self._picks(row) for row in range(rows)]
+                yield head_table(sources.tolist(), picks, (rng.integers(0, sources + 1) + 1).tolist())
             else:
                 vocab = min((operand.spec.rows for operand in self.matrices), default=1)
                 tokens = [vocab - 1, *rng.integers(0, vocab, rows - 1).tolist()]
-                yield body_table([Span(tokens, int(rng.integers(0, 40_000)), np.zeros((0, _KINDS), np.int32))])
+                start, coordinates = int(rng.integers(0, 40_000)), rng.integers(0, 40_000, (rows, 3), np.int32)
+                pages, given = np.zeros((0, _KINDS), np.int32), [range(start + 1, start + 3)]
+                yield body_table([Span(tokens, start, pages, coordinates=coordinates, given=given)])
 
     def _picks(self, row: int) -> Picks:
         vocab = self.site.inputs[0].spec.width
@@ -175,7 +185,7 @@ class Trial:
             spans, room = [], self.site.max_rows
             for which, most in ((1, min(room - 1, 2) if lengths[0] < self._depths[0] else room), (0, room)):
                 if (count := min(most, room, self._depths[which] - lengths[which])) > 0:
-                    spans.append(Span([0] * count, lengths[which], pages[which]))
+                    spans.append(Span([0] * count, lengths[which], pages[which], slot=2 - which))
                     lengths[which] += count
                     room -= count
             yield body_table(spans)

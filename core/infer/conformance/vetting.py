@@ -17,8 +17,8 @@ from infer.tensor import Matrix, Rows
 
 log = logging.getLogger("infer")
 
-_ROWS, _OUTPUTS = 67, 141
-"""Enough for a second tile each way."""
+_ROWS = 67
+"""Enough for a second tile."""
 
 
 def faulty(choices: Mapping[Site[Any], Choice], device: Device, candidates: Sequence[Candidate]) -> list[Candidate]:
@@ -59,13 +59,11 @@ class _Check:
     def __init__(self, site: Site[Any], candidate: Candidate, device: Device, candidates: Sequence[Candidate]) -> None:
         from infer.conformance.trial import Trial
 
-        inputs = tuple(
-            replace(o, spec=replace(o.spec, rows=min(o.spec.rows, _OUTPUTS))) if isinstance(o.spec, Matrix) else o
-            for o in site.inputs
-        )
-        widths = site.op.widths(*(o.spec.rows if isinstance(o.spec, Matrix) else o.spec.width for o in inputs))
+        op, specs = site.op.shrunk([operand.spec for operand in site.inputs])
+        inputs = tuple(replace(operand, spec=spec) for operand, spec in zip(site.inputs, specs, strict=True))
+        widths = op.widths(*(o.spec.rows if isinstance(o.spec, Matrix) else o.spec.width for o in inputs))
         outputs = tuple(replace(o, spec=Rows(width)) for o, width in zip(site.outputs, widths, strict=True))
-        small = replace(site, inputs=inputs, outputs=outputs, max_rows=min(site.max_rows, _ROWS))
+        small = replace(site, op=op, inputs=inputs, outputs=outputs, max_rows=min(site.max_rows, _ROWS))
         self.trial, self._device = Trial(small), device
         portable = (attempt(small, each, device.info) for each in accepting(small, candidates)[::-1] if not each.native)
         baseline = next((choice for choice in portable if isinstance(choice, Choice)), None)

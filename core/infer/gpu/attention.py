@@ -29,7 +29,7 @@ BUSY = 256
 
 
 def fits(site: Site[Attend]) -> bool:
-    return site.op.head_dim % 8 == 0 and site.op.head_dim <= 8 * PAGE
+    return site.op.head_dim % 8 == 0 and site.op.head_dim <= 8 * PAGE and site.op.causal and not site.op.cap
 
 
 def flash_attention(site: Site[Attend], schedule: Schedule, *, may_store: bool = True) -> list[Launch]:

@@ -1,4 +1,4 @@
-"""Causal attention over a paged cache."""
+"""Attention over a paged cache."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from infer.errors import InferError
 from infer.kernels import Launch, Operand, Site
 from infer.lang import Array, Element, Float, Int, Schedule, exp, maximum, minimum, where
 from infer.ops.base import Floats, Op, RowKernel
+from infer.ops.elementwise import soft_cap
 from infer.ops.norm import inverse_rms, normalize
 from infer.ops.rope import Rotate
 from infer.step import StepTable
@@ -46,10 +47,18 @@ class Attend(Op):
     head_dim: int
     scale: float
     window: int | None
-    """Position p sees p − window + 1 to p."""
+    """A position sees those that are less than this far from it."""
     kind: int
     """Which of a sequence's page tables it uses."""
     rotary: Rotary | None = None
+    cap: float | None = None
+    """A soft cap on the scaled scores."""
+    causal: bool = True
+    """If not, a position also sees the later ones in its step."""
+
+    @property
+    def needs_whole_sequence(self) -> bool:
+        return not self.causal
 
     def widths(self, *inputs: int) -> tuple[int, ...]:
         if self.head_dim % 2:
@@ -57,10 +66,19 @@ class Attend(Op):
         return inputs[:1]
 
     def work(self, site: Site[Attend], positions: int) -> int:
-        return 2 * self.heads * self.head_dim * min(positions, self.window or positions)
+        return 2 * self.heads * self.head_dim * min(positions, (self.window or positions) * (1 if self.causal else 2))
 
     def first_seen(self, position: Int) -> Int:
         return maximum(position - (self.window - 1), 0) if self.window else 0
+
+    def last_seen(self, step: StepTable, row: Int) -> Int:
+        if self.causal:
+            return step.position(row)
+        last = step.position(step.last_row(row))
+        return minimum(step.position(row) + (self.window - 1), last) if self.window else last
+
+    def capped(self, score: Float) -> Float:
+        return soft_cap(score, self.cap) if self.cap else score
 
     def compute(self, step: StepTable, *inputs: Floats) -> list[Floats]:
         q, k, v, keys, values, *extra = inputs
@@ -77,11 +95,11 @@ class Attend(Op):
 
         out = np.empty_like(q)
         for row, position in enumerate(positions):
-            seen = np.arange(self.first_seen(position), position + 1)
+            seen = np.arange(self.first_seen(position), self.last_seen(step, row) + 1)
             place = step.page(row, self.kind, seen), seen % PAGE
             past_k, past_v = (cache[place].reshape(len(seen), self.kv_heads, -1) for cache in (keys, values))
             query = q[row].reshape(self.kv_heads, -1, self.head_dim)
-            scores = query @ past_k.astype(np.float32).transpose(1, 2, 0) * self.scale
+            scores = self.capped(query @ past_k.astype(np.float32).transpose(1, 2, 0) * self.scale)
             weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
             weights /= weights.sum(axis=-1, keepdims=True)
             out[row] = (weights @ past_v.astype(np.float32).transpose(1, 0, 2)).reshape(-1)
@@ -120,8 +138,7 @@ class Attend(Op):
         weights, mixed = k.shared(PAGE), k.shared(self.head_dim)
         with k.row() as row:
             head, kv_head = k.group_x * self.head_dim, k.group_x // (self.heads // self.kv_heads)
-            last = k.step.position(row)
-            first = self.first_seen(last)
+            first, last = self.first_seen(k.step.position(row)), self.last_seen(k.step, row)
             top, total = k.variable(NO_SCORE), k.variable(0.0)
             for i in k.spread(self.head_dim):
                 mixed[i] = 0.0
@@ -136,8 +153,8 @@ class Attend(Op):
                     score = k.variable(0.0)
                     for i in k.loop(0, self.head_dim):
                         score.value += q[row, head + i] * keys[page, self.key_at(kv_head, key - tile, i)]
-                    weights[key - tile] = score.value
-                    top.value = maximum(top.value, score.value)
+                    weights[key - tile] = capped = self.capped(score.value)
+                    top.value = maximum(top.value, capped)
                 top.value = k.reduce("max", top.value)
                 fade = exp(maximum(old_top - top.value, -128.0))
                 total.value *= fade

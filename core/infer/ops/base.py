@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
@@ -12,15 +13,16 @@ from numpy.typing import NDArray
 from infer.kernels import STEP, Launch, Operand, PerRows, Site
 from infer.lang import Array, Element, Kernel, Schedule, Value, minimum
 from infer.step import StepTable
-from infer.tensor import PAGE, Matrix, MatrixReader, Pages, Rows, Scratch, Vector
+from infer.tensor import PAGE, Matrix, MatrixReader, Pages, Rows, Scratch, Slots, Spec, Vector
 
 Floats: TypeAlias = NDArray[Any]
 
 _COLUMNS = 4096
+_TWO_TILES = 141
 
 
 class Op(ABC):
-    """A frozen dataclass of an op's constants. Unless it has KV pages among its inputs, it treats each row alone."""
+    """A frozen dataclass of an op's constants. Without pages or slots among its inputs, it treats each row alone."""
 
     @abstractmethod
     def widths(self, *inputs: int) -> tuple[int, ...]:
@@ -38,6 +40,19 @@ class Op(ABC):
         """Multiply-adds for one row that looks back so far, if they are enough to matter."""
         return 0
 
+    @property
+    def needs_whole_sequence(self) -> bool:
+        """Whether a sequence must never be cut into steps."""
+        return False
+
+    def legal(self, index: int, values: Floats) -> Floats:
+        """For conformance: random rows of one of the inputs, turned into ones that the op takes."""
+        return values
+
+    def shrunk(self, inputs: Sequence[Spec]) -> tuple[Op, Sequence[Spec]]:
+        """A smaller problem for the same kernels, which is quick to check."""
+        return self, [replace(s, rows=min(s.rows, _TWO_TILES)) if isinstance(s, Matrix) else s for s in inputs]
+
 
 class RowKernel(Kernel):
     """A kernel whose grid has the step's rows along y."""
@@ -46,7 +61,7 @@ class RowKernel(Kernel):
         super().__init__(name, schedule)
         self.step = StepTable(self.buffer(STEP, Element.I32))
 
-    def floats(self, operand: Operand[Rows | Vector | Pages | Scratch], *, writable: bool = False) -> Array:
+    def floats(self, operand: Operand[Rows | Vector | Pages | Slots | Scratch], *, writable: bool = False) -> Array:
         spec = operand.spec
         if isinstance(spec, Pages):
             return self.buffer(operand, spec.element, PAGE * spec.width, writable=writable)
@@ -61,6 +76,12 @@ class RowKernel(Kernel):
     def row(self) -> Iterator[Value]:
         with self.when(self.group_y < self.step.rows):
             yield self.group_y
+
+    @contextmanager
+    def sequence(self) -> Iterator[tuple[Value, Value]]:
+        """The first row of a sequence and the row after its last. The workgroups of its other rows do nothing."""
+        with self.row() as row, self.when(self.step.first_row(row) == row):
+            yield row, self.step.last_row(row) + 1
 
     @contextmanager
     def rows(self, count: int) -> Iterator[list[Value]]:

@@ -15,15 +15,16 @@ from infer.step import StepTable
 from infer.tensor import Matrix
 
 
-def _product(x: Floats, matrix: Floats) -> Floats:
+def product(x: Floats, matrix: Floats) -> Floats:
     # A row at a time, so that the order of summation does not depend on the batch.
     return np.stack([matrix @ row for row in x])
 
 
-def _dot(k: RowKernel, x: Array, row: Int, matrix: Operand[Matrix], output: Int) -> Float:
+def dot(k: RowKernel, x: Array, row: Int, matrix: Operand[Matrix], output: Int, start: Int = 0) -> Float:
+    """Traces one output, from the activations at `start` in a row."""
     weight, total = k.matrix(matrix), k.variable(0.0)
     for i in k.spread(matrix.spec.columns):
-        total.value += x[row, i] * weight(output, i)
+        total.value += x[row, start + i] * weight(output, i)
     return k.reduce("add", total.value)
 
 
@@ -40,16 +41,16 @@ class MatMul(_Product):
         return inputs[1:]
 
     def compute(self, step: StepTable, *inputs: Floats) -> list[Floats]:
-        return [_product(inputs[0], matrix) for matrix in inputs[1:]]
+        return [product(inputs[0], matrix) for matrix in inputs[1:]]
 
     def launches(self, site: Site[MatMul], schedule: Schedule) -> list[Launch]:
         k = RowKernel("matmul", schedule)
         x, start = k.floats(site.inputs[0]), 0
         with k.row() as row:
-            for matrix, product in zip(site.inputs[1:], site.outputs, strict=True):
-                out, output = k.floats(product, writable=True), k.group_x - start
+            for matrix, result in zip(site.inputs[1:], site.outputs, strict=True):
+                out, output = k.floats(result, writable=True), k.group_x - start
                 with k.when((output >= 0) & (output < matrix.spec.rows)):
-                    total = _dot(k, x, row, matrix, output)
+                    total = dot(k, x, row, matrix, output)
                     with k.when(k.local == 0):
                         out[row, output] = total
                 start += matrix.spec.rows
@@ -67,13 +68,13 @@ class GatedMatMul(_Product):
 
     def compute(self, step: StepTable, *inputs: Floats) -> list[Floats]:
         x, gate, up = inputs
-        return [self.activation(_product(x, gate)) * _product(x, up)]
+        return [self.activation(product(x, gate)) * product(x, up)]
 
     def launches(self, site: Site[GatedMatMul], schedule: Schedule) -> list[Launch]:
         k = RowKernel("gated_matmul", schedule)
         x, out = k.floats(site.inputs[0]), k.floats(site.outputs[0], writable=True)
         with k.row() as row:
-            gate, up = (_dot(k, x, row, matrix, k.group_x) for matrix in site.inputs[1:])
+            gate, up = (dot(k, x, row, matrix, k.group_x) for matrix in site.inputs[1:])
             with k.when(k.local == 0):
                 out[row, k.group_x] = self.activation(gate) * up
         return [k.launch(site.outputs[0].spec.width)]

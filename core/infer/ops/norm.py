@@ -1,4 +1,4 @@
-"""RMS normalisation, alone and after a residual sum."""
+"""Normalisation, alone and after a residual sum."""
 
 from __future__ import annotations
 
@@ -82,4 +82,32 @@ class AddNorm(Op):
             (scale,) = inverse_rms(k, [summed], width, self.eps)
             for i in k.spread(width):
                 total[row, i], out[row, i] = summed(i), summed(i) * scale * weight[i]
+        return [k.launch()]
+
+
+@dataclass(frozen=True)
+class LayerNorm(Op):
+    """(x, weight, bias)"""
+
+    eps: float
+
+    def widths(self, *inputs: int) -> tuple[int, ...]:
+        return inputs[:1]
+
+    def compute(self, step: StepTable, *inputs: Floats) -> list[Floats]:
+        x, weight, bias = inputs
+        return [normalize(x - x.mean(axis=-1, keepdims=True), weight, self.eps) + bias]
+
+    def launches(self, site: Site[LayerNorm], schedule: Schedule) -> list[Launch]:
+        k = RowKernel("layer_norm", schedule)
+        (x, weight, bias), out = map(k.floats, site.inputs), k.floats(site.outputs[0], writable=True)
+        width = site.inputs[0].spec.width
+        with k.row() as row:
+            total = k.variable(0.0)
+            for i in k.spread(width):
+                total.value += x[row, i]
+            mean = k.reduce("add", total.value) / width
+            (scale,) = inverse_rms(k, [lambda i: x[row, i] - mean], width, self.eps)
+            for i in k.spread(width):
+                out[row, i] = (x[row, i] - mean) * scale * weight[i] + bias[i]
         return [k.launch()]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from infer.kernels import Launch, Site
-from infer.lang import Float, Int, Schedule, cos, fma, minimum, round_to_int, sin, to_float, where
+from infer.lang import Float, Int, Schedule, cos, fma, lookup, minimum, round_to_int, sin, to_float, where
 from infer.ops.base import Floats, Op, RowKernel
 from infer.step import StepTable
 
@@ -27,12 +27,15 @@ class Angles(Op):
     """Frequencies [pairs] to each row's cosines, then its sines."""
 
     magnitude: float = 1.0
+    axes: tuple[int, ...] = ()
+    """For each pair, which of a token's coordinates turns it. With none, its position turns them all."""
 
     def widths(self, *inputs: int) -> tuple[int, ...]:
         return (2 * inputs[0],)
 
     def compute(self, step: StepTable, *inputs: Floats) -> list[Floats]:
-        angles = step.position(np.arange(step.rows)).astype(np.float32)[:, None] * inputs[0]
+        place = self._place(step, np.arange(step.rows)[:, None], np.arange(len(inputs[0])))
+        angles = place.astype(np.float32) * inputs[0]
         return [np.hstack([np.cos(angles), np.sin(angles)]) * self.magnitude]
 
     def launches(self, site: Site[Angles], schedule: Schedule) -> list[Launch]:
@@ -41,9 +44,12 @@ class Angles(Op):
         pairs = site.inputs[0].spec.width
         with k.row() as row:
             for i in k.spread(pairs):
-                angle = _within_a_turn(k.step.position(row) * frequencies[i])
+                angle = _within_a_turn(self._place(k.step, row, i) * frequencies[i])
                 out[row, i], out[row, pairs + i] = cos(angle) * self.magnitude, sin(angle) * self.magnitude
         return [k.launch()]
+
+    def _place(self, step: StepTable, row: Int, pair: Int) -> Int:
+        return step.coordinate(row, lookup(self.axes, pair)) if self.axes else step.position(row)
 
 
 @dataclass(frozen=True)

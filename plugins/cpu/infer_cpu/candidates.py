@@ -24,7 +24,7 @@ _LARGEST_HEAD = 1024
 
 def candidates(isa: Isa) -> list[Candidate]:
     def whole_vectors(site: Site[Attend]) -> bool:
-        return site.op.head_dim % isa.lanes == 0 and site.op.head_dim <= _LARGEST_HEAD
+        return site.op.head_dim % isa.lanes == 0 and site.op.head_dim <= _LARGEST_HEAD and site.op.causal and not site.op.cap
 
     native = partial(Candidate, rank=10, native=True)
     return [

@@ -15,7 +15,7 @@ from infer.kernels import Candidate, Launch, Site
 from infer.ops import Floats, Op, Select
 from infer.settings import Settings
 from infer.step import StepTable
-from infer.tensor import PAGE, InPlace, Layout, Matrix, Pages, Rows, Spec
+from infer.tensor import PAGE, InPlace, Layout, Matrix, Pages, Rows, Slots, Spec
 
 DEFINITION = Candidate("definition", None, lambda site: [Launch(site, (*site.inputs, *site.outputs))])
 
@@ -80,6 +80,8 @@ class ReferenceDevice:
                 return (
                     data[: len(data) // spec.row_bytes * spec.row_bytes].view(np.float32).reshape(-1, spec.width)[:rows]
                 )
+            case Slots():
+                return data.view(np.float32).reshape(-1, spec.width)
             case Pages():
                 return data.view(f"f{spec.element.nbytes}").reshape(-1, PAGE, spec.width)
             case Matrix(layout=InPlace(format)):
