@@ -12,7 +12,8 @@ from typing import ClassVar, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from infer.lang import Float, Int, float_from_bits, float_from_half, lookup, to_float
+from infer.lang import Float, Int, Value, float_from_bits, float_from_half, lookup, to_float
+from infer.lang.ir import Let
 
 FloatKind = Literal["f32", "f16", "bf16"]
 SmallInt = Literal["u8", "i8", "wide"]
@@ -33,6 +34,9 @@ class Block:
     def u16(self, offset: Int) -> Int:
         return self.u8(offset) | self.u8(offset + 1) << 8
 
+    def i32(self, offset: Int) -> Int:
+        return self.u16(offset) | self.u16(offset + 2) << 16
+
     def f16(self, offset: Int) -> Float:
         return float_from_half(self.u16(offset))
 
@@ -40,7 +44,10 @@ class Block:
         return float_from_bits(self.u16(offset) << 16)
 
     def f32(self, offset: Int) -> Float:
-        return float_from_bits(self.u16(offset) | self.u16(offset + 2) << 16)
+        return float_from_bits(self.i32(offset))
+
+    def after(self, start: Int) -> Block:
+        return Block(lambda offset: self.u8(start + offset))
 
     @classmethod
     def of(cls, blocks: NDArray[np.uint8]) -> Block:
@@ -86,6 +93,11 @@ class Format(ABC):
     def size_of(self, shape: tuple[int, ...]) -> int:
         """Bytes in a tensor of this shape."""
         return math.prod(shape) // self.weights * self.nbytes
+
+    def run(self, row: Block, n: Int, count: int) -> list[Float]:
+        """Traces the `n`th run of `count` weights in a row of blocks. What they have in common is worked out once."""
+        columns = (_index(n, count, i) for i in range(count))
+        return [self.value(row.after(i // self.weights * self.nbytes), i % self.weights) for i in columns]
 
     def decode(self, data: NDArray[np.uint8]) -> NDArray[np.float32]:
         """The weights of whole blocks, flat."""
@@ -176,6 +188,33 @@ class BlockFormat(Format):
 
     def _has(self, factor: str) -> bool:
         return getattr(type(self), factor) is not getattr(BlockFormat, factor)
+
+
+class _Index(Value):
+    """`run · length + offset`, where only the run is traced. Dividing it leaves as much as possible constant."""
+
+    def __init__(self, run: Value, length: int, offset: int) -> None:
+        self.kernel, self._run, self._length, self._offset = run.kernel, run, length, offset
+
+    @property
+    def let(self) -> Let:  # type: ignore[override]
+        return (self._run * self._length + self._offset).let
+
+    def __floordiv__(self, n: Int) -> Int:
+        if isinstance(n, int) and (common := math.gcd(n, self._length)) > 1:
+            return _index(self._run, self._length // common, self._offset // common) // (n // common)
+        return super().__floordiv__(n)
+
+    def __mod__(self, n: Int) -> Int:
+        if isinstance(n, int) and self._length % n == 0:
+            return self._offset % n
+        if isinstance(n, int) and n % self._length == 0:
+            return _index(self._run % (n // self._length), self._length, self._offset)
+        return super().__mod__(n)
+
+
+def _index(run: Int, length: int, offset: int) -> Int:
+    return _Index(run, length, offset) if isinstance(run, Value) and length > 1 else run * length + offset
 
 
 def _probe(nbytes: int) -> Block:

@@ -20,7 +20,8 @@ def random_weights(format: Format, shape: tuple[int, ...], std: float, rng: np.r
     # Random bytes make good codes but bad scales, so the floats of a block are found and set.
     finder = _FloatFinder(format.nbytes)
     format.value(finder, np.arange(format.weights, dtype=np.int32))
-    fields = list(finder.fields.items())
+    if not (fields := list(finder.fields.items())):
+        return rng.choice(_nearest_blocks(format, std, rng), count).reshape(-1)
 
     def blocks(count: int, values: NDArray[np.floating]) -> NDArray[np.uint8]:
         data = rng.integers(0, 256, (count, format.nbytes), np.uint8)
@@ -36,6 +37,14 @@ def random_weights(format: Format, shape: tuple[int, ...], std: float, rng: np.r
     spread = np.sqrt(np.mean(format.decode(blocks(512, ratios)).astype(float) ** 2))
     sizes = rng.uniform(0.5, 1.5, (count, 1)) * rng.choice([-1, 1], (count, 1))
     return blocks(count, sizes * ratios * (std / spread)).reshape(-1)
+
+
+def _nearest_blocks(format: Format, std: float, rng: np.random.Generator) -> NDArray[np.uint8]:
+    """For a format that builds its scale from bits: of many random blocks, the 256 that come nearest in size."""
+    blocks = rng.integers(0, 256, (max(2**21 // format.weights, 4096), format.nbytes), np.uint8)
+    with np.errstate(all="ignore"):
+        sizes = np.mean((format.decode(blocks).reshape(len(blocks), -1) / std) ** 2, axis=1)
+        return blocks[np.argsort(np.abs(np.log(sizes)), kind="stable")[:256]]  # NaNs sort last.
 
 
 class _FloatFinder(Block):

@@ -11,7 +11,7 @@ each_format = pytest.mark.parametrize("fmt", FORMATS.values(), ids=FORMATS)
 BONSAI = {"Q1_0", "Q2_0", "PQ2_0", "PTQ1_0"}
 
 
-def random_blocks(fmt, count=600):
+def random_blocks(fmt, count=2000):
     return np.random.default_rng(0).integers(0, 256, (count, fmt.nbytes), np.uint8)
 
 
@@ -63,7 +63,7 @@ def test_a_block_of_bonsai_2_has_its_published_weights(name):
     assert weights.tolist() == [("-0+".index(sign) - 1) * 0.0112762451171875 for sign in signs]
 
 
-@pytest.mark.parametrize("name", [*sorted(BONSAI), "TQ1_0", "TQ2_0"])
+@pytest.mark.parametrize("name", [*sorted(BONSAI), "TQ1_0", "TQ2_0", "MXFP4"])
 def test_gets_the_tuned_kernels(name):
     assert packable(FORMATS[name])
 

@@ -20,6 +20,7 @@ from infer.gpu.driver import Dispatch, Driver
 from infer.gpu.layout import Packed, tuned_layout
 from infer.kernels import Launch, PerRows
 from infer.lang import Kernel
+from infer.lang.kernel import Tables
 from infer.settings import Settings
 from infer.tensor import InPlace, Layout, Matrix
 
@@ -34,6 +35,7 @@ class GpuDevice:
         self._sources: dict[tuple[Kernel, int], tuple[Kernel, Any]] = {}
         self._pipelines: dict[str | bytes, Any] = {}
         self._repackers: dict[tuple[Packed, int], Kernel] = {}
+        self._tables: dict[bytes, Buffer] = {}
 
     def buckets(self, max_rows: int) -> list[int]:
         return [*(rows for rows in BUCKETS if rows < max_rows), max_rows]
@@ -73,6 +75,8 @@ class GpuDevice:
 
     def close(self) -> None:
         try:
+            while self._tables:
+                self.pool.release(self._tables.popitem()[1])
             self.pool.close()
         finally:
             self.driver.close()
@@ -85,7 +89,8 @@ class GpuDevice:
             sizes, staging = (held.enter_context(self.pool.lease(n, "staging")) for n in (8, room))
             for stored, matrix, target in matrices:
                 row_bytes, piece, launch = stored.nbytes // matrix.rows, self._piece_rows(matrix), self._repack(matrix)
-                replay = self.record([Part([Launch(launch.code, (sizes, staging, target), launch.grid)], sizes, 1)])
+                arguments = sizes, staging, target, *(tables.key for tables in launch.code.parameters[3:])
+                replay = self.record([Part([Launch(launch.code, arguments, launch.grid)], sizes, 1)])
                 for first in range(0, matrix.rows, piece):
                     count = min(piece, matrix.rows - first)
                     sizes.memory.write(np.array([count, first], np.int32))
@@ -131,7 +136,14 @@ class GpuDevice:
                 "Use a smaller prefill_chunk."
             )
         pipeline = self._pipelines[self._source(launch)[1]]
-        return Dispatch(pipeline, [buffer.memory for buffer in launch.arguments], groups)
+        buffers = (self._upload(each) if isinstance(each, Tables) else each for each in launch.arguments)
+        return Dispatch(pipeline, [buffer.memory for buffer in buffers], groups)
+
+    def _upload(self, tables: Tables) -> Buffer:
+        if tables.data not in self._tables:
+            self._tables[tables.data] = self.pool.acquire(len(tables.data), "tables")
+            self._tables[tables.data].memory.write(np.frombuffer(tables.data, np.uint8))
+        return self._tables[tables.data]
 
 
 def _whole_words(data: NDArray[np.uint8]) -> NDArray[np.uint8]:

@@ -1,6 +1,7 @@
 """How a GPU holds a matrix: row after row, so that neighbouring invocations read neighbouring 16-byte words.
 
-Floats stay as they are. A row of quantised weights is these sections, each starting on 16 bytes:
+Floats stay as they are, and so do formats that cannot be packed. A row of packed weights is these sections, each
+starting on 16 bytes:
 
     for each plane of the codes     [chunk][width of the plane] words, as `infer.packing` packs them
     block factors                   [block]: the scale, then the minimum; halves if the format's are
@@ -45,14 +46,14 @@ def tuned_layout(format: Format) -> Layout:
 
 def is_tuned(matrix: Matrix) -> bool:
     """Whether `bind_rows` can read it."""
-    return matrix.columns % CHUNK == 0 and (isinstance(matrix.layout, Packed) or bool(matrix.layout.format.float_kind))
+    return matrix.columns % CHUNK == 0
 
 
 def bind_rows(k: Kernel, operand: Operand[Matrix]) -> PackedRows | FloatRows:
     layout, columns = operand.spec.layout, operand.spec.columns
     if isinstance(layout, Packed):
         return PackedRows(k, operand, layout, columns)
-    return FloatRows(k, operand, layout.format, columns)
+    return (FloatRows if layout.format.float_kind else InPlaceRows)(k, operand, layout.format, columns)
 
 
 @dataclass(frozen=True)
@@ -188,6 +189,8 @@ class PackedRows:
         if not self._format.table:
             return [step ^ 0x80808080 for step in steps] if self._layout.shift else steps
         table = tuple(level - self._layout.shift & 255 for level in self._format.table)
+        if len(table) == 2:  # Each byte is 0 or 1, so all four are looked up at once.
+            return [step * (table[0] ^ table[1]) ^ table[0] * 0x01010101 for step in steps]
         return [sum(lookup(table, step >> at & 255) << at for at in range(0, 32, 8)) for step in steps]
 
     def factors(self, row: Int, chunk: Int) -> list[tuple[Float, Float | None]]:
@@ -263,6 +266,17 @@ class FloatRows:
 
     def _read(self, row: Int, unit: Int) -> list[Int]:
         return [word for at in range(0, self._count, 4) for word in self._words.load4(row, unit * self._count + at)]
+
+
+class InPlaceRows(FloatRows):
+    """Traces reads of a matrix that is as it lies in the file, through its format's own description."""
+
+    def __init__(self, k: Kernel, key: Hashable, format: Format, columns: int) -> None:
+        self._kind, self._format = None, format
+        self._bytes = k.buffer(key, Element.U8, format.size_of((columns,)))
+
+    def floats(self, row: Int, unit: Int) -> list[Float]:
+        return self._format.run(Block(lambda at: self._bytes[row, at]), unit, self.unit)
 
 
 def from_halves(words: list[Int]) -> list[Float]:

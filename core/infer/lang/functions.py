@@ -58,7 +58,7 @@ def where(condition: Any, then: Float, otherwise: Float) -> Float:
 def lookup(table: Sequence[float], index: Int) -> Float:
     """`table[index]`, for a table of all integers or of floats."""
     if isinstance(index, Value):
-        return index.kernel.table(table)[index]
+        return index.kernel.look_up(table, index)
     if isinstance(index, int):
         return table[index]
     return np.array(table, np.int32 if all(isinstance(entry, int) for entry in table) else np.float32)[index]

@@ -5,9 +5,10 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
+import struct
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from infer.lang.ir import (
@@ -27,6 +28,8 @@ from infer.lang.ir import (
 from infer.lang.memory import Array, PackedArray, Variable
 from infer.lang.value import Number, Value, argument, binary
 
+_SMALL_TABLE = 64
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -45,6 +48,20 @@ class Schedule:
             raise ValueError("a workgroup must be a power of two, and a whole number of subgroups")
 
 
+@dataclass(eq=False)
+class Tables:
+    """The key of an argument that the device itself fills: a kernel's large tables, end to end."""
+
+    data: bytes = b""
+    starts: dict[bytes, int] = field(default_factory=dict)
+
+    def add(self, entries: bytes) -> int:
+        """The word at which they start."""
+        if entries not in self.starts:
+            self.starts[entries], self.data = len(self.data) // 4, self.data + entries
+        return self.starts[entries]
+
+
 class Kernel:
     """One kernel, run by a two-dimensional grid of workgroups."""
 
@@ -57,6 +74,7 @@ class Kernel:
         self._block = self.body
         self._known: dict[Hashable, Let] = {}  # What is in scope, by name and by how it was computed.
         self._exchanges: list[Array] = []
+        self._tables: tuple[Tables, Array] | None = None
         self._numbers = itertools.count()
         self.group_x, self.group_y = self.emit("group_x", Scalar.I32), self.emit("group_y", Scalar.I32)
         self.local: Any = self.emit("local", Scalar.I32) if self.workgroup > 1 else 0
@@ -97,6 +115,15 @@ class Kernel:
             if (memory.space, memory.element, memory.values) == ("table", element, values):
                 return Array(self, memory)
         return self._declare(Memory(self._name("table"), "table", element, len(values), False, values=values))
+
+    def look_up(self, entries: Sequence[float], index: Value) -> Value:
+        """On a GPU a large table lies in a buffer: a shader compiler may copy a constant array to every invocation."""
+        if len(entries) <= _SMALL_TABLE or not self.schedule.words_only:
+            return self.table(entries)[index]
+        self._tables = tables, words = self._tables or (key := Tables(), self.buffer(key, Element.I32))
+        if all(isinstance(entry, int) for entry in entries):
+            return words[index + tables.add(struct.pack(f"<{len(entries)}I", *(entry % 2**32 for entry in entries)))]
+        return self.emit("from_bits", Scalar.F32, words[index + tables.add(struct.pack(f"<{len(entries)}f", *entries))])
 
     # Control flow
 
