@@ -7,11 +7,14 @@ from infer.checkpoints import StoredTensor
 from infer.formats import Block
 from infer.ops import Embed, GatedMatMul, MatMul
 from infer.ops.elementwise import gelu, silu
+from infer.packing import packable
 from infer_cpu import device as cpu_device
 from tests.cpu.made_up_formats import TILED, UNTILED
 from tests.cpu.rig import ALL_FORMATS, assert_same_bits, random_matrix
 
-TUNED = [name for name in ALL_FORMATS if name not in UNTILED]
+# The made-up formats have these ones' traits, which are all that a tile depends on. Conformance runs them by name.
+ALIKE = {"Q1_0", "Q2_0", "PQ2_0", "PTQ1_0", "TQ1_0", "TQ2_0"}
+TUNED = [name for name, each in ALL_FORMATS.items() if (each.float_kind or packable(each)) and name not in ALIKE]
 QUANTISED = [name for name in TUNED if not ALL_FORMATS[name].float_kind]
 
 
@@ -67,7 +70,7 @@ def test_products_are_right_and_the_same_for_any_number_of_tokens(bench, name, p
 def test_formats_that_fit_no_tile_are_multiplied_in_place_even_beside_one_that_does(bench):
     x, matrices = activations(3, 96), [random_matrix(f, 19, 96) for f in (*UNTILED.values(), TILED["ByteScales"])]
     products = bench.run(MatMul(), x, *matrices)
-    assert bench.chosen.name == "portable"
+    assert bench.chosen.name == "in place"
     for product, matrix in zip(products, matrices, strict=True):
         assert_product(product, x, matrix)
 

@@ -13,6 +13,7 @@ from infer.ops import AddNorm, Attend, GatedMatMul, MatMul, RmsNorm
 from infer.ops.elementwise import gelu, silu
 from infer.packing import CHUNK
 from infer.tensor import Scratch
+from infer_cpu.in_place import in_place_candidates
 from infer_cpu.isa import Isa
 from infer_cpu.native import BATCH, CHUNK_BYTES, SLICE, TASK_QUERIES, TILES, Native
 from infer_cpu.threads import thread_count
@@ -33,6 +34,7 @@ def candidates(isa: Isa) -> list[Candidate]:
         native(
             "gated panels", GatedMatMul, _matmul, accepts=lambda site: _tiled(site) and site.op.activation in _GATED
         ),
+        *in_place_candidates(isa.lanes, _matmul),
         native("vector norm", RmsNorm, _rms_norm),
         native("vector add and norm", AddNorm, _add_norm),
         native("flash attention", Attend, _attention, accepts=whole_vectors, page_order="a key to a lane"),
