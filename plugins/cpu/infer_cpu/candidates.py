@@ -9,35 +9,36 @@ from typing import Any
 
 from infer.kernels import STEP, Candidate, Launch, Operand, PerRows, Site, portable
 from infer.lang import Element, Schedule
-from infer.ops import AddNorm, Attend, GatedMatMul, MatMul, RmsNorm
-from infer.ops.elementwise import gelu, silu
-from infer.packing import CHUNK
+from infer.ops import AddNorm, Attend, GatedMatMul, LayerNorm, MatMul, RmsNorm, Rotate
 from infer.tensor import Scratch
+from infer_cpu.experts import expert_candidates
 from infer_cpu.in_place import in_place_candidates
 from infer_cpu.isa import Isa
-from infer_cpu.native import BATCH, CHUNK_BYTES, SLICE, TASK_QUERIES, TILES, Native
+from infer_cpu.native import ACTIVATIONS, BATCH, TASK_QUERIES, TILES, Native
+from infer_cpu.recurrent import recurrent_candidates
 from infer_cpu.threads import thread_count
-from infer_cpu.tiles import CodeTiles, Tiles
+from infer_cpu.tiles import Tiles, quantized_bytes
 
-_GATED: dict[object, str] = {silu: "gated_silu", gelu: "gated_gelu"}
 _LARGEST_HEAD = 1024
 
 
 def candidates(isa: Isa) -> list[Candidate]:
-    def whole_vectors(site: Site[Attend]) -> bool:
-        return site.op.head_dim % isa.lanes == 0 and site.op.head_dim <= _LARGEST_HEAD and site.op.causal and not site.op.cap
+    def fills_a_vector(site: Site[Attend]) -> bool:
+        return isa.lanes <= site.op.head_dim <= _LARGEST_HEAD
 
     native = partial(Candidate, rank=10, native=True)
     return [
         portable(Schedule(workgroup=1)),
         native("panels", MatMul, _matmul, accepts=_tiled),
-        native(
-            "gated panels", GatedMatMul, _matmul, accepts=lambda site: _tiled(site) and site.op.activation in _GATED
-        ),
+        native("gated panels", GatedMatMul, _matmul, accepts=lambda s: _tiled(s) and s.op.activation in ACTIVATIONS),
         *in_place_candidates(isa.lanes, _matmul),
         native("vector norm", RmsNorm, _rms_norm),
         native("vector add and norm", AddNorm, _add_norm),
-        native("flash attention", Attend, _attention, accepts=whole_vectors, page_order="a key to a lane"),
+        native("vector layer norm", LayerNorm, _layer_norm),
+        native("vector rotation", Rotate, _rotate),
+        *expert_candidates(isa.lanes),
+        *recurrent_candidates(isa.lanes),
+        native("flash attention", Attend, _attention, accepts=fills_a_vector, page_order="a key to a lane"),
     ]
 
 
@@ -48,17 +49,15 @@ def _tiled(site: Site[Any]) -> bool:
 def _matmul(site: Site[MatMul | GatedMatMul]) -> Sequence[Launch]:
     x, *matrices = site.inputs
     columns = x.spec.width
-    chunks = Operand("chunks", Scratch(math.ceil(columns / CHUNK / SLICE) * SLICE * CHUNK_BYTES))
-    gated = _GATED[site.op.activation] if isinstance(site.op, GatedMatMul) else None
+    chunks = Operand("chunks", Scratch(quantized_bytes(columns)))
+    gated = f"gated_{ACTIVATIONS[site.op.activation]}" if isinstance(site.op, GatedMatMul) else None
 
     arguments: list[object] = [STEP, columns]
     panels = []
     for matrix, out in zip(matrices, site.outputs * 2 if gated else site.outputs, strict=True):
         layout: Tiles = matrix.spec.layout
-        int8 = isinstance(layout, CodeTiles) and site.settings.activations == "int8"
-        name = "panel_int8" if int8 else "panel_float"
+        panel, int8 = layout.panel(site.settings), layout.takes_int8(site.settings)
         panels.append(math.ceil(matrix.spec.rows / (layout.lanes * TILES)))
-        panel = Native(f"{name}.c", name, tuple(layout.defines.items()))
         arguments += panel, matrix, layout.nbytes(1, columns), matrix.spec.rows, panels[-1], chunks if int8 else x, out
 
     grid = PerRows(BATCH), panels[0] if gated else sum(panels)
@@ -78,10 +77,22 @@ def _add_norm(site: Site[AddNorm]) -> Sequence[Launch]:
     return [Launch(Native("norm.c", "add_norm"), arguments, (1, PerRows()))]
 
 
+def _layer_norm(site: Site[LayerNorm]) -> Sequence[Launch]:
+    arguments = *site.inputs, *site.outputs, site.inputs[0].spec.width, float(site.op.eps)
+    return [Launch(Native("norm.c", "layer_norm"), arguments, (1, PerRows()))]
+
+
+def _rotate(site: Site[Rotate]) -> Sequence[Launch]:
+    width, turning = (operand.spec.width for operand in site.inputs)
+    arguments = *site.inputs, *site.outputs, width, site.op.head_dim, turning // 2, int(site.op.adjacent)
+    return [Launch(Native("rotate.c", "rotate"), arguments, (1, PerRows()))]
+
+
 def _attention(site: Site[Attend]) -> Sequence[Launch]:
     op, rotary = site.op, site.op.rotary
     q, k, v, keys, values, *extra = site.inputs
-    defines = ("HEAD_DIM", op.head_dim), ("HALF_CACHE", int(keys.spec.element is Element.F16))
+    cap = [("CAP", f"{float(op.cap)}f")] if op.cap else []
+    defines = ("HEAD_DIM", op.head_dim), ("HALF_CACHE", int(keys.spec.element is Element.F16)), *cap
     cache = STEP, keys, values, op.kind, op.heads, op.kv_heads
     queries = Operand("queries", Scratch(q.spec.row_bytes))
 
@@ -96,5 +107,5 @@ def _attention(site: Site[Attend]) -> Sequence[Launch]:
     fitting = [n for n in range(1, min(group, TASK_QUERIES) + 1) if group % n == 0 and op.heads // n >= threads]
     heads = max(fitting, default=1)
     rows = min(TASK_QUERIES // heads, 32)
-    arguments = *cache, queries, *site.outputs, rows, heads, op.window or 0
+    arguments = *cache, queries, *site.outputs, rows, heads, op.window or 0, int(op.causal)
     return [store, Launch(Native("attention.c", "attend", defines), arguments, (PerRows(rows), op.heads // heads))]

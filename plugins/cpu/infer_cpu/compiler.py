@@ -27,6 +27,8 @@ log = logging.getLogger("infer")
 
 # No fast-math and no contraction: each output is rounded in one way, whatever the compiler makes of its loop.
 _FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fwrapv", "-g0")
+# Loops over elements become vector code, choices included. Neither flag changes a value.
+_VECTORIZE = ("-ftree-vectorize", "-fno-trapping-math")
 _SHARED_LIBRARY = ("-shared", "-fPIC", "-fvisibility=hidden")
 # Zig would spend ten seconds on building its own runtime library, of which Linux needs nothing.
 _ZIG_FLAGS = ("-rtlib=none",) if sys.platform == "linux" else ()
@@ -48,7 +50,8 @@ class Compiler:
     def build(self, source: str, isa: Isa) -> Path:
         defines = {**SHARED, "LANES": isa.lanes, "ISA_HEADER": f'"isa/{isa.header}"'}
         text = "".join(f"#define {name} {value}\n" for name, value in defines.items()) + source
-        flags = (*_FLAGS, *_SHARED_LIBRARY, *((f"-mcpu={isa.zig_cpu}", *_ZIG_FLAGS) if self.is_zig else isa.flags))
+        target = (f"-mcpu={isa.zig_cpu}", *_ZIG_FLAGS) if self.is_zig else isa.flags
+        flags = (*_FLAGS, *_VECTORIZE, *_SHARED_LIBRARY, *target)
         name = fingerprint(self.identity, *flags, text) + (".dll" if sys.platform == "win32" else ".so")
         try:
             return cached_file("cpu", name, lambda library: self._compile(text, flags, library))

@@ -6,13 +6,15 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from infer.lang import Kernel, Scalar
+from infer.lang.ir import Let
 from infer.lang.printer import Printer
 
 
 class C(Printer):
     OPS: ClassVar[Mapping[str, str]] = {
         **Printer.OPS,
-        **{name: f"__builtin_{name}f({{0}})" for name in ("exp", "sqrt", "sin", "cos", "tanh")},
+        **{name: f"__builtin_{name}f({{0}})" for name in ("sqrt", "sin", "cos")},
+        **{name: f"inline_{name}({{0}})" for name in ("exp", "tanh")},
         **{name: f"{name}({{0}})" for name in ("from_bits", "from_half", "to_half")},
         "abs": "__builtin_fabsf({0})",
         "fma": "__builtin_fmaf({0}, {1}, {2})",
@@ -26,6 +28,12 @@ class C(Printer):
     }
     VECTORS: ClassVar[Mapping[Scalar, str]] = {Scalar.I32: "Ints", Scalar.F32: "Floats"}
 
+    def expression(self, let: Let) -> str:
+        if let.op in ("min", "max") and not isinstance(let.args[1], Let):
+            # Only a NaN in the second place survives, and clamping to a constant must not turn one into a number.
+            return self.OPS[let.op].format(*map(self.atom, reversed(let.args)))
+        return super().expression(let)
+
     def function(self, kernel: Kernel, body: str) -> str:
         if kernel.workgroup != 1 or kernel.subgroup:
             raise ValueError(f"{kernel.name}: the CPU runs workgroups of one, with no subgroups")
@@ -33,4 +41,4 @@ class C(Printer):
             f"    {'' if memory.writable else 'const '}{self.ELEMENTS[memory.element]} *{memory.name} = a[{i}];\n"
             for i, memory in enumerate(kernel.parameters)
         )
-        return f'#include "kernel.h"\n\ntypedef void *Buffer;\n\nKERNEL(run, Buffer) {{\n{parameters}{body}\n}}\n'
+        return f'#include "functions.h"\n\ntypedef void *Buffer;\n\nKERNEL(run, Buffer) {{\n{parameters}{body}\n}}\n'

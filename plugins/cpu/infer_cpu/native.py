@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from infer import step
+from infer.ops.elementwise import gelu, silu
 from infer.tensor import PAGE
 
 SOURCES = Path(__file__).with_name("kernels")
@@ -25,9 +26,13 @@ AHEAD = 2048
 TASK_QUERIES = 64
 """Most (row, head) pairs in one task of attention."""
 
+ACTIVATIONS: dict[object, str] = {silu: "silu", gelu: "gelu"}
+"""Those that `activation.h` has."""
+
+_STEP_FIELDS = "HEADER", "RECORD", "ROWS", "KINDS", "POSITION", "PAGES", "SLOT", "FIRST_ROW", "LAST_ROW"
 SHARED = {
     "PAGE": PAGE,
-    **{f"STEP_{name}": getattr(step, name) for name in ("HEADER", "RECORD", "ROWS", "KINDS", "POSITION", "PAGES")},
+    **{f"STEP_{name}": getattr(step, name) for name in _STEP_FIELDS},
     "SCRATCH_BYTES": SCRATCH_BYTES,
     "TILES": TILES,
     "BATCH": BATCH,

@@ -4,7 +4,13 @@
    is in the step, and a key that it must not see gets a weight of exactly zero. Prefill is bound by the float
    multipliers, and decode by reading the cache. */
 #include "cache.h"
+#include "functions.h"
 #include "norm.h"
+#include "rotate.h"
+
+/* If a head is not whole vectors, its last one overlaps the one before. */
+#define DIM_VECTORS ((HEAD_DIM + LANES - 1) / LANES)
+INLINE int dim_at(int v) { return HEAD_DIM % LANES ? min(v * LANES, HEAD_DIM - LANES) : v * LANES; }
 
 typedef struct {
     Cache cache;
@@ -14,30 +20,10 @@ typedef struct {
     const float *q, *k, *v, *angles, *q_norm, *k_norm;
 } Store;
 
-static void turn(const Store *a, int row, float *head) {
-    const int pairs = a->pairs;
-    const float *cosines = a->angles + (size_t)row * 2 * pairs, *sines = cosines + pairs;
-    if (a->adjacent) {
-        for (int i = 0; i < pairs; i++) {
-            const float first = head[2 * i], second = head[2 * i + 1];
-            head[2 * i] = first * cosines[i] - second * sines[i];
-            head[2 * i + 1] = second * cosines[i] + first * sines[i];
-        }
-        return;
-    }
-    for (int i = 0; i < pairs; i += LANES) {
-        const int left = pairs - i;
-        const vf first = load_some(head + i, left), second = load_some(head + pairs + i, left);
-        const vf cosine = load_some(cosines + i, left), sine = load_some(sines + i, left);
-        store_some(head + i, first * cosine - second * sine, left);
-        store_some(head + pairs + i, second * cosine + first * sine, left);
-    }
-}
-
 static void prepare(const Store *a, int row, const float *from, const float *norm, float *head) {
     if (norm) normalize(from, norm, head, HEAD_DIM, a->eps);
     else __builtin_memcpy(head, from, HEAD_DIM * sizeof *head);
-    if (a->angles) turn(a, row, head);
+    if (a->angles) turn(head, a->angles + (size_t)row * 2 * a->pairs, a->pairs, a->adjacent);
 }
 
 /* A task is `tokens` rows (x) of one KV head (y), with the query heads that read it. */
@@ -49,14 +35,15 @@ KERNEL(store_heads, Store) {
             const size_t at = (row * cache->heads + head) * HEAD_DIM;
             float *query = a->queries + at;
             prepare(a, row, a->q + at, a->q_norm, query);
-            for (int i = 0; i < HEAD_DIM; i += LANES) store(query + i, load(query + i) * (float)a->scale);
+            for (int i = 0; i < HEAD_DIM; i++) query[i] *= (float)a->scale;
         }
         const int position = step_position(cache->step, row), slot = position % PAGE;
         const size_t at = (row * cache->kv_heads + y) * HEAD_DIM, page = head_in_page(cache, row, position, y);
         float key[HEAD_DIM];
         Cached rounded[HEAD_DIM], *keys = cache->keys + page + slot;
         prepare(a, row, a->k + at, a->k_norm, key);
-        for (int i = 0; i < HEAD_DIM; i += LANES) {
+        for (int v = 0; v < DIM_VECTORS; v++) {
+            const int i = dim_at(v);
             store_cached(rounded + i, load(key + i));
             store_cached(cache->values + page + slot * HEAD_DIM + i, load(a->v + at + i));
         }
@@ -68,13 +55,12 @@ typedef struct {
     Cache cache;
     const float *queries;
     float *out;
-    int64_t tokens, heads_per_task, window;
+    int64_t tokens, heads_per_task, window, causal;
 } Attend;
 
 #define TALL 4 /* Queries that share each load from the cache. */
-#define SUMS (REGISTERS / 2)
+#define SUMS (REGISTERS == 32 && DIM_VECTORS % 5 == 0 ? 20 : REGISTERS / 2) /* Vectors that stay in registers. */
 #define KEY_VECTORS (PAGE / LANES)
-#define DIM_VECTORS (HEAD_DIM / LANES)
 #define NO_SCORE -3e38f
 
 typedef struct {
@@ -85,7 +71,7 @@ typedef struct {
 _Static_assert(TASK_QUERIES * sizeof(Query) <= SCRATCH_BYTES, "a task's queries live in the thread's scratch");
 
 INLINE void score(int tall, Query *queries, const Cached *keys, int begin, int end) {
-    const int wide = min(KEY_VECTORS, SUMS / tall);
+    const int wide = min(KEY_VECTORS, REGISTERS / 2 / tall);
     for (int v = begin / LANES / wide * wide; v * LANES < end; v += wide) {
         vf sums[TALL][SUMS] = {0};
         for (int i = 0; i < HEAD_DIM; i++)
@@ -100,6 +86,10 @@ INLINE void score(int tall, Query *queries, const Cached *keys, int begin, int e
 
 /* Turns the scores of the page at `start` into weights, and returns how much all earlier ones fade. */
 INLINE vf weigh(Query *query, int start) {
+#ifdef CAP
+    float *scores = (float *)query->scores;
+    for (int key = 0; key < PAGE; key++) scores[key] = CAP * inline_tanh(scores[key] * (1 / CAP));
+#endif
     vf largest = splat(query->top);
     UNROLL for (int v = 0; v < KEY_VECTORS; v++) {
         const vi position = lane_numbers() + (start + v * LANES);
@@ -121,7 +111,7 @@ INLINE void mix(int tall, int wide, Query *queries, const vf *fades, const Cache
         UNROLL for (int j = 0; j < wide; j++) sums[r][j] = queries[r].mixed[v + j] * fades[r];
     for (int key = begin; key < end; key++)
         UNROLL for (int j = 0; j < wide; j++) {
-            const vf value = load_cached(values + key * HEAD_DIM + (v + j) * LANES);
+            const vf value = load_cached(values + key * HEAD_DIM + dim_at(v + j));
             UNROLL for (int r = 0; r < tall; r++)
                 sums[r][j] = fused(value, splat(((const float *)queries[r].scores)[key]), sums[r][j]);
         }
@@ -144,10 +134,12 @@ INLINE void attend_page(int tall, Query *queries, const Cached *keys, const Cach
 static void attend_rows(const Attend *a, int row, int rows, int head, Query *queries) {
     const Cache *cache = &a->cache;
     const int heads = a->heads_per_task, count = rows * heads, kv_head = head / (cache->heads / cache->kv_heads);
+    const int newest = step_position(cache->step, step_last_row(cache->step, row));
     for (int i = 0; i < count; i++) {
         Query *query = queries + i;
-        query->last = step_position(cache->step, row + i / heads);
-        query->first = a->window ? max(query->last + 1 - a->window, 0) : 0;
+        const int position = step_position(cache->step, row + i / heads);
+        query->first = a->window ? max(position + 1 - a->window, 0) : 0;
+        query->last = a->causal ? position : a->window ? min(position + a->window - 1, newest) : newest;
         query->top = NO_SCORE;
         query->total = (vf){0};
         for (int v = 0; v < DIM_VECTORS; v++) query->mixed[v] = (vf){0};
@@ -166,7 +158,7 @@ static void attend_rows(const Attend *a, int row, int rows, int head, Query *que
     for (int i = 0; i < count; i++) {
         float *out = a->out + ((row + i / heads) * cache->heads + head + i % heads) * HEAD_DIM;
         const float inverse = 1 / sum_lanes(queries[i].total);
-        for (int v = 0; v < DIM_VECTORS; v++) store(out + v * LANES, queries[i].mixed[v] * inverse);
+        for (int v = 0; v < DIM_VECTORS; v++) store(out + dim_at(v), queries[i].mixed[v] * inverse);
     }
 }
 

@@ -52,7 +52,6 @@ INLINE Factors read_factors(const uint8_t *tile, unsigned chunk, int part) {
     return factors;
 }
 
-INLINE void prefetch_chunk(const uint8_t *tile, unsigned chunk) {
-    const int bytes = BLOCK_BYTES / CHUNKS;
-    prefetch_ahead(tile + (size_t)chunk * BLOCK_BYTES / CHUNKS, bytes);
+INLINE void prefetch_chunk(const uint8_t *tile, unsigned chunk, int ahead) {
+    prefetch(tile + (size_t)chunk * BLOCK_BYTES / CHUNKS + ahead, BLOCK_BYTES / CHUNKS);
 }

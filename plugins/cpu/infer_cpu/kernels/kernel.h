@@ -20,6 +20,9 @@ typedef const int32_t *Step;
 INLINE int step_rows(Step step) { return step[STEP_ROWS]; }
 INLINE int step_position(Step step, int row) { return step[STEP_HEADER + row * STEP_RECORD + STEP_POSITION]; }
 INLINE int step_sequence(Step step, int row) { return step[STEP_HEADER + row * STEP_RECORD + STEP_PAGES]; }
+INLINE int step_slot(Step step, int row) { return step[STEP_HEADER + row * STEP_RECORD + STEP_SLOT]; }
+INLINE int step_first_row(Step step, int row) { return step[STEP_HEADER + row * STEP_RECORD + STEP_FIRST_ROW]; }
+INLINE int step_last_row(Step step, int row) { return step[STEP_HEADER + row * STEP_RECORD + STEP_LAST_ROW]; }
 INLINE size_t step_page(Step step, int row, int kind, int position) {
     return step[step_sequence(step, row) + position / PAGE * step[STEP_KINDS] + kind];
 }

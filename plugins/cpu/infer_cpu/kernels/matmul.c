@@ -3,7 +3,8 @@
    A task is one panel (y) for BATCH rows (x). For a few rows, a panel takes one tile from each quarter of its matrix,
    so that a thread working through neighbouring panels reads four long streams. For many, its tiles are neighbours, so
    that their outputs are too. */
-#include "panel.h"
+#include "activation.h"
+#include "quantize.h"
 
 #define FEW_ROWS 8
 
@@ -14,30 +15,8 @@ typedef struct {
     int64_t columns;
 } Quantize;
 
-INLINE void quantize_chunk(const float *x, Chunk *out) {
-    vf values[CHUNK / LANES], largest = {0}, sums[2] = {0};
-    UNROLL for (int i = 0; i < CHUNK / LANES; i++) {
-        values[i] = load(x + i * LANES);
-        largest = vmax(largest, (vf)((vi)values[i] & 0x7fffffff));
-    }
-    const float top = max_lanes(largest), inverse = top > 1e-30f ? 127 / top : 0;
-    UNROLL for (int i = 0; i < CHUNK / LANES; i++) {
-        const vf scaled = values[i] * inverse;
-        store_i8(out->q + i * LANES, round_to_ints(scaled));
-        sums[i * LANES / 16] -= (scaled + ROUNDER) - ROUNDER;
-    }
-    const float low = sum_lanes(sums[0]), high = sum_lanes(sums[1]), all[3] = {low, high, low + high};
-    /* A NaN among the values reaches the sum, and from there the scale: it must not turn into a number. */
-    out->scale = top * (1.f / 127) + all[2] * 0;
-    UNROLL for (int i = 0; i < 3; i++) {
-        out->negated_sum[i] = (int32_t)all[i];
-        out->negated_scaled_sum[i] = all[i] * out->scale;
-    }
-}
-
 KERNEL(quantize, Quantize) {
-    for (int chunk = 0; chunk < a->columns / CHUNK; chunk++)
-        quantize_chunk(a->x + y * a->columns + chunk * CHUNK, a->out + chunk_index(step_rows(a->step), y, chunk));
+    quantize_row(a->x + y * a->columns, a->columns, a->out, step_rows(a->step), y);
 }
 
 typedef struct {
@@ -87,18 +66,14 @@ KERNEL(matmul, MatMul) {
     write_out(a, m, x, multiply(a, m, x, y, s->products[0], s), y, s->products[0]);
 }
 
-/* Both activations are gate * sigmoid(linear * gate + cubic * gate³). */
-INLINE void gated(const MatMul *a, int x, int y, Scratch *s, float linear, float cubic) {
+INLINE void gated(const MatMul *a, int x, int y, Scratch *s, Activation activation) {
     const int count = multiply(a, a->matrices, x, y, s->products[0], s);
     multiply(a, a->matrices + 1, x, y, s->products[1], s);
     for (int row = 0; row < count; row++)
-        UNROLL for (int t = 0; t < TILES; t++) {
-            const vf gate = s->products[0][row][t];
-            const vf exponent = cubic ? gate * fused(gate * gate, splat(-cubic), splat(-linear)) : gate * -linear;
-            s->products[0][row][t] = gate / (1.f + vexp(exponent)) * s->products[1][row][t];
-        }
+        UNROLL for (int t = 0; t < TILES; t++)
+            s->products[0][row][t] = activate(activation, s->products[0][row][t]) * s->products[1][row][t];
     write_out(a, a->matrices, x, count, y, s->products[0]);
 }
 
-KERNEL(gated_silu, MatMul) { gated(a, x, y, scratch, 1, 0); }
-KERNEL(gated_gelu, MatMul) { gated(a, x, y, scratch, 1.5957691216f, 1.5957691216f * 0.044715f); }
+KERNEL(gated_silu, MatMul) { gated(a, x, y, scratch, SILU); }
+KERNEL(gated_gelu, MatMul) { gated(a, x, y, scratch, GELU); }

@@ -29,3 +29,22 @@ KERNEL(add_norm, AddNorm) {
         store_some(sum + i, load_some(left + i, width - i) + load_some(right + i, width - i), width - i);
     normalize(sum, a->weight, a->out + y * a->width, width, a->eps);
 }
+
+typedef struct {
+    const float *x, *weight, *bias;
+    float *out;
+    int64_t width;
+    double eps;
+} LayerNorm;
+
+KERNEL(layer_norm, LayerNorm) {
+    const int width = a->width;
+    const float *in = a->x + y * a->width, *bias = a->bias;
+    float *out = a->out + y * a->width;
+    vf total = {0};
+    for (int i = 0; i < width; i += LANES) total += load_some(in + i, width - i);
+    const float mean = sum_lanes(total) / width;
+    for (int i = 0; i < width; i++) out[i] = in[i] - mean;
+    normalize(out, a->weight, out, width, a->eps);
+    for (int i = 0; i < width; i++) out[i] += bias[i];
+}

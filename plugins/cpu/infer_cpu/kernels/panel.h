@@ -37,6 +37,6 @@ INLINE size_t chunk_index(int rows, int row, unsigned chunk) {
 }
 
 /* Decode is bound by how many cache misses are in flight. */
-INLINE void prefetch_ahead(const uint8_t *p, int bytes) {
-    UNROLL for (int offset = 0; offset < bytes; offset += 64) __builtin_prefetch(p + AHEAD + offset);
+INLINE void prefetch(const uint8_t *p, int bytes) {
+    UNROLL for (int offset = 0; offset < bytes; offset += 64) __builtin_prefetch(p + offset);
 }

@@ -17,7 +17,7 @@ static void widen_slice(const Panel *p, int start, int columns, Products *restri
     for (int c = 0; c < columns / CHUNK; c++)
         for (int t = 0; t < TILES; t++) {
             const unsigned chunk = start / CHUNK + c;
-            prefetch_chunk(p->tiles[t], chunk);
+            prefetch_chunk(p->tiles[t], chunk, AHEAD);
             UNROLL for (int step = 0; step < STEPS; step++) {
                 const Factors f = read_factors(p->tiles[t], chunk, step * PARTS / STEPS);
                 const vi codes = read_codes(codes_of(p->tiles[t], chunk), step);
@@ -29,7 +29,7 @@ static void widen_slice(const Panel *p, int start, int columns, Products *restri
 #else
 INLINE vf read_column(const uint8_t *tile, int column) {
     const uint8_t *weights = tile + column * BLOCK_BYTES;
-    if (column * BLOCK_BYTES % 64 == 0) prefetch_ahead(weights, 64);
+    if (column * BLOCK_BYTES % 64 == 0) prefetch(weights + AHEAD, 64);
     return LOAD_WEIGHTS(weights);
 }
 

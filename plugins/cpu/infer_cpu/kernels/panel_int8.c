@@ -1,6 +1,6 @@
 /* Quantised weights times int8 activations.
 
-   One token is bound by memory bandwidth: codes are unpacked in registers, from TILES streams at once. Many tokens are
+   One or two tokens are bound by memory bandwidth: codes are unpacked in registers, from TILES streams at once. More are
    bound by the integer multipliers: a slice of the panel is unpacked once into L1, and reused for each of them. Both
    paths go through `multiply`, so they round alike. */
 #include "codes.h"
@@ -79,47 +79,63 @@ INLINE void multiply(int tall, int wide, vf totals[][TILES], const Chunk *x, con
     }
 }
 
-static void one_token(const Panel *p, Products *out) {
-    vf totals[1][TILES] = {0};
+INLINE void few_tokens(int tall, const Panel *p, Products *out) {
+    vf totals[TALL][TILES] = {0};
     const Panel panel = *p;
     for (unsigned chunk = 0; chunk < (unsigned)panel.columns / CHUNK; chunk++) {
-        UNROLL for (int t = 0; t < TILES; t++) prefetch_chunk(panel.tiles[t], chunk);
+        UNROLL for (int t = 0; t < TILES; t++) prefetch_chunk(panel.tiles[t], chunk, AHEAD);
         const Chunk *x = (const Chunk *)panel.input + chunk_index(panel.rows, panel.first, chunk);
-        multiply(1, TILES, totals, x, NULL, panel.tiles, 0, chunk);
+        multiply(tall, TILES, totals, x, NULL, panel.tiles, 0, chunk);
     }
-    UNROLL for (int t = 0; t < TILES; t++) out[0][t] = totals[0][t];
+    UNROLL for (int r = 0; r < tall; r++)
+        UNROLL for (int t = 0; t < TILES; t++) out[r][t] = totals[r][t];
 }
 
 static void unpack(const Panel *p, unsigned chunk, Unpacked *restrict to) {
     for (int t = 0; t < TILES; t++) {
-        prefetch_chunk(p->tiles[t], chunk);
         UNROLL for (int step = 0; step < STEPS; step++)
             to->codes[step][t] = operand(codes_of(p->tiles[t], chunk), step);
         UNROLL for (int part = 0; part < PARTS; part++) to->factors[part][t] = read_factors(p->tiles[t], chunk, part);
     }
 }
 
-INLINE void some_tokens(int tall, const Unpacked *slice, int chunks, const Chunk *x, Products *out, bool fresh) {
+/* Meanwhile it prefetches a slice of one tile, from `next`, if that is not null. */
+INLINE void some_tokens(int tall, const Unpacked *slice, int chunks, const Chunk *x, Products *out, bool fresh,
+                        const uint8_t *next) {
     for (int tile = 0; tile < TILES; tile += WIDE) {
         vf totals[TALL][TILES];
         UNROLL for (int r = 0; r < tall; r++)
             UNROLL for (int t = 0; t < WIDE; t++) totals[r][t] = fresh ? (vf){0} : out[r][tile + t];
-        for (int c = 0; c < chunks; c++) multiply(tall, WIDE, totals, x + c, slice + c, NULL, tile, 0);
+        for (int c = 0; c < chunks; c++) {
+            if (next && !tile) prefetch_chunk(next, c, 0);
+            multiply(tall, WIDE, totals, x + c, slice + c, NULL, tile, 0);
+        }
         UNROLL for (int r = 0; r < tall; r++)
             UNROLL for (int t = 0; t < WIDE; t++) out[r][tile + t] = totals[r][t];
     }
 }
 
+_Static_assert(TALL <= 3, "at most two rows are left over");
+
 EXPORT PANEL(panel_int8) {
-    if (p->count == 1) return one_token(p, out);
+    if (p->count == 1) return few_tokens(1, p, out);
+    if (p->count == 2) return few_tokens(2, p, out);
     Unpacked *slice = scratch;
     for (int start = 0; start < p->columns / CHUNK; start += SLICE) {
         const int chunks = min(SLICE, p->columns / CHUNK - start);
-        for (int c = 0; c < chunks; c++) unpack(p, start + c, slice + c);
+        const size_t end = (size_t)(start + chunks) * BLOCK_BYTES / CHUNKS;
+        /* Misses that come all at once stall the multipliers, so each of the first blocks of rows fetches for a tile. */
+        for (int c = 0; c < chunks; c++) {
+            for (int t = p->count / TALL; t < TILES; t++) prefetch_chunk(p->tiles[t], start + c, AHEAD);
+            unpack(p, start + c, slice + c);
+        }
         const Chunk *x = (const Chunk *)p->input + chunk_index(p->rows, p->first, start);
         int row = 0;
-        for (; row + TALL <= p->count; row += TALL)
-            some_tokens(TALL, slice, chunks, x + row * SLICE, out + row, !start);
-        for (; row < p->count; row++) some_tokens(1, slice, chunks, x + row * SLICE, out + row, !start);
+        for (; row + TALL <= p->count; row += TALL) {
+            const uint8_t *next = row < TILES * TALL ? p->tiles[row / TALL] + end : NULL;
+            some_tokens(TALL, slice, chunks, x + row * SLICE, out + row, !start, next);
+        }
+        if (row + 2 <= p->count) some_tokens(2, slice, chunks, x + row * SLICE, out + row, !start, NULL);
+        else if (row < p->count) some_tokens(1, slice, chunks, x + row * SLICE, out + row, !start, NULL);
     }
 }

@@ -1,0 +1,71 @@
+"""The launches of `kernels/experts.c`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from infer.kernels import STEP, Candidate, Launch, Operand, PerRows, Site
+from infer.ops import Experts
+from infer.tensor import Scratch
+from infer_cpu.native import ACTIVATIONS, TILES, Native
+from infer_cpu.tiles import Tiles, quantized_bytes
+
+_ENTRY_BYTES = 20
+_HIDDEN_TERMS = 2
+"""Rows of int8 for a row inside an expert, 1 or 2. With one, its rounding alone would exceed conformance's tolerance."""
+_MOST_EXPERTS = 2**16
+"""A thread's own memory has room to count the choices of so many."""
+
+
+def expert_candidates(lanes: int) -> list[Candidate]:
+    def accepts(site: Site[Experts]) -> bool:
+        op, (_, width, inner) = site.op, site.op.sizes(site)
+        tiled = all(isinstance(stack.spec.layout, Tiles) for stack in site.inputs[2:])
+        return (
+            tiled and width % lanes == inner % lanes == 0 and op.activation in ACTIVATIONS and op.count <= _MOST_EXPERTS
+        )
+
+    return [Candidate("sorted experts", Experts, _experts, rank=10, accepts=accepts, native=True)]
+
+
+def _experts(site: Site[Experts]) -> list[Launch]:
+    op, settings = site.op, site.settings
+    x, routing, gates, ups, downs = site.inputs
+    chosen, width, inner = op.sizes(site)
+
+    def scratch(name: str, nbytes: int, *, needed: bool = True) -> Operand[Scratch] | int:
+        """So many bytes for each choice, or a null pointer."""
+        return Operand(name, Scratch(chosen * nbytes)) if needed else 0
+
+    order = scratch("order", _ENTRY_BYTES), chosen, op.count
+
+    def launch(symbol: str, *arguments: object, grid: tuple[int, int | PerRows]) -> Launch:
+        return Launch(Native("experts.c", symbol, (("ENTRY_BYTES", _ENTRY_BYTES),)), (*order, *arguments), grid)
+
+    def stage(symbol: str, source: tuple[object, ...], out: object, *stacks: Operand[Any]) -> Launch:
+        outputs = stacks[0].spec.rows // op.count
+        panels = math.ceil(outputs / (stacks[0].spec.layout.lanes * TILES))
+        arguments = [*source, out, outputs, panels]
+        for stack in stacks:
+            layout = stack.spec.layout
+            arguments += (
+                layout.panel(settings),
+                stack,
+                layout.nbytes(1, stack.spec.columns),
+                layout.takes_int8(settings),
+            )
+        return launch(symbol, *arguments, grid=(chosen * panels, PerRows()))
+
+    *first, last = (stack.spec.layout.takes_int8(settings) for stack in (gates, ups, downs))
+    floats = scratch("dealt", 4 * width, needed=not all(first))
+    dealt = floats, scratch("dealt chunks", quantized_bytes(width), needed=any(first)), width, 1
+    chunks = scratch("hidden chunks", _HIDDEN_TERMS * quantized_bytes(inner), needed=last)
+    hidden = scratch("hidden", 4 * inner), chunks, inner, _HIDDEN_TERMS
+    return [
+        launch("sort", STEP, routing, op.first, grid=(1, 1)),
+        launch("deal", *dealt, x, grid=(1, PerRows())),
+        stage(f"gated_{ACTIVATIONS[op.activation]}", dealt, hidden[0], gates, ups),
+        *([launch("quantize", *hidden, grid=(1, PerRows()))] if last else []),
+        stage("down", hidden, site.outputs[0], downs),
+    ]

@@ -1,0 +1,51 @@
+/* A causal convolution of each channel by itself. Weights are [tap][channel], and a slot is [tap][channel] too.
+
+   An output needs only inputs, so a task is a row (y), and the state is brought up to date by a second launch. Both are
+   bound by the cache's bandwidth. */
+#include "activation.h"
+
+typedef struct {
+    Step step;
+    const float *x, *weights;
+    float *slots, *out;
+    int64_t width;
+} Convolve;
+
+INLINE float *state_of(const Convolve *a, int row) { return a->slots + step_slot(a->step, row) * (TAPS - 1) * a->width; }
+
+/* The input that came so many tokens before a row's, or null if the sequence is not that long. */
+INLINE const float *earlier(const Convolve *a, int row, int back) {
+    const int in_step = row - step_first_row(a->step, row);
+    if (back > step_position(a->step, row)) return NULL;
+    return back <= in_step ? a->x + (row - back) * a->width : state_of(a, row) + (TAPS - 1 + in_step - back) * a->width;
+}
+
+INLINE void convolve_some(const float *const *window, const float *weights, float *out, size_t width, int i, int count) {
+    vf total = {0};
+    UNROLL for (int n = 0; n < TAPS; n++)
+        if (window[n]) total = fused(load_some(window[n] + i, count), load_some(weights + n * width + i, count), total);
+#ifdef ACTIVATION
+    total = activate(ACTIVATION, total);
+#endif
+    store_some(out + i, total, count);
+}
+
+KERNEL(convolve, Convolve) {
+    const int width = a->width, whole = width / LANES * LANES;
+    const float *window[TAPS], *weights = a->weights;
+    float *out = a->out + y * a->width;
+    UNROLL for (int n = 0; n < TAPS; n++) window[n] = earlier(a, y, TAPS - 1 - n);
+    for (int i = 0; i < whole; i += LANES) convolve_some(window, weights, out, width, i, LANES);
+    if (whole < width) convolve_some(window, weights, out, width, whole, width - whole);
+}
+
+/* From the oldest, so that each is moved before it is overwritten. */
+KERNEL(remember, Convolve) {
+    if (y != step_last_row(a->step, y)) return;
+    for (int n = 0; n < TAPS - 1; n++) {
+        const float *from = earlier(a, y, TAPS - 2 - n);
+        float *to = state_of(a, y) + n * a->width;
+        if (from) __builtin_memcpy(to, from, a->width * sizeof *to);
+        else __builtin_memset(to, 0, a->width * sizeof *to);
+    }
+}
