@@ -108,7 +108,7 @@ class Wgsl(Printer):
         return f"var {memory.name}: {element if _is_variable(memory) else array};"
 
     def loop(self, loop: Loop) -> str:
-        i = loop.index.name
+        i = self.atom(loop.index)
         return f"for (var {i} = {self.atom(loop.start)}; {i} < {self.atom(loop.stop)}; {i} += {loop.step}i)"
 
     def let(self, let: Let) -> str:
@@ -138,6 +138,8 @@ class Wgsl(Printer):
         return f"u32({start}{self.atom(column)})"
 
     def atom(self, argument: Argument) -> str:
+        if isinstance(argument, Let) and argument.name == "i32":
+            return "i32_"  # A loop's counter would hide the type.
         if isinstance(argument, Let | bool):
             return super().atom(argument)
         if isinstance(argument, int):
