@@ -5,7 +5,8 @@ which serves all the workgroup's queries.
 
 For a few tokens, the context is split: split s of S takes the pages whose index is s modulo S, and a second launch
 joins the splits. The grid is then the same at any depth, and a query's arithmetic depends on its position alone. For
-many tokens, a workgroup takes several tokens' queries and the whole context.
+many tokens, a workgroup takes several tokens' queries and the whole context. So it does for any number of tokens that
+look both ways: those come by the thousand, and all see the same keys.
 """
 
 from __future__ import annotations
@@ -29,14 +30,14 @@ BUSY = 256
 
 
 def fits(site: Site[Attend]) -> bool:
-    return site.op.head_dim % 8 == 0 and site.op.head_dim <= 8 * PAGE and site.op.causal and not site.op.cap
+    return site.op.head_dim % 8 == 0 and site.op.head_dim <= 8 * PAGE
 
 
 def flash_attention(site: Site[Attend], schedule: Schedule, *, may_store: bool = True) -> list[Launch]:
     op, schedule = site.op, replace(schedule, workgroup=PAGE)
     group = op.heads // op.kv_heads
     heads = max(n for n in range(1, min(QUERIES, 2048 // op.head_dim) + 1) if group % n == 0)
-    if site.max_rows > FEW_TOKENS and not site.settings.deterministic:
+    if not op.causal or (site.max_rows > FEW_TOKENS and not site.settings.deterministic):
         tokens = max(min(QUERIES, 2048 // op.head_dim) // heads, 1)
         return [_store(site, schedule), _Flash(site, schedule, heads, tokens).launch()]
     splits = min(max(BUSY * heads // op.heads, 4), 32)
@@ -121,8 +122,9 @@ class _Flash:
 
         last_row = k.step.rows - 1
         self.rows = [minimum(k.group_y * tokens + t, last_row) for t in range(tokens)]
+        self.firsts = [op.first_seen(k.step.position(row)) for row in self.rows]
         position = k.step.position(self.rows[0])
-        with k.when((k.group_y * tokens <= last_row) & (self._first_tile(op.first_seen(position)) <= position)):
+        with k.when((k.group_y * tokens <= last_row) & (self._first_tile(self.firsts[0]) <= position)):
             places = [(row, self.first_head + head) for row in self.rows for head in range(heads)]
             prepared = inputs.prepare(queries=places, keys=[(self.rows[0], self.kv_head)] * stores)
             for i in k.spread(op.head_dim):
@@ -156,7 +158,7 @@ class _Flash:
         """For each sequence among the tokens: its first row, the first position seen, and each token's last, or −1."""
         k, step = self.k, self.k.step
         for row in k.loop(self.rows[0], self.rows[-1] + 1) if self.tokens > 1 else self.rows:
-            lasts = [step.position(each) for each in self.rows]
+            lasts = [self.op.last_seen(step, each) for each in self.rows]
             if self.tokens > 1:
                 starts = (row == self.rows[0]) | (step.sequence(maximum(row - 1, 0)) != step.sequence(row))
                 ours = [starts & (step.sequence(each) == step.sequence(row)) for each in self.rows]
@@ -173,10 +175,9 @@ class _Flash:
                     at = q * self.op.head_dim + 8 * run
                     for x, y in zip(key, self.queries.load4(0, at) + self.queries.load4(0, at + 4), strict=True):
                         dot.value = fma(x, y, dot.value)
-        seen = [
-            (position <= last) & (position >= self.op.first_seen(last)) for last in lasts for _ in range(self.heads)
-        ]
-        scores = [where(sees, dot.value, NO_SCORE) for sees, dot in zip(seen, dots, strict=True)]
+        spans = zip(self.firsts, lasts, strict=True)
+        seen = [(position >= first) & (position <= last) for first, last in spans for _ in range(self.heads)]
+        scores = [where(sees, self.op.capped(dot.value), NO_SCORE) for sees, dot in zip(seen, dots, strict=True)]
         for q, largest in enumerate(k.reduce_each("max", scores)):
             top = maximum(self.tops[q].value, largest)
             fade, weight = _exp_below(self.tops[q].value, top), where(seen[q], _exp_below(scores[q], top), 0.0)
@@ -185,7 +186,9 @@ class _Flash:
             for total in self.sums[q]:
                 total.value *= fade
         k.barrier()
-        for slot in k.loop(where(self.lane < self.key_lanes, begin + self.lane, end), end, self.key_lanes):
+        # A slot's lane does not depend on `begin`, so a query's sums do not depend on the tokens beside it.
+        own = begin + (self.lane + self.key_lanes - begin % self.key_lanes) % self.key_lanes
+        for slot in k.loop(where(self.lane < self.key_lanes, own, end), end, self.key_lanes):
             value = self.cache.value(page, self.kv_head, slot, self.run)
             for q, sums in enumerate(self.sums):
                 # Another sequence's values have no weight, but a NaN among them would still spread.

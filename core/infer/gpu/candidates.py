@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from infer.backend import DeviceInfo
-from infer.gpu import attention
+from infer.gpu import attention, experts, recurrent
 from infer.gpu.driver import BF16, F16, INT8_DOT, MATRIX, SUBGROUPS
+from infer.gpu.layout import HalfKind
 from infer.gpu.matrix_units import on_matrix_units
-from infer.gpu.matvec import matvec
-from infer.gpu.products import all_tuned, takes_int8
-from infer.gpu.tiled import tiled_float, tiled_int8
-from infer.kernels import Candidate, Site, portable
+from infer.gpu.matvec import TOKENS, matvec
+from infer.gpu.products import Product, all_tuned, matrices_of, takes_int8
+from infer.gpu.tiled import TILE, tiled_float, tiled_int8
+from infer.kernels import Candidate, Launch, Site, portable
 from infer.lang import Schedule
-from infer.ops import Attend, GatedMatMul, MatMul
+from infer.ops import Attend, Convolve, DeltaNet, Experts, GatedMatMul, MatMul, Route
 from infer.tensor import PAGE
 
 WORKGROUP = 128
 BUCKETS = (1, attention.FEW_TOKENS, 64)
 """Row counts that get recordings of their own, besides the largest."""
+PRODUCTS = (MatMul, GatedMatMul, Experts)
+
+Tiled = Callable[[Product, Schedule], list[Launch]]
 
 
 def schedule_for(device: DeviceInfo, *, subgroups: bool = True) -> Schedule:
@@ -35,6 +39,25 @@ def many_tokens(site: Site[Any]) -> bool:
     return all_tuned(site) and site.max_rows > attention.FEW_TOKENS and not site.settings.deterministic
 
 
+def in_rows(site: Site[Any], schedule: Schedule, *, int8: bool) -> list[Launch]:
+    """Plans any of `PRODUCTS` on the kernel for a few tokens."""
+    if not isinstance(site.op, Experts):
+        return matvec(Product.of(site, 1 if site.max_rows == 1 else TOKENS), schedule, int8=int8)
+    up, down = experts.products(site, experts.ByChoice(site))
+    return [*matvec(up, schedule, int8=int8), *matvec(down, schedule, int8=False)]
+
+
+def in_tiles(
+    site: Site[Any], schedule: Schedule, kernel: Tiled, floats: Tiled | None = None, least: int = 16
+) -> list[Launch]:
+    """The same for many tokens, in tiles of `least` or more. An int8 kernel brings one on `floats` for experts."""
+    if not isinstance(site.op, Experts):
+        return kernel(Product.of(site, TILE), schedule)
+    tiles = experts.ByExpert(site, least, TILE)
+    up, down = experts.products(site, tiles)
+    return [tiles.sort(replace(schedule, subgroup=0)), *kernel(up, schedule), *(floats or kernel)(down, schedule)]
+
+
 def gpu_candidates(device: DeviceInfo, never: Collection[str] = ()) -> list[Candidate]:
     """`never` lists the features that the backend has on no device, so that nobody is told that they are missing."""
     plain, wide = schedule_for(device, subgroups=False), schedule_for(device)
@@ -44,14 +67,18 @@ def gpu_candidates(device: DeviceInfo, never: Collection[str] = ()) -> list[Cand
         return many_tokens(site) and site.settings.activations != "f32" and bool(wide.subgroup or not device.subgroup)
 
     def all_bf16(site: Site[Any]) -> bool:
-        return all(matrix.spec.layout.format.float_kind == "bf16" for matrix in site.inputs[1:])
+        return all(matrix.layout.format.float_kind == "bf16" for matrix in matrices_of(site))
+
+    def on_units(kind: HalfKind) -> Callable[[Site[Any]], list[Launch]]:
+        least = 2 * wide.tile[0] if wide.tile else TILE
+        return partial(in_tiles, schedule=wide, kernel=partial(on_matrix_units, kind=kind), least=least)
 
     products = [
-        Candidate("matvec", None, partial(matvec, schedule=plain, int8=False), 10, accepts=all_tuned),
+        Candidate("matvec", None, partial(in_rows, schedule=plain, int8=False), 10, accepts=all_tuned),
         Candidate(
             "matvec, int8",
             None,
-            partial(matvec, schedule=plain, int8=True),
+            partial(in_rows, schedule=plain, int8=True),
             12,
             frozenset({INT8_DOT}),
             lambda site: all_tuned(site) and any(takes_int8(site)),
@@ -63,35 +90,43 @@ def gpu_candidates(device: DeviceInfo, never: Collection[str] = ()) -> list[Cand
     # A software driver only imitates matrix units, at about half the speed of the tiled kernels.
     matrix_rank = 18 if device.kind == "software" else 30
     products += [
-        Candidate("tiled", None, partial(tiled_float, schedule=plain), 20, accepts=many_tokens),
+        Candidate("tiled", None, partial(in_tiles, schedule=plain, kernel=tiled_float), 20, accepts=many_tokens),
         Candidate(
             "tiled, int8",
             None,
-            partial(tiled_int8, schedule=plain),
+            partial(in_tiles, schedule=plain, kernel=tiled_int8, floats=tiled_float),
             21,
             frozenset({INT8_DOT}),
             lambda site: many_tokens(site) and all(takes_int8(site)),
         ),
-        Candidate(
-            "matrix units, f16",
-            None,
-            partial(on_matrix_units, schedule=wide, kind="f16"),
-            matrix_rank,
-            matrix,
-            narrowed,
-            native=True,
-        ),
+        Candidate("matrix units, f16", None, on_units("f16"), matrix_rank, matrix, narrowed, native=True),
         Candidate(
             "matrix units, bf16",
             None,
-            partial(on_matrix_units, schedule=wide, kind="bf16"),
+            on_units("bf16"),
             matrix_rank + 1,
             matrix | {BF16},
             lambda site: narrowed(site) and all_bf16(site),
             native=True,
         ),
     ]
-    found += [replace(each, op=op) for each in products for op in (MatMul, GatedMatMul)]
+    found += [replace(each, op=op) for each in products for op in PRODUCTS]
+
+    route = Candidate("ranks", Route, partial(experts.route, schedule=plain), 10)
+    found += [
+        route,
+        _with_subgroups(route, wide),
+        Candidate(
+            "registers", DeltaNet, partial(recurrent.delta_net, schedule=plain), 10, accepts=recurrent.fits, slowness=8
+        ),
+        Candidate(
+            "runs",
+            Convolve,
+            partial(recurrent.convolve, schedule=plain),
+            10,
+            accepts=lambda site: site.op.taps <= recurrent.RUN,
+        ),
+    ]
 
     # Storing a lone token's key in the same launch takes more bindings than the least devices have.
     for name, rank, may_store in (("flash", 12, True), ("flash, separate store", 10, False)):

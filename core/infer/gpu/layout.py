@@ -10,7 +10,8 @@ starting on 16 bytes:
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import itertools
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -37,6 +38,7 @@ from infer.packing import CHUNK, STEPS, pack_chunk, packable, planes, unpack_ste
 from infer.tensor import InPlace, Layout, Matrix, MatrixReader
 
 HalfKind = Literal["f16", "bf16"]
+Factors = list[tuple[Float, Float | None]]
 _BITS = {"u8": 8, "i8": 8, "f16": 16, "f32": 32}
 
 
@@ -46,7 +48,7 @@ def tuned_layout(format: Format) -> Layout:
 
 def is_tuned(matrix: Matrix) -> bool:
     """Whether `bind_rows` can read it."""
-    return matrix.columns % CHUNK == 0
+    return matrix.columns % (PackedRows if isinstance(matrix.layout, Packed) else FloatRows).unit == 0
 
 
 def bind_rows(k: Kernel, operand: Operand[Matrix]) -> PackedRows | FloatRows:
@@ -93,6 +95,13 @@ class Packed:
     @property
     def has_offset(self) -> bool:
         return self.format.zero != self.shift or self.format.traits.block_min is not None
+
+    @property
+    def line(self) -> tuple[int, int] | None:
+        """The level of code 0 and the slope, if there is a table and it is evenly spaced."""
+        table = self.format.table or ()
+        slopes = {high - low for low, high in itertools.pairwise(table)}
+        return (table[0] - self.shift, slopes.pop()) if len(slopes) == 1 else None
 
     @cached_property
     def records(self) -> list[_Records]:
@@ -177,32 +186,48 @@ class PackedRows:
             low: (width, start) for (width, low), start in zip(planes(self._format.bits), self._starts, strict=False)
         }
 
-    def levels(self, row: Int, chunk: Int) -> list[Int]:
-        """Eight words of four signed bytes."""
+    def codes(self, row: Int, chunk: Int, count: int = 1) -> list[Int]:
+        """The words of `count` chunks, from a multiple of that. They must be in one plane if there are several."""
+        words: list[Int] = []
+        for width, start in self._planes.values():
+            at, length = start + chunk * width, count * width
+            if length >= 4:
+                words += [word for n in range(0, length, 4) for word in self._words.load4(row, at + n)]
+            else:
+                words += [self._words[row, at + n] for n in range(length)]
+        return words
 
-        def word(n: int, low: int) -> Int:
-            width, start = self._planes[low]
-            at = start + chunk * width
-            return self._words.load4(row, at + n // 4 * 4)[n % 4] if width >= 4 else self._words[row, at + n]
-
-        steps = [unpack_step(word, self._format.bits, step) for step in range(STEPS)]
+    def levels(self, row: Int, chunk: Int, codes: Sequence[Int] = ()) -> list[Int]:
+        """Eight words of four signed bytes. The chunk's `codes` are read unless they are given."""
+        steps = self._steps(codes or self.codes(row, chunk))
         if not self._format.table:
             return [step ^ 0x80808080 for step in steps] if self._layout.shift else steps
+        if self._layout.line:  # With 128 added, no byte carries or borrows, so all four are worked out at once.
+            first, slope = self._layout.line
+            return [step * slope + (first + 128) * 0x01010101 ^ 0x80808080 for step in steps]
         table = tuple(level - self._layout.shift & 255 for level in self._format.table)
-        if len(table) == 2:  # Each byte is 0 or 1, so all four are looked up at once.
-            return [step * (table[0] ^ table[1]) ^ table[0] * 0x01010101 for step in steps]
         return [sum(lookup(table, step >> at & 255) << at for at in range(0, 32, 8)) for step in steps]
 
-    def factors(self, row: Int, chunk: Int) -> list[tuple[Float, Float | None]]:
+    def for_one_use(self, row: Int, chunk: Int, codes: Sequence[Int]) -> tuple[list[Int], Factors]:
+        """Levels and factors. An evenly spaced table goes into the factors, which costs a little for each token."""
+        factors = self.factors(row, chunk)
+        if not self._layout.line:
+            return self.levels(row, chunk, codes), factors
+        first, slope = self._layout.line
+        return self._steps(codes), [
+            (scale * slope, fma(scale, -first, 0.0 if offset is None else offset)) for scale, offset in factors
+        ]
+
+    def factors(self, row: Int, chunk: Int) -> Factors:
         """(scale, offset) for each part of the chunk. A format whose levels are centred has no offset."""
         zero, result = self._format.zero - self._layout.shift, []
         for scale, least in self._scales_and_minima(row, chunk):
             result.append((scale, fma(scale, zero, 0.0 if least is None else least) if zero else least))
         return result
 
-    def floats(self, row: Int, chunk: Int) -> list[Float]:
+    def floats(self, row: Int, chunk: Int, codes: Sequence[Int] = ()) -> list[Float]:
         factors, weights = self.factors(row, chunk), []
-        for step, word in enumerate(self.levels(row, chunk)):
+        for step, word in enumerate(self.levels(row, chunk, codes)):
             scale, offset = factors[step * self.parts // STEPS]
             levels = (to_float(word << 24 - at >> 24) for at in range(0, 32, 8))
             weights += [level * scale if offset is None else fma(level, scale, -offset) for level in levels]
@@ -225,7 +250,10 @@ class PackedRows:
         values = [scale * level if least is None else scale * level - least for scale, least in parts]
         return where(i < CHUNK // 2, *values) if self.parts == 2 else values[0]
 
-    def _scales_and_minima(self, row: Int, chunk: Int) -> list[tuple[Float, Float | None]]:
+    def _steps(self, codes: Sequence[Int]) -> list[Int]:
+        return [unpack_step(lambda n, low: codes[low + n], self._format.bits, step) for step in range(STEPS)]
+
+    def _scales_and_minima(self, row: Int, chunk: Int) -> Factors:
         found: dict[tuple[str, int], Any] = {}
         for start, records in zip(self._starts[len(self._planes) :], self._layout.records, strict=False):
             index, size = chunk // (records.span // CHUNK), records.field_bits

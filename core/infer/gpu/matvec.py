@@ -1,19 +1,21 @@
 """Products for a few tokens, bound by memory bandwidth.
 
 Neighbouring invocations take neighbouring chunks of the same ROWS rows, so loads coalesce, and each activation that
-is fetched serves all of those rows. With int8 dot products, the workgroup first quantises the activations into its own
-memory, which saves a launch. An output is summed in one order for any number of tokens.
+is fetched serves all of those rows. Codes of one or two bits are taken in runs of chunks that fill a 16-byte load. With
+int8 dot products, the workgroup first quantises the activations into its own memory, which saves a launch. An output is
+summed in one order for any number of tokens.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
-from infer.gpu.layout import FloatRows, PackedRows
-from infer.gpu.products import Blocks, Product, add_chunk, quantize_chunk, takes_int8
+from infer.gpu.layout import Factors, Packed, PackedRows
+from infer.gpu.products import Blocks, Product, add_chunk, quantize_chunk
 from infer.kernels import Launch
-from infer.lang import Array, Element, Int, Kernel, Schedule, Variable, fma, minimum
+from infer.lang import Array, Element, Float, Int, Kernel, Schedule, Variable, fma, minimum, where
 from infer.ops import RowKernel
 from infer.packing import CHUNK
 
@@ -22,38 +24,51 @@ ROWS = 4
 TOKENS = 4
 """Tokens that share each read of the weights, when there is more than one."""
 SHARED_CHUNKS = 192
-"""Chunks of activations that a workgroup holds at a time: 9 KiB."""
+"""Chunks of activations that a workgroup holds at a time: 9 KiB, or up to 12 KiB if a row's lanes take more at once."""
 
-Stream = tuple[Int, Sequence[Variable]]
-"""A row of weights, with its total for each token."""
+Totals = Sequence[Sequence[Variable]]
+"""For each row of weights, for each token."""
 
 
-def matvec(site: Product, schedule: Schedule, *, int8: bool) -> list[Launch]:
+def matvec(product: Product, schedule: Schedule, *, int8: bool) -> list[Launch]:
     k = RowKernel("matvec", replace(schedule, workgroup=min(schedule.workgroup, WORKGROUP)))
-    chunks, tokens = site.inputs[0].spec.width // CHUNK, 1 if site.max_rows == 1 else TOKENS
-    lanes = _lanes(chunks, k)
-    blocks, x = Blocks(k, site, k.workgroup // lanes * ROWS), k.floats(site.inputs[0])
+    columns, tokens, run = product.columns, product.batching.size, _run(product)
+    lanes = _lanes(columns // CHUNK, run, k)
+    blocks, x = Blocks(k, product, k.workgroup // lanes * ROWS), product.bind_x(k)
     lane, slot, per_side = k.local % lanes, k.local // lanes, ROWS // blocks.sides
-    span = min(max(SHARED_CHUNKS // tokens // lanes, 1) * lanes, chunks) if int8 else chunks
-    quantized = _Quantized(k, tokens, span) if int8 and any(takes_int8(site)) else None
+    int8 = int8 and any(isinstance(layout, Packed) for layout in product.layouts)
+    span = min(max(SHARED_CHUNKS // (tokens * lanes * run), 1) * lanes * run * CHUNK, columns) if int8 else columns
+    quantized = _Quantized(k, tokens, span // CHUNK, run) if int8 else None
 
-    with k.rows(tokens) as rows:
-        totals = [[k.variable(0.0) for _ in rows] for _ in range(ROWS)]
-        for start in k.loop(0, chunks, span) if span < chunks else [0]:
-            stop = minimum(start + span, chunks) if span < chunks else chunks
+    def chunks(matrix: PackedRows, rows: Sequence[Int], start: Int, stop: Int) -> Iterator[tuple[Int, list[list[Int]]]]:
+        """A loop over this lane's chunks between two columns, with each row's codes."""
+        for first in k.loop(start // CHUNK + lane * run, stop // CHUNK, lanes * run):
+            words = [matrix.codes(row, first, run) for row in rows]
+            for n in k.loop(0, run) if run > 1 else [0]:
+                yield first + n, [_part(each, run, n) for each in words]
+
+    with k.when(blocks.has_tokens):
+        vectors = [blocks.vector(t) for t in range(tokens)]
+        totals = [[k.variable(0.0) for _ in vectors] for _ in range(ROWS)]
+        for start in k.loop(0, columns, span) if span < columns else [0]:
+            stop = minimum(start + span, columns) if span < columns else columns
             if quantized:
-                quantized.fill(x, rows, start, stop)
-            for block in blocks:
-                for side, matrix in enumerate(block.matrices):
-                    streams = [(block.row(slot * per_side + r), totals[side * per_side + r]) for r in range(per_side)]
-                    if quantized and isinstance(matrix, PackedRows):
-                        for chunk in k.loop(start + lane, stop, lanes):
-                            quantized.multiply(matrix, streams, chunk, start)
+                quantized.fill(x, blocks, start // CHUNK, stop // CHUNK)
+            for block, side, matrix in blocks.weights():
+                rows = [block.row(slot * per_side + r) for r in range(per_side)]
+                own = totals[side * per_side : (side + 1) * per_side]
+                if not isinstance(matrix, PackedRows):
+                    for unit in k.loop(start // matrix.unit + lane, stop // matrix.unit, lanes):
+                        _add_floats(own, [matrix.floats(row, unit) for row in rows], x, vectors, unit)
+                    continue
+                for chunk, codes in chunks(matrix, rows, start, stop):
+                    read = matrix.for_one_use if quantized else matrix.floats
+                    weights: list[Any] = [read(row, chunk, each) for row, each in zip(rows, codes, strict=True)]
+                    if quantized:
+                        quantized.add(own, weights, chunk - start // CHUNK)
                     else:
-                        units = CHUNK // matrix.unit
-                        for unit in k.loop(start * units + lane, stop * units, lanes):
-                            _multiply_floats(matrix, streams, unit, x, rows)
-            if span < chunks:
+                        _add_floats(own, weights, x, vectors, chunk)
+            if span < columns:
                 k.barrier()
 
         sums = [k.sum_lanes([each[t].value for each in totals], lanes) for t in range(tokens)]
@@ -61,52 +76,69 @@ def matvec(site: Product, schedule: Schedule, *, int8: bool) -> list[Launch]:
             with k.when(lane == 0):
                 for t in range(tokens):
                     for r in range(per_side):
-                        blocks.write(block, k.group_y * tokens + t, slot * per_side + r, sums[t][r::per_side])
-    return [k.launch(blocks.groups, tokens)]
+                        blocks.write(block, t, slot * per_side + r, sums[t][r::per_side])
+    return [blocks.launch()]
 
 
-def _lanes(chunks: int, k: Kernel) -> int:
+def _run(product: Product) -> int:
+    """Neighbouring chunks that an invocation takes together."""
+    bits = {layout.format.bits if isinstance(layout, Packed) else 0 for layout in product.layouts}
+    run = 4 // bits.pop() if bits in ({1}, {2}) else 1
+    return 1 if product.columns % (run * CHUNK) else run
+
+
+def _lanes(chunks: int, run: int, k: Kernel) -> int:
     """Invocations to a row: enough for 128 bytes together, and then the most that leave fewest idle."""
-    choices = [lanes for lanes in (32, 16, 8) if lanes <= min(max(k.subgroup or 32, 8), k.workgroup)]
-    return min(choices or [k.workgroup], key=lambda lanes: -chunks % lanes)
+    choices = [lanes for lanes in (32, 16, 8) if lanes <= min(max(k.subgroup or 32, 8), k.workgroup, 64 // run)]
+    return min(choices or [k.workgroup], key=lambda lanes: -chunks % (lanes * run))
 
 
-def _multiply_floats(
-    matrix: PackedRows | FloatRows, streams: Sequence[Stream], unit: Int, x: Array, rows: Sequence[Int]
-) -> None:
-    weights = [matrix.floats(row, unit) for row, _ in streams]
-    for t, token in enumerate(rows):
-        values = [value for at in range(0, matrix.unit, 4) for value in x.load4(token, unit * matrix.unit + at)]
-        for (_, totals), row in zip(streams, weights, strict=True):
-            total = totals[t].value
+def _part(words: Sequence[Int], parts: int, n: Int) -> list[Int]:
+    """The `n`th of so many equal parts. A compiler that unrolls the loop over `n` is left with no choice to make."""
+    size = len(words) // parts
+    chosen = list(words[:size])
+    for part in range(1, parts):
+        chosen = [where(n == part, words[part * size + i], word) for i, word in enumerate(chosen)]
+    return chosen
+
+
+def _add_floats(totals: Totals, weights: Sequence[list[Float]], x: Array, vectors: Sequence[Int], unit: Int) -> None:
+    size = len(weights[0])
+    for t, vector in enumerate(vectors):
+        values = [value for at in range(0, size, 4) for value in x.load4(vector, unit * size + at)]
+        for each, row in zip(totals, weights, strict=True):
+            total = each[t].value
             for weight, value in zip(row, values, strict=True):
                 total = fma(weight, value, total)
-            totals[t].value = total
+            each[t].value = total
 
 
 class _Quantized:
     """Activations in workgroup memory: words as [token][half][chunk][4], and scales as [token][chunk][4]."""
 
-    def __init__(self, k: Kernel, tokens: int, span: int) -> None:
-        self._k, self._tokens, self._span = k, tokens, span
+    def __init__(self, k: Kernel, tokens: int, span: int, run: int) -> None:
+        self._k, self._tokens, self._span, self._run = k, tokens, span, run
         self._words, self._scales = k.shared(tokens * span * 8, Element.I32), k.shared(tokens * span * 4)
 
-    def fill(self, x: Array, rows: Sequence[Int], start: Int, stop: Int) -> None:
+    def fill(self, x: Array, blocks: Blocks, start: Int, stop: Int) -> None:
         k, span = self._k, self._span
         for item in k.spread(self._tokens * span):
             t, c = (item // span, item % span) if self._tokens > 1 else (0, item)
-            words, scales = quantize_chunk(x, minimum(rows[0] + t, rows[-1]), minimum(start + c, stop - 1))
+            words, scales = quantize_chunk(x, blocks.vector(t), minimum(start + c, stop - 1))
             for n, word in enumerate(words):
-                self._words[((2 * t + n // 4) * span + c) * 4 + n % 4] = word
+                self._words[((2 * t + n // 4) * span + self._place(c)) * 4 + n % 4] = word
             for n, scale in enumerate(scales):
-                self._scales[item * 4 + n] = scale
+                self._scales[(t * span + self._place(c)) * 4 + n] = scale
         k.barrier()
 
-    def multiply(self, matrix: PackedRows, streams: Sequence[Stream], chunk: Int, start: Int) -> None:
-        weights = [(matrix.levels(row, chunk), matrix.factors(row, chunk)) for row, _ in streams]
+    def add(self, totals: Totals, weights: Sequence[tuple[list[Int], Factors]], chunk: Int) -> None:
+        c, span = self._place(chunk), self._span
         for t in range(self._tokens):
-            c, span = chunk - start, self._span
             words = [word for half in (0, 1) for word in self._words.load4(0, ((2 * t + half) * span + c) * 4)]
             scales = self._scales.load4(0, (t * span + c) * 4)
-            for (_, totals), (levels, factors) in zip(streams, weights, strict=True):
-                totals[t].value = add_chunk(totals[t].value, levels, factors, words, scales)
+            for each, (levels, factors) in zip(totals, weights, strict=True):
+                each[t].value = add_chunk(each[t].value, levels, factors, words, scales)
+
+    def _place(self, chunk: Int) -> Int:
+        """Chunks that neighbouring invocations read at the same time lie in neighbouring banks."""
+        return chunk % self._run * (self._span // self._run) + chunk // self._run if self._run > 1 else chunk

@@ -7,11 +7,11 @@ from typing import Any
 
 from infer.backend import DeviceInfo
 from infer.gpu import gpu_candidates
-from infer.gpu.candidates import many_tokens, schedule_for
+from infer.gpu.candidates import PRODUCTS, in_tiles, many_tokens, schedule_for
 from infer.gpu.driver import MATRIX, SUBGROUPS
+from infer.gpu.matrix_units import on_matrix_units
 from infer.gpu.products import takes_int8
 from infer.kernels import Candidate, Site
-from infer.ops import GatedMatMul, MatMul
 from infer_cuda.int8_matmul import int8_matmul
 
 INT8_MATRIX = "int8-matrix"
@@ -22,6 +22,8 @@ def candidates(device: DeviceInfo) -> list[Candidate]:
     def accepts(site: Site[Any]) -> bool:
         return many_tokens(site) and all(takes_int8(site))
 
-    plan, needs = partial(int8_matmul, schedule=schedule_for(device)), frozenset({INT8_MATRIX, MATRIX, SUBGROUPS})
-    own = [Candidate("matrix units, int8", op, plan, 40, needs, accepts, native=True) for op in (MatMul, GatedMatMul)]
+    halves = partial(on_matrix_units, kind="f16")
+    plan = partial(in_tiles, schedule=schedule_for(device), kernel=int8_matmul, floats=halves, least=32)
+    needs = frozenset({INT8_MATRIX, MATRIX, SUBGROUPS})
+    own = [Candidate("matrix units, int8", op, plan, 40, needs, accepts, native=True) for op in PRODUCTS]
     return [*gpu_candidates(device), *own]

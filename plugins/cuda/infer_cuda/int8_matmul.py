@@ -1,6 +1,6 @@
 """Products of quantised weights and many tokens, on int8 tensor cores.
 
-A workgroup of four warps brings DEPTH chunks of its weights and of TOKENS tokens into shared memory, as signed bytes.
+A workgroup of four warps brings DEPTH chunks of its weights and of its tokens into shared memory, as signed bytes.
 Each warp has half of the rows and half of the tokens. One `mma.sync` multiplies 16 rows by 8 tokens, over columns that
 share a scale. Scaling its sums is what limits the speed, so that is kept to two multiply-adds each, and a third for
 formats with minima.
@@ -13,14 +13,13 @@ from dataclasses import replace
 
 from infer.gpu.layout import Packed, PackedRows
 from infer.gpu.products import Blocks, Product
-from infer.gpu.tiled import quantize, stage_weights
+from infer.gpu.tiled import TILE, quantize, stage_weights
 from infer.kernels import Launch
 from infer.lang import Element, Float, Int, Kernel, Scalar, Schedule, Value, Variable, float_from_bits, fma, minimum
 from infer.ops import RowKernel
 from infer.packing import CHUNK
 from infer_cuda.dialect import WARP
 
-TOKENS = 64
 DEPTH = 4
 STRIDE = DEPTH * 8 + 4
 """Words from one row of a tile to the next. The spare ones put neighbouring rows in different banks."""
@@ -28,32 +27,32 @@ BIAS, BIAS_BITS = 1.5 * 2**23, 0x4B400000
 """A sum that starts from these bits is the float BIAS + sum. That saves a conversion, which is four times slower."""
 
 
-def int8_matmul(site: Product, schedule: Schedule) -> list[Launch]:
-    first, words, scales = quantize(site, schedule)
-    k, columns = RowKernel("matrix_int8", replace(schedule, workgroup=4 * WARP)), site.inputs[0].spec.width
+def int8_matmul(product: Product, schedule: Schedule) -> list[Launch]:
+    first, words, scales = quantize(product, schedule)
+    k, columns = RowKernel("matrix_int8", replace(schedule, workgroup=4 * WARP)), product.columns
     # Taller tiles read the activations less often, but for few tokens they would leave multiprocessors idle.
-    height = 128 if site.max_rows > TOKENS else 64
-    blocks, x_words, x_scales = Blocks(k, site, height), k.buffer(words, Element.I32, columns // 4), k.floats(scales)
-    weights, tokens = _Tile(k, height), _Tile(k, TOKENS)
-    arithmetic = _Arithmetic([matrix.spec.layout for matrix in site.inputs[1:]])
+    height, batch = 128 if product.max_rows > TILE else 64, product.batching.size
+    blocks = Blocks(k, product, height)
+    x_words, x_scales = k.buffer(words, Element.I32, columns // 4), k.buffer(scales, Element.F32, columns // 8)
+    weights, tokens = _Tile(k, height), _Tile(k, batch)
+    arithmetic = _Arithmetic(product.layouts)
 
     # A warp has runs of 16 rows and of 16 tokens: the same rows of a gate as of its up matrix.
-    warp, lane, first_token = k.local // WARP, k.local % WARP, k.group_y * TOKENS
+    warp, lane = k.local // WARP, k.local % WARP
     output_runs = [warp % 2 * (blocks.size // 2) + r for r in range(0, blocks.size // 2, 16)]
     row_runs = [run + side * blocks.size for side in range(blocks.sides) for run in output_runs]
-    token_runs = [warp // 2 * (TOKENS // 2) + t for t in range(0, TOKENS // 2, 16)]
+    token_runs = [warp // 2 * (batch // 2) + t for t in range(0, batch // 2, 16)]
     own_tokens = [run + lane % 4 * 2 + t for run in token_runs for t in (0, 1, 8, 9)]
 
-    with k.when(first_token < k.step.rows):
+    with k.when(blocks.has_tokens):
         totals = [[[k.variable(0.0) for _ in own_tokens] for _ in (0, 8)] for _ in row_runs]
-        for start in k.loop(0, columns, DEPTH * CHUNK):
+        for start in blocks.rounds(DEPTH * CHUNK):
             for matrix, row, chunk, r, c in stage_weights(k, blocks, start, columns, DEPTH * CHUNK):
                 assert isinstance(matrix, PackedRows)
                 weights.put(r, c, *arithmetic.read(matrix, row, chunk))
-            for item in k.spread(TOKENS * DEPTH):
+            for item in k.spread(batch * DEPTH):
                 t, c = item // DEPTH, item % DEPTH
-                token = minimum(first_token + t, k.step.rows - 1)
-                chunk = minimum(start // CHUNK + c, columns // CHUNK - 1)
+                token, chunk = blocks.vector(t), minimum(start // CHUNK + c, columns // CHUNK - 1)
                 levels = x_words.load4(token, chunk * 8) + x_words.load4(token, chunk * 8 + 4)
                 tokens.put(t, c, levels, x_scales.load4(token, chunk * 4))
             k.barrier()
@@ -70,8 +69,8 @@ def int8_matmul(site: Product, schedule: Schedule) -> list[Launch]:
                 for half, r in enumerate((0, 8)):
                     for n, t in enumerate(own_tokens):
                         sides = [pair[half][n].value for pair in totals[i :: len(output_runs)]]
-                        blocks.write(block, first_token + t, run + lane // 4 + r, sides)
-    return [first, k.launch(blocks.groups, TOKENS)]
+                        blocks.write(block, t, run + lane // 4 + r, sides)
+    return [first, blocks.launch()]
 
 
 class _Tile:

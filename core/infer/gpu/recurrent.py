@@ -1,0 +1,159 @@
+"""Recurrences over all of a step's tokens, with the state read once and written once.
+
+The columns of a delta net's state do not meet, so a workgroup takes only COLUMNS of one head, and an invocation keeps a
+slice of one of them in registers. The limit is the latency from one token to the next. So whatever does not depend on
+the state is done for SLICES tokens at once, and both sums over a column are taken before its update, at one barrier:
+
+    S′ᵀq = decay · Sᵀq + (k · q) · change,    where S′ = decay · S + k ⊗ change
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from infer.kernels import Launch, Site
+from infer.lang import Float, Int, Schedule, Variable, fma, minimum, sqrt, where
+from infer.ops import Convolve, DeltaNet, RowKernel
+from infer.ops.elementwise import sigmoid
+from infer.ops.recurrent import L2_EPS
+
+COLUMNS, SLICES = 16, 8
+SHARES = 16
+"""Most workgroups along y. One for each row would nearly all be idle in prefill, and take longer than the work."""
+RUN = 16
+"""Tokens that an invocation convolves."""
+
+
+def fits(site: Site[DeltaNet]) -> bool:
+    return site.op.key_dim % (4 * SLICES) == 0 and site.op.key_dim <= 256 and site.op.value_dim % COLUMNS == 0
+
+
+def delta_net(site: Site[DeltaNet], schedule: Schedule) -> list[Launch]:
+    k, op = RowKernel("delta_net", replace(schedule, workgroup=COLUMNS * SLICES)), site.op
+    per_head, length = op.value_dim // COLUMNS, op.key_dim // SLICES
+    head, lane, part = k.group_x // per_head, k.local % COLUMNS, k.local // COLUMNS
+    column = k.group_x % per_head * COLUMNS + lane
+    tokens = _Tokens(k, site, head, column)
+    slots, out = (k.floats(operand, writable=True) for operand in (site.inputs[5], site.outputs[0]))
+    # Neighbouring tokens use different halves, so none waits for the sums of the last to be read.
+    sums = k.shared(2 * 2 * k.workgroup)
+
+    def advance(state: list[Variable], t: Int, row: Int) -> None:
+        queries, keys = tokens.slices(t, part * length, length)
+        at = t % 2 * 2 * k.workgroup
+        for n, vector in enumerate((keys, queries)):
+            sums[at + n * k.workgroup + k.local] = _dot([cell.value for cell in state], vector)
+        k.barrier()
+
+        def whole(n: int) -> Float:
+            return sum(sums[at + lane + (n * SLICES + each) * COLUMNS] for each in range(SLICES))
+
+        value, decay, strength, k_scale, q_scale, overlap = tokens.factors(t)
+        change = strength * k_scale * (value - decay * k_scale * whole(0))
+        for cell, key in zip(state, keys, strict=True):
+            cell.value = fma(key, change, cell.value * decay)
+        with k.when(part == 0):
+            out[row, head * op.value_dim + column] = fma(overlap, change, decay * whole(1)) * q_scale
+
+    corner = (head * op.key_dim + part * length) * op.value_dim + column
+    for first, end in _sequences(k):
+        slot, fresh = k.step.slot(first), k.step.position(first) == 0
+        state = [k.variable(where(fresh, 0.0, slots[slot, corner + i * op.value_dim])) for i in range(length)]
+        for start in k.loop(first, end, SLICES):
+            tokens.fill(minimum(start + part, end - 1))
+            for t in k.loop(0, minimum(end - start, SLICES)):
+                advance(state, t, start + t)
+            k.barrier()
+        for i, cell in enumerate(state):
+            slots[slot, corner + i * op.value_dim] = cell.value
+    grid = op.value_heads * per_head, min(site.max_rows, SHARES)
+    return [Launch(k, tuple(memory.key for memory in k.parameters), grid)]
+
+
+def _sequences(k: RowKernel) -> Iterator[tuple[Int, Int]]:
+    """The first row and the row after the last, of each sequence that starts in this workgroup's share of the step."""
+    share = (k.step.rows + (SHARES - 1)) // SHARES
+    for row in k.loop(k.group_y * share, minimum((k.group_y + 1) * share, k.step.rows)):
+        with k.when(k.step.first_row(row) == row):
+            yield row, k.step.last_row(row) + 1
+
+
+def _dot(left: list[Float], right: list[Float]) -> Float:
+    total = left[0] * right[0]
+    for x, y in zip(left[1:], right[1:], strict=True):
+        total = fma(x, y, total)
+    return total
+
+
+class _Tokens:
+    """A head's inputs for SLICES tokens, in workgroup memory. Each run of COLUMNS invocations brings one token."""
+
+    def __init__(self, k: RowKernel, site: Site[DeltaNet], head: Int, column: Int) -> None:
+        self._k, self._op, self._head, self._column = k, site.op, head, column
+        self._inputs = [k.floats(operand) for operand in site.inputs[:5]]
+        self._vectors = [k.shared(SLICES * site.op.key_dim) for _ in "qk"]
+        self._values, self._factors = k.shared(SLICES * COLUMNS), k.shared(SLICES * 8)
+
+    def fill(self, row: Int) -> None:
+        k, op, head, (x, a, b, rates, time_biases) = self._k, self._op, self._head, self._inputs
+        t, lane, (*starts, v_at) = k.local // COLUMNS, k.local % COLUMNS, op.starts(head)
+        self._values[k.local] = x[row, v_at + self._column]
+        decay, strength = op.decay(a[row, head], rates[head], time_biases[head]), sigmoid(b[row, head])
+        totals = [k.variable(0.0) for _ in range(3)]
+        for i in k.loop(4 * lane, op.key_dim, 4 * COLUMNS):
+            query, key = (x.load4(row, start + i) for start in starts)
+            for array, values in zip(self._vectors, (query, key), strict=True):
+                for n, value in enumerate(values):
+                    array[t * op.key_dim + i + n] = value
+            for total, pair in zip(totals, ((query, query), (key, key), (query, key)), strict=True):
+                total.value += _dot(*pair)
+        q_squares, k_squares, overlap = k.sum_lanes([total.value for total in totals], COLUMNS)
+        with k.when(lane == 0):
+            k_scale, q_scale = 1.0 / sqrt(k_squares + L2_EPS), 1.0 / sqrt((q_squares + L2_EPS) * op.key_dim)
+            for n, factor in enumerate((decay, strength, k_scale, q_scale, overlap)):
+                self._factors[8 * t + n] = factor
+        k.barrier()
+
+    def slices(self, t: Int, start: Int, length: int) -> list[list[Float]]:
+        """Of q and of k, neither yet of unit length."""
+        at = t * self._op.key_dim + start
+        return [[x for i in range(0, length, 4) for x in array.load4(0, at + i)] for array in self._vectors]
+
+    def factors(self, t: Int) -> list[Float]:
+        """This column of v, the decay, the strength of the update, the scales of k and of q, and k · q before those."""
+        value = self._values[t * COLUMNS + self._k.local % COLUMNS]
+        return [value, *self._factors.load4(0, 8 * t), self._factors[8 * t + 4]]
+
+
+def convolve(site: Site[Convolve], schedule: Schedule) -> list[Launch]:
+    """A convolution looks back only at inputs, so a sequence is cut into runs. Its first alone touches the state."""
+    k, op, width = RowKernel("convolve", schedule), site.op, site.inputs[0].spec.width
+    x, weights = map(k.floats, site.inputs[:2])
+    slots, out = (k.floats(operand, writable=True) for operand in (site.inputs[2], site.outputs[0]))
+    channel, kept = k.group_x * k.workgroup + k.local, op.taps - 1
+    with k.row() as start, k.when(((start - k.step.first_row(start)) % RUN == 0) & (channel < width)):
+        first, end, slot = k.step.first_row(start), k.step.last_row(start) + 1, k.step.slot(start)
+        taps, past = [weights[n * width + channel] for n in range(op.taps)], [k.variable(0.0) for _ in range(kept)]
+
+        def look_back(row: Int) -> None:
+            for n, each in enumerate(past):
+                each.value = x[row - kept + n, channel]
+
+        with k.when(start > first):
+            look_back(start)
+        with k.when((start == first) & (k.step.position(first) > 0)):
+            for n, each in enumerate(past):
+                each.value = slots[slot, n * width + channel]
+        for row in k.loop(start, minimum(start + RUN, end)):
+            window = [*(each.value for each in past), x[row, channel]]
+            total = _dot(window, taps)
+            out[row, channel] = op.activation(total) if op.activation else total
+            for each, value in zip(past, window[1:], strict=True):
+                each.value = value
+        with k.when(start == first):
+            with k.when(end > start + RUN):
+                look_back(end)
+            for n, each in enumerate(past):
+                slots[slot, n * width + channel] = each.value
+    return [k.launch(-(-width // k.workgroup))]
