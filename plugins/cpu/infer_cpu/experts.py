@@ -13,7 +13,7 @@ from infer_cpu.tiles import Tiles, quantized_bytes
 
 _ENTRY_BYTES = 20
 _HIDDEN_TERMS = 2
-"""Rows of int8 for a row inside an expert, 1 or 2. With one, its rounding alone would exceed conformance's tolerance."""
+"""Rows of int8 for a row inside an expert, 1 or 2. The rounding of one alone exceeds conformance's tolerance."""
 _MOST_EXPERTS = 2**16
 """A thread's own memory has room to count the choices of so many."""
 

@@ -146,7 +146,10 @@ class CodeTiles(Tiles):
         defines |= {"WEIGHTS": traits.weights, "GROUP": traits.group, "BITS": traits.bits, "CODES_AT": self._codes_at}
         # A table is shifted to start from 0, like plain codes.
         defines |= {"ZERO": f"({traits.zero - min(levels)})", "LARGEST_CODE": max(levels) - min(levels)}
-        if traits.table:
+        # Levels that are a power of two apart need no look-up: the shift that extracts a code also spaces it out.
+        spacing = next((n for n in range(8) if all(x - levels[0] == c << n for c, x in enumerate(levels))), None)
+        defines["SPACING_BITS"] = spacing or 0
+        if spacing is None:
             defines["TABLE"] = ", ".join(str(level - min(levels)) for level in levels)
         for name, factor in self._factors.items():
             defines |= {f"{name.upper()}_AT": factor.at, f"LOAD_{name.upper()}": _LOADERS[factor.kind]}

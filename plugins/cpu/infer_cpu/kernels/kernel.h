@@ -6,6 +6,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 #define INLINE static inline __attribute__((always_inline))
+#define APART static __attribute__((noinline)) /* For a loop that needs the registers to itself. */
 #define UNROLL _Pragma("GCC unroll 16")
 
 /* A kernel runs one task of a two-dimensional grid. Its arguments are a struct of 8-byte fields, and `scratch` is

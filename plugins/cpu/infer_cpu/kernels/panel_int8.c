@@ -91,7 +91,7 @@ INLINE void few_tokens(int tall, const Panel *p, Products *out) {
         UNROLL for (int t = 0; t < TILES; t++) out[r][t] = totals[r][t];
 }
 
-static void unpack(const Panel *p, unsigned chunk, Unpacked *restrict to) {
+APART void unpack(const Panel *p, unsigned chunk, Unpacked *restrict to) {
     for (int t = 0; t < TILES; t++) {
         UNROLL for (int step = 0; step < STEPS; step++)
             to->codes[step][t] = operand(codes_of(p->tiles[t], chunk), step);
@@ -115,27 +115,32 @@ INLINE void some_tokens(int tall, const Unpacked *slice, int chunks, const Chunk
     }
 }
 
-_Static_assert(TALL <= 3, "at most two rows are left over");
+APART void whole_block(const Unpacked *slice, int chunks, const Chunk *x, Products *out, bool fresh,
+                       const uint8_t *next) {
+    some_tokens(TALL, slice, chunks, x, out, fresh, next);
+}
+
+_Static_assert(TALL == 3, "the rows that fill no block go in pairs");
 
 EXPORT PANEL(panel_int8) {
     if (p->count == 1) return few_tokens(1, p, out);
     if (p->count == 2) return few_tokens(2, p, out);
     Unpacked *slice = scratch;
+    const int blocks = p->count / TALL - (p->count % TALL == 1); /* A row alone would leave the multipliers idle. */
     for (int start = 0; start < p->columns / CHUNK; start += SLICE) {
         const int chunks = min(SLICE, p->columns / CHUNK - start);
         const size_t end = (size_t)(start + chunks) * BLOCK_BYTES / CHUNKS;
         /* Misses that come all at once stall the multipliers, so each of the first blocks of rows fetches for a tile. */
         for (int c = 0; c < chunks; c++) {
-            for (int t = p->count / TALL; t < TILES; t++) prefetch_chunk(p->tiles[t], start + c, AHEAD);
+            for (int t = blocks; t < TILES; t++) prefetch_chunk(p->tiles[t], start + c, AHEAD);
             unpack(p, start + c, slice + c);
         }
         const Chunk *x = (const Chunk *)p->input + chunk_index(p->rows, p->first, start);
-        int row = 0;
-        for (; row + TALL <= p->count; row += TALL) {
-            const uint8_t *next = row < TILES * TALL ? p->tiles[row / TALL] + end : NULL;
-            some_tokens(TALL, slice, chunks, x + row * SLICE, out + row, !start, next);
+        for (int block = 0, row = 0; block < blocks; block++, row += TALL) {
+            const uint8_t *next = block < TILES ? p->tiles[block] + end : NULL;
+            whole_block(slice, chunks, x + row * SLICE, out + row, !start, next);
         }
-        if (row + 2 <= p->count) some_tokens(2, slice, chunks, x + row * SLICE, out + row, !start, NULL);
-        else if (row < p->count) some_tokens(1, slice, chunks, x + row * SLICE, out + row, !start, NULL);
+        for (int row = blocks * TALL; row < p->count; row += 2)
+            some_tokens(2, slice, chunks, x + row * SLICE, out + row, !start, NULL);
     }
 }
