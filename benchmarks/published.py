@@ -1,16 +1,16 @@
-"""The dimensions of published models."""
+"""The dimensions of published models, as their GGUF files state them."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from infer.layers import Rope
 
 
 @dataclass(frozen=True)
 class Shape:
-    """Sizes are named as the architectures' tables of tensors name them."""
-
     arch: str
     layers: int
     width: int
@@ -23,18 +23,17 @@ class Shape:
     context: int
     rope: Rope
     eps: float = 1e-6
-    window: int | None = None
+    keys: Mapping[str, Any] = field(default_factory=dict)
+    """Whatever else the architecture has. A list has an entry for each layer."""
 
-    @property
-    def q_width(self) -> int:
-        return self.heads * self.head_dim
-
-    @property
-    def kv_width(self) -> int:
-        return self.kv_heads * self.head_dim
+    def cut(self, layers: int) -> Shape:
+        keys = {key: (v * layers)[:layers] if isinstance(v, list) else v for key, v in self.keys.items()}
+        return replace(self, layers=layers, keys=keys)
 
 
-_PLAIN = Rope(rope_theta=1e6)
+_PLAIN, _QWEN35 = Rope(rope_theta=1e6), Rope(rope_theta=1e7, dimensions=64, mrope_section=(11, 11, 10, 0))
+_GEMMA3 = {"attention.sliding_window": 512}
+_LFM2 = {"shortconv.l_cache": 3, "attention.head_count_kv": [8 * (n in (2, 5, 8, 10, 12, 14)) for n in range(16)]}
 
 
 def _llama3(factor: float) -> Rope:
@@ -45,16 +44,33 @@ def _yarn(theta: float, original_context: int) -> Rope:
     return Rope(rope_theta=theta, rope_type="yarn", factor=4, original_max_position_embeddings=original_context)
 
 
+def _experts(count: int, width: int) -> dict[str, int]:
+    return {"expert_count": count, "expert_used_count": 8, "expert_feed_forward_length": width}
+
+
+def _delta(value_heads: int) -> dict[str, int]:
+    sizes = {"conv_kernel": 4, "state_size": 128, "group_count": 16, "time_step_rank": value_heads}
+    return {f"ssm.{key}": value for key, value in (sizes | {"inner_size": 128 * value_heads}).items()}
+
+
+_A3B, _35B = _experts(128, 768), _delta(32) | _experts(256, 512) | {"expert_shared_feed_forward_length": 512}
+
 # fmt: off
 SHAPES = {
-    #                  arch, layers, width, heads, KV, dim,  MLP,  vocab, tied, context
-    "qwen3-0.6b":   Shape("qwen3",  28, 1024, 16, 8, 128,  3072, 151936, True,   40960, _PLAIN),
-    "qwen3-8b":     Shape("qwen3",  36, 4096, 32, 8, 128, 12288, 151936, False,  40960, _PLAIN),
-    "gemma3-1b":    Shape("gemma3", 26, 1152,  4, 1, 256,  6912, 262144, True,   32768, _PLAIN, window=512),
-    "llama3.2-1b":  Shape("llama",  16, 2048, 32, 8,  64,  8192, 128256, True,  131072, _llama3(32), eps=1e-5),
-    "llama3.1-8b":  Shape("llama",  32, 4096, 32, 8, 128, 14336, 128256, False, 131072, _llama3(8), eps=1e-5),
-    "bonsai-1.7b":  Shape("qwen3",  28, 2048, 16, 8, 128,  6144, 151669, True,   32768, _yarn(1e6, 8192)),
-    "bonsai-4b":    Shape("qwen3",  36, 2560, 32, 8, 128,  9728, 151669, True,   32768, _yarn(5e6, 8192)),
-    "bonsai-8b":    Shape("qwen3",  36, 4096, 32, 8, 128, 12288, 151669, False,  65536, _yarn(1e6, 16384)),
+    #                        arch,   layers, width, heads, KV, dim, MLP, vocab,  tied, context
+    "qwen3-0.6b":      Shape("qwen3",     28, 1024, 16, 8, 128,  3072, 151936, True,   40960, _PLAIN),
+    "qwen3-8b":        Shape("qwen3",     36, 4096, 32, 8, 128, 12288, 151936, False,  40960, _PLAIN),
+    "qwen3-30b-a3b":   Shape("qwen3moe",  48, 2048, 32, 4, 128,  6144, 151936, False,  40960, _PLAIN, keys=_A3B),
+    "qwen3.5-0.8b":    Shape("qwen35",    24, 1024,  8, 2, 256,  3584, 248320, True,  262144, _QWEN35, keys=_delta(16)),
+    "qwen3.5-35b-a3b": Shape("qwen35moe", 40, 2048, 16, 2, 256,   512, 248320, False, 262144, _QWEN35, keys=_35B),
+    "gemma3-1b":       Shape("gemma3",    26, 1152,  4, 1, 256,  6912, 262144, True,   32768, _PLAIN, keys=_GEMMA3),
+    "lfm2-350m":       Shape("lfm2",      16, 1024, 16, 8,  64,  4608,  65536, True,  128000, _PLAIN, 1e-5, _LFM2),
+    "lfm2-1.2b":       Shape("lfm2",      16, 2048, 32, 8,  64,  8192,  65536, True,  128000, _PLAIN, 1e-5, _LFM2),
+    "llama3.2-1b":     Shape("llama",     16, 2048, 32, 8,  64,  8192, 128256, True,  131072, _llama3(32), 1e-5),
+    "llama3.1-8b":     Shape("llama",     32, 4096, 32, 8, 128, 14336, 128256, False, 131072, _llama3(8), 1e-5),
+    "bonsai-1.7b":     Shape("qwen3",     28, 2048, 16, 8, 128,  6144, 151669, True,   32768, _yarn(1e6, 8192)),
+    "bonsai-4b":       Shape("qwen3",     36, 2560, 32, 8, 128,  9728, 151669, True,   32768, _yarn(5e6, 8192)),
+    "bonsai-8b":       Shape("qwen3",     36, 4096, 32, 8, 128, 12288, 151669, False,  65536, _yarn(1e6, 16384)),
+    "bonsai-27b":      Shape("qwen35",    64, 5120, 24, 4, 256, 17408, 248320, False, 262144, _QWEN35, keys=_delta(48)),
 }
 # fmt: on

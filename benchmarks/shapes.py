@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,14 +13,17 @@ from numpy.typing import NDArray
 
 from benchmarks import vocabulary
 from benchmarks.command import COUNT, Command
-from benchmarks.mix import q4_k_m
+from benchmarks.mix import format_of
 from benchmarks.published import SHAPES, Shape
+from infer.architecture import Name
+from infer.checkpoints import Checkpoint, StoredTensor
 from infer.checkpoints.gguf_writer import LazyTensor, write_gguf
 from infer.errors import format_bytes
 from infer.formats import Format
 from infer.layers import Rope
 from infer.plugins import Plugins
 from infer.synthetic import random_weights
+from infer.tracing import members
 
 _SLAB = 2**24
 """Most weights drawn at a time, which bounds the memory that a large table takes."""
@@ -31,12 +33,15 @@ def write_shape(path: Path, shape: Shape, format: str) -> None:
     """`format` is that of every matrix, or the mix Q4_K_M."""
     plugins, rng = Plugins(), np.random.default_rng(0)
     f32, tensors = plugins.formats["F32"], []
-    for name, size in tensor_sizes(shape).items():
-        if len(size) == 1:
-            tensors.append(LazyTensor(name, size, f32, partial(np.ones, size, np.float32)))
+    found = _tensors(shape)
+    for name, (listed, size) in found.items():
+        if listed.is_constant:
+            tensors.append(LazyTensor(name, size, f32, partial(np.full, size, listed.typical, np.float32)))
         else:
-            chosen = plugins.formats[q4_k_m(shape, name, size[1]) if format == "Q4_K_M" else format]
-            tensors.append(LazyTensor(name, size, chosen, partial(_matrix, chosen, size[0], size[1], rng)))
+            chosen = plugins.formats[format_of(format, name, size[-1], found.keys())]
+            tensors.append(
+                LazyTensor(name, size, chosen, partial(_matrix, chosen, math.prod(size[:-1]), size[-1], rng))
+            )
     if shape.rope.rope_type == "llama3":  # GGUF carries this scaling as a tensor, with a divisor for each pair.
         pairs = shape.head_dim // 2
         divisors = Rope(rope_theta=shape.rope.rope_theta).frequencies(pairs) / shape.rope.frequencies(pairs)
@@ -46,13 +51,22 @@ def write_shape(path: Path, shape: Shape, format: str) -> None:
 
 def tensor_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
     """Every parameter, under its name in GGUF."""
-    table = Plugins().architectures[shape.arch].tensors.values()
-    return {
-        name.gguf.format(layer): tuple(getattr(shape, size) for size in name.shape)
-        for layer in range(shape.layers)
-        for name in table
-        if not (name.tied_to and shape.tied)
-    }
+    return {name: size for name, (_, size) in _tensors(shape).items()}
+
+
+def _tensors(shape: Shape) -> dict[str, tuple[Name, tuple[int, ...]]]:
+    """What the architecture's forward asks for."""
+    plugins, found = Plugins(), {}
+    (architecture,) = members(plugins, plugins.architectures[shape.arch])
+
+    def note(name: str, listed: Name, size: tuple[int, ...]) -> StoredTensor:
+        found[name] = listed, size
+        return StoredTensor(name, size, plugins.formats["F32"], b"")
+
+    checkpoint = Checkpoint(Path(shape.arch), "gguf", shape.arch, _config(shape), {})
+    config = architecture.config.read(checkpoint).model_copy(update={"vocab": shape.vocab, "tied": shape.tied})
+    architecture.trace(checkpoint, config, invent=note)
+    return found
 
 
 def _matrix(format: Format, rows: int, columns: int, rng: np.random.Generator) -> NDArray[np.uint8]:
@@ -76,8 +90,10 @@ def _config(shape: Shape) -> dict[str, Any]:
         "attention.layer_norm_rms_epsilon": shape.eps,
         "rope.freq_base": shape.rope.rope_theta,
     }
-    if shape.window:
-        values["attention.sliding_window"] = shape.window
+    values |= {key: np.array(v, np.int32) if isinstance(v, list) else v for key, v in shape.keys.items()}
+    if shape.rope.mrope_section:
+        values["rope.dimension_count"] = shape.rope.dimensions
+        values["rope.dimension_sections"] = np.array(shape.rope.mrope_section, np.int32)
     if shape.rope.rope_type == "yarn":
         values["rope.scaling.type"] = "yarn"
         values["rope.scaling.factor"] = shape.rope.factor
@@ -97,7 +113,7 @@ def _tokenizer(shape: Shape) -> dict[str, Any]:
 @click.option("--format", default="Q4_K_M", help="The format of every matrix, or the mix Q4_K_M.")
 @click.option("--layers", type=COUNT, help="Make this many layers, in place of the published number.")
 def main(name: str, path: Path, format: str, layers: int | None) -> None:
-    shape = replace(SHAPES[name], layers=layers or SHAPES[name].layers)
+    shape = SHAPES[name].cut(layers or SHAPES[name].layers)
     write_shape(path, shape, format.upper())
     parameters = sum(map(math.prod, tensor_sizes(shape).values()))
     click.echo(f"{path}: {parameters:,} parameters, {format_bytes(path.stat().st_size)}")

@@ -12,8 +12,16 @@ if TYPE_CHECKING:
 
 @hookimpl
 def infer_architectures() -> list[Architecture]:
-    from infer_architectures.gemma3 import GEMMA3
+    from infer_architectures.gemma import GEMMA2, GEMMA3, GEMMA_EMBEDDING
+    from infer_architectures.gemma4 import GEMMA4
+    from infer_architectures.lfm2 import LFM2, LFM2MOE
     from infer_architectures.llama import LLAMA
-    from infer_architectures.qwen3 import QWEN3
+    from infer_architectures.qwen import QWEN2, QWEN3, QWEN3MOE
+    from infer_architectures.qwen3vl import QWEN3VL, QWEN3VLMOE
+    from infer_architectures.qwen35 import QWEN35, QWEN35MOE
 
-    return [LLAMA, QWEN3, GEMMA3]
+    return [
+        *(LLAMA, LFM2, LFM2MOE),
+        *(GEMMA2, GEMMA3, GEMMA4, GEMMA_EMBEDDING),
+        *(QWEN2, QWEN3, QWEN3MOE, QWEN3VL, QWEN3VLMOE, QWEN35, QWEN35MOE),
+    ]

@@ -1,8 +1,9 @@
-"""Gemma's config, much of which its files leave unsaid."""
+"""The configs of Gemma 2 and 3, much of which their files leave unsaid."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
@@ -10,6 +11,10 @@ from pydantic import model_validator
 from infer.checkpoints import Checkpoint
 from infer.config import Positive, key, size
 from infer.layers import DecoderConfig, Rope
+
+log = logging.getLogger("infer")
+
+_CAPS = ("final_logit_softcapping", "attn_logit_softcapping")
 
 
 class Gemma3Config(DecoderConfig):
@@ -27,6 +32,9 @@ class Gemma3Config(DecoderConfig):
         "sliding_window": 4096,
         "tie_word_embeddings": True,
     }
+    hf_nullable: ClassVar[Collection[str]] = ("sliding_window", *_CAPS)
+    norms_heads: ClassVar[bool] = True
+    layers_of_27b: ClassVar[int] = 62
 
     window: int | None = size("sliding_window", "attention.sliding_window", default=None)
     period: int = size("sliding_window_pattern", "attention.sliding_window_pattern", default=6)
@@ -35,38 +43,88 @@ class Gemma3Config(DecoderConfig):
     local_rope: Rope
     query_pre_attn_scalar: Positive | None = None
     logit_cap: Positive | None = key("final_logit_softcapping", default=None)
-    attn_logit_softcapping: None = None
+    attention_cap: None = key("attn_logit_softcapping", default=None)
     hidden_activation: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
     use_bidirectional_attention: Literal[False] = False
 
     @classmethod
     def gather(cls, checkpoint: Checkpoint) -> dict[str, Any]:
         values = super().gather(checkpoint)
-        if values.get("final_logit_softcapping") == 0:  # GGUF's way to say that there is no cap.
-            del values["final_logit_softcapping"]
-        # Newer configs have rotary settings for each type of layer. In older ones, scaling is for the global layers.
+        values |= {cap: None for cap in _CAPS if values.get(cap) == 0}  # GGUF's way to say that there is none.
+        if isinstance(slides := values.get("attention.sliding_window_pattern"), list):
+            values["layer_types"] = ["sliding_attention" if each else "full_attention" for each in slides]
+            del values["attention.sliding_window_pattern"]
+        return values | cls.rotary_settings(values)
+
+    @staticmethod
+    def rotary_settings(values: dict[str, Any]) -> dict[str, Any]:
+        # Newer configs have settings for each type of layer. In older ones, scaling is for the global layers.
         typed = {name: values["rope"].pop(name, {}) for name in ("full_attention", "sliding_attention")}
-        local_base = values.get("rope_local_base_freq", values.get("rope.freq_base_swa", 10_000.0))
-        local = {"rope_theta": local_base, "max_position_embeddings": values.get("max_position_embeddings")}
-        values["local_rope"] = Rope.gather(local | {"rope_parameters": typed["sliding_attention"]})
-        if typed["full_attention"]:
-            values["rope"] = Rope.gather(values | {"rope_parameters": typed["full_attention"]})
-        values["rope"].setdefault("rope_theta", 1_000_000.0)
-        return values
+        local = {
+            "rope_theta": values.get("rope_local_base_freq", values.get("rope.freq_base_swa", 10_000.0)),
+            "rope.dimension_count": values.get("rope.dimension_count_swa"),
+            "max_position_embeddings": values.get("max_position_embeddings"),
+            "rope_parameters": typed["sliding_attention"],
+        }
+        full = Rope.gather(values | {"rope_parameters": typed["full_attention"]}) if typed["full_attention"] else None
+        return {"local_rope": Rope.gather(local), "rope": {"rope_theta": 1_000_000.0} | (full or values["rope"])}
 
     @model_validator(mode="after")
     def _check_layers(self) -> Self:
-        if len(self.layer_types) not in (0, self.layers):
-            raise ValueError(f"it has {self.layers} layers and {len(self.layer_types)} layer_types")
+        self.check_each_layer(layer_types=self.layer_types)
         self.local_rope.pairs(self.head_dim)
         return self
 
     @property
     def query_scale(self) -> float:
-        # GGUF does not store the scalar. It is the head dimension in every size but the 27B, which has 62 layers.
-        implied = self.width / self.heads if self.layers == 62 else self.head_dim
+        # GGUF does not store the scalar. It is the head dimension in every size but the 27B.
+        implied = self.width / self.heads if self.layers == self.layers_of_27b else self.head_dim
         return float((self.query_pre_attn_scalar or implied) ** -0.5)
 
+    def is_global(self, layer: int) -> bool:
+        return self.layer_types[layer] == "full_attention" if self.layer_types else (layer + 1) % self.period == 0
+
     def window_of(self, layer: int) -> int | None:
-        is_global = self.layer_types[layer] == "full_attention" if self.layer_types else (layer + 1) % self.period == 0
-        return None if is_global else self.window
+        return None if self.is_global(layer) else self.window
+
+
+class Gemma2Config(Gemma3Config):
+    hf_defaults: ClassVar[Mapping[str, Any]] = {
+        **Gemma3Config.hf_defaults,
+        "vocab_size": 256_000,
+        "max_position_embeddings": 8192,
+        "final_logit_softcapping": 30.0,
+        "attn_logit_softcapping": 50.0,
+    }
+    norms_heads: ClassVar[bool] = False
+    layers_of_27b: ClassVar[int] = 46
+
+    period: int = size("attention.sliding_window_pattern", default=2)
+    attention_cap: Positive | None = key("attn_logit_softcapping", default=None)  # type: ignore[assignment]
+
+    @staticmethod
+    def rotary_settings(values: dict[str, Any]) -> dict[str, Any]:
+        base = values.get("rope.freq_base_swa")
+        return {"local_rope": values["rope"] | ({"rope_theta": base} if base else {})}
+
+
+class GemmaEmbeddingConfig(Gemma3Config):
+    implied_pooling: ClassVar[str | None] = "mean"
+
+    causal: Literal[False] = key("attention.causal", default=False)  # type: ignore[assignment]
+    use_bidirectional_attention: Literal[True] = True  # type: ignore[assignment]
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint) -> Self:
+        config = super().read(checkpoint)
+        if checkpoint.path.exists() and config.pooling and len(config.pooling.dense) < 2:
+            log.warning(
+                "%s lacks one or both of the dense layers after pooling (dense_2 and dense_3), so its embeddings "
+                "differ from the published model's. Use a file that has them.",
+                checkpoint.path,
+            )
+        return config
+
+    def window_of(self, layer: int) -> int | None:
+        """The stated window is that of both sides together."""
+        return (window := super().window_of(layer)) and window // 2 + 1

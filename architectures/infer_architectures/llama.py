@@ -1,65 +1,63 @@
-"""Llama, and the models that share its shape, such as SmolLM2."""
+"""Llama, and the models that share its shape: SmolLM2, and with experts, Mixtral."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
+from infer import layers as nn
 from infer.architecture import Architecture, Weights
 from infer.checkpoints import Checkpoint
-from infer.layers import (
-    DECODER_TENSORS,
-    TINY_DECODER,
-    DecoderConfig,
-    Step,
-    Tensor,
-    attend,
-    embed,
-    gated_mlp,
-    heads,
-    rms_norm,
-    rope,
-)
+from infer.config import count, size
+from infer.layers import Step, Tensor
 
-DIVISORS = "rope_freqs.weight"
+_MIXTRAL = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "max_position_embeddings": 131_072, "num_experts_per_tok": 2}
 
 
-class LlamaConfig(DecoderConfig):
-    hf_defaults: ClassVar[Mapping[str, Any]] = {"vocab_size": 32_000, "max_position_embeddings": 2048}
+class LlamaConfig(nn.MixtureConfig):
+    hf_defaults: ClassVar[Mapping[str, Any]] = {"vocab_size": 32_000}
 
+    experts: int = count("num_local_experts", "num_experts", "expert_count", default=0)
+    window: int | None = size("sliding_window", default=None)
     hidden_act: Literal["silu", "swish"] = "silu"
 
     @classmethod
     def gather(cls, checkpoint: Checkpoint) -> dict[str, Any]:
         values = super().gather(checkpoint)
-        # The converter permutes the rows of Q and K so that pairs are adjacent, and turns scaling into a tensor.
-        values["rope"]["adjacent"] = checkpoint.convention == "gguf"
-        if DIVISORS in checkpoint.tensors:
-            values["rope"]["divisors"] = checkpoint.tensors[DIVISORS].decode().tolist()
+        if checkpoint.convention == "gguf":  # The converter permutes the rows of Q and K so that pairs are adjacent.
+            values["rope"]["adjacent"] = True
+        elif checkpoint.architecture == "mixtral":
+            values = _MIXTRAL | {"num_local_experts": values.get("num_experts", 8)} | values
+            values["rope"].setdefault("rope_theta", values["rope_theta"])
+        else:
+            values = {"max_position_embeddings": 2048} | values | {"sliding_window": None}
         return values
 
 
 def attention(x: Tensor, w: Weights, config: LlamaConfig) -> Tensor:
-    q, k, v = (heads(x @ weight, config.head_dim) for weight in (w.q, w.k, w.v))
-    return attend(rope(q, config.rope), rope(k, config.rope), v) @ w.out
+    q, k, v = (nn.heads(x @ weight, config.head_dim) for weight in (w.q, w.k, w.v))
+    return nn.attend(nn.rope(q, config.rope), nn.rope(k, config.rope), v, window=config.window) @ w.out
+
+
+def feed_forward(x: Tensor, w: Weights, config: LlamaConfig) -> Tensor:
+    return nn.mix_experts(x, nn.route(x @ w.router, config), w) if config.experts else nn.gated_mlp(x, w)
 
 
 def forward(w: Weights, config: LlamaConfig, step: Step) -> Tensor:
-    x = embed(step, w.embed)
+    x = nn.embed(step, w.embed)
     for layer in w.layers:
-        x += attention(rms_norm(x, layer.attention_norm, config.eps), layer, config)
-        x += gated_mlp(rms_norm(x, layer.mlp_norm, config.eps), layer)
-    return rms_norm(x, w.norm, config.eps) @ w.head
+        x += attention(nn.rms_norm(x, layer.attention_norm, config.eps), layer, config)
+        x += feed_forward(nn.rms_norm(x, layer.mlp_norm, config.eps), layer, config)
+    return nn.conclude(x, w, config)
 
 
 LLAMA = Architecture(
     name="llama",
-    model_types=("llama",),
+    model_types=("llama", "mixtral"),
     config=LlamaConfig,
-    tensors=DECODER_TENSORS,
+    tensors=nn.DECODER_TENSORS | nn.expert_names(),
     forward=forward,
-    tiny=TINY_DECODER,
+    arrange=nn.mixture_tensors,
+    tiny=nn.TINY_DECODER,
     default_model="HuggingFaceTB/SmolLM2-1.7B-Instruct-GGUF:Q4_K_M",
-    # Older checkpoints store frequencies that follow from the config.
-    rename=lambda name: None if name == DIVISORS or name.endswith(".rotary_emb.inv_freq") else name,
 )

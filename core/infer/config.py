@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from infer.checkpoints import Checkpoint
-from infer.errors import InferError
 from infer.settings import explain
 
 Positive = Annotated[float, Field(ge=1e-12, le=1e12)]
@@ -26,6 +25,11 @@ def size(*names: str, **constraints: Any) -> Any:
     return key(*names, gt=0, le=2**24, strict=True, **constraints)
 
 
+def count(*names: str, **constraints: Any) -> Any:
+    """A field that counts something of which there may be none."""
+    return key(*names, ge=0, le=2**24, strict=True, **constraints)
+
+
 class Config(BaseModel):
     """What the engine needs of every model.
 
@@ -36,6 +40,8 @@ class Config(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
     hf_defaults: ClassVar[Mapping[str, Any]] = {}
     """What transformers takes for keys that `config.json` leaves out, where GGUF's default differs or there is none."""
+    hf_nullable: ClassVar[Collection[str]] = ()
+    """Those of them for which a null means none. For the rest it means the default."""
 
     layers: int = size("num_hidden_layers", "block_count")
     context: int = size("max_position_embeddings", "context_length")
@@ -52,7 +58,8 @@ class Config(BaseModel):
             # The head belongs to the whole model, and so does the word on whether it is tied.
             head = {"tie_word_embeddings": whole.get("tie_word_embeddings")}
             sources = cls.hf_defaults, whole, text if isinstance(text, dict) else {}, head
-            return {name: value for source in sources for name, value in source.items() if value is not None}
+            pairs = (pair for source in sources for pair in source.items())
+            return {name: value for name, value in pairs if value is not None or name in cls.hf_nullable}
         prefix = f"{checkpoint.architecture}."
         values = {
             name.removeprefix(prefix): value.tolist() if isinstance(value, np.ndarray) else value
@@ -60,7 +67,8 @@ class Config(BaseModel):
             if name.startswith(prefix)
         }
         table = checkpoint.tensors.get("token_embd.weight")
-        values["vocab_size"] = table.shape[0] if table and table.shape else 1  # Tracing then names the missing table.
+        # With no table, tracing names it.
+        values["vocab_size"] = table.shape[0] if table and table.shape else values.get("vocab_size", 1)
         return values | {"tie_word_embeddings": True}
 
     @classmethod
@@ -68,8 +76,7 @@ class Config(BaseModel):
         try:
             return cls.model_validate(cls.gather(checkpoint))
         except ValidationError as error:
-            problem = cls._describe(error.errors()[0], checkpoint)
-            raise InferError(f"cannot run {checkpoint.path}: {problem}. Use another file of the model.") from None
+            raise checkpoint.unusable(cls._describe(error.errors()[0], checkpoint)) from None
 
     @classmethod
     def _describe(cls, problem: Any, checkpoint: Checkpoint) -> str:

@@ -20,7 +20,7 @@ import pluggy
 if TYPE_CHECKING:
     import click
 
-    from infer.architecture import Architecture
+    from infer.architecture import Architecture, Family, WeightTransform
     from infer.backend import Backend, DeviceInfo
     from infer.checkpoints import CheckpointReader
     from infer.conformance.cases import Case
@@ -56,13 +56,21 @@ def infer_ops(formats: Sequence[Format]) -> Sequence[Case]:
 
 
 @hookspec
-def infer_architectures() -> Sequence[Architecture]:
+def infer_architectures() -> Sequence[Architecture | Family]:
     """Model families: a config, a table of tensor names and a forward. One may bring ops of its own."""
 
 
 @hookspec
 def infer_formats() -> Sequence[Format]:
-    """Weight formats. One description serves every backend."""
+    """Weight formats. One description serves every backend.
+
+    Formats may share a GGUF type if their sizes differ: a file is read with the one that its tensors' offsets fit.
+    """
+
+
+@hookspec
+def infer_weight_transforms() -> Sequence[WeightTransform]:
+    """Ways that matrices are stored in another basis. `x @ w` then transforms x, in any architecture."""
 
 
 @hookspec

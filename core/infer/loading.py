@@ -3,33 +3,31 @@
 from __future__ import annotations
 
 import logging
-import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from operator import attrgetter
+from functools import partial
 from typing import Any
 
-from infer.architecture import Architecture
-from infer.backend import Backend, DeviceInfo, Unavailable
+from infer.backend import Backend, Device, DeviceInfo, Unavailable
 from infer.checkpoints import Checkpoint, open_checkpoint
-from infer.config import Config
 from infer.conformance.vetting import faulty
 from infer.engine.budget import choose_context
 from infer.engine.engine import Engine
 from infer.engine.options import published_defaults
 from infer.errors import InferError, NoTokenizer, unknown
-from infer.graph.ir import Graph
 from infer.graph.lowering import Lowered
 from infer.graph.program import Program
 from infer.model import Model
 from infer.plugins import Plugins
 from infer.settings import Settings
 from infer.text import Tokenizer, read_tokenizer
+from infer.tracing import Source, Traced, trace, trace_tower
+from infer.vision.sight import Sight
 
 log = logging.getLogger("infer")
 
-Source = str | os.PathLike[str]
+_LONGEST_WHOLE = 8192
+"""The default context of a model that takes a text in one step, if its own is longer."""
 
 
 def load(
@@ -54,8 +52,7 @@ def load_with(
     settings = resolve_settings(plugins, preset, given)
     info = choose_device(plugins, backend, settings.device).restricted(settings)
     traced = trace(plugins, source, arch)
-    chunk = min(settings.prefill_chunk, settings.context or traced.config.context)
-    settings = settings.model_copy(update={"prefill_chunk": chunk})
+    settings, tower = fit_chunk(settings, traced), _tower_of(plugins, source, traced, settings)
     # A large vocabulary takes as long as the weights do, and its library lets other threads run meanwhile.
     with ThreadPoolExecutor(1) as background:
         reading = background.submit(_tokenizer_of, traced.checkpoint)
@@ -66,7 +63,33 @@ def load_with(
             engine.close()
             raise
     defaults = published_defaults(traced.checkpoint.generation)
-    return Model(engine, tokenizer, traced.architecture.name, settings, defaults)
+    vision = traced.architecture.vision
+    sight = None
+    if vision and tower:
+        sight = Sight(vision, engine, tower, partial(start_guest, plugins, engine, settings), settings.image_tokens)
+    return Model(engine, tokenizer, traced.architecture.name, traced.config.vocab, settings, defaults, sight)
+
+
+def fit_chunk(settings: Settings, traced: Traced) -> Settings:
+    """A step need hold no more than the context, and must hold all of it if tokens see later ones."""
+    if traced.graph.needs_whole_sequence:
+        chunk = settings.context or min(traced.config.context, _LONGEST_WHOLE)
+    else:
+        chunk = min(settings.prefill_chunk, settings.context or traced.config.context)
+    return settings.model_copy(update={"prefill_chunk": chunk})
+
+
+def _tower_of(plugins: Plugins, source: Source, traced: Traced, settings: Settings) -> Callable[[], Traced] | None:
+    """A tower that is named, or is the model's own, is checked now. One beside it is looked for when it is used."""
+    if (vision := traced.architecture.vision) is None:
+        if settings.mmproj is not None:
+            raise InferError(f"a {traced.architecture.name} model takes no images here. Leave out mmproj.")
+        return None
+    find = partial(trace_tower, plugins, source, traced, vision, settings.mmproj)
+    if settings.mmproj is None and not vision.has_tower(traced.checkpoint):
+        return find
+    tower = find()
+    return lambda: tower
 
 
 def _tokenizer_of(checkpoint: Checkpoint) -> Tokenizer | NoTokenizer:
@@ -79,17 +102,29 @@ def _tokenizer_of(checkpoint: Checkpoint) -> Tokenizer | NoTokenizer:
 def start_engine(plugins: Plugins, traced: Traced, info: DeviceInfo, settings: Settings) -> Engine:
     device = plugins.backends[info.backend].open(info, settings)
     try:
-        candidates = plugins.kernels(info)
-        while True:
-            lowered = Lowered(traced.graph, device, candidates, settings)
+        for lowered in _lowerings(plugins, traced, device, settings):
             context = choose_context(lowered, traced.config.context, settings, info)
-            if not (dropped := faulty(lowered.choices, device, candidates)):
-                break
-            candidates = [candidate for candidate in candidates if candidate not in dropped]
     except BaseException:
         device.close()
         raise
     return Engine(Program(lowered, device), context)
+
+
+def start_guest(plugins: Plugins, host: Engine, settings: Settings, traced: Traced, rows: int) -> Engine:
+    """A second program on an engine's device, for steps of up to so many rows."""
+    device = host.program.device
+    *_, lowered = _lowerings(plugins, traced, device, settings.model_copy(update={"prefill_chunk": rows}))
+    return Engine(Program(lowered, device, host.program), rows, host)
+
+
+def _lowerings(plugins: Plugins, traced: Traced, device: Device, settings: Settings) -> Iterator[Lowered]:
+    """One, and another each time that some of its native kernels prove faulty."""
+    candidates = plugins.kernels(device.info)
+    while True:
+        yield (lowered := Lowered(traced.graph, device, candidates, settings))
+        if not (dropped := faulty(lowered.choices, device, candidates)):
+            return
+        candidates = [candidate for candidate in candidates if candidate not in dropped]
 
 
 def resolve_settings(plugins: Plugins, preset: str, given: Mapping[str, object]) -> Settings:
@@ -131,46 +166,3 @@ def _devices_of(backend: Backend) -> list[DeviceInfo]:
     except Exception as error:
         reason = f"{type(error).__name__}: {error}"
     raise Unavailable(f"the {backend.name} backend cannot be used: {reason}. See `infer doctor`.")
-
-
-@dataclass(frozen=True)
-class Traced:
-    checkpoint: Checkpoint
-    architecture: Architecture
-    config: Config
-    graph: Graph
-
-
-def trace(plugins: Plugins, source: Source, arch: str | None) -> Traced:
-    """Open a checkpoint and check it against its architecture, reading no weights."""
-    named = None if arch is None else plugins.architectures[arch]
-    checkpoint = open_checkpoint(source, plugins.readers.all, plugins.formats.all)
-    _refuse_disputed_formats(plugins, checkpoint)
-    if named and not named.fits(checkpoint):
-        raise InferError(f"{source} is a {checkpoint.architecture} model, not {named.name}. Leave out --arch.")
-    architecture = named or _architecture_of(plugins, checkpoint)
-    config = architecture.config.read(checkpoint)
-    return Traced(checkpoint, architecture, config, architecture.trace(checkpoint, config))
-
-
-def _refuse_disputed_formats(plugins: Plugins, checkpoint: Checkpoint) -> None:
-    """If two formats answer to one type in a file, the weights would be read by whichever came last."""
-    label = attrgetter("ggml_id" if checkpoint.convention == "gguf" else "safetensors_dtype")
-    for used in {label(tensor.format) for tensor in checkpoint.tensors.values()} - {None}:
-        if len(rivals := [format.name for format in plugins.formats.all if label(format) == used]) > 1:
-            raise InferError(
-                f"the formats {' and '.join(rivals)} each claim the type {used} in {checkpoint.path}. "
-                "Uninstall the plugin that you do not want."
-            )
-
-
-def _architecture_of(plugins: Plugins, checkpoint: Checkpoint) -> Architecture:
-    names = sorted({candidate.name for candidate in plugins.architectures.all if candidate.fits(checkpoint)})
-    if not names:
-        raise InferError(
-            f"{checkpoint.path} has the architecture {checkpoint.architecture!r}, which no installed plugin runs. "
-            f"There are: {', '.join(plugins.architectures.names)}. See `infer doctor`."
-        )
-    if len(names) > 1 and checkpoint.architecture not in names:
-        raise InferError(f"{' and '.join(names)} can each run {checkpoint.path}. Choose one with --arch.")
-    return plugins.architectures[names[0] if len(names) == 1 else checkpoint.architecture]

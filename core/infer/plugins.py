@@ -15,7 +15,7 @@ from infer.errors import InferError, UsageError, unknown
 if TYPE_CHECKING:
     import click
 
-    from infer.architecture import Architecture
+    from infer.architecture import Architecture, Family, WeightTransform
     from infer.backend import Backend, DeviceInfo
     from infer.checkpoints import CheckpointReader
     from infer.conformance.cases import Case
@@ -80,12 +80,16 @@ class Plugins:
         return Catalog("backend", self._gather("infer_backends"), self.failures)
 
     @cached_property
-    def architectures(self) -> Catalog[Architecture]:
+    def architectures(self) -> Catalog[Architecture | Family]:
         return Catalog("architecture", self._gather("infer_architectures"), self.failures)
 
     @cached_property
     def formats(self) -> Catalog[Format]:
         return Catalog("format", self._gather("infer_formats"), self.failures)
+
+    @cached_property
+    def transforms(self) -> Catalog[WeightTransform]:
+        return Catalog("weight transform", self._gather("infer_weight_transforms"), self.failures)
 
     @cached_property
     def readers(self) -> Catalog[CheckpointReader]:

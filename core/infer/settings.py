@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping
 from fractions import Fraction
@@ -26,6 +27,10 @@ def _bytes(value: object) -> object:
     number, prefix, binary, unit = size.groups()
     base = 1000 if unit and not binary else 1024
     return int(Fraction(number) * base ** " kmgt".index(prefix or " "))
+
+
+def _path(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _items(value: object) -> object:
@@ -91,6 +96,10 @@ class Settings(UserModel):
     )
     prefill_chunk: Integer = Field(256, ge=1, description="Most tokens in one step.")
     speculate: Literal["off"] = Field("off", description="Decoding takes one token a step.")
+    mmproj: Annotated[str, BeforeValidator(_path)] | None = Field(
+        None, description="The GGUF file of a model's vision tower. Default: the one beside the model."
+    )
+    image_tokens: Integer = Field(4096, ge=1, le=2**20, description="Larger images are scaled down to so many tokens.")
     repack: bool = Field(True, description="Put weights in the device's own layout. If not, they are read in place.")
     fuse: bool = Field(True, description="Merge neighbouring ops into fewer launches.")
     missing_feature: Literal["remap", "fail"] = Field(

@@ -51,5 +51,5 @@ def test_a_value_that_is_needed_elsewhere_is_not_fused_away(needed):
     gate = x @ weights["blk.0.ffn_gate.weight"]
     result = silu(gate) * (x @ weights["blk.0.ffn_up.weight"])
     graph = step.graph(result + gate if needed == "by a node" else result)
-    nodes = fuse(graph.nodes, [graph.logits] if needed == "by a node" else [graph.logits, gate.activation])
+    nodes = fuse(graph.nodes, [graph.result] if needed == "by a node" else [graph.result, gate.activation])
     assert any(gate.activation in node.outputs for node in nodes)

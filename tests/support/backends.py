@@ -17,11 +17,14 @@ def engine_of(model: infer.Model) -> Engine:
     return model._engine
 
 
-def logits_in_steps(model: infer.Model, ids: Sequence[int], first: int, then: int = 1) -> NDArray[np.float32]:
+def logits_in_steps(
+    model: infer.Model, ids: Sequence[int], first: int, then: int = 1, images: Sequence[object] = ()
+) -> NDArray[np.float32]:
     """Every position's logits, from a step of `first` tokens and then steps of `then`."""
     engine, rows = engine_of(model), []
+    ids, media = model._with_images(ids, images, expands=False)
     with engine.sequence() as table:
         while tokens := ids[table.length : table.length + (then if rows else first)]:
-            with engine.step([Feed(table, tokens, len(tokens))]) as logits:
+            with engine.step([Feed(table, tokens, len(tokens), media=media)]) as logits:
                 rows.append(logits.copy())
     return np.concatenate(rows)

@@ -13,6 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
 
+import infer
+from backends import logits_in_steps
+
 MODELS = Path(__file__).parents[1] / "oracle" / "models"
 
 Arrays = dict[str, NDArray[Any]]
@@ -54,3 +57,36 @@ def assert_close(actual: NDArray[Any], wanted: NDArray[Any], preset: str = "exac
 def log_softmax(logits: NDArray[Any]) -> NDArray[np.float64]:
     wide = logits.astype(np.float64)
     return wide - np.logaddexp.reduce(wide, axis=-1, keepdims=True)
+
+
+def sources(*cases: str) -> list[tuple[str, str]]:
+    """Every form of these cases' weights, or of all."""
+    folders = [MODELS / case for case in cases] or sorted(MODELS.iterdir())
+    files = (file for folder in folders for file in (*sorted(folder.glob("model*.gguf")), *folder.glob("hf/model.s*")))
+    return [file.relative_to(MODELS).parts[:2] for file in files]
+
+
+def images_of(case: str) -> list[Path]:
+    return list((MODELS / case).glob("image.png"))
+
+
+def check_case(case: str, file: str, backend: str, preset: str) -> None:
+    """A case's prefill and decode against transformers, and under `exact` its greedy reply to the text."""
+    want, images, text = expected(case), images_of(case), description(case)["prompt"]
+    prompt = want["input_ids"].tolist()
+    with infer.load(MODELS / case / file, backend, preset=preset) as model:
+        if "embedding" in want:
+            vectors = model.embed([text, want["short_input_ids"], prompt])
+            assert vectors.dtype == np.float32
+            wanted = np.stack([want["embedding"], want["short_embedding"], want["embedding"]])
+            error = (vectors - wanted) / wanted.std()
+            assert np.abs(error).max() < 1e-3 if preset == "exact" else np.sqrt(np.mean(error**2)) < 0.05
+            return
+        logits = logits_in_steps(model, prompt + want["greedy_ids"].tolist()[:-1], first=len(prompt), images=images)
+        assert logits.dtype == np.float32
+        assert_close(logits[: len(prompt)], want["logits"], preset)
+        assert_close(logits[len(prompt) - 1 :], want["greedy_logits"], preset)
+        if preset == "exact":
+            reply = model.generate(text, images=images, max_tokens=16, temperature=0)
+            assert reply.token_ids == want["greedy_ids"].tolist()
+            assert (reply.finish_reason, reply.usage) == ("length", infer.Usage(len(prompt), 16))

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from infer.errors import InferError
+
 if TYPE_CHECKING:
     from infer.formats import Format
 
@@ -62,10 +64,15 @@ class Checkpoint:
     architecture: str
     """GGUF's `general.architecture`, or `model_type` of `config.json`."""
     metadata: Mapping[str, Any] = field(repr=False)
-    """GGUF's key-value pairs, or `config.json`. GGUF arrays are NumPy arrays, or `Strings` for text."""
+    """GGUF's key-value pairs, whose arrays are NumPy's, or `Strings`. Or `config.json`, with the `modules` of a
+    sentence-transformers model and the `image_processor`'s settings, if the folder has them."""
     tensors: Mapping[str, StoredTensor] = field(repr=False)
     generation: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """The publisher's generation settings, under the keys of `generation_config.json`."""
+
+    def unusable(self, problem: str) -> InferError:
+        """The error for a config or tensors that cannot be run. The problem is a clause."""
+        return InferError(f"cannot run {self.path}: {problem}. Use another file of the model.")
 
 
 class CheckpointReader(Protocol):

@@ -53,15 +53,30 @@ def map_file(path: Path) -> mmap.mmap:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    return parse_json(path, _json_text(path))
+
+
+def read_json_list(path: Path) -> list[Any]:
+    if not isinstance(value := _json_value(path, _json_text(path), unique_keys=False), list):
+        raise damaged(path, "its JSON is not a list")
+    return value
+
+
+def _json_text(path: Path) -> bytes:
     with map_file(path) as data:
         if len(data) > MAX_JSON_BYTES:
             raise damaged(path, f"it has {format_bytes(len(data))}, and the limit is {format_bytes(MAX_JSON_BYTES)}")
-        return parse_json(path, data[:])
+        return data[:]
 
 
 def parse_json(path: Path, text: bytes, *, unique_keys: bool = False) -> dict[str, Any]:
     """A JSON object in UTF-8, UTF-16 or UTF-32, with or without a BOM."""
+    if not isinstance(value := _json_value(path, text, unique_keys=unique_keys), dict):
+        raise damaged(path, "its JSON is not an object")
+    return value
 
+
+def _json_value(path: Path, text: bytes, *, unique_keys: bool) -> object:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         table = dict(pairs)
         if len(table) < len(pairs):
@@ -70,12 +85,9 @@ def parse_json(path: Path, text: bytes, *, unique_keys: bool = False) -> dict[st
         return table
 
     try:
-        value = json.loads(text, object_pairs_hook=unique if unique_keys else None)
+        return json.loads(text, object_pairs_hook=unique if unique_keys else None)
     except (ValueError, RecursionError) as error:
         raise damaged(path, f"its JSON is not valid ({error})") from error
-    if not isinstance(value, dict):
-        raise damaged(path, "its JSON is not an object")
-    return value
 
 
 def check_shape(path: Path, name: str, shape: tuple[int, ...]) -> None:

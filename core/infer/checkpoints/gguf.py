@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING
 from infer.checkpoints.base import Checkpoint, StoredTensor
 from infer.checkpoints.files import check_extents, damaged
 from infer.checkpoints.gguf_header import MAGIC, Header, Strings, TensorEntry, read_header
+from infer.checkpoints.gguf_types import formats_by_type
 from infer.errors import InferError
 
 if TYPE_CHECKING:
     from infer.formats import Format
 
-__all__ = ["GGUFReader", "Strings", "group_models"]
+__all__ = ["GGUFReader", "Strings", "group_models", "projectors_for"]
 
 _SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 
@@ -52,9 +53,10 @@ class GGUFReader:
 
     def read(self, path: Path, formats: Sequence[Format]) -> Checkpoint:
         first = _first_shard(path)
-        by_id = {format.ggml_id: format for format in formats}
+        headers = [first, *_later_shards(first)]
+        by_id = formats_by_type(headers, formats)
         tensors: dict[str, StoredTensor] = {}
-        for header in (first, *_later_shards(first)):
+        for header in headers:
             stored = [_stored_tensor(header, entry, by_id) for entry in header.entries]
             for tensor in stored:
                 if tensors.setdefault(tensor.name, tensor) is not tensor:
@@ -79,6 +81,18 @@ def group_models(files: Iterable[str]) -> dict[str, list[str]]:
             if name not in models:
                 models[name] = _shard_names(shard) if shard else [file]
     return models
+
+
+def projectors_for(model: str, files: Iterable[str]) -> list[str]:
+    """The vision towers among some file names: first those named most like the model, and of those the 16-bit ones."""
+
+    def words(file: str) -> set[str]:
+        return {word for word in re.split(r"[-.]", _base(file)) if not re.fullmatch(r"(b?f|[a-z]*q)\d\w*", word)}
+
+    def merit(file: str) -> tuple[int, bool, str]:
+        return len(words(file) ^ words(model)), "f16" not in _base(file), file
+
+    return sorted((file for file in files if re.fullmatch(r"(?!\.).*mmproj.*\.gguf", _base(file))), key=merit)
 
 
 def _base(file: str) -> str:
@@ -134,7 +148,7 @@ def _describe(header: Header) -> Checkpoint:
     return Checkpoint(header.path, "gguf", architecture, metadata, {}, generation)
 
 
-def _stored_tensor(header: Header, entry: TensorEntry, formats: Mapping[int | None, Format]) -> StoredTensor:
+def _stored_tensor(header: Header, entry: TensorEntry, formats: Mapping[int, Format]) -> StoredTensor:
     format = formats.get(entry.ggml_id)
     if format is None:
         kind = _GGML_NAMES.get(entry.ggml_id, "an unknown format")

@@ -13,17 +13,21 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from infer.checkpoints.files import read_json
-from infer.checkpoints.gguf import group_models
+from infer.checkpoints.gguf import group_models, projectors_for
 from infer.checkpoints.huggingface import (
     CONFIG,
     GENERATION_CONFIG,
     INDEX,
+    MODULES,
+    PROCESSOR_FILES,
     TOKENIZER_FILES,
     WEIGHTS,
     read_index,
+    read_modules,
     refuse_pickles,
 )
 from infer.errors import InferError
@@ -32,30 +36,47 @@ log = logging.getLogger("infer")
 
 DEFAULT_TAG = "Q4_K_M"
 
+_Gather = Callable[["_Snapshot", Sequence[str], Callable[[str], Path]], Path]
+
 
 def fetch(repo: str, tag: str | None = None, *, weights: bool = True) -> Path:
     """The model's folder or first GGUF file in the hub's cache, after downloading whatever it lacks."""
+    return _fetch(repo, partial(_gather, tag=tag, weights=weights))
+
+
+def fetch_projector(repo: str, model: str) -> Path:
+    """The vision tower that goes with one of a repository's GGUF models."""
+
+    def gather(snapshot: _Snapshot, files: Sequence[str], get: Callable[[str], Path]) -> Path:
+        if not (projectors := projectors_for(model, files)):
+            raise InferError(f"{repo} has no mmproj file, which images need. Name one with --mmproj.")
+        return get(projectors[0])
+
+    return _fetch(repo, gather)
+
+
+def _fetch(repo: str, gather: _Gather) -> Path:
     cached = _Snapshot.current(repo)
     listing = cached.saved_listing() if cached else None
     if cached and listing:
         with contextlib.suppress(InferError):
-            return _gather(cached, listing, cached.require, tag, weights)
+            return gather(cached, listing, cached.require)
     try:
         snapshot, files = _look_up(repo)
     except InferError:
-        if cached and not listing and (path := _use_unlisted(cached, tag, weights)):
+        if cached and not listing and (path := _use_unlisted(cached, gather)):
             return path
         raise
-    path = _gather(snapshot, files, snapshot.download, tag, weights)
+    path = gather(snapshot, files, snapshot.download)
     snapshot.make_current(files)
     return path
 
 
-def _use_unlisted(cached: _Snapshot, tag: str | None, weights: bool) -> Path | None:
+def _use_unlisted(cached: _Snapshot, gather: _Gather) -> Path | None:
     """Without the hub, a copy that another program cached can only be judged by its own files."""
     files = [file.relative_to(cached.folder).as_posix() for file in cached.folder.rglob("*")]
     try:
-        path = _gather(cached, files, cached.require, tag, weights)
+        path = gather(cached, files, cached.require)
     except InferError:
         return None
     log.warning("could not check %s with the hub, so using %s as it is.", cached.repo, path)
@@ -84,6 +105,11 @@ def _gather(
     if weights:
         for shard in [WEIGHTS] if WEIGHTS in files else sorted(set(read_index(get(INDEX)).values())):
             get(shard)
+        for file in {MODULES, *PROCESSOR_FILES}.intersection(files):
+            get(file)
+        folders = [module["path"] for module in read_modules(snapshot.folder, configs=False) if module["path"]]
+        for file in {f"{folder}/{name}" for folder in folders for name in (CONFIG, WEIGHTS)}.intersection(files):
+            get(file)
     return snapshot.folder
 
 

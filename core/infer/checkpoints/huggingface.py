@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from infer.checkpoints.base import Checkpoint, StoredTensor
-from infer.checkpoints.files import damaged, read_json
+from infer.checkpoints.files import damaged, read_json, read_json_list
 from infer.checkpoints.safetensors import read_safetensors
 from infer.errors import InferError
 
@@ -19,6 +20,8 @@ CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+MODULES = "modules.json"
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -48,7 +51,35 @@ class HuggingFaceReader:
         checkpoint = self.describe(path)
         if not checkpoint.architecture:
             raise InferError(f"{path / CONFIG} names no model_type. Use the {CONFIG} that came with the model.")
-        return replace(checkpoint, tensors=_read_tensors(path, formats))
+        modules, tensors = read_modules(path), _read_tensors(path, formats)
+        for number, module in enumerate(modules):
+            if module["type"] == "Dense":
+                own = _read_tensors(path / module["path"], formats).items()
+                tensors |= {f"{number}_Dense.{name}": tensor for name, tensor in own}
+        extras = {"modules": modules, "image_processor": _image_processor(path)}
+        return replace(checkpoint, tensors=tensors, metadata={**checkpoint.metadata, **extras})
+
+
+def read_modules(folder: Path, *, configs: bool = True) -> list[dict[str, Any]]:
+    """The stages of a sentence-transformers model: each one's config, with its class as `type` and its `path`."""
+    if not (folder / MODULES).exists():
+        return []
+    modules = []
+    for module in read_json_list(folder / MODULES):
+        match module:
+            case {"type": str(kind), "path": str(path)} if re.fullmatch(r"(\w[\w.-]*)?", path):
+                modules.append({"type": kind.rpartition(".")[2], "path": path})
+            case _:
+                raise damaged(folder / MODULES, f"{module!r:.200} is not a module with a type and a folder of its own")
+    for module in modules if configs else ():
+        if module["type"] in ("Pooling", "Dense"):
+            module.update(read_json(folder / module["path"] / CONFIG) | module)
+    return modules
+
+
+def _image_processor(folder: Path) -> object:
+    whole, own = (read_json(folder / name) if (folder / name).exists() else {} for name in PROCESSOR_FILES)
+    return whole.get("image_processor", own)
 
 
 def read_index(path: Path) -> dict[str, str]:

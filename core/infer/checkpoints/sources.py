@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from infer.checkpoints import hub
 from infer.checkpoints.base import Checkpoint, CheckpointReader
 from infer.checkpoints.files import map_file
-from infer.checkpoints.gguf import group_models
+from infer.checkpoints.gguf import group_models, projectors_for
 from infer.checkpoints.huggingface import INDEX, WEIGHTS, read_index, refuse_pickles
 from infer.errors import InferError, UsageError
 
@@ -37,6 +37,13 @@ def open_checkpoint(
         return reader.read(path, formats) if weights else reader.describe(path)
     except OSError as error:
         raise InferError(f"cannot read {source}: {error.strerror}. Check the path and its permissions.") from error
+
+
+def find_projectors(source: str | os.PathLike[str], model: Path) -> list[Path]:
+    """The vision towers that may go with the GGUF file that a source led to, the likeliest first."""
+    if isinstance(source, str) and not os.path.exists(source) and (hub_id := _HUB_ID.fullmatch(source)):
+        return [hub.fetch_projector(hub_id["repo"], model.name)]
+    return [model.with_name(name) for name in projectors_for(model.name, os.listdir(model.parent))]
 
 
 def _locate(source: str | os.PathLike[str], weights: bool) -> Path:

@@ -33,7 +33,7 @@ log = logging.getLogger("infer")
 @model_flags
 @click.option("--system", metavar="TEXT", help="The system message.")
 @click.option("-f", "--file", "files", metavar="FILE", multiple=True, help="Add a file to the prompt; - is stdin.")
-@click.option("--image", "images", metavar="FILE", multiple=True, hidden=True)
+@click.option("--image", "images", metavar="FILE", multiple=True, help="Add an image to the prompt.")
 @click.option("--raw", is_flag=True, help="Continue the prompt as it is, with no chat template.")
 @json_flag
 @click.version_option(package_name="infer-framework", message="infer %(version)s")
@@ -57,13 +57,16 @@ def ask(
     if words and choice.model is None and choice.arch is None:
         _refuse_misspelt_command(words[0], choice.plugins.commands.names)
     source = choice.source()
-    if images:
-        raise InferError(f"cannot use {images[0]}: no installed architecture takes images. Leave out --image.")
     if raw and system is not None:
         raise UsageError("--system needs the chat template, which --raw skips. Leave out one of them.")
     prompt = read_prompt(words, files) if words or files or not sys.stdin.isatty() else None
     if prompt is None and as_json:
         raise UsageError("--json is for one answer, not a chat. Give a prompt.")
+
+    if images:
+        from infer.vision.images import open_image
+
+        pictures = list(map(open_image, images))  # A wrong path should not wait for the model.
 
     model, load_s = choice.load()
     with model:
@@ -72,7 +75,7 @@ def ask(
                 raise InferError(f"{source} has no chat template, so it takes no system message. Leave out --system.")
             log.warning("%s has no chat template, so it continues the prompt as raw text.", source)
             raw = True
-        conversation = Conversation(model, options, system, raw)
+        conversation = Conversation(model, options, system, raw, pictures if images else [])
         if prompt is None:
             note(f"{source} on {model.backend}, {model.device}. Ctrl-C stops a reply, and Ctrl-D leaves.")
             chat(conversation)

@@ -40,6 +40,7 @@ def bench(
         raise UsageError("-p and -n are both 0, which leaves nothing to measure. Raise one of them.")
     model, load_s = choice.load()
     with model:
+        model._refuse_embedder()
         try:
             tokenizer = model.tokenizer
         except NoTokenizer:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from infer.cli.output import note
 from infer.cli.reply import note_speed, show_reply
@@ -30,31 +30,37 @@ class Conversation:
     system: str | None
     raw: bool
     """Each text is continued by itself, with no template and no history."""
+    images: list[Any] = field(default_factory=list)
+    """They go with the oldest text that the model still sees."""
     turns: list[tuple[str, str]] = field(default_factory=list)
     """What the user said, and the reply."""
 
     def start(self, text: str) -> Stream:
         """The reply to a text. The model sees as many of the latest turns as leave room for it."""
         if self.raw:
-            return self.model.stream(text, **self.options)
+            return self.model.stream(text, images=self.images, **self.options)
         room = self.model.context // 4
         if isinstance(most := self.options.get("max_tokens"), int):
             room = min(room, most)
         for forgotten in range(len(self.turns) + 1):
-            ids = self.model.tokenizer.encode_chat(self._messages(self.turns[forgotten:], text))
-            if len(ids) + room <= self.model.context:
+            messages = self._messages(self.turns[forgotten:], text)
+            if self.model._count_tokens(messages) + room <= self.model.context:
                 break
-        stream = self.model.stream(ids, **self.options)  # A text that is too long by itself fails here, and costs none.
+        stream = self.model.stream(messages, **self.options)  # A text that is too long by itself fails, and costs none.
         if forgotten:
             log.warning("the context is full, so the model forgets the oldest %d of the exchanges.", forgotten)
             del self.turns[:forgotten]
         return stream
 
-    def _messages(self, turns: list[tuple[str, str]], text: str) -> list[dict[str, str]]:
-        messages = [] if self.system is None else [("system", self.system)]
-        for said, reply in turns:
-            messages += [("user", said), ("assistant", reply)]
-        return [{"role": role, "content": content} for role, content in [*messages, ("user", text)]]
+    def _messages(self, turns: list[tuple[str, str]], text: str) -> list[dict[str, Any]]:
+        texts = [*(each for turn in turns for each in turn), text]
+        messages: list[dict[str, Any]] = [
+            {"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(texts)
+        ]
+        if self.images:
+            images = [{"type": "image", "image": image} for image in self.images]
+            messages[0]["content"] = [*images, {"type": "text", "text": texts[0]}]
+        return messages if self.system is None else [{"role": "system", "content": self.system}, *messages]
 
 
 def chat(conversation: Conversation) -> None:

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 def infer_commands() -> list[click.Command]:
     from infer.cli.bench import bench
     from infer.cli.doctor import doctor
+    from infer.cli.embed import embed
     from infer.cli.inspect import inspect
     from infer.cli.matrix import matrix
 
-    return [bench, doctor, inspect, matrix]
+    return [bench, doctor, embed, inspect, matrix]

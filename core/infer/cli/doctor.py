@@ -40,7 +40,14 @@ def doctor(plugins: Plugins) -> None:
     # Last, because a hook's failure is known only once it has been called.
     states = {name: f"failed: {why}" for name, why in plugins.failures.items()}
     _section("Plugins", [(name, source, states.get(name, "ok")) for name, source in plugins.sources.items()])
-    catalogs = (plugins.backends, plugins.architectures, plugins.formats, plugins.readers, plugins.presets)
+    catalogs = (
+        plugins.backends,
+        plugins.architectures,
+        plugins.formats,
+        plugins.transforms,
+        plugins.readers,
+        plugins.presets,
+    )
     if disputes := [(dispute,) for catalog in (*catalogs, plugins.commands) for dispute in _disputes(catalog)]:
         _section("Names claimed twice", disputes)
 

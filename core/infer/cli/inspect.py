@@ -19,7 +19,7 @@ from infer.errors import UsageError, format_bytes
 if TYPE_CHECKING:
     from infer.checkpoints import StoredTensor
 
-_SIZES = ("layers", "width", "mlp_width", "heads", "kv_heads", "head_dim", "vocab", "context")
+_SIZES = ("layers", "width", "mlp_width", "heads", "kv_heads", "head_dim", "experts", "vocab", "context")
 _CONTEXTS = (512, 2048, 8192, 32768, 131072)
 
 
@@ -41,15 +41,15 @@ def inspect(*, source: str | None, choice: ModelChoice, as_json: bool) -> None:
 def _survey(choice: ModelChoice) -> dict[str, Any]:
     from infer.engine.budget import kv_bytes, needed_bytes
     from infer.graph.lowering import Lowered
-    from infer.loading import choose_device, resolve_settings, trace
+    from infer.loading import choose_device, fit_chunk, resolve_settings
+    from infer.tracing import trace
 
     plugins = choice.plugins
     with choice.opening() as source:
         settings = resolve_settings(plugins, choice.preset, choice.settings)
         info = choose_device(plugins, choice.backend, settings.device).restricted(settings)
         traced = trace(plugins, source, choice.arch)
-    longest = settings.context or traced.config.context
-    settings = settings.model_copy(update={"prefill_chunk": min(settings.prefill_chunk, longest)})
+    longest, settings = settings.context or traced.config.context, fit_chunk(settings, traced)
     with closing(plugins.backends[info.backend].open(info, settings)) as device:
         lowered = Lowered(traced.graph, device, plugins.kernels(info), settings)
     tensors = traced.checkpoint.tensors.values()
@@ -57,7 +57,7 @@ def _survey(choice: ModelChoice) -> dict[str, Any]:
         "path": str(traced.checkpoint.path),
         "arch": traced.architecture.name,
         "parameters": sum(math.prod(tensor.shape) for tensor in tensors),
-        "sizes": {name: getattr(traced.config, name) for name in _SIZES if hasattr(traced.config, name)},
+        "sizes": {name: getattr(traced.config, name) for name in _SIZES if getattr(traced.config, name, 0)},
         "formats": _formats(tensors),
         "backend": info.backend,
         "device": info.name,

@@ -1,60 +1,89 @@
-"""Tiny models with random weights, made from an architecture's own config and table of tensor names."""
+"""Tiny models with random weights, made from an architecture's own config and forward."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from infer.architecture import Architecture
+from infer.architecture import Architecture, Family, Name
 from infer.backend import DeviceInfo
 from infer.checkpoints import Checkpoint, StoredTensor
 from infer.conformance.trial import Mismatch
-from infer.engine.engine import Feed
-from infer.formats import Format
-from infer.loading import Traced, start_engine
+from infer.engine.embedding import embed
+from infer.engine.engine import Engine, Feed
+from infer.engine.media import Media
+from infer.graph.ir import Given, inputs_of
+from infer.loading import fit_chunk, start_engine, start_guest
 from infer.ops import Floats
 from infer.plugins import Plugins
 from infer.settings import Settings
 from infer.synthetic import random_weights
+from infer.tracing import Traced, members, trace_checkpoint
+from infer.vision.pictures import Picture
+from infer.vision.sight import Sight
 
 PROMPT, DECODED = 70, 3
 # In standard deviations of the expected logits.
 FLOAT32_MAX, NARROW_RMS = 1e-3, 0.05
 
 
-def tiny_model(architecture: Architecture, floats: Format, matrices: Format) -> Traced:
-    """Matrices are in the second format, where their rows are whole blocks of it."""
-    checkpoint = Checkpoint(Path(f"tiny {architecture.name}"), "hf", architecture.model_types[0], architecture.tiny, {})
-    config, rng, tensors = architecture.config.read(checkpoint), np.random.default_rng(0), {}
-    for listed in architecture.tensors.values():
-        shape = tuple(getattr(config, dimension) for dimension in listed.shape)
-        for name in sorted({listed.hf.format(layer) for layer in range(config.layers)}):
-            if len(shape) == 1:
-                format, data = floats, (rng.normal(1 - listed.hf_offset, 0.2, shape)).astype(np.float32)
-            else:
-                format = floats if shape[1] % matrices.weights else matrices
-                data = random_weights(format, shape, shape[1] ** -0.5, rng)  # type: ignore[assignment]
-            tensors[name] = StoredTensor(name, shape, format, data.tobytes())
-    checkpoint = replace(checkpoint, tensors=tensors)
-    return Traced(checkpoint, architecture, config, architecture.trace(checkpoint, config, refuse_unused=False))
+@dataclass(frozen=True)
+class TinyModel:
+    text: Traced
+    tower: Traced | None
 
 
-def logits_on(plugins: Plugins, traced: Traced, device: DeviceInfo, settings: Settings) -> Floats:
-    """Those of a prompt, and then of a few tokens decoded one by one."""
-    tokens: Sequence[int] = np.random.default_rng(1).integers(0, traced.config.vocab, PROMPT + DECODED).tolist()
-    engine, rows = start_engine(plugins, traced, device, settings), []
+def tiny_model(plugins: Plugins, named: Architecture | Family) -> TinyModel:
+    """Matrices are in Q8_0, where their rows are whole blocks of it."""
+    path, choices = Path(f"tiny {named.name}"), list(members(plugins, named))
+    if gguf_name := named.tiny.get("general.architecture"):
+        checkpoint = Checkpoint(path, "gguf", gguf_name, named.tiny, {})
+    else:
+        checkpoint = Checkpoint(path, "hf", choices[0].model_types[0], named.tiny, {})
+    architecture = next(each for each in choices if each.fits(checkpoint))
+    floats, codes, rng = plugins.formats["F32"], plugins.formats["Q8_0"], np.random.default_rng(0)
+
+    def filled(architecture: Architecture) -> Traced:
+        tensors: dict[str, StoredTensor] = {}
+
+        def invent(name: str, listed: Name, shape: tuple[int, ...]) -> StoredTensor:
+            format = floats if listed.is_constant or shape[-1] % codes.weights else codes
+            mean = listed.typical - (0 if gguf_name else listed.hf_offset)
+            constant = partial(rng.normal, mean, 0.2, shape)
+            data = (
+                constant().astype("<f4")
+                if listed.is_constant
+                else random_weights(format, shape, shape[-1] ** -0.5, rng)
+            )
+            return tensors.setdefault(name, StoredTensor(name, shape, format, data.tobytes()))
+
+        architecture.trace(checkpoint, architecture.config.read(checkpoint), invent=invent)
+        as_they_are = replace(architecture, arrange=lambda tensors, config: tensors)
+        return trace_checkpoint(plugins, replace(checkpoint, tensors=tensors), as_they_are)
+
+    vision = architecture.vision if "vision_config" in named.tiny else None
+    return TinyModel(filled(architecture), vision and filled(vision.tower))
+
+
+def results_on(plugins: Plugins, model: TinyModel, device: DeviceInfo, settings: Settings) -> Floats:
+    """The logits of a prompt, with an image if it takes one, and of a few tokens decoded one by one; or embeddings."""
+    tokens: list[int] = np.random.default_rng(1).integers(0, model.text.config.vocab, PROMPT + DECODED).tolist()
+    engine = start_engine(plugins, model.text, device, fit_chunk(settings, model.text))
     try:
-        with engine.sequence() as table:
-            while (start := table.length) < len(tokens):
-                chunk = tokens[start : max(min(start + engine.room(start), PROMPT), start + 1)]
-                with engine.step([Feed(table, chunk, len(chunk))]) as logits:
-                    rows.append(logits.copy())
+        if model.text.graph.pools:
+            return embed(engine, [tokens[:PROMPT], tokens[PROMPT:]])
+        media, tower, vision = None, model.tower, model.text.architecture.vision
+        if tower and vision:
+            sight = Sight(vision, engine, lambda: tower, partial(start_guest, plugins, engine, settings), PROMPT)
+            picture = _random_picture(tower)
+            media = sight.media([0] * 3 + [1] * len(picture.tokens), 1, [picture])
+        return _logits(engine, tokens, media)
     finally:
         engine.close()
-    return np.concatenate(rows)
 
 
 def compare(actual: Floats, expected: Floats, *, exact: bool) -> str:
@@ -65,3 +94,22 @@ def compare(actual: Floats, expected: Floats, *, exact: bool) -> str:
     if not error <= limit:
         raise Mismatch(f"the {measure} error of the logits is {error:.2g} standard deviations, over {limit}")
     return f"{measure} error {error:.1g}"
+
+
+def _logits(engine: Engine, tokens: Sequence[int], media: Media | None) -> Floats:
+    rows = []
+    with engine.sequence() as table:
+        while (start := table.length) < len(tokens):
+            chunk = tokens[start : max(min(start + engine.room(start), PROMPT), start + 1)]
+            with engine.step([Feed(table, chunk, len(chunk), media=media)]) as logits:
+                rows.append(logits.copy())
+    return np.concatenate(rows)
+
+
+def _random_picture(tower: Traced) -> Picture:
+    """Made directly, so that conformance needs no image library."""
+    rng, givens = np.random.default_rng(2), inputs_of(tower.graph.nodes, Given)
+    patches, tokens = (np.indices((1, side, side), np.int32).reshape(3, -1).T for side in (10, 5))
+    return Picture(
+        {given.name: rng.random((len(patches), given.width), np.float32) for given in givens}, patches, tokens
+    )

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from infer.backend import Device, DeviceInfo, Unavailable
 from infer.conformance.cases import Cached, Case, Weights
-from infer.conformance.models import compare, logits_on, tiny_model
+from infer.conformance.models import compare, results_on, tiny_model
 from infer.conformance.trial import Mismatch, Trial
 from infer.graph.choice import Choice, accepting, attempt
 from infer.kernels import Operand, Site
@@ -81,15 +81,15 @@ class Suite:
         return Cell(backend, subject, "emulated" if info.kind == "emulated" else "pass", detail)
 
     def _architecture(self, info: DeviceInfo, name: str) -> str:
-        architecture, formats = self._plugins.architectures[name], self._plugins.formats
+        architecture = self._plugins.architectures[name]
         if not architecture.tiny:
             raise _Unsupported("the architecture gives no tiny config to try it with")
-        traced = tiny_model(architecture, formats["F32"], formats["Q8_0"])
+        model = tiny_model(self._plugins, architecture)
         # Unfused, so that fusion is checked as well.
         plain = resolve_settings(self._plugins, "exact", {"fuse": False})
-        expected = logits_on(self._plugins, traced, self._plugins.backends["reference"].devices()[0], plain)
+        expected = results_on(self._plugins, model, self._plugins.backends["reference"].devices()[0], plain)
         return "; ".join(
-            f"{preset}: {compare(logits_on(self._plugins, traced, info, settings), expected, exact=preset == 'exact')}"
+            f"{preset}: {compare(results_on(self._plugins, model, info, settings), expected, exact=preset == 'exact')}"
             for preset, settings in zip(PRESETS, self._settings, strict=True)
         )
 

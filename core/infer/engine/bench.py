@@ -41,7 +41,7 @@ def _run(engine: Engine, tokenizer: Tokenizer | None, depth: int, prompt: int, t
     with ExitStack() as stack:
         running = []
         for _ in range(batch):
-            ids = draw.choices(range(engine.program.vocab), k=depth + prompt)
+            ids = draw.choices(range(engine.program.width), k=depth + prompt)
             table = stack.enter_context(engine.sequence())
             while (start := table.length) < depth:
                 # Asking for logits makes the device finish, so that none of this is timed.

@@ -41,6 +41,11 @@ def choose_context(lowered: Lowered, own: int, settings: Settings, device: Devic
     context, limit = settings.context or own, settings.memory_limit or device.memory
     if context > own:
         log.warning("the model was made for a context of %d tokens, and may write nonsense beyond it.", own)
+    if lowered.graph.needs_whole_sequence and context > lowered.body.max_rows:
+        context, why = lowered.body.max_rows, "a text must fit in one step"
+        if settings.context:
+            raise OutOfMemory(f"{why}, and {device.name} holds {context} tokens in one. Use that context or less.")
+        log.warning("the context is %d tokens, not the model's %d, because %s.", context, own, why)
     bound = bisect.bisect_right(
         range(1, context + 1), device.limits.binding, key=lambda n: max(_layer_bytes(lowered, n), default=0)
     )

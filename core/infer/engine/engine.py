@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
 import threading
 import weakref
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 
 from infer.backend import DeviceLost
 from infer.buffers import OutOfMemory
+from infer.engine.media import Media
 from infer.engine.pages import PageAllocator, PageTable, most_pages
 from infer.engine.sampling import Shortlist
 from infer.errors import InferError
@@ -35,21 +35,27 @@ class Feed:
     wanted: int = 1
     picks: Picks | None = None
     """If the engine `can_pick`: a wish for only the best tokens of those rows, as a `Shortlist`."""
+    media: Media | None = None
+    """Of the whole sequence."""
+    stride: int = 1
+    """How far apart the wanted tokens are."""
 
 
 class Engine:
     """Callers on any thread take turns, a step at a time."""
 
-    def __init__(self, program: Program, context: int) -> None:
-        self.program, self.context = program, context
+    def __init__(self, program: Program, context: int, host: Engine | None = None) -> None:
+        """A `host` is the engine whose device it shares."""
+        self.program, self.context, self._host = program, context, host
         self.chunk = program.lowered.body.max_rows
         self.can_pick = program.lowered.picks is not None
         self.lost: str | None = None
         """Why the device can no longer be used."""
         self.pages = PageAllocator(program.lowered.graph.windows)
-        self._lock = threading.RLock()
+        self.lock: threading.RLock = host.lock if host else threading.RLock()
         self._ended: deque[PageTable] = deque()
-        weakref.finalize(self, program.close).atexit = False
+        if not host:
+            weakref.finalize(self, program.close).atexit = False
 
     @contextmanager
     def sequence(self) -> Iterator[PageTable]:
@@ -73,27 +79,27 @@ class Engine:
     @contextmanager
     def step(self, batch: Sequence[Feed]) -> Iterator[Any]:
         """Run at most `room` tokens. Gives each wanted row's logits or shortlist, good until the block ends."""
-        with self._lock:
+        with self.lock:
             self.check_health()
             try:
                 results = self._run(batch)
             except DeviceLost as error:
-                self.lost = str(error)
+                self.lost = (self._host or self).lost = str(error)
                 raise
             yield results
 
-    def logits(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+    def logits(self, tokens: Sequence[int], media: Media | None = None) -> NDArray[np.float32]:
         """[tokens, vocab], for a sequence of its own."""
-        result = np.empty((len(tokens), self.program.vocab), np.float32)
+        result = np.empty((len(tokens), self.program.width), np.float32)
         with self.sequence() as table:
             while (start := table.length) < len(tokens):
                 chunk = tokens[start : start + self.room(start)]
-                with self.step([Feed(table, chunk, len(chunk))]) as logits:
+                with self.step([Feed(table, chunk, len(chunk), media=media)]) as logits:
                     result[start : start + len(chunk)] = logits
         return result
 
     def close(self) -> None:
-        with self._lock:
+        with self.lock:
             self.program.close()
 
     def _run(self, batch: Sequence[Feed]) -> Any:
@@ -102,31 +108,47 @@ class Engine:
         for feed in batch:
             self.pages.reserve(feed.table, len(feed.tokens))
         self._grow()
-        body = body_table([Span(feed.tokens, feed.table.length, feed.table.pages) for feed in batch])
-        ends = itertools.accumulate(len(feed.tokens) for feed in batch)
-        wanted = [(row, f.picks) for f, end in zip(batch, ends, strict=True) for row in range(end - f.wanted, end)]
+        spans, wanted, first = [], list[tuple[int, Picks | None, int]](), 0
+        for feed in batch:
+            spans.append(self._span(feed, first))
+            counts = range(len(feed.tokens), 0, -feed.stride)[: feed.wanted]
+            wanted += ((first + count - 1, feed.picks, count) for count in reversed(counts))
+            first += len(feed.tokens)
+        body = body_table(spans)
 
         most, parts = self.program.lowered.head.max_rows, []
         if not wanted:
             self.program.run(body=body)
         for start in range(0, len(wanted), most):
-            rows, picks = zip(*wanted[start : start + most], strict=True)
-            self.program.run(**({} if start else {"body": body}), head=head_table(rows, picks))
+            rows, picks, extents = zip(*wanted[start : start + most], strict=True)
+            self.program.run(**({} if start else {"body": body}), head=head_table(rows, picks, extents))
             parts.append(self._read(picks, copy=len(wanted) > most))
         for feed in batch:
             self.pages.commit(feed.table, len(feed.tokens))
-        if any(picks for _, picks in wanted):
+        if any(picks for _, picks, _ in wanted):
             return [result for part in parts for result in part]
-        return parts[0] if len(parts) == 1 else np.concatenate([np.empty((0, self.program.vocab), np.float32), *parts])
+        return parts[0] if len(parts) == 1 else np.concatenate([np.empty((0, self.program.width), np.float32), *parts])
+
+    def _span(self, feed: Feed, first_row: int) -> Span:
+        """It also hands the device the rows that are given."""
+        table, media = feed.table, feed.media
+        assert table.slot is not None
+        if media is None:
+            return Span(feed.tokens, table.length, table.pages, table.slot)
+        positions = range(table.length, table.length + len(feed.tokens))
+        for name, offset, rows in media.rows_of(positions):
+            self.program.give(name, first_row + offset, rows)
+        runs = [run for run, _ in media.given]
+        return Span(feed.tokens, table.length, table.pages, table.slot, media.coordinates_of(positions), runs)
 
     def _read(self, picks: Sequence[Picks | None], *, copy: bool) -> Any:
         lowered = self.program.lowered
         if not any(picks):
-            logits = self.program.read(lowered.graph.logits, len(picks))
+            logits = self.program.read(lowered.graph.result, len(picks))
             return logits.copy() if copy else logits
         assert lowered.picks
         best = self.program.read(lowered.picks, len(picks)).reshape(len(picks), 2, -1).copy()
-        logits = best if all(picks) else self.program.read(lowered.graph.logits, len(picks)).copy()
+        logits = best if all(picks) else self.program.read(lowered.graph.result, len(picks)).copy()
         return [
             Shortlist(best[row, 0, : wish.count].astype(np.intp), best[row, 1, : wish.count]) if wish else logits[row]
             for row, wish in enumerate(picks)
@@ -134,6 +156,11 @@ class Engine:
 
     def _grow(self) -> None:
         """Double a cache that is too small, but not past what one full sequence needs until it must."""
+        if (slots := self.pages.slot_extent) > self.program.slot_count:
+            try:
+                self.program.grow_states(max(slots, self.program.slot_count * 3 // 2))
+            except OutOfMemory:
+                self.program.grow_states(slots)
         needed, present = self.pages.extent, self.program.page_counts
         if all(map(operator.le, needed, present)):
             return

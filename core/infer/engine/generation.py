@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from infer.engine.media import Media
 from infer.engine.options import Options
 from infer.engine.sampling import Sampler, Shortlist
 from infer.text import StopMatcher, Tokenizer
@@ -33,9 +34,16 @@ class Completion:
 
 
 class Generation:
-    def __init__(self, prompt: Sequence[int], options: Options, tokenizer: Tokenizer | None, context: int) -> None:
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        options: Options,
+        tokenizer: Tokenizer | None,
+        context: int,
+        media: Media | None = None,
+    ) -> None:
         """With no tokenizer there are ids only: no text, and no end token."""
-        self.tokens = list(prompt)
+        self.tokens, self.media = list(prompt), media
         self.prompt_tokens = len(prompt)
         self._limit = context if options.max_tokens is None else min(context, len(prompt) + options.max_tokens)
         self.sampler, self._stops = Sampler(options, prompt), StopMatcher(options.stop)

@@ -1,8 +1,9 @@
-"""Which page of the KV cache holds what. This is policy only: no device, and no tensor data."""
+"""Which page of the KV cache, and which slot of recurrent state, is whose. This is policy only: it has no device."""
 
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -28,6 +29,7 @@ class PageTable:
         self.length = 0
         self.pages = np.empty((0, kinds), np.int32)
         """[page index, kind]"""
+        self.slot: int | None = None
 
 
 class PageAllocator:
@@ -38,16 +40,24 @@ class PageAllocator:
         self._free: list[list[int]] = [[] for _ in windows]
         self.extent = [0] * len(windows)
         """For each kind, how many pages the cache must have."""
+        self._slots: set[int] = set()
 
     @property
     def in_use(self) -> int:
         return sum(self.extent) - sum(map(len, self._free))
 
+    @property
+    def slot_extent(self) -> int:
+        return max(self._slots, default=-1) + 1
+
     def new_table(self) -> PageTable:
         return PageTable(len(self._windows))
 
     def reserve(self, table: PageTable, tokens: int) -> None:
-        """Give the table pages for its next tokens."""
+        """Give the table pages for its next tokens, and a slot."""
+        if table.slot is None:
+            table.slot = next(slot for slot in itertools.count() if slot not in self._slots)
+            self._slots.add(table.slot)
         if (missing := pages_for(table.length + tokens) - len(table.pages)) > 0:
             fresh = [[self._take(kind) for kind in range(len(self._windows))] for _ in range(missing)]
             table.pages = np.concatenate([table.pages, np.array(fresh, np.int32)])
@@ -63,7 +73,8 @@ class PageAllocator:
     def release(self, table: PageTable) -> None:
         for kind in range(len(self._windows)):
             self._give_back(table, kind, range(len(table.pages)))
-        table.length, table.pages = 0, table.pages[:0]
+        self._slots -= {table.slot}
+        table.length, table.pages, table.slot = 0, table.pages[:0], None
 
     def shrink(self) -> None:
         """Forget free pages at the end of the cache."""

@@ -41,8 +41,8 @@ def advance(engine: Engine, running: Sequence[tuple[Generation, PageTable]], tim
         tokens = generation.tokens[table.length : table.length + room]
         room -= len(tokens)
         wanted = table.length + len(tokens) == len(generation.tokens)
-        picks = generation.sampler.picks(engine.program.vocab) if wanted and engine.can_pick else None
-        feeds.append(Feed(table, tokens, int(wanted), picks))
+        picks = generation.sampler.picks(engine.program.width) if wanted and engine.can_pick else None
+        feeds.append(Feed(table, tokens, int(wanted), picks, generation.media))
     prefilling = any(table.length < generation.prompt_tokens for generation, table in running)
 
     with engine.step([feed for feed in feeds if feed.tokens]) as logits:

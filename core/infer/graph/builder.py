@@ -5,9 +5,12 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
-from infer.graph.ir import Activation, Constant, Graph, Input, Node, Weight
+from infer.graph.ir import Activation, Constant, Given, Graph, Input, Node, Transform, Weight
 from infer.ops import Elementwise, MatMul, Op
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,7 +18,7 @@ class Tensor:
     """A value for each token of the step. `shape` is one token's; changing it moves no data."""
 
     step: Step
-    activation: Activation
+    activation: Activation | Given
     shape: tuple[int, ...]
 
     @property
@@ -23,14 +26,22 @@ class Tensor:
         return self.activation.width
 
     def apply(self, op: Op, *others: Tensor | Input) -> Tensor:
-        """An op whose first input is this tensor, and whose one output has its shape."""
-        return Tensor(self.step, self.step.apply(op, self, *others)[0].activation, self.shape)
+        """An op whose first input is this tensor, and whose one output has its shape if it is as wide."""
+        (result,) = self.step.apply(op, self, *others)
+        return Tensor(self.step, result.activation, self.shape) if result.width == self.width else result
 
     def __matmul__(self, weight: Weight) -> Tensor:
         if weight.stored.shape[1] != self.width:
             raise ValueError(f"{weight.stored.name} takes rows of {weight.stored.shape[1]}, not {self.width}")
-        (product,) = self.step.apply(MatMul(), self, weight)
+        x = self.transformed(weight.wrapping and weight.wrapping.before_product)
+        (product,) = self.step.apply(MatMul(), x, weight)
         return product + weight.bias if weight.bias else product
+
+    def transformed(self, transform: Transform | None) -> Tensor:
+        """Matrices that want the same transform of the same tensor share it."""
+        if transform is None:
+            return self
+        return self.step.once((self.activation, transform), lambda: self.apply(transform.op, *transform.constants))
 
     def __add__(self, other: Tensor | Constant | float) -> Tensor:
         return self._combine(operator.add, other)
@@ -52,7 +63,7 @@ class Step:
     def __init__(self) -> None:
         self._nodes: list[Node] = []
         self._windows: list[int | None] = []
-        self._shared: dict[Hashable, Tensor] = {}
+        self._shared: dict[Hashable, Any] = {}
 
     def apply(self, op: Op, *inputs: Tensor | Input) -> tuple[Tensor, ...]:
         sources = tuple(source.activation if isinstance(source, Tensor) else source for source in inputs)
@@ -60,11 +71,15 @@ class Step:
         self._nodes.append(Node(op, sources, outputs))
         return tuple(Tensor(self, output, (output.width,)) for output in outputs)
 
-    def once(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
-        """A tensor that every layer with the same key shares."""
+    def given(self, given: Given) -> Tensor:
+        return Tensor(self, given, (given.width,))
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Something that every layer with the same key shares."""
         if key not in self._shared:
             self._shared[key] = make()
-        return self._shared[key]
+        shared: T = self._shared[key]
+        return shared
 
     def page_table(self, window: int | None) -> int:
         """The kind of page table for layers that look this far back."""
@@ -72,5 +87,6 @@ class Step:
             self._windows.append(window)
         return self._windows.index(window)
 
-    def graph(self, logits: Tensor) -> Graph:
-        return Graph(tuple(self._nodes), logits.activation, tuple(self._windows))
+    def graph(self, result: Tensor) -> Graph:
+        assert isinstance(result.activation, Activation)
+        return Graph(tuple(self._nodes), result.activation, tuple(self._windows))

@@ -10,9 +10,10 @@ from functools import partial
 
 from infer.graph.ir import Activation, Input, Node
 from infer.ops import AddNorm, Attend, Elementwise, GatedMatMul, MatMul, Op, RmsNorm, Rotary, Rotate
-from infer.ops.elementwise import gelu, silu
+from infer.ops.elementwise import Chain, gelu, silu
 
 _WIDEST = 4
+_MOST_OPERANDS = 4
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def fuse(nodes: Sequence[Node], kept: Collection[Activation], widest: int = _WID
     """`kept` are the activations that something after these nodes reads. `widest` is the most matrices in a launch."""
     result, packing = list(nodes), partial(_shared_input, widest=min(widest, _WIDEST))
     rules: list[Rule] = [_gate_and_up, packing, _residual_and_norm, _norm_before_residual, _norm_and_rope]
-    for rule in rules:
+    for rule in (*rules, _chain, _chain):
         flow, gone, fused = _Flow(result, kept), set[Node](), {}
         for node in result:
             if node not in gone and (merge := rule(node, flow)):
@@ -66,7 +67,7 @@ def _gate_and_up(node: Node, flow: _Flow) -> _Merge | None:
         act, up = flow.feeder(gated, Elementwise), flow.feeder(plain, MatMul)
         if act and up and isinstance(act.op, Elementwise) and act.op.formula in (silu, gelu):
             gate = flow.feeder(act.inputs[0], MatMul)
-            if gate and gate.inputs[0] is up.inputs[0]:
+            if gate and gate.inputs[0] is up.inputs[0] and gated.width == plain.width:
                 fused = Node(GatedMatMul(act.op.formula), (*gate.inputs, up.inputs[1]), node.outputs)
                 return _Merge(fused, (gate, up, act))
     return None
@@ -89,6 +90,8 @@ def _residual_and_norm(node: Node, flow: _Flow) -> _Merge | None:
     if node.op != Elementwise(operator.add) or not all(isinstance(source, Activation) for source in node.inputs):
         return None
     (total,) = node.outputs
+    if any(source.width != total.width for source in node.inputs):
+        return None
     for norm in flow.readers[total]:
         if isinstance(norm.op, RmsNorm) and norm.inputs[1].width == total.width:
             return _Merge(Node(AddNorm(norm.op.eps), (*node.inputs, norm.inputs[1]), (total, *norm.outputs)), (norm,))
@@ -101,6 +104,18 @@ def _norm_before_residual(node: Node, flow: _Flow) -> _Merge | None:
         (a, _, weight), (b, b_weight) = node.inputs, norm.inputs
         if norm.op == RmsNorm(node.op.eps) and b_weight.width == b.width:
             return _Merge(replace(node, inputs=(a, b, weight, b_weight)), (norm,))
+    return None
+
+
+def _chain(node: Node, flow: _Flow) -> _Merge | None:
+    """f(g(x), y), where both go element by element. Of a longer chain, each pass joins the first two."""
+    if not isinstance(outer := node.op, Elementwise):
+        return None
+    for at, source in enumerate(node.inputs):
+        if (fed := flow.feeder(source, Elementwise)) and not any(flow.feeder(x, Elementwise) for x in fed.inputs):
+            inputs = (*node.inputs[:at], *fed.inputs, *node.inputs[at + 1 :])
+            if isinstance(fed.op, Elementwise) and len(inputs) <= _MOST_OPERANDS:
+                return _Merge(Node(Elementwise(Chain(outer, at, fed.op, len(fed.inputs))), inputs, node.outputs), [fed])
     return None
 
 

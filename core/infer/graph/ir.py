@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from infer.checkpoints import StoredTensor
-from infer.ops import Op
+from infer.ops import Op, Select
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +28,26 @@ class Constant:
     width: int
     read: Callable[[], NDArray[np.float32]]
 
+    def map(self, change: Callable[[NDArray[np.float32]], ArrayLike], width: int | None = None) -> Constant:
+        """Another constant, worked out from this one."""
+        return Constant(self.name, width or self.width, lambda: np.ravel(change(self.read())).astype(np.float32))
+
+
+@dataclass(frozen=True)
+class Transform:
+    """An op that takes activations and then these constants."""
+
+    op: Op
+    constants: tuple[Constant, ...] = ()
+
+
+@dataclass(frozen=True)
+class Wrapping:
+    """How a matrix that is stored in another basis is used. A use that has no transform here is refused."""
+
+    before_product: Transform | None = None
+    after_lookup: Transform | None = None
+
 
 @dataclass(frozen=True, eq=False)
 class Weight:
@@ -35,6 +55,7 @@ class Weight:
 
     stored: StoredTensor
     bias: Constant | None = None
+    wrapping: Wrapping | None = None
 
     @property
     def width(self) -> int:
@@ -49,8 +70,23 @@ class Cache:
     kind: int
 
 
-Input = Activation | Constant | Weight | Cache
-InputT = TypeVar("InputT", Activation, Constant, Weight, Cache)
+@dataclass(frozen=True, eq=False)
+class State:
+    """What one layer carries from token to token, for each sequence."""
+
+    width: int
+
+
+@dataclass(frozen=True)
+class Given:
+    """Rows that the host writes before a step, such as an image's."""
+
+    name: str
+    width: int
+
+
+Input = Activation | Constant | Weight | Cache | State | Given
+InputT = TypeVar("InputT", Activation, Constant, Weight, Cache, State, Given)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,9 +99,18 @@ class Node:
 @dataclass(frozen=True)
 class Graph:
     nodes: tuple[Node, ...]
-    logits: Activation
+    result: Activation
     windows: tuple[int | None, ...]
     """For each kind of page table, how far back its layers look."""
+
+    @property
+    def pools(self) -> bool:
+        """Whether its result is made from several rows or from chosen ones, and so is not each token's logits."""
+        return any(isinstance(node.op, Select) for node in self.nodes)
+
+    @property
+    def needs_whole_sequence(self) -> bool:
+        return any(node.op.needs_whole_sequence for node in self.nodes)
 
 
 def inputs_of(nodes: Iterable[Node], kind: type[InputT]) -> list[InputT]:

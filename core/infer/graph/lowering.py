@@ -11,14 +11,14 @@ from infer.errors import InferError, format_bytes
 from infer.graph.choice import Choice, choose
 from infer.graph.cut import cut_head
 from infer.graph.fusion import fuse
-from infer.graph.ir import Activation, Cache, Constant, Graph, Input, Node, Weight, inputs_of
+from infer.graph.ir import Activation, Cache, Constant, Given, Graph, Input, Node, State, Weight, inputs_of
 from infer.graph.memory import Life, plan_memory
 from infer.graph.split import split_weights
 from infer.kernels import STEP, Candidate, Launch, Operand, Site
 from infer.lang import Element
-from infer.ops import Embed, Pick
+from infer.ops import Embed, Interpolate, Pick
 from infer.settings import Settings
-from infer.tensor import Matrix, Pages, Rows, Scratch, Spec, Vector
+from infer.tensor import Matrix, Pages, Rows, Scratch, Slots, Spec, Vector
 
 HEAD_ROWS = 32
 """Most rows of logits that exist at once."""
@@ -68,24 +68,26 @@ class Lowered:
         self.graph = graph = split_weights(graph, lambda weight: self._most_rows(weight, whole[weight]))
         self.matrices = self._matrices(graph)
         self.pages = {cache: Pages(cache.width, Element(settings.kv_dtype)) for cache in inputs_of(graph.nodes, Cache)}
+        self.states = {state: Slots(state.width) for state in inputs_of(graph.nodes, State)}
+        self.givens = {given.name: given for given in inputs_of(graph.nodes, Given)}
         self.constants = inputs_of(graph.nodes, Constant)
         self.choices: dict[Site[Any], Choice] = {}
         self._lives: dict[Hashable, Life] = {}
-        self._page_orders: dict[Cache, str] = {}
+        self._page_orders: dict[Cache | State, str] = {}
 
         body, head = cut_head(graph)
         if settings.fuse:
             # A product binds its input, the step table and up to two buffers of scratch, then two for each matrix.
             widest = max((self._limits.bindings - 4) // 2, 1)
-            body, head = fuse(body, inputs_of(head, Activation), widest), fuse(head, [graph.logits], widest)
-        self.picks = Activation(*Pick().widths(graph.logits.width)) if device.info.is_remote else None
+            body, head = fuse(body, inputs_of(head, Activation), widest), fuse(head, [graph.result], widest)
+        self.picks = Activation(*Pick().widths()) if device.info.is_remote and not graph.pools else None
         if self.picks:
-            head.append(Node(Pick(), (graph.logits,), (self.picks,)))
+            head.append(Node(Pick(), (graph.result,), (self.picks,)))
         self.body = self._segment(body, 0, settings.prefill_chunk)
         self.head = self._segment(head, len(body), min(self.body.max_rows, HEAD_ROWS))
         # The head may run several times on one body's rows, and its results are read after it.
         from_body = (x for x in inputs_of(head, Activation) if self._lives[x].first < len(body))
-        for kept in (*from_body, graph.logits):
+        for kept in (*from_body, graph.result):
             self._lives[kept] = replace(self._lives[kept], last=len(body) + len(head))
         plan = plan_memory(list(self._lives.values()))
         self.buffer_sizes = plan.sizes
@@ -93,12 +95,12 @@ class Lowered:
 
     @property
     def fixed_bytes(self) -> int:
-        """Device memory for all but the KV cache."""
+        """Device memory for all but the KV cache, with the recurrent state of one sequence."""
         weights = sum(matrix.nbytes for matrix in self.matrices.values())
-        return weights + sum(4 * constant.width for constant in self.constants) + sum(self.buffer_sizes)
+        return weights + sum(4 * floats.width for floats in (*self.constants, *self.states)) + sum(self.buffer_sizes)
 
     def _matrices(self, graph: Graph) -> dict[Weight, Matrix]:
-        multiplied = set(inputs_of((node for node in graph.nodes if not isinstance(node.op, Embed)), Weight))
+        multiplied = set(inputs_of((n for n in graph.nodes if not isinstance(n.op, Embed | Interpolate)), Weight))
         return {
             weight: Matrix(rows, columns, self._device.layout(weight.stored.format, multiplied=weight in multiplied))
             for weight in inputs_of(graph.nodes, Weight)
@@ -119,10 +121,8 @@ class Lowered:
     def _segment(self, nodes: Sequence[Node], start: int, wanted_rows: int) -> Segment:
         """It takes fewer rows than are wanted if a buffer or a grid would otherwise be too large."""
         choices, lives, max_rows = dict(self.choices), dict(self._lives), min(wanted_rows, self._limits.groups)
-        plans = {
-            rows: [self._lower(node, time, rows) for time, node in enumerate(nodes, start)]
-            for rows in self._device.buckets(max_rows)
-        }
+        buckets = [max_rows] if self.graph.needs_whole_sequence else self._device.buckets(max_rows)  # None decodes.
+        plans = {rows: [self._lower(node, time, rows) for time, node in enumerate(nodes, start)] for rows in buckets}
         largest = max(life.nbytes for life in self._lives.values())
         if largest <= self._limits.binding:
             return Segment(nodes, plans)
@@ -135,7 +135,7 @@ class Lowered:
         site = Site(node.op, tuple(inputs), tuple(outputs), max_rows, self._settings)
         if (choice := self.choices.get(site)) is None:
             choice = self.choices[site] = choose(site, self._candidates, self._device.info)
-        for cache in inputs_of([node], Cache):
+        for cache in (source for source in node.inputs if isinstance(source, Cache | State)):
             # Every bucket, and every layer that shares the cache, must find its pages as the first has left them.
             if (
                 order := self._page_orders.setdefault(cache, choice.candidate.page_order)
@@ -147,7 +147,7 @@ class Lowered:
         def slot(operand: Operand[Any]) -> Slot:
             key = keys.get(operand, (node, operand.name))
             if isinstance(operand.spec, Rows | Scratch):
-                life = self._lives.get(key, Life(0, time, time))
+                life = self._lives.get(key, Life(0, 0 if isinstance(key, Given) else time, time))
                 nbytes = max(life.nbytes, operand.spec.row_bytes * max_rows)
                 self._lives[key] = Life(nbytes, min(life.first, time), max(life.last, time))
             return Slot(key)
@@ -160,7 +160,7 @@ class Lowered:
 
     def _spec(self, source: Input) -> Spec:
         match source:
-            case Activation():
+            case Activation() | Given():
                 return Rows(source.width)
             case Constant():
                 return Vector(source.width)
@@ -168,3 +168,5 @@ class Lowered:
                 return self.matrices[source]
             case Cache():
                 return self.pages[source]
+            case State():
+                return self.states[source]

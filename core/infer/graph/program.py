@@ -20,11 +20,17 @@ Run = tuple[tuple[str, int], ...]
 
 
 class Program:
-    """It owns the device. KV pages and step tables grow between steps, and the launches are then recorded again."""
+    """KV pages, slots and step tables grow between steps, and the launches are then recorded again."""
 
-    def __init__(self, lowered: Lowered, device: Device) -> None:
-        self.lowered, self.device = lowered, device
-        self.vocab = lowered.graph.logits.width
+    def __init__(self, lowered: Lowered, device: Device, host: Program | None = None) -> None:
+        """It owns the device, unless it is the guest of a program that does."""
+        self.lowered, self.device, self._host = lowered, device, host
+        self.width = lowered.graph.result.width
+        self.takes_whole_sequences = lowered.graph.needs_whole_sequence
+        self.slot_count = 1
+        self._guests: set[Program] = set()
+        if host:
+            host._guests.add(self)
         self.page_counts = [0] * len(lowered.graph.windows)
         self.closed = False
         self._segments = {"body": lowered.body, "head": lowered.head}
@@ -54,6 +60,11 @@ class Program:
         for replay in self._replays[run]:
             replay()
 
+    def give(self, name: str, row: int, values: NDArray[np.float32]) -> None:
+        """Write some rows of a `Given`, for the next run of the body."""
+        given = self.lowered.givens[name]
+        self._buffer(given).memory.write(np.ascontiguousarray(values, np.float32), 4 * row * given.width)
+
     def read(self, result: Activation, rows: int) -> NDArray[np.float32]:
         """[rows, width] of what the head has made. It is good until the next run."""
         return self._buffer(result).memory.read(4 * rows * result.width).view(np.float32).reshape(rows, result.width)
@@ -67,8 +78,17 @@ class Program:
                 self._resize(cache, max(count, 1) * pages.page_bytes, keep=kept * pages.page_bytes)
         self.page_counts[kind] = count
 
+    def grow_states(self, count: int) -> None:
+        """Have `count` slots of recurrent state, keeping what is in them."""
+        for state, slots in self.lowered.states.items():
+            if self._owned[state].nbytes != count * slots.slot_bytes:
+                self._resize(state, count * slots.slot_bytes, keep=self.slot_count * slots.slot_bytes)
+        self.slot_count = count
+
     def most_rows(self, positions: int) -> int:
         """How many rows a step may have if they look back this far, so that no one node is too much to submit."""
+        if self.takes_whole_sequences:
+            return self.lowered.body.max_rows
         heaviest = max(planned.work(positions) for planned in self._distinct)
         return max(min(self.lowered.body.max_rows, self.device.info.limits.work // max(heaviest, 1)), 1)
 
@@ -79,7 +99,13 @@ class Program:
         self._replays.clear()
         while self._owned:
             self.device.pool.release(self._owned.popitem()[1])
-        self.device.close()
+        for guest in list(self._guests):
+            guest.close()
+        if self._host:
+            self._host._guests.discard(self)
+            self.device.pool.trim()
+        else:
+            self.device.close()
 
     def _fill(self) -> None:
         lowered, pool = self.lowered, self.device.pool
@@ -94,6 +120,8 @@ class Program:
             self._owned[index] = pool.acquire(nbytes, "activations")
         for cache, pages in lowered.pages.items():
             self._owned[cache] = pool.acquire(pages.page_bytes, "the KV cache")
+        for state, slots in lowered.states.items():
+            self._owned[state] = pool.acquire(slots.slot_bytes, "recurrent state")
         for name in self._segments:
             self._owned[name] = pool.acquire(min(8192, self.device.info.limits.binding), "the step table")
 

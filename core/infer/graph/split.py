@@ -1,4 +1,4 @@
-"""Cuts matrices that are larger than a device can bind into runs of rows, for look-ups as well as products."""
+"""Cuts matrices that are larger than a device can bind into runs of rows, and stacks of experts by expert."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import operator
 from collections.abc import Callable
 from dataclasses import replace
 
-from infer.graph.ir import Activation, Graph, Node, Weight
-from infer.ops import Concatenate, Elementwise, Embed, MatMul, Op
+from infer.graph.ir import Activation, Graph, Input, Node, Weight
+from infer.ops import Concatenate, Elementwise, Embed, Experts, MatMul, Op
 
 
 def split_weights(graph: Graph, most_rows: Callable[[Weight], int]) -> Graph:
@@ -21,7 +21,7 @@ def split_weights(graph: Graph, most_rows: Callable[[Weight], int]) -> Graph:
 
     nodes: list[Node] = []
 
-    def add(op: Op, *inputs: Activation | Weight) -> Activation:
+    def add(op: Op, *inputs: Input) -> Activation:
         nodes.append(Node(op, inputs, tuple(map(Activation, op.widths(*(source.width for source in inputs))))))
         return nodes[-1].outputs[0]
 
@@ -29,13 +29,27 @@ def split_weights(graph: Graph, most_rows: Callable[[Weight], int]) -> Graph:
         half = len(parts) // 2
         return add(op, join(op, parts[:half]), join(op, parts[half:])) if half else parts[0]
 
+    def some_experts(op: Experts, x: Input, routing: Input, stacks: list[Weight]) -> list[Activation]:
+        """Each piece gives zeros for the others' experts, so their sum is exact."""
+        sizes = [stack.width // op.count for stack in stacks]
+        most = max(min(most_rows(stack) // size for stack, size in zip(stacks, sizes, strict=True)), 1)
+        parts = []
+        for first in range(0, op.count, most):
+            count = min(most, op.count - first)
+            rows = (w.stored.rows(first * n, (first + count) * n) for w, n in zip(stacks, sizes, strict=True))
+            parts.append(add(replace(op, first=first, count=count), x, routing, *map(Weight, rows)))
+        return parts
+
     for node in graph.nodes:
+        too_large = any(isinstance(w, Weight) and w.width > most_rows(w) for w in node.inputs)
         match node.op, node.inputs:
-            case Embed() as op, (Weight() as table,) if table.width > most_rows(table):
+            case Embed() as op, (Weight() as table,) if too_large:
                 rows = [add(replace(op, first=first), piece) for first, piece in pieces(table).items()]
                 join(Elementwise(operator.add), rows)
-            case MatMul(), (Activation() as x, Weight() as weight) if weight.width > most_rows(weight):
+            case MatMul(), (Activation() as x, Weight() as weight) if too_large:
                 join(Concatenate(), [add(MatMul(), x, piece) for piece in pieces(weight).values()])
+            case Experts() as op, (x, routing, Weight() as gate, Weight() as up, Weight() as down) if too_large:
+                join(Elementwise(operator.add), some_experts(op, x, routing, [gate, up, down]))
             case _:
                 nodes.append(node)
         nodes[-1] = replace(nodes[-1], outputs=node.outputs)

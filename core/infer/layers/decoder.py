@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, Self
+import re
+from collections.abc import Collection
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from infer.architecture import Name
+from infer.architecture import Name, Tensors
 from infer.checkpoints import Checkpoint
-from infer.config import Config, key, size
+from infer.config import Config, count, key, size
+from infer.layers.pooling import DENSE, Pooling
 from infer.layers.rotary import Rope
+
+DIVISORS = "rope_freqs.weight"
 
 
 class DecoderConfig(Config):
+    partial_rotary: ClassVar[bool] = False
+    """Whether the family heeds `partial_rotary_factor`."""
+    implied_pooling: ClassVar[str | None] = None
+
     width: int = size("hidden_size", "embedding_length")
     mlp_width: int = size("intermediate_size", "feed_forward_length")
     heads: int = size("num_attention_heads", "attention.head_count")
@@ -22,11 +31,30 @@ class DecoderConfig(Config):
     rope: Rope
     experts: Literal[0] = key("num_local_experts", "num_experts", "expert_count", default=0)
     causal: Literal[True] = key("is_causal", "attention.causal", default=True)
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    pooling: Pooling | None = None
+    """Of an embedding model."""
+    draft_layers: int = count("nextn_predict_layers", default=0)
+    """GGUF counts them among the blocks, after the model's own. They are not run."""
+    stated_scale: None = key("attention.scale", default=None)
+    alibi: Literal[0] = key("attention.max_alibi_bias", default=0)
+    clamp: Literal[0] = key("attention.clamp_kqv", default=0)
 
     @classmethod
     def gather(cls, checkpoint: Checkpoint) -> dict[str, Any]:
         values = super().gather(checkpoint)
-        return values | {"rope": Rope.gather(values)}
+        values["rope"] = Rope.gather(values, partial=cls.partial_rotary)
+        if DIVISORS in checkpoint.tensors:  # How the converter stores scaling that GGUF has no keys for.
+            values["rope"]["divisors"] = checkpoint.tensors[DIVISORS].decode().tolist()
+        if type(blocks := values.get("block_count")) is type(drafts := values.get("nextn_predict_layers")) is int:
+            values["block_count"] = blocks - drafts
+        return values | {"pooling": Pooling.gather(checkpoint, values, cls.implied_pooling)}
+
+    def check_each_layer(self, **lists: Collection[object]) -> None:
+        for name, entries in lists.items():
+            if len(entries) not in (0, self.layers, self.layers + self.draft_layers):
+                raise ValueError(f"it has {self.layers} layers and {len(entries)} {name}")
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
@@ -44,12 +72,39 @@ class DecoderConfig(Config):
         return self.stated_head_dim or self.width // self.heads
 
     @property
+    def qkv_bias(self) -> bool:
+        return self.attention_bias
+
+    @property
     def q_width(self) -> int:
         return self.heads * self.head_dim
 
     @property
     def kv_width(self) -> int:
         return self.kv_heads * self.head_dim
+
+
+def by_layer(values: dict[str, Any], name: str) -> list[Any]:
+    """GGUF may give a size for each layer. This takes such a list out, and leaves its largest in its place."""
+    sizes = values.get(name)
+    if not isinstance(sizes, list) or not sizes:
+        return []
+    values[name] = max(sizes)
+    return sizes
+
+
+def decoder_tensors(tensors: Tensors, config: DecoderConfig) -> Tensors:
+    """The text model's tensors, named as in a checkpoint that has nothing else."""
+    towers = r"(model\.)?(visual|vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio|mtp)\."
+    drafts = range(config.layers, config.layers + config.draft_layers)
+    result = {}
+    for name, tensor in tensors.items():
+        is_draft = (block := re.match(r"blk\.(\d{1,9})\.", name)) and int(block[1]) in drafts
+        if not (is_draft or re.match(towers, name) or name == DIVISORS or name.endswith(".rotary_emb.inv_freq")):
+            plain = name.replace("language_model.", "", 1)
+            is_bare = re.match(r"(layers|embed_tokens\w*|norm|embedding_norm|per_layer_\w*projection\w*)\.", plain)
+            result[f"model.{plain}" if is_bare else plain] = tensor
+    return result
 
 
 TINY_DECODER = {
@@ -65,25 +120,26 @@ TINY_DECODER = {
 }
 
 
-def _layer(hf: str, gguf: str, *shape: str) -> Name:
-    return Name(f"model.layers.{{}}.{hf}.weight", f"blk.{{}}.{gguf}.weight", shape)
+def layer_name(hf: str, gguf: str, *shape: str, **details: Any) -> Name:
+    return Name(f"model.layers.{{}}.{hf}.weight", f"blk.{{}}.{gguf}.weight", shape, **details)
 
 
 DECODER_TENSORS = {
     "embed": Name("model.embed_tokens.weight", "token_embd.weight", ("vocab", "width")),
-    "attention_norm": _layer("input_layernorm", "attn_norm", "width"),
-    "q": _layer("self_attn.q_proj", "attn_q", "q_width", "width"),
-    "k": _layer("self_attn.k_proj", "attn_k", "kv_width", "width"),
-    "v": _layer("self_attn.v_proj", "attn_v", "kv_width", "width"),
-    "out": _layer("self_attn.o_proj", "attn_output", "width", "q_width"),
-    "mlp_norm": _layer("post_attention_layernorm", "ffn_norm", "width"),
-    "gate": _layer("mlp.gate_proj", "ffn_gate", "mlp_width", "width"),
-    "up": _layer("mlp.up_proj", "ffn_up", "mlp_width", "width"),
-    "down": _layer("mlp.down_proj", "ffn_down", "width", "mlp_width"),
+    "attention_norm": layer_name("input_layernorm", "attn_norm", "width"),
+    "q": layer_name("self_attn.q_proj", "attn_q", "q_width", "width", biased="qkv_bias"),
+    "k": layer_name("self_attn.k_proj", "attn_k", "kv_width", "width", biased="qkv_bias"),
+    "v": layer_name("self_attn.v_proj", "attn_v", "kv_width", "width", biased="qkv_bias"),
+    "out": layer_name("self_attn.o_proj", "attn_output", "width", "q_width", biased="attention_bias"),
+    "mlp_norm": layer_name("post_attention_layernorm", "ffn_norm", "width"),
+    "gate": layer_name("mlp.gate_proj", "ffn_gate", "mlp_width", "width", biased="mlp_bias"),
+    "up": layer_name("mlp.up_proj", "ffn_up", "mlp_width", "width", biased="mlp_bias"),
+    "down": layer_name("mlp.down_proj", "ffn_down", "width", "mlp_width", biased="mlp_bias"),
     "norm": Name("model.norm.weight", "output_norm.weight", ("width",)),
     "head": Name("lm_head.weight", "output.weight", ("vocab", "width"), tied_to="embed"),
+    **DENSE,
 }
 QK_NORMS = {
-    "q_norm": _layer("self_attn.q_norm", "attn_q_norm", "head_dim"),
-    "k_norm": _layer("self_attn.k_norm", "attn_k_norm", "head_dim"),
+    "q_norm": layer_name("self_attn.q_norm", "attn_q_norm", "head_dim"),
+    "k_norm": layer_name("self_attn.k_norm", "attn_k_norm", "head_dim"),
 }

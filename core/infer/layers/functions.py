@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
+
+import numpy as np
+
+from infer.checkpoints.views import stacked
 from infer.graph.builder import Step, Tensor
-from infer.graph.ir import Cache, Constant, Weight
-from infer.ops import Attend, Elementwise, Embed, RmsNorm, elementwise
+from infer.graph.ir import Cache, Constant, Given, State, Weight
+from infer.ops import Attend, Convolve, Elementwise, Embed, LayerNorm, Overlay, RmsNorm, Slice, elementwise
 
 
 def embed(step: Step, table: Weight) -> Tensor:
-    return step.apply(Embed(table.stored.shape[1]), table)[0]
+    (rows,) = step.apply(Embed(table.stored.shape[1]), table)
+    return rows.transformed(table.wrapping and table.wrapping.after_lookup)
+
+
+def overlay(x: Tensor, name: str, *, adds: bool = False) -> Tensor:
+    """For the tokens of an image, rows from its tower take the place of x, or are added to it."""
+    return x.apply(Overlay(adds), Given(name, x.width))
 
 
 def heads(x: Tensor, head_dim: int) -> Tensor:
@@ -18,11 +29,37 @@ def heads(x: Tensor, head_dim: int) -> Tensor:
     return Tensor(x.step, x.activation, (x.width // head_dim, head_dim))
 
 
-def rms_norm(x: Tensor, weight: Constant, eps: float) -> Tensor:
+def columns(x: Tensor, start: int, width: int) -> Tensor:
+    return x.step.apply(Slice(start, width), x)[0]
+
+
+def split(weight: Weight, parts: int, runs: int = 1) -> list[Weight]:
+    """A matrix whose rows are [runs, parts, size], as one for each part. Their products still share a launch."""
+    size = weight.width // parts // runs
+
+    def part(n: int) -> Weight:
+        starts = range(n * size, weight.width, parts * size)
+        rows = list(itertools.chain.from_iterable(range(start, start + size) for start in starts))
+        bias = weight.bias and weight.bias.map(lambda values: values[rows], len(rows))
+        return Weight(stacked([weight.stored.rows(start, start + size) for start in starts]), bias, weight.wrapping)
+
+    return list(map(part, range(parts)))
+
+
+def rms_norm(x: Tensor, weight: Constant | None, eps: float) -> Tensor:
     """Over the last axis."""
+    weight = weight or Constant("ones", x.shape[-1], lambda: np.ones(x.shape[-1], np.float32))
     if weight.width != x.shape[-1]:
         raise ValueError(f"{weight.name} has {weight.width} values, and the axis to normalise has {x.shape[-1]}")
     return x.apply(RmsNorm(eps), weight)
+
+
+def layer_norm(x: Tensor, weight: Constant, bias: Constant, eps: float) -> Tensor:
+    return x.apply(LayerNorm(eps), weight, bias)
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    return x.apply(Elementwise(elementwise.sigmoid))
 
 
 def silu(x: Tensor) -> Tensor:
@@ -34,19 +71,43 @@ def gelu(x: Tensor) -> Tensor:
     return x.apply(Elementwise(elementwise.gelu))
 
 
+def exact_gelu(x: Tensor) -> Tensor:
+    return x.apply(Elementwise(elementwise.exact_gelu))
+
+
 def soft_cap(x: Tensor, cap: float | None) -> Tensor:
     """cap · tanh(x / cap), or x if there is no cap."""
     return x.apply(Elementwise(elementwise.soft_cap, (cap,))) if cap else x
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None, window: int | None = None) -> Tensor:
-    """Causal attention, with a KV cache of its own: [heads, head_dim] to [heads · head_dim].
+def convolve(x: Tensor, weights: Constant, *, with_silu: bool = False) -> Tensor:
+    """Each channel by itself, over the latest tokens. The weights are [channel, tap], from the oldest."""
+    taps = weights.width // x.width
+    by_tap = weights.map(lambda values: values.reshape(-1, taps).T)
+    return x.apply(Convolve(taps, elementwise.silu if with_silu else None), by_tap, State((taps - 1) * x.width))
 
-    Query head h reads KV head h // (heads / KV heads). The scale is 1 / √head_dim unless it is given.
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    cap: float | None = None,
+    causal: bool = True,
+) -> Tensor:
+    """[heads, head_dim] to [heads · head_dim]. Layers that attend to the same k and v share a KV cache.
+
+    Query head h reads KV head h // (heads / KV heads). The scale is 1 / √head_dim unless it is given. A token sees
+    those that are less than `window` from it.
     """
-    (query_heads, head_dim), (kv_heads, _) = q.shape, k.shape
+    step, (query_heads, head_dim), (kv_heads, _) = q.step, q.shape, k.shape
     if k.shape != v.shape or k.shape[1] != head_dim or query_heads % kv_heads:
         raise ValueError(f"queries {q.shape}, keys {k.shape} and values {v.shape} do not go together")
-    kind = q.step.page_table(window)
-    op = Attend(query_heads, kv_heads, head_dim, head_dim**-0.5 if scale is None else scale, window, kind)
-    return q.step.apply(op, q, k, v, Cache(k.width, kind), Cache(v.width, kind))[0]
+    kind = step.page_table(window if causal else None)
+    # A sequence that is read both ways has only one step, so each layer may write over the last one's cache.
+    owner = (k.activation, v.activation, kind) if causal else k.shape
+    caches = step.once((Cache, owner), lambda: (Cache(k.width, kind), Cache(v.width, kind)))
+    op = Attend(query_heads, kv_heads, head_dim, scale or head_dim**-0.5, window, kind, cap=cap, causal=causal)
+    return step.apply(op, q, k, v, *caches)[0]

@@ -18,6 +18,7 @@ from infer.ops import Angles, Rotate
 _FROM_GGUF = {
     "freq_base": "rope_theta",
     "dimension_count": "dimensions",
+    "dimension_sections": "mrope_section",
     "scale_linear": "factor",
     "scaling.type": "rope_type",
     "scaling.factor": "factor",
@@ -27,7 +28,8 @@ _FROM_GGUF = {
     "scaling.yarn_beta_slow": "beta_slow",
     "scaling.yarn_truncate": "truncate",
 }
-_NO_EFFECT = ("finetuned", "scaling.finetuned", "freq_base_swa")
+Count = Annotated[int, Field(ge=0)]
+_NO_EFFECT = ("finetuned", "scaling.finetuned", "freq_base_swa", "dimension_count_swa")
 
 
 class Rope(BaseModel):
@@ -36,7 +38,7 @@ class Rope(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     rope_theta: Annotated[float, Field(gt=1, le=1e30)] = 10000.0
-    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    rope_type: Literal["default", "linear", "llama3", "yarn", "proportional", "axial"] = "default"
     factor: Positive = 1.0
     original_max_position_embeddings: Positive = 8192
     low_freq_factor: Positive = 1.0
@@ -52,6 +54,9 @@ class Rope(BaseModel):
     """One for each frequency: how GGUF carries `llama3` scaling."""
     adjacent: bool = False
     """Whether the two halves of a pair are neighbours."""
+    mrope_section: tuple[Count, Count, Count] | tuple[Count, Count, Count, Literal[0]] | None = None
+    """How many pairs are turned by a token's time, by its row and by its column, which take turns."""
+    mrope_interleaved: Literal[True] = True
 
     @staticmethod
     def gather(values: Mapping[str, Any], *, partial: bool = False) -> dict[str, Any]:
@@ -68,6 +73,7 @@ class Rope(BaseModel):
         for name in ("rope_parameters", "rope_scaling"):
             nested = values.get(name, {})
             found |= nested if isinstance(nested, dict) else {name: nested}
+        partial = partial or found.get("rope_type") == "proportional"
         ignored = _NO_EFFECT if partial else (*_NO_EFFECT, "partial_rotary_factor")
         found = {name: value for name, value in found.items() if value is not None and name not in ignored}
         kind = found.pop("type", "linear" if "factor" in found else "default")
@@ -81,28 +87,37 @@ class Rope(BaseModel):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.rope_type != "default" and "factor" not in self.model_fields_set:
+        if self.rope_type in ("linear", "llama3", "yarn") and "factor" not in self.model_fields_set:
             raise ValueError(f"{self.rope_type} scaling needs a factor")
         if self.high_freq_factor <= self.low_freq_factor:
             raise ValueError("high_freq_factor should exceed low_freq_factor")
         return self
 
     def pairs(self, head_dim: int) -> int:
-        turning = self.dimensions or int(head_dim * self.partial_rotary_factor)
-        if turning % 2 or not 0 < turning <= head_dim or len(self.divisors) not in (0, turning // 2):
+        share = 1 if self.rope_type == "proportional" else self.partial_rotary_factor
+        turning = self.dimensions or int(head_dim * share)
+        if (
+            turning % (4 if self.rope_type == "axial" else 2)
+            or not 0 < turning <= head_dim
+            or len(self.divisors) not in (0, turning // 2)
+        ):
             raise ValueError(f"its rotary settings do not fit heads of {head_dim} dimensions")
         return turning // 2
 
     def frequencies(self, pairs: int) -> NDArray[np.float32]:
         """Radians that each pair turns from one position to the next."""
         pair = np.arange(pairs)
+        if self.rope_type == "axial":  # Each half of the pairs has the whole range.
+            pair = pair % (pairs // 2) * 2
         plain = self.rope_theta ** (-pair / pairs) / np.array(self.divisors or 1.0)
         turns = self.original_max_position_embeddings * plain / (2 * math.pi)
         # The share of each frequency that is slowed by the factor.
         slowed: Any
         match self.rope_type:
-            case "default" | "linear":
+            case "default" | "axial" | "linear":
                 slowed = float(self.rope_type == "linear")
+            case "proportional":  # The later pairs stand still.
+                slowed, plain = 1.0, plain * (pair < int(self.partial_rotary_factor * pairs))
             case "llama3":
                 slowed = (self.high_freq_factor - turns) / (self.high_freq_factor - self.low_freq_factor)
             case "yarn":
@@ -112,6 +127,14 @@ class Rope(BaseModel):
                 slowed = (pair - low) / (high - low or 0.001)
         slowed = np.clip(slowed, 0, 1)
         return np.asarray(plain * (1 - slowed + slowed / self.factor), np.float32)
+
+    def axes(self, pairs: int) -> tuple[int, ...]:
+        """Which of a token's coordinates turns each pair, unless its position turns them all."""
+        if self.rope_type == "axial":
+            return tuple(1 + 2 * pair // pairs for pair in range(pairs))
+        if sections := self.mrope_section:
+            return tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(pairs))
+        return ()
 
     @property
     def magnitude(self) -> float:
@@ -127,5 +150,6 @@ def rope(x: Tensor, settings: Rope) -> Tensor:
     """Turn each head of [heads, head_dim] by its token's position."""
     pairs = settings.pairs(x.shape[-1])
     frequencies = Constant("rotary frequencies", pairs, lambda: settings.frequencies(pairs))
-    angles = x.step.once((settings, pairs), lambda: x.step.apply(Angles(settings.magnitude), frequencies)[0])
+    op = Angles(settings.magnitude, settings.axes(pairs))
+    angles = x.step.once((settings, pairs), lambda: x.step.apply(op, frequencies)[0])
     return x.apply(Rotate(x.shape[-1], settings.adjacent), angles)

@@ -65,15 +65,15 @@ class Chain:
 
 @dataclass(frozen=True)
 class Elementwise(Op):
-    """`formula(*inputs, *constants)`. Inputs are activations, or vectors that apply to every row."""
+    """`formula(*inputs, *constants)`. Inputs are activations, or vectors for every row. A width of 1 is repeated."""
 
     formula: Callable[..., Float]
     constants: tuple[float, ...] = ()
 
     def widths(self, *inputs: int) -> tuple[int, ...]:
-        if len(set(inputs)) > 1:
+        if len(set(inputs) - {1}) > 1:
             raise ValueError(f"{self.formula.__name__} cannot take inputs of widths {inputs}")
-        return inputs[:1]
+        return (max(inputs),)
 
     def compute(self, step: StepTable, *inputs: Floats) -> list[Floats]:
         return [self.formula(*inputs, *self.constants)]
@@ -83,5 +83,6 @@ class Elementwise(Op):
         inputs, out = [k.floats(operand) for operand in site.inputs], k.floats(site.outputs[0], writable=True)
         with k.row() as row:
             for i in k.columns(site.outputs[0].spec.width):
-                out[row, i] = self.formula(*(x[row, i] for x in inputs), *self.constants)
+                values = (x[row, i if o.spec.width > 1 else 0] for x, o in zip(inputs, site.inputs, strict=True))
+                out[row, i] = self.formula(*values, *self.constants)
         return [k.launch(k.groups_for(site.outputs[0].spec.width))]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -47,6 +47,26 @@ class ChatTemplates:
             self._compiled[name] = Template(source, self._model)
         defaults = {"tools": None, "documents": None, **self._special_tokens}
         return self._compiled[name].render({**defaults, **variables, "messages": checked})
+
+
+def take_images(messages: Any, markup: Callable[[], str]) -> tuple[Any, list[Any]]:
+    """The messages with text in place of each image, and the images. What is malformed is left for `render`."""
+    images = []
+
+    def as_text(part: object) -> object:
+        if not isinstance(part, Mapping) or part.get("type") not in ("image", "image_url"):
+            return part
+        source = next((part[key] for key in ("image", "image_url", "url", "path") if part.get(key) is not None), None)
+        images.append(source.get("url") if isinstance(source, Mapping) else source)
+        return {"type": "text", "text": markup()}
+
+    def changed(message: object) -> object:
+        if isinstance(message, Mapping) and isinstance(parts := message.get("content"), list | tuple):
+            return {**message, "content": list(map(as_text, parts))}
+        return message
+
+    is_list = isinstance(messages, Sequence) and not isinstance(messages, str)
+    return list(map(changed, messages)) if is_list else messages, images
 
 
 def _checked(message: object, where: str, template: str) -> Message:

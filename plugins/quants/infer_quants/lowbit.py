@@ -36,6 +36,12 @@ class PQ2_0(Q2_0):
     )
 
 
+class Q2_0_G128(PQ2_0):
+    """What type 42 meant in older Bonsai files. Only the sizes of their tensors say so."""
+
+    ggml_id = 42
+
+
 class PTQ1_0(BlockFormat):
     ggml_id, weights, nbytes, group, bits, zero = 143, 128, 28, 128, 2, 1
     known = KnownAnswer(bytes.fromhex("17273ee5c15e879fa384ec8519ce66d4 b1d20cf21891d8ca 13ee c621"), 0, -1.68016052)

@@ -1,0 +1,113 @@
+"""Gemma 4's config. Its layers differ in their sizes, which each kind of file says in a way of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from infer.checkpoints import Checkpoint
+from infer.config import count, size
+from infer.layers import MixtureConfig, by_layer
+from infer.layers.decoder import DIVISORS
+from infer_architectures.gemma_config import Gemma3Config
+
+Size = Annotated[int, Field(gt=0, le=2**24, strict=True)]
+
+
+class LayerSizes(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    head_dim: Size | None = None
+    num_key_value_heads: Size | None = None
+
+
+class Gemma4Config(Gemma3Config, MixtureConfig):  # type: ignore[misc]
+    hf_defaults: ClassVar[Mapping[str, Any]] = {
+        **Gemma3Config.hf_defaults,
+        "vocab_size": 262_144,
+        "num_hidden_layers": 30,
+        "sliding_window": 512,
+        "global_head_dim": 512,
+        "hidden_size_per_layer_input": 256,
+        "vocab_size_per_layer_input": 262_144,
+        "rope_parameters": {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}},
+    }
+
+    experts: int = count("num_experts", "expert_count", default=0)  # type: ignore[assignment]
+    stated_head_dim: int | None = size("head_dim", "attention.key_length_swa")
+    global_head_dim: int = size("global_head_dim", "attention.key_length")
+    num_global_key_value_heads: Size | None = None
+    per_layer_config: Mapping[int, LayerSizes] | None = None
+    kv_head_counts: tuple[Size, ...] = ()
+    mlp_widths: tuple[Size, ...] = ()
+    use_double_wide_mlp: bool = False
+    """In the layers that share."""
+    sharing_layers: int = count("num_kv_shared_layers", "attention.shared_kv_layers", default=0)
+    """So many of the last layers read the keys and values of the last other one of their type."""
+    attention_k_eq_v: bool = False
+    """Whether global layers make their values with the keys' matrix."""
+    input_width: int = count("hidden_size_per_layer_input", "embedding_length_per_layer_input", default=0)
+    """Of the input that each layer has for itself."""
+    vocab_size_per_layer_input: Size | None = None
+    use_bidirectional_attention: Literal[False, "vision"] = False  # type: ignore[assignment]
+    one: ClassVar[int] = 1
+
+    @classmethod
+    def gather(cls, checkpoint: Checkpoint) -> dict[str, Any]:
+        values = super().gather(checkpoint)
+        if checkpoint.convention == "hf":
+            return values | {"num_experts": values.get("num_experts") if values.get("enable_moe_block") else 0}
+        if checkpoint.tensors and DIVISORS not in checkpoint.tensors:
+            raise checkpoint.unusable(f"it lacks the tensor {DIVISORS}")
+        global_layers = [n for n, kind in enumerate(values.get("layer_types", [])) if kind == "full_attention"]
+        return values | {
+            "attention_k_eq_v": not any(f"blk.{n}.attn_v.weight" in checkpoint.tensors for n in global_layers),
+            "kv_head_counts": by_layer(values, "attention.head_count_kv"),
+            "mlp_widths": by_layer(values, "feed_forward_length"),
+            **{name: values[name] for name in ("attention.head_count_kv", "feed_forward_length") if name in values},
+        }
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        self.check_each_layer(layer_types=self.layer_types, KV=self.kv_head_counts, widths=self.mlp_widths)
+        if self.input_width and self.vocab_size_per_layer_input not in (None, self.vocab):
+            raise ValueError(f"its vocab_size_per_layer_input is not its vocab_size, {self.vocab}")
+        own = {self.is_global(layer) for layer in range(min(self.layers - self.sharing_layers, 4096))}
+        for layer in range(min(self.layers, 4096)):
+            sizes = self.of_layer(layer)
+            sizes.rope.pairs(sizes.head_dim)
+            if self.heads % sizes.kv_heads:
+                raise ValueError(f"its {self.heads} heads cannot share {sizes.kv_heads} KV heads")
+            if self.is_global(layer) not in own:
+                raise ValueError(f"its num_kv_shared_layers leaves layer {layer} no keys and values to share")
+        return self
+
+    def is_global(self, layer: int) -> bool:
+        return layer == self.layers - 1 or super().is_global(layer)
+
+    def shares(self, layer: int) -> bool:
+        return layer >= self.layers - self.sharing_layers
+
+    def of_layer(self, layer: int) -> Self:
+        """The config of a model whose layers are all like this one."""
+        own, is_global = LayerSizes(), self.is_global(layer)
+        if self.per_layer_config is not None:
+            own = self.per_layer_config.get(layer, own)
+        elif is_global:
+            kv_heads = self.num_global_key_value_heads if self.attention_k_eq_v else None
+            own = LayerSizes(head_dim=self.global_head_dim, num_key_value_heads=kv_heads)
+        mlp_width = self.mlp_width * (2 if self.use_double_wide_mlp and self.shares(layer) else 1)
+        stated_kv_heads = self.kv_head_counts[layer] if self.kv_head_counts else self.kv_heads
+        sizes = {
+            "stated_head_dim": own.head_dim or self.head_dim,
+            "stated_kv_heads": own.num_key_value_heads or stated_kv_heads,
+            "mlp_width": self.mlp_widths[layer] if self.mlp_widths else mlp_width,
+            "rope": self.rope if is_global else self.local_rope,
+        }
+        return self.model_copy(update=sizes)
+
+    @property
+    def inputs_width(self) -> int:
+        return self.layers * self.input_width

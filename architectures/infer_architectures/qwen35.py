@@ -1,0 +1,198 @@
+"""Qwen3.5: most layers are gated delta nets, and the rest are attention with a gate on its output."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+from pydantic import model_validator
+
+from infer import layers as nn
+from infer.architecture import Architecture, Name, Weights
+from infer.checkpoints import Checkpoint
+from infer.config import key, size
+from infer.graph.ir import State
+from infer.layers import Step, Tensor, layer_name
+from infer.ops import DeltaNet
+from infer_architectures.qwen_vision import TINY_TOWER, VISION
+
+
+class Qwen35Config(nn.DecoderConfig):
+    hf_defaults: ClassVar[Mapping[str, Any]] = {
+        "vocab_size": 248_320,
+        "head_dim": 256,
+        "max_position_embeddings": 32_768,
+        "partial_rotary_factor": 0.25,
+        "linear_conv_kernel_dim": 4,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+    }
+    partial_rotary: ClassVar[bool] = True
+
+    taps: int = key("linear_conv_kernel_dim", "ssm.conv_kernel", ge=2, le=64, strict=True)
+    key_heads: int = size("linear_num_key_heads", "ssm.group_count")
+    value_heads: int = size("linear_num_value_heads", "ssm.time_step_rank")
+    key_dim: int = size("linear_key_head_dim", "ssm.state_size")
+    stated_value_size: int = size("linear_value_head_dim", "ssm.inner_size")
+    """GGUF counts all the heads."""
+    is_gguf: bool
+    period: int = size("full_attention_interval", default=4)
+    """Every so many layers, one is full attention, unless they are listed."""
+    layer_types: tuple[Literal["linear_attention", "full_attention"], ...] = ()
+    recurrent_layers: tuple[bool, ...] = key("attention.recurrent_layers", default=())
+    hidden_act: Literal["silu", "swish"] = "silu"
+    output_gate_type: Literal["silu", "swish"] = "silu"
+    attn_output_gate: Literal[True] = True
+
+    @classmethod
+    def gather(cls, checkpoint: Checkpoint) -> dict[str, Any]:
+        values = super().gather(checkpoint)
+        values["rope"].setdefault("mrope_section", (11, 11, 10))
+        return values | {"is_gguf": checkpoint.convention == "gguf"}
+
+    @model_validator(mode="after")
+    def _check_layers(self) -> Self:
+        self.check_each_layer(layer_types=self.layer_types, recurrent_layers=self.recurrent_layers)
+        if self.value_heads % self.key_heads:
+            raise ValueError(f"its {self.value_heads} linear value heads cannot share {self.key_heads} key heads")
+        if self.is_gguf and self.stated_value_size % self.value_heads:
+            raise ValueError(f"its ssm.inner_size, {self.stated_value_size}, is not {self.value_heads} whole heads")
+        return self
+
+    def is_linear(self, layer: int) -> bool:
+        listed = self.recurrent_layers or [kind == "linear_attention" for kind in self.layer_types]
+        return listed[layer] if listed else (layer + 1) % self.period != 0
+
+    @property
+    def delta_net(self) -> DeltaNet:
+        # The converter reorders the value heads, in every tensor that has them.
+        return DeltaNet(self.key_heads, self.value_heads, self.key_dim, self.value_dim, tiled=self.is_gguf)
+
+    @property
+    def value_dim(self) -> int:
+        return self.stated_value_size // (self.value_heads if self.is_gguf else 1)
+
+    @property
+    def value_width(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.value_width
+
+    @property
+    def gated_q_width(self) -> int:
+        return 2 * self.q_width
+
+
+class Qwen35MoeConfig(nn.MixtureConfig, Qwen35Config):  # type: ignore[misc]
+    hf_defaults: ClassVar[Mapping[str, Any]] = {
+        **Qwen35Config.hf_defaults,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+    }
+
+    experts: int = size("num_local_experts", "num_experts", "expert_count")  # type: ignore[assignment]
+    mlp_width: int = size("shared_expert_intermediate_size", "expert_shared_feed_forward_length")
+    """Of the expert that every token passes."""
+    expert_shared_count: Literal[0, 1] = 1
+    one: ClassVar[int] = 1
+
+    @classmethod
+    def gather(cls, checkpoint: Checkpoint) -> dict[str, Any]:
+        return super().gather(checkpoint) | {"norm_topk_prob": True}  # As in transformers, whatever the config says.
+
+
+_LINEAR = "model.layers.{}.linear_attn."
+_ATTENTION = {
+    **nn.DECODER_TENSORS,
+    **nn.QK_NORMS,
+    "q": layer_name("self_attn.q_proj", "attn_q", "gated_q_width", "width", biased="qkv_bias"),
+    "mlp_norm": layer_name("post_attention_layernorm", "post_attention_norm", "width"),
+}
+TENSORS = {
+    # These norms multiply by 1 + w.
+    **{entry: replace(name, hf_offset=1.0) if entry.endswith("norm") else name for entry, name in _ATTENTION.items()},
+    "qkv": layer_name("linear_attn.in_proj_qkv", "attn_qkv", "channels", "width"),
+    "z": layer_name("linear_attn.in_proj_z", "attn_gate", "value_width", "width"),
+    "a": layer_name("linear_attn.in_proj_a", "ssm_alpha", "value_heads", "width"),
+    "b": layer_name("linear_attn.in_proj_b", "ssm_beta", "value_heads", "width"),
+    "convolution": layer_name("linear_attn.conv1d", "ssm_conv1d", "channels", "taps", flat=True, typical=0.3),
+    "minus_rates": Name(f"{_LINEAR}A_log", "blk.{}.ssm_a", ("value_heads",), from_hf=lambda a: -np.exp(a), typical=-1),
+    "time_biases": Name(f"{_LINEAR}dt_bias", "blk.{}.ssm_dt.bias", ("value_heads",), typical=-2),
+    "linear_norm": layer_name("linear_attn.norm", "ssm_norm", "value_dim"),
+    "linear_out": layer_name("linear_attn.out_proj", "ssm_out", "width", "value_width"),
+}
+_SHARED_EXPERT = {
+    "gate": layer_name("mlp.shared_expert.gate_proj", "ffn_gate_shexp", "mlp_width", "width"),
+    "up": layer_name("mlp.shared_expert.up_proj", "ffn_up_shexp", "mlp_width", "width"),
+    "down": layer_name("mlp.shared_expert.down_proj", "ffn_down_shexp", "width", "mlp_width"),
+    "share": layer_name("mlp.shared_expert_gate", "ffn_gate_inp_shexp", "one", "width"),
+}
+
+
+def attention(x: Tensor, w: Weights, config: Qwen35Config) -> Tensor:
+    weights = *nn.split(w.q, 2, runs=config.heads), w.k, w.v
+    q, gate, k, v = (nn.heads(x @ weight, config.head_dim) for weight in weights)
+    q, k = nn.rms_norm(q, w.q_norm, config.eps), nn.rms_norm(k, w.k_norm, config.eps)
+    return (nn.attend(nn.rope(q, config.rope), nn.rope(k, config.rope), v) * nn.sigmoid(gate)) @ w.out
+
+
+def linear_attention(x: Tensor, w: Weights, config: Qwen35Config) -> Tensor:
+    qkv, z, a, b = (x @ weight for weight in (w.qkv, w.z, w.a, w.b))
+    qkv, op = nn.convolve(qkv, w.convolution, with_silu=True), config.delta_net
+    (recalled,) = x.step.apply(op, qkv, a, b, w.minus_rates.map(np.negative), w.time_biases, State(op.state_width))
+    return (nn.rms_norm(nn.heads(recalled, config.value_dim), w.linear_norm, config.eps) * nn.silu(z)) @ w.linear_out
+
+
+def feed_forward(x: Tensor, w: Weights, config: Qwen35Config) -> Tensor:
+    if not isinstance(config, Qwen35MoeConfig):
+        return nn.gated_mlp(x, w)
+    routing, share = nn.route(x @ w.router, config), x @ w.share
+    return nn.mix_experts(x, routing, w) + nn.gated_mlp(x, w) * nn.sigmoid(share)
+
+
+def forward(w: Weights, config: Qwen35Config, step: Step) -> Tensor:
+    x = nn.overlay(nn.embed(step, w.embed), "image")
+    for layer in w.layers:
+        mixer = linear_attention if config.is_linear(layer.index) else attention
+        x += mixer(nn.rms_norm(x, layer.attention_norm, config.eps), layer, config)
+        x += feed_forward(nn.rms_norm(x, layer.mlp_norm, config.eps), layer, config)
+    return nn.conclude(x, w, config)
+
+
+_TINY = {
+    **nn.TINY_DECODER,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+
+QWEN35 = Architecture(
+    name="qwen35",
+    model_types=("qwen3_5", "qwen3_5_text"),
+    config=Qwen35Config,
+    tensors=TENSORS,
+    forward=forward,
+    arrange=nn.decoder_tensors,
+    vision=VISION,
+    tiny=_TINY | {"vision_config": TINY_TOWER},
+    default_model="unsloth/Qwen3.5-4B-GGUF:Q4_K_M",
+)
+QWEN35MOE = replace(
+    QWEN35,
+    name="qwen35moe",
+    model_types=("qwen3_5_moe", "qwen3_5_moe_text"),
+    config=Qwen35MoeConfig,
+    tensors=TENSORS | nn.expert_names() | _SHARED_EXPERT,
+    arrange=nn.mixture_tensors,
+    tiny=_TINY | nn.TINY_MIXTURE | {"shared_expert_intermediate_size": 96},
+    default_model="unsloth/Qwen3.5-35B-A3B-GGUF:Q4_K_M",
+)

@@ -1,0 +1,49 @@
+"""From an image to the rows that Qwen's vision tower takes."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infer.vision.pictures import Picture
+from infer_architectures.qwen_vision_config import TowerConfig
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+
+def grid_for(height: int, width: int, config: TowerConfig, most_tokens: int) -> tuple[int, int]:
+    """Rows and columns of tokens that keep an image near its size and shape, within the limits on its area."""
+    side = config.patch * config.merge
+    most = min(config.max_pixels, most_tokens * side**2)
+    rows, columns = round(height / side), round(width / side)
+    if rows * columns * side**2 < min(max(config.min_pixels, 1), most):
+        scale = math.sqrt(max(config.min_pixels, 1) / (height * width))
+        rows, columns = math.ceil(height * scale / side), math.ceil(width * scale / side)
+        most = most_tokens * side**2
+    if rows * columns * side**2 > most:
+        scale = math.sqrt(height * width / most)
+        rows, columns = (max(math.floor(length / scale / side), 1) for length in (height, width))
+    return min(rows, most_tokens), min(columns, most_tokens)  # A thin strip is squeezed.
+
+
+def cut_into_patches(image: Image, config: TowerConfig, most_tokens: int) -> Picture:
+    """The patches of each token are neighbours, and tokens go row by row."""
+    (rows, columns), merge, patch = grid_for(image.height, image.width, config, most_tokens), config.merge, config.patch
+    resized = np.asarray(image.resize((columns * merge * patch, rows * merge * patch), config.resample), np.float32)
+    mean, std = np.array([config.image_mean, config.image_std], np.float32)
+    pixels = ((resized * config.rescale_factor - mean) / std).reshape(rows, merge, patch, columns, merge, patch, 3)
+
+    patches = _coordinates(rows * merge, columns * merge).reshape(rows, merge, columns, merge, 3)
+    patches = patches.transpose(0, 2, 1, 3, 4).reshape(-1, 3)
+    # The corners of the image lie on those of the table of position embeddings.
+    places = patches[:, 1:] * (math.isqrt(config.places) - 1) / np.maximum(patches[-1, 1:], 1)
+    given = {"pixels": pixels.transpose(0, 3, 1, 4, 6, 2, 5).reshape(len(patches), -1), "places": places}
+    return Picture(given, patches, _coordinates(rows, columns))
+
+
+def _coordinates(rows: int, columns: int) -> NDArray[np.int32]:
+    return np.indices((1, rows, columns), np.int32).reshape(3, -1).T

@@ -1,0 +1,133 @@
+"""The vision tower of Qwen3-VL and Qwen3.5: a transformer over patches, which are then merged into tokens."""
+
+from __future__ import annotations
+
+import math
+import re
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from infer import layers as nn
+from infer.architecture import Architecture, Misfit, Name, Tensors, Vision, Weights
+from infer.checkpoints import Checkpoint, StoredTensor
+from infer.checkpoints.views import as_matrix, computed
+from infer.graph.ir import Given
+from infer.layers import Step, Tensor
+from infer.ops import Concatenate, Interpolate, Select
+from infer.weights import check_shape
+from infer_architectures.qwen_patches import cut_into_patches
+from infer_architectures.qwen_vision_config import TowerConfig
+
+
+def _names(entry: str, hf: str, gguf: str, *shape: str) -> dict[str, Name]:
+    """Every matrix and every norm has a bias."""
+    weight = Name(f"visual.{hf}.weight", f"{gguf}.weight", shape, biased="width")
+    bias = Name(f"visual.{hf}.bias", f"{gguf}.bias", shape, typical=0.0)
+    return {entry: weight} | ({f"{entry}_bias": bias} if len(shape) == 1 else {})
+
+
+TENSORS = {
+    "frame": Name("frame.{}", "frame.{}", ("width", "patch_values")),
+    "patch_bias": Name("visual.patch_embed.proj.bias", "v.patch_embd.bias", ("width",), typical=0.0),
+    "places": Name("visual.pos_embed.weight", "v.position_embd.weight", ("places", "width")),
+    **_names("attention_norm", "blocks.{}.norm1", "v.blk.{}.ln1", "width"),
+    **_names("qkv", "blocks.{}.attn.qkv", "v.blk.{}.attn_qkv", "qkv_width", "width"),
+    **_names("out", "blocks.{}.attn.proj", "v.blk.{}.attn_out", "width", "width"),
+    **_names("mlp_norm", "blocks.{}.norm2", "v.blk.{}.ln2", "width"),
+    **_names("up", "blocks.{}.mlp.linear_fc1", "v.blk.{}.ffn_up", "mlp_width", "width"),
+    **_names("down", "blocks.{}.mlp.linear_fc2", "v.blk.{}.ffn_down", "width", "mlp_width"),
+    **_names("norm", "merger.norm", "v.post_ln", "width"),
+    **_names("merge_up", "merger.linear_fc1", "mm.0", "merged_width", "merged_width"),
+    **_names("merge_down", "merger.linear_fc2", "mm.2", "text_width", "merged_width"),
+    **_names("tap_norm", "deepstack_merger_list.{}.norm", "v.deepstack.{}.norm", "merged_width"),
+    **_names("tap_up", "deepstack_merger_list.{}.linear_fc1", "v.deepstack.{}.fc1", "merged_width", "merged_width"),
+    **_names("tap_down", "deepstack_merger_list.{}.linear_fc2", "v.deepstack.{}.fc2", "text_width", "merged_width"),
+}
+
+
+def norm(x: Tensor, w: Weights, entry: str, config: TowerConfig) -> Tensor:
+    return nn.layer_norm(x, getattr(w, entry), getattr(w, f"{entry}_bias"), config.eps)
+
+
+def block(x: Tensor, w: Weights, config: TowerConfig) -> Tensor:
+    normed = norm(x, w, "attention_norm", config)
+    q, k, v = (nn.heads(normed @ weight, config.head_dim) for weight in nn.split(w.qkv, 3))
+    x += nn.attend(nn.rope(q, config.rope), nn.rope(k, config.rope), v, causal=False) @ w.out
+    return x + nn.gelu(norm(x, w, "mlp_norm", config) @ w.up) @ w.down
+
+
+def forward(w: Weights, config: TowerConfig, step: Step) -> Tensor:
+    def merged(x: Tensor) -> Tensor:
+        return step.apply(Select(config.merge**2), x)[0]
+
+    pixels = step.given(Given("pixels", config.patch_values))
+    (x,) = step.apply(Interpolate(math.isqrt(config.places), config.width), Given("places", 2), w.places)
+    x += w.patch_bias
+    for frame in range(config.frames):  # A still image is a film of equal frames.
+        x += pixels @ w.at(frame).frame
+    taps = []
+    for layer in w.layers:
+        x = block(x, layer, config)
+        if layer.index in config.taps:
+            tap = w.at(len(taps))
+            taps.append(nn.exact_gelu(norm(merged(x), tap, "tap_norm", config) @ tap.tap_up) @ tap.tap_down)
+    result = nn.exact_gelu(merged(norm(x, w, "norm", config)) @ w.merge_up) @ w.merge_down
+    for more in taps:
+        (result,) = step.apply(Concatenate(), result, more)
+    return result
+
+
+def tower_tensors(tensors: Tensors, config: TowerConfig) -> Tensors:
+    """With a matrix for each frame of the patch convolution, and taps numbered in order and not by their layer."""
+    own = {
+        name.removeprefix("model."): t for name, t in tensors.items() if re.match(r"(model\.)?visual\.|v\.|mm\.", name)
+    }
+    taps = {f"v.deepstack.{layer}.": f"v.deepstack.{number}." for number, layer in enumerate(config.taps)}
+    own = {
+        re.sub(r"^v\.deepstack\.\d+\.", lambda old: taps.get(old[0], f"{old[0]}."), name): t for name, t in own.items()
+    }
+    if film := own.pop("visual.patch_embed.proj.weight", None):
+        check_shape(film, (config.width, 3, config.frames, config.patch, config.patch))
+        shape = config.width, config.patch_values
+        return own | {
+            f"frame.{n}": computed(film, shape, partial(_frame, film, config, n)) for n in range(config.frames)
+        }
+    for n in range(config.frames if own else 0):
+        name = f"v.patch_embd.weight{f'.{n}' if n else ''}"
+        if name not in own:
+            raise Misfit(
+                f"it lacks the tensor {name if 'v.patch_embd.bias' in own else 'visual.patch_embed.proj.weight'}"
+            )
+        check_shape(own[name], (config.width, 3, config.patch, config.patch))
+        own[f"frame.{n}"] = as_matrix(own.pop(name), config.patch_values)
+    return own
+
+
+def _frame(film: StoredTensor, config: TowerConfig, number: int) -> Any:
+    return np.ravel(film.data.reshape(3 * config.width, config.frames, -1)[:, number])
+
+
+def taps_of(checkpoint: Checkpoint) -> int:
+    return len(TowerConfig.read(checkpoint).taps) if checkpoint.metadata.get("vision_config") else 0
+
+
+TINY_TOWER = {
+    "depth": 2,
+    "hidden_size": 32,
+    "intermediate_size": 40,
+    "num_heads": 2,
+    "patch_size": 8,
+    "num_position_embeddings": 9,
+    "out_hidden_size": nn.TINY_DECODER["hidden_size"],
+    "deepstack_visual_indexes": [],
+}
+
+VISION = Vision(
+    tower=Architecture("clip", (), TowerConfig, TENSORS, forward, arrange=tower_tensors),
+    prepare=cut_into_patches,
+    placeholder="<|image_pad|>",
+    markup="<|vision_start|><|image_pad|><|vision_end|>",
+    has_tower=lambda checkpoint: any(re.match(r"(model\.)?visual\.", name) for name in checkpoint.tensors),
+)

@@ -1,0 +1,53 @@
+"""`infer embed`."""
+
+from __future__ import annotations
+
+import json
+import sys
+
+import click
+
+from infer.cli.choice import ModelChoice, model_flags
+from infer.cli.flags import json_flag
+from infer.cli.help import Command
+from infer.cli.output import show, show_json
+from infer.cli.prompt import read_text
+from infer.errors import InferError, UsageError
+
+_AT_A_TIME = 64
+
+
+@click.command(cls=Command)
+@click.argument("texts", nargs=-1, metavar="[TEXT]...")
+@model_flags
+@click.option("-f", "--file", "files", metavar="FILE", multiple=True, help="Embed each line of a file; - is stdin.")
+@json_flag
+def embed(*, texts: tuple[str, ...], choice: ModelChoice, files: tuple[str, ...], as_json: bool) -> None:
+    """Turn texts into vectors of unit length.
+
+    Each argument is a text, and so is each line of the files, or of stdin, that is not blank. Each vector is printed
+    as a JSON list on a line of its own; --json prints one list of them all.
+    """
+    named = {f"argument {number}": text for number, text in enumerate(texts, 1)}
+    places, inputs = list(named), list(named.values())
+    for file in files if texts or files or sys.stdin.isatty() else ("-",):
+        for number, line in enumerate(read_text(file).split("\n"), 1):
+            if line.strip():
+                places.append(f"line {number} of {'stdin' if file == '-' else file}")
+                inputs.append(line)
+    if not inputs:
+        raise UsageError("there is nothing to embed. Give texts as arguments, with --file, or through a pipe.")
+
+    model, _ = choice.load()
+    with model:
+        model.embed([])
+        lists = [model.tokenizer.encode(text, add_special_tokens=True) for text in inputs]
+        for place, ids in zip(places, lists, strict=True):
+            if not 0 < len(ids) <= model.context:
+                raise InferError(f"{place} has {len(ids)} tokens, and the model takes 1 to {model.context}. Change it.")
+        batches = (model.embed(lists[start : start + _AT_A_TIME]) for start in range(0, len(lists), _AT_A_TIME))
+        vectors = ([float(str(value)) for value in vector] for batch in batches for vector in batch)
+        if as_json:
+            show_json(list(vectors))
+        for vector in vectors:
+            show(json.dumps(vector))

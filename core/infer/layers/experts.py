@@ -1,0 +1,84 @@
+"""Mixtures of experts: their config, their tensors and their block."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from infer.architecture import Name, Tensors, Weights
+from infer.config import Positive, count, key
+from infer.graph.builder import Tensor
+from infer.graph.ir import Constant
+from infer.lang import Float
+from infer.layers.decoder import DecoderConfig, decoder_tensors, layer_name
+from infer.layers.stacks import stack_experts
+from infer.ops import Experts, Mix, Route, elementwise
+
+
+class MixtureConfig(DecoderConfig):
+    experts: int = count("num_local_experts", "num_experts", "expert_count")  # type: ignore[assignment]
+    chosen: int = count("num_experts_per_tok", "top_k_experts", "expert_used_count", default=0)
+    stated_expert_width: int = count("moe_intermediate_size", "expert_feed_forward_length", default=0)
+    renormalize: bool = key("norm_topk_prob", "expert_weights_norm", default=True)
+    routing_scale: Positive = key("routed_scaling_factor", "expert_weights_scale", default=1.0)
+    expert_gating_func: Literal[1] = 1
+    """GGUF's number for softmax."""
+    expert_group_count: Literal[0, 1] = 0
+
+    @model_validator(mode="after")
+    def _check_experts(self) -> Self:
+        if self.experts and not 0 < self.chosen <= self.experts:
+            raise ValueError(f"it gives each token {self.chosen} experts (num_experts_per_tok), of {self.experts}")
+        return self
+
+    @property
+    def expert_width(self) -> int:
+        return self.stated_expert_width or self.mlp_width
+
+    @property
+    def route(self) -> Route:
+        return Route(self.chosen, normalize=self.renormalize, scale=self.routing_scale)
+
+
+# Every expert is chosen, so that rounding cannot send a token elsewhere on one backend than on another.
+TINY_MIXTURE = {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+
+
+def expert_names(block: str = "mlp.", router: str = "gate") -> dict[str, Name]:
+    """`block` and `router` are as Hugging Face has them."""
+
+    def stack(kind: str, *shape: str) -> Name:
+        hf, gguf = f"model.layers.{{}}.{block}experts.{kind}_proj", f"blk.{{}}.ffn_{kind}_exps.weight"
+        return Name(hf, gguf, ("experts", *shape))
+
+    return {
+        "router": layer_name(block + router, "ffn_gate_inp", "experts", "width"),
+        "gates": stack("gate", "expert_width", "width"),
+        "ups": stack("up", "expert_width", "width"),
+        "downs": stack("down", "width", "expert_width"),
+    }
+
+
+def mixture_tensors(tensors: Tensors, config: MixtureConfig) -> Tensors:
+    """As `decoder_tensors`, with the experts in stacks."""
+    named = {name.replace(".block_sparse_moe.", ".mlp."): t for name, t in decoder_tensors(tensors, config).items()}
+    return stack_experts(named, config.experts, config.width, config.expert_width) if config.experts else named
+
+
+def route(logits: Tensor, config: MixtureConfig, bias: Constant | None = None) -> Tensor:
+    """Choose each token's experts. The bias decides who is chosen, never how much they count."""
+    return logits.step.apply(config.route, logits, *([bias] if bias else []))[0]
+
+
+def mix_experts(
+    x: Tensor,
+    routing: Tensor,
+    w: Weights,
+    activation: Callable[[Float], Float] = elementwise.silu,
+    factors: Constant | None = None,
+) -> Tensor:
+    """The weighted sum of the chosen experts' gated MLPs. `factors` has one more weight for each expert."""
+    (outputs,) = x.step.apply(Experts(activation, w.downs.width // x.width), x, routing, w.gates, w.ups, w.downs)
+    return x.step.apply(Mix(), outputs, routing, *([factors] if factors else []))[0]

@@ -1,0 +1,81 @@
+"""How an embedding model makes one vector of a text's rows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from infer.architecture import Misfit, Name, Weights
+from infer.checkpoints import Checkpoint
+from infer.config import size
+from infer.graph.builder import Tensor
+from infer.ops import Average, Select
+
+DENSE = {"dense": Name("{}_Dense.linear.weight", "dense_{}.weight", ("outputs", "inputs"), biased="bias")}
+
+_GGUF_MODES = {1: "mean", 2: "cls", 3: "lasttoken", 4: "rank"}
+
+
+class Dense(BaseModel):
+    """A projection after the pooling."""
+
+    model_config = ConfigDict(frozen=True)
+
+    number: int
+    inputs: int = size("in_features")
+    outputs: int = size("out_features")
+    bias: bool = True
+    activation_function: Literal["torch.nn.modules.linear.Identity", "Identity"]
+    use_residual: Literal[False] = False
+
+
+class Pooling(BaseModel):
+    """In the terms of sentence-transformers."""
+
+    model_config = ConfigDict(frozen=True)
+
+    pooling_mode: Literal["mean", "lasttoken"]
+    dense: tuple[Dense, ...] = ()
+    modules: tuple[Literal["Transformer", "Pooling", "Dense", "Normalize"], ...] = ()
+
+    @staticmethod
+    def gather(checkpoint: Checkpoint, values: Mapping[str, Any], implied: str | None = None) -> dict[str, Any] | None:
+        """None, for a model that writes text. `implied` is the mode of a family that only embeds."""
+        if checkpoint.convention == "gguf":
+            stated = values.get("pooling_type")
+            mode = _GGUF_MODES.get(stated, stated) if isinstance(stated, int) else stated
+            found = {"dense": _dense_tensors(checkpoint)}
+        else:
+            modules = checkpoint.metadata.get("modules", [])
+            mode = "+".join(mode for module in modules if module["type"] == "Pooling" for mode in _modes(module))
+            defaults = {"activation_function": "Tanh"}
+            dense = [defaults | m | {"number": n} for n, m in enumerate(modules) if m["type"] == "Dense"]
+            found = {"dense": dense, "modules": [module["type"] for module in modules]}
+        return found | {"pooling_mode": mode or implied} if mode or implied else None
+
+
+def pool(x: Tensor, w: Weights, settings: Pooling) -> Tensor:
+    (x,) = x.step.apply(Average() if settings.pooling_mode == "mean" else Select(), x)
+    for dense in settings.dense:
+        if dense.inputs != x.width:
+            raise Misfit(f"its dense layer {dense.number} takes {dense.inputs} values, and is given {x.width}")
+        x @= w.at(dense.number, dense).dense
+    return x
+
+
+def _modes(module: Mapping[str, Any]) -> list[str]:
+    if named := module.get("pooling_mode"):
+        return [str(mode) for mode in (named if isinstance(named, list) else [named])]
+    flags = (name for name, is_on in module.items() if name.startswith("pooling_mode_") and is_on)
+    return [name.removeprefix("pooling_mode_").removesuffix("_tokens") for name in flags] or ["none"]
+
+
+def _dense_tensors(checkpoint: Checkpoint) -> list[dict[str, Any]]:
+    plain = {"bias": False, "activation_function": "Identity"}
+    return [
+        plain | {"number": number, "out_features": tensor.shape[0], "in_features": tensor.shape[-1]}
+        for number in (2, 3)
+        if (tensor := checkpoint.tensors.get(DENSE["dense"].gguf.format(number))) and tensor.shape
+    ]

@@ -1,0 +1,115 @@
+"""From a source to a graph: the checkpoint is opened and checked against its architecture. No weight is read."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from infer.architecture import Architecture, Family, Vision
+from infer.checkpoints import Checkpoint, open_checkpoint
+from infer.checkpoints.sources import find_projectors
+from infer.config import Config
+from infer.errors import InferError
+from infer.graph.ir import Given, Graph, Wrapping, inputs_of
+from infer.plugins import Plugins
+
+Source = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Traced:
+    checkpoint: Checkpoint
+    architecture: Architecture
+    config: Config
+    graph: Graph
+
+
+def trace(plugins: Plugins, source: Source, arch: str | None) -> Traced:
+    named = None if arch is None else plugins.architectures[arch]
+    checkpoint = _open(plugins, source)
+    architecture = next((each for each in members(plugins, named) if each.fits(checkpoint)), None) if named else None
+    if named and not architecture:
+        raise InferError(f"{source} is a {checkpoint.architecture} model, not {named.name}. Leave out --arch.")
+    return trace_checkpoint(plugins, checkpoint, architecture or _architecture_of(plugins, checkpoint))
+
+
+def trace_checkpoint(plugins: Plugins, checkpoint: Checkpoint, architecture: Architecture) -> Traced:
+    config, wrappings = architecture.config.read(checkpoint), dict[str, Wrapping]()
+    for transform in map(plugins.transforms.__getitem__, plugins.transforms.names):
+        more = transform.wrap(checkpoint)
+        if both := wrappings.keys() & more:
+            raise InferError(f"{transform.name} and another plugin each transform {min(both)}. Uninstall one of them.")
+        wrappings |= more
+    return Traced(checkpoint, architecture, config, architecture.trace(checkpoint, config, wrappings))
+
+
+def trace_tower(plugins: Plugins, source: Source, model: Traced, vision: Vision, mmproj: str | None) -> Traced:
+    """The tower in the file that is named, or else the model's own, or else the first beside it that fits."""
+
+    def fitted(checkpoint: Checkpoint) -> Traced:
+        config = vision.tower.config.read(checkpoint)
+        tower = Traced(checkpoint, vision.tower, config, vision.tower.trace(checkpoint, config))
+        gives, needs = tower.graph.result.width, sum(given.width for given in inputs_of(model.graph.nodes, Given))
+        if gives != needs:
+            raise InferError(
+                f"the vision tower in {checkpoint.path} gives {gives} values for a token, and {model.checkpoint.path} "
+                f"takes {needs}. Use the tower that was published with the model."
+            )
+        return tower
+
+    def from_file(path: Source) -> Traced:
+        if not vision.tower.fits(checkpoint := _open(plugins, path)):
+            raise InferError(f"{path} is not a vision tower. Give the model's mmproj file.")
+        return fitted(checkpoint)
+
+    if mmproj is not None:
+        return from_file(mmproj)
+    if vision.has_tower(model.checkpoint):
+        return fitted(model.checkpoint)
+    failures = []
+    for path in find_projectors(source, model.checkpoint.path) if model.checkpoint.convention == "gguf" else ():
+        try:
+            return from_file(path)
+        except InferError as error:
+            failures.append(error)
+    if failures:
+        raise failures[0]
+    raise InferError(
+        f"{model.checkpoint.path} has no vision tower, which images need. "
+        "Put the model's mmproj file beside it, or name that with --mmproj."
+    )
+
+
+def members(plugins: Plugins, named: Architecture | Family) -> Iterator[Architecture]:
+    for each in map(plugins.architectures.__getitem__, named.members) if isinstance(named, Family) else [named]:
+        if isinstance(each, Architecture):
+            yield each
+
+
+def _open(plugins: Plugins, source: Source) -> Checkpoint:
+    checkpoint = open_checkpoint(source, plugins.readers.all, plugins.formats.all)
+    # If two formats answered to one type, the weights would be read by whichever came last.
+    for used in {tensor.format.safetensors_dtype for tensor in checkpoint.tensors.values()} - {None}:
+        rivals = [format.name for format in plugins.formats.all if format.safetensors_dtype == used]
+        if len(rivals) > 1 and checkpoint.convention == "hf":
+            raise InferError(
+                f"the formats {' and '.join(rivals)} each claim the type {used} in {checkpoint.path}. "
+                "Uninstall the plugin that you do not want."
+            )
+    return checkpoint
+
+
+def _architecture_of(plugins: Plugins, checkpoint: Checkpoint) -> Architecture:
+    known = (each for each in plugins.architectures.all if isinstance(each, Architecture))
+    names = sorted({each.name for each in known if each.fits(checkpoint)})
+    if not names and checkpoint.architecture == "clip":
+        raise InferError(f"{checkpoint.path} is a vision tower. Give its model, and name this file with --mmproj.")
+    if not names:
+        raise InferError(
+            f"{checkpoint.path} has the architecture {checkpoint.architecture!r}, which no installed plugin runs. "
+            f"There are: {', '.join(plugins.architectures.names)}. See `infer doctor`."
+        )
+    if len(names) > 1 and checkpoint.architecture not in names:
+        raise InferError(f"{' and '.join(names)} can each run {checkpoint.path}. Choose one with --arch.")
+    return next(members(plugins, plugins.architectures[names[0] if len(names) == 1 else checkpoint.architecture]))

@@ -1,0 +1,77 @@
+"""A model's vision tower, which shares its device and is only loaded once there is an image."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from infer.architecture import Vision
+from infer.engine.engine import Engine, Feed
+from infer.engine.media import Media
+from infer.errors import InferError, UsageError
+from infer.ops import Floats
+from infer.vision.images import open_image
+from infer.vision.pictures import Picture, place
+
+if TYPE_CHECKING:
+    from infer.tracing import Traced
+
+_LEAST_PATCHES = 256
+
+
+class Sight:
+    def __init__(
+        self,
+        vision: Vision,
+        host: Engine,
+        find: Callable[[], Traced],
+        start: Callable[[Traced, int], Engine],
+        most_tokens: int,
+    ) -> None:
+        """`find` opens the tower, and `start` loads it for images of up to so many patches."""
+        self.vision, self._host, self._find, self._start = vision, host, functools.cache(find), start
+        self._most_tokens = most_tokens
+        self._engine: Engine | None = None
+
+    def prepare(self, images: Sequence[Any]) -> list[Picture]:
+        if isinstance(images, str | bytes | os.PathLike) or not isinstance(images, Sequence):
+            raise UsageError("images must be a list, even of one.")
+        opened = list(map(open_image, images))
+        return [self.vision.prepare(image, self._find().config, self._most_tokens) for image in opened]
+
+    def media(self, ids: Sequence[int], placeholder: int, pictures: Sequence[Picture]) -> Media:
+        runs, coordinates = place(ids, placeholder, pictures)
+        givens = self._host.program.lowered.givens
+        ends = np.cumsum([given.width for given in givens.values()])
+        rows = (dict(zip(givens, np.split(self.encode(picture), ends, axis=1), strict=False)) for picture in pictures)
+        return Media(coordinates, list(zip(runs, rows, strict=True)))
+
+    def encode(self, picture: Picture) -> Floats:
+        """A row for each of the picture's tokens."""
+        count, tokens = len(picture.patches), len(picture.tokens)
+        with self._host.lock:
+            self._host.check_health()
+            engine = self._engine_for(count)
+            media = Media(picture.patches, [(range(count), picture.given)])
+            with engine.sequence() as table:
+                feed = Feed(table, [0] * count, tokens, media=media, stride=count // tokens)
+                with engine.step([feed]) as rows:
+                    return np.array(rows)
+
+    def _engine_for(self, patches: int) -> Engine:
+        """Its buffers hold a whole image, so it is loaded again for one that is larger than they are."""
+        if self._engine is None or self._engine.chunk < patches:
+            if self._engine:
+                self._engine.close()
+                self._engine = None
+            self._engine = self._start(self._find(), max(1 << (patches - 1).bit_length(), _LEAST_PATCHES))
+        if self._engine.chunk < patches:
+            raise InferError(
+                f"an image has {patches} patches, and {self._host.program.device.info.name} holds "
+                f"{self._engine.chunk} in one step. Lower image_tokens, or use --backend cpu."
+            )
+        return self._engine

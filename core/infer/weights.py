@@ -1,0 +1,173 @@
+"""A checkpoint's tensors as a forward sees them: by the entries of a table of names, and checked as they are taken."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infer.checkpoints import StoredTensor
+from infer.checkpoints.views import as_matrix
+from infer.config import Config
+from infer.graph.ir import Constant, Graph, Weight, Wrapping, inputs_of
+from infer.ops import Embed, MatMul
+
+
+class Misfit(Exception):
+    """A checkpoint's tensors are not what its config says. The message is a clause about it: `it lacks …`."""
+
+
+@dataclass(frozen=True)
+class Name:
+    """What a tensor is called, with `{}` for its layer. A `.bias` beside a matrix's `.weight` comes with it."""
+
+    hf: str
+    gguf: str
+    shape: tuple[str, ...]
+    """Attributes of the config, leaving out axes of length 1. A matrix is (outputs, inputs), after any others."""
+    hf_offset: float = 0.0
+    """Added to a constant from a Hugging Face checkpoint. The GGUF converter has added it already."""
+    from_hf: Callable[[NDArray[np.float32]], NDArray[np.float32]] | None = None
+    """Whatever else the converter does to a constant."""
+    tied_to: str | None = None
+    """The entry that it may share a tensor with, if the config allows. A Hugging Face file has either name."""
+    biased: str | None = None
+    """The attribute of the config that says whether the bias must be there."""
+    flat: bool = False
+    """Whether it is a constant in spite of having several axes."""
+    typical: float = 1.0
+    """What a constant's values lie around in GGUF, for models with random weights."""
+
+    @property
+    def is_constant(self) -> bool:
+        return self.flat or len(self.shape) < 2
+
+
+_BIAS = Name("", "", (), typical=0.0)
+
+Invent = Callable[[str, Name, tuple[int, ...]], StoredTensor]
+"""Makes up a tensor that a checkpoint lacks, from its name, its entry and its shape."""
+
+
+class Weights:
+    """The tensors of the table, as attributes: `w.embed`, and `layer.q` for each layer in `w.layers`."""
+
+    def __init__(self, shelf: Shelf, sizes: Any, index: int = -1) -> None:
+        self._shelf, self._sizes, self.index = shelf, sizes, index
+
+    @property
+    def layers(self) -> Iterator[Weights]:
+        return map(self.at, range(self._sizes.layers))
+
+    def at(self, index: int, sizes: object = None) -> Weights:
+        """One layer. Its shapes are attributes of `sizes`, if they are not the config's."""
+        return Weights(self._shelf, sizes or self._sizes, index)
+
+    def get(self, entry: str) -> Any:
+        """A tensor that a checkpoint need not have, or None."""
+        return getattr(self, entry) if self._shelf.has(entry, self.index) else None
+
+    def skip(self, *entries: str) -> None:
+        """Tensors that a checkpoint may have, and that play no part."""
+        for entry in entries:
+            self._shelf.drop(entry, self.index)
+
+    def __getattr__(self, entry: str) -> Any:
+        if entry not in self._shelf.names:
+            raise AttributeError(f"the table of tensor names has no {entry!r}")
+        return self._shelf.take(entry, self.index, self._sizes)
+
+
+class Shelf:
+    def __init__(
+        self,
+        names: Mapping[str, Name],
+        tensors: Mapping[str, StoredTensor],
+        convention: str,
+        config: Config,
+        wrappings: Mapping[str, Wrapping],
+        invent: Invent | None,
+    ) -> None:
+        self.names, self._left, self._wrappings, self._invent = names, dict(tensors), wrappings, invent
+        self._hf, self._tied = convention == "hf", config.tied
+        self._taken: dict[str, Weight | Constant] = {}
+        for listed in names.values():
+            if self._hf and self._tied and listed.tied_to and listed.hf in self._left:
+                shared = names[listed.tied_to].hf
+                if shared not in self._left:
+                    self._left[shared] = self._left.pop(listed.hf)
+
+    def has(self, entry: str, layer: int) -> bool:
+        return (name := self._name(entry, layer)) in self._left or name in self._taken
+
+    def drop(self, entry: str, layer: int) -> None:
+        for name in (self._name(entry, layer), _bias_of(self._name(entry, layer))):
+            self._left.pop(name, None)
+
+    def take(self, entry: str, layer: int, sizes: Any) -> Weight | Constant:
+        listed, name = self.names[entry], self._name(entry, layer)
+        if name not in self._taken:
+            if name not in self._left and listed.tied_to and self._tied:
+                return self.take(listed.tied_to, layer, sizes)
+            shape = tuple(getattr(sizes, dimension) for dimension in listed.shape)
+            stored = self._pop(name, listed, shape)
+            if listed.is_constant:
+                self._taken[name] = self._constant(stored, listed)
+            else:
+                has_bias = len(shape) == 2 and (_bias_of(name) in self._left or getattr(sizes, listed.biased or "", 0))
+                bias = self._constant(self._pop(_bias_of(name), _BIAS, shape[:1])) if has_bias else None
+                self._taken[name] = Weight(as_matrix(stored, shape[-1]), bias, self._wrappings.get(stored.name))
+        return self._taken[name]
+
+    def check_use(self, graph: Graph) -> None:
+        biases = {weight.bias for weight in inputs_of(graph.nodes, Weight)} - set(inputs_of(graph.nodes, Constant))
+        if left := [*(tensor.name for tensor in self._left.values()), *(bias.name for bias in biases if bias)]:
+            more = f" and {len(left) - 1} more" if len(left) > 1 else ""
+            raise Misfit(f"it has the tensor {min(left)}{more}, for which its architecture has no place")
+        for node in graph.nodes:
+            for weight in inputs_of([node], Weight):
+                if wrapping := weight.wrapping:
+                    uses = {MatMul: wrapping.before_product, Embed: wrapping.after_lookup}
+                    if not uses.get(type(node.op)):
+                        raise _untransformed(weight.stored)
+
+    def _name(self, entry: str, layer: int) -> str:
+        return (self.names[entry].hf if self._hf else self.names[entry].gguf).format(layer)
+
+    def _pop(self, name: str, listed: Name, shape: tuple[int, ...]) -> StoredTensor:
+        if name not in self._left:
+            if self._invent:
+                return self._invent(name, listed, shape)
+            raise Misfit(f"it lacks the tensor {name}")
+        stored = self._left.pop(name)
+        check_shape(stored, shape)
+        return stored
+
+    def _constant(self, stored: StoredTensor, listed: Name | None = None) -> Constant:
+        if stored.name in self._wrappings:
+            raise _untransformed(stored)
+        offset, convert = (listed.hf_offset, listed.from_hf) if listed and self._hf else (0.0, None)
+
+        def read() -> Any:
+            values = stored.decode().reshape(-1) + np.float32(offset)
+            stored.evict()
+            return convert(values) if convert else values
+
+        return Constant(stored.name, int(np.prod(stored.shape)), read)
+
+
+def check_shape(stored: StoredTensor, shape: tuple[int, ...]) -> None:
+    """Files differ in their axes of length 1."""
+    if [n for n in stored.shape if n != 1] != [n for n in shape if n != 1]:
+        raise Misfit(f"the tensor {stored.name} has the shape {list(stored.shape)}, and its config needs {list(shape)}")
+
+
+def _bias_of(name: str) -> str:
+    return name.removesuffix("weight") + "bias"
+
+
+def _untransformed(stored: StoredTensor) -> Misfit:
+    return Misfit(f"the tensor {stored.name} is stored in another basis, and has a use for which it gives no transform")
