@@ -23,7 +23,7 @@ class LayerSizes(BaseModel):
     num_key_value_heads: Size | None = None
 
 
-class Gemma4Config(Gemma3Config, MixtureConfig):  # type: ignore[misc]
+class Gemma4Config(Gemma3Config, MixtureConfig):
     hf_defaults: ClassVar[Mapping[str, Any]] = {
         **Gemma3Config.hf_defaults,
         "vocab_size": 262_144,
@@ -35,7 +35,7 @@ class Gemma4Config(Gemma3Config, MixtureConfig):  # type: ignore[misc]
         "rope_parameters": {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}},
     }
 
-    experts: int = count("num_experts", "expert_count", default=0)  # type: ignore[assignment]
+    experts: int = count("num_experts", "expert_count", default=0)
     stated_head_dim: int | None = size("head_dim", "attention.key_length_swa")
     global_head_dim: int = size("global_head_dim", "attention.key_length")
     num_global_key_value_heads: Size | None = None
@@ -62,12 +62,10 @@ class Gemma4Config(Gemma3Config, MixtureConfig):  # type: ignore[misc]
         if checkpoint.tensors and DIVISORS not in checkpoint.tensors:
             raise checkpoint.unusable(f"it lacks the tensor {DIVISORS}")
         global_layers = [n for n, kind in enumerate(values.get("layer_types", [])) if kind == "full_attention"]
-        return values | {
-            "attention_k_eq_v": not any(f"blk.{n}.attn_v.weight" in checkpoint.tensors for n in global_layers),
-            "kv_head_counts": by_layer(values, "attention.head_count_kv"),
-            "mlp_widths": by_layer(values, "feed_forward_length"),
-            **{name: values[name] for name in ("attention.head_count_kv", "feed_forward_length") if name in values},
-        }
+        values["attention_k_eq_v"] = not any(f"blk.{n}.attn_v.weight" in checkpoint.tensors for n in global_layers)
+        values["kv_head_counts"] = by_layer(values, "attention.head_count_kv")
+        values["mlp_widths"] = by_layer(values, "feed_forward_length")
+        return values
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:

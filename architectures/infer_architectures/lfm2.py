@@ -70,10 +70,10 @@ class Lfm2Config(nn.DecoderConfig):
         return width if factor is None else -(-int(factor * width) // multiple) * multiple
 
 
-class Lfm2MoeConfig(Lfm2Config, nn.MixtureConfig):  # type: ignore[misc]
+class Lfm2MoeConfig(Lfm2Config, nn.MixtureConfig):
     hf_defaults: ClassVar[Mapping[str, Any]] = _DEFAULTS | {"num_dense_layers": 2, "num_experts_per_tok": 4}
 
-    experts: int = size("num_experts", "num_local_experts", "expert_count")  # type: ignore[assignment]
+    experts: int = size("num_experts", "num_local_experts", "expert_count")
     dense_layers: int = count("num_dense_layers", "leading_dense_block_count", default=0)
     use_expert_bias: bool = True
     expert_gating_func: Literal[2] = 2  # type: ignore[assignment]

@@ -89,7 +89,7 @@ class Qwen35Config(nn.DecoderConfig):
         return 2 * self.q_width
 
 
-class Qwen35MoeConfig(nn.MixtureConfig, Qwen35Config):  # type: ignore[misc]
+class Qwen35MoeConfig(nn.MixtureConfig, Qwen35Config):
     hf_defaults: ClassVar[Mapping[str, Any]] = {
         **Qwen35Config.hf_defaults,
         "num_experts_per_tok": 8,

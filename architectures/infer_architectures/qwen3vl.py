@@ -30,7 +30,7 @@ class Qwen3VLConfig(QwenConfig):
         return values if checkpoint.convention == "gguf" else values | {"n_deepstack_layers": taps_of(checkpoint)}
 
 
-class Qwen3VLMoeConfig(Qwen3VLConfig, Qwen3MoeConfig):  # type: ignore[misc]
+class Qwen3VLMoeConfig(Qwen3VLConfig, Qwen3MoeConfig):
     hf_defaults: ClassVar[Mapping[str, Any]] = _DEFAULTS | {"num_experts_per_tok": 4, "moe_intermediate_size": 1408}
 
     experts: int = count("num_local_experts", "num_experts", "expert_count")  # type: ignore[assignment]

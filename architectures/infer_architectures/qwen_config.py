@@ -51,7 +51,7 @@ class Qwen3Config(QwenConfig):
     hf_defaults: ClassVar[Mapping[str, Any]] = {**QwenConfig.hf_defaults, "head_dim": 128}
 
 
-class Qwen3MoeConfig(MixtureConfig, QwenConfig):  # type: ignore[misc]
+class Qwen3MoeConfig(MixtureConfig, QwenConfig):
     # GGUF does not record norm_topk_prob, which every published model sets.
     hf_defaults: ClassVar[Mapping[str, Any]] = {
         **QwenConfig.hf_defaults,

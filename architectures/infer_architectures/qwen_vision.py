@@ -67,7 +67,7 @@ def forward(w: Weights, config: TowerConfig, step: Step) -> Tensor:
     x += w.patch_bias
     for frame in range(config.frames):  # A still image is a film of equal frames.
         x += pixels @ w.at(frame).frame
-    taps = []
+    taps: list[Tensor] = []
     for layer in w.layers:
         x = block(x, layer, config)
         if layer.index in config.taps:

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 from infer.hookspecs import hookimpl
 
 if TYPE_CHECKING:
-    from infer.architecture import Architecture, WeightTransform
+    from infer.architecture import Family, WeightTransform
     from infer.conformance.cases import Case
 
 
 @hookimpl
-def infer_architectures() -> list[Architecture]:
+def infer_architectures() -> list[Family]:
     from infer_bonsai.family import BONSAI
 
     return [BONSAI]

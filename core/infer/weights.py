@@ -117,7 +117,9 @@ class Shelf:
             if listed.is_constant:
                 self._taken[name] = self._constant(stored, listed)
             else:
-                has_bias = len(shape) == 2 and (_bias_of(name) in self._left or getattr(sizes, listed.biased or "", 0))
+                has_bias = len(shape) == 2 and (
+                    _bias_of(name) in self._left or getattr(sizes, listed.biased or "", False)
+                )
                 bias = self._constant(self._pop(_bias_of(name), _BIAS, shape[:1])) if has_bias else None
                 self._taken[name] = Weight(as_matrix(stored, shape[-1]), bias, self._wrappings.get(stored.name))
         return self._taken[name]

@@ -8,13 +8,19 @@ from click.testing import CliRunner
 
 import infer
 from benchmarks import shapes, vocabulary
-from benchmarks.mix import q4_k_m
+from benchmarks.mix import format_of
 from benchmarks.published import SHAPES
 from benchmarks.work import Work
 
 PUBLISHED_PARAMETERS = {
     "qwen3-0.6b": 596_049_920,
     "qwen3-8b": 8_190_735_360,
+    "qwen3-30b-a3b": 30_532_122_624,
+    "qwen3.5-0.8b": 752_393_024,
+    "qwen3.5-35b-a3b": 34_660_610_688,
+    "lfm2-350m": 354_483_968,
+    "lfm2-1.2b": 1_170_340_608,
+    "bonsai-27b": 26_895_998_464,
     "gemma3-1b": 999_885_952,
     "llama3.2-1b": 1_235_814_400,
     "llama3.1-8b": 8_030_261_248,
@@ -29,8 +35,9 @@ def small(name, **changes):
 
 
 def mix_of(name):
-    sizes = shapes.tensor_sizes(SHAPES[name]).items()
-    return {key.removesuffix(".weight"): q4_k_m(SHAPES[name], key, size[1]) for key, size in sizes if len(size) == 2}
+    sizes = shapes.tensor_sizes(SHAPES[name])
+    matrices = {key: size[-1] for key, size in sizes.items() if len(size) > 1}
+    return {key.removesuffix(".weight"): format_of("Q4_K_M", key, size, sizes) for key, size in matrices.items()}
 
 
 @pytest.mark.parametrize("name", SHAPES)

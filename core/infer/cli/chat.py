@@ -26,7 +26,7 @@ _PROMPT = "> "
 @dataclass
 class Conversation:
     model: Model
-    options: Mapping[str, object]
+    options: Mapping[str, Any]
     system: str | None
     raw: bool
     """Each text is continued by itself, with no template and no history."""

@@ -52,13 +52,13 @@ def tiny_model(plugins: Plugins, named: Architecture | Family) -> TinyModel:
 
         def invent(name: str, listed: Name, shape: tuple[int, ...]) -> StoredTensor:
             format = floats if listed.is_constant or shape[-1] % codes.weights else codes
-            mean = listed.typical - (0 if gguf_name else listed.hf_offset)
-            constant = partial(rng.normal, mean, 0.2, shape)
-            data = (
-                constant().astype("<f4")
-                if listed.is_constant
-                else random_weights(format, shape, shape[-1] ** -0.5, rng)
-            )
+            data: Floats
+            if listed.is_constant:
+                data = np.asarray(
+                    rng.normal(listed.typical - (0 if gguf_name else listed.hf_offset), 0.2, shape), "<f4"
+                )
+            else:
+                data = random_weights(format, shape, shape[-1] ** -0.5, rng)
             return tensors.setdefault(name, StoredTensor(name, shape, format, data.tobytes()))
 
         architecture.trace(checkpoint, architecture.config.read(checkpoint), invent=invent)
@@ -66,7 +66,7 @@ def tiny_model(plugins: Plugins, named: Architecture | Family) -> TinyModel:
         return trace_checkpoint(plugins, replace(checkpoint, tensors=tensors), as_they_are)
 
     vision = architecture.vision if "vision_config" in named.tiny else None
-    return TinyModel(filled(architecture), vision and filled(vision.tower))
+    return TinyModel(filled(architecture), filled(vision.tower) if vision else None)
 
 
 def results_on(plugins: Plugins, model: TinyModel, device: DeviceInfo, settings: Settings) -> Floats:

@@ -33,7 +33,7 @@ class Tensor:
     def __matmul__(self, weight: Weight) -> Tensor:
         if weight.stored.shape[1] != self.width:
             raise ValueError(f"{weight.stored.name} takes rows of {weight.stored.shape[1]}, not {self.width}")
-        x = self.transformed(weight.wrapping and weight.wrapping.before_product)
+        x = self.transformed(weight.wrapping.before_product if weight.wrapping else None)
         (product,) = self.step.apply(MatMul(), x, weight)
         return product + weight.bias if weight.bias else product
 

@@ -97,7 +97,8 @@ class Lowered:
     def fixed_bytes(self) -> int:
         """Device memory for all but the KV cache, with the recurrent state of one sequence."""
         weights = sum(matrix.nbytes for matrix in self.matrices.values())
-        return weights + sum(4 * floats.width for floats in (*self.constants, *self.states)) + sum(self.buffer_sizes)
+        floats = sum(constant.width for constant in self.constants) + sum(state.width for state in self.states)
+        return weights + 4 * floats + sum(self.buffer_sizes)
 
     def _matrices(self, graph: Graph) -> dict[Weight, Matrix]:
         multiplied = set(inputs_of((n for n in graph.nodes if not isinstance(n.op, Embed | Interpolate)), Weight))

@@ -14,7 +14,7 @@ from infer.ops import Attend, Convolve, Elementwise, Embed, LayerNorm, Overlay, 
 
 def embed(step: Step, table: Weight) -> Tensor:
     (rows,) = step.apply(Embed(table.stored.shape[1]), table)
-    return rows.transformed(table.wrapping and table.wrapping.after_lookup)
+    return rows.transformed(table.wrapping.after_lookup if table.wrapping else None)
 
 
 def overlay(x: Tensor, name: str, *, adds: bool = False) -> Tensor:

@@ -146,7 +146,7 @@ class Interpolate(Op):
         return (self.width,)
 
     def legal(self, index: int, values: Floats) -> Floats:
-        return np.minimum(np.abs(values) % self.side, self.side - 1)
+        return np.asarray(np.minimum(values % self.side, self.side - 1))
 
     def compute(self, step: StepTable, *inputs: Floats) -> list[Floats]:
         places, table = inputs

@@ -22,7 +22,7 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "ICO", "
 def open_image(source: object) -> Image:
     """A path, a data URL, a file's bytes or a PIL image: upright, in RGB, and on white where it is transparent."""
     try:
-        from PIL import Image, ImageOps
+        from PIL import Image, ImageOps, UnidentifiedImageError
     except ImportError:
         raise InferError("images need Pillow. Install it, or infer's extra `vision`.") from None
 
@@ -36,7 +36,7 @@ def open_image(source: object) -> Image:
             return _in_rgb(ImageOps.exif_transpose(image))
     except InferError:
         raise
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InferError(f"cannot read {name}: it is not in a known format. Save it as PNG or JPEG.") from None
     except Exception as error:  # A decoder reports damage with whatever exception it likes.
         reason = str(getattr(error, "strerror", None) or error).rstrip(".")
