@@ -1,12 +1,8 @@
 """The real client, against a stand-in for the hub on loopback."""
 
-import hashlib
-import json
 import os
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -15,6 +11,7 @@ from safetensors.numpy import save
 
 from infer.checkpoints.hub import fetch
 from infer.errors import InferError
+from mock_hub import serving
 
 SETTINGS = {"config.json": b'{"model_type": "llama"}', "tokenizer.json": b"{}", "chat_template.jinja": b"hello"}
 SHARDED = {
@@ -27,54 +24,10 @@ SPLIT = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
 QUANTS = ["m-Q4_K.gguf", "m-Q4_K_M.gguf", "m-BF16.gguf", "m.f16.gguf", "mmproj-F16.gguf", "m-q4_0-qat.gguf", *SPLIT]
 
 
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, path = self.server, self.path.partition("?")[0]
-        hub.requests += 1
-        name = path.partition(f"/resolve/{hub.commit}/")[2]
-        if refusal := hub.refusals.get(name or "listing"):
-            self.reply(*refusal)
-        elif name:
-            hub.downloads += [name] if self.command == "GET" else []
-            etag = hashlib.sha1(name.encode() + hub.files[name]).hexdigest()
-            self.reply(200, {"ETag": etag, "X-Repo-Commit": hub.commit}, hub.files[name])
-        else:
-            listing = {"id": "org/repo", "sha": hub.commit, "siblings": [{"rfilename": name} for name in hub.files]}
-            self.reply(200, {}, json.dumps(listing).encode())
-
-    do_HEAD = do_GET
-
-    def reply(self, status, headers, body=b""):
-        self.send_response(status)
-        for header in {**headers, "Content-Length": len(body)}.items():
-            self.send_header(*header)
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    def log_message(self, *args):
-        pass
-
-
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.commit, server.files = "a" * 40, SETTINGS | SHARDED | UNNEEDED
-        server.refusals, server.downloads, server.requests = {}, [], 0
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        for name, value in {
-            "ENDPOINT": server.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "cache"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        }.items():
-            monkeypatch.setattr(constants, name, value)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.chdir(tmp_path)
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    with serving(SETTINGS | SHARDED | UNNEEDED, tmp_path, monkeypatch) as server:
         yield server
-        server.shutdown()
 
 
 def test_only_the_needed_files_are_downloaded(hub, opened, capfd):

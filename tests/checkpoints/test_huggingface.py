@@ -16,6 +16,8 @@ TENSORS = {
     "empty": np.zeros((0, 4), np.float16),
 }
 
+NO_EXTRAS = {"modules": [], "image_processor": {}}
+
 
 def assert_holds(checkpoint, tensors):
     assert checkpoint.tensors.keys() == tensors.keys()
@@ -45,7 +47,7 @@ def test_reads_in_place_what_the_safetensors_package_reads(opened, oracle_models
     folder = oracle_models / "qwen3" / "hf"
     checkpoint = opened(folder)
     assert (checkpoint.convention, checkpoint.architecture) == ("hf", "qwen3")
-    assert checkpoint.metadata == json.loads((folder / "config.json").read_text())
+    assert checkpoint.metadata == json.loads((folder / "config.json").read_text()) | NO_EXTRAS
     assert checkpoint.generation == json.loads((folder / "generation_config.json").read_text())
     assert all(isinstance(tensor.source, mmap.mmap) for tensor in checkpoint.tensors.values())
     assert_holds(checkpoint, load_file(folder / "model.safetensors"))

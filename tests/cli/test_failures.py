@@ -37,7 +37,7 @@ def test_a_bad_flag_is_refused_before_the_model_loads(ask, no_loading, arguments
         (["--context", "4"], 1, "the context holds 4"),
         (["--memory-limit", "1KiB"], 1, "the model needs"),
         (["--file", "absent.txt"], 1, "cannot read absent.txt"),
-        (["--image", "cat.png"], 1, "Leave out --image"),
+        (["--image", "cat.png"], 1, "cannot read the image cat.png"),
     ],
 )
 def test_a_failure_is_one_message(ask, arguments, status, phrase):

@@ -66,7 +66,7 @@ def test_a_tied_model_equals_one_with_a_copy_for_its_head(tmp_path, backend):
         ("token_embd.weight", (288,)),
         ("token_embd.weight", (288, 32)),
         ("blk.0.attn_k.weight", (64, 32)),
-        ("blk.0.attn_k.weight", (1, 32, 64)),
+        ("blk.0.attn_k.weight", (2, 16, 64)),
         ("blk.0.attn_k.bias", (31,)),
         ("output.weight", (287, 64)),
         ("blk.0.attn_norm.bias", (64,)),
@@ -99,7 +99,7 @@ def test_wrong_rotary_divisors_are_refused(tmp_path, values):
         ("llama", {"head_dim": 15}, "heads of 15"),
         ("llama", {"rms_norm_eps": -1}, "rms_norm_eps"),
         ("llama", {"hidden_act": "relu"}, "hidden_act"),
-        ("llama", {"num_local_experts": 8}, "num_local_experts"),
+        ("llama", {"num_local_experts": 8}, "num_experts_per_tok"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ("llama", {"rope_scaling": {"rope_type": "longrope", "factor": 2}}, "longrope"),
         ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 2, "mscale": 1}}, "mscale"),
@@ -111,7 +111,7 @@ def test_wrong_rotary_divisors_are_refused(tmp_path, values):
         ("qwen3", {"layer_types": ["sliding_attention"] * 2}, "sliding_window"),
         ("gemma3", {"layer_types": ["full_attention"]}, "layer_types"),
         ("gemma3", {"attn_logit_softcapping": 50}, "attn_logit_softcapping"),
-        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
     ],
 )
 def test_a_config_that_cannot_be_honoured_is_refused_by_name(tmp_path, case, edits, named):

@@ -178,7 +178,7 @@ def test_a_format_runs_from_its_description_alone(tmp_path, backend, preset, rep
 
 @pytest.mark.parametrize("name", ["Rival", "Q8_0"])
 def test_a_type_id_claimed_twice_is_an_error_only_for_files_that_use_it(file, tmp_path, name):
-    plugins = {"rival": giving("infer_formats", type(name, (Crumbs,), {"ggml_id": 8})())}
+    plugins = {"rival": giving("infer_formats", type(name, (Crumbs,), {"ggml_id": 8, "weights": 32, "nbytes": 34})())}
     logits_with(plugins, file)
     with pytest.raises(infer.InferError, match="Uninstall"):
         logits_with(plugins, write_model(tmp_path / "q8.gguf", formats="Q8_0"))

@@ -10,23 +10,19 @@ import infer
 from backends import engine_of, logits_in_steps
 from devices import missing
 from infer.engine.engine import Feed
-from oracle_cases import MODELS, assert_close, description, expected
+from oracle_cases import MODELS, assert_close, check_case, sources
 from random_models import Shape, float_tensor, random_ids, write_model
 
-SOURCES = [("llama", "model.gguf"), ("llama-kquants", "model.gguf"), ("qwen3", "hf"), ("gemma3", "model.gguf")]
+# A dense model, a mixture, a hybrid, one that sees and a Bonsai.
+USUAL = {(case, "model.gguf") for case in ("llama-kquants", "lfm2moe", "qwen35", "qwen3vl", "bonsai2-tied")}
 
 
 @pytest.mark.parametrize("preset", ["exact", "default"])
-@pytest.mark.parametrize(("case", "file"), SOURCES)
+@pytest.mark.parametrize(
+    ("case", "file"), [pytest.param(*each, marks=() if each in USUAL else pytest.mark.thorough) for each in sources()]
+)
 def test_the_oracle_cases_match_in_prefill_and_decode(gpu, case, file, preset):
-    want = expected(case)
-    prompt = want["input_ids"].tolist()
-    with infer.load(MODELS / case / file, gpu, preset=preset) as model:
-        logits = logits_in_steps(model, prompt + want["greedy_ids"].tolist()[:-1], first=len(prompt))
-        assert_close(logits[: len(prompt)], want["logits"], preset)
-        assert_close(logits[len(prompt) - 1 :], want["greedy_logits"], preset)
-        if preset == "exact":
-            assert model.generate(description(case)["prompt"], max_tokens=16).token_ids == want["greedy_ids"].tolist()
+    check_case(case, file, gpu, preset)
 
 
 def test_deterministic_logits_are_bit_identical_however_tokens_are_batched(gpu, tmp_path):

@@ -8,7 +8,7 @@ from infer_quants import infer_formats
 
 FORMATS = {fmt.name: fmt for fmt in infer_formats()}
 each_format = pytest.mark.parametrize("fmt", FORMATS.values(), ids=FORMATS)
-BONSAI = {"Q1_0", "Q2_0", "PQ2_0", "PTQ1_0"}
+BONSAI = {"Q1_0", "Q2_0", "Q2_0_G128", "PQ2_0", "PTQ1_0"}
 
 
 def random_blocks(fmt, count=2000):

@@ -1,4 +1,4 @@
-"""Products and attention with their shapes, for planning kernels without a model."""
+"""Ops with their shapes, for planning kernels without a model."""
 
 from infer import lang, ops
 from infer.gpu.layout import tuned_layout
@@ -6,7 +6,7 @@ from infer.kernels import Operand, Site
 from infer.lang import Element
 from infer.plugins import Plugins
 from infer.settings import Settings
-from infer.tensor import Matrix, Pages, Rows
+from infer.tensor import Matrix, Pages, Rows, Slots, Vector
 
 FORMATS = Plugins().formats
 WIDTH, HIDDEN, HEADS, KV_HEADS, HEAD_DIM = 4096, 14336, 32, 8, 128  # Llama 3.1 8B
@@ -43,3 +43,21 @@ def attention(rows):
     op = ops.Attend(HEADS, KV_HEADS, HEAD_DIM, HEAD_DIM**-0.5, None, 0, ops.Rotary(ops.Rotate(HEAD_DIM, True)))
     keys, pages = Rows(KV_HEADS * HEAD_DIM), Pages(KV_HEADS * HEAD_DIM, Element.F16)
     return site(op, [Rows(WIDTH), keys, keys, pages, pages, Rows(HEAD_DIM)], [WIDTH], rows)
+
+
+def plain_attention(rows, heads, kv_heads, head_dim, **options):
+    op = ops.Attend(heads, kv_heads, head_dim, head_dim**-0.5, None, 0, **options)
+    keys, pages = Rows(kv_heads * head_dim), Pages(kv_heads * head_dim, Element.F16)
+    return site(op, [Rows(heads * head_dim), keys, keys, pages, pages], [heads * head_dim], rows)
+
+
+def experts(rows, formats=("Q4_K", "Q4_K", "Q6_K"), count=128, chosen=8, width=2048, inner=768):  # Qwen3-30B-A3B
+    shapes = [(count * inner, width)] * 2 + [(count * width, inner)]
+    stacks = [Matrix(*shape, tuned_layout(FORMATS[format])) for shape, format in zip(shapes, formats, strict=True)]
+    return site(ops.Experts(silu, count), [Rows(width), Rows(2 * chosen), *stacks], [chosen * width], rows)
+
+
+def delta_net(rows, key_heads=16, heads=48, dim=128):  # Bonsai 27B
+    op = ops.DeltaNet(key_heads, heads, dim, dim, tiled=True)
+    inputs = [Rows((2 * key_heads + heads) * dim), Rows(heads), Rows(heads), Vector(heads), Vector(heads)]
+    return site(op, [*inputs, Slots(op.state_width)], [heads * dim], rows)

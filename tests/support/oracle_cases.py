@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,9 @@ from safetensors.numpy import load_file, save_file
 
 import infer
 from backends import logits_in_steps
+from infer.checkpoints.gguf import GGUFReader
+from infer.checkpoints.gguf_writer import write_gguf
+from infer_quants import infer_formats
 
 MODELS = Path(__file__).parents[1] / "oracle" / "models"
 
@@ -40,6 +43,16 @@ def edited_folder(
     if tensors:
         save_file(tensors(load_file(MODELS / case / "hf/model.safetensors")), folder / "model.safetensors")
     return folder
+
+
+def edited_gguf(
+    file: Path, target: Path, metadata: Mapping[str, Any] | None = None, tensors: Mapping[str, Any] | None = None
+) -> Path:
+    """A copy in which keys and tensors are added or replaced, or with None removed."""
+    checkpoint = GGUFReader().read(file, infer_formats())
+    keys = {key: value for key, value in {**checkpoint.metadata, **(metadata or {})}.items() if value is not None}
+    write_gguf(target, keys, filter(None, {**checkpoint.tensors, **(tensors or {})}.values()))
+    return target
 
 
 def assert_close(actual: NDArray[Any], wanted: NDArray[Any], preset: str = "exact") -> None:

@@ -104,6 +104,7 @@ def plain_cases() -> Iterator[Case]:
     yield Case("add_norm", AddNorm(1e-3), (Rows(33), Rows(33), Vector(33)))
     yield Case("add_norm", AddNorm(1e-3), (Rows(257), Rows(257), Vector(257), Vector(257)))
     yield Case("elementwise", Elementwise(operator.add), (Rows(4099), Vector(4099)))
+    yield Case("elementwise", Elementwise(operator.mul), (Rows(1), Rows(33)))
     for op in (Elementwise(silu), Elementwise(gelu), Elementwise(exact_gelu), Elementwise(soft_cap, (0.5,))):
         yield Case("elementwise", op, (Rows(257),))
     yield Case("layer_norm", LayerNorm(1e-3), (Rows(257), Vector(257), Vector(257)))

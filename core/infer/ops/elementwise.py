@@ -10,6 +10,7 @@ from infer.kernels import Launch, Site
 from infer.lang import Float, Schedule, exp, maximum, minimum, tanh, where
 from infer.ops.base import Floats, Op, RowKernel
 from infer.step import StepTable
+from infer.tensor import Rows, Vector
 
 
 def sigmoid(x: Float) -> Float:
@@ -83,6 +84,8 @@ class Elementwise(Op):
         inputs, out = [k.floats(operand) for operand in site.inputs], k.floats(site.outputs[0], writable=True)
         with k.row() as row:
             for i in k.columns(site.outputs[0].spec.width):
-                values = (x[row, i if o.spec.width > 1 else 0] for x, o in zip(inputs, site.inputs, strict=True))
+                values = (
+                    x[row, 0 if o.spec in (Rows(1), Vector(1)) else i] for x, o in zip(inputs, site.inputs, strict=True)
+                )
                 out[row, i] = self.formula(*values, *self.constants)
         return [k.launch(k.groups_for(site.outputs[0].spec.width))]
