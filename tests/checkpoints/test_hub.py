@@ -11,7 +11,7 @@ from safetensors.numpy import save
 
 from infer.checkpoints.hub import fetch
 from infer.errors import InferError
-from mock_hub import serving
+from mock_hub import Handler, serving
 
 SETTINGS = {"config.json": b'{"model_type": "llama"}', "tokenizer.json": b"{}", "chat_template.jinja": b"hello"}
 SHARDED = {

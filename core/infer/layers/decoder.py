@@ -89,7 +89,7 @@ def by_layer(values: dict[str, Any], name: str) -> list[Any]:
     sizes = values.get(name)
     if not isinstance(sizes, list) or not sizes:
         return []
-    values[name] = max(sizes)
+    values[name] = max(sizes) or None
     return sizes
 
 

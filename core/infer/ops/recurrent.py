@@ -108,7 +108,7 @@ class DeltaNet(Op):
     def compute(self, step: StepTable, *inputs: Floats) -> list[Floats]:
         x, a, b, rates, time_biases, slots = inputs
         starts, dims = self.starts(np.arange(self.value_heads)[:, None]), (self.key_dim, self.key_dim, self.value_dim)
-        q, k, v = (x[:, start + np.arange(dim)] for start, dim in zip(starts, dims, strict=True))
+        q, k, v = (x.take(start + np.arange(dim), axis=1) for start, dim in zip(starts, dims, strict=True))
         q, k = (each / np.sqrt(np.sum(each * each, axis=-1, keepdims=True) + L2_EPS) for each in (q, k))
         decay, strength, out = self.decay(a, rates, time_biases), sigmoid(b), np.empty_like(v)
         for row, slot in _with_states(step, slots):
