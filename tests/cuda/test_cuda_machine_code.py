@@ -1,5 +1,6 @@
 """What NVIDIA's own compiler makes of the kernels."""
 
+import itertools
 import re
 import shutil
 import subprocess
@@ -9,7 +10,21 @@ from importlib.metadata import PackageNotFoundError, files
 import pytest
 
 from cuda_shim import EmulatedBackend
-from cuda_sites import DECODE, FEW, FORMATS, PREFILL, attention, down, gated, product, qkv
+from cuda_sites import (
+    DECODE,
+    FEW,
+    FORMATS,
+    PREFILL,
+    attention,
+    delta_net,
+    down,
+    experts,
+    gated,
+    plain_attention,
+    product,
+    qkv,
+    site,
+)
 from devices import missing
 from infer import ops
 from infer.backend import Unavailable
@@ -20,12 +35,13 @@ from infer.graph.lowering import Lowered
 from infer.loading import trace
 from infer.plugins import Plugins
 from infer.settings import Settings
+from infer.tensor import Rows, Slots, Vector
 from infer_cuda.candidates import candidates
 from infer_cuda.compiler import Compiler
 from infer_cuda.dialect import CudaC
 from oracle_cases import MODELS
 
-pytestmark = pytest.mark.parametrize("architecture", [80, 90])
+ARCHITECTURES = [80, 90]
 
 HOT = {
     "decode qkv": (qkv(DECODE, "Q4_K", "Q6_K"), "IDP.4A.S8.S8"),
@@ -40,6 +56,14 @@ HOT = {
     "prefill bf16": (down(PREFILL, "BF16"), "HMMA.16816.F32.BF16"),
     "decode attention": (attention(DECODE), "SHFL.BFLY"),
     "prefill attention": (attention(PREFILL), "SHFL.BFLY"),
+}
+# Built from the same instructions as those above, so one architecture is enough.
+VARIANTS = {
+    "decode one bit": (down(DECODE, "Q1_0"), "IDP.4A.S8.S8"),
+    "decode experts": (experts(DECODE), "IDP.4A.S8.S8"),
+    "prefill experts": (experts(PREFILL), "IMMA.16832.S8.S8"),
+    "delta net": (delta_net(PREFILL), "LDS.128"),
+    "capped attention both ways": (plain_attention(4096, 16, 16, 72, cap=50.0, causal=False), "SHFL.BFLY"),
 }
 
 
@@ -68,15 +92,21 @@ def machine_code(nvrtc, nvdisasm, architecture, kernel, path):
     return report, re.findall(r"\*/\s+(?:@!?U?P\w+ )?([A-Z][\w.]*)", listing)
 
 
-@pytest.mark.parametrize("case", HOT)
+@pytest.mark.parametrize(
+    ("case", "architecture"), [*itertools.product(HOT, ARCHITECTURES), *((case, 90) for case in VARIANTS)]
+)
 def test_a_hot_kernel_stays_in_registers_and_has_its_instructions(nvrtc, nvdisasm, card, architecture, case, tmp_path):
-    (where, wanted), (_, info) = HOT[case], card
-    launches = choose(where, candidates(info), info).launches
-    kernel = max((launch.code for launch in launches), key=lambda kernel: kernel.shared_bytes)
-    report, instructions = machine_code(nvrtc, nvdisasm, architecture, kernel, tmp_path / "kernel.cubin")
-    assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report
-    assert wanted in instructions
-    assert any(instruction.startswith("LDG.E.128") for instruction in instructions)
+    (where, wanted), (_, info) = (HOT | VARIANTS)[case], card
+    kernels = [launch.code for launch in choose(where, candidates(info), info).launches]
+    kernels.sort(key=lambda kernel: -kernel.shared_bytes)
+    # Experts are two products, and the rest one kernel. What goes before or after those needs less workgroup memory.
+    hot, found = kernels[: 2 if isinstance(where.op, ops.Experts) else 1], set()
+    for kernel in hot:
+        report, instructions = machine_code(nvrtc, nvdisasm, architecture, kernel, tmp_path / "kernel.cubin")
+        assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report
+        assert any(instruction.startswith("LDG.E.128") for instruction in instructions)
+        found.update(instructions)
+    assert wanted in found
 
 
 def compile_all(nvrtc, architecture, kernels):
@@ -87,6 +117,7 @@ def compile_all(nvrtc, architecture, kernels):
             assert cubin.startswith(b"\x7fELF") and not log
 
 
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_candidate_of_every_op_compiles(nvrtc, card, architecture):
     (backend, info), settings = card, Settings(prefill_chunk=16)
     device = backend.open(info, settings)
@@ -94,6 +125,8 @@ def test_every_candidate_of_every_op_compiles(nvrtc, card, architecture):
     sites = [*Lowered(graph, device, candidates(info), settings).choices]
     device.close()
     sites += [product(ops.MatMul(), 256, 16, (64, format)) for format in ("Q4_K", "BF16")]
+    sites += [site(ops.Route(8), [Rows(256)], [16], 16), delta_net(16, 1, 1, 32)]
+    sites += [site(ops.Convolve(4), [Rows(64), Vector(4 * 64), Slots(3 * 64)], [64], 16)]
     plans = {
         (type(each.op), option.name): (option, each) for each in sites for option in accepting(each, candidates(info))
     }
@@ -101,6 +134,7 @@ def test_every_candidate_of_every_op_compiles(nvrtc, card, architecture):
     compile_all(nvrtc, architecture, (launch.code for option, each in plans.values() for launch in option.plan(each)))
 
 
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_format_compiles(nvrtc, card, architecture):
     _, info = card
     kernels = []

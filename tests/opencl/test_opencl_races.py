@@ -20,6 +20,30 @@ with infer.load(MODELS / "llama/model.gguf", "opencl") as model:
 assert_close(logits, want["logits"][:10], "default")
 """
 
+SHARED_STATE = """
+from contextlib import closing
+
+from cuda_sites import delta_net, experts, site
+from infer import ops
+from infer.conformance.trial import Trial
+from infer.gpu import gpu_candidates
+from infer.graph.choice import choose
+from infer.tensor import Rows, Slots, Vector
+from infer_opencl.backend import OpenClBackend
+
+backend = OpenClBackend()
+info = backend.devices()[0]
+for where in (
+    site(ops.Route(3), [Rows(9)], [6], 2),
+    experts(9, ["F16"] * 3, count=2, chosen=2, width=8, inner=8),
+    delta_net(11, 1, 1, 32),
+    site(ops.Convolve(4), [Rows(2), Vector(8), Slots(6)], [2], 19),
+):
+    trial = Trial(where, pages=0)
+    with closing(backend.open(info, where.settings)) as device:
+        trial.check(trial.run(device, choose(where, gpu_candidates(info), info).launches), trial.definition)
+"""
+
 RACE = """
 from infer.gpu.driver import Dispatch
 from infer.lang import Element, Kernel, Schedule
@@ -55,6 +79,10 @@ def findings(info, tmp_path):
 
 def test_prefill_and_decode_have_no_race_or_stray_access(findings):
     assert findings(MODEL) == ""
+
+
+def test_experts_and_recurrences_have_no_race_or_stray_access(findings):
+    assert findings(SHARED_STATE) == ""
 
 
 def test_a_missing_barrier_is_found(findings):

@@ -33,12 +33,12 @@ def fits(site: Site[Attend]) -> bool:
     return site.op.head_dim % 8 == 0 and site.op.head_dim <= 8 * PAGE
 
 
-def flash_attention(site: Site[Attend], schedule: Schedule, *, may_store: bool = True) -> list[Launch]:
+def flash_attention(site: Site[Attend], schedule: Schedule, *, may_store: bool, most_tokens: int) -> list[Launch]:
     op, schedule = site.op, replace(schedule, workgroup=PAGE)
     group = op.heads // op.kv_heads
     heads = max(n for n in range(1, min(QUERIES, 2048 // op.head_dim) + 1) if group % n == 0)
     if not op.causal or (site.max_rows > FEW_TOKENS and not site.settings.deterministic):
-        tokens = max(min(QUERIES, 2048 // op.head_dim) // heads, 1)
+        tokens = min(min(QUERIES, 2048 // op.head_dim) // heads, most_tokens)
         return [_store(site, schedule), _Flash(site, schedule, heads, tokens).launch()]
     splits = min(max(BUSY * heads // op.heads, 4), 32)
     partial = Operand("partial", Scratch(4 * op.heads * splits * (op.head_dim + 2)))

@@ -128,9 +128,11 @@ def gpu_candidates(device: DeviceInfo, never: Collection[str] = ()) -> list[Cand
         ),
     ]
 
+    # A software driver gains little from more, and takes several times as long to compile them.
+    most_tokens = 2 if device.kind == "software" else attention.QUERIES
     # Storing a lone token's key in the same launch takes more bindings than the least devices have.
     for name, rank, may_store in (("flash", 12, True), ("flash, separate store", 10, False)):
-        plan = partial(attention.flash_attention, schedule=plain, may_store=may_store)
+        plan = partial(attention.flash_attention, schedule=plain, may_store=may_store, most_tokens=most_tokens)
         flash = Candidate(name, Attend, plan, rank, accepts=attention.fits)
         found += [flash, *([_with_subgroups(flash, wide)] if wide.subgroup <= PAGE else [])]
     return [candidate for candidate in found if not candidate.needs & set(never)]
