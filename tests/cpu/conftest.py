@@ -1,5 +1,4 @@
 import subprocess
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -45,5 +44,5 @@ def target(request, native_isas):
 
 @pytest.fixture(scope="module")
 def bench(target):
-    with closing(target.open(threads=2)) as device:
-        yield Bench(device)
+    with Bench.on(target, threads=2) as bench:
+        yield bench

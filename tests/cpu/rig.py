@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from infer.plugins import Plugins
 from infer.settings import Settings
 from infer.step import Span, body_table
 from infer.synthetic import random_weights
-from infer.tensor import Matrix, Rows
+from infer.tensor import Matrix, Rows, Vector
 from infer_cpu.candidates import candidates
 from infer_cpu.isa import ISAS
 from infer_cpu.native import Native
@@ -78,6 +78,13 @@ def random_matrix(format, rows, columns):
     return StoredTensor(format.name, (rows, columns), format, data.tobytes())
 
 
+def as_int8(x):
+    """Each run of 32, rounded to 127 levels either side of zero."""
+    runs = x.reshape(-1, 32)
+    top = np.abs(runs).max(axis=1, keepdims=True)
+    return (np.rint(runs * (127 / top)) * top.astype(float) / 127).reshape(x.shape)
+
+
 class Bench:
     """Runs one op at a time. Every buffer that is written starts as NaN, and must still end in it afterwards."""
 
@@ -86,8 +93,14 @@ class Bench:
     def __init__(self, device):
         self.device = device
 
+    @classmethod
+    @contextmanager
+    def on(cls, target, **settings):
+        with closing(target.open(**settings)) as device:
+            yield cls(device)
+
     def run(self, op, *inputs, tokens=None, **settings):
-        """The op's outputs, for inputs that are rows of floats or stored matrices."""
+        """The op's outputs, for inputs that are rows of floats, vectors or stored matrices."""
         tokens = [0] * len(inputs[0]) if tokens is None else tokens
         site, launches = self.plan(op, *inputs, **settings)
         results = self._launch(launches, dict(zip(site.inputs, inputs, strict=True)), tokens)
@@ -95,7 +108,7 @@ class Bench:
 
     def plan(self, op, *inputs, **settings):
         operands = tuple(Operand(f"in{i}", self.spec(source)) for i, source in enumerate(inputs))
-        widths = op.widths(*(source.shape[0 if isinstance(source, StoredTensor) else 1] for source in inputs))
+        widths = op.widths(*(source.shape[0 if isinstance(source, StoredTensor) else -1] for source in inputs))
         outputs = tuple(Operand(f"out{i}", Rows(width)) for i, width in enumerate(widths))
         site = Site(op, operands, outputs, 256, Settings(**settings))
         choice = choose(site, candidates(ISAS[self.device.info.id]), self.device.info)
@@ -110,7 +123,7 @@ class Bench:
     def spec(self, source):
         if isinstance(source, StoredTensor):
             return Matrix(*source.shape, self.device.layout(source.format, multiplied=True))
-        return Rows(source.shape[1])
+        return Rows(source.shape[1]) if source.ndim == 2 else Vector(len(source))
 
     def _launch(self, launches, sources, tokens):
         device, sources = self.device, {STEP: body_table([Span(tokens, 0, np.zeros((1, 0), np.int32))]), **sources}

@@ -25,6 +25,10 @@ from tests.cpu.rig import ARM, X86, Target, need
 
 STRICT = "-Wall", "-Werror"
 PROBE = Native("probe.c", "has_feature")
+ROTATE, EXPERTS = Native("rotate.c", ""), Native("experts.c", "", (("ENTRY_BYTES", 20),))
+CONVOLVE = Native("convolve.c", "", (("TAPS", 4), ("ACTIVATION", "SILU")))
+_HEADS = ("KEY_HEADS", 2), ("VALUE_HEADS", 4), ("KEY_DIM", 128), ("VALUE_DIM", 128)
+DELTA_NET = Native("delta_net.c", "", (*_HEADS, ("TILED", 1), ("WIDE", 2), ("L2_EPS", "1e-6f")))
 IDS = random_ids(9, vocab=23)
 
 
@@ -134,7 +138,11 @@ def test_every_set_compiles_without_warnings_whether_or_not_the_machine_has_it(i
         # Files whose names do not clash share a unit, as reading the vector headers is half of each one's cost.
         POOL.source + PROBE.source + Native("panel_int8.c", "", codes).source,
         Native("matmul.c", "").source + Native("norm.c", "").source + Native("panel_float.c", "", floats).source,
-        Native("attention.c", "", (("HEAD_DIM", 48), ("HALF_CACHE", 1))).source,
+        Native("attention.c", "", (("HEAD_DIM", 72), ("HALF_CACHE", 1), ("CAP", "50.f"))).source + ROTATE.source,
+        EXPERTS.source + CONVOLVE.source + DELTA_NET.source,
+        Native(
+            "in_place.c", "", (("SPAN", 32), ("SPAN_BYTES", 18), ("DECODE", "*weights = from_halves(*words);"))
+        ).source,
     ]
     assert all(f'"{file.name}"' in "".join(units) for file in SOURCES.glob("*.c"))
     with ThreadPoolExecutor(core_count()) as workers:

@@ -10,7 +10,7 @@ from infer.ops.elementwise import gelu, silu
 from infer.packing import packable
 from infer_cpu import device as cpu_device
 from tests.cpu.made_up_formats import TILED, UNTILED
-from tests.cpu.rig import ALL_FORMATS, assert_same_bits, random_matrix
+from tests.cpu.rig import ALL_FORMATS, as_int8, assert_same_bits, random_matrix
 
 # The made-up formats have these ones' traits, which are all that a tile depends on. Conformance runs them by name.
 ALIKE = {"Q1_0", "Q2_0", "PQ2_0", "PTQ1_0", "TQ1_0", "TQ2_0"}
@@ -29,13 +29,6 @@ def compiled_together(bench):
 
 def activations(rows, columns):
     return np.random.default_rng(columns).standard_normal((rows, columns), np.float32)
-
-
-def as_int8(x):
-    """Each run of 32, rounded to 127 levels either side of zero."""
-    runs = x.reshape(-1, 32)
-    top = np.abs(runs).max(axis=1, keepdims=True)
-    return (np.rint(runs * (127 / top)) * top.astype(float) / 127).reshape(x.shape)
 
 
 def assert_product(actual, x, matrix):

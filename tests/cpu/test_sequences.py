@@ -1,0 +1,111 @@
+"""Ops that keep a state or a cache, on each instruction set: two sequences, however they are cut into steps."""
+
+from contextlib import ExitStack, closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from infer.backend import Part
+from infer.conformance.trial import FLOAT32, POISON
+from infer.graph.choice import choose
+from infer.kernels import STEP, Operand, Site
+from infer.lang import Element
+from infer.ops import Attend, Convolve, DeltaNet
+from infer.ops.elementwise import silu
+from infer.settings import Settings
+from infer.step import Span, StepTable, body_table
+from infer.tensor import PAGE, Pages, Rows, Scratch, Slots, Vector
+from infer_cpu.candidates import candidates
+from tests.cpu.rig import assert_same_bits
+
+LENGTHS = 70, 5
+PAGES = np.int32([[2], [0]]), np.int32([[1]])
+STORED = 3
+"""Pages, and slots."""
+
+
+def attention(**options):
+    cache = Pages(24, Element.F32)
+    return Attend(2, 1, 24, 0.5, kind=0, cap=2.0, **options), (Rows(48), Rows(24), Rows(24), cache, cache)
+
+
+def delta_net(op):
+    heads = op.value_heads
+    qkv = Rows(2 * op.key_heads * op.key_dim + heads * op.value_dim)
+    return op, (qkv, Rows(heads), Rows(heads), Vector(heads), Vector(heads), Slots(op.state_width))
+
+
+OPS = {
+    "convolve": (Convolve(4, silu), (Rows(37), Vector(4 * 37), Slots(3 * 37))),
+    "delta net": delta_net(DeltaNet(2, 4, 21, 64, tiled=False)),
+    "capped attention": attention(window=None),
+    "both ways": attention(window=None, causal=False),
+    "both ways in a window": attention(window=9, causal=False),
+}
+
+
+def random_inputs(specs):
+    """Rows are those of the first sequence, and then the second's. Pages and slots start as NaN."""
+    rng = np.random.default_rng(0)
+
+    def make(spec):
+        if isinstance(spec, Pages | Slots):
+            shape = (STORED, PAGE, spec.width) if isinstance(spec, Pages) else (STORED, spec.width)
+            return np.full(shape, POISON, np.uint32).view(np.float32)
+        if isinstance(spec, Vector):
+            return rng.random(spec.width, np.float32)
+        return rng.standard_normal((sum(LENGTHS), spec.width), np.float32)
+
+    return list(map(make, specs))
+
+
+def steps(cuts):
+    """Each step's table, and its rows among all. A step has so many tokens of each sequence, the second one first."""
+    starts = [0, 0]
+    while tuple(starts) != LENGTHS:
+        spans, rows = [], []
+        for which in (1, 0):
+            if count := min(cuts[which], LENGTHS[which] - starts[which]):
+                spans.append(Span([0] * count, starts[which], PAGES[which], slot=2 - which))
+                rows.extend(which * LENGTHS[0] + starts[which] + np.arange(count))
+                starts[which] += count
+        yield body_table(spans), rows
+
+
+def run(target, op, specs, cuts, threads):
+    inputs = {Operand(f"in{i}", spec): x for i, (spec, x) in enumerate(zip(specs, random_inputs(specs), strict=True))}
+    out = Operand("out", Rows(*op.widths(*(spec.width for spec in specs))))
+    site = Site(op, tuple(inputs), (out,), sum(LENGTHS), Settings(threads=threads))
+    result = np.empty((site.max_rows, out.spec.width), np.float32)
+    with closing(target.open(threads=threads)) as device, ExitStack() as held:
+        choice = choose(site, candidates(target.isa), device.info)
+        assert choice.candidate.native
+        used = {a for launch in choice.launches for a in launch.arguments if isinstance(a, Operand)}
+        sizes = {o: o.spec.row_bytes * site.max_rows for o in used if isinstance(o.spec, Rows | Scratch)}
+        sizes |= {operand: x.nbytes for operand, x in inputs.items()} | {STEP: 2**12}
+        buffers = {o: held.enter_context(device.pool.lease(size, o.name)) for o, size in sizes.items()}
+        bound = [replace(each, arguments=tuple(buffers.get(a, a) for a in each.arguments)) for each in choice.launches]
+        replay = device.record([Part(bound, buffers[STEP], site.max_rows)])
+        for operand, x in inputs.items():
+            buffers[operand].memory.write(x)
+        for table, rows in steps(cuts):
+            for operand, x in inputs.items():
+                if isinstance(operand.spec, Rows):
+                    buffers[operand].memory.write(x[rows])
+            buffers[STEP].memory.write(table)
+            replay()
+            result[rows] = buffers[out].memory.read(result[rows].nbytes).view(np.float32).reshape(len(rows), -1)
+    return result
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_results_are_right_and_the_same_for_any_steps_and_threads(target, name):
+    op, specs = OPS[name]
+    ((table, rows),) = steps(LENGTHS)
+    inputs = (x[rows] if isinstance(spec, Rows) else x for spec, x in zip(specs, random_inputs(specs), strict=True))
+    (expected,) = op.compute(StepTable(table), *inputs)
+    whole = run(target, op, specs, LENGTHS, threads=1)
+    np.testing.assert_allclose(whole[rows], expected, rtol=FLOAT32, atol=FLOAT32 * expected.std())
+    for cuts in [LENGTHS] if op.needs_whole_sequence else [(1, 2), (33, 1)]:
+        assert_same_bits(run(target, op, specs, cuts, threads=3), whole)
