@@ -14,7 +14,7 @@ from infer.tensor import Scratch
 from infer_cpu.experts import expert_candidates
 from infer_cpu.in_place import in_place_candidates
 from infer_cpu.isa import Isa
-from infer_cpu.native import ACTIVATIONS, BATCH, TASK_QUERIES, TILES, Native
+from infer_cpu.native import ACTIVATIONS, BATCH, TASK_QUERIES, TILES, Defines, Native
 from infer_cpu.recurrent import recurrent_candidates
 from infer_cpu.threads import thread_count
 from infer_cpu.tiles import Tiles, quantized_bytes
@@ -92,7 +92,7 @@ def _attention(site: Site[Attend]) -> Sequence[Launch]:
     op, rotary = site.op, site.op.rotary
     q, k, v, keys, values, *extra = site.inputs
     cap = [("CAP", f"{float(op.cap)}f")] if op.cap else []
-    defines = ("HEAD_DIM", op.head_dim), ("HALF_CACHE", int(keys.spec.element is Element.F16)), *cap
+    defines: Defines = ("HEAD_DIM", op.head_dim), ("HALF_CACHE", int(keys.spec.element is Element.F16)), *cap
     cache = STEP, keys, values, op.kind, op.heads, op.kv_heads
     queries = Operand("queries", Scratch(q.spec.row_bytes))
 

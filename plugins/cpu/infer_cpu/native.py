@@ -42,6 +42,8 @@ SHARED = {
     "TASK_QUERIES": TASK_QUERIES,
 }
 
+Defines = tuple[tuple[str, int | str], ...]
+
 
 @dataclass(frozen=True)
 class Native:
@@ -49,7 +51,7 @@ class Native:
 
     file: str
     symbol: str
-    defines: tuple[tuple[str, int | str], ...] = ()
+    defines: Defines = ()
 
     @property
     def source(self) -> str:

@@ -9,7 +9,7 @@ from infer.kernels import STEP, Candidate, Launch, Operand, PerRows, Site
 from infer.ops import Convolve, DeltaNet
 from infer.ops.recurrent import L2_EPS
 from infer.tensor import Scratch
-from infer_cpu.native import ACTIVATIONS, Native
+from infer_cpu.native import ACTIVATIONS, Defines, Native
 
 _GATES_BYTES = 16
 
@@ -31,7 +31,8 @@ def recurrent_candidates(lanes: int) -> list[Candidate]:
 def _convolve(site: Site[Convolve]) -> list[Launch]:
     op, width = site.op, site.inputs[0].spec.width
     activation = [("ACTIVATION", ACTIVATIONS[op.activation].upper())] if op.activation else []
-    defines, arguments = (("TAPS", op.taps), *activation), (STEP, *site.inputs, *site.outputs, width)
+    defines: Defines = ("TAPS", op.taps), *activation
+    arguments = STEP, *site.inputs, *site.outputs, width
     return [Launch(Native("convolve.c", name, defines), arguments, (1, PerRows())) for name in ("convolve", "remember")]
 
 
@@ -41,7 +42,7 @@ def _delta_net(lanes: int, site: Site[DeltaNet]) -> list[Launch]:
     vectors = op.value_dim // lanes
     wide = math.gcd(vectors, 2 if lanes > 4 else 4)
     sizes = ((name.upper(), int(getattr(op, name))) for name in ("key_heads", "value_heads", "key_dim", "value_dim"))
-    defines = *sizes, ("TILED", int(op.tiled)), ("WIDE", wide), ("L2_EPS", f"{L2_EPS}f")
+    defines: Defines = *sizes, ("TILED", int(op.tiled)), ("WIDE", wide), ("L2_EPS", f"{L2_EPS}f")
     gates = Operand("gates", Scratch(op.value_heads * _GATES_BYTES))
     scanning = STEP, inputs[0], gates, slots, *site.outputs
     return [

@@ -11,7 +11,9 @@ typedef struct {
     int64_t width;
 } Convolve;
 
-INLINE float *state_of(const Convolve *a, int row) { return a->slots + step_slot(a->step, row) * (TAPS - 1) * a->width; }
+INLINE float *state_of(const Convolve *a, int row) {
+    return a->slots + step_slot(a->step, row) * (TAPS - 1) * a->width;
+}
 
 /* The input that came so many tokens before a row's, or null if the sequence is not that long. */
 INLINE const float *earlier(const Convolve *a, int row, int back) {
@@ -20,14 +22,14 @@ INLINE const float *earlier(const Convolve *a, int row, int back) {
     return back <= in_step ? a->x + (row - back) * a->width : state_of(a, row) + (TAPS - 1 + in_step - back) * a->width;
 }
 
-INLINE void convolve_some(const float *const *window, const float *weights, float *out, size_t width, int i, int count) {
+INLINE void convolve_some(const float *const *window, const float *weights, float *out, size_t width, int i, int left) {
     vf total = {0};
     UNROLL for (int n = 0; n < TAPS; n++)
-        if (window[n]) total = fused(load_some(window[n] + i, count), load_some(weights + n * width + i, count), total);
+        if (window[n]) total = fused(load_some(window[n] + i, left), load_some(weights + n * width + i, left), total);
 #ifdef ACTIVATION
     total = activate(ACTIVATION, total);
 #endif
-    store_some(out + i, total, count);
+    store_some(out + i, total, left);
 }
 
 KERNEL(convolve, Convolve) {

@@ -1,9 +1,9 @@
 /* A mixture of experts, on the panels that dense products use.
 
-   The step's choices are sorted by expert, and cut into batches of at most BATCH that share one. A batch's rows of input
-   lie together, so a panel sees an ordinary small product. There is a task for each panel of each place in the sorted
-   order, and those at the start of a batch do its work. That spreads the work evenly over the grid, for one token as for
-   many. A few tokens are bound by memory bandwidth, and tens of tokens to an expert by the multipliers. */
+   The step's choices are sorted by expert, and cut into batches of at most BATCH that share one. A batch's rows of
+   input lie together, so a panel sees an ordinary small product. There is a task for each panel of each place in the
+   sorted order, and those at the start of a batch do its work. That spreads the work evenly over the grid, for one
+   token as for many. A few tokens are bound by memory bandwidth, and tens of tokens to an expert by the multipliers. */
 #include "activation.h"
 #include "quantize.h"
 

@@ -1,8 +1,8 @@
 /* Quantised weights times int8 activations.
 
-   One or two tokens are bound by memory bandwidth: codes are unpacked in registers, from TILES streams at once. More are
-   bound by the integer multipliers: a slice of the panel is unpacked once into L1, and reused for each of them. Both
-   paths go through `multiply`, so they round alike. */
+   One or two tokens are bound by memory bandwidth: codes are unpacked in registers, from TILES streams at once. More
+   are bound by the integer multipliers: a slice of the panel is unpacked once into L1, and reused for each of them.
+   Both paths go through `multiply`, so they round alike. */
 #include "codes.h"
 
 /* Codes above 127 are shifted into signed bytes, unless the instruction takes unsigned ones. */
@@ -130,7 +130,7 @@ EXPORT PANEL(panel_int8) {
     for (int start = 0; start < p->columns / CHUNK; start += SLICE) {
         const int chunks = min(SLICE, p->columns / CHUNK - start);
         const size_t end = (size_t)(start + chunks) * BLOCK_BYTES / CHUNKS;
-        /* Misses that come all at once stall the multipliers, so each of the first blocks of rows fetches for a tile. */
+        /* A burst of misses stalls the multipliers, so each of the first blocks of rows prefetches for one tile. */
         for (int c = 0; c < chunks; c++) {
             for (int t = blocks; t < TILES; t++) prefetch_chunk(p->tiles[t], start + c, AHEAD);
             unpack(p, start + c, slice + c);
