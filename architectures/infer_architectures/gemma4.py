@@ -81,7 +81,7 @@ def forward(w: Weights, whole: Gemma4Config, step: Step) -> Tensor:
 
 GEMMA4 = Architecture(
     name="gemma4",
-    model_types=("gemma4_text", "gemma4"),
+    model_types=("gemma4_text", "gemma4", "gemma4_unified_text", "gemma4_unified"),
     config=Gemma4Config,
     tensors=TENSORS,
     forward=forward,

@@ -58,11 +58,18 @@ class Gemma4Config(Gemma3Config, MixtureConfig):
     def gather(cls, checkpoint: Checkpoint) -> dict[str, Any]:
         values = super().gather(checkpoint)
         if checkpoint.convention == "hf":
+            if checkpoint.architecture.startswith("gemma4_unified"):  # The same decoder, without these.
+                values |= {"hidden_size_per_layer_input": 0, "enable_moe_block": False}
             return values | {"num_experts": values.get("num_experts") if values.get("enable_moe_block") else 0}
         if checkpoint.tensors and DIVISORS not in checkpoint.tensors:
             raise checkpoint.unusable(f"it lacks the tensor {DIVISORS}")
-        global_layers = [n for n, kind in enumerate(values.get("layer_types", [])) if kind == "full_attention"]
-        values["attention_k_eq_v"] = not any(f"blk.{n}.attn_v.weight" in checkpoint.tensors for n in global_layers)
+        # The file's tensors alone say whether these two are in use.
+        kinds = values["layer_types"] if isinstance(values.get("layer_types"), list) else []
+        blocks = [f"blk.{n}" for n, kind in enumerate(kinds) if kind == "full_attention"]
+        own_values = {f"{block}.attn_{name}.weight" for block in blocks for name in ("v", "qkv")}
+        values["attention_k_eq_v"] = own_values.isdisjoint(checkpoint.tensors)
+        if checkpoint.tensors and not any("_exps." in name for name in checkpoint.tensors):
+            values["expert_count"] = 0
         values["kv_head_counts"] = by_layer(values, "attention.head_count_kv")
         values["mlp_widths"] = by_layer(values, "feed_forward_length")
         return values

@@ -35,6 +35,8 @@ class Gemma3Config(DecoderConfig):
     hf_nullable: ClassVar[Collection[str]] = ("sliding_window", *_CAPS)
     norms_heads: ClassVar[bool] = True
     layers_of_27b: ClassVar[int] = 62
+    with_no_window: ClassVar[dict[str, int]] = {"attention.sliding_window_pattern": 1}
+    """What a GGUF file means by stating none."""
 
     window: int | None = size("sliding_window", "attention.sliding_window", default=None)
     period: int = size("sliding_window_pattern", "attention.sliding_window_pattern", default=6)
@@ -51,9 +53,13 @@ class Gemma3Config(DecoderConfig):
     def gather(cls, checkpoint: Checkpoint) -> dict[str, Any]:
         values = super().gather(checkpoint)
         values |= {cap: None for cap in _CAPS if values.get(cap) == 0}  # GGUF's way to say that there is none.
+        if checkpoint.convention == "hf" and checkpoint.architecture == "gemma3":
+            values["final_logit_softcapping"] = None  # In transformers, the multimodal model's head has no cap.
         if isinstance(slides := values.get("attention.sliding_window_pattern"), list):
             values["layer_types"] = ["sliding_attention" if each else "full_attention" for each in slides]
             del values["attention.sliding_window_pattern"]
+        if checkpoint.convention == "gguf" and "attention.sliding_window" not in values:
+            values = cls.with_no_window | values
         return values | cls.rotary_settings(values)
 
     @staticmethod
@@ -98,6 +104,7 @@ class Gemma2Config(Gemma3Config):
     }
     norms_heads: ClassVar[bool] = False
     layers_of_27b: ClassVar[int] = 46
+    with_no_window: ClassVar[dict[str, int]] = {"attention.sliding_window": 4096}
 
     period: int = size("attention.sliding_window_pattern", default=2)
     attention_cap: Positive | None = key("attn_logit_softcapping", default=None)  # type: ignore[assignment]

@@ -18,10 +18,12 @@ from infer.ops import Route
 _DEFAULTS = {
     "vocab_size": 65_536,
     "max_position_embeddings": 128_000,
+    "num_key_value_heads": 8,
     "rope_theta": 1e6,
     "conv_L_cache": 3,
     "tie_word_embeddings": True,
 }
+_MIXTURE_DEFAULTS = {"num_dense_layers": 2, "num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 1792}
 
 
 class Lfm2Config(nn.DecoderConfig):
@@ -39,7 +41,7 @@ class Lfm2Config(nn.DecoderConfig):
     block_ffn_dim_multiplier: Positive | None = 1.0
     block_multiple_of: int = size("block_multiple_of", default=256)
     block_use_swiglu: Literal[True] = True
-    window: Literal[0] = key("attention.sliding_window", default=0)
+    hidden_act: Literal["silu", "swish"] = key("hidden_act", "hidden_activation", default="silu")
 
     @classmethod
     def gather(cls, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -71,13 +73,21 @@ class Lfm2Config(nn.DecoderConfig):
 
 
 class Lfm2MoeConfig(Lfm2Config, nn.MixtureConfig):
-    hf_defaults: ClassVar[Mapping[str, Any]] = _DEFAULTS | {"num_dense_layers": 2, "num_experts_per_tok": 4}
+    hf_defaults: ClassVar[Mapping[str, Any]] = _DEFAULTS | _MIXTURE_DEFAULTS
 
-    experts: int = size("num_experts", "num_local_experts", "expert_count")
+    experts: int = size("num_local_experts", "num_experts", "expert_count")
     dense_layers: int = count("num_dense_layers", "leading_dense_block_count", default=0)
     use_expert_bias: bool = True
+    mlp_width: int = size("intermediate_size", "feed_forward_length")
     expert_gating_func: Literal[2] = 2  # type: ignore[assignment]
     """GGUF's number for sigmoid."""
+
+    @classmethod
+    def gather(cls, checkpoint: Checkpoint) -> dict[str, Any]:
+        values = super().gather(checkpoint) | {"block_auto_adjust_ff_dim": False}
+        if checkpoint.convention == "gguf" and checkpoint.tensors:
+            values["use_expert_bias"] = any("exp_probs_b" in name for name in checkpoint.tensors)
+        return values
 
     @property
     def route(self) -> Route:

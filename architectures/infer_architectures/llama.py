@@ -8,18 +8,25 @@ from typing import Any, ClassVar, Literal
 from infer import layers as nn
 from infer.architecture import Architecture, Weights
 from infer.checkpoints import Checkpoint
-from infer.config import count, size
+from infer.config import count, key, size
 from infer.layers import Step, Tensor
 
-_MIXTRAL = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "max_position_embeddings": 131_072, "num_experts_per_tok": 2}
+_MIXTRAL = {
+    "rope_theta": 1e6,
+    "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 131_072,
+    "num_key_value_heads": 8,
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+}
 
 
 class LlamaConfig(nn.MixtureConfig):
     hf_defaults: ClassVar[Mapping[str, Any]] = {"vocab_size": 32_000}
 
     experts: int = count("num_local_experts", "num_experts", "expert_count", default=0)
-    window: int | None = size("sliding_window", default=None)
-    hidden_act: Literal["silu", "swish"] = "silu"
+    window: int | None = size("sliding_window", "attention.sliding_window", default=None)
+    hidden_act: Literal["silu", "swish"] = key("hidden_act", "hidden_activation", default="silu")
 
     @classmethod
     def gather(cls, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -27,7 +34,7 @@ class LlamaConfig(nn.MixtureConfig):
         if checkpoint.convention == "gguf":  # The converter permutes the rows of Q and K so that pairs are adjacent.
             values["rope"]["adjacent"] = True
         elif checkpoint.architecture == "mixtral":
-            values = _MIXTRAL | {"num_local_experts": values.get("num_experts", 8)} | values
+            values = _MIXTRAL | values
             values["rope"].setdefault("rope_theta", values["rope_theta"])
         else:
             values = {"max_position_embeddings": 2048} | values | {"sliding_window": None}

@@ -16,12 +16,13 @@ from infer.config import key, size
 from infer.graph.ir import State
 from infer.layers import Step, Tensor, layer_name
 from infer.ops import DeltaNet
-from infer_architectures.qwen_vision import TINY_TOWER, VISION
+from infer_architectures.qwen_vision import TINY_TOWER, UNTAPPED_VISION
 
 
 class Qwen35Config(nn.DecoderConfig):
     hf_defaults: ClassVar[Mapping[str, Any]] = {
         "vocab_size": 248_320,
+        "num_key_value_heads": 4,
         "head_dim": 256,
         "max_position_embeddings": 32_768,
         "partial_rotary_factor": 0.25,
@@ -44,7 +45,7 @@ class Qwen35Config(nn.DecoderConfig):
     """Every so many layers, one is full attention, unless they are listed."""
     layer_types: tuple[Literal["linear_attention", "full_attention"], ...] = ()
     recurrent_layers: tuple[bool, ...] = key("attention.recurrent_layers", default=())
-    hidden_act: Literal["silu", "swish"] = "silu"
+    hidden_act: Literal["silu", "swish"] = key("hidden_act", "hidden_activation", default="silu")
     output_gate_type: Literal["silu", "swish"] = "silu"
     attn_output_gate: Literal[True] = True
 
@@ -92,6 +93,8 @@ class Qwen35Config(nn.DecoderConfig):
 class Qwen35MoeConfig(nn.MixtureConfig, Qwen35Config):
     hf_defaults: ClassVar[Mapping[str, Any]] = {
         **Qwen35Config.hf_defaults,
+        "num_key_value_heads": 2,
+        "num_experts": 256,
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 512,
         "shared_expert_intermediate_size": 512,
@@ -109,19 +112,21 @@ class Qwen35MoeConfig(nn.MixtureConfig, Qwen35Config):
 
 
 _LINEAR = "model.layers.{}.linear_attn."
+_QKV_Z = nn.Joined("blk.{}.attn_qkv_gate.weight", ("qkv", "z"))
+_B_A = nn.Joined("blk.{}.ssm_beta_alpha.weight", ("b", "a"))
 _ATTENTION = {
     **nn.DECODER_TENSORS,
     **nn.QK_NORMS,
-    "q": layer_name("self_attn.q_proj", "attn_q", "gated_q_width", "width", biased="qkv_bias"),
+    "q": replace(nn.DECODER_TENSORS["q"], shape=("gated_q_width", "width")),
     "mlp_norm": layer_name("post_attention_layernorm", "post_attention_norm", "width"),
 }
 TENSORS = {
     # These norms multiply by 1 + w.
     **{entry: replace(name, hf_offset=1.0) if entry.endswith("norm") else name for entry, name in _ATTENTION.items()},
-    "qkv": layer_name("linear_attn.in_proj_qkv", "attn_qkv", "channels", "width"),
-    "z": layer_name("linear_attn.in_proj_z", "attn_gate", "value_width", "width"),
-    "a": layer_name("linear_attn.in_proj_a", "ssm_alpha", "value_heads", "width"),
-    "b": layer_name("linear_attn.in_proj_b", "ssm_beta", "value_heads", "width"),
+    "qkv": layer_name("linear_attn.in_proj_qkv", "attn_qkv", "channels", "width", part_of=_QKV_Z),
+    "z": layer_name("linear_attn.in_proj_z", "attn_gate", "value_width", "width", part_of=_QKV_Z),
+    "a": layer_name("linear_attn.in_proj_a", "ssm_alpha", "value_heads", "width", part_of=_B_A),
+    "b": layer_name("linear_attn.in_proj_b", "ssm_beta", "value_heads", "width", part_of=_B_A),
     "convolution": layer_name("linear_attn.conv1d", "ssm_conv1d", "channels", "taps", flat=True, typical=0.3),
     "minus_rates": Name(f"{_LINEAR}A_log", "blk.{}.ssm_a", ("value_heads",), from_hf=lambda a: -np.exp(a), typical=-1),
     "time_biases": Name(f"{_LINEAR}dt_bias", "blk.{}.ssm_dt.bias", ("value_heads",), typical=-2),
@@ -182,7 +187,7 @@ QWEN35 = Architecture(
     tensors=TENSORS,
     forward=forward,
     arrange=nn.decoder_tensors,
-    vision=VISION,
+    vision=UNTAPPED_VISION,
     tiny=_TINY | {"vision_config": TINY_TOWER},
     default_model="unsloth/Qwen3.5-4B-GGUF:Q4_K_M",
 )

@@ -27,11 +27,17 @@ class Qwen3VLConfig(QwenConfig):
     def gather(cls, checkpoint: Checkpoint) -> dict[str, Any]:
         values = super().gather(checkpoint)
         values["rope"].setdefault("mrope_section", (24, 20, 20))
+        values["use_sliding_window"] = False  # As in transformers, whatever the config says.
         return values if checkpoint.convention == "gguf" else values | {"n_deepstack_layers": taps_of(checkpoint)}
 
 
 class Qwen3VLMoeConfig(Qwen3VLConfig, Qwen3MoeConfig):
-    hf_defaults: ClassVar[Mapping[str, Any]] = _DEFAULTS | {"num_experts_per_tok": 4, "moe_intermediate_size": 1408}
+    hf_defaults: ClassVar[Mapping[str, Any]] = {
+        **_DEFAULTS,
+        "num_experts": 60,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 1408,
+    }
 
     experts: int = count("num_local_experts", "num_experts", "expert_count")  # type: ignore[assignment]
 

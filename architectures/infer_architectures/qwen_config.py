@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from infer.config import count, size
+from infer.config import count, key, size
 from infer.layers import DecoderConfig, MixtureConfig
 
 
@@ -20,7 +20,7 @@ class QwenConfig(DecoderConfig):
     hf_nullable: ClassVar[Collection[str]] = ("sliding_window",)
     norms_heads: ClassVar[bool] = True
 
-    hidden_act: Literal["silu", "swish"] = "silu"
+    hidden_act: Literal["silu", "swish"] = key("hidden_act", "hidden_activation", default="silu")
     use_sliding_window: bool = False
     sliding_window: int | None = count("sliding_window", default=None)
     max_window_layers: int = 28
@@ -56,6 +56,8 @@ class Qwen3MoeConfig(MixtureConfig, QwenConfig):
     hf_defaults: ClassVar[Mapping[str, Any]] = {
         **QwenConfig.hf_defaults,
         "norm_topk_prob": False,
+        "num_key_value_heads": 4,
+        "num_experts": 128,
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 768,
     }

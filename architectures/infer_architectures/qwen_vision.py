@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,7 @@ from infer.layers import Step, Tensor
 from infer.ops import Concatenate, Interpolate, Select
 from infer.weights import check_shape
 from infer_architectures.qwen_patches import cut_into_patches
-from infer_architectures.qwen_vision_config import TowerConfig
+from infer_architectures.qwen_vision_config import TowerConfig, UntappedTowerConfig
 
 
 def _names(entry: str, hf: str, gguf: str, *shape: str) -> dict[str, Name]:
@@ -71,7 +72,7 @@ def forward(w: Weights, config: TowerConfig, step: Step) -> Tensor:
     for layer in w.layers:
         x = block(x, layer, config)
         if layer.index in config.taps:
-            tap = w.at(len(taps))
+            tap = w.at(config.taps.index(layer.index))
             taps.append(nn.exact_gelu(norm(merged(x), tap, "tap_norm", config) @ tap.tap_up) @ tap.tap_down)
     result = nn.exact_gelu(merged(norm(x, w, "norm", config)) @ w.merge_up) @ w.merge_down
     for more in taps:
@@ -131,3 +132,4 @@ VISION = Vision(
     markup="<|vision_start|><|image_pad|><|vision_end|>",
     has_tower=lambda checkpoint: any(re.match(r"(model\.)?visual\.", name) for name in checkpoint.tensors),
 )
+UNTAPPED_VISION = replace(VISION, tower=replace(VISION.tower, config=UntappedTowerConfig))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import Field, StrictBool, field_validator, model_validator
 
 from infer.checkpoints import Checkpoint
 from infer.config import Config, Positive, key, size
@@ -22,8 +22,15 @@ _HF_DEFAULTS = {
     "num_position_embeddings": 2304,
     "deepstack_visual_indexes": [8, 16, 24],
 }
-_PROCESSOR = ("image_mean", "image_std", "min_pixels", "max_pixels", "resample", "rescale_factor")
-_STAGES = ("do_resize", "do_rescale", "do_normalize")
+# What transformers takes for keys that a processor's config leaves out. They are Qwen2-VL's.
+_PROCESSOR_DEFAULTS = {
+    "image_mean": (0.48145466, 0.4578275, 0.40821073),
+    "image_std": (0.26862954, 0.26130258, 0.27577711),
+    "shortest_edge": 56 * 56,
+    "longest_edge": 28 * 28 * 1280,
+}
+_PROCESSOR = ("image_mean", "image_std", "min_pixels", "max_pixels", "resample", "rescale_factor", "do_resize")
+_SKIPPED = {"do_rescale": {"rescale_factor": 1.0}, "do_normalize": {"image_mean": 0.0, "image_std": 1.0}}
 
 
 class TowerConfig(Config):
@@ -41,7 +48,8 @@ class TowerConfig(Config):
     places: int = size("num_position_embeddings")
     taps: tuple[Annotated[int, Field(ge=0)], ...] = key("deepstack_visual_indexes", default=())
     """The layers whose outputs also go to the text model."""
-    eps: Positive = key("attention.layer_norm_epsilon", default=1e-6)
+    eps: ClassVar[float] = 1e-6
+    """Fixed in transformers. What an mmproj file states is the text model's, which the converter copies."""
     rope: Rope = key("rope_parameters", default=Rope(rope_type="axial"))
     hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
     in_channels: Literal[3] = 3
@@ -56,15 +64,18 @@ class TowerConfig(Config):
     resample: Literal[0, 1, 2, 3, 4, 5] = 3
     """Pillow's number for a filter."""
     do_resize: Literal[True] = True
-    do_rescale: Literal[True] = True
-    do_normalize: Literal[True] = True
+    do_rescale: StrictBool = True
+    do_normalize: StrictBool = True
 
     @classmethod
     def gather(cls, checkpoint: Checkpoint) -> dict[str, Any]:
         if checkpoint.convention == "hf":
             tower, processor = (_table(checkpoint.metadata, name) for name in ("vision_config", "image_processor"))
-            chosen = {name: value for name, value in processor.items() if name in (*_PROCESSOR, *_STAGES)}
-            return _HF_DEFAULTS | tower | _table(processor, "size") | chosen
+            chosen = {name: value for name, value in processor.items() if name in (*_PROCESSOR, *_SKIPPED)}
+            for stage, neutral in _SKIPPED.items():
+                chosen |= neutral if chosen.get(stage) is False else {}
+            defaults = _HF_DEFAULTS | (_PROCESSOR_DEFAULTS if processor else {})
+            return defaults | tower | _table(processor, "size") | chosen
         values = {
             name.removeprefix("clip.").removeprefix("vision."): v.tolist() if isinstance(v, np.ndarray) else v
             for name, v in checkpoint.metadata.items()
@@ -75,6 +86,16 @@ class TowerConfig(Config):
         places = table.shape[0] if table and table.shape else 1  # With no table, tracing names it.
         return values | {"num_position_embeddings": places, "deepstack_visual_indexes": taps}
 
+    @field_validator("image_mean", "image_std", mode="before")
+    @classmethod
+    def _for_each_channel(cls, value: object) -> object:
+        return (value,) * 3 if isinstance(value, int | float) else value
+
+    @field_validator("rope")
+    @classmethod
+    def _axial_by_default(cls, rope: Rope) -> Rope:
+        return rope.model_copy(update={"rope_type": "axial"}) if rope.rope_type == "default" else rope
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.width % self.heads or self.rope.rope_type != "axial" or not self.rope.pairs(self.head_dim):
@@ -83,8 +104,8 @@ class TowerConfig(Config):
             )
         if math.isqrt(self.places) ** 2 != self.places:
             raise ValueError(f"its num_position_embeddings, {self.places}, is not a square")
-        if sorted(set(self.taps)) != list(self.taps) or max(self.taps, default=0) >= self.layers:
-            raise ValueError(f"its deepstack_visual_indexes, {list(self.taps)}, are not among its layers in order")
+        if len(set(self.taps)) != len(self.taps) or max(self.taps, default=0) >= self.layers:
+            raise ValueError(f"its deepstack_visual_indexes, {list(self.taps)}, are not distinct layers of its tower")
         return self
 
     @property
@@ -102,6 +123,16 @@ class TowerConfig(Config):
     @property
     def merged_width(self) -> int:
         return self.width * self.merge**2
+
+
+class UntappedTowerConfig(TowerConfig):
+    """Qwen3.5's tower has no deepstack, whatever its config says."""
+
+    @classmethod
+    def gather(cls, checkpoint: Checkpoint) -> dict[str, Any]:
+        values = super().gather(checkpoint)
+        is_tapped = any(name.startswith("v.deepstack.") for name in checkpoint.tensors)  # Another family's mmproj.
+        return values if is_tapped else values | {"deepstack_visual_indexes": []}
 
 
 def _table(values: Any, name: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,14 @@ class Misfit(Exception):
 
 
 @dataclass(frozen=True)
+class Joined:
+    """A matrix that a GGUF file may have in the place of several entries: their rows, in this order."""
+
+    gguf: str
+    entries: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Name:
     """What a tensor is called, with `{}` for its layer. A `.bias` beside a matrix's `.weight` comes with it."""
 
@@ -34,6 +43,7 @@ class Name:
     """Whatever else the converter does to a constant."""
     tied_to: str | None = None
     """The entry that it may share a tensor with, if the config allows. A Hugging Face file has either name."""
+    part_of: Joined | None = None
     biased: str | None = None
     """The attribute of the config that says whether the bias must be there."""
     flat: bool = False
@@ -44,6 +54,9 @@ class Name:
     @property
     def is_constant(self) -> bool:
         return self.flat or len(self.shape) < 2
+
+    def shape_in(self, sizes: object) -> tuple[int, ...]:
+        return tuple(getattr(sizes, dimension) for dimension in self.shape)
 
 
 _BIAS = Name("", "", (), typical=0.0)
@@ -112,7 +125,9 @@ class Shelf:
         if name not in self._taken:
             if name not in self._left and listed.tied_to and self._tied:
                 return self.take(listed.tied_to, layer, sizes)
-            shape = tuple(getattr(sizes, dimension) for dimension in listed.shape)
+            if listed.part_of and not self._hf:
+                self._separate(listed.part_of, layer, sizes)
+            shape = listed.shape_in(sizes)
             stored = self._pop(name, listed, shape)
             if listed.is_constant:
                 self._taken[name] = self._constant(stored, listed)
@@ -138,6 +153,22 @@ class Shelf:
 
     def _name(self, entry: str, layer: int) -> str:
         return (self.names[entry].hf if self._hf else self.names[entry].gguf).format(layer)
+
+    def _separate(self, joined: Joined, layer: int, sizes: object) -> None:
+        shapes = {self._name(entry, layer): self.names[entry].shape_in(sizes) for entry in joined.entries}
+        name = joined.gguf.format(layer)
+        if name not in self._left or any(part in self._left or part in self._taken for part in shapes):
+            return
+        *starts, rows = itertools.accumulate((shape[0] for shape in shapes.values()), initial=0)
+        columns = self.names[joined.entries[0]].shape_in(sizes)[-1]
+        matrix, bias = self._left.pop(name), self._left.pop(_bias_of(name), None)
+        check_shape(matrix, (rows, columns))
+        if bias and (bias.shape != (rows,) or bias.format.weights != 1):
+            raise Misfit(f"the tensor {bias.name} is not the {rows} plain numbers that its config needs")
+        for (part, shape), start in zip(shapes.items(), starts, strict=True):
+            self._left[part] = as_matrix(matrix, columns).rows(start, start + shape[0])
+            if bias:
+                self._left[_bias_of(part)] = bias.rows(start, start + shape[0])
 
     def _pop(self, name: str, listed: Name, shape: tuple[int, ...]) -> StoredTensor:
         if name not in self._left:

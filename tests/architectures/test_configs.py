@@ -18,6 +18,7 @@ SLIDING, FULL = "sliding_attention", "full_attention"
 OLD_ROPE = ["rope_theta", "rope_scaling", "rope_local_base_freq"]
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"type": "yarn", "factor": 4.0}
+NO_OUTPUT_BIASES = {f"model.layers.{n}.self_attn.o_proj.bias": np.zeros(64, np.float32) for n in range(2)}
 GEMMA_ROPES = {
     FULL: {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0},
     SLIDING: {"rope_type": "default", "rope_theta": 20.0},
@@ -49,7 +50,10 @@ FORMS = {
         {"tensors": lambda t: t | {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(8, np.float32)}},
     ),
     "f16": ("llama", {"tensors": lambda t: {name: value.astype(np.float16) for name, value in t.items()}}),
-    "biases and yarn": ("qwen2", {"model_type": "llama", "attention_bias": True}),
+    "biases and yarn": (
+        "qwen2",
+        {"model_type": "llama", "attention_bias": True, "tensors": lambda t: t | NO_OUTPUT_BIASES},
+    ),
     "yarn": ("bonsai-qwen3-q1", {}),
     "yarn from the context": ("bonsai-qwen3-q1", {"rope_scaling": YARN, "max_position_embeddings": 512}),
     "yarn from the top level": ("bonsai-qwen3-q1", {"rope_scaling": YARN, "original_max_position_embeddings": 512}),
@@ -57,6 +61,10 @@ FORMS = {
     "a window that is off": ("qwen3", {"use_sliding_window": False, "sliding_window": 4, "max_window_layers": 0}),
     "a window on no layer": ("qwen3", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 2}),
     "a tied table saved as the head": ("qwen3", {"tensors": renamed("model.embed_tokens", "lm_head")}),
+    "mixtral's defaults": ("mixtral", {"drop": ["num_experts_per_tok"], "sliding_window": None, "head_dim": None}),
+    "lfm2's attention layers by index": ("lfm2", {"drop": ["layer_types"], "full_attn_idxs": [2]}),
+    "a width that lfm2moe does not adjust": ("lfm2moe", {"block_auto_adjust_ff_dim": True, "block_ff_dim": 300}),
+    "no layer with settings of its own": ("qwen3", {"per_layer_config": {}}),
     "ropes by layer type": ("gemma3", {"drop": OLD_ROPE, "rope_parameters": GEMMA_ROPES}),
     "layer_types": ("gemma3", {"sliding_window_pattern": 2, "layer_types": [SLIDING] * 5 + [FULL, SLIDING]}),
     "gemma's defaults": (
@@ -97,8 +105,8 @@ def test_a_multimodal_gemma_runs_its_text_half(prefix, tmp_path):
         drop=text,
         tensors=lambda tensors: renamed("model.", prefix)(tensors) | vision,
         model_type="gemma3",
-        text_config=text | {"tie_word_embeddings": False},
-        tie_word_embeddings=True,  # The whole model has the last word on its head.
+        text_config=text | {"tie_word_embeddings": False, "final_logit_softcapping": 2.0},
+        tie_word_embeddings=True,  # The whole model has the last word on its head, and never caps it.
     )
     assert_close(logits_of(folder, "gemma3"), expected("gemma3")["logits"])
 

@@ -29,6 +29,7 @@ from infer.layers.functions import (
     split,
 )
 from infer.layers.rotary import Rope, rope
+from infer.weights import Joined
 
 __all__ = [
     "DECODER_TENSORS",
@@ -36,6 +37,7 @@ __all__ = [
     "TINY_DECODER",
     "TINY_MIXTURE",
     "DecoderConfig",
+    "Joined",
     "MixtureConfig",
     "Rope",
     "Step",

@@ -13,8 +13,16 @@ from infer.checkpoints import Checkpoint
 from infer.config import Config, count, key, size
 from infer.layers.pooling import DENSE, Pooling
 from infer.layers.rotary import Rope
+from infer.weights import Joined
 
 DIVISORS = "rope_freqs.weight"
+
+_ARITHMETIC = (
+    *("per_layer_config", "final_logit_softcapping", "attn_logit_softcapping", "attention.sliding_window"),
+    *("logit_scale", "embedding_scale", "residual_scale", "swiglu_clamp", "swiglu_clamp_exp", "swiglu_clamp_shexp"),
+    *("attention.rope_pattern", "attention.value_scale", "attention.output_scale", "attention.temperature_scale"),
+)
+"""Keys that change the arithmetic in some families. They are refused in one that has no field for them."""
 
 
 class DecoderConfig(Config):
@@ -56,6 +64,16 @@ class DecoderConfig(Config):
             if len(entries) not in (0, self.layers, self.layers + self.draft_layers):
                 raise ValueError(f"it has {self.layers} layers and {len(entries)} {name}")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unheeded(cls, values: dict[str, Any]) -> dict[str, Any]:
+        fields = cls.model_fields.items()
+        heeded = {alias for name, field in fields for alias in getattr(field.validation_alias, "choices", [name])}
+        for name in _ARITHMETIC:
+            if values.get(name) and name not in heeded:
+                raise ValueError(f"its config sets {name} to {values[name]!r:.200}, which is not supported")
+        return values
+
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
         if self.heads % self.kv_heads:
@@ -87,9 +105,9 @@ class DecoderConfig(Config):
 def by_layer(values: dict[str, Any], name: str) -> list[Any]:
     """GGUF may give a size for each layer. This takes such a list out, and leaves its largest in its place."""
     sizes = values.get(name)
-    if not isinstance(sizes, list) or not sizes:
+    if not isinstance(sizes, list) or not sizes or any(type(each) is not int for each in sizes):
         return []
-    values[name] = max(sizes) or None
+    values[name] = max(sizes) or None or None
     return sizes
 
 
@@ -124,12 +142,13 @@ def layer_name(hf: str, gguf: str, *shape: str, **details: Any) -> Name:
     return Name(f"model.layers.{{}}.{hf}.weight", f"blk.{{}}.{gguf}.weight", shape, **details)
 
 
+_QKV = {"biased": "qkv_bias", "part_of": Joined("blk.{}.attn_qkv.weight", ("q", "k", "v"))}
 DECODER_TENSORS = {
     "embed": Name("model.embed_tokens.weight", "token_embd.weight", ("vocab", "width")),
     "attention_norm": layer_name("input_layernorm", "attn_norm", "width"),
-    "q": layer_name("self_attn.q_proj", "attn_q", "q_width", "width", biased="qkv_bias"),
-    "k": layer_name("self_attn.k_proj", "attn_k", "kv_width", "width", biased="qkv_bias"),
-    "v": layer_name("self_attn.v_proj", "attn_v", "kv_width", "width", biased="qkv_bias"),
+    "q": layer_name("self_attn.q_proj", "attn_q", "q_width", "width", **_QKV),
+    "k": layer_name("self_attn.k_proj", "attn_k", "kv_width", "width", **_QKV),
+    "v": layer_name("self_attn.v_proj", "attn_v", "kv_width", "width", **_QKV),
     "out": layer_name("self_attn.o_proj", "attn_output", "width", "q_width", biased="attention_bias"),
     "mlp_norm": layer_name("post_attention_layernorm", "ffn_norm", "width"),
     "gate": layer_name("mlp.gate_proj", "ffn_gate", "mlp_width", "width", biased="mlp_bias"),
