@@ -127,8 +127,9 @@ def test_a_lesser_device_gets_other_kernels_and_the_same_answers(vulkan, setting
                 assert all(each.code.workgroup <= 32 and each.code.shared_bytes <= 2048 for each in choice.launches)
 
 
-@pytest.mark.parametrize("limits", ["shared=3200", "bindings=8"])
-def test_buckets_with_different_attention_kernels_share_one_cache(vulkan, limits):
+@pytest.mark.parametrize("limits", ["shared=5000", "bindings=8"])
+def test_buckets_with_different_attention_kernels_share_one_cache(vulkan, limits, monkeypatch):
+    monkeypatch.setattr("infer.gpu.candidates.SOFTWARE_TOKENS", 8)  # As on a real GPU.
     want = expected("qwen3")
     with infer.load(MODELS / "qwen3/model.gguf", vulkan, preset="exact", limits=limits) as model:
         choices = engine_of(model).program.lowered.choices
@@ -175,7 +176,9 @@ def test_no_submission_passes_the_bound_at_any_depth(vulkan, tmp_path, monkeypat
     def per_row(launch):
         if launch.code.name == "attention":
             return 2 * 64 * (depth + rows)
-        return sum(buffer.nbytes // 4 for buffer in launch.arguments if re.search(r"(?<!norm)(?<!embd)\.weight", buffer.label))
+        return sum(
+            buffer.nbytes // 4 for buffer in launch.arguments if re.search(r"(?<!norm)(?<!embd)\.weight", buffer.label)
+        )
 
     work = [rows * sum(map(per_row, part.launches)) for (part,) in submitted]
     assert len(work) > 1

@@ -23,6 +23,8 @@ from infer.tensor import PAGE
 WORKGROUP = 128
 BUCKETS = (1, attention.FEW_TOKENS, 64)
 """Row counts that get recordings of their own, besides the largest."""
+SOFTWARE_TOKENS = 2
+"""Most tokens in a workgroup of attention on a software driver, which takes several times as long to compile more."""
 PRODUCTS = (MatMul, GatedMatMul, Experts)
 
 Tiled = Callable[[Product, Schedule], list[Launch]]
@@ -128,8 +130,7 @@ def gpu_candidates(device: DeviceInfo, never: Collection[str] = ()) -> list[Cand
         ),
     ]
 
-    # A software driver gains little from more, and takes several times as long to compile them.
-    most_tokens = 2 if device.kind == "software" else attention.QUERIES
+    most_tokens = SOFTWARE_TOKENS if device.kind == "software" else attention.QUERIES
     # Storing a lone token's key in the same launch takes more bindings than the least devices have.
     for name, rank, may_store in (("flash", 12, True), ("flash, separate store", 10, False)):
         plan = partial(attention.flash_attention, schedule=plain, may_store=may_store, most_tokens=most_tokens)
