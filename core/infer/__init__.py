@@ -18,13 +18,28 @@ if TYPE_CHECKING:
     from infer.model import Model
     from infer.settings import Settings
     from infer.text import Tokenizer
+    from infer.text.reply import Logprob, ToolCall
 
-__all__ = ["Completion", "InferError", "Model", "Settings", "Tokenizer", "Usage", "hookimpl", "load", "load_tokenizer"]
+__all__ = [
+    "Completion",
+    "InferError",
+    "Logprob",
+    "Model",
+    "Settings",
+    "Tokenizer",
+    "ToolCall",
+    "Usage",
+    "hookimpl",
+    "load",
+    "load_tokenizer",
+]
 
 # Each is imported on first use, so that `import infer` costs nothing.
 _HOMES = {
     "Completion": "engine.generation",
     "Usage": "engine.generation",
+    "Logprob": "text.reply",
+    "ToolCall": "text.reply",
     "hookimpl": "hookspecs",
     "load": "loading",
     "load_tokenizer": "loading",

@@ -14,6 +14,10 @@ class UsageError(InferError):
     """An argument, setting or option that is wrong whatever the model."""
 
 
+class PromptTooLong(InferError):
+    """A prompt does not fit in the context."""
+
+
 class NoTokenizer(InferError):
     """A checkpoint has weights only. It can still give logits."""
 

@@ -11,14 +11,18 @@ from typing import Any
 from infer.backend import Backend, Device, DeviceInfo, Unavailable
 from infer.checkpoints import Checkpoint, open_checkpoint
 from infer.conformance.vetting import faulty
+from infer.engine.batcher import Batcher
 from infer.engine.budget import choose_context
+from infer.engine.draft_model import DraftModel
 from infer.engine.engine import Engine
 from infer.engine.options import published_defaults
+from infer.engine.speculation import Drafter, NGrams, Speculator
 from infer.errors import InferError, NoTokenizer, unknown
 from infer.graph.lowering import Lowered
 from infer.graph.program import Program
 from infer.model import Model
 from infer.plugins import Plugins
+from infer.prompts import Prompts
 from infer.settings import Settings
 from infer.text import Tokenizer, read_tokenizer
 from infer.tracing import Source, Traced, trace, trace_tower
@@ -53,21 +57,48 @@ def load_with(
     info = choose_device(plugins, backend, settings.device).restricted(settings)
     traced = trace(plugins, source, arch)
     settings, tower = fit_chunk(settings, traced), _tower_of(plugins, source, traced, settings)
+    draft = None if settings.speculate in ("off", "ngram") else _trace_draft(plugins, settings.speculate, traced)
     # A large vocabulary takes as long as the weights do, and its library lets other threads run meanwhile.
     with ThreadPoolExecutor(1) as background:
         reading = background.submit(_tokenizer_of, traced.checkpoint)
         engine = start_engine(plugins, traced, info, settings)
         try:
-            tokenizer = reading.result()
+            tokenizer, guest = reading.result(), partial(start_guest, plugins, engine, settings)
+            drafter: Drafter | None = NGrams() if settings.speculate == "ngram" else None
+            if draft:
+                _check_same_tokens(tokenizer, _tokenizer_of(draft.checkpoint), settings.speculate)
+                helper = guest(draft, engine.chunk, min(engine.context, draft.config.context))
+                cached = settings.model_copy(update={"prefix_cache": settings.prefix_cache or 1})
+                drafter = DraftModel(Batcher(helper, cached), min(traced.config.vocab, draft.config.vocab))
         except BaseException:
             engine.close()
             raise
-    defaults = published_defaults(traced.checkpoint.generation)
     vision = traced.architecture.vision
-    sight = None
-    if vision and tower:
-        sight = Sight(vision, engine, tower, partial(start_guest, plugins, engine, settings), settings.image_tokens)
-    return Model(engine, tokenizer, traced.architecture.name, traced.config.vocab, settings, defaults, sight)
+    sight = Sight(vision, engine, tower, guest, settings.image_tokens) if vision and tower else None
+    prompts = Prompts(traced.architecture.name, traced.config.vocab, engine.context, tokenizer, sight)
+    batcher = Batcher(engine, settings, Speculator(drafter) if drafter else None)
+    return Model(batcher, prompts, settings, published_defaults(traced.checkpoint.generation))
+
+
+def _trace_draft(plugins: Plugins, source: str, model: Traced) -> Traced:
+    try:
+        draft = trace(plugins, source, None)
+    except InferError as error:
+        raise InferError(f"speculate is off, ngram or a draft model: {error}") from error
+    if draft.graph.pools or model.graph.pools:
+        raise InferError(
+            f"{source} cannot draft for {model.checkpoint.path}: both must write text. Turn speculate off."
+        )
+    return draft
+
+
+def _check_same_tokens(ours: Tokenizer | NoTokenizer, theirs: Tokenizer | NoTokenizer, source: str) -> None:
+    if isinstance(ours, Tokenizer) and isinstance(theirs, Tokenizer):
+        # Models of one family differ in the special tokens and the padding at the end.
+        shared = min(ours.vocab_size, theirs.vocab_size) * 7 // 8
+        sample = range(shared // 8, shared, max(shared // 256, 1))
+        if ours.decode(sample) != theirs.decode(sample):
+            raise InferError(f"the draft model {source} has another vocabulary. Use a small model of the same family.")
 
 
 def fit_chunk(settings: Settings, traced: Traced) -> Settings:
@@ -110,11 +141,13 @@ def start_engine(plugins: Plugins, traced: Traced, info: DeviceInfo, settings: S
     return Engine(Program(lowered, device), context)
 
 
-def start_guest(plugins: Plugins, host: Engine, settings: Settings, traced: Traced, rows: int) -> Engine:
+def start_guest(
+    plugins: Plugins, host: Engine, settings: Settings, traced: Traced, rows: int, context: int | None = None
+) -> Engine:
     """A second program on an engine's device, for steps of up to so many rows."""
     device = host.program.device
     *_, lowered = _lowerings(plugins, traced, device, settings.model_copy(update={"prefill_chunk": rows}))
-    return Engine(Program(lowered, device, host.program), rows, host)
+    return Engine(Program(lowered, device, host.program), context or rows, host)
 
 
 def _lowerings(plugins: Plugins, traced: Traced, device: Device, settings: Settings) -> Iterator[Lowered]:

@@ -95,7 +95,13 @@ class Settings(UserModel):
         False, description="Bit-identical logits however tokens are batched. The CPU always gives them."
     )
     prefill_chunk: Integer = Field(256, ge=1, description="Most tokens in one step.")
-    speculate: Literal["off"] = Field("off", description="Decoding takes one token a step.")
+    sequences: Integer = Field(64, ge=1, description="Most requests that run at once. The rest wait.")
+    prefix_cache: Bytes = Field(
+        2**30, ge=0, le=2**63, description="Most memory to take for reusing earlier prompts. 0 turns that off."
+    )
+    speculate: Annotated[str, BeforeValidator(_path)] = Field(
+        "off", min_length=1, description="Where guesses at the next tokens come from: off, ngram, or a draft model."
+    )
     mmproj: Annotated[str, BeforeValidator(_path)] | None = Field(
         None, description="The GGUF file of a model's vision tower. Default: the one beside the model."
     )

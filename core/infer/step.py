@@ -11,6 +11,8 @@ Rows of one sequence are adjacent and in order. The head has a table of its own:
     records     for each row: tokens to pick, adjustments, where those start in this table, the body's row, and
                 how many rows of that sequence end there
     adjustments for each: a token, then the bits of its bias, penalty and cost
+
+So have copies within the cache, with a record for each `Move`.
 """
 
 from __future__ import annotations
@@ -30,6 +32,11 @@ HEADER, RECORD = 2, 10
 ROWS, KINDS = range(HEADER)
 TOKEN, POSITION, PAGES, SLOT, FIRST_ROW, LAST_ROW, GIVEN, COORDINATES = range(8)
 PICKS, ADJUSTMENTS, ADJUSTMENTS_AT, SOURCE, EXTENT = range(5)
+
+SLOTS = -1
+"""Stands beside the kinds of page, for slots of recurrent state."""
+Move = tuple[int, int, int]
+"""A kind, and the page or slot to copy from and to."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +107,9 @@ class StepTable:
         """A number that only the rows of one sequence share."""
         return self._field(row, PAGES)
 
+    def move(self, row: Int) -> tuple[Int, Int, Int]:
+        return self._field(row, 0), self._field(row, 1), self._field(row, 2)
+
     def picks(self, row: Int) -> Int:
         return self._field(row, PICKS)
 
@@ -144,3 +154,7 @@ def head_table(
             lists.append(np.column_stack([wish.tokens, wish.changes.view(np.int32)]).reshape(-1))
             end += 4 * adjustments
     return np.concatenate([np.array(words, np.int32), *lists])
+
+
+def copy_table(moves: Sequence[Move]) -> NDArray[np.int32]:
+    return np.array([len(moves), 0, *(word for move in moves for word in (*move, *[0] * (RECORD - 3)))], np.int32)

@@ -28,10 +28,10 @@ def noise(width, height):
 
 
 def test_the_tower_and_the_coordinates_are_those_of_transformers(model):
-    want, (_, media) = expected(CASE), model._with_images(IDS, [IMAGE], expands=False)
+    want, media = expected(CASE), model._prompts.raw(IDS, [IMAGE]).media
     assert np.array_equal(media.coordinates.T, want["position_ids"])
     ((_, rows),) = media.given
-    assert_close(np.stack(list(rows.values())), np.stack([want["image_embeddings"], *want["deepstack_embeddings"]]))
+    assert_close(np.stack(list(rows().values())), np.stack([want["image_embeddings"], *want["deepstack_embeddings"]]))
 
 
 def test_text_goes_on_from_the_largest_coordinate():

@@ -7,6 +7,7 @@ import infer
 from backends import BACKENDS, engine_of, logits_in_steps
 from infer.engine.engine import Feed
 from infer.plugins import Plugins
+from infer.step import SLOTS
 from infer.tracing import trace
 from oracle_cases import MODELS, assert_close, edited_gguf, expected
 from random_models import random_ids
@@ -23,7 +24,7 @@ def test_a_slot_starts_from_zeros_and_any_cut_gives_the_same_bits(backend, case)
         for size in (1, 2, 7):
             model.logits(random_ids(9))
             assert np.array_equal(logits_in_steps(model, ids, size, size), alone)
-        assert engine_of(model).program.slot_count == 1
+        assert engine_of(model).program.counts[SLOTS] == 1
 
 
 @hybrids

@@ -1,5 +1,5 @@
 import infer.engine.bench
-from infer.engine.stream import Timings
+from infer.engine.job import Timings
 
 
 def test_it_reports_the_median_after_a_warm_up(ask, monkeypatch):

@@ -41,7 +41,7 @@ def test_sequences_hold_the_pages_that_they_see_and_share_none(windows, events):
     for table in tables:
         allocator.release(table)
     allocator.shrink()
-    assert allocator.extent == [0] * len(windows)
+    assert not any(allocator.extent.values())
 
 
 @settings(deadline=None)
@@ -52,7 +52,7 @@ def test_one_sequence_stays_within_its_budget(windows, steps):
     for tokens in steps:
         allocator.reserve(table, tokens)
         allocator.commit(table, tokens)
-    for window, extent in zip(windows, allocator.extent, strict=True):
+    for window, extent in zip(windows, allocator.extent.values(), strict=True):
         assert extent <= most_pages(window, sum(steps), max(steps))
 
 
@@ -62,4 +62,4 @@ def test_a_window_reuses_its_pages():
     for _ in range(10 * PAGE):
         allocator.reserve(table, 1)
         allocator.commit(table, 1)
-    assert allocator.extent == [10, 2]
+    assert allocator.extent == {0: 10, 1: 2}

@@ -22,7 +22,7 @@ def logits_in_steps(
 ) -> NDArray[np.float32]:
     """Every position's logits, from a step of `first` tokens and then steps of `then`."""
     engine, rows = engine_of(model), []
-    ids, media = model._with_images(ids, images, expands=False)
+    media = model._prompts.with_images(list(ids), images, expands=False).media
     with engine.sequence() as table:
         while tokens := ids[table.length : table.length + (then if rows else first)]:
             with engine.step([Feed(table, tokens, len(tokens), media=media)]) as logits:

@@ -40,13 +40,13 @@ def bench(
         raise UsageError("-p and -n are both 0, which leaves nothing to measure. Raise one of them.")
     model, load_s = choice.load()
     with model:
-        model._refuse_embedder()
+        model._check_writer()
         try:
             tokenizer = model.tokenizer
         except NoTokenizer:
             tokenizer = None
         _warm_up, *runs = [
-            measure(model._engine, tokenizer, prompt=prompt, tokens=tokens, depth=depth, batch=batch)
+            measure(model._batcher, tokenizer, prompt=prompt, tokens=tokens, depth=depth, batch=batch)
             for _ in range(1 + repetitions)
         ]
     prefill, decode = [run.prefill_tokens_per_s for run in runs], [run.decode_tokens_per_s for run in runs]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from infer.cli.output import note
 from infer.cli.reply import note_speed, show_reply
-from infer.errors import InferError
+from infer.errors import InferError, PromptTooLong
 
 if TYPE_CHECKING:
     from infer.engine.stream import Stream
@@ -43,10 +43,11 @@ class Conversation:
         if isinstance(most := self.options.get("max_tokens"), int):
             room = min(room, most)
         for forgotten in range(len(self.turns) + 1):
-            messages = self._messages(self.turns[forgotten:], text)
-            if self.model._count_tokens(messages) + room <= self.model.context:
-                break
-        stream = self.model.stream(messages, **self.options)  # A text that is too long by itself fails, and costs none.
+            is_alone = forgotten == len(self.turns)  # A text that is too long by itself fails, and costs no history.
+            with suppress(*[] if is_alone else [PromptTooLong]):
+                stream = self.model.stream(self._messages(self.turns[forgotten:], text), **self.options)
+                if stream.prompt_tokens + room <= self.model.context:
+                    break
         if forgotten:
             log.warning("the context is full, so the model forgets the oldest %d of the exchanges.", forgotten)
             del self.turns[:forgotten]

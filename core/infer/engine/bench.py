@@ -3,51 +3,45 @@
 from __future__ import annotations
 
 import random
-from contextlib import ExitStack
+import time
 
-from infer.engine.engine import Engine, Feed
+from infer.engine.batcher import Batcher
+from infer.engine.engine import Feed
 from infer.engine.generation import Generation
+from infer.engine.job import Timings
 from infer.engine.options import Options
-from infer.engine.stream import Timings, advance
 from infer.errors import UsageError
 from infer.text import Tokenizer
+from infer.text.reply import Reader
 
 
 def measure(
-    engine: Engine, tokenizer: Tokenizer | None, *, prompt: int, tokens: int, depth: int = 0, batch: int = 1
+    batcher: Batcher, tokenizer: Tokenizer | None, *, prompt: int, tokens: int, depth: int = 0, batch: int = 1
 ) -> Timings:
-    """Two separate runs, each of `batch` sequences that already hold `depth` tokens.
+    """Two separate runs, each of `batch` sequences that already hold `depth` tokens, with no prefix cache.
 
     One reads `prompt` tokens. The other takes `tokens` steps, each waiting for the greedy choice of the last.
     """
-    if (needed := depth + max(prompt, tokens) + 1) > engine.context:
-        raise UsageError(f"this needs a context of {needed} tokens, and there are {engine.context}. Raise --context.")
-    reading = _run(engine, tokenizer, depth, prompt, 1, batch) if prompt else Timings()
-    writing = _run(engine, tokenizer, depth, 1, tokens, batch) if tokens else Timings()
-    return Timings(
-        reading.prefill_tokens,
-        reading.prefill_s,
-        writing.prefill_tokens + writing.decode_tokens,
-        writing.prefill_s + writing.decode_s,
-    )
+    if (needed := depth + max(prompt, tokens) + 1) > (context := batcher.engine.context):
+        raise UsageError(f"this needs a context of {needed} tokens, and there are {context}. Raise --context.")
+    reading = _seconds(batcher, tokenizer, depth, prompt, 1, batch) if prompt else 0.0
+    writing = _seconds(batcher, tokenizer, depth, 1, tokens, batch) if tokens else 0.0
+    return Timings(batch * prompt, reading, batch * tokens, writing)
 
 
-def _run(engine: Engine, tokenizer: Tokenizer | None, depth: int, prompt: int, tokens: int, batch: int) -> Timings:
-    options, timings, draw = (
-        Options.check("option", {"max_tokens": tokens, "ignore_eos": True}),
-        Timings(),
-        random.Random(0),
-    )
-    with ExitStack() as stack:
-        running = []
-        for _ in range(batch):
-            ids = draw.choices(range(engine.program.width), k=depth + prompt)
-            table = stack.enter_context(engine.sequence())
-            while (start := table.length) < depth:
-                # Asking for logits makes the device finish, so that none of this is timed.
-                with engine.step([Feed(table, ids[start : min(start + engine.room(start), depth)])]):
-                    pass
-            running.append((Generation(ids, options, tokenizer, engine.context), table))
-        while running := [(generation, table) for generation, table in running if not generation.finish_reason]:
-            advance(engine, running, timings)
-    return timings
+def _seconds(batcher: Batcher, tokenizer: Tokenizer | None, depth: int, prompt: int, tokens: int, batch: int) -> float:
+    engine, draw, jobs = batcher.engine, random.Random(0), []
+    for _ in range(batch):
+        ids = draw.choices(range(engine.program.width), k=depth + prompt)
+        job = Generation(
+            ids, Options(max_tokens=tokens), engine.context, Reader(tokenizer, ids, ()) if tokenizer else None
+        )
+        job.uses_cache, job.table = False, engine.pages.new_table()
+        while (start := job.table.length) < depth:
+            # Asking for logits makes the device finish, so that none of this is timed.
+            with engine.step([Feed(job.table, ids[start : min(start + engine.room(start), depth)])]):
+                pass
+        jobs.append(job)
+    started = time.perf_counter()
+    batcher.finish(jobs)
+    return time.perf_counter() - started

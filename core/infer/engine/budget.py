@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import logging
 
-from infer.backend import DeviceInfo
+from infer.backend import Device, DeviceInfo
 from infer.buffers import OutOfMemory
 from infer.engine.pages import most_pages
 from infer.errors import format_bytes
@@ -27,6 +27,13 @@ def needed_bytes(lowered: Lowered, context: int) -> int:
     layers = _layer_bytes(lowered, context)
     # While the cache grows, one layer's keys or values are held twice.
     return lowered.fixed_bytes + _TABLES + sum(layers) + max(layers, default=0)
+
+
+def cache_limit(lowered: Lowered, context: int, device: Device) -> int:
+    """The most bytes of pages and slots, where a device would sooner swap than refuse more. One context always fits."""
+    alone = kv_bytes(lowered, context) + sum(slots.slot_bytes for slots in lowered.states.values())
+    memory = device.pool.limit or (device.info.memory or 2**62) * 4 // 5
+    return max(memory - device.pool.in_use, alone)
 
 
 def choose_context(lowered: Lowered, own: int, settings: Settings, device: DeviceInfo) -> int:

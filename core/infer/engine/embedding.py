@@ -33,7 +33,7 @@ def embed(engine: Engine, texts: Sequence[Sequence[int]]) -> NDArray[np.float32]
 
 def _together(engine: Engine, group: Sequence[Sequence[int]]) -> NDArray[np.float32]:
     """Only a text that is alone may take more than one step."""
-    with ExitStack() as held:
+    with engine.turn(), ExitStack() as held:
         tables = [held.enter_context(engine.sequence()) for _ in group]
         while len(group[0]) - (start := tables[0].length) > (room := engine.room(start)):
             with engine.step([Feed(tables[0], group[0][start : start + room], 0)]):

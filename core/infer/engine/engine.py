@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-import operator
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from infer.backend import DeviceLost
 from infer.buffers import OutOfMemory
+from infer.engine.budget import cache_limit
 from infer.engine.media import Media
 from infer.engine.pages import PageAllocator, PageTable, most_pages
 from infer.engine.sampling import Shortlist
-from infer.errors import InferError
+from infer.errors import InferError, format_bytes
 from infer.graph.program import Program
-from infer.step import Picks, Span, body_table, head_table
+from infer.step import SLOTS, Move, Picks, Span, body_table, copy_table, head_table
 
 _FIRST_PAGES = 8
 
@@ -33,8 +33,8 @@ class Feed:
     table: PageTable
     tokens: Sequence[int]
     wanted: int = 1
-    picks: Picks | None = None
-    """If the engine `can_pick`: a wish for only the best tokens of those rows, as a `Shortlist`."""
+    picks: Sequence[Picks] = ()
+    """If the engine `can_pick`: for each of those rows, a wish for only its best tokens, as a `Shortlist`."""
     media: Media | None = None
     """Of the whole sequence."""
     stride: int = 1
@@ -51,7 +51,8 @@ class Engine:
         self.can_pick = program.lowered.picks is not None
         self.lost: str | None = None
         """Why the device can no longer be used."""
-        self.pages = PageAllocator(program.lowered.graph.windows)
+        self.pages = PageAllocator(program.lowered.graph.windows, recurrent=bool(program.lowered.states))
+        self._cache_limit = cache_limit(program.lowered, context, program.device)
         self.lock: threading.RLock = host.lock if host else threading.RLock()
         self._ended: deque[PageTable] = deque()
         if not host:
@@ -79,40 +80,51 @@ class Engine:
     @contextmanager
     def step(self, batch: Sequence[Feed]) -> Iterator[Any]:
         """Run at most `room` tokens. Gives each wanted row's logits or shortlist, good until the block ends."""
+        with self.turn():
+            for feed in batch:
+                self.pages.reserve(feed.table, len(feed.tokens))
+            self._grow()
+            results = self.run(batch)
+            for feed in batch:
+                self.pages.commit(feed.table, len(feed.tokens))
+            yield results
+
+    def fit(self) -> bool:
+        """Bring the cache to the size that `pages` has promised, if there is room."""
+        try:
+            self._grow()
+        except OutOfMemory:
+            return False
+        return True
+
+    def copy(self, moves: Sequence[Move]) -> None:
+        if moves:
+            self.program.run(copies=copy_table(moves))
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Inside, the device is this thread's, and is sound."""
         with self.lock:
             self.check_health()
+            while self._ended:
+                self.pages.release(self._ended.popleft())
             try:
-                results = self._run(batch)
+                yield
             except DeviceLost as error:
                 self.lost = (self._host or self).lost = str(error)
                 raise
-            yield results
-
-    def logits(self, tokens: Sequence[int], media: Media | None = None) -> NDArray[np.float32]:
-        """[tokens, vocab], for a sequence of its own."""
-        result = np.empty((len(tokens), self.program.width), np.float32)
-        with self.sequence() as table:
-            while (start := table.length) < len(tokens):
-                chunk = tokens[start : start + self.room(start)]
-                with self.step([Feed(table, chunk, len(chunk), media=media)]) as logits:
-                    result[start : start + len(chunk)] = logits
-        return result
 
     def close(self) -> None:
         with self.lock:
             self.program.close()
 
-    def _run(self, batch: Sequence[Feed]) -> Any:
-        while self._ended:
-            self.pages.release(self._ended.popleft())
-        for feed in batch:
-            self.pages.reserve(feed.table, len(feed.tokens))
-        self._grow()
+    def run(self, batch: Sequence[Feed]) -> Any:
+        """The middle of `step`, for a caller whose `turn` it is, and who reserves and commits the pages."""
         spans, wanted, first = [], list[tuple[int, Picks | None, int]](), 0
         for feed in batch:
             spans.append(self._span(feed, first))
-            counts = range(len(feed.tokens), 0, -feed.stride)[: feed.wanted]
-            wanted += ((first + count - 1, feed.picks, count) for count in reversed(counts))
+            counts = range(len(feed.tokens), 0, -feed.stride)[: feed.wanted][::-1]
+            wanted += ((first + count - 1, picks, count) for count, picks in zip_longest(counts, feed.picks))
             first += len(feed.tokens)
         body = body_table(spans)
 
@@ -123,8 +135,6 @@ class Engine:
             rows, picks, extents = zip(*wanted[start : start + most], strict=True)
             self.program.run(**({} if start else {"body": body}), head=head_table(rows, picks, extents))
             parts.append(self._read(picks, copy=len(wanted) > most))
-        for feed in batch:
-            self.pages.commit(feed.table, len(feed.tokens))
         if any(picks for _, picks, _ in wanted):
             return [result for part in parts for result in part]
         return parts[0] if len(parts) == 1 else np.concatenate([np.empty((0, self.program.width), np.float32), *parts])
@@ -132,14 +142,13 @@ class Engine:
     def _span(self, feed: Feed, first_row: int) -> Span:
         """It also hands the device the rows that are given."""
         table, media = feed.table, feed.media
-        assert table.slot is not None
         if media is None:
-            return Span(feed.tokens, table.length, table.pages, table.slot)
+            return Span(feed.tokens, table.length, table.pages, table.slot or 0)
         positions = range(table.length, table.length + len(feed.tokens))
         for name, offset, rows in media.rows_of(positions):
             self.program.give(name, first_row + offset, rows)
         runs = [run for run, _ in media.given]
-        return Span(feed.tokens, table.length, table.pages, table.slot, media.coordinates_of(positions), runs)
+        return Span(feed.tokens, table.length, table.pages, table.slot or 0, media.coordinates_of(positions), runs)
 
     def _read(self, picks: Sequence[Picks | None], *, copy: bool) -> Any:
         lowered = self.program.lowered
@@ -156,24 +165,30 @@ class Engine:
 
     def _grow(self) -> None:
         """Double a cache that is too small, but not past what one full sequence needs until it must."""
-        if (slots := self.pages.slot_extent) > self.program.slot_count:
-            try:
-                self.program.grow_states(max(slots, self.program.slot_count * 3 // 2))
-            except OutOfMemory:
-                self.program.grow_states(slots)
-        needed, present = self.pages.extent, self.program.page_counts
-        if all(map(operator.le, needed, present)):
+        needed, present = self.pages.extent, self.program.counts
+        if all(count <= present[kind] for kind, count in needed.items()):
             return
         self.pages.shrink()  # A step that ran out of memory may have left its demand behind.
-        try:
-            for kind, window in enumerate(self.program.lowered.graph.windows):
-                if needed[kind] > present[kind]:
-                    roomy = max(2 * present[kind], needed[kind], _FIRST_PAGES)
-                    full = most_pages(window, self.context, self.chunk)
-                    self.program.resize_cache(kind, min(roomy, full) if needed[kind] <= full else roomy)
-        except OutOfMemory:
-            # Give up every spare page first, and then take only what is needed.
-            for kind, count in enumerate(needed):
-                self.program.resize_cache(kind, min(count, present[kind]))
-            for kind, count in enumerate(needed):
-                self.program.resize_cache(kind, count)
+        roomy = {
+            kind: self._roomy(kind, count) if count > present[kind] else present[kind] for kind, count in needed.items()
+        }
+        with suppress(OutOfMemory):
+            return self._resize(roomy)
+        # Give up every spare page first, and then take only what is needed.
+        self._resize({kind: min(count, present[kind]) for kind, count in needed.items()})
+        self._resize(needed)
+
+    def _roomy(self, kind: int, needed: int) -> int:
+        if kind == SLOTS:
+            return max(needed, self.program.counts[kind] * 3 // 2)
+        roomy = max(2 * self.program.counts[kind], needed, _FIRST_PAGES)
+        full = most_pages(self.program.lowered.graph.windows[kind], self.context, self.chunk)
+        return min(roomy, full) if needed <= full else roomy
+
+    def _resize(self, counts: Mapping[int, int]) -> None:
+        units = self.program.lowered.unit_bytes
+        nbytes = sum(count * sum(units[kind]) for kind, count in counts.items())
+        if nbytes > self._cache_limit:
+            raise OutOfMemory(f"out of memory: the KV cache would need {format_bytes(nbytes)}. Use a smaller context.")
+        for kind, count in counts.items():
+            self.program.resize_cache(kind, count)

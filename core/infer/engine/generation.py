@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections import deque
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-import numpy as np
-from numpy.typing import NDArray
-
+from infer.engine.job import Job
 from infer.engine.media import Media
 from infer.engine.options import Options
-from infer.engine.sampling import Sampler, Shortlist
-from infer.text import StopMatcher, Tokenizer
+from infer.engine.sampling import Sampler
+from infer.engine.scoring import logprob_of
+from infer.step import Picks
+from infer.text.reply import Constraint, Delta, Logprob, Reader, ToolCall
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -21,7 +22,8 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 class Usage:
     prompt_tokens: int
     completion_tokens: int
-    cached_tokens: int = 0
+    cached_tokens: int = field(default=0, compare=False)
+    """So many of the prompt's tokens were not computed again. Replies are equal whatever it is."""
 
 
 @dataclass(frozen=True)
@@ -31,51 +33,91 @@ class Completion:
     """The new tokens, without the end token."""
     finish_reason: FinishReason
     usage: Usage
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    logprobs: tuple[Logprob, ...] = ()
+    stop: str | None = None
+    """The stop string that ended it."""
 
 
-class Generation:
+class Generation(Job):
     def __init__(
         self,
         prompt: Sequence[int],
         options: Options,
-        tokenizer: Tokenizer | None,
         context: int,
+        reader: Reader | None = None,
+        ends: Collection[int] = (),
+        constraint: Constraint | None = None,
         media: Media | None = None,
     ) -> None:
-        """With no tokenizer there are ids only: no text, and no end token."""
-        self.tokens, self.media = list(prompt), media
-        self.prompt_tokens = len(prompt)
+        """With no reader there are ids only."""
+        super().__init__(prompt, media)
         self._limit = context if options.max_tokens is None else min(context, len(prompt) + options.max_tokens)
-        self.sampler, self._stops = Sampler(options, prompt), StopMatcher(options.stop)
-        # An embedding table may be padded beyond the ids that the tokenizer knows. Those rows have no text.
-        self._known = tokenizer.vocab_size if tokenizer else 0
-        self._decoder = tokenizer.decoder([token for token in prompt if token < self._known]) if tokenizer else None
-        self._ends = tokenizer.end_ids if tokenizer and not options.ignore_eos else frozenset()
-        self._pieces: list[str] = []
+        self._sampler, self._top = Sampler(options, prompt), options.logprobs
+        self._reader, self._ends, self._constraint = reader, ends, constraint
+        self.news: deque[Delta] = deque()
+        """For a stream to take."""
+        self._deltas: list[Delta] = []
         self.finish_reason: FinishReason | None = "length" if len(prompt) >= self._limit else None
+        self.is_over = self.finish_reason is not None
 
-    def advance(self, logits: NDArray[np.float32] | Shortlist) -> str:
-        """Choose the next token, and return whatever text is now certain."""
-        token, text = self.sampler.pick(logits), ""
-        if token in self._ends:
-            self.finish_reason = "stop"
-        else:
-            self.tokens.append(token)
-            text = self._decoder.push(token) if self._decoder and token < self._known else ""
-            if len(self.tokens) >= self._limit:
-                self.finish_reason = "length"
-        if self.finish_reason and self._decoder:
-            text += self._decoder.flush()
-        text = self._stops.push(text)
-        if self._stops.stopped:
-            self.finish_reason = "stop"
-        elif self.finish_reason:
-            text += self._stops.flush()
-        self._pieces.append(text)
-        return text
+    @property
+    def first_wanted(self) -> int:
+        return len(self.tokens) - 1
+
+    @property
+    def most_draft(self) -> int:
+        return self._limit - len(self.tokens) - 1
+
+    def picks(self, vocab: int) -> Sequence[Picks]:
+        return () if self._constraint or self._top is not None else self._sampler.picks(vocab, self.draft)
+
+    def take(self, rows: Any) -> int:
+        for accepted, guess in enumerate(self.draft):
+            if self._advance(rows[accepted]) != guess or self.finish_reason:
+                return accepted
+        self._advance(rows[-1])
+        return len(self.draft)
 
     def completion(self) -> Completion | None:
         if self.finish_reason is None:
             return None
-        new = self.tokens[self.prompt_tokens :]
-        return Completion("".join(self._pieces), new, self.finish_reason, Usage(self.prompt_tokens, len(new)))
+        new, deltas = self.tokens[self.prompt_tokens :], self._deltas
+        return Completion(
+            "".join(delta.text for delta in deltas),
+            new,
+            self.finish_reason,
+            Usage(self.prompt_tokens, len(new), min(self.cached_tokens or 0, self.prompt_tokens)),
+            "".join(delta.reasoning for delta in deltas),
+            tuple(call for delta in deltas for call in delta.tool_calls),
+            tuple(each for delta in deltas for each in delta.logprobs),
+            self._reader.stop if self._reader else None,
+        )
+
+    def _advance(self, logits: Any) -> int:
+        """Choose the next token, and give out whatever is now certain."""
+        token, reader = (
+            self._sampler.pick(logits, self._constraint.allowed() if self._constraint else None),
+            self._reader,
+        )
+        delta = Delta()
+        reason: FinishReason | None = "stop"
+        if token not in self._ends:
+            self.tokens.append(token)
+            if self._constraint:
+                self._constraint.accept(token)
+            delta = reader.push(token) if reader else delta
+            if self._top is not None:
+                delta += Delta(logprobs=(logprob_of(logits, token, self._top),))
+            reason = "length" if len(self.tokens) >= self._limit else None
+        if reader and (reason or reader.stop):
+            delta += reader.flush()
+            reason = "stop" if reader.stop else reason
+        if delta:
+            self._deltas.append(delta)
+            self.news.append(delta)
+        if reason:
+            has_calls = reason == "stop" and any(each.tool_calls for each in self._deltas)
+            self.finish_reason, self.is_over = "tool_calls" if has_calls else reason, True
+        return token

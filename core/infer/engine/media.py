@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,8 +15,15 @@ from infer.ops import Floats
 class Media:
     coordinates: NDArray[np.int32]
     """[token, (time, row, column)] of the first tokens. Later ones count on from the largest, on every axis."""
-    given: Sequence[tuple[range, Mapping[str, Floats]]]
-    """Runs of positions, each with its rows of every `Given` in the graph."""
+    given: Sequence[tuple[range, Callable[[], Mapping[str, Floats]]]]
+    """Runs of positions, each with the way to its rows of every `Given`. A run in the prefix cache is never asked."""
+    digests: Sequence[bytes] = ()
+    """Of what each run is made from."""
+
+    def keys(self, tokens: NDArray[np.int64]) -> None:
+        """Put negative numbers that stand for the content of each run in place of its tokens."""
+        for (run, _), digest in zip(self.given, self.digests, strict=True):
+            tokens[run.start : run.stop] = np.resize(np.frombuffer(digest, np.int64), len(run)) | np.int64(-(2**63))
 
     def coordinates_of(self, positions: range) -> NDArray[np.int32]:
         known = self.coordinates[positions.start : positions.stop]
@@ -27,5 +34,5 @@ class Media:
         """The name of a `Given`, how far into the positions some of its rows go, and those rows."""
         for run, values in self.given:
             if (first := max(run.start, positions.start)) < (end := min(run.stop, positions.stop)):
-                for name, rows in values.items():
+                for name, rows in values().items():
                     yield name, first - positions.start, rows[first - run.start : end - run.start]

@@ -37,6 +37,9 @@ class Options(UserModel):
         tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)
     ] = Field((), description="Text that ends the reply, and is left out of it.")
     ignore_eos: bool = Field(False, description="Go on past the model's end tokens.")
+    logprobs: Integer | None = Field(
+        None, ge=0, le=64, description="Report each token's log-probability, and those of so many of the likeliest."
+    )
 
 
 def published_defaults(generation: Mapping[str, object]) -> dict[str, object]:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import heapq
-import itertools
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from infer.step import SLOTS, Move
 from infer.tensor import PAGE
 
 NO_PAGE = -1
+
+Place = tuple[int, int]
+"""A kind of page or `SLOTS`, and a number."""
 
 
 def pages_for(tokens: int) -> int:
@@ -31,66 +35,124 @@ class PageTable:
         """[page index, kind]"""
         self.slot: int | None = None
 
+    def places(self) -> Iterator[Place]:
+        for kind, pages in enumerate(self.pages.T.tolist()):
+            yield from ((kind, page) for page in pages if page != NO_PAGE)
+        if self.slot is not None:
+            yield SLOTS, self.slot
+
 
 class PageAllocator:
-    """Hands out the lowest free page first, so that memory which was never needed is never touched."""
+    """Hands out the lowest free page first, so that memory which was never needed is never touched.
 
-    def __init__(self, windows: Sequence[int | None]) -> None:
-        self._windows = windows
-        self._free: list[list[int]] = [[] for _ in windows]
-        self.extent = [0] * len(windows)
-        """For each kind, how many pages the cache must have."""
-        self._slots: set[int] = set()
+    Tables may share pages, but only one of them ever adds to a page, and only after all that the others hold of it.
+    """
+
+    def __init__(self, windows: Sequence[int | None], *, recurrent: bool = False) -> None:
+        self._windows, self.recurrent = windows, recurrent
+        self._free: dict[int, list[int]] = {kind: [] for kind in (*range(len(windows)), *[SLOTS] * recurrent)}
+        self.extent = dict.fromkeys(self._free, 0)
+        """For each kind, how many pages or slots the device must have."""
+        self.holders = Counter[Place]()
 
     @property
     def in_use(self) -> int:
-        return sum(self.extent) - sum(map(len, self._free))
+        return len(self.holders)
 
     @property
-    def slot_extent(self) -> int:
-        return max(self._slots, default=-1) + 1
+    def forgets(self) -> bool:
+        """Whether a sequence loses what it would take to go back to an earlier position."""
+        return self.recurrent or any(self._windows)
+
+    @property
+    def is_full(self) -> bool:
+        """Whether the next page or slot of some kind would have to be a new one."""
+        return not all(self._free.values())
 
     def new_table(self) -> PageTable:
         return PageTable(len(self._windows))
 
     def reserve(self, table: PageTable, tokens: int) -> None:
         """Give the table pages for its next tokens, and a slot."""
-        if table.slot is None:
-            table.slot = next(slot for slot in itertools.count() if slot not in self._slots)
-            self._slots.add(table.slot)
+        if self.recurrent and table.slot is None:
+            table.slot = self._take(SLOTS)
         if (missing := pages_for(table.length + tokens) - len(table.pages)) > 0:
             fresh = [[self._take(kind) for kind in range(len(self._windows))] for _ in range(missing)]
             table.pages = np.concatenate([table.pages, np.array(fresh, np.int32)])
+
+    def unreserve(self, table: PageTable) -> None:
+        """Take back what holds none of its tokens."""
+        kept = pages_for(table.length)
+        for kind in range(len(self._windows)):
+            self._give_back(table, kind, range(kept, len(table.pages)))
+        table.pages = table.pages[:kept]
+        if not table.length and table.slot is not None:
+            self._drop((SLOTS, table.slot))
+            table.slot = None
 
     def commit(self, table: PageTable, tokens: int) -> None:
         """The tokens are in the cache. Pages that no later token's window reaches are free again."""
         before, table.length = table.length, table.length + tokens
         for kind, window in enumerate(self._windows):
             if window:
-                first, last = (max(length - window + 1, 0) // PAGE for length in (before, table.length))
-                self._give_back(table, kind, range(first, last))
+                self._give_back(table, kind, range(_first_page(before, window), _first_page(table.length, window)))
 
     def release(self, table: PageTable) -> None:
-        for kind in range(len(self._windows)):
-            self._give_back(table, kind, range(len(table.pages)))
-        self._slots -= {table.slot}
-        table.length, table.pages, table.slot = 0, table.pages[:0], None
+        table.length = 0
+        self.unreserve(table)
+
+    def resumable(self, table: PageTable, most: int) -> int:
+        """The last position, up to `most`, for which the table still has every kind of state."""
+        length = min(most, table.length)
+        if self.recurrent and length < table.length:
+            return 0
+        needed = (table.pages[_first_page(length, w) : pages_for(length), kind] for kind, w in enumerate(self._windows))
+        return 0 if self.forgets and any((pages == NO_PAGE).any() for pages in needed) else length
+
+    def fork(self, table: PageTable, length: int, *, to_extend: bool) -> tuple[PageTable, list[Move]]:
+        """A table for a `resumable` start of another, and the copies that it needs. All else is shared."""
+        fork, moves = self.new_table(), list[Move]()
+        fork.length, fork.pages = length, table.pages[: pages_for(length)].copy()
+        for kind, window in enumerate(self._windows):
+            fork.pages[: _first_page(length, window), kind] = NO_PAGE
+        self.holders.update(fork.places())
+        for kind in range(len(self._windows)) if to_extend and length % PAGE else ():
+            moves.append((kind, int(fork.pages[-1, kind]), self._take(kind)))
+            self._give_back(fork, kind, range(length // PAGE, len(fork.pages)))
+            fork.pages[-1, kind] = moves[-1][2]
+        if table.slot is not None:
+            fork.slot = self._take(SLOTS)
+            moves.append((SLOTS, table.slot, fork.slot))
+        return fork, moves
 
     def shrink(self) -> None:
         """Forget free pages at the end of the cache."""
-        for kind, free in enumerate(self._free):
+        for kind, free in self._free.items():
             free.sort()
             while free and free[-1] == self.extent[kind] - 1:
                 self.extent[kind] = free.pop()
 
     def _take(self, kind: int) -> int:
         if self._free[kind]:
-            return heapq.heappop(self._free[kind])
-        self.extent[kind] += 1
-        return self.extent[kind] - 1
+            number = heapq.heappop(self._free[kind])
+        else:
+            number, self.extent[kind] = self.extent[kind], self.extent[kind] + 1
+        self.holders[kind, number] = 1
+        return number
+
+    def _drop(self, place: Place) -> None:
+        self.holders[place] -= 1
+        if not self.holders[place]:
+            del self.holders[place]
+            heapq.heappush(self._free[place[0]], place[1])
 
     def _give_back(self, table: PageTable, kind: int, indices: range) -> None:
         for index in indices:
             if (page := int(table.pages[index, kind])) != NO_PAGE:
                 table.pages[index, kind] = NO_PAGE
-                heapq.heappush(self._free[kind], page)
+                self._drop((kind, page))
+
+
+def _first_page(length: int, window: int | None) -> int:
+    """The first that the next token sees."""
+    return max(length - window + 1, 0) // PAGE if window else 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 from collections import Counter
@@ -42,32 +43,47 @@ class Sampler:
         if options.temperature:
             self._random = np.random.default_rng(None if options.seed is None else options.seed % 2**64)
 
-    def picks(self, vocab: int) -> Picks | None:
-        """What a device should pick for the next token, or None if the whole distribution is needed."""
+    def picks(self, vocab: int, draft: Sequence[int] = ()) -> list[Picks]:
+        """What a device should pick for the next token, and after each of a draft; or nothing, if all is needed."""
         count = min(self._options.top_k or vocab, vocab) if self._options.temperature else 1
         if count > MOST_PICKS:
-            return None
-        tokens, changes = self._adjustments()
-        return Picks(count, tokens, np.maximum(changes, FORBIDDEN).astype(np.float32))
+            return []
+        wishes, supposed = [self._wish(count)], self
+        if draft and self._penalises:
+            supposed = copy.copy(self)
+            supposed._written, supposed._changes = self._written.copy(), self._changes.copy()
+        for token in draft:
+            supposed._note(token)
+            wishes.append(supposed._wish(count))
+        return wishes
 
-    def pick(self, result: NDArray[np.float32] | Shortlist) -> int:
+    def pick(self, result: NDArray[np.float32] | Shortlist, allowed: NDArray[np.bool_] | None = None) -> int:
         """The next token, which is remembered for the penalties. The logits are left as they are."""
         logits = result.logits if isinstance(result, Shortlist) else self._adjusted(result)
+        if allowed is not None:
+            logits = np.where(allowed, logits, -np.inf)
         best = int(logits.argmax())  # A NaN wins, so one check finds any.
         # A device has no infinities. It stands in for them with numbers that no model comes near.
         if not abs(logits[best]) < (NOT_FINITE / 4 if isinstance(result, Shortlist) else math.inf):
             if logits[best] < 0:
                 raise InferError("no token can be chosen: all are forbidden. Take some out of logit_bias.")
-            raise InferError("the model's logits are not finite, so its weights may be damaged. Download it again.")
+            raise not_finite()
         if self._options.temperature:
             indices, weights = candidates(logits, self._options)
             totals = weights.cumsum(dtype=np.float64)
             best = int(indices[totals.searchsorted(self._random.random() * totals[-1], side="right")])
         token = int(result.tokens[best]) if isinstance(result, Shortlist) else best
+        self._note(token)
+        return token
+
+    def _wish(self, count: int) -> Picks:
+        tokens, changes = self._adjustments()
+        return Picks(count, tokens, np.maximum(changes, FORBIDDEN).astype(np.float32))
+
+    def _note(self, token: int) -> None:
         if self._penalises:
             self._written[token] += 1
             self._penalise(token)
-        return token
 
     def _penalise(self, token: int) -> None:
         options, count = self._options, self._written[token]
@@ -86,9 +102,13 @@ class Sampler:
         return result
 
 
+def not_finite() -> InferError:
+    return InferError("the model's logits are not finite, so its weights may be damaged. Download it again.")
+
+
 def candidates(logits: NDArray[Any], options: Options) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
     """The tokens that pass the filters, and weights in proportion to their probabilities. The best always passes."""
-    tokens = _top_k(logits, options.top_k) if 0 < options.top_k < len(logits) else None
+    tokens = top_k(logits, options.top_k) if 0 < options.top_k < len(logits) else None
     kept = (logits if tokens is None else logits[tokens]).astype(np.float64)
     with np.errstate(over="ignore"):
         weights = np.exp((kept - kept.max()) / options.temperature)
@@ -103,7 +123,7 @@ def candidates(logits: NDArray[Any], options: Options) -> tuple[NDArray[np.intp]
     return passing if tokens is None else tokens[passing], weights[passing]
 
 
-def _top_k(logits: NDArray[Any], k: int) -> NDArray[np.intp]:
+def top_k(logits: NDArray[Any], k: int) -> NDArray[np.intp]:
     """Ties go to the lower id."""
     # The k-th best of the maxima of interleaved subsets is a cheap floor under the k-th best of all.
     runs = max(_RUN, 4 * k)

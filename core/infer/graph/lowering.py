@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from infer.backend import Device
@@ -16,8 +17,9 @@ from infer.graph.memory import Life, plan_memory
 from infer.graph.split import split_weights
 from infer.kernels import STEP, Candidate, Launch, Operand, Site
 from infer.lang import Element
-from infer.ops import Embed, Interpolate, Pick
+from infer.ops import Copy, Embed, Interpolate, Pick
 from infer.settings import Settings
+from infer.step import SLOTS
 from infer.tensor import Matrix, Pages, Rows, Scratch, Slots, Spec, Vector
 
 HEAD_ROWS = 32
@@ -85,6 +87,9 @@ class Lowered:
             head.append(Node(Pick(), (graph.result,), (self.picks,)))
         self.body = self._segment(body, 0, settings.prefill_chunk)
         self.head = self._segment(head, len(body), min(self.body.max_rows, HEAD_ROWS))
+        kinds = {**{cache: cache.kind for cache in self.pages}, **dict.fromkeys(self.states, SLOTS)}
+        copies, moves = [Node(Copy(kind), (held,), ()) for held, kind in kinds.items()], len(graph.windows) + 1
+        self.copies = Segment(copies, {moves: [self._lower(node, 0, moves) for node in copies if not graph.pools]})
         # The head may run several times on one body's rows, and its results are read after it.
         from_body = (x for x in inputs_of(head, Activation) if self._lives[x].first < len(body))
         for kept in (*from_body, graph.result):
@@ -99,6 +104,14 @@ class Lowered:
         weights = sum(matrix.nbytes for matrix in self.matrices.values())
         floats = sum(constant.width for constant in self.constants) + sum(state.width for state in self.states)
         return weights + 4 * floats + sum(self.buffer_sizes)
+
+    @cached_property
+    def unit_bytes(self) -> dict[int, list[int]]:
+        """For each kind of page, and for slots: what one of them takes in each buffer."""
+        units: dict[int, list[int]] = {}
+        for cache, pages in self.pages.items():
+            units.setdefault(cache.kind, []).append(pages.page_bytes)
+        return units | ({SLOTS: [slots.slot_bytes for slots in self.states.values()]} if self.states else {})
 
     def _matrices(self, graph: Graph) -> dict[Weight, Matrix]:
         multiplied = set(inputs_of((n for n in graph.nodes if not isinstance(n.op, Embed | Interpolate)), Weight))
@@ -136,7 +149,7 @@ class Lowered:
         site = Site(node.op, tuple(inputs), tuple(outputs), max_rows, self._settings)
         if (choice := self.choices.get(site)) is None:
             choice = self.choices[site] = choose(site, self._candidates, self._device.info)
-        for cache in (source for source in node.inputs if isinstance(source, Cache | State)):
+        for cache in (source for source in node.inputs if isinstance(source, Cache | State) and node.outputs):
             # Every bucket, and every layer that shares the cache, must find its pages as the first has left them.
             if (
                 order := self._page_orders.setdefault(cache, choice.candidate.page_order)

@@ -12,7 +12,7 @@ from infer.buffers import Buffer
 from infer.graph.ir import Activation
 from infer.graph.lowering import Lowered, Slot
 from infer.kernels import STEP, Launch
-from infer.step import ROWS
+from infer.step import ROWS, SLOTS
 from infer.tensor import PAGE
 
 Run = tuple[tuple[str, int], ...]
@@ -27,13 +27,13 @@ class Program:
         self.lowered, self.device, self._host = lowered, device, host
         self.width = lowered.graph.result.width
         self.takes_whole_sequences = lowered.graph.needs_whole_sequence
-        self.slot_count = 1
         self._guests: set[Program] = set()
         if host:
             host._guests.add(self)
-        self.page_counts = [0] * len(lowered.graph.windows)
+        self.counts = dict.fromkeys(lowered.unit_bytes, 0)
+        """How many pages of each kind there are, and how many slots."""
         self.closed = False
-        self._segments = {"body": lowered.body, "head": lowered.head}
+        self._segments = {"body": lowered.body, "head": lowered.head, "copies": lowered.copies}
         self._owned: dict[Hashable, Buffer] = {}
         self._replays: dict[Run, list[Callable[[], None]]] = {}
         self._checked = -1
@@ -44,7 +44,7 @@ class Program:
             raise
 
     def run(self, **tables: NDArray[np.int32]) -> None:
-        """Replay the `body`, the `head`, or both as one. The head continues the last body."""
+        """Replay the `body`, the `head`, or both as one. The head continues the last body. Or make `copies`."""
         for name, table in tables.items():
             if table.nbytes > self._owned[name].nbytes:
                 self._resize(name, max(min(2 * table.nbytes, self.device.info.limits.binding), table.nbytes))
@@ -70,20 +70,16 @@ class Program:
         return self._buffer(result).memory.read(4 * rows * result.width).view(np.float32).reshape(rows, result.width)
 
     def resize_cache(self, kind: int, count: int) -> None:
-        """Have `count` pages of a kind, keeping what is in them. Only one layer is ever held twice."""
+        """Have `count` pages of a kind, or slots, keeping what is in them. Only one layer is ever held twice."""
         self._replays.clear()
-        kept = self.page_counts[kind] = min(self.page_counts[kind], count)
-        for cache, pages in self.lowered.pages.items():
-            if cache.kind == kind and self._owned[cache].nbytes != max(count, 1) * pages.page_bytes:
-                self._resize(cache, max(count, 1) * pages.page_bytes, keep=kept * pages.page_bytes)
-        self.page_counts[kind] = count
-
-    def grow_states(self, count: int) -> None:
-        """Have `count` slots of recurrent state, keeping what is in them."""
-        for state, slots in self.lowered.states.items():
-            if self._owned[state].nbytes != count * slots.slot_bytes:
-                self._resize(state, count * slots.slot_bytes, keep=self.slot_count * slots.slot_bytes)
-        self.slot_count = count
+        kept = self.counts[kind] = min(self.counts[kind], count)
+        holders = (
+            self.lowered.states if kind == SLOTS else [cache for cache in self.lowered.pages if cache.kind == kind]
+        )
+        for holder, unit in zip(holders, self.lowered.unit_bytes[kind], strict=True):
+            if self._owned[holder].nbytes != max(count, 1) * unit:
+                self._resize(holder, max(count, 1) * unit, keep=kept * unit)
+        self.counts[kind] = count
 
     def most_rows(self, positions: int) -> int:
         """How many rows a step may have if they look back this far, so that no one node is too much to submit."""
@@ -139,7 +135,7 @@ class Program:
 
     def _submissions(self, run: Run) -> Iterator[list[Part]]:
         """The launches, cut wherever a submission could pass the device's bound with the cache as it is now."""
-        positions, parts, work = max(self.page_counts, default=0) * PAGE, list[Part](), 0
+        positions, parts, work = max(self.counts.values(), default=0) * PAGE, list[Part](), 0
         for name, bucket in run:
             table, launches = self._owned[name], list[Launch]()
             for planned in self._segments[name].plans[bucket]:

@@ -2,6 +2,7 @@
 
 from infer.ops.attention import Attend, Rotary
 from infer.ops.base import Floats, Op, RowKernel
+from infer.ops.copy import Copy
 from infer.ops.elementwise import Elementwise
 from infer.ops.experts import Experts, Mix, Route
 from infer.ops.gather import Average, Concatenate, Embed, Interpolate, Overlay, Select, Slice
@@ -18,6 +19,7 @@ __all__ = [
     "Average",
     "Concatenate",
     "Convolve",
+    "Copy",
     "DeltaNet",
     "Elementwise",
     "Embed",

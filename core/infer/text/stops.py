@@ -23,6 +23,7 @@ class StopMatcher:
         self._initials = re.compile("|".join(re.escape(stop[0]) for stop in self._stops))
         self._held = ""
         self.stopped = False
+        self.found: str | None = None
 
     def push(self, text: str) -> str:
         """Take the next piece, and return what is now safe to send. Nothing is, once `stopped` is set."""
@@ -33,7 +34,8 @@ class StopMatcher:
         text = self._held + text
         if found := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
             self.stopped, self._held = True, ""
-            _, start = min(found)
+            end, start = min(found)
+            self.found = text[start:end]
             return text[:start]
         tails = (text[initial.start() :] for initial in self._initials.finditer(text))
         self._held = next((tail for tail in tails if any(stop.startswith(tail) for stop in self._stops)), "")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -22,6 +23,12 @@ class Picture:
     """The coordinates of each patch."""
     tokens: NDArray[np.int32]
     """The coordinates of each token, which is made from an equal run of patches."""
+
+    def digest(self) -> bytes:
+        digest = hashlib.sha256()
+        for values in (self.patches, *self.given.values()):
+            digest.update(np.ascontiguousarray(values).data)
+        return digest.digest()
 
 
 def expand(ids: Sequence[int], placeholder: int, pictures: Sequence[Picture]) -> list[int]:

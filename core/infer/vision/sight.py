@@ -45,18 +45,20 @@ class Sight:
 
     def media(self, ids: Sequence[int], placeholder: int, pictures: Sequence[Picture]) -> Media:
         runs, coordinates = place(ids, placeholder, pictures)
+        rows = (functools.cache(functools.partial(self._given, picture)) for picture in pictures)
+        return Media(coordinates, list(zip(runs, rows, strict=True)), [picture.digest() for picture in pictures])
+
+    def _given(self, picture: Picture) -> dict[str, Floats]:
         givens = self._host.program.lowered.givens
         ends = np.cumsum([given.width for given in givens.values()])
-        rows = (dict(zip(givens, np.split(self.encode(picture), ends, axis=1), strict=False)) for picture in pictures)
-        return Media(coordinates, list(zip(runs, rows, strict=True)))
+        return dict(zip(givens, np.split(self._encode(picture), ends, axis=1), strict=False))
 
-    def encode(self, picture: Picture) -> Floats:
+    def _encode(self, picture: Picture) -> Floats:
         """A row for each of the picture's tokens."""
         count, tokens = len(picture.patches), len(picture.tokens)
-        with self._host.lock:
-            self._host.check_health()
+        with self._host.turn():
             engine = self._engine_for(count)
-            media = Media(picture.patches, [(range(count), picture.given)])
+            media = Media(picture.patches, [(range(count), lambda: picture.given)])
             with engine.sequence() as table:
                 feed = Feed(table, [0] * count, tokens, media=media, stride=count // tokens)
                 with engine.step([feed]) as rows:

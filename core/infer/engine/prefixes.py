@@ -1,0 +1,80 @@
+"""The prefix cache: the state of sequences that are over, for later ones to start from. This is policy only."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infer.engine.pages import PageAllocator, PageTable, Place
+
+MOST_ENTRIES = 128
+_NEGLIGIBLE = 16
+"""An entry gives way to one that has all but so many of its tokens."""
+
+
+def common_length(a: NDArray[np.int64], b: NDArray[np.int64]) -> int:
+    length = min(len(a), len(b))
+    differs = a[:length] != b[:length]
+    return int(differs.argmax()) if differs.any() else length
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    keys: NDArray[np.int64]
+    table: PageTable
+
+
+class PrefixCache:
+    """It keeps whatever the device already has room for. The device only grows for it up to `budget` bytes."""
+
+    def __init__(self, pages: PageAllocator, unit_bytes: Mapping[int, int], budget: int) -> None:
+        self._pages, self._unit_bytes, self.budget = pages, unit_bytes, budget
+        self.entries: list[Entry] = []
+        """From the one that was used longest ago."""
+        self._held = Counter[Place]()
+
+    @property
+    def nbytes(self) -> int:
+        """Of what no running sequence shares."""
+        holders = self._pages.holders
+        return sum(self._unit_bytes[place[0]] for place, count in self._held.items() if count == holders[place])
+
+    def add(self, keys: NDArray[np.int64], table: PageTable) -> None:
+        """It takes charge of the table."""
+        self._pages.unreserve(table)
+        new = Entry(keys[: table.length], table)
+        for old in list(self.entries):
+            covered = self._pages.resumable(table, common_length(old.keys, new.keys))
+            if covered == len(old.keys) or (
+                not self._pages.forgets and covered > max(len(old.keys) - _NEGLIGIBLE, _NEGLIGIBLE)
+            ):
+                self._remove(old)
+        self.entries.append(new)
+        self._held.update(table.places())
+        if len(self.entries) > MOST_ENTRIES:
+            self.evict()
+
+    def touch(self, entry: Entry) -> None:
+        self.entries.remove(entry)
+        self.entries.append(entry)
+
+    def evict(self) -> bool:
+        """Drop the entry that was used longest ago, if there is one."""
+        if not self.entries:
+            return False
+        self._remove(self.entries[0])
+        return True
+
+    def trim(self, spare: Entry | None = None) -> None:
+        """Call it before pages are taken, so that the device does not grow for entries that are over the budget."""
+        while self._pages.is_full and self.entries and self.entries[0] is not spare and self.nbytes > self.budget:
+            self.evict()
+
+    def _remove(self, entry: Entry) -> None:
+        self.entries.remove(entry)
+        self._held -= Counter(entry.table.places())
+        self._pages.release(entry.table)

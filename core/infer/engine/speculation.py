@@ -1,0 +1,88 @@
+"""Guesses at the next tokens, which one step then checks all at once.
+
+A guess counts only if it is the token that the job's own sampler picks there. So a reply is the one that it would have
+been without it, whatever the options, and a drafter can only cost time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+from weakref import WeakKeyDictionary
+
+from infer.engine.job import Job
+
+LONGEST_DRAFT = 15
+_ROWS = 32
+"""Up to about so many rows, a step waits for memory more than for arithmetic, and more rows are cheap."""
+_LONGEST_PAUSE = 64
+_GRAM = 3
+
+
+class Drafter(Protocol):
+    def propose(self, wishes: Sequence[tuple[Job, int]]) -> Sequence[Sequence[int]]:
+        """For each job, up to so many tokens."""
+
+
+@dataclass
+class _Pace:
+    """Drafts grow while they are right. Each that is wholly wrong doubles a pause, and a right one ends the habit."""
+
+    length: int = 3
+    pause: int = 0
+    next_pause: int = 1
+
+
+class Speculator:
+    def __init__(self, drafter: Drafter) -> None:
+        self._drafter, self._paces = drafter, WeakKeyDictionary[Job, _Pace]()
+        self.drafted = self.accepted = 0
+
+    def draft(self, jobs: Sequence[Job]) -> None:
+        wishes = []
+        for job in jobs:
+            if job.table and job.table.length == len(job.tokens) - 1 and job.most_draft:
+                pace = self._paces.setdefault(job, _Pace())
+                if pace.pause:
+                    pace.pause -= 1
+                elif (count := min(pace.length, job.most_draft, _ROWS // len(jobs) - 1)) > 0:
+                    wishes.append((job, count))
+        for (job, count), draft in zip(wishes, self._drafter.propose(wishes) if wishes else (), strict=True):
+            job.draft = list(draft[:count])
+
+    def judge(self, job: Job, accepted: int) -> None:
+        pace = self._paces[job]
+        self.drafted, self.accepted = self.drafted + len(job.draft), self.accepted + accepted
+        if accepted == len(job.draft):
+            pace.length, pace.next_pause = min(2 * pace.length + 1, LONGEST_DRAFT), 1
+        else:
+            pace.length = max((pace.length + accepted) // 2, 2)
+        if not accepted:
+            pace.pause, pace.next_pause = pace.next_pause, min(2 * pace.next_pause, _LONGEST_PAUSE)
+
+
+class NGrams:
+    """Finds the latest tokens earlier in the context, and guesses that what followed them there follows again."""
+
+    def __init__(self) -> None:
+        self._seen = WeakKeyDictionary[Job, tuple[dict[tuple[int, ...], list[int]], int]]()
+
+    def propose(self, wishes: Sequence[tuple[Job, int]]) -> list[list[int]]:
+        return [self._continue(job, count) for job, count in wishes]
+
+    def _continue(self, job: Job, count: int) -> list[int]:
+        tokens, (ends, indexed) = job.tokens, self._seen.get(job, ({}, _GRAM))
+        for end in range(indexed, len(tokens)):
+            ends.setdefault(tuple(tokens[end - _GRAM : end]), []).append(end)
+        self._seen[job] = ends, max(len(tokens), _GRAM)
+
+        def matched(end: int) -> int:
+            most = min(end, 2 * LONGEST_DRAFT)
+            return next((back for back in range(_GRAM, most) if tokens[end - 1 - back] != tokens[-1 - back]), most)
+
+        if not (places := ends.get(tuple(tokens[-_GRAM:]))):
+            return []
+        length, end = max((matched(end), end) for end in places[-8:])
+        # A short match is often chance, so it is trusted less far. One that runs into the present is a loop.
+        return (tokens[end : end + count] * count)[: min(count, length - 1)]

@@ -1,0 +1,109 @@
+"""From what users give as a prompt to token ids that the model can take, with their images."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence, Set, Sized
+from dataclasses import dataclass, replace
+from typing import Any
+
+from infer.engine.media import Media
+from infer.errors import InferError, NoTokenizer, PromptTooLong, UsageError
+from infer.text import Tokenizer
+from infer.text.chat import take_images
+from infer.text.reply import Chat
+from infer.vision.pictures import expand
+from infer.vision.sight import Sight
+
+Messages = Sequence[Mapping[str, Any]]
+Images = Sequence[Any] | None
+"""Paths, data URLs or PIL images."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    media: Media | None = None
+    chat: Chat | None = None
+    history: int | None = None
+    """In a chat, how many of the ids a next turn will start with, whatever the template does to this reply."""
+
+
+@dataclass(frozen=True)
+class Prompts:
+    arch: str
+    vocab: int
+    context: int
+    tokenizer_or_lack: Tokenizer | NoTokenizer
+    sight: Sight | None
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if isinstance(self.tokenizer_or_lack, NoTokenizer):
+            raise NoTokenizer(str(self.tokenizer_or_lack))
+        return self.tokenizer_or_lack
+
+    def raw(self, prompt: str | Sequence[int], images: Images = None, name: str = "the prompt") -> Prompt:
+        """Text gets the special tokens that the model wants, and at its start any images that it has no place for."""
+        if isinstance(prompt, str):
+            if _any(images) and isinstance(images, Sized) and self._seeing().vision.placeholder not in prompt:
+                prompt = self._seeing().vision.markup * len(images) + prompt
+            prompt = self.tokenizer.encode(prompt, add_special_tokens=True)
+        return self.with_images(self.checked(prompt, name), images, expands=True)
+
+    def chat(self, messages: Messages, chat: Chat) -> Prompt:
+        messages, images = take_images(messages, lambda: self._seeing().vision.markup)
+        variables = {**(chat.template_variables or {}), "tools": chat.tools}
+        ids = self.tokenizer.encode_chat(messages, **variables)
+        prompt = self.with_images(self.checked(ids), images, expands=True)
+        try:
+            history = self.tokenizer.encode_chat(messages, **variables | {"add_generation_prompt": False})
+        except InferError:
+            history = ids
+        kept = next(
+            (n for n, (a, b) in enumerate(zip(ids, history, strict=False)) if a != b), min(len(history), len(ids))
+        )
+        return replace(prompt, chat=chat, history=kept + len(prompt.ids) - len(ids))
+
+    def with_images(self, ids: list[int], images: Images, *, expands: bool) -> Prompt:
+        if images is None or not _any(images):
+            return Prompt(ids)
+        sight = self._seeing()
+        pictures, placeholder = sight.prepare(images), self.tokenizer.encode(sight.vision.placeholder)
+        if len(placeholder) != 1:
+            raise InferError(f"the tokenizer lacks {sight.vision.placeholder}, which images need. Leave them out.")
+        ids = self.checked(expand(ids, placeholder[0], pictures)) if expands else ids
+        return Prompt(ids, sight.media(ids, placeholder[0], pictures))
+
+    def checked(self, token_ids: Sequence[int], name: str = "the prompt") -> list[int]:
+        try:
+            if isinstance(token_ids, str | bytes | Mapping | Set):
+                raise TypeError
+            ids = [operator.index(token) for token in token_ids]
+        except TypeError:
+            raise UsageError(f"{token_ids!r:.80} is not a flat list of token ids. Messages go to `chat`.") from None
+        self.refuse_unknown_ids(name, ids)
+        if len(ids) > self.context:
+            raise PromptTooLong(
+                f"{name} has {len(ids)} tokens, and the context holds {self.context}. "
+                "Shorten it, or load the model with a larger context."
+            )
+        return ids
+
+    def refuse_unknown_ids(self, where: str, ids: Iterable[int]) -> None:
+        for token in ids:
+            if not 0 <= token < self.vocab:
+                raise UsageError(f"{where} has the token id {token}. This model's are 0 to {self.vocab - 1}.")
+
+    def _seeing(self) -> Sight:
+        if self.sight is None:
+            raise InferError(f"a {self.arch} model takes no images here. Leave them out.")
+        return self.sight
+
+
+def is_chat(prompt: object) -> bool:
+    return isinstance(prompt, Sequence) and isinstance(next(iter(prompt), None), Mapping)
+
+
+def _any(images: Images) -> bool:
+    return images is not None and (not isinstance(images, Sized) or len(images) > 0)
