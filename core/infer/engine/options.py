@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import logging
 from collections.abc import Mapping
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, Field, PydanticUserError
 
 from infer.errors import UsageError
 from infer.settings import Integer, UserModel
@@ -16,6 +17,19 @@ log = logging.getLogger("infer")
 _FILTERS = ("top_k", "top_p", "min_p")
 _PUBLISHED = ("temperature", *_FILTERS, "repetition_penalty")
 _Penalty = Annotated[float, Field(ge=-1e30, le=1e30)]
+
+
+def _schema(value: object) -> object:
+    """A schema of our own, in plain JSON values."""
+    try:
+        if isinstance(value, type) and issubclass(value, BaseModel):
+            value = value.model_json_schema()
+        value = json.loads(value) if isinstance(value, str) else value
+        if isinstance(value, Mapping):
+            return json.loads(json.dumps(dict(value), allow_nan=False, ensure_ascii=False).encode())
+    except (PydanticUserError, RecursionError, TypeError, ValueError) as error:
+        raise ValueError(f"it is not valid JSON ({str(error).splitlines()[0]})") from None
+    raise ValueError('it should be a JSON object, such as {"type": "object"}, or a pydantic model class')
 
 
 class Options(UserModel):
@@ -40,6 +54,10 @@ class Options(UserModel):
     logprobs: Integer | None = Field(
         None, ge=0, le=64, description="Report each token's log-probability, and those of so many of the likeliest."
     )
+    json_schema: Annotated[dict[str, Any], BeforeValidator(_schema)] | None = Field(
+        None, description='The answer is JSON that fits this schema. {"type": "object"} allows any object.'
+    )
+    regex: str | None = Field(None, description="The whole answer matches this regular expression.")
 
 
 def published_defaults(generation: Mapping[str, object]) -> dict[str, object]:
