@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,6 +30,16 @@ TASK_QUERIES = 64
 ACTIVATIONS: dict[object, str] = {silu: "silu", gelu: "gelu"}
 """Those that `activation.h` has."""
 
+
+def _streams_unaided() -> bool:
+    """AMD's processors read long runs of memory faster by themselves than with prefetch instructions."""
+    try:
+        with open("/proc/cpuinfo") as file:
+            return "AuthenticAMD" in file.read(256)
+    except OSError:
+        return "AuthenticAMD" in platform.processor()
+
+
 _STEP_FIELDS = "HEADER", "RECORD", "ROWS", "KINDS", "POSITION", "PAGES", "SLOT", "FIRST_ROW", "LAST_ROW"
 SHARED = {
     "PAGE": PAGE,
@@ -39,6 +50,7 @@ SHARED = {
     "CHUNK_BYTES": CHUNK_BYTES,
     "SLICE": SLICE,
     "AHEAD": AHEAD,
+    "STREAMS_UNAIDED": int(_streams_unaided()),
     "TASK_QUERIES": TASK_QUERIES,
 }
 

@@ -83,7 +83,9 @@ INLINE void few_tokens(int tall, const Panel *p, Products *out) {
     vf totals[TALL][TILES] = {0};
     const Panel panel = *p;
     for (unsigned chunk = 0; chunk < (unsigned)panel.columns / CHUNK; chunk++) {
-        UNROLL for (int t = 0; t < TILES; t++) prefetch_chunk(panel.tiles[t], chunk, AHEAD);
+        /* Hints help any processor where unpacking, and not memory, is the limit. */
+        UNROLL for (int t = 0; t < TILES; t++)
+            if (BITS == 1 || !STREAMS_UNAIDED) prefetch_chunk(panel.tiles[t], chunk, AHEAD);
         const Chunk *x = (const Chunk *)panel.input + chunk_index(panel.rows, panel.first, chunk);
         multiply(tall, TILES, totals, x, NULL, panel.tiles, 0, chunk);
     }
