@@ -9,7 +9,6 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -23,7 +22,6 @@ from benchmarks.shapes import write_shape
 from infer.backend import DeviceInfo
 from infer.conformance.suite import Suite
 from infer.engine.bench import measure
-from infer.engine.engine import Engine
 from infer.plugins import Plugins
 
 SMALL = [("qwen3-0.6b", "Q4_K_M"), ("qwen3-0.6b", "Q8_0")]
@@ -41,8 +39,9 @@ def conformance(backend: str) -> tuple[str, list[str]]:
     return f"{len(cells) - len(troubles)} of {len(cells)} pass", troubles
 
 
-def host_ms(engine: Engine, steps: int = 16) -> float:
+def host_ms(model: infer.Model, steps: int = 16) -> float:
     """The median time that a decode step takes to write its tables and submit its launches."""
+    engine = model._engine
     run, times = engine.program.run, []
 
     def timed(**tables: object) -> None:
@@ -51,7 +50,7 @@ def host_ms(engine: Engine, steps: int = 16) -> float:
         times.append(time.thread_time() - started)
 
     engine.program.run = timed  # type: ignore[method-assign]
-    measure(engine, None, prompt=0, tokens=steps)
+    measure(model._batcher, None, prompt=0, tokens=steps)
     del engine.program.run
     return 1000 * statistics.median(times)
 
@@ -62,13 +61,13 @@ def speeds(device: DeviceInfo, folder: Path, rounds: int) -> Iterator[dict[str, 
     prompt, tokens = (64, 8) if slow else (512, 64)
     large = device.kind == "gpu" and (device.memory or LARGE_NEEDS) >= LARGE_NEEDS
     for name, format in [*SMALL, *[LARGE] * large]:
-        shape = replace(SHAPES[name], layers=4) if slow else SHAPES[name]
+        shape = SHAPES[name].cut(4) if slow else SHAPES[name]
         if not (path := folder / f"{name}-{format}-{shape.layers}.gguf").exists():
             write_shape(path, shape, format)
         row = {"Backend": device.backend, "Shape": f"{name} {format}, {shape.layers} layers"}
         with infer.load(path, device.backend, context=1024) as model:
             engine = model._engine
-            _, *runs = [measure(engine, None, prompt=prompt, tokens=tokens) for _ in range(1 + rounds)]
+            _, *runs = [measure(model._batcher, None, prompt=prompt, tokens=tokens) for _ in range(1 + rounds)]
             decode = statistics.median(run.decode_tokens_per_s for run in runs)
             # Only the layers and the head are read whole. An untied table has one row looked up.
             read = sum(
@@ -80,7 +79,7 @@ def speeds(device: DeviceInfo, folder: Path, rounds: int) -> Iterator[dict[str, 
                 "Prefill, tokens/s": f"{statistics.median(run.prefill_tokens_per_s for run in runs):.1f} ({prompt})",
                 "Decode, tokens/s": f"{decode:.1f} ({tokens})",
                 "Decode, GB/s": f"{decode * read / 1e9:.1f}",
-                "Submit, ms": f"{host_ms(engine):.2f}" if device.is_remote else "",
+                "Submit, ms": f"{host_ms(model):.2f}" if device.is_remote else "",
             }
 
 

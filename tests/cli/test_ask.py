@@ -10,7 +10,8 @@ def test_json_has_the_oracles_greedy_tokens_and_the_promised_keys(run, llama):
     case, expected = json.loads((llama / "case.json").read_bytes()), np.load(llama / "expected.npz")["greedy_ids"]
     flags = ["--raw", "--preset", "exact", "--temperature", 0, "--ignore-eos", "--max-tokens", len(expected), "--json"]
     record = run(case["prompt"], "-m", llama / "model.gguf", *flags).json
-    assert list(record) == ["text", "token_ids", "finish_reason", "usage", "backend", "device", "arch", "timings"]
+    completion = ["text", "token_ids", "finish_reason", "usage", "reasoning", "tool_calls", "logprobs", "stop"]
+    assert list(record) == [*completion, "backend", "device", "arch", "timings"]
     assert (record["token_ids"], record["text"]) == (expected.tolist(), case["greedy_text"])
     assert (record["finish_reason"], record["arch"]) == ("length", "llama")
     assert list(record["usage"]) == ["prompt_tokens", "completion_tokens", "cached_tokens"]

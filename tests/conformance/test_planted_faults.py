@@ -81,7 +81,7 @@ def test_a_missing_barrier_fails_its_cell(backend):
 
 def test_the_command_reports_a_failed_cell_in_every_form():
     def run(fault, *flags):
-        arguments = ["--backend", "cpu", "--subject", "*_norm", *flags]
+        arguments = ["--backend", "cpu", "--subject", "[ar]*_norm", *flags]
         return CliRunner().invoke(matrix, arguments, obj=Plugins({"planted": Planted(fault)}))
 
     assert run(None).exit_code == 0

@@ -38,7 +38,7 @@ def test_streams_on_one_thread_can_take_turns(model):
 
 @pytest.mark.parametrize("ending", ["dropped", "closed"])
 def test_an_abandoned_stream_frees_its_pages(model, ending):
-    kept = []
+    kept, model._batcher.scheduler.cache.budget = [], 0
     for _ in range(5):
         stream = model.stream(random_ids(200), **LETTERS)
         next(stream)
@@ -58,9 +58,8 @@ def test_a_failed_request_frees_its_pages_and_the_model_goes_on(model):
 
 
 def test_a_closed_model_says_so(model):
-    stream = model.stream("Hi", **LETTERS)
+    logits, stream = model.logits([1, 2]), model.stream("Hi", **LETTERS)
     next(stream)
-    logits = model.logits([1, 2])
     copy = logits.copy()
     model.close()
     model.close()
@@ -90,7 +89,7 @@ def test_closing_ends_a_reply_on_another_thread(model):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_requests_hold_no_memory_and_closing_frees_it_all(gemma_file, backend):
-    with infer.load(gemma_file, backend) as model:
+    with infer.load(gemma_file, backend, prefix_cache=0) as model:
         pool, held = engine_of(model).program.device.pool, set()
         for seed in range(3):
             model.generate(random_ids(260, seed=seed), max_tokens=3, ignore_eos=True)

@@ -6,6 +6,7 @@ import pytest
 import infer
 from backends import BACKENDS, engine_of
 from infer.buffers import OutOfMemory
+from oracle_cases import MODELS
 from random_models import Shape, random_ids, write_model
 
 
@@ -66,13 +67,14 @@ def test_a_large_context_costs_nothing_until_it_is_used(llama_file):
         assert engine_of(long).program.device.pool.peak == engine_of(short).program.device.pool.peak
 
 
-def test_a_request_that_finds_no_room_beside_another_fails_alone(llama_file):
-    settings, ids = {"context": 1024, "prefill_chunk": 32}, random_ids(1000)
-    with infer.load(llama_file, "cpu", memory_limit=least_limit(llama_file, "cpu", **settings), **settings) as model:
-        wanted = model.generate(ids, max_tokens=9, logit_bias={97: 100}).text
-        stream = model.stream(ids, max_tokens=9, logit_bias={97: 100})
-        first = next(stream)
-        with pytest.raises(OutOfMemory):
-            model.logits(ids)
-        assert first + "".join(stream) == wanted
-        model.logits(ids)
+@pytest.mark.parametrize("case", ["llama", "gemma3", "qwen35", "lfm2"])
+def test_requests_that_fit_alone_all_finish_where_only_one_does(case):
+    path, settings = MODELS / case / "model.gguf", {"context": 320, "prefill_chunk": 32}
+    prompts = [random_ids(count, seed=count) for count in (20, 290, 3, 130, 60, 250, 61, 62)]
+    options = {"max_tokens": 90, "ignore_eos": True, "logprobs": 1}
+    with infer.load(path, "cpu", **settings) as model:
+        wanted = [model.generate(ids, **options) for ids in prompts]
+    limit = least_limit(path, "cpu", **settings)
+    with infer.load(path, "cpu", memory_limit=limit, speculate="ngram", **settings) as model:
+        assert model.generate_batch(prompts, **options) == wanted
+        assert model.load.preemptions and engine_of(model).program.device.pool.peak <= limit

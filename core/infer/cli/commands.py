@@ -12,10 +12,12 @@ if TYPE_CHECKING:
 
 @hookimpl
 def infer_commands() -> list[click.Command]:
+    from infer.cli.batch import batch
     from infer.cli.bench import bench
     from infer.cli.doctor import doctor
     from infer.cli.embed import embed
     from infer.cli.inspect import inspect
     from infer.cli.matrix import matrix
+    from infer.cli.score import perplexity, score
 
-    return [bench, doctor, embed, inspect, matrix]
+    return [batch, bench, doctor, embed, inspect, matrix, perplexity, score]

@@ -9,7 +9,7 @@ from infer.engine.batcher import Batcher
 from infer.engine.engine import Feed
 from infer.engine.generation import Generation
 from infer.engine.job import Timings
-from infer.engine.options import Options
+from infer.engine.options import greedy
 from infer.errors import UsageError
 from infer.text import Tokenizer
 from infer.text.reply import Reader
@@ -33,9 +33,7 @@ def _seconds(batcher: Batcher, tokenizer: Tokenizer | None, depth: int, prompt: 
     engine, draw, jobs = batcher.engine, random.Random(0), []
     for _ in range(batch):
         ids = draw.choices(range(engine.program.width), k=depth + prompt)
-        job = Generation(
-            ids, Options(max_tokens=tokens), engine.context, Reader(tokenizer, ids, ()) if tokenizer else None
-        )
+        job = Generation(ids, greedy(tokens), engine.context, Reader(tokenizer, ids, ()) if tokenizer else None)
         job.uses_cache, job.table = False, engine.pages.new_table()
         while (start := job.table.length) < depth:
             # Asking for logits makes the device finish, so that none of this is timed.

@@ -9,7 +9,7 @@ from infer.buffers import OutOfMemory
 from infer.engine.batcher import Batcher
 from infer.engine.generation import Generation
 from infer.engine.job import Job
-from infer.engine.options import Options
+from infer.engine.options import greedy
 
 
 class DraftModel:
@@ -23,7 +23,7 @@ class DraftModel:
         requests = [
             Generation(
                 [min(token, self._vocab - 1) for token in job.tokens],
-                Options(max_tokens=count),
+                greedy(count),
                 self._batcher.engine.context,
             )
             for job, count in wishes

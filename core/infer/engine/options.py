@@ -60,6 +60,10 @@ class Options(UserModel):
     regex: str | None = Field(None, description="The whole answer matches this regular expression.")
 
 
+def greedy(max_tokens: int) -> Options:
+    return Options.check("option", {"max_tokens": max_tokens})
+
+
 def published_defaults(generation: Mapping[str, object]) -> dict[str, object]:
     """The options among a publisher's generation settings."""
     defaults: dict[str, object] = {}

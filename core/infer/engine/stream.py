@@ -52,9 +52,11 @@ class Stream(Iterator[str]):
 def _deltas(batcher: Batcher, generation: Generation) -> Generator[Delta, None, None]:
     news = generation.news
     with batcher.submitted([generation]):
-        while not generation.is_over or news:
+        while True:
             batcher.wait(generation, news.__len__)
-            while news:
-                yield news.popleft()
+            was_closed = generation.is_over and not (generation.finish_reason or generation.error)
+            if was_closed or not news:
+                break
+            yield news.popleft()
         if generation.error:
             raise generation.error

@@ -87,7 +87,8 @@ class Lowered:
             head.append(Node(Pick(), (graph.result,), (self.picks,)))
         self.body = self._segment(body, 0, settings.prefill_chunk)
         self.head = self._segment(head, len(body), min(self.body.max_rows, HEAD_ROWS))
-        kinds = {**{cache: cache.kind for cache in self.pages}, **dict.fromkeys(self.states, SLOTS)}
+        kinds: dict[Input, int] = {cache: cache.kind for cache in self.pages}
+        kinds.update(dict.fromkeys(self.states, SLOTS))
         copies, moves = [Node(Copy(kind), (held,), ()) for held, kind in kinds.items()], len(graph.windows) + 1
         self.copies = Segment(copies, {moves: [self._lower(node, 0, moves) for node in copies if not graph.pools]})
         # The head may run several times on one body's rows, and its results are read after it.
