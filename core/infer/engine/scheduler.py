@@ -68,10 +68,11 @@ class Scheduler:
         turns = []
         for job in list(self.running):
             if job.table and counts[job]:
-                is_next = counts[job] == len(job.tokens) - job.table.length == 1
+                count = self._count(job, counts[job])  # A later job may have given it a mark.
+                is_next = count == len(job.tokens) - job.table.length == 1
                 job.draft = job.draft[: rows if is_next and not self._is_full else 0]
                 rows -= len(job.draft)
-                turns += self._reserve(Turn(job, job.table, counts[job]))
+                turns += self._reserve(Turn(job, job.table, count))
         return turns
 
     def settle(self, turn: Turn, accepted: int) -> None:
