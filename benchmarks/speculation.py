@@ -1,0 +1,86 @@
+"""What speculation gains where a reply copies from its prompt, and costs where it does not. It needs a real model."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+
+import click
+
+import infer
+from benchmarks import command
+from benchmarks.report import report
+from benchmarks.rounds import Spread, alternate
+from infer.errors import InferError
+
+_CODE = """def load_orders(path):
+    orders = []
+    with open(path) as file:
+        for line in file:
+            name, count, price = line.strip().split(",")
+            orders.append({"name": name, "count": int(count), "price": float(price)})
+    return orders
+
+
+def total_price(orders, discount=0.0):
+    total = 0.0
+    for order in orders:
+        total += order["count"] * order["price"]
+    return round(total * (1 - discount), 2)
+
+
+def print_report(orders):
+    for order in sorted(orders, key=lambda order: order["name"]):
+        print(order["name"], order["count"], order["price"])
+    print("Total:", total_price(orders))
+"""
+PROMPTS = {
+    "copy and edit": f"Rename total_price to order_total in this code, and give the whole code back.\n\n```python\n{_CODE}```",
+    "free text": "Write a short story about a lighthouse keeper who finds a message in a bottle.",
+}
+
+
+def speed(model: infer.Model, prompt: str, tokens: int, replies: set[str]) -> float:
+    stream = model.stream([{"role": "user", "content": prompt}], max_tokens=tokens, temperature=0)
+    replies.add(stream.finish().text)
+    return stream.timings.decode_tokens_per_s
+
+
+@click.command(cls=command.Command, help=__doc__)
+@command.models
+@click.option("--speculate", default="ngram", help="ngram, or a draft model.")
+@command.threads
+@click.option("-n", "--tokens", type=command.COUNT, default=200, help="Most tokens in a reply.")
+@command.rounds
+@command.json_path
+def main(
+    models: tuple[Path, ...], speculate: str, threads: int, tokens: int, rounds: int, json_path: Path | None
+) -> None:
+    results, rows = {}, []
+    for path in models:
+        load = partial(infer.load, path, "cpu", threads=threads)
+        with load(speculate=speculate) as drafting, load() as plain:
+            for name, prompt in PROMPTS.items():
+                replies, before = set[str](), drafting.load
+                runs = alternate(rounds + 1, *(partial(speed, m, prompt, tokens, replies) for m in (drafting, plain)))
+                if len(replies) > 1:
+                    raise InferError(f"speculation changed the reply of {path} to the prompt {name!r}.")
+                results[f"{path.stem}, {name}"] = on, off = tuple(Spread.of(side[1:]) for side in runs)
+                drafted = drafting.load.draft_tokens - before.draft_tokens
+                accepted = drafting.load.accepted_tokens - before.accepted_tokens
+                rows.append(
+                    {
+                        "Model": path.stem,
+                        "Prompt": name,
+                        "Off, tokens/s": f"{off.median:.1f}",
+                        "On, tokens/s": f"{on.median:.1f}",
+                        "Ratio": f"{on / off:.2f}",
+                        "Right guesses": f"{accepted // (rounds + 1)} of {drafted // (rounds + 1)}",
+                    }
+                )
+    caption = f"Greedy decode with {speculate}, on {threads} threads. Medians of {rounds} rounds after a warm-up."
+    report(caption, rows, json_path, results=results)
+
+
+if __name__ == "__main__":
+    main()
