@@ -35,7 +35,7 @@ def print_report(orders):
     print("Total:", total_price(orders))
 """
 PROMPTS = {
-    "copy and edit": f"Rename total_price to order_total in this code, and give the whole code back.\n\n```python\n{_CODE}```",
+    "copy and edit": f"Rename total_price to order_total, and give all the code back.\n\n```python\n{_CODE}```",
     "free text": "Write a short story about a lighthouse keeper who finds a message in a bottle.",
 }
 

@@ -6,7 +6,7 @@ from backends import BACKENDS, engine_of
 from infer.ops import Experts, Route
 from infer.plugins import Plugins
 from infer.tracing import trace
-from oracle_cases import MODELS, edited_folder
+from oracle_cases import MODELS, assert_close, edited_folder, expected
 from random_models import random_ids
 
 LOGITS = np.array([[2, 1, 0, -1]], np.float32)
@@ -59,3 +59,10 @@ def test_one_experts_missing_or_odd_tensor_is_named(tmp_path, values):
 
     with pytest.raises(infer.InferError, match=name):
         infer.load(edited_folder("qwen3moe", tmp_path, tensors=change), "reference")
+
+
+def test_stacks_that_stay_in_place_get_the_tuned_kernel():
+    with infer.load(MODELS / "qwen3moe/model.gguf", "cpu", preset="exact", repack=False) as model:
+        choices = engine_of(model).program.lowered.choices
+        assert {c.candidate.name for site, c in choices.items() if isinstance(site.op, Experts)} == {"sorted experts"}
+        assert_close(model.logits(expected("qwen3moe")["input_ids"]), expected("qwen3moe")["logits"])

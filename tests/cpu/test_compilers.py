@@ -141,7 +141,7 @@ def test_every_set_compiles_without_warnings_whether_or_not_the_machine_has_it(i
         Native("attention.c", "", (("HEAD_DIM", 72), ("HALF_CACHE", 1), ("CAP", "50.f"))).source + ROTATE.source,
         EXPERTS.source + CONVOLVE.source + DELTA_NET.source,
         Native(
-            "in_place.c", "", (("SPAN", 32), ("SPAN_BYTES", 18), ("DECODE", "*weights = from_halves(*words);"))
+            "panel_in_place.c", "", (("SPAN", 32), ("SPAN_BYTES", 18), ("DECODE", "*weights = from_halves(*words);"))
         ).source,
     ]
     assert all(f'"{file.name}"' in "".join(units) for file in SOURCES.glob("*.c"))

@@ -38,7 +38,7 @@ def test_every_weight_is_exact_and_a_product_is_the_same_for_any_number_of_token
     bench, columns = Unpacked(bench.device), max(2 * format.weights, 192)
     matrix, x = random_matrix(format, 67, columns), activations(103, columns)
     assert np.array_equal(bench.run(MatMul(), np.eye(columns, dtype=np.float32), matrix)[0].T, matrix.decode())
-    assert bench.chosen.name == "in place"
+    assert bench.chosen.name == "panels"
     (product,) = bench.run(MatMul(), x, matrix)
     np.testing.assert_allclose(product, x.astype(float) @ matrix.decode().T, atol=1e-5)
     for count in (1, 7):
@@ -50,4 +50,4 @@ def test_a_codebook_shares_a_product_with_a_repacked_matrix(bench):
     gate, up = (x.astype(float) @ matrix.decode().T for matrix in matrices)
     np.testing.assert_allclose(bench.run(MatMul(), x, *matrices), [gate, up], atol=1e-5)
     np.testing.assert_allclose(bench.run(GatedMatMul(silu), x, *matrices)[0], silu(gate) * up, atol=1e-5)
-    assert bench.chosen.name == "gated, in place"
+    assert bench.chosen.name == "gated panels"

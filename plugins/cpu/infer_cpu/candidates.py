@@ -12,12 +12,12 @@ from infer.lang import Element, Schedule
 from infer.ops import AddNorm, Attend, GatedMatMul, LayerNorm, MatMul, RmsNorm, Rotate
 from infer.tensor import Scratch
 from infer_cpu.experts import expert_candidates
-from infer_cpu.in_place import in_place_candidates
 from infer_cpu.isa import Isa
 from infer_cpu.native import ACTIVATIONS, BATCH, TASK_QUERIES, TILES, Defines, Native
+from infer_cpu.panels import has_panels, panels_of
 from infer_cpu.recurrent import recurrent_candidates
 from infer_cpu.threads import thread_count
-from infer_cpu.tiles import Tiles, quantized_bytes
+from infer_cpu.tiles import quantized_bytes
 
 _LARGEST_HEAD = 1024
 
@@ -26,12 +26,11 @@ def candidates(isa: Isa) -> list[Candidate]:
     def fills_a_vector(site: Site[Attend]) -> bool:
         return isa.lanes <= site.op.head_dim <= _LARGEST_HEAD
 
-    native = partial(Candidate, rank=10, native=True)
+    native, matmul = partial(Candidate, rank=10, native=True), partial(_matmul, lanes=isa.lanes)
     return [
         portable(Schedule(workgroup=1)),
-        native("panels", MatMul, _matmul, accepts=_tiled),
-        native("gated panels", GatedMatMul, _matmul, accepts=lambda s: _tiled(s) and s.op.activation in ACTIVATIONS),
-        *in_place_candidates(isa.lanes, _matmul),
+        native("panels", MatMul, matmul, accepts=_in_panels),
+        native("gated panels", GatedMatMul, matmul, accepts=lambda s: _in_panels(s) and s.op.activation in ACTIVATIONS),
         native("vector norm", RmsNorm, _rms_norm),
         native("vector add and norm", AddNorm, _add_norm),
         native("vector layer norm", LayerNorm, _layer_norm),
@@ -42,11 +41,11 @@ def candidates(isa: Isa) -> list[Candidate]:
     ]
 
 
-def _tiled(site: Site[Any]) -> bool:
-    return all(isinstance(matrix.spec.layout, Tiles) for matrix in site.inputs[1:])
+def _in_panels(site: Site[Any]) -> bool:
+    return all(has_panels(matrix.spec) for matrix in site.inputs[1:])
 
 
-def _matmul(site: Site[MatMul | GatedMatMul]) -> Sequence[Launch]:
+def _matmul(site: Site[MatMul | GatedMatMul], lanes: int) -> Sequence[Launch]:
     x, *matrices = site.inputs
     columns = x.spec.width
     chunks = Operand("chunks", Scratch(quantized_bytes(columns)))
@@ -55,10 +54,17 @@ def _matmul(site: Site[MatMul | GatedMatMul]) -> Sequence[Launch]:
     arguments: list[object] = [STEP, columns]
     panels = []
     for matrix, out in zip(matrices, site.outputs * 2 if gated else site.outputs, strict=True):
-        layout: Tiles = matrix.spec.layout
-        panel, int8 = layout.panel(site.settings), layout.takes_int8(site.settings)
-        panels.append(math.ceil(matrix.spec.rows / (layout.lanes * TILES)))
-        arguments += panel, matrix, layout.nbytes(1, columns), matrix.spec.rows, panels[-1], chunks if int8 else x, out
+        how = panels_of(matrix.spec, lanes, site.settings)
+        panels.append(math.ceil(matrix.spec.rows / (lanes * TILES)))
+        arguments += (
+            how.code,
+            matrix,
+            how.tile_bytes,
+            matrix.spec.rows,
+            panels[-1],
+            chunks if how.takes_int8 else x,
+            out,
+        )
 
     grid = PerRows(BATCH), panels[0] if gated else sum(panels)
     product = Launch(Native("matmul.c", gated or "matmul"), tuple(arguments), grid)

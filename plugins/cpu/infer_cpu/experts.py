@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 from infer.kernels import STEP, Candidate, Launch, Operand, PerRows, Site
 from infer.ops import Experts
 from infer.tensor import Scratch
 from infer_cpu.native import ACTIVATIONS, TILES, Native
-from infer_cpu.tiles import Tiles, quantized_bytes
+from infer_cpu.panels import has_panels, panels_of
+from infer_cpu.tiles import quantized_bytes
 
 _ENTRY_BYTES = 20
 _HIDDEN_TERMS = 2
@@ -21,15 +23,15 @@ _MOST_EXPERTS = 2**16
 def expert_candidates(lanes: int) -> list[Candidate]:
     def accepts(site: Site[Experts]) -> bool:
         op, (_, width, inner) = site.op, site.op.sizes(site)
-        tiled = all(isinstance(stack.spec.layout, Tiles) for stack in site.inputs[2:])
+        tiled = all(has_panels(stack.spec) for stack in site.inputs[2:])
         return (
             tiled and width % lanes == inner % lanes == 0 and op.activation in ACTIVATIONS and op.count <= _MOST_EXPERTS
         )
 
-    return [Candidate("sorted experts", Experts, _experts, rank=10, accepts=accepts, native=True)]
+    return [Candidate("sorted experts", Experts, partial(_experts, lanes=lanes), rank=10, accepts=accepts, native=True)]
 
 
-def _experts(site: Site[Experts]) -> list[Launch]:
+def _experts(site: Site[Experts], lanes: int) -> list[Launch]:
     op, settings = site.op, site.settings
     x, routing, gates, ups, downs = site.inputs
     chosen, width, inner = op.sizes(site)
@@ -45,19 +47,14 @@ def _experts(site: Site[Experts]) -> list[Launch]:
 
     def stage(symbol: str, source: tuple[object, ...], out: object, *stacks: Operand[Any]) -> Launch:
         outputs = stacks[0].spec.rows // op.count
-        panels = math.ceil(outputs / (stacks[0].spec.layout.lanes * TILES))
+        panels = math.ceil(outputs / (lanes * TILES))
         arguments = [*source, out, outputs, panels]
         for stack in stacks:
-            layout = stack.spec.layout
-            arguments += (
-                layout.panel(settings),
-                stack,
-                layout.nbytes(1, stack.spec.columns),
-                layout.takes_int8(settings),
-            )
+            how = panels_of(stack.spec, lanes, settings)
+            arguments += how.code, stack, how.tile_bytes, how.takes_int8
         return launch(symbol, *arguments, grid=(chosen * panels, PerRows()))
 
-    *first, last = (stack.spec.layout.takes_int8(settings) for stack in (gates, ups, downs))
+    *first, last = (panels_of(stack.spec, lanes, settings).takes_int8 for stack in (gates, ups, downs))
     floats = scratch("dealt", 4 * width, needed=not all(first))
     dealt = floats, scratch("dealt chunks", quantized_bytes(width), needed=any(first)), width, 1
     chunks = scratch("hidden chunks", _HIDDEN_TERMS * quantized_bytes(inner), needed=last)

@@ -4,58 +4,24 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterator
 
 from infer.formats import Block, Format
-from infer.kernels import STEP, Candidate, Launch, Operand, PerRows, Site
-from infer.lang import Element, Kernel, Scalar, Schedule
+from infer.lang import Element, Kernel, Scalar
 from infer.lang.ir import Argument, Let, Memory, type_of
-from infer.ops import Elementwise, GatedMatMul, MatMul
 from infer.packing import CHUNK
-from infer.tensor import InPlace, Matrix, Scratch
+from infer.tensor import InPlace, Matrix
 from infer_cpu.dialect import C
-from infer_cpu.native import BATCH, TILES, Native
+from infer_cpu.native import Native
 
-_LARGEST_SPAN = 8192
+_LARGEST_SPAN = 4096
 """Bytes of a row that a thread's own memory has room to turn at a time."""
 
 
-def in_place_candidates(lanes: int, tiled: Callable[[Site[Any]], Sequence[Launch]]) -> list[Candidate]:
-    """`tiled` plans a product with the repacked matrices, if any share the site."""
-
-    def products(site: Site[Any]) -> list[Launch]:
-        x, *matrices = site.inputs
-        launches, others = list[Launch](), []
-        for matrix, out in zip(matrices, site.outputs, strict=True):
-            if isinstance(matrix.spec.layout, InPlace):
-                arguments = STEP, x, matrix, out, matrix.spec.columns, matrix.spec.rows
-                grid = PerRows(BATCH), math.ceil(matrix.spec.rows / (lanes * TILES))
-                launches.append(Launch(_multiply(matrix.spec.layout.format), arguments, grid))
-            else:
-                others.append((matrix, out))
-        if others:
-            repacked, outputs = zip(*others, strict=True)
-            launches += tiled(replace(site, op=MatMul(), inputs=(x, *repacked), outputs=outputs))
-        return launches
-
-    def gated(site: Site[GatedMatMul]) -> list[Launch]:
-        sides = tuple(Operand(name, Scratch(site.outputs[0].spec.row_bytes)) for name in ("gate", "up"))
-        join = Elementwise(lambda gate, up: site.op.activation(gate) * up)
-        joining = Site(join, sides, site.outputs, site.max_rows, site.settings)
-        return [*products(replace(site, outputs=sides)), *join.launches(joining, Schedule())]
-
-    native = functools.partial(Candidate, rank=5, accepts=_accepts, native=True)
-    return [native("in place", MatMul, products), native("gated, in place", GatedMatMul, gated)]
-
-
-def _accepts(site: Site[Any]) -> bool:
-    matrices: list[Matrix] = [each.spec for each in site.inputs[1:] if isinstance(each.spec.layout, InPlace)]
-    return bool(matrices) and all(
-        each.columns % CHUNK == 0 and each.layout.nbytes(1, _span(each.layout.format)) <= _LARGEST_SPAN
-        for each in matrices
-    )
+def fits(matrix: Matrix) -> bool:
+    format = matrix.layout.format
+    is_small = format.size_of((_span(format),)) <= _LARGEST_SPAN
+    return isinstance(matrix.layout, InPlace) and matrix.columns % CHUNK == 0 and is_small
 
 
 def _span(format: Format) -> int:
@@ -63,7 +29,8 @@ def _span(format: Format) -> int:
     return math.lcm(format.weights, CHUNK)
 
 
-def _multiply(format: Format) -> Native:
+@functools.cache
+def panel(format: Format) -> Native:
     k, span = Kernel("decode"), _span(format)
     words, weights = k.buffer("words", Element.I32), k.buffer("weights", Element.F32, writable=True)
     row = Block(lambda at: words[at >> 2] >> (at & 3) * 8 & 255)
@@ -71,11 +38,11 @@ def _multiply(format: Format) -> Native:
         weights[i] = weight
     decode = " \\\n".join(_Lanes().body(k))
     defines = ("SPAN", span), ("SPAN_BYTES", format.size_of((span,))), ("DECODE", decode)
-    return Native("in_place.c", "multiply", defines)
+    return Native("panel_in_place.c", "panel_in_place", defines)
 
 
 class _Lanes(C):
-    """Prints the body of `decode` in `in_place.c`. Whatever follows from a row's words is a vector."""
+    """Prints the body of `decode` in `panel_in_place.c`. Whatever follows from a row's words is a vector."""
 
     OPS = {**C.OPS, "group_x": "chunk", "group_y": "0"}  # noqa: RUF012
     ON_VECTORS = {  # noqa: RUF012

@@ -19,9 +19,8 @@ from functools import cached_property
 from infer.formats import Block, BlockFormat, Format
 from infer.lang import Element, Float, Int, Kernel, lookup, to_float
 from infer.packing import CHUNK, pack_chunk, packable, unpack_step
-from infer.settings import Settings
 from infer.tensor import InPlace, Layout, MatrixReader
-from infer_cpu.native import CHUNK_BYTES, SLICE, Native
+from infer_cpu.native import CHUNK_BYTES, SLICE
 
 _SIZES = {"f32": 4, "f16": 2, "bf16": 2, "u8": 1, "i8": 1}
 _LOADERS = {"f32": "load", "f16": "load_half", "bf16": "load_bf16", "u8": "load_u8", "i8": "load_i8"}
@@ -53,14 +52,6 @@ class Tiles(ABC):
     def defines(self) -> dict[str, int | str]:
         """All that C knows of the layout."""
         return {"BLOCK_BYTES": self.block_bytes}
-
-    def takes_int8(self, settings: Settings) -> bool:
-        return isinstance(self, CodeTiles) and settings.activations == "int8"
-
-    def panel(self, settings: Settings) -> Native:
-        """The function that multiplies it, as `panel.h` lays down."""
-        name = "panel_int8" if self.takes_int8(settings) else "panel_float"
-        return Native(f"{name}.c", name, tuple(self.defines.items()))
 
     def nbytes(self, rows: int, columns: int) -> int:
         return -(-rows // self.lanes) * (columns // self.format.weights) * self.block_bytes

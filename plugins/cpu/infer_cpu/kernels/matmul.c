@@ -45,8 +45,12 @@ INLINE int tile_of(const MatMul *a, const Matrix *m, int panel, int t) {
 /* Returns how many rows there were. */
 static int multiply(const MatMul *a, const Matrix *m, int batch, int panel, Products *out, Scratch *scratch) {
     const int rows = step_rows(a->step), last_tile = (m->outputs - 1) / LANES;
-    Panel p = {{0}, a->columns, m->input, rows, batch * BATCH, min(BATCH, rows - batch * BATCH)};
-    for (int t = 0; t < TILES; t++) p.tiles[t] = m->weights + min(tile_of(a, m, panel, t), last_tile) * m->tile_bytes;
+    Panel p = {{0}, a->columns, m->input, rows, batch * BATCH, min(BATCH, rows - batch * BATCH), {0}};
+    for (int t = 0; t < TILES; t++) {
+        const int tile = min(tile_of(a, m, panel, t), last_tile);
+        p.tiles[t] = m->weights + tile * m->tile_bytes;
+        p.missing[t] = max((tile + 1) * LANES - m->outputs, 0);
+    }
     m->panel(&p, out, scratch->for_the_panel);
     return p.count;
 }

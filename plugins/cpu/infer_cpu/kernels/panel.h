@@ -12,6 +12,7 @@ typedef struct {
     const void *input; /* Floats [rows][columns], or Chunks. */
     int rows;          /* In the whole step. */
     int first, count;  /* The rows of this task. */
+    int missing[TILES]; /* How many rows a tile is short of, at the end of a matrix that is not padded. */
 } Panel;
 
 typedef vf Products[TILES];

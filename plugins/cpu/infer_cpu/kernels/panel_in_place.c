@@ -1,29 +1,20 @@
 /* Weights as they lie in the file, in any format, times float32 activations.
 
-   A task is TILES tiles of LANES rows (y), for BATCH tokens (x). It turns a span of each row sideways, so that a lane
-   is a row, and runs the format's description on all lanes at once: `in_place.py` prints that as DECODE. Each output
+   A tile is LANES rows, one after another. A panel turns a span of each row sideways, so that a lane is a row, and
+   runs the format's description on all lanes at once: `in_place.py` prints that as DECODE. Each output
    is summed in column order, however many tokens there are. One token is bound by decoding, and many by the float
    multipliers. */
-#include "simd.h"
+#include "panel.h"
 
-#define CHUNK 32
 #define WORDS ((SPAN_BYTES + 3) / 4)
 #define WIDE (REGISTERS == 32 ? 4 : 2)
 #define TALL 6
 
 typedef struct {
-    Step step;
-    const float *x;
-    const uint8_t *weights;
-    float *out;
-    int64_t columns, outputs;
-} Product;
-
-typedef struct {
-    vf weights[TILES][CHUNK], totals[BATCH][TILES];
+    vf weights[TILES][CHUNK];
     vi words[TILES][WORDS];
 } Scratch;
-_Static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "`in_place.py` bounds a span");
+_Static_assert(sizeof(Scratch) <= SCRATCH_BYTES / 2, "`in_place.py` bounds a span");
 
 #define BY_LANE(type, value) ({ type v; UNROLL for (int lane = 0; lane < LANES; lane++) v[lane] = value; v; })
 
@@ -54,40 +45,37 @@ INLINE void turn(const uint8_t *restrict span, vi *restrict words, int lane) {
     __builtin_memcpy(column + SPAN_BYTES / 4 * LANES, span + SPAN_BYTES / 4 * 4, SPAN_BYTES % 4);
 }
 
-INLINE void add_chunk(int tall, const float *x, size_t stride, Scratch *s, int row) {
+INLINE void add_chunk(int tall, const float *x, size_t stride, const Scratch *s, Products *out, int row) {
     const int wide = tall == 1 ? TILES : WIDE;
     for (int tile = 0; tile < TILES; tile += wide) {
         vf totals[TALL][TILES];
         UNROLL for (int r = 0; r < tall; r++)
-            UNROLL for (int t = 0; t < wide; t++) totals[r][t] = s->totals[row + r][tile + t];
+            UNROLL for (int t = 0; t < wide; t++) totals[r][t] = out[row + r][tile + t];
         for (int c = 0; c < CHUNK; c++)
             UNROLL for (int r = 0; r < tall; r++)
                 UNROLL for (int t = 0; t < wide; t++)
                     totals[r][t] = fused(s->weights[tile + t][c], splat(x[(row + r) * stride + c]), totals[r][t]);
         UNROLL for (int r = 0; r < tall; r++)
-            UNROLL for (int t = 0; t < wide; t++) s->totals[row + r][tile + t] = totals[r][t];
+            UNROLL for (int t = 0; t < wide; t++) out[row + r][tile + t] = totals[r][t];
     }
 }
 
-KERNEL(multiply, Product) {
+EXPORT PANEL(panel_in_place) {
     Scratch *s = scratch;
-    const int count = min(BATCH, step_rows(a->step) - x * BATCH), first = y * TILES * LANES, outputs = a->outputs;
-    const size_t columns = a->columns, spans = columns / SPAN;
-    __builtin_memset(s->totals, 0, count * sizeof *s->totals);
+    const size_t columns = p->columns, spans = columns / SPAN;
+    __builtin_memset(out, 0, p->count * sizeof *out);
     for (size_t span = 0; span < spans; span++) {
-        for (unsigned n = 0; n < TILES * LANES; n++) {
-            const size_t row = min(first + n, outputs - 1);
-            turn(a->weights + (row * spans + span) * SPAN_BYTES, s->words[n / LANES], n % LANES);
-        }
+        for (int t = 0; t < TILES; t++)
+            for (int lane = 0; lane < LANES; lane++) {
+                const size_t row = min(lane, LANES - 1 - p->missing[t]);
+                turn(p->tiles[t] + (row * spans + span) * SPAN_BYTES, s->words[t], lane);
+            }
         for (int chunk = 0; chunk < SPAN / CHUNK; chunk++) {
             for (int t = 0; t < TILES; t++) decode(s->words[t], chunk, s->weights[t]);
-            const float *values = a->x + x * BATCH * columns + span * SPAN + chunk * CHUNK;
+            const float *values = (const float *)p->input + p->first * columns + span * SPAN + chunk * CHUNK;
             int row = 0;
-            for (; row + TALL <= count; row += TALL) add_chunk(TALL, values, columns, s, row);
-            for (; row < count; row++) add_chunk(1, values, columns, s, row);
+            for (; row + TALL <= p->count; row += TALL) add_chunk(TALL, values, columns, s, out, row);
+            for (; row < p->count; row++) add_chunk(1, values, columns, s, out, row);
         }
     }
-    for (int row = 0; row < count; row++)
-        for (int t = 0, at = first; t < TILES && at < outputs; t++, at += LANES)
-            store_some(a->out + (size_t)(x * BATCH + row) * outputs + at, s->totals[row][t], outputs - at);
 }
