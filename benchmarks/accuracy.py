@@ -21,7 +21,7 @@ from benchmarks.report import report
 
 Logits = NDArray[np.float32]
 
-_PROSE = "\n".join(topics[name] for name in ("objects", "execmodel", "exceptions", "types"))
+PROSE = "\n".join(topics[name] for name in ("objects", "execmodel", "exceptions", "types"))
 """From Python's language reference, which comes with Python."""
 
 
@@ -53,8 +53,8 @@ def _log_softmax(logits: Logits) -> NDArray[np.float64]:
     return np.asarray(shifted - np.log(np.exp(shifted).sum()))
 
 
-def our_logits(model: Path, ids: list[int], threads: int, preset: str) -> Logits:
-    with infer.load(model, backend="cpu", preset=preset, threads=threads) as loaded:
+def our_logits(model: Path, ids: list[int], threads: int, preset: str, kv_dtype: str | None = None) -> Logits:
+    with infer.load(model, backend="cpu", preset=preset, threads=threads, kv_dtype=kv_dtype) as loaded:
         return loaded.logits(ids)
 
 
@@ -87,7 +87,7 @@ def main(
     threads: int,
     json_path: Path | None,
 ) -> None:
-    prose, results = text.read_text("utf-8", "replace") if text else _PROSE, []
+    prose, results = text.read_text("utf-8", "replace") if text else PROSE, []
     if not prose:
         raise click.BadParameter("the file is empty.", param_hint="--text")
     for model in models:

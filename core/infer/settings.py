@@ -87,7 +87,9 @@ class Settings(UserModel):
     context: Integer | None = Field(
         None, ge=1, le=2**24, description="Most tokens in a sequence. Default: the model's own, or what fits."
     )
-    kv_dtype: Literal["f32", "f16"] = Field("f16", description="Type of the KV cache.")
+    kv_dtype: Literal["f32", "f16", "q8", "q4"] = Field(
+        "f16", description="Type of the KV cache. q8 and q4 are smaller, and less accurate."
+    )
     activations: Literal["int8", "f32"] = Field(
         "int8", description="The least precision of activations that meet quantised weights."
     )

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
+
+import numpy as np
 
 from infer.formats import Block, Format
 from infer.lang import Element, Float, Int, Kernel
@@ -77,15 +80,74 @@ class Matrix:
 
 
 @dataclass(frozen=True)
+class Codes:
+    """A quantised head: for each run of it, a word for the scale and then words of codes. See `infer.ops.codes`."""
+
+    bits: int
+    head_dim: int
+
+    @property
+    def name(self) -> str:
+        return f"q{self.bits}"
+
+    @property
+    def lowest(self) -> int:
+        return -(1 << self.bits - 1)
+
+    @property
+    def run(self) -> int:
+        """Values that share a scale."""
+        return self.head_dim if self.head_dim % 32 else 32
+
+    @property
+    def hadamard(self) -> int:
+        """The size of the transform that keys and queries go through."""
+        return math.gcd(self.head_dim, 32)
+
+    @property
+    def per_word(self) -> int:
+        return 32 // self.bits
+
+    @property
+    def run_words(self) -> int:
+        return 1 + math.ceil(self.run / self.per_word)
+
+    @property
+    def head_words(self) -> int:
+        return self.head_dim // self.run * self.run_words
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """Of a run."""
+        return np.dtype([("scale", np.float32), (self.name, np.int32, (self.run_words - 1,))])
+
+    @classmethod
+    def of(cls, dtype: np.dtype[Any], head_dim: int) -> Codes | None:
+        """Those that an array holds, if any."""
+        return next((codes for bits in (8, 4) if (codes := cls(bits, head_dim)).dtype == dtype), None)
+
+
+@dataclass(frozen=True)
 class Pages:
     """One layer's keys, or its values: [pages, PAGE · width]. The order within a page is the attention kernel's."""
 
     width: int
-    element: Element
+    element: Element | Codes
+
+    @classmethod
+    def of(cls, kv_dtype: str, width: int, head_dim: int) -> Pages:
+        return cls(width, Codes(int(kv_dtype[1:]), head_dim) if kv_dtype.startswith("q") else Element(kv_dtype))
+
+    @property
+    def token(self) -> np.dtype[Any]:
+        """A token as the NumPy definition has it: an array of floats, or of runs."""
+        if isinstance(self.element, Codes):
+            return np.dtype((self.element.dtype, (self.width // self.element.run,)))
+        return np.dtype((f"f{self.element.nbytes}", (self.width,)))
 
     @property
     def page_bytes(self) -> int:
-        return PAGE * self.width * self.element.nbytes
+        return PAGE * self.token.itemsize
 
 
 @dataclass(frozen=True)

@@ -138,7 +138,7 @@ def test_every_set_compiles_without_warnings_whether_or_not_the_machine_has_it(i
         # Files whose names do not clash share a unit, as reading the vector headers is half of each one's cost.
         POOL.source + PROBE.source + Native("panel_int8.c", "", codes).source,
         Native("matmul.c", "").source + Native("norm.c", "").source + Native("panel_float.c", "", floats).source,
-        Native("attention.c", "", (("HEAD_DIM", 72), ("HALF_CACHE", 1), ("CAP", "50.f"))).source + ROTATE.source,
+        Native("attention.c", "", (("HEAD_DIM", 72), ("CACHE_BITS", 16), ("CAP", "50.f"))).source + ROTATE.source,
         EXPERTS.source + CONVOLVE.source + DELTA_NET.source,
         Native(
             "panel_in_place.c", "", (("SPAN", 32), ("SPAN_BYTES", 18), ("DECODE", "*weights = from_halves(*words);"))

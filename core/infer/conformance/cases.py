@@ -51,6 +51,9 @@ class Cached:
     """Pages of keys or of values."""
 
     width: int
+    head_dim: int
+    kv_dtype: str | None = None
+    """Default: each preset's."""
 
 
 @dataclass(frozen=True)
@@ -133,12 +136,13 @@ def plain_cases() -> Iterator[Case]:
     yield delta_net(DeltaNet(1, 1, 5, 3, tiled=False), 7)
     yield Case("pick", Pick(), (Rows(2081),))
 
-    def attention(name: str, op: Attend, pairs: int, *max_rows: int) -> Case:
+    def attention(name: str, op: Attend, pairs: int, *max_rows: int, kv_dtype: str | None = None) -> Case:
         q, kv = op.heads * op.head_dim, op.kv_heads * op.head_dim
         extra: list[Rows | Vector] = (
             [Rows(2 * pairs), *[Vector(op.head_dim)] * 2 * (op.rotary.eps is not None)] if op.rotary else []
         )
-        return Case(name, op, (Rows(q), Rows(kv), Rows(kv), Cached(kv), Cached(kv), *extra), max_rows)
+        cache = Cached(kv, op.head_dim, kv_dtype)
+        return Case(name, op, (Rows(q), Rows(kv), Rows(kv), cache, cache, *extra), max_rows)
 
     normed, adjacent = Rotary(Rotate(48, adjacent=False), 1e-3), Rotary(Rotate(16, adjacent=True))
     yield attention("attention", Attend(6, 2, 48, 0.1, None, 0, normed), 24, 1, 67)
@@ -147,6 +151,12 @@ def plain_cases() -> Iterator[Case]:
     # More pages than a GPU has splits of the context.
     yield replace(attention("attention/deep", Attend(1, 1, 8, 0.3, None, 0), 0, 8), pages=32)
     yield attention("attention/window", Attend(2, 2, 16, 0.2, 9, 1, adjacent), 4, 7, 67)
+    # Heads of several runs, of one long run, and of one that does not fill its words.
+    runs = Attend(4, 2, 64, 0.1, None, 0, Rotary(Rotate(64, adjacent=False), 1e-3))
+    yield attention("attention/q8", runs, 32, 9, kv_dtype="q8")
+    yield attention("attention/q8", Attend(2, 2, 6, 0.3, None, 0), 0, 9, kv_dtype="q8")
+    yield attention("attention/q4", runs, 32, 1, kv_dtype="q4")
+    yield attention("attention/q4", Attend(1, 1, 40, 0.2, 9, 1), 0, 9, kv_dtype="q4")
     # Scores lie near 100, far above the cap.
     yield attention("attention/soft_cap", Attend(2, 1, 16, 25.0, None, 0, cap=50.0), 0, 1, 67)
     yield attention("attention/both_ways", Attend(2, 2, 72, 0.1, None, 0, causal=False), 0, 131)

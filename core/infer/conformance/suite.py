@@ -14,7 +14,6 @@ from infer.conformance.models import compare, results_on, tiny_model
 from infer.conformance.trial import Mismatch, Trial
 from infer.graph.choice import Choice, accepting, attempt
 from infer.kernels import Operand, Site
-from infer.lang import Element
 from infer.loading import choose_device, resolve_settings
 from infer.plugins import Plugins
 from infer.settings import Settings
@@ -142,4 +141,6 @@ def _needs(lacking: Mapping[str, str]) -> list[str]:
 def _spec(given: Weights | Cached | Spec, device: Device, settings: Settings) -> Spec:
     if isinstance(given, Weights):
         return Matrix(given.rows, given.columns, device.layout(given.format, multiplied=given.multiplied))
-    return Pages(given.width, Element(settings.kv_dtype)) if isinstance(given, Cached) else given
+    if isinstance(given, Cached):
+        return Pages.of(given.kv_dtype or settings.kv_dtype, given.width, given.head_dim)
+    return given

@@ -18,11 +18,12 @@ from infer.engine.pages import pages_for
 from infer.kernels import STEP, Launch, Operand, Site
 from infer.lang import Element
 from infer.ops import Floats, Pick, Select
+from infer.ops.codes import encode
 from infer.ops.pick import MOST_PICKS
 from infer.packing import CHUNK
 from infer.step import Picks, Span, StepTable, body_table, head_table
 from infer.synthetic import random_weights
-from infer.tensor import PAGE, Matrix, Pages, Rows, Scratch, Slots, Vector
+from infer.tensor import PAGE, Codes, Matrix, Pages, Rows, Scratch, Slots, Vector
 
 POISON = 0x7FC0FFFF
 """A NaN as a float32, and as either of its halves."""
@@ -31,6 +32,8 @@ POISON = 0x7FC0FFFF
 FLOAT32, HALF_CACHE, NARROW_ACTIVATIONS = 2e-4, 5e-3, 3e-2
 
 _KINDS, _SLOTS = 2, 3
+_NOISE = 4e-6
+"""More than backends' keys differ by before they are quantised, as a share of the largest in a run."""
 
 Results = list[list[Floats]]
 """For each step, each output."""
@@ -58,6 +61,9 @@ class Trial:
         self._page_count = sum(map(pages_for, self._depths))
         tables = self._sequences() if self._caches or self._states else self._separate_steps()
         self._steps = [_Step(table, self._activations()) for table in tables]
+        if self._caches and isinstance(codes := self._caches[0].spec.element, Codes):
+            for step in self._steps:
+                self._avoid_ties(step, codes)
 
     @property
     def tolerance(self) -> float:
@@ -69,7 +75,7 @@ class Trial:
     def definition(self) -> Results:
         fixed: dict[Operand[Any], Floats] = {o: stored.decode() for o, stored in self.matrices.items()} | self._vectors
         for cache in self._caches:
-            fixed[cache] = np.zeros((self._page_count, PAGE, cache.spec.width), f"f{cache.spec.element.nbytes}")
+            fixed[cache] = np.zeros((self._page_count, PAGE), cache.spec.token)
         fixed |= {state: np.full((_SLOTS, state.spec.width), np.nan, np.float32) for state in self._states}
         results = []
         for step in self._steps:
@@ -156,6 +162,18 @@ class Trial:
                 values[operand] = self.site.op.legal(index, _exact_in_int8(x) if self.matrices else x)
         return values
 
+    def _avoid_ties(self, step: _Step, codes: Codes) -> None:
+        """Draw heads again until all backends must give them the same codes. No tolerance then has to cover a flip."""
+        given = {cache: np.empty(0, codes.dtype) for cache in self._caches} | self._vectors | step.rows
+        inputs = [given[operand] for operand in self.site.inputs]
+        while True:
+            _, keys = self.site.op.prepare(StepTable(step.table), *inputs)
+            ties = _near_a_tie(codes, keys), _near_a_tie(codes, inputs[2])
+            if not np.any(ties):
+                return
+            for x, tied in zip(inputs[1:3], ties, strict=True):
+                x.reshape(-1, codes.head_dim)[tied] = self._normal(int(tied.sum()), codes.head_dim)
+
     def _separate_steps(self) -> Iterator[NDArray[np.int32]]:
         """A full step, a short one, and a single row."""
         most, rng = self.site.max_rows, self._rng
@@ -199,6 +217,13 @@ def _exact_in_int8(x: Floats) -> Floats:
     scales = np.abs(chunks).max(axis=1, keepdims=True) / 127
     exact: Floats = np.round(chunks / scales) * scales
     return exact.reshape(x.shape)
+
+
+def _near_a_tie(codes: Codes, x: Floats) -> Floats:
+    """For each head: whether a value lies halfway between codes, or two of opposite signs vie to set a scale."""
+    steps = x.reshape(-1, codes.run) / encode(codes, x)["scale"].reshape(-1, 1)
+    distance = np.minimum(np.abs(steps % 1 - 0.5), np.abs(steps + codes.lowest))
+    return np.asarray((distance < _NOISE * -codes.lowest).reshape(-1, codes.head_dim).any(axis=1))
 
 
 def _poison(buffer: Buffer) -> None:

@@ -1,7 +1,7 @@
 """Flash attention over pages, with a workgroup of one invocation for each key of a page.
 
-Pages are laid out as the portable kernel has them. Keys and values are both read in coalesced 16-byte loads, each of
-which serves all the workgroup's queries.
+Pages are laid out as the portable kernel has them. Keys and values are both read eight at a time in coalesced loads,
+each of which serves all the workgroup's queries.
 
 For a few tokens, the context is split: split s of S takes the pages whose index is s modulo S, and a second launch
 joins the splits. The grid is then the same at any depth, and a query's arithmetic depends on its position alone. For
@@ -12,7 +12,7 @@ look both ways: those come by the thousand, and all see the same keys.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from infer.gpu.layout import as_halves, from_halves
@@ -20,7 +20,8 @@ from infer.kernels import Launch, Operand, Site
 from infer.lang import Array, Element, Float, Int, Schedule, exp, fma, maximum, minimum, where
 from infer.ops import Attend, RowKernel
 from infer.ops.attention import NO_SCORE, Heads, saturate_half
-from infer.tensor import PAGE, Pages, Scratch
+from infer.ops.codes import CodedPages, Head
+from infer.tensor import PAGE, Codes, Pages, Scratch
 
 QUERIES = 8
 """Most queries in a workgroup. Each takes eight registers of sums."""
@@ -48,8 +49,8 @@ def flash_attention(site: Site[Attend], schedule: Schedule, *, may_store: bool, 
     return [*([] if stores else [_store(site, schedule)]), attend, _join(site, schedule, splits, partial)]
 
 
-class _Cache:
-    """A layer's pages, in runs of eight values."""
+class _FloatPages:
+    """Traces a layer's pages, which it reads eight values at a time."""
 
     def __init__(self, k: RowKernel, site: Site[Attend], *, writable: bool) -> None:
         self._k, self._op = k, site.op
@@ -60,13 +61,13 @@ class _Cache:
             k.buffer(o, element, spec.page_bytes // 4, writable=writable) for o in site.inputs[3:5]
         )
 
-    def key(self, page: Int, head: Int, slot: Int, run: Int) -> list[Float]:
-        return self._read(self._keys, page, self._op.key_at(head, slot, 0) + 8 * PAGE * run)
+    def key(self, page: Int, head: Int, slot: Int, i: Int) -> list[Float]:
+        return self._read(self._keys, page, self._op.key_at(head, slot, 0) + PAGE * i)
 
-    def value(self, page: Int, head: Int, slot: Int, run: Int) -> list[Float]:
-        return self._read(self._values, page, self._op.value_at(head, slot, 8 * run))
+    def value(self, page: Int, head: Int, slot: Int, i: Int) -> list[Float]:
+        return self._read(self._values, page, self._op.value_at(head, slot, i))
 
-    def store(self, row: Int, head: Int, key: Callable[[Int], Float], value: Callable[[Int], Float]) -> None:
+    def store(self, row: Int, head: Int, key: Head, value: Head) -> None:
         k, position = self._k, self._k.step.position(row)
         page, slot = k.step.page(row, self._op.kind, position), position % PAGE
         for pair in k.spread(self._op.head_dim // 2):
@@ -82,9 +83,15 @@ class _Cache:
         return array.load4(page, at) + array.load4(page, at + 4)
 
 
+def _pages(k: RowKernel, site: Site[Attend], *, writable: bool) -> _FloatPages | CodedPages:
+    if isinstance(site.inputs[3].spec.element, Codes):
+        return CodedPages(k, site, 8, writable=writable)
+    return _FloatPages(k, site, writable=writable)
+
+
 def _store(site: Site[Attend], schedule: Schedule) -> Launch:
     k = RowKernel("attention_store", schedule)
-    heads, cache = Heads(k, site), _Cache(k, site, writable=True)
+    heads, cache = Heads(k, site), _pages(k, site, writable=True)
     with k.row() as row:
         (key,) = heads.prepare(keys=[(row, k.group_x)])
         cache.store(row, k.group_x, key, heads.value(row, k.group_x))
@@ -114,7 +121,7 @@ class _Flash:
         self.first_head, self.split = k.group_x // splits * heads, k.group_x % splits
         self.kv_head = self.first_head // (op.heads // op.kv_heads)
 
-        inputs, self.cache = Heads(k, site), _Cache(k, site, writable=stores)
+        inputs, self.cache = Heads(k, site), _pages(k, site, writable=stores)
         out = k.floats(partial or site.outputs[0], writable=True)
         self.queries, self.weights = k.shared(count * op.head_dim), k.shared(count * PAGE)
         self.tops, self.totals = ([k.variable(start) for _ in range(count)] for start in (NO_SCORE, 0.0))
@@ -130,6 +137,8 @@ class _Flash:
             for i in k.spread(op.head_dim):
                 for q in range(count):
                     self.queries[q * op.head_dim + i] = prepared[q](i) * op.scale
+            if isinstance(self.cache, CodedPages):
+                self.cache.transform(self.queries, count * op.head_dim)
             if stores:
                 with k.when(position // PAGE % splits == self.split):
                     self.cache.store(self.rows[0], self.kv_head, prepared[-1], inputs.value(self.rows[0], self.kv_head))
@@ -170,7 +179,7 @@ class _Flash:
         dots = [k.variable(0.0) for _ in range(count)]
         with k.when((k.local >= begin) & (k.local < end)):
             for run in k.loop(0, self.runs):
-                key = self.cache.key(page, self.kv_head, k.local, run)
+                key = self.cache.key(page, self.kv_head, k.local, 8 * run)
                 for q, dot in enumerate(dots):
                     at = q * self.op.head_dim + 8 * run
                     for x, y in zip(key, self.queries.load4(0, at) + self.queries.load4(0, at + 4), strict=True):
@@ -189,7 +198,7 @@ class _Flash:
         # A slot's lane does not depend on `begin`, so a query's sums do not depend on the tokens beside it.
         own = begin + (self.lane + self.key_lanes - begin % self.key_lanes) % self.key_lanes
         for slot in k.loop(where(self.lane < self.key_lanes, own, end), end, self.key_lanes):
-            value = self.cache.value(page, self.kv_head, slot, self.run)
+            value = self.cache.value(page, self.kv_head, slot, 8 * self.run)
             for q, sums in enumerate(self.sums):
                 # Another sequence's values have no weight, but a NaN among them would still spread.
                 with k.when(self.tokens == 1 or lasts[q // self.heads] >= 0):

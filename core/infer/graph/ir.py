@@ -68,6 +68,7 @@ class Cache:
 
     width: int
     kind: int
+    head_dim: int
 
 
 @dataclass(frozen=True, eq=False)

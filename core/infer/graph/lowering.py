@@ -16,7 +16,6 @@ from infer.graph.ir import Activation, Cache, Constant, Given, Graph, Input, Nod
 from infer.graph.memory import Life, plan_memory
 from infer.graph.split import split_weights
 from infer.kernels import STEP, Candidate, Launch, Operand, Site
-from infer.lang import Element
 from infer.ops import Copy, Embed, Interpolate, Pick
 from infer.settings import Settings
 from infer.step import SLOTS
@@ -69,7 +68,9 @@ class Lowered:
         whole = self._matrices(graph)
         self.graph = graph = split_weights(graph, lambda weight: self._most_rows(weight, whole[weight]))
         self.matrices = self._matrices(graph)
-        self.pages = {cache: Pages(cache.width, Element(settings.kv_dtype)) for cache in inputs_of(graph.nodes, Cache)}
+        # A sequence that is read whole keeps nothing between steps, so there is little to save by quantising it.
+        kv_dtype = "f16" if graph.needs_whole_sequence and settings.kv_dtype != "f32" else settings.kv_dtype
+        self.pages = {cache: Pages.of(kv_dtype, cache.width, cache.head_dim) for cache in inputs_of(graph.nodes, Cache)}
         self.states = {state: Slots(state.width) for state in inputs_of(graph.nodes, State)}
         self.givens = {given.name: given for given in inputs_of(graph.nodes, Given)}
         self.constants = inputs_of(graph.nodes, Constant)

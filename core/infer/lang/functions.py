@@ -82,12 +82,12 @@ def float_from_half(bits: Int) -> Float:
     return np.asarray(bits, np.uint16).view(np.float16).astype(np.float32)
 
 
-def bits_of(x: Value) -> Value:
-    return x.kernel.emit("to_bits", Scalar.I32, x)
+def bits_of(x: Float) -> Int:
+    return x.kernel.emit("to_bits", Scalar.I32, x) if isinstance(x, Value) else np.asarray(x, np.float32).view(np.int32)
 
 
-def round_to_int(x: Value) -> Value:
-    return x.kernel.emit("round", Scalar.I32, x)
+def round_to_int(x: Float) -> Int:
+    return x.kernel.emit("round", Scalar.I32, x) if isinstance(x, Value) else np.rint(x).astype(np.int32)
 
 
 def fma(a: Value, b: Float, c: Float) -> Value:

@@ -108,6 +108,6 @@ def attend(
     kind = step.page_table(window if causal else None)
     # A sequence that is read both ways has only one step, so each layer may write over the last one's cache.
     owner = (k.activation, v.activation, kind) if causal else k.shape
-    caches = step.once((Cache, owner), lambda: (Cache(k.width, kind), Cache(v.width, kind)))
+    caches = step.once((Cache, owner), lambda: (Cache(k.width, kind, head_dim), Cache(v.width, kind, head_dim)))
     op = Attend(query_heads, kv_heads, head_dim, scale or head_dim**-0.5, window, kind, cap=cap, causal=causal)
     return step.apply(op, q, k, v, *caches)[0]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,11 +12,12 @@ from infer.errors import InferError
 from infer.kernels import Launch, Operand, Site
 from infer.lang import Array, Element, Float, Int, Schedule, exp, maximum, minimum, where
 from infer.ops.base import Floats, Op, RowKernel
+from infer.ops.codes import CodedPages, Head, decode, encode, hadamard
 from infer.ops.elementwise import soft_cap
 from infer.ops.norm import inverse_rms, normalize
 from infer.ops.rope import Rotate
 from infer.step import StepTable
-from infer.tensor import PAGE, Scratch
+from infer.tensor import PAGE, Codes, Scratch
 
 NO_SCORE = -3.0e38
 
@@ -39,7 +40,7 @@ class Attend(Op):
     """(q, k, v, key pages, value pages), then angles if `rotary`, then the norm weights of q and k if it has `eps`.
 
     The step's keys and values are stored first, so each is read as the cache rounds it, wherever the batch was cut.
-    An f16 cache saturates: it never holds an infinity.
+    An f16 cache saturates: it never holds an infinity. For a quantised one, see `infer.ops.codes`.
     """
 
     heads: int
@@ -80,29 +81,42 @@ class Attend(Op):
     def capped(self, score: Float) -> Float:
         return soft_cap(score, self.cap) if self.cap else score
 
-    def compute(self, step: StepTable, *inputs: Floats) -> list[Floats]:
-        q, k, v, keys, values, *extra = inputs
+    def prepare(self, step: StepTable, *inputs: Floats) -> tuple[Floats, Floats]:
+        """Queries and keys as they meet, but for the cache's rounding."""
+        q, k, _, keys, _, *extra = inputs
         if self.rotary:
             if self.rotary.eps is not None:
                 q, k = normalize(q, extra[1], self.rotary.eps), normalize(k, extra[2], self.rotary.eps)
             q, k = (self.rotary.rotate.compute(step, x, extra[0])[0] for x in (q, k))
+        if codes := Codes.of(keys.dtype, self.head_dim):
+            return hadamard(q, codes.hadamard), hadamard(k / codes.hadamard, codes.hadamard)
+        return q, k
+
+    def compute(self, step: StepTable, *inputs: Floats) -> list[Floats]:
+        (q, k), (v, keys, values) = self.prepare(step, *inputs), inputs[2:5]
+        codes = Codes.of(keys.dtype, self.head_dim)
+
+        def rounded(x: Floats) -> Floats:
+            return encode(codes, x) if codes else np.clip(x, np.finfo(keys.dtype).min, np.finfo(keys.dtype).max)
+
+        def heads(held: Floats) -> Floats:
+            return (decode(codes, held) if codes else held.astype(np.float32)).reshape(len(held), self.kv_heads, -1)
 
         rows = np.arange(step.rows)
         positions = step.position(rows)
-        largest = np.finfo(keys.dtype).max
         for cache, new in ((keys, k), (values, v)):
-            cache[step.page(rows, self.kind, positions), positions % PAGE] = np.clip(new, -largest, largest)
+            cache[step.page(rows, self.kind, positions), positions % PAGE] = rounded(new)
 
         out = np.empty_like(q)
         for row, position in enumerate(positions):
             seen = np.arange(self.first_seen(position), self.last_seen(step, row) + 1)
             place = step.page(row, self.kind, seen), seen % PAGE
-            past_k, past_v = (cache[place].reshape(len(seen), self.kv_heads, -1) for cache in (keys, values))
+            past_k, past_v = heads(keys[place]), heads(values[place])
             query = q[row].reshape(self.kv_heads, -1, self.head_dim)
-            scores = self.capped(query @ past_k.astype(np.float32).transpose(1, 2, 0) * self.scale)
+            scores = self.capped(query @ past_k.transpose(1, 2, 0) * self.scale)
             weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
             weights /= weights.sum(axis=-1, keepdims=True)
-            out[row] = (weights @ past_v.astype(np.float32).transpose(1, 0, 2)).reshape(-1)
+            out[row] = (weights @ past_v.transpose(1, 0, 2)).reshape(-1)
         return [out]
 
     def launches(self, site: Site[Attend], schedule: Schedule) -> list[Launch]:
@@ -112,28 +126,23 @@ class Attend(Op):
     def _store(self, site: Site[Attend], schedule: Schedule, queries: Operand[Scratch]) -> Launch:
         """A workgroup for each query head, and one for each KV head."""
         k = RowKernel("attention_store", schedule)
-        keys, values, q_out = (k.floats(operand, writable=True) for operand in (*site.inputs[3:5], queries))
-        heads, half = Heads(k, site), site.inputs[3].spec.element is Element.F16
+        cache, q_out, heads = _pages(k, site, writable=True), k.floats(queries, writable=True), Heads(k, site)
         with k.row() as row:
             head, kv_head = minimum(k.group_x, self.heads - 1), maximum(k.group_x - self.heads, 0)
             query, key = heads.prepare(queries=[(row, head)], keys=[(row, kv_head)])
             with k.when(k.group_x < self.heads):
+                if isinstance(cache, CodedPages):
+                    query = cache.transformed(query)
                 for i in k.spread(self.head_dim):
                     q_out[row, head * self.head_dim + i] = query(i) * self.scale
             with k.when(k.group_x >= self.heads):
-                position = k.step.position(row)
-                page, slot = k.step.page(row, self.kind, position), position % PAGE
-                sides = (keys, self.key_at, key), (values, self.value_at, heads.value(row, kv_head))
-                for i in k.loop(2 * k.local, self.head_dim, 2 * k.workgroup):
-                    for cache, at, read in sides:
-                        pair = read(i), read(i + 1)
-                        cache.store_pair(page, at(kv_head, slot, i), *(map(saturate_half, pair) if half else pair))
+                cache.store(row, kv_head, key, heads.value(row, kv_head))
         return k.launch(self.heads + self.kv_heads)
 
     def _attend(self, site: Site[Attend], schedule: Schedule, queries: Operand[Scratch]) -> Launch:
         """A workgroup for each query head: softmax with a running maximum, a page at a time."""
         k = RowKernel("attention", schedule)
-        q, keys, values = map(k.floats, (queries, *site.inputs[3:5]))
+        q, cache = k.floats(queries), _pages(k, site, writable=False)
         out = k.floats(site.outputs[0], writable=True)
         weights, mixed = k.shared(PAGE), k.shared(self.head_dim)
         with k.row() as row:
@@ -152,7 +161,7 @@ class Attend(Op):
                 for key in k.loop(begin + k.local, end, k.workgroup):
                     score = k.variable(0.0)
                     for i in k.loop(0, self.head_dim):
-                        score.value += q[row, head + i] * keys[page, self.key_at(kv_head, key - tile, i)]
+                        score.value += q[row, head + i] * cache.key(page, kv_head, key - tile, i)[0]
                     weights[key - tile] = capped = self.capped(score.value)
                     top.value = maximum(top.value, capped)
                 top.value = k.reduce("max", top.value)
@@ -165,7 +174,7 @@ class Attend(Op):
                 for i in k.spread(self.head_dim):
                     blend = k.variable(mixed[i] * fade)
                     for key in k.loop(begin, end):
-                        blend.value += weights[key - tile] * values[page, self.value_at(kv_head, key - tile, i)]
+                        blend.value += weights[key - tile] * cache.value(page, kv_head, key - tile, i)[0]
                     mixed[i] = blend.value
                 k.barrier()
             whole = k.reduce("add", total.value)
@@ -183,7 +192,32 @@ class Attend(Op):
         return (head * PAGE + slot) * self.head_dim + i
 
 
-Head = Callable[[Int], Float]
+class _FloatPages:
+    """Traces a layer's pages, which it reads a value at a time."""
+
+    def __init__(self, k: RowKernel, site: Site[Attend], *, writable: bool) -> None:
+        self._k, self._op, self._half = k, site.op, site.inputs[3].spec.element is Element.F16
+        self._keys, self._values = (k.floats(operand, writable=writable) for operand in site.inputs[3:5])
+
+    def key(self, page: Int, head: Int, slot: Int, i: Int) -> list[Float]:
+        return [self._keys[page, self._op.key_at(head, slot, i)]]
+
+    def value(self, page: Int, head: Int, slot: Int, i: Int) -> list[Float]:
+        return [self._values[page, self._op.value_at(head, slot, i)]]
+
+    def store(self, row: Int, head: Int, key: Head, value: Head) -> None:
+        k, op, position = self._k, self._op, self._k.step.position(row)
+        page, slot = k.step.page(row, op.kind, position), position % PAGE
+        for i in k.loop(2 * k.local, op.head_dim, 2 * k.workgroup):
+            for array, at, read in ((self._keys, op.key_at, key), (self._values, op.value_at, value)):
+                pair = read(i), read(i + 1)
+                array.store_pair(page, at(head, slot, i), *(map(saturate_half, pair) if self._half else pair))
+
+
+def _pages(k: RowKernel, site: Site[Attend], *, writable: bool) -> _FloatPages | CodedPages:
+    if isinstance(site.inputs[3].spec.element, Codes):
+        return CodedPages(k, site, 1, writable=writable)
+    return _FloatPages(k, site, writable=writable)
 
 
 class Heads:

@@ -30,7 +30,7 @@ class Op(ABC):
 
     @abstractmethod
     def compute(self, step: StepTable, *inputs: Floats) -> Sequence[Floats]:
-        """The definition. Activations are [rows, width], matrices are decoded, and pages are [pages, PAGE, width]."""
+        """The definition. Activations are [rows, width], matrices are decoded, and pages are [pages, PAGE, …]."""
 
     @abstractmethod
     def launches(self, site: Site[Any], schedule: Schedule) -> Sequence[Launch]:
@@ -64,6 +64,7 @@ class RowKernel(Kernel):
     def floats(self, operand: Operand[Rows | Vector | Pages | Slots | Scratch], *, writable: bool = False) -> Array:
         spec = operand.spec
         if isinstance(spec, Pages):
+            assert isinstance(spec.element, Element)
             return self.buffer(operand, spec.element, PAGE * spec.width, writable=writable)
         width = spec.row_bytes // 4 if isinstance(spec, Scratch) else spec.width
         # With a stride of 0, a vector reads the same for every row.

@@ -24,7 +24,8 @@ _LARGEST_HEAD = 1024
 
 def candidates(isa: Isa) -> list[Candidate]:
     def fills_a_vector(site: Site[Attend]) -> bool:
-        return isa.lanes <= site.op.head_dim <= _LARGEST_HEAD
+        element = site.inputs[3].spec.element
+        return isa.lanes <= site.op.head_dim <= _LARGEST_HEAD and (isinstance(element, Element) or element.run == 32)
 
     native, matmul = partial(Candidate, rank=10, native=True), partial(_matmul, lanes=isa.lanes)
     return [
@@ -98,7 +99,9 @@ def _attention(site: Site[Attend]) -> Sequence[Launch]:
     op, rotary = site.op, site.op.rotary
     q, k, v, keys, values, *extra = site.inputs
     cap = [("CAP", f"{float(op.cap)}f")] if op.cap else []
-    defines: Defines = ("HEAD_DIM", op.head_dim), ("HALF_CACHE", int(keys.spec.element is Element.F16)), *cap
+    element = keys.spec.element
+    bits = 8 * element.nbytes if isinstance(element, Element) else element.bits
+    defines: Defines = ("HEAD_DIM", op.head_dim), ("CACHE_BITS", bits), *cap
     cache = STEP, keys, values, op.kind, op.heads, op.kv_heads
     queries = Operand("queries", Scratch(q.spec.row_bytes))
 

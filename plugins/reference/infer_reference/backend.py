@@ -83,7 +83,7 @@ class ReferenceDevice:
             case Slots():
                 return data.view(np.float32).reshape(-1, spec.width)
             case Pages():
-                return data.view(f"f{spec.element.nbytes}").reshape(-1, PAGE, spec.width)
+                return data.view(spec.token.base).reshape(-1, PAGE, *spec.token.shape)
             case Matrix(layout=InPlace(format)):
                 if buffer not in self._decoded:
                     self._decoded[buffer] = format.decode(data).reshape(spec.rows, spec.columns)

@@ -8,10 +8,6 @@
 #include "norm.h"
 #include "rotate.h"
 
-/* If a head is not whole vectors, its last one overlaps the one before. */
-#define DIM_VECTORS ((HEAD_DIM + LANES - 1) / LANES)
-INLINE int dim_at(int v) { return HEAD_DIM % LANES ? min(v * LANES, HEAD_DIM - LANES) : v * LANES; }
-
 typedef struct {
     Cache cache;
     float *queries;
@@ -36,18 +32,13 @@ KERNEL(store_heads, Store) {
             float *query = a->queries + at;
             prepare(a, row, a->q + at, a->q_norm, query);
             for (int i = 0; i < HEAD_DIM; i++) query[i] *= (float)a->scale;
+            transform_query(query);
         }
         const int position = step_position(cache->step, row), slot = position % PAGE;
         const size_t at = (row * cache->kv_heads + y) * HEAD_DIM, page = head_in_page(cache, row, position, y);
         float key[HEAD_DIM];
-        Cached rounded[HEAD_DIM], *keys = cache->keys + page + slot;
         prepare(a, row, a->k + at, a->k_norm, key);
-        for (int v = 0; v < DIM_VECTORS; v++) {
-            const int i = dim_at(v);
-            store_cached(rounded + i, load(key + i));
-            store_cached(cache->values + page + slot * HEAD_DIM + i, load(a->v + at + i));
-        }
-        for (int i = 0; i < HEAD_DIM; i++) keys[i * PAGE] = rounded[i];
+        store_token(cache->keys + page, cache->values + page, slot, key, a->v + at);
     }
 }
 
@@ -59,7 +50,8 @@ typedef struct {
 } Attend;
 
 #define TALL 4 /* Queries that share each load from the cache. */
-#define SUMS (REGISTERS == 32 && DIM_VECTORS % 5 == 0 ? 20 : REGISTERS / 2) /* Vectors that stay in registers. */
+/* Vectors that stay in registers. */
+#define SUMS (REGISTERS == 32 && DIM_VECTORS % 5 == 0 && PACKED == 1 ? 20 : REGISTERS / 2)
 #define KEY_VECTORS (PAGE / LANES)
 #define NO_SCORE -3e38f
 
@@ -70,15 +62,17 @@ typedef struct {
 } Query;
 _Static_assert(TASK_QUERIES * sizeof(Query) <= SCRATCH_BYTES, "a task's queries live in the thread's scratch");
 
-INLINE void score(int tall, Query *queries, const Cached *keys, int begin, int end) {
+INLINE void score(int tall, Query *queries, const Keys *keys, int begin, int end) {
     const int wide = min(KEY_VECTORS, REGISTERS / 2 / tall);
     for (int v = begin / LANES / wide * wide; v * LANES < end; v += wide) {
         vf sums[TALL][SUMS] = {0};
-        for (int i = 0; i < HEAD_DIM; i++)
-            UNROLL for (int j = 0; j < wide; j++) {
-                const vf key = load_cached(keys + i * PAGE + (v + j) * LANES);
-                UNROLL for (int r = 0; r < tall; r++) sums[r][j] = fused(key, splat(queries[r].q[i]), sums[r][j]);
-            }
+        for (int i = 0; i < HEAD_DIM; i += PACKED)
+            UNROLL for (int j = 0; j < wide; j++)
+                UNROLL for (int n = 0; n < PACKED; n++) {
+                    const vf key = load_keys(keys, (v + j) * LANES, i, n);
+                    UNROLL for (int r = 0; r < tall; r++)
+                        sums[r][j] = fused(key, splat(queries[r].q[i + n]), sums[r][j]);
+                }
         UNROLL for (int r = 0; r < tall; r++)
             UNROLL for (int j = 0; j < wide; j++) queries[r].scores[v + j] = sums[r][j];
     }
@@ -105,13 +99,13 @@ INLINE vf weigh(Query *query, int start) {
     return fade;
 }
 
-INLINE void mix(int tall, int wide, Query *queries, const vf *fades, const Cached *values, int v, int begin, int end) {
+INLINE void mix(int tall, int wide, Query *queries, const vf *fades, const Values *values, int v, int begin, int end) {
     vf sums[TALL][SUMS];
     UNROLL for (int r = 0; r < tall; r++)
         UNROLL for (int j = 0; j < wide; j++) sums[r][j] = queries[r].mixed[v + j] * fades[r];
     for (int key = begin; key < end; key++)
         UNROLL for (int j = 0; j < wide; j++) {
-            const vf value = load_cached(values + key * HEAD_DIM + dim_at(v + j));
+            const vf value = load_value(values, key, v + j - j % PACKED, j % PACKED);
             UNROLL for (int r = 0; r < tall; r++)
                 sums[r][j] = fused(value, splat(((const float *)queries[r].scores)[key]), sums[r][j]);
         }
@@ -119,7 +113,7 @@ INLINE void mix(int tall, int wide, Query *queries, const vf *fades, const Cache
         UNROLL for (int j = 0; j < wide; j++) queries[r].mixed[v + j] = sums[r][j];
 }
 
-INLINE void attend_page(int tall, Query *queries, const Cached *keys, const Cached *values, int start) {
+INLINE void attend_page(int tall, Query *queries, const Keys *keys, const Values *values, int start) {
     const int begin = max(queries[0].first - start, 0), end = min(queries[tall - 1].last + 1 - start, PAGE);
     if (begin >= end) return;
     score(tall, queries, keys, begin, end);

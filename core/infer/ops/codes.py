@@ -1,0 +1,154 @@
+"""The quantised KV cache: its rounding, on NumPy arrays and in kernels.
+
+A run of a head is a float32 scale and a signed code for each value. The value that is largest in size gets the lowest
+code, exactly, and the others get the nearest one. A NaN or an infinity becomes the scale, and so spoils its whole run.
+
+A few channels of the keys are far larger than the rest, and would leave those next to no codes. So keys go through a
+Hadamard transform first, which spreads each channel over its run. Queries go through it too, so scores are unchanged.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+
+from infer.kernels import Site
+from infer.lang import Array, Element, Float, Int, bits_of, float_from_bits, maximum, minimum, round_to_int, to_float
+from infer.ops.base import Floats, RowKernel
+from infer.tensor import PAGE, Codes
+
+if TYPE_CHECKING:
+    from infer.ops.attention import Attend
+
+Head: TypeAlias = Callable[[Int], Float]
+"""Traces the reading of one dimension."""
+
+
+def _rank(x: Float) -> Int:
+    """An integer that orders floats by size, with a NaN above all. Its last bit is the sign."""
+    return bits_of(x) & 0x7FFFFFFE | bits_of(x) >> 31 & 1
+
+
+def _scale(codes: Codes, top_rank: Int) -> Float:
+    return float_from_bits(top_rank & 0x7FFFFFFE | top_rank << 31) * (1 / codes.lowest)
+
+
+def _field(codes: Codes, x: Float, scale: Float, place: Int) -> Int:
+    """The code of x, at its place in a word. If the scale is zero or not finite, any code will do."""
+    code = minimum(maximum(round_to_int(x / scale), codes.lowest), -1 - codes.lowest)
+    return (code & 2**codes.bits - 1) << codes.bits * place
+
+
+def _value(codes: Codes, word: Int, scale: Float, place: Int) -> Float:
+    return to_float(word << 32 - codes.bits * (place + 1) >> 32 - codes.bits) * scale
+
+
+def encode(codes: Codes, x: Floats) -> Floats:
+    """[rows, width] to [rows, runs] of `codes.dtype`."""
+    runs = x.reshape(len(x), -1, codes.run)
+    scales = _scale(codes, _rank(runs).max(axis=-1, keepdims=True))
+    with np.errstate(all="ignore"):
+        fields = _field(codes, runs, scales, np.arange(codes.run, dtype=np.int32) % codes.per_word)
+    records = np.empty(runs.shape[:2], codes.dtype)
+    records["scale"] = scales[..., 0]
+    records[codes.name] = np.bitwise_or.reduceat(fields, range(0, codes.run, codes.per_word), axis=-1)
+    return records
+
+
+def decode(codes: Codes, records: Floats) -> Floats:
+    words, places = np.divmod(np.arange(codes.run, dtype=np.int32), codes.per_word)
+    runs: Floats = _value(codes, records[codes.name][..., words], records["scale"][..., None], places)
+    return runs.reshape(len(records), -1)
+
+
+def hadamard(x: Floats, size: int) -> Floats:
+    """Of each `size` values. It is not normalised: dot products grow by `size`."""
+    for stage in range(size.bit_length() - 1):
+        a, b = np.split(x.reshape(len(x), -1, 2 << stage), 2, axis=-1)
+        x = np.concatenate([a + b, a - b], axis=-1).reshape(x.shape)
+    return x
+
+
+class CodedPages:
+    """Traces a layer's quantised pages, which it reads `count` values at a time: one, or eight.
+
+    A page of keys is [KV head][word][token], so that neighbouring tokens' loads coalesce, and a page of values is
+    [KV head][token][word]. Every invocation of the workgroup must come to the methods that write.
+    """
+
+    def __init__(self, k: RowKernel, site: Site[Attend], count: int, *, writable: bool) -> None:
+        self._k, self._op, self._count = k, site.op, count
+        self._codes: Codes = site.inputs[3].spec.element
+        self._keys, self._values = (
+            k.buffer(o, Element.I32, o.spec.page_bytes // 4, writable=writable) for o in site.inputs[3:5]
+        )
+
+    def key(self, page: Int, head: Int, slot: Int, i: Int) -> list[Float]:
+        return self._read(lambda word: self._keys[page, self._key_at(head, slot, word)], i)
+
+    def value(self, page: Int, head: Int, slot: Int, i: Int) -> list[Float]:
+        return self._read(lambda word: self._values[page, self._value_at(head, slot, word)], i)
+
+    def store(self, row: Int, head: Int, key: Head, value: Head) -> None:
+        k, codes, position = self._k, self._codes, self._k.step.position(row)
+        page, slot = k.step.page(row, self._op.kind, position), position % PAGE
+        dim = codes.head_dim
+        both = k.shared(2 * dim)
+        for i in k.spread(dim):
+            both[i], both[dim + i] = key(i) * (1 / codes.hadamard), value(i)
+        self.transform(both, dim)
+        for at in k.spread(2 * codes.head_words):
+            word = self._encode(both, at // codes.run_words * codes.run, at % codes.run_words)
+            with k.when(at < codes.head_words):
+                self._keys[page, self._key_at(head, slot, at)] = word
+            with k.when(at >= codes.head_words):
+                self._values[page, self._value_at(head, slot, at - codes.head_words)] = word
+
+    def transformed(self, query: Head) -> Head:
+        head = self._k.shared(self._codes.head_dim)
+        for i in self._k.spread(self._codes.head_dim):
+            head[i] = query(i)
+        self.transform(head, self._codes.head_dim)
+        return head.__getitem__
+
+    def transform(self, heads: Array, length: int) -> None:
+        """`hadamard`, in place in workgroup memory, with a barrier on either side."""
+        k = self._k
+        k.barrier()
+        for stage in k.loop(0, self._codes.hadamard.bit_length() - 1):
+            for pair in k.spread(length // 2):
+                first = pair + (pair >> stage << stage)
+                second = first + (1 << stage)
+                a, b = heads[first], heads[second]
+                heads[first], heads[second] = a + b, a - b
+            k.barrier()
+
+    def _encode(self, values: Array, start: Int, index: Int) -> Int:
+        """One word of the run at `start`."""
+        k, codes = self._k, self._codes
+        top = k.variable(0)
+        for i in k.loop(start, start + codes.run):
+            top.value = maximum(top.value, _rank(values[i]))
+        scale = _scale(codes, top.value)
+        word = k.variable(bits_of(scale))
+        with k.when(index > 0):
+            word.value, first = 0, (index - 1) * codes.per_word
+            for place in k.loop(0, minimum(codes.run - first, codes.per_word)):
+                word.value |= _field(codes, values[start + first + place], scale, place)
+        return word.value
+
+    def _read(self, load: Callable[[Int], Int], i: Int) -> list[Float]:
+        codes, count = self._codes, self._count
+        start, within = i // codes.run * codes.run_words, i % codes.run
+        scale = float_from_bits(load(start))
+        words = [load(start + 1 + within // codes.per_word + n) for n in range(-(-count // codes.per_word))]
+        places = [within % codes.per_word] if count == 1 else range(codes.per_word)
+        return [_value(codes, word, scale, place) for word in words for place in places]
+
+    def _key_at(self, head: Int, slot: Int, word: Int) -> Int:
+        return (head * self._codes.head_words + word) * PAGE + slot
+
+    def _value_at(self, head: Int, slot: Int, word: Int) -> Int:
+        return (head * PAGE + slot) * self._codes.head_words + word
