@@ -17,6 +17,10 @@ class UsageError(InferError):
 class PromptTooLong(InferError):
     """A prompt does not fit in the context."""
 
+    def __init__(self, message: str, tokens: int = 0) -> None:
+        super().__init__(message)
+        self.tokens = tokens
+
 
 class NoTokenizer(InferError):
     """A checkpoint has weights only. It can still give logits."""

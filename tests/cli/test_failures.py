@@ -99,8 +99,8 @@ def test_an_unexpected_exception_has_a_traceback_only_with_debug(run, monkeypatc
 
 
 def test_the_name_of_a_command_that_is_not_installed_is_not_a_prompt(run, gguf):
-    assert run("serve", "-m", gguf).failed(2, "'serve'", "Put --")
-    assert run("-m", gguf, "--max-tokens", 1, "--", "serve").status == 0
+    assert run("tune", "-m", gguf).failed(2, "'tune'", "Put --")
+    assert run("-m", gguf, "--max-tokens", 1, "--", "tune").status == 0
 
 
 def test_closed_standard_streams_are_taken_as_empty(gguf, monkeypatch):

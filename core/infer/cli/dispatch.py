@@ -13,7 +13,7 @@ from infer.cli.output import console
 from infer.errors import UsageError
 from infer.plugins import Plugins
 
-_RESERVED = "diff new-plugin probe profile quantize serve tune verify".split()  # noqa: SIM905
+_RESERVED = ("diff", "new-plugin", "probe", "profile", "quantize", "tune", "verify")
 """Never the start of a prompt, so that a script means the same whether or not these commands are installed."""
 
 

@@ -1,0 +1,60 @@
+"""What the server counts, for Prometheus. Nothing is counted per token."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from infer import Usage
+from infer_server.service import Models
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+_LOAD = (
+    (GaugeMetricFamily, "running", "Sequences that take part in steps."),
+    (GaugeMetricFamily, "waiting", "Sequences in the queue."),
+    (CounterMetricFamily, "preemptions", "Sequences put back for lack of memory."),
+    (CounterMetricFamily, "draft_tokens", "Tokens guessed by speculation."),
+    (CounterMetricFamily, "accepted_tokens", "Guessed tokens that were right."),
+)
+
+
+class Metrics(Collector):
+    def __init__(self, models: Models) -> None:
+        self._models, self._registry = models, CollectorRegistry()
+        self._requests = Counter("infer_requests", "Requests that have ended.", ["route", "status"], registry=None)
+        self._tokens = Counter("infer_tokens", "Tokens of finished work.", ["model", "kind"], registry=None)
+        self._duration = _histogram("infer_request_seconds", "From a request's start to its end.", "route")
+        self._latency = _histogram("infer_first_token_seconds", "Until a stream's first piece.", "model")
+        for collector in (self._requests, self._tokens, self._duration, self._latency, self):
+            self._registry.register(collector)
+        ProcessCollector(registry=self._registry)
+
+    def count_request(self, route: str, status: int, started: float) -> None:
+        self._requests.labels(route, status).inc()
+        self._duration.labels(route).observe(time.perf_counter() - started)
+
+    def count_first_token(self, model: str, started: float) -> None:
+        self._latency.labels(model).observe(time.perf_counter() - started)
+
+    def count_tokens(self, model: str, usage: Usage) -> None:
+        for kind in ("prompt", "completion", "cached"):
+            self._tokens.labels(model, kind).inc(getattr(usage, f"{kind}_tokens"))
+
+    def collect(self) -> Iterator[Metric]:
+        statuses = self._models.statuses()
+        for kind, name, about in _LOAD:
+            family = kind(f"infer_{name}", about, labels=["model"])
+            for status in statuses:
+                family.add_metric([status.name], getattr(status.load, name))
+            yield family
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)
+
+
+def _histogram(name: str, about: str, label: str) -> Histogram:
+    return Histogram(name, about, [label], buckets=_SECONDS, registry=None)

@@ -1,0 +1,54 @@
+"""Why a request fails, in the shape that its API gives errors."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from infer.backend import DeviceLost
+from infer.buffers import OutOfMemory
+from infer.errors import InferError, PromptTooLong
+
+log = logging.getLogger("infer")
+
+Json = dict[str, Any]
+
+_OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _OPENAI_TYPES | {404: "not_found_error", 413: "request_too_large"}
+
+
+class Problem(Exception):
+    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(status, message, code, param)
+        self.status, self.message, self.code, self.param = status, message, code, param
+
+    @classmethod
+    def of(cls, error: Exception) -> Problem:
+        match error:
+            case Problem():
+                return error
+            case DeviceLost() | OutOfMemory():
+                return cls(503, str(error))
+            case PromptTooLong():
+                return cls(400, str(error), "context_length_exceeded")
+            case InferError():
+                return cls(400, str(error))
+        log.error("a request failed with an unexpected %s: %s", type(error).__name__, error, exc_info=error)
+        return cls(500, f"the server failed with an unexpected {type(error).__name__}. Its log says more.")
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status, {})
+
+    def for_openai(self) -> Json:
+        kind = _OPENAI_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+    def for_anthropic(self) -> Json:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
+        return {"type": "error", "error": {"type": kind, "message": self.message}}
+
+
+def no_such_model(name: str, known: list[str]) -> Problem:
+    advice = f"Choose from: {', '.join(known)}." if known else "None is: load one first."
+    return Problem(404, f"no model named {name!r:.200} is loaded. {advice}", "model_not_found", "model")

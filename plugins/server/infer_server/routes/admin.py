@@ -1,0 +1,64 @@
+"""Loading and unloading models. A client that hangs up interrupts neither."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from pathlib import Path
+
+from fastapi import APIRouter, Response
+from pydantic import Field
+
+from infer_server.bodies import Body
+from infer_server.exchange import Current, json_response
+from infer_server.problems import Json, Problem
+from infer_server.routes.status import card
+from infer_server.service import Loading, name_of
+
+router = APIRouter(prefix="/admin/models")
+
+
+class UnloadBody(Body):
+    model: str
+
+
+class LoadBody(Body):
+    model: str
+    name: str | None = Field(None, min_length=1, max_length=200)
+    backend: str | None = None
+    preset: str | None = None
+    settings: Json = Field({})
+
+
+@router.post("/load")
+async def load(exchange: Current) -> Response:
+    body, folders = exchange.read(LoadBody), exchange.config.model_dirs
+    path, settings = _inside(folders, body.model), dict(body.settings)
+    for name, words in (("mmproj", ()), ("speculate", ("off", "ngram"))):  # The settings that name files.
+        if isinstance(given := settings.get(name), str) and given not in words:
+            settings[name] = str(_inside(folders, given))
+    loading = Loading(body.name or name_of(path), path, body.backend, body.preset, settings)
+    await asyncio.shield(exchange.models.load(loading))
+    return json_response(card(exchange.find(loading.name)))
+
+
+@router.post("/unload")
+async def unload(exchange: Current) -> Response:
+    body = exchange.read(UnloadBody)
+    await asyncio.shield(exchange.models.unload(body.model))
+    return json_response({"id": body.model, "object": "model", "deleted": True})
+
+
+def _inside(folders: Sequence[Path], given: str) -> Path:
+    """What a path leads to, links and all. The answer says nothing of what exists outside the folders."""
+    try:
+        paths = [(folder / given).resolve() for folder in folders]
+        allowed = [path for path in paths if any(map(path.is_relative_to, folders))]
+        found = [path for path in allowed if path.exists()]
+    except (OSError, RuntimeError, ValueError):
+        raise Problem(400, f"{given!r:.200} is not a usable path. Check it.") from None
+    if not allowed:
+        raise Problem(403, f"{given!r:.200} is outside the server's model folders. Move it into one.")
+    if not found:
+        raise Problem(404, f"the server's model folders have no {given!r:.200}. Check the path.", "model_not_found")
+    return found[0]

@@ -1,0 +1,137 @@
+"""What OpenAI's chat completions and plain completions share: numbered choices, chunks, usage and tokens' names."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from infer import Completion
+from infer.text.reply import Delta
+from infer_server.bodies import Sampled, Shape, Stops, Unused
+from infer_server.exchange import event, new_id
+from infer_server.problems import Json, Problem
+from infer_server.routes.conversation import ANY_OBJECT
+from infer_server.service import Runner
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+class PlainFormat(Shape):
+    type: Literal["text", "json_object"]
+
+    def wanted(self) -> Json | None:
+        return ANY_OBJECT if self.type == "json_object" else None
+
+
+class NamedSchema(Shape):
+    schema_: Json = Field(ANY_OBJECT, alias="schema")
+    name: Unused = None
+    description: Unused = None
+    strict: Unused = None  # It is always enforced.
+
+
+class SchemaFormat(Shape):
+    type: Literal["json_schema"]
+    json_schema: NamedSchema
+
+    def wanted(self) -> Json:
+        return self.json_schema.schema_
+
+
+class StreamOptions(Shape):
+    include_usage: bool = False
+    include_obfuscation: Unused = None
+
+
+class ChoicesBody(Sampled):
+    n: int = Field(1, ge=1, le=128)
+    stop: Stops | None = None
+    response_format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] = PlainFormat(type="text")
+    stream_options: StreamOptions = StreamOptions()
+    user: Unused = None
+
+    def options_of_choices(self, **more: object) -> list[Json]:
+        """With one seed for all, the choices would be the same."""
+        options = self.options(stop=self.stop, json_schema=self.response_format.wanted(), **more)
+        return [options if self.seed is None else options | {"seed": self.seed + n} for n in range(self.n)]
+
+
+class ChoicesWriter(ABC):
+    prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, body: ChoicesBody, runner: Runner, choices: int) -> None:
+        self._n, self._with_usage, self._choices = body.n, body.stream_options.include_usage, choices
+        self._head = {"id": new_id(self.prefix), "created": int(time.time()), "model": runner.name}
+        self._tokenizer, self._done = runner.tokenizer, dict[int, Completion]()
+
+    @abstractmethod
+    def choice(self, index: int, completion: Completion) -> Json:
+        """A whole choice, but for its index and its reason to finish."""
+
+    @abstractmethod
+    def opening(self, index: int) -> Json | None:
+        """What a streamed choice starts with."""
+
+    @abstractmethod
+    def piece(self, index: int, delta: Delta) -> Json: ...
+
+    def whole(self, completions: Sequence[Completion]) -> Json:
+        choices = [
+            {"index": index, **self.choice(index, completion), "finish_reason": completion.finish_reason}
+            for index, completion in enumerate(completions)
+        ]
+        return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage(completions)}
+
+    def start(self) -> Iterator[bytes]:
+        for index in range(self._choices):
+            if opening := self.opening(index):
+                yield self._chunk(index, opening)
+
+    def add(self, index: int, delta: Delta) -> Iterator[bytes]:
+        yield self._chunk(index, self.piece(index, delta))
+
+    def finish(self, index: int, completion: Completion) -> Iterator[bytes]:
+        self._done[index] = completion
+        yield self._chunk(index, self.piece(index, Delta()), completion.finish_reason)
+        if len(self._done) == self._choices:
+            if self._with_usage:
+                usage = self._usage([self._done[each] for each in range(self._choices)])
+                yield event({**self._head, "object": self.chunk_object, "choices": [], "usage": usage})
+            yield b"data: [DONE]\n\n"
+
+    def fail(self, problem: Problem) -> Iterator[bytes]:
+        yield event(problem.for_openai())
+
+    def name_of(self, token: int) -> str:
+        """A token that is only part of a character is named by its bytes, so that no two look alike."""
+        data = self._tokenizer.token_bytes(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _chunk(self, index: int, piece: Json, reason: str | None = None) -> bytes:
+        choice = {"index": index, **piece, "finish_reason": reason}
+        return event({**self._head, "object": self.chunk_object, "choices": [choice]})
+
+    def _usage(self, completions: Sequence[Completion]) -> Json:
+        """A prompt counts once, however many choices it has."""
+        prompts = [completion.usage for completion in completions[:: self._n]]
+        read, written = sum(each.prompt_tokens for each in prompts), sum(len(each.token_ids) for each in completions)
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in prompts)},
+        }
+
+
+def finite(logprob: float) -> float:
+    """JSON has no infinity. This is OpenAI's word for it."""
+    return max(logprob, -9999.0)

@@ -1,0 +1,99 @@
+"""What the routes ask of whatever holds and runs models. Apart from the tokenizer, only plain data crosses it."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infer import Completion, Logprob, Tokenizer
+from infer.engine.batcher import Load
+from infer.model import Text
+from infer.prompts import Messages
+from infer.text.reply import Delta
+
+
+@dataclass(frozen=True)
+class Task:
+    """One reply to write: the arguments of `Model.stream`."""
+
+    prompt: Text | Messages
+    options: Mapping[str, Any]
+
+
+News = tuple[int, Delta | Completion]
+"""A task's place in its run, and part of its reply or, last, the whole."""
+
+
+@dataclass(frozen=True)
+class Status:
+    name: str
+    created: int
+    context: int
+    healthy: bool
+    load: Load
+
+
+@dataclass(frozen=True)
+class Loading:
+    """A model to load. What is left out is as on the command line."""
+
+    name: str
+    path: Path
+    backend: str | None
+    preset: str | None
+    settings: Mapping[str, object]
+
+
+class Run(Protocol):
+    """Tasks that have been checked, and have not started."""
+
+    @property
+    def prompt_tokens(self) -> Sequence[int]: ...
+
+    def news(self, *, with_deltas: bool) -> AsyncIterator[Sequence[News]]:
+        """Starts them. Each item is all that has happened since the last."""
+
+
+class Runner(Protocol):
+    """A model, lent to one request. Cancelling a call stops its work. A fault of the server's is a `Problem`."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def context(self) -> int: ...
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    def prepare(self, tasks: Sequence[Task]) -> AbstractAsyncContextManager[Run]:
+        """Entering raises whatever is wrong with a task. Leaving stops them all."""
+
+    async def logprobs(self, prompt: Text, continuations: Sequence[Text], top: int) -> list[list[Logprob]]: ...
+
+    async def embed(self, texts: Sequence[Text]) -> NDArray[np.float32]: ...
+
+
+class Models(Protocol):
+    def statuses(self) -> list[Status]:
+        """Of the models that take requests."""
+
+    def lease(self, name: str, places: int) -> AbstractAsyncContextManager[Runner]:
+        """Inside, the model stays loaded, and so many places in its queue are the caller's."""
+
+    async def load(self, loading: Loading) -> None: ...
+
+    async def unload(self, name: str) -> None:
+        """Returns when its requests have ended and its memory is free."""
+
+
+def name_of(source: str | Path) -> str:
+    """A hub id, or the name of a file or folder without the path to it."""
+    path = Path(source).expanduser()
+    return path.absolute().name.removesuffix(".gguf") if path.exists() else str(source)
