@@ -10,8 +10,10 @@ from typing import Any
 from infer.engine.media import Media
 from infer.errors import InferError, NoTokenizer, PromptTooLong, UsageError
 from infer.text import Tokenizer
-from infer.text.chat import take_images
+from infer.text.chat import checked_variables
+from infer.text.messages import take_images
 from infer.text.reply import Chat
+from infer.text.tools import Tools
 from infer.vision.pictures import expand
 from infer.vision.sight import Sight
 
@@ -24,7 +26,8 @@ Images = Sequence[Any] | None
 class Prompt:
     ids: list[int]
     media: Media | None = None
-    chat: Chat | None = None
+    tools: Tools | None = None
+    """Every chat has this, even with no tools in it, and no raw prompt has."""
     history: int | None = None
     """In a chat, how many of the ids a next turn will start with, whatever the template does to this reply."""
 
@@ -53,7 +56,8 @@ class Prompts:
 
     def chat(self, messages: Messages, chat: Chat) -> Prompt:
         messages, images = take_images(messages, lambda: self._seeing().vision.markup)
-        variables = {**(chat.template_variables or {}), "tools": chat.tools}
+        tools = Tools.checked(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
+        variables = {**checked_variables(chat.template_variables), "tools": tools.definitions}
         ids = self.tokenizer.encode_chat(messages, **variables)
         prompt = self.with_images(self.checked(ids), images, expands=True)
         try:
@@ -63,7 +67,7 @@ class Prompts:
         kept = next(
             (n for n, (a, b) in enumerate(zip(ids, history, strict=False)) if a != b), min(len(history), len(ids))
         )
-        return replace(prompt, chat=chat, history=kept + len(prompt.ids) - len(ids))
+        return replace(prompt, tools=tools, history=kept + len(prompt.ids) - len(ids))
 
     def with_images(self, ids: list[int], images: Images, *, expands: bool) -> Prompt:
         if images is None or not _any(images):
@@ -86,7 +90,8 @@ class Prompts:
         if len(ids) > self.context:
             raise PromptTooLong(
                 f"{name} has {len(ids)} tokens, and the context holds {self.context}. "
-                "Shorten it, or load the model with a larger context."
+                "Shorten it, or load the model with a larger context.",
+                len(ids),
             )
         return ids
 

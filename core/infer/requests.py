@@ -5,10 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from infer.engine.generation import Generation
-from infer.engine.options import resolve
+from infer.engine.options import Options, resolve
 from infer.errors import UsageError
 from infer.prompts import Prompt, Prompts
-from infer.text.reply import Reader
+from infer.text import Tokenizer
+from infer.text.reply import Constraint, OneCall, Reader
+from infer.text.splitting import Form
+
+_PROMPT_END = 32
+"""Tokens enough for a marker and the white space after it."""
 
 
 def generation_for(
@@ -18,8 +23,48 @@ def generation_for(
     if not prompt.ids:
         raise UsageError("the prompt is empty, and the model has no token to start from. Give some text.")
     prompts.refuse_unknown_ids("logit_bias", options.logit_bias)
-    reader, ends = Reader(tokenizer, prompt.ids, options.stop), () if options.ignore_eos else tokenizer.end_ids
-    generation = Generation(prompt.ids, options, prompts.context, reader, ends, None, prompt.media)
+    form = _form(tokenizer, prompt, options)
+    reader = Reader(tokenizer, prompt.ids, options.stop, form)
+    ends = frozenset[int]() if options.ignore_eos else tokenizer.end_ids
+    constraint: Constraint | None = None
+    if form.is_constrained:
+        constraint = _constraint(prompts, form, options)
+    elif form.tools.schemas and form.tools.is_single and ends:
+        constraint = OneCall(reader, ends, prompts.vocab)
+    generation = Generation(prompt.ids, options, prompts.context, reader, ends, constraint, prompt.media)
     if prompt.history is not None:
         generation.marks = {min(prompt.history, len(prompt.ids) - 1)}
     return generation
+
+
+def _form(tokenizer: Tokenizer, prompt: Prompt, options: Options) -> Form:
+    is_constrained = options.json_schema is not None or options.regex is not None
+    if (tools := prompt.tools) is None:
+        return Form(is_constrained=is_constrained)
+    dialect = tokenizer.dialect(has_tools=tools.definitions is not None)
+    end = tokenizer.decode(prompt.ids[-_PROMPT_END:])
+    return Form.after(end, dialect, tools, is_constrained=is_constrained or tools.is_forced)
+
+
+def _constraint(prompts: Prompts, form: Form, options: Options) -> Constraint:
+    """Whatever could keep the constraint from holding is refused."""
+    asked = {"json_schema": options.json_schema is not None, "regex": options.regex is not None}
+    name, *others = (name for name, is_asked in (asked | {"tool_choice": form.tools.is_forced}).items() if is_asked)
+    if others:
+        raise UsageError(f"{name} and {others[0]} cannot both decide the reply. Leave out one of them.")
+    if options.ignore_eos:
+        raise UsageError(f"ignore_eos would go on past the end of what {name} allows. Leave out one of them.")
+    if options.stop and not form.tools.is_forced:
+        raise UsageError(f"stop could cut the answer short of what {name} asks for. Leave out one of them.")
+    if not prompts.tokenizer.end_ids:
+        raise UsageError(f"{name} needs an end token, and this model has none. Use another model.")
+    if form.tools.schemas and not form.tools.is_forced:
+        if options.regex is not None or not form.calling.opening:
+            raise UsageError(
+                f"a tool call could not be told from an answer that fits {name}. "
+                'Leave out one of them, or set tool_choice to "none".'
+            )
+        name += " or a tool's schema"
+    elif form.tools.is_forced:
+        name = "the schema of a tool in tool_choice"
+    return prompts.tokenizer.masks().matcher(form, options.json_schema, options.regex, prompts.vocab, name)

@@ -73,12 +73,12 @@ def test_templates_are_found_in_their_own_files(load, edited_folder):
 def test_messages_reach_the_template_in_one_shape(with_template):
     messages = [
         {"role": "developer", "content": [{"type": "text", "text": "Be "}, {"type": "text", "text": "brief"}]},
-        {"role": "assistant", "content": None, "tool_calls": [{"id": "1"}], "refusal": None},
+        {"role": "assistant", "content": None, "tool_calls": [], "refusal": None},
         {"role": "ipython", "content": "4"},
     ]
     assert json.loads(with_template("{% set own = 'ipython' %}{{ messages | tojson }}").render_chat(messages)) == [
         {"role": "system", "content": "Be brief"},
-        {"role": "assistant", "content": "", "tool_calls": [{"id": "1"}]},
+        {"role": "assistant", "content": ""},
         {"role": "ipython", "content": "4"},
     ]
 
@@ -94,6 +94,10 @@ def test_messages_reach_the_template_in_one_shape(with_template):
         ([{"role": "user"}], "has no content"),
         ([{"role": "user", "content": 7}], "content of type int"),
         ([{"role": "user", "content": [{"type": "input_audio"}]}], r"content\[0\] is not a text part"),
+        ([{"role": "assistant", "tool_calls": "f()"}], "tool_calls is not a list"),
+        ([{"role": "assistant", "tool_calls": [{"id": "1"}]}], r"tool_calls\[0\] names no function"),
+        ([{"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{"}]}], "not a JSON object"),
+        ([{"role": "assistant", "reasoning_content": ["a"]}], "reasoning of type list"),
     ],
 )
 def test_malformed_messages_are_named(load, messages, message):

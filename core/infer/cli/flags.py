@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 from collections.abc import Callable
 from typing import Any, Literal, get_args, get_origin
@@ -11,6 +12,7 @@ import click
 from pydantic.fields import FieldInfo
 
 from infer.cli.help import Flag
+from infer.cli.prompt import read_text
 from infer.engine.options import Options
 from infer.errors import UsageError
 from infer.settings import Settings, UserModel
@@ -50,6 +52,8 @@ def _field_flags(command: Callback, model: type[UserModel], keyword: str, sectio
 def _shape(name: str, field: FieldInfo) -> tuple[str, dict[str, Any]]:
     """How a field is typed. Values stay text, which pydantic reads as it would from Python."""
     flag, kind = f"--{_kebab(name)}", get_origin(field.annotation) or field.annotation
+    if name == "json_schema":
+        return flag, {"metavar": "JSON|FILE", "callback": _json_or_file}
     if kind is bool:
         return f"{flag}/--no-{_kebab(name)}", {"default": None}
     if kind is tuple:
@@ -66,6 +70,11 @@ def _pairs(_: click.Context, flag: click.Parameter, texts: tuple[str, ...]) -> d
         if "=" not in text:
             raise UsageError(f"{flag.opts[0]} cannot be {text!r}: it should be ID=BIAS, such as 42=-1.5.")
     return dict(text.split("=", 1) for text in texts)
+
+
+def _json_or_file(_: click.Context, __: click.Parameter, text: str | None) -> str | None:
+    is_file = text and (os.path.exists(text) or not text.lstrip().startswith(("{", "[")))
+    return read_text(text) if text and is_file else text
 
 
 def _is_number(annotation: object) -> bool:

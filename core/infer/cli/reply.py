@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import os
+import sys
 from typing import TYPE_CHECKING
 
 from infer.cli.output import note, show
@@ -12,15 +14,27 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("infer")
 
+_DIM, _NORMAL = "\x1b[2m", "\x1b[22m"
+
 
 def show_reply(stream: Stream, context: int, pieces: list[str]) -> None:
-    """The text on stdout, and then its speed on stderr. `pieces` gathers the text, so that it outlasts a Ctrl-C."""
+    """The answer on stdout; reasoning and speed on stderr. `pieces` gathers the answer, so it outlasts a Ctrl-C."""
+    is_reasoning = False
     try:
-        for piece in stream:
-            pieces.append(piece)
-            show(piece, end="")
+        for delta in stream.deltas:
+            if delta.reasoning:
+                is_reasoning = True
+                _note_dimly(delta.reasoning)
+            if delta.text:
+                if is_reasoning:
+                    is_reasoning = False
+                    note("\n")
+                pieces.append(delta.text)
+                show(delta.text, end="")
     finally:
         stream.close()
+        if is_reasoning:
+            note()
         if pieces or stream.completion:
             show()
     if (done := stream.completion) and done.usage.prompt_tokens + done.usage.completion_tokens >= context:
@@ -34,3 +48,13 @@ def note_speed(stream: Stream) -> None:
         f"[prefill {timings.prefill_tokens} tokens at {timings.prefill_tokens_per_s:.1f}/s, "
         f"decode {timings.decode_tokens} at {timings.decode_tokens_per_s:.1f}/s]"
     )
+
+
+def _note_dimly(text: str) -> None:
+    dims = sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    try:
+        sys.stderr.write(_DIM * dims)  # `note` would filter it out.
+        note(text, end="")
+    finally:
+        sys.stderr.write(_NORMAL * dims)
+        sys.stderr.flush()

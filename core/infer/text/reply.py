@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from infer.text.splitting import Form, Kind, Splitter
 from infer.text.stops import StopMatcher
 from infer.text.tokenizer import Tokenizer
 
@@ -65,10 +66,16 @@ class Constraint(Protocol):
 
 
 class Reader:
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str], form: Form | None = None
+    ) -> None:
+        """With no form, all is text."""
+        form = form or Form()
         # An embedding table may be padded beyond the ids that the tokenizer knows. Those rows have no text.
-        self._known, self._stops = tokenizer.vocab_size, StopMatcher(stops)
-        self._decoder = tokenizer.decoder([token for token in prompt if token < self._known])
+        self._known, self._stops, self._splitter = tokenizer.vocab_size, StopMatcher(stops), Splitter(form)
+        known = [token for token in prompt if token < self._known]
+        self._decoder = tokenizer.decoder(known, keep=form.markers, exact=form.is_constrained)
+        self.has_called = False
 
     @property
     def stop(self) -> str | None:
@@ -76,7 +83,36 @@ class Reader:
         return self._stops.found
 
     def push(self, token: int) -> Delta:
-        return Delta(self._stops.push(self._decoder.push(token) if token < self._known else ""))
+        return self._read(self._decoder.push(token) if token < self._known else "", is_last=False)
 
     def flush(self) -> Delta:
-        return Delta(self._stops.push(self._decoder.flush()) + self._stops.flush())
+        return self._read(self._decoder.flush(), is_last=True) + Delta(self._stops.flush())
+
+    def _read(self, text: str, *, is_last: bool) -> Delta:
+        delta = Delta()
+        for part in self._splitter.push(text, is_last=is_last):
+            if self.stop:
+                break
+            if part.kind is Kind.TEXT:
+                delta += Delta(self._stops.push(part.text))
+            elif part.kind is Kind.REASONING:
+                delta += Delta(reasoning=part.text)
+            else:
+                delta += Delta(tool_calls=(ToolCall(part.name, part.text),))
+                self.has_called = True
+        return delta
+
+
+@dataclass(frozen=True)
+class OneCall:
+    """A constraint that ends a reply once it has called a tool."""
+
+    reader: Reader
+    ends: frozenset[int]
+    vocab: int
+
+    def allowed(self) -> NDArray[np.bool_] | None:
+        return np.isin(np.arange(self.vocab), list(self.ends)) if self.reader.has_called else None
+
+    def accept(self, token: int) -> None:
+        pass

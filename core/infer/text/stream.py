@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from itertools import islice
 
 from infer.text.vocabulary import Vocabulary
@@ -12,11 +12,12 @@ from infer.text.vocabulary import Vocabulary
 class StreamDecoder:
     """The text that new tokens add to a prompt. It belongs to one sequence; `Tokenizer.decoder` makes one."""
 
-    def __init__(self, vocabulary: Vocabulary, prompt_ids: Sequence[int] = (), *, skip_special: bool = True) -> None:
-        self._vocabulary = vocabulary
-        self._skipped = vocabulary.special_ids if skip_special else frozenset()
+    def __init__(
+        self, vocabulary: Vocabulary, prompt_ids: Sequence[int], skipped: Set[int], *, started: bool = False
+    ) -> None:
+        """Once a text has `started`, no token loses its leading space."""
+        self._vocabulary, self._skipped, self._started = vocabulary, skipped, started
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._started = False
         # The prompt may end inside a character, whose first bytes then lie in its last three tokens at most.
         visible = (token for token in reversed(prompt_ids) if self._is_visible(vocabulary.checked(token)))
         for token in reversed(list(islice(visible, 3))):

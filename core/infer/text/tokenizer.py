@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from infer.errors import InferError, UsageError
-from infer.text.chat import ChatTemplates, Message
+from infer.text.chat import ChatTemplates
+from infer.text.dialects import Dialect
+from infer.text.messages import Message
+from infer.text.shield import Shield
 from infer.text.stream import StreamDecoder
 from infer.text.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from infer.text.masks import Masks
 
 
 class Tokenizer:
@@ -29,6 +36,9 @@ class Tokenizer:
         self._vocabulary, self._templates = vocabulary, templates
         self._prefix, self._suffix, self._declared_ends = prefix, suffix, declared_ends
         self.bos_id = bos_id
+        self._shield = Shield(vocabulary)
+        self._masks: Masks | None = None
+        self._lock = threading.Lock()
 
     @property
     def vocab_size(self) -> int:
@@ -38,7 +48,7 @@ class Tokenizer:
     @functools.cached_property
     def end_ids(self) -> frozenset[int]:
         """The ids that end a reply: those that the model's files declare, and the chat template's end of turn."""
-        return frozenset(self._declared_ends + self._end_of_turn())
+        return frozenset(self._declared_ends + self._end_of_turn() + self._handover())
 
     @property
     def has_chat_template(self) -> bool:
@@ -59,26 +69,59 @@ class Tokenizer:
             tokens = iter(ids)
         except TypeError:
             raise UsageError(f"cannot decode {ids!r}. Pass a list of token ids.") from None
-        decoder = StreamDecoder(self._vocabulary, skip_special=skip_special)
+        decoder = StreamDecoder(self._vocabulary, (), self._vocabulary.special_ids if skip_special else frozenset())
         return "".join(map(decoder.push, tokens)) + decoder.flush()
 
-    def decoder(self, prompt_ids: Sequence[int] = ()) -> StreamDecoder:
-        """A decoder for the tokens that follow a prompt. It leaves out control tokens."""
-        return StreamDecoder(self._vocabulary, prompt_ids)
+    def decoder(self, prompt_ids: Sequence[int] = (), keep: Iterable[str] = (), exact: bool = False) -> StreamDecoder:
+        """A decoder for the tokens that follow a prompt. It leaves out control tokens, but for those to `keep`.
+
+        An `exact` one gives just the tokens' own bytes, which is what a constraint sees.
+        """
+        skipped = self._vocabulary.special_ids.difference(map(self._vocabulary.id_of, keep))
+        return StreamDecoder(self._vocabulary, () if exact else prompt_ids, skipped, started=exact)
+
+    def token_bytes(self, id: int) -> bytes:
+        """What a token adds to a text, which may be part of a character. A control token gives its name."""
+        return self._vocabulary.piece(self._vocabulary.checked(id)).continuing
+
+    def dialect(self, *, has_tools: bool = False) -> Dialect:
+        """How the chat template marks reasoning and tool calls."""
+        return self._templates.chosen(has_tools).dialect
+
+    def masks(self) -> Masks:
+        """The vocabulary as constraints need it. That takes a moment, the first time."""
+        from infer.text.masks import Masks
+
+        with self._lock:
+            self._masks = self._masks or Masks(self._vocabulary, self.end_ids)
+            return self._masks
 
     def render_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **variables: Any) -> str:
         """OpenAI-style messages through the chat template, which also sees `variables` such as `tools`."""
-        return self._templates.render(messages, {"add_generation_prompt": add_generation_prompt, **variables})
+        return self._shield.unsealed(self._sealed_chat(messages, add_generation_prompt, variables))
 
     def encode_chat(
         self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **variables: Any
     ) -> list[int]:
-        """The ids of `render_chat`. A model that wants BOS gets one, whether or not its template writes it."""
-        text = self.render_chat(messages, add_generation_prompt=add_generation_prompt, **variables)
-        return self._with_prefix(self.encode(text))
+        """The ids of `render_chat`. The name of a control token stays text, unless the template itself wrote it.
+
+        A model that wants BOS gets one, whether or not its template writes it.
+        """
+        return self._with_prefix(self._shield.encode(self._sealed_chat(messages, add_generation_prompt, variables)))
+
+    def _sealed_chat(self, messages: Sequence[Message], add_generation_prompt: bool, variables: dict[str, Any]) -> str:
+        template = self._templates.chosen(variables.get("tools") is not None)
+        return template.render(messages, {"add_generation_prompt": add_generation_prompt, **variables}, self._shield)
 
     def _with_prefix(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self._prefix)] == self._prefix else self._prefix + ids
+
+    def _handover(self) -> list[int]:
+        try:
+            name = self.dialect().calling.handover
+        except InferError:
+            return []
+        return [id] if name and (id := self._vocabulary.id_of(name)) is not None else []
 
     def _end_of_turn(self) -> list[int]:
         """The first control token that the template writes after a reply, or failing that its first added token."""

@@ -83,6 +83,7 @@ class Vocabulary:
         added = library.added_tokens if self._is_compiled else library.get_added_tokens_decoder()
         self.added_ids = frozenset[int](added)
         self.special_ids = frozenset[int](id for id, token in added.items() if token.special)
+        self.special_names = [str(added[id].content) for id in self.special_ids]
         self.size: int = max(rows, library.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1)
         self.piece = functools.cache(
             functools.partial(_byte_level_piece, library, self.added_ids)
@@ -115,6 +116,24 @@ class Vocabulary:
             ) from error
         return list(encoding.ids)
 
+    def encode_literal(self, text: str, *, is_first: bool) -> list[int]:
+        """Without control tokens. Some tokenizers imply a space at the very start, which later text must not get."""
+        if not is_first and self._marks_start:
+            return self.encode_inside(text)
+        return self.encode(text, parse_special=False)
+
+    def encode_inside(self, text: str) -> list[int]:
+        """As in the middle of a text, where no space is implied: after a line end, unless the two would merge."""
+        for lead in ("\n", "\0"):
+            before, ids = self.encode(lead), self.encode(lead + text, parse_special=False)
+            if ids[: len(before)] == before:
+                return ids[len(before) :]
+        return self.encode(text, parse_special=False)
+
+    def all_bytes(self) -> list[bytes]:
+        """What each id adds to a text. It goes past the cache, which would keep them all."""
+        return [self.piece.__wrapped__(id).continuing for id in range(self.size)]
+
     def checked(self, id: int) -> int:
         """The id as a plain int, if the model has such a token."""
         try:
@@ -127,6 +146,10 @@ class Vocabulary:
     def id_of(self, name: str) -> int | None:
         id: int | None = self._library.token_to_id(name)
         return id
+
+    @functools.cached_property
+    def _marks_start(self) -> bool:
+        return any(self.encode(name + "a")[1:] != self.encode("a") for name in self.special_names[:1])
 
 
 def _byte_level_piece(library: Any, added_ids: frozenset[int], id: int) -> Piece:

@@ -1,0 +1,118 @@
+"""Checks chat messages, and gives them the one shape that templates expect."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from infer.errors import UsageError, unknown
+from infer.text.shield import Shield
+
+Message = Mapping[str, Any]
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_EXAMPLE = '{"role": "user", "content": "Hello"}'
+_CALL = '{"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}'
+
+
+class _Markup(str):
+    """Our own text in a message. Its control tokens are meant."""
+
+
+def take_images(messages: Any, markup: Callable[[], str]) -> tuple[Any, list[Any]]:
+    """The messages with text in place of each image, and the images. What is malformed is left for `checked`."""
+    images = []
+
+    def as_text(part: object) -> object:
+        if not isinstance(part, Mapping) or part.get("type") not in ("image", "image_url"):
+            return part
+        source = next((part[key] for key in ("image", "image_url", "url", "path") if part.get(key) is not None), None)
+        images.append(source.get("url") if isinstance(source, Mapping) else source)
+        return {"type": "text", "text": _Markup(markup())}
+
+    def changed(message: object) -> object:
+        if isinstance(message, Mapping) and isinstance(parts := message.get("content"), list | tuple):
+            return {**message, "content": list(map(as_text, parts))}
+        return message
+
+    is_list = isinstance(messages, Sequence) and not isinstance(messages, str)
+    return list(map(changed, messages)) if is_list else messages, images
+
+
+def checked(messages: object, template: str, shield: Shield, markers: tuple[str, ...]) -> list[Message]:
+    """Sealed copies. The model's own `markers` stay tokens in its content, as they were when it wrote them."""
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise UsageError(f"a chat needs a list of one or more messages, such as [{_EXAMPLE}].")
+    result: list[Message] = []
+    for index, message in enumerate(messages):
+        where = f"messages[{index}]"
+        role = _role(message, where, template)
+        runs = itertools.groupby(_texts(message, where), lambda text: isinstance(text, _Markup))
+        spared = markers if role == "assistant" else ()
+        content = "".join("".join(run) if is_ours else shield.sealed("".join(run), spared) for is_ours, run in runs)
+        result.append({"role": role, "content": content} | shield.sealed(_other_fields(message, where)))
+    return result
+
+
+def _role(message: object, where: str, template: str) -> str:
+    if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str):
+        raise UsageError(f"{where} has no role. A message looks like {_EXAMPLE}.")
+    if re.search(rf"""['"]{re.escape(role)}['"]""", template) and re.fullmatch(r"[\w -]+", role):
+        return role  # A template may have roles of its own.
+    if role not in _ROLES:
+        raise UsageError(f"{where} has an {unknown('role', role, _ROLES)}")
+    return "system" if role == "developer" else role
+
+
+def _texts(message: Message, where: str) -> list[str]:
+    content = message.get("content")
+    if content is None and message["role"] == "assistant":  # As when it only calls tools.
+        return []
+    if isinstance(content, list | tuple):
+        return [_text_of(part, f"{where}.content[{index}]") for index, part in enumerate(content)]
+    if not isinstance(content, str):
+        found = "no content" if content is None else f"content of type {type(content).__name__}"
+        raise UsageError(f"{where} has {found}. Give a string, or a list of text parts.")
+    return [content]
+
+
+def _text_of(part: object, where: str) -> str:
+    if isinstance(part, Mapping) and part.get("type") == "text" and isinstance(text := part.get("text"), str):
+        return text
+    raise UsageError(f'{where} is not a text part. Give parts such as {{"type": "text", "text": "Hello"}}.')
+
+
+def _other_fields(message: Message, where: str) -> dict[str, Any]:
+    """Without those that are null, and with the reasoning under each of the names that templates have for it."""
+    fields = {key: value for key, value in message.items() if value is not None and key not in ("role", "content")}
+    if reasoning := next((fields[key] for key in _REASONING_KEYS if fields.get(key)), None):
+        if not isinstance(reasoning, str):
+            raise UsageError(f"{where} has reasoning of type {type(reasoning).__name__}. Give a string.")
+        fields |= dict.fromkeys(_REASONING_KEYS, reasoning)
+    if not isinstance(calls := fields.pop("tool_calls", ()), list | tuple):
+        raise UsageError(f"{where}.tool_calls is not a list. Give one such as [{_CALL}].")
+    if calls:
+        fields["tool_calls"] = [_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
+    return fields
+
+
+def _call(call: Any, where: str) -> dict[str, Any]:
+    """Clients send arguments back as JSON text, and templates loop over them. A `ToolCall` is taken as it came."""
+    call = dataclasses.asdict(call) if dataclasses.is_dataclass(type(call)) else call
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise UsageError(f"{where} names no function. A call looks like {_CALL}.")
+    arguments = function.get("arguments") or {}
+    try:
+        arguments = json.loads(arguments if isinstance(arguments, str) else json.dumps(arguments))
+    except (TypeError, ValueError):
+        arguments = None
+    if not isinstance(arguments, dict):
+        raise UsageError(f"the arguments of {where} are not a JSON object. A call looks like {_CALL}.")
+    rest = {key: value for key, value in call.items() if value is not None and key not in ("name", "arguments")}
+    return {**rest, "type": "function", "function": {"name": function["name"], "arguments": arguments}}

@@ -1,0 +1,58 @@
+import pytest
+
+from infer.text.dialects import Dialect
+from infer.text.splitting import Form, Kind, Splitter
+from infer.text.tools import Tools
+
+QWEN, GEMMA = r"</think>\n\n", "<|channel>"
+CASES = [
+    (QWEN, "<think>\n", "Hm.\n\nSo.\n</think>\n\nYes.\n", "Hm.\n\nSo.", "Yes.\n"),
+    (QWEN, "<think>\n\n</think>\n\n", "Yes </think> no.", "", "Yes </think> no."),
+    (QWEN, "", "\n<think>\nHm </th.\n</think>\n\n  Yes.", "Hm </th.", "  Yes."),
+    (QWEN, "", " Use <think> tags.", "", " Use <think> tags."),
+    (QWEN, "", "<thi", "", "<thi"),
+    (QWEN, "<think>", "Cut </thi", "Cut </thi", ""),
+    (GEMMA, "", "<|channel>thought\nHm.\n<channel|>Yes.", "Hm.", "Yes."),
+    (GEMMA, "<|channel>thought\n<channel|>", "Yes.", "", "Yes."),
+    ("", "", "<think>a</think>b", "", "<think>a</think>b"),
+]
+
+
+@pytest.mark.parametrize(("signs", "start", "output", "reasoning", "text"), CASES)
+def test_the_prompts_end_decides_the_split_wherever_the_output_is_cut(signs, start, output, reasoning, text):
+    for pieces in [list(output), *([output[:cut], output[cut:]] for cut in range(len(output)))]:
+        splitter = Splitter(Form.after(f"assistant\n{start}", Dialect.of(signs), Tools()))
+        parts = [part for piece in pieces for part in splitter.push(piece)] + splitter.push("", is_last=True)
+        found = ["".join(part.text for part in parts if part.kind is kind) for kind in (Kind.REASONING, Kind.TEXT)]
+        assert found == [reasoning, text], pieces
+
+
+@pytest.mark.parametrize("special", [True, False])
+def test_markers_are_found_whatever_kind_of_token_they_are(puppet, special):
+    reply = puppet(QWEN, special=special).say("<think>\nHm.\n</think>\n\nYes.<|im_start|>")
+    assert (reply.reasoning, reply.text) == ("Hm.", "Yes.")
+
+
+def test_stop_strings_apply_to_the_answer_alone(puppet):
+    reply = puppet(QWEN).say("<think>One. Two.</think>Three. Four.", stop=".")
+    assert (reply.reasoning, reply.text, reply.stop) == ("One. Two.", "Three", ".")
+
+
+def test_a_raw_prompt_is_not_split(puppet):
+    assert puppet(QWEN, special=False).say("<think>a</think>b", prompt="Hi").text == "<think>a</think>b"
+
+
+@pytest.mark.parametrize(
+    ("name", "thinks", "output", "reasoning"),
+    [
+        ("Qwen-Qwen3-0.6B", True, "<think>\nHm.\n</think>\n\nYes.", "Hm."),
+        ("Qwen3.5-4B", True, "Hm.\n</think>\n\nYes.", "Hm."),
+        ("Qwen3.5-4B", False, "Yes.", ""),
+        ("LFM2.5-8B-A1B", True, "<think>Hm.</think>Yes.", "Hm."),
+        ("google-gemma-4-31B-it", True, "<|channel>thought\nHm.\n<channel|>Yes.", "Hm."),
+        ("google-gemma-4-31B-it", False, "Yes.", ""),
+    ],
+)
+def test_real_templates(real_puppet, name, thinks, output, reasoning):
+    reply = real_puppet(name).say(output, template_variables={"enable_thinking": thinks})
+    assert (reply.reasoning, reply.text) == (reasoning, "Yes.")

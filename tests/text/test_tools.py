@@ -1,0 +1,187 @@
+import json
+
+import pytest
+
+from infer.errors import UsageError
+from infer.text.dialects import Dialect
+from infer.text.reply import ToolCall
+from infer.text.splitting import Form, Kind, Splitter
+from infer.text.tools import Tools
+
+PROPERTIES = {
+    "n": {"type": "integer"},
+    "s": {"type": "string"},
+    "l": {"type": "array", "items": {"type": "integer"}},
+    "b": {"anyOf": [{"type": "boolean"}, {"type": "null"}]},
+    "o": {"$ref": "#/$defs/O"},
+}
+PARAMETERS = {"type": "object", "properties": PROPERTIES, "$defs": {"O": {"type": "object"}}}
+SMALL = {"type": "object", "properties": {"unit": {"type": "string", "enum": ["C", "F"]}}, "required": ["unit"]}
+TOOLS = [
+    {"type": "function", "function": {"name": "f", "description": "Does it.", "parameters": PARAMETERS}},
+    {"type": "function", "function": {"name": "get-heat", "description": "Measures.", "parameters": SMALL}},
+]
+HEAT = {"type": "function", "function": {"name": "get-heat"}}
+HERMES, TAGS, LFM = "<tool_call>", "<tool_call><function=<parameter=", "List of tools: "
+GEMMA, LLAMA = "<|tool_call>", '<|start_header_id|>"parameters":'
+CALL = '<tool_call>\n{"name": "f", "arguments": {"n": 1}}\n</tool_call>'
+ONE = [("f", {"n": 1})]
+REAL = [
+    *("Qwen-Qwen2.5-7B-Instruct", "Qwen-Qwen3-0.6B", "Qwen3.5-4B", "Qwen3-Coder", "google-gemma-4-31B-it"),
+    *("google-gemma-2-2b-it", "LFM2-8B-A1B", "LFM2.5-Instruct", "LFM2.5-8B-A1B"),
+    *("meta-llama-Llama-3.1-8B-Instruct", "meta-llama-Llama-3.2-3B-Instruct"),
+]
+
+
+def tags(**values):
+    parameters = "".join(f"<parameter={name}>\n{value}\n</parameter>\n" for name, value in values.items())
+    return f"<tool_call>\n<function=f>\n{parameters}</function>\n</tool_call>"
+
+
+def calls_of(reply):
+    return [(call.name, json.loads(call.arguments)) for call in reply.tool_calls]
+
+
+def history(*arguments):
+    calls = [{"id": f"c{n}", "function": {"name": "f", "arguments": each}} for n, each in enumerate(arguments)]
+    results = [{"role": "tool", "tool_call_id": call["id"], "content": f"result {call['id']}"} for call in calls]
+    return [{"role": "user", "content": "Hi"}, {"role": "assistant", "tool_calls": calls}, *results]
+
+
+@pytest.mark.parametrize(
+    ("signs", "output", "text", "calls"),
+    [
+        (HERMES, f"Wait.\n{CALL}\n{CALL}\n", "Wait.", ONE * 2),
+        (HERMES, f"{CALL}\nDone. ", "Done. ", ONE),
+        (HERMES, CALL.replace('"n": 1', '"s": "</tool_call>"'), "", [("f", {"s": "</tool_call>"})]),
+        (HERMES, f"<tool_call>oops</tool_call>\n{CALL}", "<tool_call>oops</tool_call>", ONE),
+        (HERMES, f"a \n{CALL[:-3]}", None, []),
+        (HERMES, CALL.replace('"f"', '"g"'), None, []),
+        (HERMES, CALL.replace("1", "NaN"), None, []),
+        (HERMES, " 1 <tool ", None, []),
+        (TAGS, tags(n=0, s="02134", l="[1, 2]"), "", [("f", {"n": 0, "s": "02134", "l": [1, 2]})]),
+        (TAGS, tags(s="true", b="True", o='{"a": null}'), "", [("f", {"s": "true", "b": True, "o": {"a": None}})]),
+        (TAGS, tags(n="many", s=" a\n\n", x=1), "", [("f", {"n": "many", "s": " a\n\n", "x": "1"})]),
+        (TAGS, tags(n=1, s="a").replace("</parameter>", "", 1), None, []),
+        (
+            LFM,
+            """<|tool_call_start|>[f(s='it's "é"\\n', l=[-1, 2.5], b=None), get-heat()]<|tool_call_end|>On it.""",
+            "On it.",
+            [("f", {"s": 'it\'s "é"\n', "l": [-1, 2.5], "b": None}), ("get-heat", {})],
+        ),
+        (LFM, "<|tool_call_start|>[f(n=exit())]<|tool_call_end|>", None, []),
+        (
+            GEMMA,
+            '<|tool_call>call:f{b:true,o:{a b:[1]},s:<|"|>a,"}\\n<|"|>}<tool_call|>',
+            "",
+            [("f", {"b": True, "o": {"a b": [1]}, "s": 'a,"}\\n'})],
+        ),
+        (LLAMA, '<|python_tag|>{"name": "f", "parameters": {"n": 1}}', "", ONE),
+        (LLAMA, '{"name": "f", "parameters": {"n": 1}}; {"name": "f", "parameters": {"n": 1}}', "", ONE * 2),
+        (LLAMA, '{"name": "Ada", "age": 36}', None, []),
+        (LLAMA, 'Write {"name": "f", "parameters": {}}', None, []),
+    ],
+)
+def test_calls_are_read_wherever_the_output_is_cut_and_all_else_is_text(signs, output, text, calls):
+    form = Form.after("", Dialect.of(signs), Tools.checked(TOOLS, None, True))
+    for pieces in [list(output), *([output[:cut], output[cut:]] for cut in range(len(output)))]:
+        splitter = Splitter(form)
+        parts = [part for piece in pieces for part in splitter.push(piece)] + splitter.push("", is_last=True)
+        assert "".join(part.text for part in parts if part.kind is Kind.TEXT) == (output if text is None else text)
+        found = [(part.name, part.text) for part in parts if part.kind is Kind.CALL]
+        assert found == [(name, json.dumps(arguments, ensure_ascii=False)) for name, arguments in calls]
+
+
+def test_calls_are_only_read_if_they_may_be_made(puppet):
+    model = puppet(HERMES, special=False)
+    reply = model.say(CALL, tools=TOOLS)
+    assert (calls_of(reply), reply.text, reply.finish_reason) == (ONE, "", "tool_calls")
+    assert model.say(CALL).text == model.say(CALL, tools=TOOLS, tool_choice="none").text == CALL
+
+
+def test_a_stop_string_ends_text_and_not_calls(puppet):
+    reply = puppet(HERMES).say(f"{CALL}Say 1{CALL}", tools=TOOLS, stop="1")
+    assert (calls_of(reply), reply.text) == (ONE, "Say ")
+
+
+def test_without_parallel_calls_the_reply_ends_at_the_first(puppet):
+    model = puppet(HERMES)
+    reply = model.say(CALL * 3, tools=TOOLS, parallel_tool_calls=False)
+    assert (calls_of(reply), reply.token_ids) == (ONE, model.tokenizer.encode(CALL))
+
+
+def test_gemma_ends_where_it_waits_for_results(puppet):
+    reply = puppet(GEMMA).say("<|tool_call>call:f{n:1}<tool_call|><|tool_response>made up", tools=TOOLS)
+    assert (calls_of(reply), reply.text, reply.finish_reason) == (ONE, "", "tool_calls")
+
+
+@pytest.mark.parametrize("special", [True, False])
+@pytest.mark.parametrize("signs", ["", TAGS + "</think>", LFM, GEMMA + "<|channel>", LLAMA])
+def test_a_forced_call_comes_from_any_model(puppet, signs, special):
+    model, allowed = puppet(signs, special=special), [("get-heat", {"unit": unit}) for unit in "CF"]
+    for seed in range(4):
+        options = {"favours": ["<think></think><|channel><channel|>"]}
+        reply = model.babble(seed, tools=TOOLS, tool_choice=HEAT, **options)
+        assert (reply.text, reply.finish_reason, len(reply.tool_calls)) == ("", "tool_calls", 1)
+        more = model.babble(seed, tools=TOOLS[1:], tool_choice="required", **options)
+        assert more.tool_calls and not more.text and all(call in allowed for call in calls_of(reply) + calls_of(more))
+
+
+def test_a_template_that_ignores_tools_is_told_everything_in_plain_turns(puppet):
+    prompt = puppet().tokenizer.render_chat([*history('{"n": 1}', {}), {"role": "user", "content": "So?"}], tools=TOOLS)
+    assert json.dumps(TOOLS[1]) in prompt and f"assistant\n{CALL}" in prompt
+    assert (
+        "user\n<tool_response>\nresult c0\n</tool_response>\n<tool_response>\nresult c1\n</tool_response>\nSo?"
+        in prompt
+    )
+
+
+def test_earlier_arguments_reach_the_template_as_a_mapping(puppet):
+    template = "{% for m in messages %}{% for c in m.tool_calls %}{{ c.function.arguments.items() | list }}{% endfor %}"
+    tokenizer = puppet(template=template + "{% endfor %}").tokenizer
+    given_back = [{"role": "assistant", "tool_calls": (ToolCall("f", '{"n": 1}'),)}]
+    assert tokenizer.render_chat(history('{"n": 1}')) == tokenizer.render_chat(given_back) == "[('n', 1)]"
+
+
+def test_the_turn_after_a_call_is_as_qwen35_was_trained(real_puppet):
+    assert real_puppet("Qwen3.5-4B").tokenizer.render_chat(history('{"n": 1, "l": [2]}')) == (
+        f"<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n{tags(n=1, l=[2])}<|im_end|>\n"
+        "<|im_start|>user\n<tool_response>\nresult c0\n</tool_response><|im_end|>\n<|im_start|>assistant\n<think>\n"
+    )
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_real_templates_show_everything_and_their_own_calls_are_read(real_puppet, name):
+    model = real_puppet(name)
+    arguments = {"b": False, "l": [1, 2], "n": 0, "o": {"k": "v"}, "s": "02134"}
+    prompt = model.tokenizer.render_chat(history(json.dumps(arguments), {"s": "second"}), tools=TOOLS)
+    assert all(text in prompt for text in ("Measures.", "02134", "second", "result c0", "result c1"))
+
+    turn = model.tokenizer.render_chat(history(arguments)[:2], add_generation_prompt=False)
+    written = turn.rpartition("Hi")[2].replace("<end_of_turn>", "<|im_end|>")
+    written = written.split("model" if "model" in written else "assistant", 1)[1].removeprefix("<|end_header_id|>")
+    options = {"tools": TOOLS, "template_variables": {"enable_thinking": False}}
+    assert calls_of(model.say(written, **options)) == [("f", arguments)]
+    assert model.babble(0, tool_choice=HEAT, favours=["</think>"], **options).tool_calls[0].name == "get-heat"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tools": TOOLS[0]}, "Give a list"),
+        ({"tools": [{"name": "f"}]}, r"tools\[0\] is not a function"),
+        ({"tools": [{"type": "function", "function": {}}]}, "has no name"),
+        ({"tools": [{"type": "function", "function": {"name": "f", "parameters": {"type": "array"}}}]}, "parameters"),
+        ({"tools": [print]}, "not JSON"),
+        ({"tools": TOOLS * 2}, "two of the tools"),
+        ({"tool_choice": "required"}, "no tools"),
+        ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice cannot be"),
+        ({"tools": TOOLS[:1], "tool_choice": HEAT}, "unknown tool 'get-heat'"),
+        ({"parallel_tool_calls": "no"}, "true or false"),
+        ({"template_variables": [1]}, "Give a mapping"),
+        *(({"template_variables": {name: 1}}, name) for name in ("messages", "add_generation_prompt", "bos_token")),
+    ],
+)
+def test_a_malformed_request_is_refused(puppet_of, options, message):
+    with pytest.raises(UsageError, match=message):
+        puppet_of("llama/hf").start(**options)
