@@ -64,6 +64,14 @@ def test_a_reply_cannot_end_inside_its_reasoning(puppet, special):
         assert reply.finish_reason == "length" or reply.text
 
 
+@pytest.mark.parametrize(("extra", "text"), [("ignore", '{"a": 1}'), ("allow", '{"a": 1, "b": 2}')])
+def test_a_class_gets_only_its_fields_unless_it_keeps_more(puppet_of, extra, text):
+    class Count(BaseModel, extra=extra):
+        a: Literal[1]
+
+    assert puppet_of("llama/hf").say('{"a": 1, "b": 2}', json_schema=Count).text == text
+
+
 def test_white_space_cannot_go_on_for_ever(puppet_of):
     model = puppet_of("llama/hf")
     schema = {"type": "array", "items": {"const": 1}, "maxItems": 2, "x-guidance": {"whitespace_flexible": True}}

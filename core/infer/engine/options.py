@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field, PydanticUserError
+from pydantic.json_schema import GenerateJsonSchema
 
 from infer.errors import UsageError
 from infer.settings import Integer, UserModel
@@ -19,11 +20,19 @@ _PUBLISHED = ("temperature", *_FILTERS, "repetition_penalty")
 _Penalty = Annotated[float, Field(ge=-1e30, le=1e30)]
 
 
+class _OnlyFields(GenerateJsonSchema):
+    """A class ignores keys that it has no field for, so a model should not spend tokens on them."""
+
+    def model_schema(self, schema: Any) -> dict[str, Any]:
+        made = super().model_schema(schema)
+        return {"additionalProperties": False} | made if "properties" in made else made
+
+
 def _schema(value: object) -> object:
     """A schema of our own, in plain JSON values."""
     try:
         if isinstance(value, type) and issubclass(value, BaseModel):
-            value = value.model_json_schema()
+            value = value.model_json_schema(schema_generator=_OnlyFields)
         value = json.loads(value) if isinstance(value, str) else value
         if isinstance(value, Mapping):
             return json.loads(json.dumps(dict(value), allow_nan=False, ensure_ascii=False).encode())
