@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -35,13 +36,13 @@ def write_shape(path: Path, shape: Shape, format: str) -> None:
     f32, tensors = plugins.formats["F32"], []
     found = _tensors(shape)
     for name, (listed, size) in found.items():
+        gain = _gain(name, shape)
         if listed.is_constant:
-            tensors.append(LazyTensor(name, size, f32, partial(np.full, size, listed.typical, np.float32)))
+            tensors.append(LazyTensor(name, size, f32, partial(np.full, size, gain * listed.typical, np.float32)))
         else:
             chosen = plugins.formats[format_of(format, name, size[-1], found.keys())]
-            tensors.append(
-                LazyTensor(name, size, chosen, partial(_matrix, chosen, math.prod(size[:-1]), size[-1], rng))
-            )
+            draw = partial(_matrix, chosen, math.prod(size[:-1]), size[-1], gain, rng)
+            tensors.append(LazyTensor(name, size, chosen, draw))
     if shape.rope.rope_type == "llama3":  # GGUF carries this scaling as a tensor, with a divisor for each pair.
         pairs = shape.head_dim // 2
         divisors = Rope(rope_theta=shape.rope.rope_theta).frequencies(pairs) / shape.rope.frequencies(pairs)
@@ -69,11 +70,23 @@ def _tensors(shape: Shape) -> dict[str, tuple[Name, tuple[int, ...]]]:
     return found
 
 
-def _matrix(format: Format, rows: int, columns: int, rng: np.random.Generator) -> NDArray[np.uint8]:
-    """Scaled so that a product is about as large as its input."""
+def _gain(name: str, shape: Shape) -> float:
+    """A token's own row stays a good part of the residual stream, as in a trained model.
+
+    Otherwise every token comes to look alike and picks the same experts, and the layers amplify each other's rounding.
+    """
+    if name == "token_embd.weight":
+        return math.sqrt(shape.width)
+    if shape.tied and name in ("output_norm.weight", "token_embd_norm.weight"):
+        return 1 / math.sqrt(shape.width)
+    return 1 / math.sqrt(shape.layers) if re.search(r"attn_output|ffn_down|ssm_out|out_proj", name) else 1.0
+
+
+def _matrix(format: Format, rows: int, columns: int, gain: float, rng: np.random.Generator) -> NDArray[np.uint8]:
+    """Scaled so that a product is about `gain` times as large as its input."""
     data = np.empty((rows, format.size_of((columns,))), np.uint8)
     for slab in np.array_split(data, math.ceil(rows * columns / _SLAB)):
-        slab[:] = random_weights(format, (len(slab), columns), columns**-0.5, rng).reshape(slab.shape)
+        slab[:] = random_weights(format, (len(slab), columns), gain * columns**-0.5, rng).reshape(slab.shape)
     return data
 
 
