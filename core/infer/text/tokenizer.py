@@ -121,7 +121,8 @@ class Tokenizer:
             name = self.dialect().calling.handover
         except InferError:
             return []
-        return [id] if name and (id := self._vocabulary.id_of(name)) is not None else []
+        token = self._vocabulary.id_of(name) if name else None
+        return [] if token is None else [token]
 
     def _end_of_turn(self) -> list[int]:
         """The first control token that the template writes after a reply, or failing that its first added token."""
