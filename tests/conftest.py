@@ -31,8 +31,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 def is_another_backends_turn(item):
-    """The GPU backends share their kernels, so they take turns at the cells of formats and architectures."""
+    """The GPU backends share their kernels, so they take turns at the cells of formats, caches and architectures."""
     values = item.callspec.params if hasattr(item, "callspec") else {}
     backend, (kind, _, name) = values.get("conformance_backend"), values.get("conformance_subject", "").partition("/")
-    shared = kind == "arch" or (kind in ("matmul", "embed") and name.isupper() and name not in EVERYWHERE)
+    is_format = kind in ("matmul", "embed") and name.isupper() and name not in EVERYWHERE
+    shared = kind == "arch" or is_format or (kind == "attention" and name in ("q8", "q4"))
     return shared and backend in GPU_BACKENDS and backend != GPU_BACKENDS[zlib.crc32(name.encode()) % len(GPU_BACKENDS)]

@@ -50,9 +50,10 @@ def random_inputs(specs):
     rng = np.random.default_rng(0)
 
     def make(spec):
-        if isinstance(spec, Pages | Slots):
-            shape = (STORED, PAGE, spec.width) if isinstance(spec, Pages) else (STORED, spec.width)
-            return np.full(shape, POISON, np.uint32).view(np.float32)
+        if isinstance(spec, Pages):
+            return np.full((STORED, PAGE, spec.token.itemsize // 4), POISON, np.uint32).view(spec.token.base)
+        if isinstance(spec, Slots):
+            return np.full((STORED, spec.width), POISON, np.uint32).view(np.float32)
         if isinstance(spec, Vector):
             return rng.random(spec.width, np.float32)
         return rng.standard_normal((sum(LENGTHS), spec.width), np.float32)
@@ -99,9 +100,7 @@ def run(target, op, specs, cuts, threads):
     return result
 
 
-@pytest.mark.parametrize("name", OPS)
-def test_results_are_right_and_the_same_for_any_steps_and_threads(target, name):
-    op, specs = OPS[name]
+def check(target, op, specs):
     ((table, rows),) = steps(LENGTHS)
     inputs = (x[rows] if isinstance(spec, Rows) else x for spec, x in zip(specs, random_inputs(specs), strict=True))
     (expected,) = op.compute(StepTable(table), *inputs)
@@ -109,3 +108,14 @@ def test_results_are_right_and_the_same_for_any_steps_and_threads(target, name):
     np.testing.assert_allclose(whole[rows], expected, rtol=FLOAT32, atol=FLOAT32 * expected.std())
     for cuts in [LENGTHS] if op.needs_whole_sequence else [(1, 2), (33, 1)]:
         assert_same_bits(run(target, op, specs, cuts, threads=3), whole)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_results_are_right_and_the_same_for_any_steps_and_threads(target, name):
+    check(target, *OPS[name])
+
+
+@pytest.mark.parametrize("target", ["avx2", "neon"], indirect=True)
+def test_four_bit_codes_are_packed_and_read_at_each_width_of_vector(target):
+    cache = Pages.of("q4", 64, 64)
+    check(target, Attend(3, 1, 64, 0.1, None, 0), (Rows(192), Rows(64), Rows(64), cache, cache))

@@ -95,7 +95,7 @@ def mixed_cases(formats: Sequence[Format]) -> Iterator[Case]:
             inputs = Rows(width), Rows(2 * chosen), *stacks, Weights(op.count * width, inner, down)
             return Case("experts", op, inputs, max_rows)
 
-        yield experts(Experts(silu, 11), 3, 256, 96, "Q4_K Q6_K Q8_0", 1, 101)
+        yield experts(Experts(silu, 11), 3, 256, 96, "Q4_K Q6_K Q8_0", 1, 37)
         yield experts(Experts(gelu, 3, first=1), 2, 64, 32, "F16 F16 F16", 7, 67)
         yield experts(Experts(silu, 2), 1, 33, 5, "F16 F16 F16", 5)
         yield Case("gather", Interpolate(3, 160), (Rows(2), Weights(9, 160, named["F16"], multiplied=False)))
@@ -158,6 +158,6 @@ def plain_cases() -> Iterator[Case]:
     yield attention("attention/q4", runs, 32, 1, kv_dtype="q4")
     yield attention("attention/q4", Attend(1, 1, 40, 0.2, 9, 1), 0, 9, kv_dtype="q4")
     # Scores lie near 100, far above the cap.
-    yield attention("attention/soft_cap", Attend(2, 1, 16, 25.0, None, 0, cap=50.0), 0, 1, 67)
-    yield attention("attention/both_ways", Attend(2, 2, 72, 0.1, None, 0, causal=False), 0, 131)
-    yield attention("attention/both_ways", Attend(2, 1, 16, 0.2, 9, 0, causal=False), 0, 7, 131)
+    yield attention("attention/soft_cap", Attend(2, 1, 16, 25.0, None, 0, cap=50.0), 0, 7, 9)
+    yield attention("attention/both_ways", Attend(2, 2, 72, 0.1, None, 0, causal=False), 0, 67)
+    yield attention("attention/both_ways", Attend(2, 1, 16, 0.2, 9, 0, causal=False), 0, 19)

@@ -131,8 +131,6 @@ class Attend(Op):
             head, kv_head = minimum(k.group_x, self.heads - 1), maximum(k.group_x - self.heads, 0)
             query, key = heads.prepare(queries=[(row, head)], keys=[(row, kv_head)])
             with k.when(k.group_x < self.heads):
-                if isinstance(cache, CodedPages):
-                    query = cache.transformed(query)
                 for i in k.spread(self.head_dim):
                     q_out[row, head * self.head_dim + i] = query(i) * self.scale
             with k.when(k.group_x >= self.heads):
@@ -148,6 +146,7 @@ class Attend(Op):
         with k.row() as row:
             head, kv_head = k.group_x * self.head_dim, k.group_x // (self.heads // self.kv_heads)
             first, last = self.first_seen(k.step.position(row)), self.last_seen(k.step, row)
+            query = cache.query(lambda i: q[row, head + i])
             top, total = k.variable(NO_SCORE), k.variable(0.0)
             for i in k.spread(self.head_dim):
                 mixed[i] = 0.0
@@ -161,7 +160,7 @@ class Attend(Op):
                 for key in k.loop(begin + k.local, end, k.workgroup):
                     score = k.variable(0.0)
                     for i in k.loop(0, self.head_dim):
-                        score.value += q[row, head + i] * cache.key(page, kv_head, key - tile, i)[0]
+                        score.value += query(i) * cache.key(page, kv_head, key - tile, i)[0]
                     weights[key - tile] = capped = self.capped(score.value)
                     top.value = maximum(top.value, capped)
                 top.value = k.reduce("max", top.value)
@@ -198,6 +197,9 @@ class _FloatPages:
     def __init__(self, k: RowKernel, site: Site[Attend], *, writable: bool) -> None:
         self._k, self._op, self._half = k, site.op, site.inputs[3].spec.element is Element.F16
         self._keys, self._values = (k.floats(operand, writable=writable) for operand in site.inputs[3:5])
+
+    def query(self, given: Head) -> Head:
+        return given
 
     def key(self, page: Int, head: Int, slot: Int, i: Int) -> list[Float]:
         return [self._keys[page, self._op.key_at(head, slot, i)]]

@@ -75,7 +75,7 @@ class CodedPages:
     """Traces a layer's quantised pages, which it reads `count` values at a time: one, or eight.
 
     A page of keys is [KV head][word][token], so that neighbouring tokens' loads coalesce, and a page of values is
-    [KV head][token][word]. Every invocation of the workgroup must come to the methods that write.
+    [KV head][token][word]. Every invocation of the workgroup must come to `store`, `query` and `transform`.
     """
 
     def __init__(self, k: RowKernel, site: Site[Attend], count: int, *, writable: bool) -> None:
@@ -106,10 +106,11 @@ class CodedPages:
             with k.when(at >= codes.head_words):
                 self._values[page, self._value_at(head, slot, at - codes.head_words)] = word
 
-    def transformed(self, query: Head) -> Head:
+    def query(self, given: Head) -> Head:
+        """As it meets the keys."""
         head = self._k.shared(self._codes.head_dim)
         for i in self._k.spread(self._codes.head_dim):
-            head[i] = query(i)
+            head[i] = given(i)
         self.transform(head, self._codes.head_dim)
         return head.__getitem__
 

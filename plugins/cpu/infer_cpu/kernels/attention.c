@@ -32,7 +32,7 @@ KERNEL(store_heads, Store) {
             float *query = a->queries + at;
             prepare(a, row, a->q + at, a->q_norm, query);
             for (int i = 0; i < HEAD_DIM; i++) query[i] *= (float)a->scale;
-            transform_query(query);
+            transform(query);
         }
         const int position = step_position(cache->step, row), slot = position % PAGE;
         const size_t at = (row * cache->kv_heads + y) * HEAD_DIM, page = head_in_page(cache, row, position, y);

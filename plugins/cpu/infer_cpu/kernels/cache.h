@@ -1,5 +1,5 @@
-/* The KV cache, of CACHE_BITS a value. A page of keys is [KV head][dimension][token], so that a lane is a key and scores
-   need no sum across lanes. A page of values is [KV head][token][dimension].
+/* The KV cache, of CACHE_BITS a value. A page of keys is [KV head][dimension][token], so that a lane is a key and
+   scores need no sum across lanes. A page of values is [KV head][token][dimension].
 
    Under 16 bits it is rounded as `infer.ops.codes` defines, and a head's codes are followed by their scales. A byte of
    4-bit codes holds two neighbouring dimensions of a key, or the same lane of two neighbouring vectors of a value. */
@@ -30,7 +30,7 @@ typedef struct { Cached at[PAGE][HEAD_DIM]; } Values;
 INLINE vf load_keys(const Keys *keys, int slot, int i, int n) { return load_cached(&keys->at[i][slot]); }
 INLINE vf load_value(const Values *values, int slot, int v, int n) { return load_cached(&values->at[slot][dim_at(v)]); }
 
-INLINE void transform_query(float *query) {}
+INLINE void transform(float *head) {}
 
 INLINE void store_token(Keys *keys, Values *values, int slot, float *key, const float *value) {
     Cached rounded[HEAD_DIM];
@@ -64,18 +64,21 @@ INLINE vf load_value(const Values *values, int slot, unsigned v, int n) {
     return load_codes(&values->codes[slot][v / PACKED * LANES], n) * values->scales[v / (RUN / LANES)][slot];
 }
 
-INLINE void transform_query(float *query) {
-    for (float *run = query; run < query + HEAD_DIM; run += RUN)
-        UNROLL for (int stride = 1; stride < RUN; stride *= 2)
-            UNROLL for (int pair = 0; pair < RUN / 2; pair++) {
-                float *first = run + pair + pair / stride * stride;
-                const float a = first[0], b = first[stride];
-                first[0] = a + b, first[stride] = a - b;
+/* Hadamard's, in the form whose stages are all alike. */
+APART void transform(float *head) {
+    for (float *run = head; run < head + HEAD_DIM; run += RUN)
+        for (int size = 1; size < RUN; size *= 2) {
+            float x[RUN];
+            __builtin_memcpy(x, run, sizeof x);
+            for (int i = 0; i < RUN / 2; i++) {
+                run[i] = x[2 * i] + x[2 * i + 1];
+                run[RUN / 2 + i] = x[2 * i] - x[2 * i + 1];
             }
+        }
 }
 
 /* Gives a run's codes, and returns its scale. */
-INLINE float encode(const float *run, int32_t *codes) {
+APART float encode(const float *run, int32_t *codes) {
     int top = 0;
     for (int i = 0; i < RUN; i++) top = max(top, (to_bits(run[i]) & 0x7ffffffe) | to_bits(run[i]) >> 31);
     const float scale = from_bits((top & 0x7ffffffe) | (uint32_t)top << 31) / LOWEST;
@@ -86,18 +89,19 @@ INLINE float encode(const float *run, int32_t *codes) {
     return scale;
 }
 
-INLINE int8_t pack(const int32_t *codes, int stride) { return PACKED == 1 ? *codes : (*codes & 15) + 16 * codes[stride]; }
+INLINE int8_t pack(const int32_t *codes, int apart) { return PACKED == 1 ? *codes : (*codes & 15) + 16 * codes[apart]; }
 
 INLINE void store_token(Keys *keys, Values *values, int slot, float *key, const float *value) {
     for (int i = 0; i < HEAD_DIM; i++) key[i] /= RUN;
-    transform_query(key);
+    transform(key);
     for (int run = 0; run < HEAD_DIM / RUN; run++) {
         int32_t of_key[RUN], of_value[RUN];
         keys->scales[run][slot] = encode(key + run * RUN, of_key);
         values->scales[run][slot] = encode(value + run * RUN, of_value);
         for (int i = 0; i < RUN / PACKED; i++) {
-            keys->codes[run * RUN / PACKED + i][slot] = pack(of_key + i * PACKED, 1);
-            values->codes[slot][run * RUN / PACKED + i] = pack(of_value + i / LANES * PACKED * LANES + i % LANES, LANES);
+            const int at = run * RUN / PACKED + i;
+            keys->codes[at][slot] = pack(of_key + i * PACKED, 1);
+            values->codes[slot][at] = pack(of_value + i / LANES * PACKED * LANES + i % LANES, LANES);
         }
     }
 }
