@@ -10,7 +10,7 @@ def test_json_has_the_oracles_greedy_tokens_and_the_promised_keys(run, llama):
     case, expected = json.loads((llama / "case.json").read_bytes()), np.load(llama / "expected.npz")["greedy_ids"]
     flags = ["--raw", "--preset", "exact", "--temperature", 0, "--ignore-eos", "--max-tokens", len(expected), "--json"]
     record = run(case["prompt"], "-m", llama / "model.gguf", *flags).json
-    completion = ["text", "token_ids", "finish_reason", "usage", "reasoning", "tool_calls", "logprobs", "stop"]
+    completion = ["text", "token_ids", "finish_reason", "usage", "reasoning", "tool_calls", "logprobs", "stop", "end"]
     assert list(record) == [*completion, "backend", "device", "arch", "timings"]
     assert (record["token_ids"], record["text"]) == (expected.tolist(), case["greedy_text"])
     assert (record["finish_reason"], record["arch"]) == ("length", "llama")

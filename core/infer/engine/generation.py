@@ -38,6 +38,8 @@ class Completion:
     logprobs: tuple[Logprob, ...] = ()
     stop: str | None = None
     """The stop string that ended it."""
+    end: Logprob | None = None
+    """The end token that ended it, if log-probabilities were asked for."""
 
 
 class Generation(Job):
@@ -59,6 +61,7 @@ class Generation(Job):
         self.news: deque[Delta] = deque()
         """For a stream to take."""
         self._deltas: list[Delta] = []
+        self._end: Logprob | None = None
         self.finish_reason: FinishReason | None = "length" if len(prompt) >= self._limit else None
         self.is_over = self.finish_reason is not None
 
@@ -93,6 +96,7 @@ class Generation(Job):
             tuple(call for delta in deltas for call in delta.tool_calls),
             tuple(each for delta in deltas for each in delta.logprobs),
             self._reader.stop if self._reader else None,
+            self._end,
         )
 
     def _advance(self, logits: Any) -> int:
@@ -111,6 +115,8 @@ class Generation(Job):
             if self._top is not None:
                 delta += Delta(logprobs=(logprob_of(logits, token, self._top),))
             reason = "length" if len(self.tokens) >= self._limit else None
+        elif self._top is not None:
+            self._end = logprob_of(logits, token, self._top)
         if reader and (reason or reader.stop):
             delta += reader.flush()
             reason = "stop" if reader.stop else reason

@@ -87,7 +87,19 @@ class Sampled(Body):
         more = {name: value for name, value in more.items() if value is not None}
         if twice := [name for name in more if own.get(name) is not None]:
             raise Problem(400, f"{twice[0]} and the format of the response are both set. Give one.", param=twice[0])
-        return {name: value for name, value in own.items() if value is not None} | more
+        options = {name: value for name, value in own.items() if value is not None} | more
+        _refuse_empty_promises(options)
+        return options
+
+
+def _refuse_empty_promises(options: Json) -> None:
+    """A call is held to its tool's schema only if the whole reply is constrained."""
+    is_free = options.get("tool_choice", "auto") == "auto" and "json_schema" not in options
+    if is_free and any(tool["function"].get("strict") for tool in options.get("tools", ())):
+        advice = "Set it to false, or force a call with tool_choice."
+        raise Problem(
+            400, f"strict cannot be enforced while the model may also write free text. {advice}", param="tools"
+        )
 
 
 def _path(value: Any, finding: Mapping[str, Any]) -> Iterator[str]:

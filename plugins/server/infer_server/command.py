@@ -58,7 +58,7 @@ def serve(*, choice: ModelChoice, host: str, port: int, name: str | None, admin:
     """Serve a model over HTTP, with OpenAI's and Anthropic's APIs."""
     if lacking := [module for module in _EXTRA if not find_spec(module)]:
         raise InferError(f"the server needs {lacking[0]}. Install it with: pip install 'infer-framework[server]'")
-    config = Config(**rest | {"hosts": (*rest["hosts"], host)})
+    config = Config(hosts=(*rest.pop("hosts"), host), **rest)
     if config.api_key == "":
         raise UsageError("--api-key is empty. Give a key, or leave the flag out.")
     if admin and not (config.api_key and config.model_dirs):

@@ -70,8 +70,8 @@ class Exchange:
         return await self._borrowed.enter_async_context(runner.prepare(tasks))
 
     async def prepare_chat(self, runner: Runner, messages: Messages, options: Sequence[Json]) -> Run:
-        """A reply for each set of options."""
-        if urls := images_in(messages):
+        """A reply for each set of options. Each holds its own copy of the images, so each counts."""
+        if urls := images_in(messages) * len(options):
             await asyncio.to_thread(check_images, urls, self.config)
         return await self.prepare(runner, [Task(messages, each) for each in options])
 

@@ -81,6 +81,10 @@ class ChoicesWriter(ABC):
     @abstractmethod
     def piece(self, index: int, delta: Delta) -> Json: ...
 
+    def closing(self, index: int, completion: Completion) -> Json:
+        """What a streamed choice ends with."""
+        return self.piece(index, Delta())
+
     def whole(self, completions: Sequence[Completion]) -> Json:
         choices = [
             {"index": index, **self.choice(index, completion), "finish_reason": completion.finish_reason}
@@ -98,7 +102,7 @@ class ChoicesWriter(ABC):
 
     def finish(self, index: int, completion: Completion) -> Iterator[bytes]:
         self._done[index] = completion
-        yield self._chunk(index, self.piece(index, Delta()), completion.finish_reason)
+        yield self._chunk(index, self.closing(index, completion), completion.finish_reason)
         if len(self._done) == self._choices:
             if self._with_usage:
                 usage = self._usage([self._done[each] for each in range(self._choices)])

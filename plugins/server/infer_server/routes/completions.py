@@ -73,7 +73,8 @@ class CompletionsWriter(ChoicesWriter):
         self._decoders = [runner.tokenizer.decoder(() if body.echo else prompt.ids) for prompt in self._prompts]
 
     def choice(self, index: int, completion: Completion) -> Json:
-        opening, rest = self.opening(index), self.piece(index, Delta(completion.text, logprobs=completion.logprobs))
+        opening = self.opening(index)
+        rest = self.piece(index, Delta(completion.text, logprobs=completion.logprobs) + _end_of(completion))
         if not opening:
             return rest
         columns = opening["logprobs"] and {
@@ -101,6 +102,9 @@ class CompletionsWriter(ChoicesWriter):
         }
         return {"text": delta.text, "logprobs": columns}
 
+    def closing(self, index: int, completion: Completion) -> Json:
+        return self.piece(index, _end_of(completion))
+
     def _top(self, found: Logprob) -> dict[str, float]:
         """The likeliest, and always the token itself. Of two with one name, the likelier stays."""
         top: dict[str, float] = {}
@@ -113,3 +117,8 @@ class CompletionsWriter(ChoicesWriter):
         offset = self._offsets[index]
         self._offsets[index] += len(self._decoders[index].push(token))
         return offset
+
+
+def _end_of(completion: Completion) -> Delta:
+    """Harnesses ask for one new token and drop the last entry. If the end token had none, the prompt's would go."""
+    return Delta(logprobs=(completion.end,) if completion.end else ())

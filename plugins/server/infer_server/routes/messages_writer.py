@@ -26,7 +26,7 @@ class MessageWriter:
 
     def start(self) -> Iterator[bytes]:
         usage = {"input_tokens": self._prompt_tokens, "output_tokens": 0}
-        message = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        message: Json = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield _event("message_start", message=message)
 
     def add(self, index: int, delta: Delta) -> Iterator[bytes]:

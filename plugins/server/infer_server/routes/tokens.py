@@ -42,7 +42,7 @@ async def tokenize(exchange: Current) -> Response:
     if body.prompt is not None and given <= {"prompt", "add_special_tokens"}:
         (ids,) = await encode(runner, [body.prompt], add_special_tokens=body.add_special_tokens)
     elif body.messages and given <= {"messages", "tools", "chat_template_kwargs"}:
-        variables = checked_variables(body.chat_template_kwargs) | {
+        variables: Json = checked_variables(body.chat_template_kwargs) | {
             "tools": [tool.plain() for tool in body.tools] or None
         }
         ids = await asyncio.to_thread(

@@ -1,0 +1,156 @@
+"""A real uvicorn on loopback, in a thread of this process, so that tests can hold the model's steps or script it."""
+
+import json
+import threading
+import time
+from contextlib import ExitStack, closing, contextmanager
+from http.client import HTTPConnection
+from types import SimpleNamespace
+
+import anthropic
+import openai
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import infer
+from infer.cli.choice import ModelChoice
+from infer.engine.engine import Engine
+from infer.engine.sampling import Sampler
+from infer.plugins import Plugins
+from infer_server.config import Config
+from infer_server.local import LocalModels
+from infer_server.serving import bind, create_server
+from oracle_cases import MODELS
+from random_models import END_OF_TURN, write_model
+
+AGENT_TEMPLATE = (
+    "{% if tools %}tools: {{ tools | tojson }}<|end|>{% endif %}{% for m in messages %}{{ m.role }}: "
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
+)
+
+
+class Served:
+    def __init__(self, port, key, model):
+        self.port, self.url, self.model = port, f"http://127.0.0.1:{port}", model
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        # The clients then check every answer against their own types.
+        options = {"api_key": key or "none", "max_retries": 0, "timeout": 60, "_strict_response_validation": True}
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", **options)
+        self.anthropic = anthropic.Anthropic(base_url=self.url, **options)
+
+    def send(self, path, body=None, headers=None):
+        """The connection, with a request on its way. Closing it hangs up."""
+        connection = HTTPConnection("127.0.0.1", self.port, timeout=60)
+        data = json.dumps(body) if isinstance(body, dict | list) else body
+        connection.request("GET" if body is None else "POST", path, data, self._headers if headers is None else headers)
+        return connection
+
+    @staticmethod
+    def receive(connection):
+        with closing(connection):
+            response = connection.getresponse()
+            text = response.read().decode()
+        parsed = json.loads(text) if response.headers["Content-Type"] == "application/json" else None
+        return SimpleNamespace(status=response.status, headers=response.headers, text=text, json=parsed)
+
+    def call(self, path, body=None, headers=None):
+        return self.receive(self.send(path, body, headers))
+
+    def metric(self, name, **labels):
+        samples = (
+            each for family in text_string_to_metric_families(self.call("/metrics").text) for each in family.samples
+        )
+        return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())
+
+    @staticmethod
+    def until(condition):
+        deadline = time.monotonic() + 60
+        while not condition():
+            assert time.monotonic() < deadline, "it never happened"
+            time.sleep(0.005)
+
+
+@contextmanager
+def serving(source, settings=None, preset="exact", **limits):
+    config, source = Config(**limits), MODELS / source / "hf" if isinstance(source, str) else source
+    choice = ModelChoice(Plugins(), None, "cpu", None, preset, {"threads": 1, **(settings or {})})
+    with bind("127.0.0.1", 0) as listener, LocalModels(choice, config) as models:
+        models.add("tiny", model := infer.load(source, "cpu", preset=preset, **choice.settings))
+        server = create_server(models, config)
+        listener.listen()
+        (thread := threading.Thread(target=server.run, args=[[listener]])).start()
+        served = Served(listener.getsockname()[1], config.api_key, model)
+        try:
+            with served.openai, served.anthropic:
+                yield served
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@pytest.fixture
+def serve():
+    """Starts a server for one test: of an oracle's case or a file, with settings and limits."""
+    with ExitStack() as stack:
+        yield lambda *arguments, **limits: stack.enter_context(serving(*arguments, **limits))
+
+
+@pytest.fixture(scope="session")
+def server():
+    with serving("qwen3") as served:
+        yield served
+
+
+@pytest.fixture(scope="session")
+def agent_file(tmp_path_factory):
+    """Each of its tokens is a byte, and its template knows reasoning and tools."""
+    path = tmp_path_factory.mktemp("models") / "agent.gguf"
+    return write_model(path, metadata={"tokenizer.chat_template": AGENT_TEMPLATE})
+
+
+@pytest.fixture(scope="session")
+def agent(agent_file):
+    with serving(agent_file) as served:
+        yield served
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """`script(text)` is what `agent` says from then on. It returns a list that the prompts are added to."""
+
+    def say(text):
+        prompts, start = [], Sampler.__init__
+
+        def started(sampler, options, prompt):
+            start(sampler, options, prompt)
+            sampler.script = iter(text.encode())
+            prompts.append("".join(chr(token) if token < 256 else "|" for token in prompt))
+
+        monkeypatch.setattr(Sampler, "__init__", started)
+        monkeypatch.setattr(Sampler, "pick", lambda sampler, *_: next(sampler.script, END_OF_TURN))
+        return prompts
+
+    return say
+
+
+class Steps:
+    """While `allowed` is a number, the models take no more steps than that. Each then raises `error`, if it is set."""
+
+    def __init__(self):
+        self.begun, self.allowed, self.error = 0, None, None
+
+    def wait(self):
+        self.begun += 1
+        Served.until(lambda: self.allowed is None or self.begun <= self.allowed)
+        if self.error:
+            raise self.error
+
+
+@pytest.fixture
+def steps(monkeypatch, serve):
+    steps, run = Steps(), Engine.run
+    monkeypatch.setattr(Engine, "run", lambda engine, batch: steps.wait() or run(engine, batch))
+    yield steps
+    steps.allowed = None

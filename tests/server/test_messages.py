@@ -1,0 +1,71 @@
+import json
+
+import pytest
+
+HELLO = [{"role": "user", "content": "Hello"}]
+SCHEMA = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": ["a"], "additionalProperties": False}
+TOOLS = [{"name": "add", "input_schema": SCHEMA}]
+CALL = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
+
+both_ways = pytest.mark.parametrize("stream", [False, True])
+
+
+def create(server, stream=False, **options):
+    options = {"model": "tiny", "messages": HELLO, "max_tokens": 200} | options
+    if not stream:
+        return server.anthropic.messages.create(**options)
+    with server.anthropic.messages.stream(**options) as events:
+        return events.get_final_message()
+
+
+@both_ways
+def test_a_reply_is_the_one_that_python_gives(server, stream):
+    system = "Be brief. " * 10
+    wanted = server.model.chat([{"role": "system", "content": system}, *HELLO], max_tokens=9)
+    reply = create(server, stream, system=system, max_tokens=9)
+    assert (reply.content[0].text, reply.stop_reason, reply.usage.output_tokens) == (wanted.text, "max_tokens", 9)
+    counted = server.anthropic.messages.count_tokens(model="tiny", system=system, messages=HELLO).input_tokens
+    assert reply.usage.input_tokens + reply.usage.cache_read_input_tokens == counted == wanted.usage.prompt_tokens
+    assert reply.usage.cache_read_input_tokens
+
+
+def test_more_tokens_can_be_counted_than_the_context_holds(agent):
+    counted = agent.anthropic.messages.count_tokens(model="tiny", messages=[{"role": "user", "content": "a" * 3000}])
+    assert counted.input_tokens == 3000 + len("^user: |assistant: <think></think>")
+
+
+@both_ways
+def test_the_reason_to_stop_is_given(agent, script, stream):
+    script("one two")
+    ended, stopped = create(agent, stream), create(agent, stream, stop_sequences=["x", " t"])
+    assert (ended.content[0].text, ended.stop_reason, ended.stop_sequence) == ("one two", "end_turn", None)
+    assert (stopped.content[0].text, stopped.stop_reason, stopped.stop_sequence) == ("one", "stop_sequence", " t")
+
+
+@both_ways
+def test_thinking_text_and_tool_use_are_blocks_and_can_be_sent_back(agent, script, stream):
+    prompts = script(f"<think>Hm.</think>Adding.{CALL}")
+    reply = create(agent, stream, tools=TOOLS, thinking={"type": "enabled", "budget_tokens": 100})
+    thought, text, use = reply.content
+    assert (thought.thinking, text.text, use.name, use.input) == ("Hm.", "Adding.", "add", {"a": 1})
+    assert reply.stop_reason == "tool_use"
+
+    blocks = [{"type": "tool_result", "tool_use_id": use.id, "content": "3"}, {"type": "text", "text": "And?"}]
+    turns = [*HELLO, {"role": "assistant", "content": reply.content}, {"role": "user", "content": blocks}]
+    create(agent, messages=turns, tools=TOOLS)
+    assert prompts[-1].endswith(f"<think>Hm.</think>Adding.{CALL}|tool: 3|user: And?|assistant: <think></think>")
+
+
+@both_ways
+def test_thinking_can_be_omitted(agent, script, stream):
+    script("<think>Hm.</think>Yes.")
+    (block,) = create(agent, stream, thinking={"type": "adaptive", "display": "omitted"}).content
+    assert block.text == "Yes."
+
+
+def test_a_format_and_a_tool_choice_are_enforced(server):
+    (block,) = create(server, output_config={"format": {"type": "json_schema", "schema": SCHEMA}}).content
+    assert json.loads(block.text) in ({"a": 1}, {"a": 2})
+    for choice in ({"type": "tool", "name": "add"}, {"type": "any", "disable_parallel_tool_use": True}):
+        (use,) = create(server, tools=TOOLS, tool_choice=choice).content
+        assert use.input in ({"a": 1}, {"a": 2})

@@ -1,0 +1,61 @@
+import json
+from typing import Literal
+
+import pydantic
+import pytest
+
+SCHEMA = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": ["a"], "additionalProperties": False}
+TOOLS = [{"type": "function", "name": "add", "parameters": SCHEMA}]
+CALL = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
+
+both_ways = pytest.mark.parametrize("stream", [False, True])
+
+
+def respond(server, stream=False, **options):
+    if not stream:
+        return server.openai.responses.create(model="tiny", **options)
+    with server.openai.responses.stream(model="tiny", **options) as events:
+        events = list(events)
+    final = events[-1].response
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert "".join(event.delta for event in events if event.type == "response.output_text.delta") == final.output_text
+    assert [event.item.id for event in events if event.type == "response.output_item.done"] == [
+        item.id for item in final.output
+    ]
+    return final
+
+
+@both_ways
+def test_a_reply_is_the_one_that_python_gives(server, stream):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}]
+    wanted = server.model.chat(messages, max_tokens=9)
+    reply = respond(server, stream, instructions="Be brief.", input="Hello", max_output_tokens=9)
+    assert (reply.output_text, reply.status, reply.output[0].status) == (wanted.text, "incomplete", "incomplete")
+    assert reply.incomplete_details.reason == "max_output_tokens"
+    assert (reply.usage.input_tokens, reply.usage.output_tokens) == (wanted.usage.prompt_tokens, 9)
+
+
+@both_ways
+def test_reasoning_text_and_calls_are_items_and_can_be_sent_back(agent, script, stream):
+    prompts = script(f"<think>Hm.</think>Adding.{CALL}")
+    reply = respond(agent, stream, input="Add", tools=TOOLS)
+    thought, _, call = reply.output
+    assert (thought.content[0].text, reply.output_text, reply.status) == ("Hm.", "Adding.", "completed")
+    assert (call.name, json.loads(call.arguments)) == ("add", {"a": 1})
+    assert reply.usage.output_tokens_details.reasoning_tokens == 3
+
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "3"}
+    respond(agent, input=[{"role": "user", "content": "Add"}, *reply.output, result], tools=TOOLS)
+    assert f"|user: Add|assistant: <think>Hm.</think>Adding.{CALL}|tool: 3|" in prompts[-1]
+
+
+def test_a_format_and_a_tool_choice_are_enforced(server):
+    class Answer(pydantic.BaseModel):
+        colour: Literal["red", "blue"]
+
+    assert server.openai.responses.parse(model="", input="Hi", text_format=Answer).output_parsed.colour in (
+        "red",
+        "blue",
+    )
+    (call,) = respond(server, input="Hi", tools=TOOLS, tool_choice={"type": "function", "name": "add"}).output
+    assert json.loads(call.arguments) in ({"a": 1}, {"a": 2})
