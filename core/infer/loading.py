@@ -12,7 +12,7 @@ from infer.backend import Backend, Device, DeviceInfo, Unavailable
 from infer.checkpoints import Checkpoint, open_checkpoint
 from infer.conformance.vetting import faulty
 from infer.engine.batcher import Batcher
-from infer.engine.budget import choose_context
+from infer.engine.budget import choose_context, needed_bytes
 from infer.engine.draft_model import DraftModel
 from infer.engine.engine import Engine
 from infer.engine.options import published_defaults
@@ -61,15 +61,14 @@ def load_with(
     # A large vocabulary takes as long as the weights do, and its library lets other threads run meanwhile.
     with ThreadPoolExecutor(1) as background:
         reading = background.submit(_tokenizer_of, traced.checkpoint)
-        engine = start_engine(plugins, traced, info, settings)
+        engine = start_engine(plugins, traced, info, settings, draft)
         try:
             tokenizer, guest = reading.result(), partial(start_guest, plugins, engine, settings)
             drafter: Drafter | None = NGrams() if settings.speculate == "ngram" else None
             if draft:
                 _check_same_tokens(tokenizer, _tokenizer_of(draft.checkpoint), settings.speculate)
                 helper = guest(draft, engine.chunk, min(engine.context, draft.config.context))
-                cached = settings.model_copy(update={"prefix_cache": settings.prefix_cache or 1})
-                drafter = DraftModel(Batcher(helper, cached), min(traced.config.vocab, draft.config.vocab))
+                drafter = DraftModel(engine, helper, min(traced.config.vocab, draft.config.vocab))
         except BaseException:
             engine.close()
             raise
@@ -130,11 +129,15 @@ def _tokenizer_of(checkpoint: Checkpoint) -> Tokenizer | NoTokenizer:
         return error.with_traceback(None)
 
 
-def start_engine(plugins: Plugins, traced: Traced, info: DeviceInfo, settings: Settings) -> Engine:
+def start_engine(
+    plugins: Plugins, traced: Traced, info: DeviceInfo, settings: Settings, guest: Traced | None = None
+) -> Engine:
+    """It leaves room for the weights of a guest."""
     device = plugins.backends[info.backend].open(info, settings)
     try:
+        reserved = needed_bytes(Lowered(guest.graph, device, plugins.kernels(info), settings), 1) if guest else 0
         for lowered in _lowerings(plugins, traced, device, settings):
-            context = choose_context(lowered, traced.config.context, settings, info)
+            context = choose_context(lowered, traced.config.context, settings, info, reserved)
     except BaseException:
         device.close()
         raise

@@ -14,7 +14,7 @@ from infer.engine.generation import Completion, Generation
 from infer.engine.scoring import Logits, Score
 from infer.engine.stream import Stream
 from infer.errors import InferError, UsageError
-from infer.prompts import Images, Messages, Prompts, is_chat
+from infer.prompts import Images, Messages, Prompts, any_images, is_chat
 from infer.requests import generation_for
 from infer.settings import Settings
 from infer.text import Tokenizer
@@ -62,7 +62,9 @@ class Model:
 
     def chat(self, messages: Messages, **options: Any) -> Completion:
         """Answer OpenAI-style messages, through the model's chat template."""
-        return Stream(self._batcher, self._generation(messages, None, options, as_chat=True)).finish()
+        return Stream(
+            self._batcher, self._generation(messages, options.pop("images", None), options, as_chat=True)
+        ).finish()
 
     def stream(self, prompt_or_messages: Text | Messages, *, images: Images = None, **options: Any) -> Stream:
         """As `generate` or `chat`, in pieces of text. Whatever is wrong with the request is raised here."""
@@ -126,7 +128,7 @@ class Model:
     def _generation(self, given: Any, images: Images, options: Mapping[str, Any], *, as_chat: bool) -> Generation:
         self._check_writer()
         for_chat = {name: options[name] for name in Chat.__dataclass_fields__ if options.get(name) is not None}
-        if as_chat and images is not None and len(images):
+        if as_chat and any_images(images):
             raise UsageError('in a chat, images go in a message, as parts such as {"type": "image", "image": "a.png"}.')
         if for_chat and not as_chat:
             raise UsageError(f"{min(for_chat)} is for a chat. Give messages, or leave it out.")

@@ -49,7 +49,7 @@ class Prompts:
     def raw(self, prompt: str | Sequence[int], images: Images = None, name: str = "the prompt") -> Prompt:
         """Text gets the special tokens that the model wants, and at its start any images that it has no place for."""
         if isinstance(prompt, str):
-            if _any(images) and isinstance(images, Sized) and self._seeing().vision.placeholder not in prompt:
+            if any_images(images) and isinstance(images, Sized) and self._seeing().vision.placeholder not in prompt:
                 prompt = self._seeing().vision.markup * len(images) + prompt
             prompt = self.tokenizer.encode(prompt, add_special_tokens=True)
         return self.with_images(self.checked(prompt, name), images, expands=True)
@@ -70,7 +70,7 @@ class Prompts:
         return replace(prompt, tools=tools, history=kept + len(prompt.ids) - len(ids))
 
     def with_images(self, ids: list[int], images: Images, *, expands: bool) -> Prompt:
-        if images is None or not _any(images):
+        if images is None or not any_images(images):
             return Prompt(ids)
         sight = self._seeing()
         pictures, placeholder = sight.prepare(images), self.tokenizer.encode(sight.vision.placeholder)
@@ -110,5 +110,5 @@ def is_chat(prompt: object) -> bool:
     return isinstance(prompt, Sequence) and isinstance(next(iter(prompt), None), Mapping)
 
 
-def _any(images: Images) -> bool:
+def any_images(images: Images) -> bool:
     return images is not None and (not isinstance(images, Sized) or len(images) > 0)

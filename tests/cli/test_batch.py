@@ -8,7 +8,7 @@ from infer.cli.journal import Journal
 REQUESTS = [
     {"id": "a", "prompt": "Café\u2028?"},
     {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2},
-    {"prompt": [1, 2, 3], "temperature": 1, "seed": 5},
+    {"prompt": [1, 2, 3], "temperature": 1, "seed": 5, "max_tokens": None},
     "Just text",
     "Just text",
 ]
@@ -92,8 +92,8 @@ def test_a_mended_line_is_run_again_and_a_finished_batch_loads_nothing(batch, tm
 def test_a_file_with_anything_else_in_it_is_left_alone(batch, tmp_path):
     output, notes = tmp_path / "out.jsonl", tmp_path / "notes"
     batch("-o", output, stdin=b'"a"')
-    notes.write_text(TEXT)
-    for file, flags, stdin in [(output, [], b'"b"'), (output, ["--seed", 1], b'"a"'), (notes, [notes], b"")]:
+    notes.write_text('{"request": "GET /a", "error": "500"}\n')
+    for file, flags, stdin in [(output, [], b'"b"'), (output, ["--preset", "exact"], b'"a"'), (notes, [notes], b"")]:
         before = file.read_bytes()
         assert batch("-o", file, *flags, stdin=stdin).failed(1, "another file")
         assert file.read_bytes() == before

@@ -55,7 +55,8 @@ def test_ctrl_c_stops_only_the_reply_which_stays_in_the_history(command, endless
             terminal.type("Hello\n")
             terminal.expect("x{40}")
             terminal.type(CTRL_C)
-            prompts.append(int(terminal.expect(r"\[prefill (\d+) tokens")[1]))
+            counts = terminal.expect(r"\[prefill (\d+) tokens at \S+ (?:(\d+) cached, )?decode")
+            prompts.append(int(counts[1]) + int(counts[2] or 0))
         assert prompts[1] >= 2 * prompts[0] - 1 + 40  # Each question, one BOS, and the start of the reply.
         terminal.expect("\n> ")
         terminal.type(CTRL_D)

@@ -1,5 +1,6 @@
 """Many requests at once, and the same answer every time."""
 
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -119,3 +120,15 @@ def test_a_replys_log_probabilities_are_the_models_own():
 def test_a_wrong_call_is_explained(model, call, phrase):
     with pytest.raises(infer.InferError, match=phrase):
         call(model)
+
+
+def test_ctrl_c_waits_for_the_step_and_harms_no_other_request(model, monkeypatch):
+    options = {"max_tokens": 9, "logprobs": 0, "ignore_eos": True}
+    wanted, stream = model.generate("Hi", **options), model.stream("Hi", **options)
+    next(stream.deltas)
+    take = stream._generation.take
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(stream._generation, "take", lambda rows: signal.raise_signal(signal.SIGINT) or take(rows))
+        model.generate("Ho")
+    assert stream.finish() == wanted
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

@@ -78,3 +78,39 @@ def test_requests_that_fit_alone_all_finish_where_only_one_does(case):
     with infer.load(path, "cpu", memory_limit=limit, speculate="ngram", **settings) as model:
         assert model.generate_batch(prompts, **options) == wanted
         assert model.load.preemptions and engine_of(model).program.device.pool.peak <= limit
+
+
+def test_text_and_images_take_turns_in_memory_that_holds_one_at_a_time():
+    path, settings = MODELS / "qwen3vl/model.gguf", {"context": 2048, "prefill_chunk": 32}
+    image, long = {"images": [MODELS / "qwen3vl/image.png"], "max_tokens": 3}, random_ids(2040, vocab=300)
+    with infer.load(path, "cpu", **settings) as model:
+        wanted = model.generate("A", **image), model.generate(long)
+    with infer.load(
+        path, "cpu", memory_limit=least_limit(path, "cpu", **settings), prefix_cache=0, **settings
+    ) as model:
+        for _ in range(2):
+            assert (model.generate("A", **image), model.generate(long)) == wanted
+
+
+def test_a_draft_model_leaves_the_context_that_was_promised():
+    path = MODELS / "qwen3/model.gguf"
+    settings = {"context": 512, "prefill_chunk": 32, "speculate": path}
+    with infer.load(path, "cpu", memory_limit=least_limit(path, "cpu", **settings), **settings) as model:
+        for length in (100, 300, 480):
+            assert model.generate(random_ids(length, seed=length), ignore_eos=True).finish_reason == "length"
+        assert model.load.accepted_tokens
+
+
+def test_texts_that_fit_alone_are_embedded():
+    path = MODELS / "qwen3-embedding/model.gguf"
+    with infer.load(path, "cpu", memory_limit=least_limit(path, "cpu", context=64), context=64) as model:
+        assert np.array_equal(model.embed([[5, 6]] * 32), model.embed([[5, 6]]).repeat(32, axis=0))
+
+
+def test_a_cache_at_its_limit_is_not_copied_again_and_again(monkeypatch):
+    with infer.load(MODELS / "qwen3/model.gguf", "cpu", memory_limit="8MiB") as model:
+        program, sizes = engine_of(model).program, []
+        resize = program.resize_cache
+        monkeypatch.setattr(program, "resize_cache", lambda kind, count: sizes.append(count) or resize(kind, count))
+        model.generate_batch([random_ids(500, seed=seed) for seed in range(40)], max_tokens=2)
+    assert sizes == sorted(set(sizes)) and len(sizes) < 12

@@ -25,6 +25,9 @@ class Device:
         self.pages.shrink()
         return sum(self.pages.extent.values()) <= self.limit
 
+    def reclaim(self):
+        return False
+
     def copy(self, moves):
         for kind, source, target in moves:
             self.held[kind, target] = self.held[kind, source].copy()

@@ -26,6 +26,8 @@ from infer.errors import InferError, UsageError, unknown
 if TYPE_CHECKING:
     from infer.model import Model
 
+_CHANGE_RESULTS = ("context", "kv_dtype", "activations", "mmproj", "image_tokens")
+
 
 @click.command(cls=Command)
 @click.argument("source", metavar="[REQUESTS]", required=False)
@@ -46,7 +48,8 @@ def batch(
         raise UsageError("give one JSON Lines file of requests, or pipe them in.")
     if not (lines := list(read_lines(source or file or "-"))):
         raise UsageError('there are no requests. Give a line for each, such as {"prompt": "Hello"}.')
-    common = json.dumps([choice.source(), options], sort_keys=True, default=str)
+    settings = {name: value for name, value in choice.settings.items() if name in _CHANGE_RESULTS}
+    common = json.dumps([choice.source(), choice.preset, settings, options], sort_keys=True, default=str)
     digests = {line.number: hashlib.sha256((common + line.text).encode()).hexdigest()[:16] for line in lines}
     journal = Journal(output, digests) if output else None
     if journal and journal.results:
@@ -79,7 +82,7 @@ def _answer(model: Model, line: Line, options: Mapping[str, Any]) -> Result:
 
     result: Result = {"line": line.number}
     try:
-        request = line.record()
+        request = {name: value for name, value in line.record().items() if value is not None}
         result |= {name: request.pop(name) for name in ("id", "custom_id") if name in request}
         prompt, messages = request.pop("prompt", None), request.pop("messages", None)
         if (prompt is None) == (messages is None):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import os
+import re
+import shutil
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -44,6 +46,8 @@ class Journal:
         with self._explained(), tempfile.TemporaryDirectory(dir=target.parent, prefix=".writing-") as folder:
             draft = Path(folder) / target.name
             draft.write_text("".join(json.dumps(self.results[n]) + "\n" for n in sorted(self.results)), "ascii")
+            if target.exists():
+                shutil.copymode(target, draft)
             os.replace(draft, target)
 
     def _earlier(self) -> Iterator[Result]:
@@ -58,13 +62,13 @@ class Journal:
                 if line is torn and b'{"line": '.startswith(line[:9]):  # The run before was stopped as it wrote.
                     return
                 raise self._foreign() from None
-            if not isinstance(result, dict) or "request" not in result:
+            if not _is_result(result):
                 raise self._foreign()
             yield result
 
     def _foreign(self) -> InferError:
         return InferError(
-            f"{self._path} holds something other than results of these requests, with this model and these options. "
+            f"{self._path} holds something other than results of these requests, with this model and these flags. "
             "Name another file, or delete it."
         )
 
@@ -76,3 +80,10 @@ class Journal:
             raise InferError(
                 f"cannot use {self._path}: {error.strerror}. Choose a writable place with room."
             ) from error
+
+
+def _is_result(value: Any) -> bool:
+    match value:
+        case {"line": int(), "request": str(digest)}:
+            return re.fullmatch("[0-9a-f]{16}", digest) is not None
+    return False

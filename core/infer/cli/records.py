@@ -17,9 +17,9 @@ class Line:
     text: str
 
     def record(self) -> dict[str, Any]:
-        """A line that is only a string is a prompt."""
+        """A line that is only a string is a prompt. NaN is how pandas writes a null."""
         try:
-            value = json.loads(self.text)
+            value = json.loads(self.text, parse_constant=lambda name: None if name == "NaN" else float(name))
         except json.JSONDecodeError as error:
             raise UsageError(
                 f"it is not JSON: {error.msg}, at column {error.colno}. Give one object to a line."

@@ -43,10 +43,10 @@ def show_reply(stream: Stream, context: int, pieces: list[str]) -> None:
 
 
 def note_speed(stream: Stream) -> None:
-    timings = stream.timings
+    timings, cached = stream.timings, f"{stream.cached_tokens} cached, " if stream.cached_tokens else ""
     note(
         f"[prefill {timings.prefill_tokens} tokens at {timings.prefill_tokens_per_s:.1f}/s, "
-        f"decode {timings.decode_tokens} at {timings.decode_tokens_per_s:.1f}/s]"
+        f"{cached}decode {timings.decode_tokens} at {timings.decode_tokens_per_s:.1f}/s]"
     )
 
 

@@ -10,7 +10,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from infer.backend import DeviceLost
+from infer.buffers import OutOfMemory
 from infer.engine.engine import Engine, Feed
+from infer.engine.interrupts import uninterrupted
 from infer.engine.job import Job
 from infer.engine.prefixes import PrefixCache
 from infer.engine.scheduler import Scheduler, Turn
@@ -36,7 +38,7 @@ class Batcher:
         units = {kind: sum(sizes) for kind, sizes in engine.program.lowered.unit_bytes.items()}
         self.scheduler = Scheduler(engine, PrefixCache(engine.pages, units, settings.prefix_cache), settings.sequences)
         self._arrived: deque[Job] = deque()
-        self._changed, self._is_stepping = threading.Condition(), False
+        self._changed, self._leading = threading.Condition(), threading.Lock()
 
     @property
     def load(self) -> Load:
@@ -59,26 +61,28 @@ class Batcher:
         with self.submitted(jobs):
             for job in jobs:
                 self.wait(job)
-                if job.error:
-                    raise job.error
+                job.raise_error()
 
     def wait(self, job: Job, has_news: Callable[[], object] = bool) -> None:
         """Until the job is over, or has news."""
         while not (job.is_over or has_news()):
-            leads = False
-            try:
+            if not self._lead():
                 with self._changed:
-                    if self._is_stepping and not (job.is_over or has_news()):
+                    if self._leading.locked() and not (job.is_over or has_news()):
                         self._changed.wait()
-                    elif not self._is_stepping:
-                        self._is_stepping = leads = True
-                if leads:
-                    self.step()
+
+    def _lead(self) -> bool:
+        """Take a step, unless another thread is doing so."""
+        with uninterrupted():
+            if not self._leading.acquire(blocking=False):
+                return False
+            try:
+                self.step()
             finally:
-                if leads:
-                    with self._changed:
-                        self._is_stepping = False
-                        self._changed.notify_all()
+                self._leading.release()
+                with self._changed:
+                    self._changed.notify_all()
+        return True
 
     def step(self) -> None:
         started, scheduler = time.perf_counter(), self.scheduler
@@ -88,13 +92,38 @@ class Batcher:
             if self.speculator:
                 self.speculator.draft([job for job in scheduler.running if not job.is_over])
             depth = max((len(job.tokens) for job in (*scheduler.running, *self._next_up())), default=0)
-            open_turns = deque(scheduler.plan(self.engine.room(depth)))
+            open_turns, needy = deque(scheduler.plan(self.engine.room(depth))), []
             try:
-                self._run(open_turns, started)
+                if all(self._has_images(turn) for turn in open_turns):
+                    self._run(open_turns, started)
+                else:
+                    needy = [turn.job for turn in open_turns]
             finally:
                 for turn in reversed(open_turns):
                     scheduler.abandon(turn)
                 scheduler.retire()
+            for job in needy:
+                self._look_alone(job)
+
+    def _has_images(self, turn: Turn) -> bool:
+        """Runs the tower on those that the turn reaches. False if it has no room."""
+        if turn.job.media:
+            with _blamed_on(turn.job):
+                try:
+                    list(turn.job.media.rows_of(range(turn.table.length, turn.table.length + turn.count)))
+                except OutOfMemory:
+                    return False
+        return True
+
+    def _look_alone(self, job: Job) -> None:
+        """The tower gets all the memory that there is, and keeps none of it that a request then needs."""
+        self.scheduler.clear()
+        self.engine.growth.shed()
+        while self.engine.reclaim():
+            pass
+        if job.media and not job.is_over:
+            with _blamed_on(job):
+                list(job.media.rows_of(range(job.prompt_tokens)))
 
     def _next_up(self) -> Sequence[Job]:
         return [self.scheduler.waiting[0]] if self.scheduler.waiting else ()
@@ -103,11 +132,11 @@ class Batcher:
         """Each turn is taken off the queue when it is settled."""
         feeds = []
         for turn in list(turns):
-            with _blamed_on(turn.job):
-                feeds.append(self._feed(turn))
-            if turn.job.error:
+            if turn.job.is_over:
                 turns.remove(turn)
                 self.scheduler.abandon(turn)
+            else:
+                feeds.append(self._feed(turn))
         rows, first = self.engine.run(feeds) if feeds else (), 0
         counted = []
         for feed in feeds:
@@ -131,8 +160,6 @@ class Batcher:
 
     def _feed(self, turn: Turn) -> Feed:
         job, start, end = turn.job, turn.table.length, turn.table.length + turn.count
-        if job.media:
-            list(job.media.rows_of(range(start, end)))  # An image that the tower cannot take fails this job alone.
         wanted = max(end - max(start, job.first_wanted), 0) + len(job.draft)
         picks = job.picks(self.engine.program.width) if wanted and self.engine.can_pick else ()
         return Feed(turn.table, job.tokens[start:end] + job.draft, wanted, picks, job.media)

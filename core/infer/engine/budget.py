@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import logging
 
-from infer.backend import Device, DeviceInfo
+from infer.backend import DeviceInfo
 from infer.buffers import OutOfMemory
 from infer.engine.pages import most_pages
 from infer.errors import format_bytes
@@ -14,7 +14,9 @@ from infer.settings import Settings
 
 log = logging.getLogger("infer")
 
-_TABLES = 2**16  # Room for the step tables.
+SPARE = 2**15
+"""Bytes that the cache leaves for the step tables to grow into."""
+_TABLES = 2 * SPARE
 
 
 def kv_bytes(lowered: Lowered, context: int) -> int:
@@ -26,24 +28,22 @@ def needed_bytes(lowered: Lowered, context: int) -> int:
     """The most device memory that the model takes with one sequence."""
     layers = _layer_bytes(lowered, context)
     # While the cache grows, one layer's keys or values are held twice.
-    return lowered.fixed_bytes + _TABLES + sum(layers) + max(layers, default=0)
+    return (
+        lowered.fixed_bytes
+        + _TABLES
+        + sum(layers)
+        + max([0, *layers, *(s.slot_bytes for s in lowered.states.values())])
+    )
 
 
-def cache_limit(lowered: Lowered, context: int, device: Device) -> int:
-    """The most bytes of pages and slots, where a device would sooner swap than refuse more. One context always fits."""
-    alone = kv_bytes(lowered, context) + sum(slots.slot_bytes for slots in lowered.states.values())
-    memory = device.pool.limit or (device.info.memory or 2**62) * 4 // 5
-    return max(memory - device.pool.in_use, alone)
-
-
-def choose_context(lowered: Lowered, own: int, settings: Settings, device: DeviceInfo) -> int:
-    """The user's, or else the model's own, or else what fits."""
+def choose_context(lowered: Lowered, own: int, settings: Settings, device: DeviceInfo, reserved: int = 0) -> int:
+    """The user's, or else the model's own, or else what fits beside some `reserved` bytes."""
     # A processor reads weights that are not repacked straight from their file, so they may outgrow its memory.
     can_map = device.kind == "cpu"
     mapped = sum(matrix.nbytes for matrix in lowered.matrices.values()) if can_map and not settings.repack else 0
 
     def needed(context: int) -> int:
-        return needed_bytes(lowered, context) - mapped
+        return needed_bytes(lowered, context) - mapped + reserved
 
     context, limit = settings.context or own, settings.memory_limit or device.memory
     if context > own:

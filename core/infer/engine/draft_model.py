@@ -2,32 +2,41 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
-from contextlib import suppress
 
-from infer.buffers import OutOfMemory
+from infer.backend import DeviceLost
 from infer.engine.batcher import Batcher
+from infer.engine.engine import Engine
 from infer.engine.generation import Generation
 from infer.engine.job import Job
 from infer.engine.options import greedy
+from infer.errors import InferError
+from infer.settings import Settings
 
 
 class DraftModel:
     """Each draft is a greedy request of its own, which finds all but the newest tokens in the prefix cache."""
 
-    def __init__(self, batcher: Batcher, vocab: int) -> None:
+    def __init__(self, host: Engine, engine: Engine, vocab: int) -> None:
         """Tables are padded differently, so `vocab` is that of the smaller."""
-        self._batcher, self._vocab = batcher, vocab
+        self._batcher, self._last_token = Batcher(engine, Settings.check("setting", {})), vocab - 1
+        host.reclaimers.append(weakref.WeakMethod(self._give_way))
 
     def propose(self, wishes: Sequence[tuple[Job, int]]) -> list[list[int]]:
-        requests = [
-            Generation(
-                [min(token, self._vocab - 1) for token in job.tokens],
-                greedy(count),
-                self._batcher.engine.context,
-            )
-            for job, count in wishes
-        ]
-        with suppress(OutOfMemory):  # Memory is better spent on the replies themselves.
+        context = self._batcher.engine.context
+        requests = [Generation(self._known(job.tokens), greedy(count), context) for job, count in wishes]
+        try:
             self._batcher.finish(requests)
-        return [[min(token, self._vocab - 1) for token in each.tokens[each.prompt_tokens :]] for each in requests]
+        except DeviceLost:
+            raise
+        except InferError:  # It has no room, or no finite logits. A guess that misses then pauses it.
+            return [job.tokens[-1:] for job, _ in wishes]
+        return [self._known(each.tokens[each.prompt_tokens :]) for each in requests]
+
+    def _known(self, tokens: list[int]) -> list[int]:
+        return tokens if max(tokens, default=0) <= self._last_token else [min(t, self._last_token) for t in tokens]
+
+    def _give_way(self) -> bool:
+        self._batcher.scheduler.clear()
+        return self._batcher.engine.growth.shed()

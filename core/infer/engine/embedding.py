@@ -9,7 +9,9 @@ from contextlib import ExitStack
 import numpy as np
 from numpy.typing import NDArray
 
+from infer.buffers import OutOfMemory
 from infer.engine.engine import Engine, Feed
+from infer.engine.interrupts import uninterrupted
 from infer.errors import InferError
 
 _MOST_SEQUENCES = 32
@@ -23,7 +25,10 @@ def embed(engine: Engine, texts: Sequence[Sequence[int]]) -> NDArray[np.float32]
         group, room = [waiting.popleft()], engine.room(0)
         while waiting and len(group) < _MOST_SEQUENCES and sum(map(len, group)) + len(waiting[0]) <= room:
             group.append(waiting.popleft())
-        results.append(_together(engine, group))
+        try:
+            results.append(_together(engine, group))
+        except OutOfMemory:
+            results += [_together(engine, [text]) for text in group]
     vectors = np.concatenate(results)
     if not np.isfinite(vectors).all():
         raise InferError("the model's embeddings are not finite, so its weights may be damaged. Download it again.")
@@ -33,7 +38,7 @@ def embed(engine: Engine, texts: Sequence[Sequence[int]]) -> NDArray[np.float32]
 
 def _together(engine: Engine, group: Sequence[Sequence[int]]) -> NDArray[np.float32]:
     """Only a text that is alone may take more than one step."""
-    with engine.turn(), ExitStack() as held:
+    with uninterrupted(), engine.turn(), ExitStack() as held:
         tables = [held.enter_context(engine.sequence()) for _ in group]
         while len(group[0]) - (start := tables[0].length) > (room := engine.room(start)):
             with engine.step([Feed(tables[0], group[0][start : start + room], 0)]):

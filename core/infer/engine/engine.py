@@ -5,8 +5,8 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
@@ -15,15 +15,13 @@ import numpy as np
 
 from infer.backend import DeviceLost
 from infer.buffers import OutOfMemory
-from infer.engine.budget import cache_limit
+from infer.engine.growth import Growth
 from infer.engine.media import Media
-from infer.engine.pages import PageAllocator, PageTable, most_pages
+from infer.engine.pages import PageAllocator, PageTable
 from infer.engine.sampling import Shortlist
-from infer.errors import InferError, format_bytes
+from infer.errors import InferError
 from infer.graph.program import Program
-from infer.step import SLOTS, Move, Picks, Span, body_table, copy_table, head_table
-
-_FIRST_PAGES = 8
+from infer.step import Move, Picks, Span, body_table, copy_table, head_table
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,9 @@ class Engine:
         self.lost: str | None = None
         """Why the device can no longer be used."""
         self.pages = PageAllocator(program.lowered.graph.windows, recurrent=bool(program.lowered.states))
-        self._cache_limit = cache_limit(program.lowered, context, program.device)
+        self.growth = Growth(program, self.pages, context)
+        self.reclaimers: list[weakref.WeakMethod[Callable[[], bool]]] = []
+        """Of its guests. Each gives back what memory it can, and says whether there was any."""
         self.lock: threading.RLock = host.lock if host else threading.RLock()
         self._ended: deque[PageTable] = deque()
         if not host:
@@ -83,7 +83,7 @@ class Engine:
         with self.turn():
             for feed in batch:
                 self.pages.reserve(feed.table, len(feed.tokens))
-            self._grow()
+            self.growth.grow()
             results = self.run(batch)
             for feed in batch:
                 self.pages.commit(feed.table, len(feed.tokens))
@@ -92,10 +92,13 @@ class Engine:
     def fit(self) -> bool:
         """Bring the cache to the size that `pages` has promised, if there is room."""
         try:
-            self._grow()
+            self.growth.grow()
         except OutOfMemory:
             return False
         return True
+
+    def reclaim(self) -> bool:
+        return any(reclaim() for reference in self.reclaimers if (reclaim := reference()))
 
     def copy(self, moves: Sequence[Move]) -> None:
         if moves:
@@ -162,33 +165,3 @@ class Engine:
             Shortlist(best[row, 0, : wish.count].astype(np.intp), best[row, 1, : wish.count]) if wish else logits[row]
             for row, wish in enumerate(picks)
         ]
-
-    def _grow(self) -> None:
-        """Double a cache that is too small, but not past what one full sequence needs until it must."""
-        needed, present = self.pages.extent, self.program.counts
-        if all(count <= present[kind] for kind, count in needed.items()):
-            return
-        self.pages.shrink()  # A step that ran out of memory may have left its demand behind.
-        roomy = {
-            kind: self._roomy(kind, count) if count > present[kind] else present[kind] for kind, count in needed.items()
-        }
-        with suppress(OutOfMemory):
-            return self._resize(roomy)
-        # Give up every spare page first, and then take only what is needed.
-        self._resize({kind: min(count, present[kind]) for kind, count in needed.items()})
-        self._resize(needed)
-
-    def _roomy(self, kind: int, needed: int) -> int:
-        if kind == SLOTS:
-            return max(needed, self.program.counts[kind] * 3 // 2)
-        roomy = max(2 * self.program.counts[kind], needed, _FIRST_PAGES)
-        full = most_pages(self.program.lowered.graph.windows[kind], self.context, self.chunk)
-        return min(roomy, full) if needed <= full else roomy
-
-    def _resize(self, counts: Mapping[int, int]) -> None:
-        units = self.program.lowered.unit_bytes
-        nbytes = sum(count * sum(units[kind]) for kind, count in counts.items())
-        if nbytes > self._cache_limit:
-            raise OutOfMemory(f"out of memory: the KV cache would need {format_bytes(nbytes)}. Use a smaller context.")
-        for kind, count in counts.items():
-            self.program.resize_cache(kind, count)

@@ -79,5 +79,13 @@ class Job(ABC):
                 self.media.keys(self._keys)
         return self._keys
 
+    def raise_error(self) -> None:
+        """If it has failed. It forgets the error, whose traceback would otherwise keep the model alive."""
+        try:
+            if self.error:
+                raise self.error
+        finally:
+            self.error = None
+
     def fail(self, error: BaseException) -> None:
         self.error, self.is_over = error, True

@@ -76,5 +76,8 @@ class PrefixCache:
 
     def _remove(self, entry: Entry) -> None:
         self.entries.remove(entry)
-        self._held -= Counter(entry.table.places())
+        for place in entry.table.places():
+            self._held[place] -= 1
+            if not self._held[place]:
+                del self._held[place]
         self._pages.release(entry.table)

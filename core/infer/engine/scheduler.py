@@ -30,6 +30,9 @@ class Room(Protocol):
 
     def fit(self) -> bool: ...
 
+    def reclaim(self) -> bool:
+        """Take back memory that others can do without, if they have any."""
+
     def copy(self, moves: Sequence[Move]) -> None: ...
 
 
@@ -97,6 +100,14 @@ class Scheduler:
             self._pages.release(turn.before)
         self._send_back(turn.job)
 
+    def clear(self) -> None:
+        """Give back every page and slot. Jobs that were running start again."""
+        self.retire()
+        for job in reversed(self.running.copy()):
+            self._send_back(job)
+        while self.cache.evict():
+            pass
+
     def retire(self) -> None:
         """Let go of the jobs that are over."""
         for job in [job for job in self.running if job.is_over]:
@@ -123,6 +134,7 @@ class Scheduler:
     def _admit(self, job: Job) -> bool:
         if self.running and (self._is_full or len(self.running) >= self._most_running):
             return False
+        self._is_full &= job is self._last_chance
         if job.table is None and job.uses_cache and self.cache.budget and not self._resume(job):
             return False
         job.table = job.table or self._pages.new_table()
@@ -182,7 +194,7 @@ class Scheduler:
             self._pages.unreserve(table)
             if job.draft:
                 job.draft = []
-            elif not self.cache.evict():
+            elif not (self.cache.evict() or self._room.reclaim()):
                 self._preempt(youngest := self.running[-1])
                 if youngest is job:
                     return []

@@ -30,6 +30,10 @@ class Stream(Iterator[str]):
         """The whole, once the stream has run to its end."""
         return self._generation.completion()
 
+    @property
+    def cached_tokens(self) -> int:
+        return self._generation.cached_tokens or 0
+
     def finish(self) -> Completion:
         """Run to the end."""
         for _ in self.deltas:
@@ -58,5 +62,4 @@ def _deltas(batcher: Batcher, generation: Generation) -> Generator[Delta, None, 
             if was_closed or not news:
                 break
             yield news.popleft()
-        if generation.error:
-            raise generation.error
+        generation.raise_error()

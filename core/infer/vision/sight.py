@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import os
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from infer.architecture import Vision
+from infer.buffers import OutOfMemory
 from infer.engine.engine import Engine, Feed
 from infer.engine.media import Media
 from infer.errors import InferError, UsageError
@@ -36,6 +38,7 @@ class Sight:
         self.vision, self._host, self._find, self._start = vision, host, functools.cache(find), start
         self._most_tokens = most_tokens
         self._engine: Engine | None = None
+        host.reclaimers.append(weakref.WeakMethod(self._unload))
 
     def prepare(self, images: Sequence[Any]) -> list[Picture]:
         if isinstance(images, str | bytes | os.PathLike) or not isinstance(images, Sequence):
@@ -64,13 +67,20 @@ class Sight:
                 with engine.step([feed]) as rows:
                     return np.array(rows)
 
+    def _unload(self) -> bool:
+        engine, self._engine = self._engine, None
+        if engine:
+            engine.close()
+        return engine is not None
+
     def _engine_for(self, patches: int) -> Engine:
         """Its buffers hold a whole image, so it is loaded again for one that is larger than they are."""
         if self._engine is None or self._engine.chunk < patches:
-            if self._engine:
-                self._engine.close()
-                self._engine = None
-            self._engine = self._start(self._find(), max(1 << (patches - 1).bit_length(), _LEAST_PATCHES))
+            self._unload()
+            try:
+                self._engine = self._start(self._find(), max(1 << (patches - 1).bit_length(), _LEAST_PATCHES))
+            except OutOfMemory:
+                self._engine = self._start(self._find(), patches)
         if self._engine.chunk < patches:
             raise InferError(
                 f"an image has {patches} patches, and {self._host.program.device.info.name} holds "

@@ -1,0 +1,34 @@
+"""Holds Ctrl-C back while a thread works on state that other callers share."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """A Ctrl-C takes effect when the block ends. A second one does not wait."""
+    if threading.current_thread() is not threading.main_thread() or not callable(
+        usual := signal.getsignal(signal.SIGINT)
+    ):
+        yield
+        return
+    held: list[FrameType | None] = []
+
+    def hold(number: int, frame: FrameType | None) -> None:
+        held.append(frame)
+        if len(held) > 1:
+            held.clear()
+            usual(number, frame)
+
+    try:
+        signal.signal(signal.SIGINT, hold)
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+        if held:
+            usual(signal.SIGINT, held.pop())
