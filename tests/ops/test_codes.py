@@ -99,7 +99,8 @@ def test_logits_stray_as_far_as_the_bits_imply_and_not_with_the_batch(path, exac
             assert np.array_equal(logits_in_steps(model, IDS, 61), whole)
             engine = engine_of(model)
             with engine.sequence() as ours, engine.sequence() as theirs:
-                with engine.step([Feed(theirs, IDS[:-8:-1], 0), Feed(ours, IDS, len(IDS))]) as logits:
+                batch = [Feed(theirs, IDS[:-8:-1], 0), Feed(ours, IDS, len(IDS))]
+                with engine.step(batch) as logits:
                     assert np.array_equal(logits, whole)
 
 

@@ -67,4 +67,5 @@ def _to_half(x: Value) -> Value:
     size = bits_of(x) & 0x7FFFFFFF
     normal = (size + (0xFFF - ((127 - 15) << 23)) + (size >> 13 & 1)) >> 13
     magnitude: Value = where(abs(x) < 2.0**-14, round_to_int(abs(x) * 2.0**24), normal)
-    return magnitude | bits_of(x) >> 16 & 0x8000
+    sign: Value = bits_of(x) >> 16 & 0x8000
+    return magnitude | sign
