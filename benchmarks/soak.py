@@ -25,7 +25,22 @@ from benchmarks.server import Server, serving
 from infer.errors import InferError
 
 _WORDS = ("red", "fox", "jumps", "over", "seven", "lazy", "dogs", "été", "猫", "\n")
-_NONSENSE = (None, -1, 1e308, 10**30, True, "", "x", "\ud800", [], [[]], [None], [10**9], {}, {"type": "x"})
+_NONSENSE: list[object] = [
+    None,
+    -1,
+    1e308,
+    10**30,
+    True,
+    "",
+    "x",
+    "\ud800",
+    [],
+    [[]],
+    [None],
+    [10**9],
+    {},
+    {"type": "x"},
+]
 _TOOL = {"name": "add", "parameters": {"type": "object", "properties": {"a": {"type": "boolean"}}}}
 _FATES = {"sound": 14, "mutated": 3, "cut short": 1, "hangs up": 2}
 

@@ -1,6 +1,7 @@
 """A real uvicorn on loopback, in a thread of this process, so that tests can hold the model's steps or script it."""
 
 import json
+import signal
 import threading
 import time
 from contextlib import ExitStack, closing, contextmanager
@@ -19,7 +20,7 @@ from infer.engine.sampling import Sampler
 from infer.plugins import Plugins
 from infer_server.config import Config
 from infer_server.local import LocalModels
-from infer_server.serving import bind, create_server
+from infer_server.serving import Server, bind
 from oracle_cases import MODELS
 from random_models import END_OF_TURN, write_model
 
@@ -78,15 +79,16 @@ def serving(source, settings=None, preset="exact", **limits):
     choice = ModelChoice(Plugins(), None, "cpu", None, preset, {"threads": 1, **(settings or {})})
     with bind("127.0.0.1", 0) as listener, LocalModels(choice, config) as models:
         models.add("tiny", model := infer.load(source, "cpu", preset=preset, **choice.settings))
-        server = create_server(models, config)
+        server = Server(models, config)
         listener.listen()
         (thread := threading.Thread(target=server.run, args=[[listener]])).start()
         served = Served(listener.getsockname()[1], config.api_key, model)
+        served.stop = lambda: server.handle_exit(signal.SIGTERM, None)
         try:
             with served.openai, served.anthropic:
                 yield served
         finally:
-            server.should_exit = True
+            served.stop()
             thread.join()
 
 

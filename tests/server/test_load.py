@@ -94,6 +94,17 @@ def test_a_failure_of_the_servers_own_is_not_blamed_on_the_client_and_passes(ser
     assert server.call(PATH, SHORT).status == server.call("/health").status == 200
 
 
+def test_requests_that_outlast_a_shutdown_are_told_so(serve, steps, monkeypatch):
+    server, steps.allowed, closing = serve("qwen3", drain_timeout=0), 1, []
+    plain, streamed = server.send(PATH, LONG), server.send(PATH, LONG | {"stream": True})
+    server.until(lambda: server.metric("infer_running") + server.metric("infer_waiting") == 2)
+    monkeypatch.setattr(server.model, "close", lambda close=server.model.close: closing.append(True) or close())
+    server.stop()
+    server.until(lambda: closing)
+    steps.allowed = None
+    assert server.receive(plain).status == 503 and '"server_error"' in server.receive(streamed).text
+
+
 def test_metrics_count_requests_and_tokens(serve):
     server = serve("qwen3")
     for stream in (False, True):

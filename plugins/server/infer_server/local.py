@@ -26,7 +26,7 @@ class _Resident:
 
 
 class LocalModels:
-    """Only the event loop touches it, so it has no locks."""
+    """Only the event loop changes it, so it has no locks."""
 
     def __init__(self, defaults: ModelChoice, config: Config) -> None:
         self._defaults, self._config = defaults, config
@@ -71,12 +71,15 @@ class LocalModels:
         del self._residents[name], resident
         gc.collect()  # Mapped files and the tokenizer go only with the last reference.
 
+    def close(self) -> None:
+        for resident in list(self._residents.values()):
+            resident.runner.close()
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for resident in self._residents.values():
-            resident.runner.close()
+        self.close()
 
     def _find(self, name: str) -> _Resident:
         if name not in self._residents or self._residents[name].is_leaving:

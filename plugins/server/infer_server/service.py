@@ -92,6 +92,9 @@ class Models(Protocol):
     async def unload(self, name: str) -> None:
         """Returns when its requests have ended and its memory is free."""
 
+    def close(self) -> None:
+        """Ends every request with an error. It may block, and is called from any thread."""
+
 
 def name_of(source: str | Path) -> str:
     """A hub id, or the name of a file or folder without the path to it."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import ipaddress
 import logging
 import os
@@ -20,6 +21,7 @@ log = logging.getLogger("infer")
 
 _KEEP_ALIVE_S = 75
 """Longer than clients keep an idle connection, so that none sends on one that is being closed."""
+_LAST_WORDS_S = 2
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -39,20 +41,28 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def create_server(models: Models, config: Config) -> uvicorn.Server:
-    options = uvicorn.Config(
-        create_app(models, config),
-        log_level="warning",
-        lifespan="off",
-        ws="none",
-        timeout_keep_alive=_KEEP_ALIVE_S,
-        timeout_graceful_shutdown=round(config.drain_timeout),
-    )
-    return uvicorn.Server(options)
+class Server(uvicorn.Server):
+    def __init__(self, models: Models, config: Config) -> None:
+        app = create_app(models, config)
+        super().__init__(
+            uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", timeout_keep_alive=_KEEP_ALIVE_S)
+        )
+        self._models, self._patience = models, config.drain_timeout
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Requests that outlast the drain are ended by closing their models, so that each is told why."""
+        draining = asyncio.ensure_future(super().shutdown(sockets))
+        await asyncio.wait([draining], timeout=self._patience)
+        if not draining.done():
+            await asyncio.to_thread(self._models.close)
+            await asyncio.wait([draining], timeout=_LAST_WORDS_S)
+            for connection in list(self.server_state.connections):  # Their clients neither send nor read.
+                connection.transport.abort()
+        await draining
 
 
 def run(models: Models, config: Config, listener: socket.socket) -> None:
-    server, (address, port, *_) = create_server(models, config), listener.getsockname()
+    server, (address, port, *_) = Server(models, config), listener.getsockname()
     # Once it has drained, uvicorn raises the signal again. By default that would kill the process, models and all.
     signal.signal(signal.SIGTERM, server.handle_exit)
     if not config.api_key and not ipaddress.ip_address(address).is_loopback:
