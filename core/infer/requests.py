@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from infer.engine.generation import Generation
 from infer.engine.options import Options, resolve
@@ -11,6 +12,9 @@ from infer.prompts import Prompt, Prompts
 from infer.text import Tokenizer
 from infer.text.reply import Constraint, OneCall, Reader
 from infer.text.splitting import Form
+
+if TYPE_CHECKING:
+    from infer.text.masks import Masks
 
 _PROMPT_END = 32
 """Tokens enough for a marker and the white space after it."""
@@ -24,13 +28,16 @@ def generation_for(
         raise UsageError("the prompt is empty, and the model has no token to start from. Give some text.")
     prompts.refuse_unknown_ids("logit_bias", options.logit_bias)
     form = _form(tokenizer, prompt, options)
-    reader = Reader(tokenizer, prompt.ids, options.stop, form)
+    # JSON ends by itself, and a stop string inside it could only break it.
+    reader = Reader(tokenizer, prompt.ids, options.stop if options.json_schema is None else (), form)
     ends = frozenset[int]() if options.ignore_eos else tokenizer.end_ids
     constraint: Constraint | None = None
     if form.is_constrained:
         constraint = _constraint(prompts, form, options)
-    elif form.tools.schemas and form.tools.is_single and ends:
-        constraint = OneCall(reader, ends, prompts.vocab)
+    elif form.tools.schemas:
+        constraint = _strict_calls(prompts, form, reader) if form.tools.strict else None
+        if form.tools.is_single and ends:
+            constraint = OneCall(reader, ends, prompts.vocab, constraint)
     generation = Generation(prompt.ids, options, prompts.context, reader, ends, constraint, prompt.media)
     if prompt.history is not None:
         generation.marks = {min(prompt.history, len(prompt.ids) - 1)}
@@ -48,16 +55,16 @@ def _form(tokenizer: Tokenizer, prompt: Prompt, options: Options) -> Form:
 
 def _constraint(prompts: Prompts, form: Form, options: Options) -> Constraint:
     """Whatever could keep the constraint from holding is refused."""
-    asked = {"json_schema": options.json_schema is not None, "regex": options.regex is not None}
-    name, *others = (name for name, is_asked in (asked | {"tool_choice": form.tools.is_forced}).items() if is_asked)
+    schema = None if form.tools.is_forced else options.json_schema  # A forced call leaves no answer to fit it.
+    asked = {"json_schema": schema is not None, "regex": options.regex is not None, "tool_choice": form.tools.is_forced}
+    name, *others = (name for name, is_asked in asked.items() if is_asked)
     if others:
         raise UsageError(f"{name} and {others[0]} cannot both decide the reply. Leave out one of them.")
     if options.ignore_eos:
         raise UsageError(f"ignore_eos would go on past the end of what {name} allows. Leave out one of them.")
-    if options.stop and not form.tools.is_forced:
+    if options.stop and options.regex is not None:
         raise UsageError(f"stop could cut the answer short of what {name} asks for. Leave out one of them.")
-    if not prompts.tokenizer.end_ids:
-        raise UsageError(f"{name} needs an end token, and this model has none. Use another model.")
+    masks = _masks(prompts, name)
     if form.tools.schemas and not form.tools.is_forced:
         if options.regex is not None or not form.calling.opening:
             raise UsageError(
@@ -67,4 +74,19 @@ def _constraint(prompts: Prompts, form: Form, options: Options) -> Constraint:
         name += " or a tool's schema"
     elif form.tools.is_forced:
         name = "the schema of a tool in tool_choice"
-    return prompts.tokenizer.masks().matcher(form, options.json_schema, options.regex, prompts.vocab, name)
+    return masks.matcher(form, schema, options.regex, prompts.vocab, name)
+
+
+def _strict_calls(prompts: Prompts, form: Form, reader: Reader) -> Constraint:
+    if not form.calling.opening:
+        raise UsageError(
+            "strict cannot be enforced amid free text, since no marker opens this model's tool calls. "
+            "Set it to false, or force a call with tool_choice."
+        )
+    return _masks(prompts, "strict").strict_calls(form, reader.splitter, prompts.vocab)
+
+
+def _masks(prompts: Prompts, name: str) -> Masks:
+    if not prompts.tokenizer.end_ids:
+        raise UsageError(f"{name} needs an end token, and this model has none. Use another model.")
+    return prompts.tokenizer.masks()

@@ -85,6 +85,11 @@ def test_with_tools_and_a_schema_the_reply_is_a_call_or_an_answer(puppet):
     answer = json.dumps({"a": CALL})
     reply = model.say(answer, tools=TOOLS, json_schema={"const": {"a": CALL}})
     assert (reply.text, reply.tool_calls) == (answer, ())
+    assert model.say(answer, tools=TOOLS, json_schema=OBJECT, tool_choice="required").finish_reason == "tool_calls"
+
+
+def test_a_stop_string_does_not_cut_json(puppet):
+    assert puppet().say('{"a": 1}', json_schema=OBJECT, stop=[":", "}"]).text == '{"a": 1}'
 
 
 @pytest.mark.parametrize(
@@ -101,8 +106,8 @@ def test_with_tools_and_a_schema_the_reply_is_a_call_or_an_answer(puppet):
         ({"regex": r"[^\s\S]"}, "no text"),
         ({"regex": "a", "json_schema": {}}, "cannot both"),
         ({"regex": "a", "ignore_eos": True}, "ignore_eos"),
-        ({"json_schema": OBJECT, "stop": "}"}, "stop"),
-        ({"json_schema": OBJECT, "tools": TOOLS, "tool_choice": "required"}, "cannot both"),
+        ({"regex": "ab", "stop": "b"}, "stop"),
+        ({"regex": "a", "tools": TOOLS, "tool_choice": "required"}, "cannot both"),
         ({"regex": "a", "tools": TOOLS}, "could not be told"),
     ],
 )

@@ -22,6 +22,7 @@ TOOLS = [
     {"type": "function", "function": {"name": "get-heat", "description": "Measures.", "parameters": SMALL}},
 ]
 HEAT = {"type": "function", "function": {"name": "get-heat"}}
+STRICT = [{"type": "function", "function": TOOLS[1]["function"] | {"strict": True}}]
 HERMES, TAGS, LFM = "<tool_call>", "<tool_call><function=<parameter=", "List of tools: "
 GEMMA, LLAMA = "<|tool_call>", '<|start_header_id|>"parameters":'
 CALL = '<tool_call>\n{"name": "f", "arguments": {"n": 1}}\n</tool_call>'
@@ -125,6 +126,38 @@ def test_a_forced_call_comes_from_any_model(puppet, signs, special):
         assert (reply.text, reply.finish_reason, len(reply.tool_calls)) == ("", "tool_calls", 1)
         more = model.babble(seed, tools=TOOLS[1:], tool_choice="required", **options)
         assert more.tool_calls and not more.text and all(call in allowed for call in calls_of(reply) + calls_of(more))
+
+
+@pytest.mark.parametrize("special", [True, False])
+@pytest.mark.parametrize("signs", ["", TAGS, LFM, GEMMA])
+def test_strict_calls_fit_their_schema_amid_free_text(puppet, signs, special):
+    model, calling = puppet(signs + "</think>", special=special), Dialect.of(signs).calling
+    wrong = calling.padding.join([calling.opening, '{"name": "get-heat", "arguments": {"unit": "K"}}', calling.closing])
+    thought, allowed = f"Use {calling.opening}?", [("get-heat", {"unit": unit}) for unit in "CF"]
+    assert model.say(" 1 <tool {", tools=STRICT) == model.say(" 1 <tool {", tools=STRICT, tool_choice="none")
+    for parallel in (True, False):
+        reply = model.say(f"<think>{thought}</think>Wait.{wrong}", tools=STRICT, parallel_tool_calls=parallel)
+        assert (reply.reasoning, reply.text[:5], reply.finish_reason) == (thought, "Wait.", "tool_calls")
+        assert calls_of(reply)[0] in allowed
+    right = wrong.replace("K", "C")
+    reply = model.say(f"{right} And{wrong}", tools=STRICT)
+    assert len(reply.tool_calls) > 1 and all(call in allowed for call in calls_of(reply))
+
+
+def test_no_token_carries_the_start_of_a_strict_call_past_the_grammar(puppet_of, smollm2):
+    model = type(puppet_of("llama/hf"))(smollm2)
+    (overrun,) = smollm2.encode("></")
+    assert overrun not in model.say("<tool_call></", tools=STRICT, max_tokens=9).token_ids
+    assert overrun in model.say("<b></", tools=STRICT).token_ids
+
+
+def test_strict_is_refused_only_where_it_cannot_hold(puppet):
+    odd = {"name": "f", "parameters": {"properties": {"l": {"type": "array", "uniqueItems": True}}}}
+    assert calls_of(puppet().say(CALL, tools=[*STRICT, {"type": "function", "function": odd}])) == ONE
+    with pytest.raises(UsageError, match="strict tool cannot be enforced"):
+        puppet().start(tools=[{"type": "function", "function": odd | {"strict": True}}])
+    with pytest.raises(UsageError, match="no marker"):
+        puppet(LLAMA).start(tools=STRICT)
 
 
 def test_a_template_that_ignores_tools_is_told_everything_in_plain_turns(puppet):

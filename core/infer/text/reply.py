@@ -72,7 +72,7 @@ class Reader:
         """With no form, all is text."""
         form = form or Form()
         # An embedding table may be padded beyond the ids that the tokenizer knows. Those rows have no text.
-        self._known, self._stops, self._splitter = tokenizer.vocab_size, StopMatcher(stops), Splitter(form)
+        self._known, self._stops, self.splitter = tokenizer.vocab_size, StopMatcher(stops), Splitter(form)
         known = [token for token in prompt if token < self._known]
         self._decoder = tokenizer.decoder(known, keep=form.markers, exact=form.is_constrained)
         self.has_called = False
@@ -90,7 +90,7 @@ class Reader:
 
     def _read(self, text: str, *, is_last: bool) -> Delta:
         delta = Delta()
-        for part in self._splitter.push(text, is_last=is_last):
+        for part in self.splitter.push(text, is_last=is_last):
             if self.stop:
                 break
             if part.kind is Kind.TEXT:
@@ -105,14 +105,18 @@ class Reader:
 
 @dataclass(frozen=True)
 class OneCall:
-    """A constraint that ends a reply once it has called a tool."""
+    """A constraint that ends a reply once it has called a tool, and until then is `inner`."""
 
     reader: Reader
     ends: frozenset[int]
     vocab: int
+    inner: Constraint | None = None
 
     def allowed(self) -> NDArray[np.bool_] | None:
-        return np.isin(np.arange(self.vocab), list(self.ends)) if self.reader.has_called else None
+        if self.reader.has_called:
+            return np.isin(np.arange(self.vocab), list(self.ends))
+        return self.inner.allowed() if self.inner else None
 
     def accept(self, token: int) -> None:
-        pass
+        if self.inner:
+            self.inner.accept(token)

@@ -68,6 +68,15 @@ class Splitter:
         """In a call, the held text has no good end before here."""
         self._has_text = self._follows_call = False
 
+    @property
+    def held(self) -> str:
+        """The text that has not been given out. In a call, it starts with the opening marker."""
+        return self._held
+
+    @property
+    def is_in_call(self) -> bool:
+        return self._state == self._call
+
     def push(self, text: str, *, is_last: bool = False) -> list[Part]:
         self._held, self._is_last = self._held + text, is_last
         while state := self._state():

@@ -23,6 +23,12 @@ class Tools:
     is_forced: bool = False
     is_single: bool = False
 
+    @property
+    def strict(self) -> Schemas:
+        """The schemas that a call must fit even amid free text."""
+        names = {each["function"]["name"] for each in self.definitions or () if each["function"].get("strict")}
+        return {name: schema for name, schema in self.schemas.items() if name in names}
+
     @classmethod
     def checked(cls, tools: object, choice: object, parallel: object) -> Tools:
         if not isinstance(tools, list | tuple | None):
@@ -60,6 +66,8 @@ def _definition(tool: object, where: str) -> dict[str, Any]:
         raise UsageError(f"{where} has no name. A tool looks like {_TOOL}.")
     if not isinstance(function.get("description", ""), str):
         raise UsageError(f"{where} has a description that is not text. Give a string.")
+    if not isinstance(function.get("strict", False), bool):
+        raise UsageError(f"{where} cannot have strict {function['strict']!r:.80}: it should be true or false.")
     if not _describes_object(function.get("parameters", {})):
         raise UsageError(
             f"{where} has parameters that are not the JSON schema of an object. A tool looks like {_TOOL}."
