@@ -107,6 +107,16 @@ def test_a_forced_call_fits_its_schema(server, choice):
     assert call.function.name == "add" and json.loads(call.function.arguments) in ({"a": 1}, {"a": 2})
 
 
+def test_a_pydantic_tool_is_parsed_after_free_text(agent, script):
+    class Add(pydantic.BaseModel):
+        a: int
+
+    script('Adding.<tool_call>\n{"name": "Add", "arguments": {"a": 1}}\n</tool_call>')
+    reply = agent.openai.chat.completions.parse(model="", messages=HELLO, tools=[openai.pydantic_function_tool(Add)])
+    message = reply.choices[0].message
+    assert (message.content, message.tool_calls[0].function.parsed_arguments) == ("Adding.", Add(a=1))
+
+
 @pytest.mark.parametrize("way", [{"chat_template_kwargs": {"enable_thinking": False}}, {"reasoning_effort": "none"}])
 def test_thinking_can_be_turned_off(agent, script, way):
     prompts = script("")

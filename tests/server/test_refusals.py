@@ -45,7 +45,6 @@ def message_of(reply, path, status=400):
         (CHAT, {"functions": []}, "functions is not supported"),
         (CHAT, {"modalities": ["audio"]}, "modalities[0]"),
         (CHAT, {"web_search_options": {}}, "web_search_options is not supported"),
-        (CHAT, {"tools": [{"type": "function", "function": {"name": "a", "strict": True}}]}, "strict cannot"),
         (CHAT, {"tool_choice": "required"}, "no tools"),
         (CHAT, {"chat_template_kwargs": {"messages": []}}, "cannot set 'messages'"),
         (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}}, "json_schema"),
@@ -80,6 +79,20 @@ def test_a_body_that_is_not_a_json_object_is_refused(server, path):
 def test_null_and_what_cannot_change_the_answer_are_accepted(server):
     more = {"audio": None, "stop": None, "user": "me", "store": False, "metadata": {"a": "b"}, "service_tier": "auto"}
     assert server.call(CHAT, SOUND[CHAT] | more).status == 200
+
+
+@pytest.mark.parametrize(
+    ("path", "change"),
+    [
+        (CHAT, {"stop": "", "tools": [], "top_k": -1, "stream_options": {"continuous_usage_stats": True}}),
+        (CHAT, {"stop": ["}", ""], "response_format": {"type": "json_object"}}),
+        (CHAT, {"messages": [{"role": "assistant", "reasoning": "Hm."}, {**HELLO[0], "cache_control": {}}]}),
+        (RESPONSES, {"tools": [{"type": "function", "name": "f", "strict": True, "defer_loading": False}]}),
+        (MESSAGES, {"stop_sequences": [], "tools": [{"name": "f", "input_schema": {}, "strict": True}]}),
+    ],
+)
+def test_what_clients_send_by_habit_is_accepted(server, path, change):
+    assert server.call(path, SOUND[path] | change).status == 200
 
 
 def test_unknown_routes_and_methods_have_the_same_shape(server):

@@ -49,6 +49,12 @@ def test_reasoning_text_and_calls_are_items_and_can_be_sent_back(agent, script, 
     assert f"|user: Add|assistant: <think>Hm.</think>Adding.{CALL}|tool: 3|" in prompts[-1]
 
 
+def test_instructions_and_the_developers_messages_make_one_system_message(agent, script):
+    prompts = script("")
+    respond(agent, instructions="A", input=[{"role": "developer", "content": "B"}, {"role": "user", "content": "C"}])
+    assert "system: A\n\nB|user: C|" in prompts[-1]
+
+
 def test_a_format_and_a_tool_choice_are_enforced(server):
     class Answer(pydantic.BaseModel):
         colour: Literal["red", "blue"]

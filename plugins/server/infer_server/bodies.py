@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
 from infer.settings import explain
@@ -24,10 +24,18 @@ def _as_texts(value: object) -> object:
     return [value] if is_one else value
 
 
+def _as_stops(value: object) -> object:
+    """Forms send a field that was left blank."""
+    stops = _as_texts(value)
+    return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
+
+
 Text = str | Items[int]
 Texts = Annotated[Some[Text], Field(max_length=2048), BeforeValidator(_as_texts)]
 """A text, its token ids, or a list of such."""
-Stops = Annotated[Items[Annotated[str, Field(max_length=1024)]], Field(max_length=64), BeforeValidator(_as_texts)]
+Stops = Annotated[Items[Annotated[str, Field(max_length=1024)]], Field(max_length=64), BeforeValidator(_as_stops)]
+Detail = Literal["auto", "low", "high", "original"]
+"""Of an image. It is a hint at the cost, and the model's own settings decide."""
 
 
 def or_text(kind: str) -> BeforeValidator:
@@ -44,6 +52,13 @@ class Shape(BaseModel):
     @classmethod
     def _without_nulls(cls, given: object) -> object:
         return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+
+class Cacheable(Shape):
+    """Every prompt is cached, wherever it is marked."""
+
+    cache_control: Unused = None
+    prompt_cache_breakpoint: Unused = None
 
 
 class Body(Shape):
@@ -71,7 +86,7 @@ class Sampled(Body):
     stream: bool = False
     temperature: float | None = None
     top_p: float | None = None
-    top_k: int | None = None
+    top_k: Annotated[int, AfterValidator(lambda k: 0 if k == -1 else k)] | None = None  # -1 is vLLM's word for all.
     min_p: float | None = None
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
@@ -87,19 +102,7 @@ class Sampled(Body):
         more = {name: value for name, value in more.items() if value is not None}
         if twice := [name for name in more if own.get(name) is not None]:
             raise Problem(400, f"{twice[0]} and the format of the response are both set. Give one.", param=twice[0])
-        options = {name: value for name, value in own.items() if value is not None} | more
-        _refuse_empty_promises(options)
-        return options
-
-
-def _refuse_empty_promises(options: Json) -> None:
-    """A call is held to its tool's schema only if the whole reply is constrained."""
-    is_free = options.get("tool_choice", "auto") == "auto" and "json_schema" not in options
-    if is_free and any(tool["function"].get("strict") for tool in options.get("tools", ())):
-        advice = "Set it to false, or force a call with tool_choice."
-        raise Problem(
-            400, f"strict cannot be enforced while the model may also write free text. {advice}", param="tools"
-        )
+        return {name: value for name, value in own.items() if value is not None} | more
 
 
 def _path(value: Any, finding: Mapping[str, Any]) -> Iterator[str]:

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from infer import Completion, Logprob, ToolCall
 from infer.text.reply import Delta
-from infer_server.bodies import Items, Shape, Some, Unused, or_text
+from infer_server.bodies import Cacheable, Detail, Items, Shape, Some, Unused, or_text
 from infer_server.exchange import Current, new_id
 from infer_server.problems import Json, Problem
 from infer_server.routes import conversation
@@ -21,10 +21,9 @@ from infer_server.service import Runner
 router = APIRouter()
 
 
-class TextPart(Shape):
+class TextPart(Cacheable):
     type: Literal["text"]
     text: str
-    cache_control: Unused = None
 
     def plain(self) -> Json:
         return conversation.text_part(self.text)
@@ -32,10 +31,10 @@ class TextPart(Shape):
 
 class ImageUrl(Shape):
     url: str
-    detail: Literal["auto", "high", "original"] = "auto"
+    detail: Detail = "auto"
 
 
-class ImagePart(Shape):
+class ImagePart(Cacheable):
     type: Literal["image_url"]
     image_url: ImageUrl | str
 
@@ -59,11 +58,13 @@ class Call(Shape):
     index: Unused = None
 
 
-class Message(Shape):
+class Message(Cacheable):
     role: str
     content: Parts | None = None
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
+    thinking: str | None = None
     tool_calls: Items[Call] = Field([])
     tool_call_id: str | None = None
     # Clients send back the messages that they were given, with whatever their library has added.
@@ -72,7 +73,8 @@ class Message(Shape):
     provider_specific_fields: Unused = None
 
     def plain(self) -> Json:
-        message = self.model_dump(include={"role", "name", "reasoning_content", "tool_call_id"}, exclude_none=True)
+        kept = {"role", "name", "reasoning_content", "reasoning", "thinking", "tool_call_id"}
+        message = self.model_dump(include=kept, exclude_none=True)
         if self.content is not None:
             message["content"] = [part.plain() for part in self.content]
         calls = [
@@ -88,7 +90,7 @@ class Function(Shape):
     strict: bool | None = None
 
 
-class Tool(Shape):
+class Tool(Cacheable):
     type: Literal["function"]
     function: Function
 

@@ -44,6 +44,7 @@ class SchemaFormat(Shape):
 
 class StreamOptions(Shape):
     include_usage: bool = False
+    continuous_usage_stats: Unused = None
     include_obfuscation: Unused = None
 
 

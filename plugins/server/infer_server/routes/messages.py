@@ -11,17 +11,13 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 
 from infer.errors import PromptTooLong
-from infer_server.bodies import Items, Sampled, Shape, Some, Stops, Unused, or_text
+from infer_server.bodies import Cacheable, Items, Sampled, Shape, Some, Stops, Unused, or_text
 from infer_server.exchange import Current, json_response
 from infer_server.problems import Json, Problem
 from infer_server.routes import conversation
 from infer_server.routes.messages_writer import MessageWriter
 
 router = APIRouter()
-
-
-class Cacheable(Shape):
-    cache_control: Unused = None  # Every prompt is cached.
 
 
 class TextBlock(Cacheable):
@@ -104,6 +100,7 @@ class Tool(Cacheable):
     description: str | None = None
     input_schema: Json
     strict: bool | None = None
+    defer_loading: Literal[False] = False
     eager_input_streaming: Unused = None
 
 
@@ -143,6 +140,7 @@ class CountBody(Sampled):
     output_config: OutputConfig = OutputConfig()
     chat_template_kwargs: Json = Field({})
     cache_control: Unused = None
+    inference_geo: Unused = None
     metadata: Unused = None
     service_tier: Unused = None
     speed: Unused = None

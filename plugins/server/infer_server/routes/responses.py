@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Response
 from pydantic import BeforeValidator, Field
 
-from infer_server.bodies import Items, Sampled, Shape, Some, Unused, or_text
+from infer_server.bodies import Cacheable, Detail, Items, Sampled, Shape, Some, Unused, or_text
 from infer_server.exchange import Current
 from infer_server.problems import Json
 from infer_server.routes import conversation
@@ -18,7 +18,7 @@ from infer_server.routes.responses_writer import ResponseWriter
 router = APIRouter()
 
 
-class TextPart(Shape):
+class TextPart(Cacheable):
     type: Literal["input_text", "output_text", "reasoning_text", "summary_text"]
     text: str
     annotations: Unused = None
@@ -29,10 +29,10 @@ class TextPart(Shape):
         return conversation.text_part(self.text)
 
 
-class ImagePart(Shape):
+class ImagePart(Cacheable):
     type: Literal["input_image"]
     image_url: str
-    detail: Literal["auto", "high", "original"] = "auto"
+    detail: Detail = "auto"
 
     def plain(self) -> Json:
         return conversation.image_part(self.image_url)
@@ -56,6 +56,8 @@ class Message(Item):
         parts = [part.plain() for part in self.content]
         if self.role == "assistant":
             _assistants_turn(chat)["content"] += parts
+        elif self.role != "user" and len(chat) == 1 and chat[0]["role"] in ("system", "developer"):
+            chat[0]["content"] += [conversation.text_part("\n\n"), *parts]  # Many templates take only one.
         else:
             chat.append({"role": self.role, "content": parts})
 
@@ -87,6 +89,7 @@ class CallOutput(Item):
     type: Literal["function_call_output"]
     call_id: str
     output: Parts
+    name: Unused = None
 
     def add_to(self, chat: list[Json]) -> None:
         chat.append({"role": "tool", "tool_call_id": self.call_id, "content": [part.plain() for part in self.output]})
@@ -105,6 +108,7 @@ Input = Some[Annotated[Message | Thought | Call | CallOutput, Field(discriminato
 
 class Tool(Function):
     type: Literal["function"]
+    defer_loading: Literal[False] = False
 
 
 class SchemaFormat(NamedSchema):
@@ -158,7 +162,9 @@ _ECHOED = {
 @router.post("/v1/responses")
 async def respond(exchange: Current) -> Response:
     body = exchange.read(ResponsesBody)
-    chat: list[Json] = [{"role": "system", "content": body.instructions}] if body.instructions else []
+    chat: list[Json] = []
+    if body.instructions:
+        chat.append({"role": "system", "content": [conversation.text_part(body.instructions)]})
     for item in body.input:
         item.add_to(chat)
     choice = body.tool_choice
