@@ -1,5 +1,6 @@
 import json
 
+import anthropic
 import pytest
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -69,3 +70,14 @@ def test_a_format_and_a_tool_choice_are_enforced(server):
     for choice in ({"type": "tool", "name": "add"}, {"type": "any", "disable_parallel_tool_use": True}):
         (use,) = create(server, tools=TOOLS, tool_choice=choice).content
         assert use.input in ({"a": 1}, {"a": 2})
+
+
+def test_the_clients_tool_runner_goes_on_without_a_thread(agent, script):
+    @anthropic.beta_tool
+    def add(a: int) -> str:
+        """Adds."""
+        return f"got {a}"
+
+    prompts, options = script(CALL), {"model": "tiny", "messages": HELLO, "max_tokens": 200}
+    agent.anthropic.beta.messages.tool_runner(tools=[add], max_iterations=2, **options).until_done()
+    assert f"assistant: {CALL}|tool: got 1|" in prompts[-1]

@@ -46,7 +46,9 @@ class Problem(Exception):
 
     def for_anthropic(self) -> Json:
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
-        return {"type": "error", "error": {"type": kind, "message": self.message}}
+        # On this code, the client's tool runner goes on without a thread, and sends the whole conversation.
+        more = {"details": {"error_code": "thread_unsupported_request"}} if self.param == "thread" else {}
+        return {"type": "error", "error": {"type": kind, "message": self.message, **more}}
 
 
 def no_such_model(name: str, known: list[str]) -> Problem:
