@@ -6,7 +6,7 @@ from infer.engine.speculation import Speculator
 from oracle_cases import MODELS
 from sameness import KINDS, Script, check_sameness
 
-USUAL = {("vulkan", "qwen35"), ("webgpu", "gemma3"), ("opencl", "lfm2"), ("cuda", "qwen3moe")}
+USUAL = {("vulkan", "qwen35"), ("webgpu", "gemma3"), ("cuda", "qwen3moe")}
 
 
 @pytest.mark.parametrize(

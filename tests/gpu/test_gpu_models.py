@@ -14,17 +14,25 @@ from oracle_cases import MODELS, assert_close, check_case, sources
 from random_models import Shape, float_tensor, random_ids, write_model
 
 # A dense model, a mixture, a hybrid, one that sees and a Bonsai.
-USUAL = {(case, "model.gguf") for case in ("llama-kquants", "lfm2moe", "qwen35", "qwen3vl", "bonsai2-tied")}
+USUAL = {
+    ("llama", "model.gguf", "exact"),
+    ("lfm2moe", "model.gguf", "exact"),
+    ("qwen35", "model.gguf", "exact"),
+    ("qwen3vl", "model.gguf", "exact"),
+    ("bonsai-qwen3-q1", "model.gguf", "default"),
+}
+EVERY = [(case, file, preset) for case, file in sources() for preset in ("exact", "default")]
 
 
-@pytest.mark.parametrize("preset", ["exact", "default"])
 @pytest.mark.parametrize(
-    ("case", "file"), [pytest.param(*each, marks=() if each in USUAL else pytest.mark.thorough) for each in sources()]
+    ("case", "file", "preset"),
+    [pytest.param(*each, marks=() if each in USUAL else pytest.mark.thorough) for each in EVERY],
 )
 def test_the_oracle_cases_match_in_prefill_and_decode(gpu, case, file, preset):
     check_case(case, file, gpu, preset)
 
 
+@pytest.mark.thorough
 def test_deterministic_logits_are_bit_identical_however_tokens_are_batched(gpu, tmp_path):
     path = write_model(tmp_path / "model.gguf", "gemma3", Shape(width=96), {"*": "Q5_0", "attn_v": "F16"})
     ids, other = random_ids(150), random_ids(150, seed=1)
@@ -43,7 +51,6 @@ def test_deterministic_logits_are_bit_identical_however_tokens_are_batched(gpu, 
 
 
 def test_a_residual_beyond_half_precision_stays_finite(gpu, tmp_path):
-    # The same shapes as above, so that most kernels are compiled already.
     kinds = ("post_attention_norm", "post_ffw_norm", "ffn_norm")
     large = {name: float_tensor(name, np.full(96, 3e5)) for name in (f"blk.0.{kind}.weight" for kind in kinds)}
     path = write_model(

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
 from infer.lang import Kernel, Scalar
-from infer.lang.ir import Argument, Barrier, If, Let, Memory, Statement, walk
+from infer.lang.ir import Argument, Barrier, If, Let, Loop, Memory, Statement, walk
 from infer.lang.printer import Printer
 
 _PRELUDE = """\
@@ -16,7 +16,10 @@ _PRELUDE = """\
 #ifdef POCL_DEVICE_ADDRESS_BITS
 // Where a branch comes straight after a barrier, pocl 3 may send every invocation the same way.
 #define BARRIER(fences) { barrier(fences); volatile int between = 0; }
+// It also puts barriers in a loop that looks the same for all, even within one that is not. This zero does not.
+#define OWN_ZERO (int)get_local_id(1)
 #else
+#define OWN_ZERO 0
 #define BARRIER(fences) barrier(fences)
 #endif
 
@@ -108,6 +111,11 @@ class OpenClC(Printer):
 
     def lines(self, statements: Sequence[Statement]) -> Iterator[str]:
         return super().lines([_closed(each) if isinstance(each, If) else each for each in statements])
+
+    def loop(self, loop: Loop) -> str:
+        if any(isinstance(each, Barrier) for each in walk(loop.body)):
+            return super().loop(loop)
+        return super().loop(loop).replace(" = ", " = OWN_ZERO + ", 1)
 
     def expression(self, let: Let) -> str:
         if let.type is Scalar.I32 and let.op in self.WRAPPING:
