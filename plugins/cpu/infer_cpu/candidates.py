@@ -14,7 +14,7 @@ from infer.tensor import Scratch
 from infer_cpu.experts import expert_candidates
 from infer_cpu.isa import Isa
 from infer_cpu.native import ACTIVATIONS, BATCH, TASK_QUERIES, TILES, Defines, Native
-from infer_cpu.panels import has_panels, panels_of
+from infer_cpu.panels import has_panels, in_both_orders, panels_of
 from infer_cpu.recurrent import recurrent_candidates
 from infer_cpu.threads import thread_count
 from infer_cpu.tiles import quantized_bytes
@@ -30,8 +30,8 @@ def candidates(isa: Isa) -> list[Candidate]:
     native, matmul = partial(Candidate, rank=10, native=True), partial(_matmul, lanes=isa.lanes)
     return [
         portable(Schedule(workgroup=1)),
-        native("panels", MatMul, matmul, accepts=_in_panels),
-        native("gated panels", GatedMatMul, matmul, accepts=lambda s: _in_panels(s) and s.op.activation in ACTIVATIONS),
+        *in_both_orders(native("panels", MatMul, matmul, accepts=_in_panels), isa.lanes),
+        *in_both_orders(native("gated panels", GatedMatMul, matmul, accepts=_gates_in_panels), isa.lanes),
         native("vector norm", RmsNorm, _rms_norm),
         native("vector add and norm", AddNorm, _add_norm),
         native("vector layer norm", LayerNorm, _layer_norm),
@@ -46,13 +46,18 @@ def _in_panels(site: Site[Any]) -> bool:
     return all(has_panels(matrix.spec) for matrix in site.inputs[1:])
 
 
-def _matmul(site: Site[MatMul | GatedMatMul], lanes: int) -> Sequence[Launch]:
+def _gates_in_panels(site: Site[GatedMatMul]) -> bool:
+    return _in_panels(site) and site.op.activation in ACTIVATIONS
+
+
+def _matmul(site: Site[MatMul | GatedMatMul], lanes: int, one_stream: bool) -> Sequence[Launch]:
     x, *matrices = site.inputs
     columns = x.spec.width
     chunks = Operand("chunks", Scratch(quantized_bytes(columns)))
     gated = f"gated_{ACTIVATIONS[site.op.activation]}" if isinstance(site.op, GatedMatMul) else None
 
-    arguments: list[object] = [STEP, columns]
+    one_stream &= all(panels_of(matrix.spec, lanes, site.settings).memory_bound for matrix in matrices)
+    arguments: list[object] = [STEP, columns, int(one_stream)]
     panels = []
     for matrix, out in zip(matrices, site.outputs * 2 if gated else site.outputs, strict=True):
         how = panels_of(matrix.spec, lanes, site.settings)

@@ -10,7 +10,7 @@ from infer.kernels import STEP, Candidate, Launch, Operand, PerRows, Site
 from infer.ops import Experts
 from infer.tensor import Scratch
 from infer_cpu.native import ACTIVATIONS, TILES, Native
-from infer_cpu.panels import has_panels, panels_of
+from infer_cpu.panels import has_panels, in_both_orders, panels_of
 from infer_cpu.tiles import quantized_bytes
 
 _ENTRY_BYTES = 20
@@ -28,10 +28,11 @@ def expert_candidates(lanes: int) -> list[Candidate]:
             tiled and width % lanes == inner % lanes == 0 and op.activation in ACTIVATIONS and op.count <= _MOST_EXPERTS
         )
 
-    return [Candidate("sorted experts", Experts, partial(_experts, lanes=lanes), rank=10, accepts=accepts, native=True)]
+    plan = partial(_experts, lanes=lanes)
+    return in_both_orders(Candidate("sorted experts", Experts, plan, rank=10, accepts=accepts, native=True), lanes)
 
 
-def _experts(site: Site[Experts], lanes: int) -> list[Launch]:
+def _experts(site: Site[Experts], lanes: int, one_stream: bool) -> list[Launch]:
     op, settings = site.op, site.settings
     x, routing, gates, ups, downs = site.inputs
     chosen, width, inner = op.sizes(site)
@@ -48,9 +49,9 @@ def _experts(site: Site[Experts], lanes: int) -> list[Launch]:
     def stage(symbol: str, source: tuple[object, ...], out: object, *stacks: Operand[Any]) -> Launch:
         outputs = stacks[0].spec.rows // op.count
         panels = math.ceil(outputs / (lanes * TILES))
-        arguments = [*source, out, outputs, panels]
-        for stack in stacks:
-            how = panels_of(stack.spec, lanes, settings)
+        ways = [panels_of(stack.spec, lanes, settings) for stack in stacks]
+        arguments = [*source, out, outputs, panels, STEP, int(one_stream and all(how.memory_bound for how in ways))]
+        for stack, how in zip(stacks, ways, strict=True):
             arguments += how.code, stack, how.tile_bytes, how.takes_int8
         return launch(symbol, *arguments, grid=(chosen * panels, PerRows()))
 

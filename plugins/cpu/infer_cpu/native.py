@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,13 +32,23 @@ ACTIVATIONS: dict[object, str] = {silu: "silu", gelu: "gelu"}
 """Those that `activation.h` has."""
 
 
-def _streams_unaided() -> bool:
-    """AMD's processors read long runs of memory faster by themselves than with prefetch instructions."""
+def _processor() -> str:
+    """Holds its maker's name and its family's number."""
     try:
         with open("/proc/cpuinfo") as file:
-            return "AuthenticAMD" in file.read(256)
+            return file.read(256)
     except OSError:
-        return "AuthenticAMD" in platform.processor()
+        return platform.processor()
+
+
+def _streams_unaided() -> bool:
+    """AMD's processors read long runs of memory faster by themselves than with prefetch instructions."""
+    return "AuthenticAMD" in _processor()
+
+
+def prefers_one_stream(lanes: int) -> bool:
+    """Zen 4 decodes faster from one stream to a thread than from four. Zen 3, of the same family, has fewer lanes."""
+    return lanes == 16 and _streams_unaided() and bool(re.search(r"family\W+25\b", _processor(), re.IGNORECASE))
 
 
 _STEP_FIELDS = "HEADER", "RECORD", "ROWS", "KINDS", "POSITION", "PAGES", "SLOT", "FIRST_ROW", "LAST_ROW"

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
+from infer.kernels import Candidate
 from infer.settings import Settings
 from infer.tensor import Matrix
 from infer_cpu import in_place
-from infer_cpu.native import Native
+from infer_cpu.native import Native, prefers_one_stream
 from infer_cpu.tiles import CodeTiles, Tiles
 
 
@@ -16,6 +18,8 @@ class Panels:
     code: Native
     tile_bytes: int
     takes_int8: bool
+    memory_bound: bool = False
+    """Whether one token waits on memory, and can read it as one stream. The narrowest codes wait on their unpacking."""
 
 
 def has_panels(matrix: Matrix) -> bool:
@@ -28,4 +32,17 @@ def panels_of(matrix: Matrix, lanes: int, settings: Settings) -> Panels:
         return Panels(in_place.panel(layout.format), tile_bytes, takes_int8=False)
     takes_int8 = isinstance(layout, CodeTiles) and settings.activations == "int8"
     name = "panel_int8" if takes_int8 else "panel_float"
-    return Panels(Native(f"{name}.c", name, tuple(layout.defines.items())), tile_bytes, takes_int8)
+    code = Native(f"{name}.c", name, tuple(layout.defines.items()))
+    return Panels(code, tile_bytes, takes_int8, memory_bound=takes_int8 and int(layout.defines["BITS"]) > 2)
+
+
+def in_both_orders(candidate: Candidate, lanes: int) -> list[Candidate]:
+    """A candidate whose plan takes `one_stream`: as this processor is known to prefer it, and the other way."""
+    usual = prefers_one_stream(lanes)
+    other = replace(
+        candidate,
+        name=f"{candidate.name}, {'four streams' if usual else 'one stream'}",
+        plan=partial(candidate.plan, one_stream=not usual),  # type: ignore[call-arg]
+        rank=candidate.rank - 1,
+    )
+    return [replace(candidate, plan=partial(candidate.plan, one_stream=usual)), other]  # type: ignore[call-arg]

@@ -126,6 +126,8 @@ typedef struct {
     Input input;
     float *out;
     int64_t outputs, panels; /* Of one expert. */
+    Step step;
+    int64_t one_stream;
     Stack stacks[];
 } Stage;
 
@@ -140,13 +142,18 @@ INLINE const Entry *batch_of(const Stage *a, int x, int y) {
     return a->order.entries[place].first == place ? a->order.entries + place : NULL;
 }
 
-/* A panel takes a tile from each quarter of the expert, so that neighbouring panels read four long streams. */
-INLINE int output_of(const Stage *a, int x, int t) { return (t * a->panels + x % (int)a->panels) * LANES; }
+INLINE bool one_stream(const Stage *a) { return a->one_stream && step_rows(a->step) == 1; }
+
+/* Neighbouring panels read one long stream, or four: then a panel takes a tile from each quarter of the expert. */
+INLINE int output_of(const Stage *a, int x, int t) {
+    const int panel = x % (int)a->panels;
+    return (one_stream(a) ? panel * TILES + t : t * a->panels + panel) * LANES;
+}
 
 static void multiply(const Stage *a, const Stack *stack, const Entry *batch, int x, Products *out, Scratch *scratch) {
     const Input *input = &a->input;
     const int rows = batch->count * (stack->takes_int8 ? input->terms : 1);
-    Panel p = {.columns = input->columns, .rows = rows, .count = rows};
+    Panel p = {.columns = input->columns, .rows = rows, .count = rows, .one_stream = one_stream(a)};
     p.input = stack->takes_int8 ? (void *)chunks_of(input, batch) : input->floats + batch->first * input->columns;
     for (int t = 0; t < TILES; t++) {
         const int64_t output = batch->expert * a->outputs + min(output_of(a, x, t), a->outputs - LANES);

@@ -2,7 +2,7 @@
 
    A task is one panel (y) for BATCH rows (x). For a few rows, a panel takes one tile from each quarter of its matrix,
    so that a thread working through neighbouring panels reads four long streams. For many, its tiles are neighbours, so
-   that their outputs are too. */
+   that their outputs are too. So they are for one row, on a processor that reads one stream faster than four. */
 #include "activation.h"
 #include "quantize.h"
 
@@ -29,7 +29,7 @@ typedef struct {
 
 typedef struct {
     Step step;
-    int64_t columns;
+    int64_t columns, one_stream;
     Matrix matrices[];
 } MatMul;
 
@@ -38,14 +38,16 @@ typedef struct {
     vf for_the_panel[];
 } Scratch;
 
+INLINE bool one_stream(const MatMul *a) { return a->one_stream && step_rows(a->step) == 1; }
+
 INLINE int tile_of(const MatMul *a, const Matrix *m, int panel, int t) {
-    return step_rows(a->step) <= FEW_ROWS ? t * m->panels + panel : panel * TILES + t;
+    return step_rows(a->step) <= FEW_ROWS && !one_stream(a) ? t * m->panels + panel : panel * TILES + t;
 }
 
 /* Returns how many rows there were. */
 static int multiply(const MatMul *a, const Matrix *m, int batch, int panel, Products *out, Scratch *scratch) {
     const int rows = step_rows(a->step), last_tile = (m->outputs - 1) / LANES;
-    Panel p = {{0}, a->columns, m->input, rows, batch * BATCH, min(BATCH, rows - batch * BATCH), {0}};
+    Panel p = {{0}, a->columns, m->input, rows, batch * BATCH, min(BATCH, rows - batch * BATCH), {0}, one_stream(a)};
     for (int t = 0; t < TILES; t++) {
         const int tile = min(tile_of(a, m, panel, t), last_tile);
         p.tiles[t] = m->weights + tile * m->tile_bytes;

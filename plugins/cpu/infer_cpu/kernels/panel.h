@@ -13,6 +13,7 @@ typedef struct {
     int rows;          /* In the whole step. */
     int first, count;  /* The rows of this task. */
     int missing[TILES]; /* How many rows a tile is short of, at the end of a matrix that is not padded. */
+    bool one_stream;    /* The tiles are neighbours, and are best read one after another. */
 } Panel;
 
 typedef vf Products[TILES];

@@ -1,8 +1,8 @@
 /* Quantised weights times int8 activations.
 
-   One or two tokens are bound by memory bandwidth: codes are unpacked in registers, from TILES streams at once. More
-   are bound by the integer multipliers: a slice of the panel is unpacked once into L1, and reused for each of them.
-   Both paths go through `multiply`, so they round alike. */
+   One or two tokens are bound by memory bandwidth: codes are unpacked in registers, from one stream or from TILES at
+   once. More are bound by the integer multipliers: a slice of the panel is unpacked once into L1, and reused for each
+   of them. All paths go through `multiply`, so they round alike. */
 #include "codes.h"
 
 /* Codes above 127 are shifted into signed bytes, unless the instruction takes unsigned ones. */
@@ -79,18 +79,20 @@ INLINE void multiply(int tall, int wide, vf totals[][TILES], const Chunk *x, con
     }
 }
 
-INLINE void few_tokens(int tall, const Panel *p, Products *out) {
-    vf totals[TALL][TILES] = {0};
+INLINE void few_tokens(int tall, int streams, const Panel *p, Products *out) {
     const Panel panel = *p;
-    for (unsigned chunk = 0; chunk < (unsigned)panel.columns / CHUNK; chunk++) {
-        /* Hints help any processor where unpacking, and not memory, is the limit. */
-        UNROLL for (int t = 0; t < TILES; t++)
-            if (BITS == 1 || !STREAMS_UNAIDED) prefetch_chunk(panel.tiles[t], chunk, AHEAD);
-        const Chunk *x = (const Chunk *)panel.input + chunk_index(panel.rows, panel.first, chunk);
-        multiply(tall, TILES, totals, x, NULL, panel.tiles, 0, chunk);
+    for (int tile = 0; tile < TILES; tile += streams) {
+        vf totals[TALL][TILES] = {0};
+        for (unsigned chunk = 0; chunk < (unsigned)panel.columns / CHUNK; chunk++) {
+            /* Hints help any processor where unpacking, and not memory, is the limit. */
+            UNROLL for (int t = 0; t < streams; t++)
+                if (BITS == 1 || !STREAMS_UNAIDED) prefetch_chunk(panel.tiles[tile + t], chunk, AHEAD);
+            const Chunk *x = (const Chunk *)panel.input + chunk_index(panel.rows, panel.first, chunk);
+            multiply(tall, streams, totals, x, NULL, panel.tiles, tile, chunk);
+        }
+        UNROLL for (int r = 0; r < tall; r++)
+            UNROLL for (int t = 0; t < streams; t++) out[r][tile + t] = totals[r][t];
     }
-    UNROLL for (int r = 0; r < tall; r++)
-        UNROLL for (int t = 0; t < TILES; t++) out[r][t] = totals[r][t];
 }
 
 APART void unpack(const Panel *p, unsigned chunk, Unpacked *restrict to) {
@@ -125,8 +127,8 @@ APART void whole_block(const Unpacked *slice, int chunks, const Chunk *x, Produc
 _Static_assert(TALL == 3, "the rows that fill no block go in pairs");
 
 EXPORT PANEL(panel_int8) {
-    if (p->count == 1) return few_tokens(1, p, out);
-    if (p->count == 2) return few_tokens(2, p, out);
+    if (p->count == 1) return p->one_stream ? few_tokens(1, 1, p, out) : few_tokens(1, TILES, p, out);
+    if (p->count == 2) return p->one_stream ? few_tokens(2, 1, p, out) : few_tokens(2, TILES, p, out);
     Unpacked *slice = scratch;
     const int blocks = p->count / TALL - (p->count % TALL == 1); /* A row alone would leave the multipliers idle. */
     for (int start = 0; start < p->columns / CHUNK; start += SLICE) {
