@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from infer.checkpoints import StoredTensor
 from infer.checkpoints.views import as_matrix
 from infer.config import Config
-from infer.graph.ir import Constant, Graph, Weight, Wrapping, inputs_of
+from infer.graph.ir import Constant, Graph, Origin, Weight, Wrapping, inputs_of
 from infer.ops import Embed, MatMul
 
 
@@ -128,15 +128,15 @@ class Shelf:
             if listed.part_of and not self._hf:
                 self._separate(listed.part_of, layer, sizes)
             shape = listed.shape_in(sizes)
-            stored = self._pop(name, listed, shape)
+            stored, origin = self._pop(name, listed, shape), Origin(entry, layer if "{}" in listed.gguf else None)
             if listed.is_constant:
-                self._taken[name] = self._constant(stored, listed)
+                self._taken[name] = replace(self._constant(stored, listed), origin=origin)
             else:
                 has_bias = len(shape) == 2 and (
                     _bias_of(name) in self._left or getattr(sizes, listed.biased or "", False)
                 )
                 bias = self._constant(self._pop(_bias_of(name), _BIAS, shape[:1])) if has_bias else None
-                self._taken[name] = Weight(as_matrix(stored, shape[-1]), bias, self._wrappings.get(stored.name))
+                self._taken[name] = Weight(as_matrix(stored, shape[-1]), bias, self._wrappings.get(stored.name), origin)
         return self._taken[name]
 
     def check_use(self, graph: Graph) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -20,6 +20,14 @@ class Activation:
     width: int
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Where a forward took a tensor from: its entry in the table of names, and its layer."""
+
+    entry: str
+    layer: int | None
+
+
 @dataclass(frozen=True, eq=False)
 class Constant:
     """A float32 vector, read when the program is built."""
@@ -27,10 +35,11 @@ class Constant:
     name: str
     width: int
     read: Callable[[], NDArray[np.float32]]
+    origin: Origin | None = None
 
     def map(self, change: Callable[[NDArray[np.float32]], ArrayLike], width: int | None = None) -> Constant:
         """Another constant, worked out from this one."""
-        return Constant(self.name, width or self.width, lambda: np.ravel(change(self.read())).astype(np.float32))
+        return replace(self, width=width or self.width, read=lambda: np.ravel(change(self.read())).astype(np.float32))
 
 
 @dataclass(frozen=True)
@@ -56,6 +65,7 @@ class Weight:
     stored: StoredTensor
     bias: Constant | None = None
     wrapping: Wrapping | None = None
+    origin: Origin | None = None
 
     @property
     def width(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 
@@ -41,7 +42,7 @@ def split(weight: Weight, parts: int, runs: int = 1) -> list[Weight]:
         starts = range(n * size, weight.width, parts * size)
         rows = list(itertools.chain.from_iterable(range(start, start + size) for start in starts))
         bias = weight.bias and weight.bias.map(lambda values: values[rows], len(rows))
-        return Weight(stacked([weight.stored.rows(start, start + size) for start in starts]), bias, weight.wrapping)
+        return replace(weight, stored=stacked([weight.stored.rows(start, start + size) for start in starts]), bias=bias)
 
     return list(map(part, range(parts)))
 
