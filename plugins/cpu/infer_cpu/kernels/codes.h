@@ -24,7 +24,10 @@ INLINE vi read_codes(const uint8_t *codes, int step) {
     UNROLL for (int width = 8; width; width /= 2) {
         if (!(BITS & width)) continue;
         const int per_byte = 8 / width, shift = step % per_byte * width - filled - SPACING_BITS;
-        const vu plane = (vu)load_ints(codes + (filled + step / per_byte) * 4 * LANES);
+        vu plane = (vu)load_ints(codes + (filled + step / per_byte) * 4 * LANES);
+#ifdef __AVX512F__
+        __asm__("" : "+v"(plane)); /* Or each step loads it again, and loads are scarcer than registers. */
+#endif
         const uint32_t mask = 0x01010101u * ((1u << width) - 1) << (filled + SPACING_BITS);
         result |= (shift >= 0 ? plane >> shift : plane << -shift) & mask;
         filled += width;
