@@ -78,6 +78,8 @@ class Format(ABC):
     known: ClassVar[KnownAnswer]
     ggml_id: ClassVar[int | None] = None
     safetensors_dtype: ClassVar[str | None] = None
+    file_type: ClassVar[int | None] = None
+    """GGUF's `general.file_type` for a model that is mostly in this format."""
 
     @abstractmethod
     def value(self, block: Block, i: Int) -> Float:
@@ -109,6 +111,18 @@ class Format(ABC):
             for start in range(0, len(blocks), run):
                 decoded[start : start + run] = self.value(Block.of(blocks[start : start + run]), index)
         return decoded.reshape(-1)
+
+    def encode(self, weights: NDArray[np.float32]) -> NDArray[np.uint8]:
+        """Finite [blocks, weights] to [blocks, nbytes], each block by itself. Only formats with this are written."""
+        raise NotImplementedError(f"{self.name} has no encode")
+
+    @property
+    def encodes(self) -> bool:
+        return type(self).encode is not Format.encode
+
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self.nbytes / self.weights
 
     @cached_property
     def float_kind(self) -> FloatKind | None:

@@ -1,28 +1,45 @@
 """Unquantised weights."""
 
+import numpy as np
+
 from infer.formats import Block, Format, KnownAnswer
 from infer.lang import Float, Int
+from infer_quants.fields import joined
+from infer_quants.fitting import Bytes, Floats
 
 
 class F32(Format):
     ggml_id, safetensors_dtype, weights, nbytes = 0, "F32", 1, 4
+    file_type = 0
     known = KnownAnswer(bytes.fromhex("0000c0bf"), -1.5, 0.0)
 
     def value(self, block: Block, i: Int) -> Float:
         return block.f32(0)
 
+    def encode(self, weights: Floats) -> Bytes:
+        return joined(weights)
+
 
 class F16(Format):
     ggml_id, safetensors_dtype, weights, nbytes = 1, "F16", 1, 2
+    file_type = 1
     known = KnownAnswer(bytes.fromhex("00be"), -1.5, 0.0)
 
     def value(self, block: Block, i: Int) -> Float:
         return block.f16(0)
 
+    def encode(self, weights: Floats) -> Bytes:
+        return joined(weights.astype(np.float16))
+
 
 class BF16(Format):
     ggml_id, safetensors_dtype, weights, nbytes = 30, "BF16", 1, 2
+    file_type = 32
     known = KnownAnswer(bytes.fromhex("c0bf"), -1.5, 0.0)
 
     def value(self, block: Block, i: Int) -> Float:
         return block.bf16(0)
+
+    def encode(self, weights: Floats) -> Bytes:
+        bits = weights.view(np.uint32)
+        return joined((bits + 0x7FFF + (bits >> 16 & 1) >> 16).astype(np.uint16))  # Ties go to even.

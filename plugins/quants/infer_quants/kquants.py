@@ -1,8 +1,20 @@
 """K-quants: blocks of 256 weights, whose groups have small integer scales of their own."""
 
+import numpy as np
+
 from infer.formats import Block, BlockFormat
 from infer.lang import Float, Int, where
-from infer_quants.fields import field, known
+from infer_quants.fields import field, joined, known, packed
+from infer_quants.fitting import (
+    Bytes,
+    Floats,
+    best_range,
+    best_scale,
+    factored,
+    for_each_weight,
+    groups_of,
+    nearest_codes,
+)
 
 
 class Q2_K(BlockFormat):
@@ -41,6 +53,7 @@ class Q3_K(BlockFormat):
 
 class Q4_K(BlockFormat):
     ggml_id, weights, nbytes, group, bits = 12, 256, 144, 32, 4
+    file_type = 14
     known = known(nbytes, -438207244, -4.89130415e10)
 
     def code(self, block: Block, i: Int) -> Int:
@@ -58,6 +71,20 @@ class Q4_K(BlockFormat):
     def group_min(self, block: Block, g: Int) -> Int:
         return _six_bits(block.u8(8 + g % 4), block.u8(12 + g % 4) >> 4, g)
 
+    def encode(self, weights: Floats) -> Bytes:
+        header, codes = self._fit(weights)
+        return joined(header, packed(codes, bits=4, run=32))
+
+    def _fit(self, weights: Floats) -> tuple[Bytes, Bytes]:
+        """The 16 bytes of scales and minimums, and the codes."""
+        scales, offsets = best_range(self, groups_of(self, weights), spans_zero=True)
+        (scale, factors), (least, depths) = factored(scales, len(weights), 63), factored(-offsets, len(weights), 63)
+        raised = weights + for_each_weight(self, least, depths)
+        six_bits = np.stack([factors, depths], axis=1).astype(np.uint8)
+        early, late = six_bits[..., :4].reshape(-1, 8), six_bits[..., 4:].reshape(-1, 8)
+        header = joined(scale, least, early | late >> 4 << 6, packed(late, bits=4, run=4))
+        return header, nearest_codes(self, raised, for_each_weight(self, scale, factors))
+
 
 def _six_bits(byte: Int, nibble: Int, g: Int) -> Int:
     """Groups 0 to 3 have the low six bits of a byte. Groups 4 to 7 have its top two, above a nibble from elsewhere."""
@@ -66,14 +93,20 @@ def _six_bits(byte: Int, nibble: Int, g: Int) -> Int:
 
 class Q5_K(Q4_K):
     ggml_id, nbytes, bits = 13, 176, 5
+    file_type = 16
     known = known(nbytes, -438199440, -4.89119813e10)
 
     def code(self, block: Block, i: Int) -> Int:
         return field(block, 48, i, bits=4, run=32) | field(block, 16, i, bits=1, run=32) << 4
 
+    def encode(self, weights: Floats) -> Bytes:
+        header, codes = self._fit(weights)
+        return joined(header, packed(codes >> 4, bits=1, run=32), packed(codes, bits=4, run=32))
+
 
 class Q6_K(BlockFormat):
     ggml_id, weights, nbytes, group, bits, zero = 14, 256, 210, 16, 6, 32
+    file_type = 18
     known = known(nbytes, 9467.21094, 1600738.69)
 
     def code(self, block: Block, i: Int) -> Int:
@@ -84,6 +117,12 @@ class Q6_K(BlockFormat):
 
     def group_scale(self, block: Block, g: Int) -> Int:
         return block.i8(192 + g)
+
+    def encode(self, weights: Floats) -> Bytes:
+        scales = best_scale(self, groups_of(self, weights), (-32, -32.4, -31.6, -31.2, -30.8, -30.4, -30, -29.5))
+        scale, factors = factored(scales, len(weights), -128)
+        codes = nearest_codes(self, weights, for_each_weight(self, scale, factors))
+        return joined(packed(codes, 4, run=64), packed(codes >> 4, 2, run=32), factors.astype(np.int8), scale)
 
 
 class Q8_K(BlockFormat):

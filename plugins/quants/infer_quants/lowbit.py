@@ -1,12 +1,23 @@
 """One-bit and ternary weights, with one scale to a block: Bonsai's formats, and ggml's two ternary ones."""
 
+from typing import ClassVar
+
+import numpy as np
+
 from infer.formats import Block, BlockFormat, KnownAnswer
 from infer.lang import Float, Int, lookup, where
-from infer_quants.fields import field, known
+from infer_quants.fields import field, joined, known, packed
+from infer_quants.fitting import (
+    Bytes,
+    Floats,
+    best_scale,
+    nearest_codes,
+)
 
 
 class Q1_0(BlockFormat):
     ggml_id, weights, nbytes, group, bits, table = 41, 128, 18, 128, 1, (-1, 1)
+    file_type = 40
     known = KnownAnswer(bytes.fromhex("0038 a501" + "00" * 13 + "80"), -58, -3915)
 
     def code(self, block: Block, i: Int) -> Int:
@@ -15,11 +26,16 @@ class Q1_0(BlockFormat):
     def block_scale(self, block: Block) -> Float:
         return block.f16(0)
 
+    def encode(self, weights: Floats) -> Bytes:
+        scale = np.abs(weights).mean(axis=1, keepdims=True, dtype=np.float64).astype(np.float16)
+        return joined(scale, packed((weights >= 0).view(np.uint8), bits=1, run=1))
+
 
 class Q2_0(BlockFormat):
     """Ternary models have no use for code 3, but it is legal, and means +2."""
 
     ggml_id, weights, nbytes, group, bits, zero = 42, 64, 18, 64, 2, 1
+    file_type: ClassVar[int | None] = 41
     known = KnownAnswer(bytes.fromhex("0034 e492" + "55" * 13 + "15"), 0.5, -12.25)
 
     def code(self, block: Block, i: Int) -> Int:
@@ -28,9 +44,15 @@ class Q2_0(BlockFormat):
     def block_scale(self, block: Block) -> Float:
         return block.f16(0)
 
+    def encode(self, weights: Floats) -> Bytes:
+        """Ternary weights come out as they are, since the first landing fits them exactly."""
+        scale = best_scale(self, weights, (1, 2, 2.4, 2.8, 3.3, 4, -1, -1.5, -2, -2.5, -3)).astype(np.float16)
+        return joined(scale, packed(nearest_codes(self, weights, scale), bits=2, run=1))
+
 
 class PQ2_0(Q2_0):
     ggml_id, weights, nbytes, group = 142, 128, 34, 128
+    file_type = None
     known = KnownAnswer(
         bytes.fromhex("c621 80566598a49066440662865211892869 542829028aa484585412422164998806"), 0, -1.68016052
     )
@@ -40,6 +62,7 @@ class Q2_0_G128(PQ2_0):
     """What type 42 meant in older Bonsai files. Only the sizes of their tensors say so."""
 
     ggml_id = 42
+    encode = BlockFormat.encode  # Whatever reads type 42 today would take its blocks for Q2_0's.
 
 
 class PTQ1_0(BlockFormat):

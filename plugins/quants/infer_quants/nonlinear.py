@@ -1,14 +1,27 @@
 """Four-bit codes that index a table of levels, which lie closer together near zero."""
 
+import numpy as np
+
 from infer.formats import Block, BlockFormat
 from infer.lang import Float, Int, float_from_bits, where
-from infer_quants.fields import field, known
+from infer_quants.fields import field, joined, known, packed
+from infer_quants.fitting import (
+    Bytes,
+    Floats,
+    best_scale,
+    factored,
+    for_each_weight,
+    groups_of,
+    nearest_codes,
+)
 
 LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_LANDINGS = (-127, -135, -131, -123, -119, -112, 113, 121, 117, 109, 105)
 
 
 class IQ4_NL(BlockFormat):
     ggml_id, weights, nbytes, group, bits, table = 20, 32, 18, 32, 4, LEVELS
+    file_type = 25
     known = known(nbytes, -32.4700928, -841.695557)
 
     def code(self, block: Block, i: Int) -> Int:
@@ -17,9 +30,14 @@ class IQ4_NL(BlockFormat):
     def block_scale(self, block: Block) -> Float:
         return block.f16(0)
 
+    def encode(self, weights: Floats) -> Bytes:
+        scale = best_scale(self, weights, _LANDINGS).astype(np.float16)
+        return joined(scale, packed(nearest_codes(self, weights, scale), bits=4, run=16))
+
 
 class IQ4_XS(BlockFormat):
     ggml_id, weights, nbytes, group, bits, table = 23, 256, 136, 32, 4, LEVELS
+    file_type = 30
     known = known(nbytes, -1390.40222, -262809.267)
 
     def code(self, block: Block, i: Int) -> Int:
@@ -30,6 +48,12 @@ class IQ4_XS(BlockFormat):
 
     def group_scale(self, block: Block, g: Int) -> Int:
         return (field(block, 4, g, bits=4, run=1) | field(block, 2, g, bits=2, run=1) << 4) - 32
+
+    def encode(self, weights: Floats) -> Bytes:
+        scale, factors = factored(best_scale(self, groups_of(self, weights), _LANDINGS), len(weights), -32)
+        codes = nearest_codes(self, weights, for_each_weight(self, scale, factors))
+        stored = (factors + 32).astype(np.uint8)
+        return joined(scale, packed(stored >> 4, 2, run=1), packed(stored, 4, run=1), packed(codes, 4, run=16))
 
 
 class MXFP4(BlockFormat):

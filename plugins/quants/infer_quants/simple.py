@@ -1,12 +1,22 @@
 """Blocks of 32 weights with one scale, and perhaps one offset."""
 
+import numpy as np
+
 from infer.formats import Block, BlockFormat
 from infer.lang import Float, Int
-from infer_quants.fields import field, known
+from infer_quants.fields import field, joined, known, packed
+from infer_quants.fitting import (
+    Bytes,
+    Floats,
+    best_range,
+    best_scale,
+    nearest_codes,
+)
 
 
 class Q4_0(BlockFormat):
     ggml_id, weights, nbytes, group, bits, zero = 2, 32, 18, 32, 4, 8
+    file_type = 2
     known = known(nbytes, -2.65319824, -62.7923584)
 
     def code(self, block: Block, i: Int) -> Int:
@@ -15,9 +25,14 @@ class Q4_0(BlockFormat):
     def block_scale(self, block: Block) -> Float:
         return block.f16(0)
 
+    def encode(self, weights: Floats) -> Bytes:
+        scale = best_scale(self, weights, (-8, -8.8, -8.4, -7.6, -7.2, -6.8, 7, 7.4)).astype(np.float16)
+        return joined(scale, packed(nearest_codes(self, weights, scale), bits=4, run=16))
+
 
 class Q4_1(BlockFormat):
     ggml_id, weights, nbytes, group, bits = 3, 32, 20, 32, 4
+    file_type = 3
     known = known(nbytes, 1659934.95, 25728984.1)
 
     def code(self, block: Block, i: Int) -> Int:
@@ -29,9 +44,14 @@ class Q4_1(BlockFormat):
     def block_min(self, block: Block) -> Float:
         return -block.f16(2)
 
+    def encode(self, weights: Floats) -> Bytes:
+        scale, offset = (each.astype(np.float16) for each in best_range(self, weights))
+        return joined(scale, offset, packed(nearest_codes(self, weights - offset, scale), bits=4, run=16))
+
 
 class Q5_0(BlockFormat):
     ggml_id, weights, nbytes, group, bits, zero = 6, 32, 22, 32, 5, 16
+    file_type = 8
     known = known(nbytes, 1.8951416, 12.255249)
 
     def code(self, block: Block, i: Int) -> Int:
@@ -40,9 +60,15 @@ class Q5_0(BlockFormat):
     def block_scale(self, block: Block) -> Float:
         return block.f16(0)
 
+    def encode(self, weights: Floats) -> Bytes:
+        scale = best_scale(self, weights, (-16, -16.8, -16.4, -15.6, -15.2, -14.8, -14.4, 15)).astype(np.float16)
+        codes = nearest_codes(self, weights, scale)
+        return joined(scale, packed(codes >> 4, bits=1, run=1), packed(codes, bits=4, run=16))
+
 
 class Q5_1(BlockFormat):
     ggml_id, weights, nbytes, group, bits = 7, 32, 24, 32, 5
+    file_type = 9
     known = known(nbytes, 1659967.8, 25729446.5)
 
     def code(self, block: Block, i: Int) -> Int:
@@ -54,9 +80,15 @@ class Q5_1(BlockFormat):
     def block_min(self, block: Block) -> Float:
         return -block.f16(2)
 
+    def encode(self, weights: Floats) -> Bytes:
+        scale, offset = (each.astype(np.float16) for each in best_range(self, weights))
+        codes = nearest_codes(self, weights - offset, scale)
+        return joined(scale, offset, packed(codes >> 4, bits=1, run=1), packed(codes, bits=4, run=16))
+
 
 class Q8_0(BlockFormat):
     ggml_id, weights, nbytes, group, bits, zero = 8, 32, 34, 32, 8, 128
+    file_type = 7
     known = known(nbytes, -22.2363281, -998.613281)
 
     def code(self, block: Block, i: Int) -> Int:
@@ -64,3 +96,8 @@ class Q8_0(BlockFormat):
 
     def block_scale(self, block: Block) -> Float:
         return block.f16(0)
+
+    def encode(self, weights: Floats) -> Bytes:
+        """Without −128, which has no negative for the kernels that move signs from one factor to the other."""
+        scale = (np.abs(weights).max(axis=1, keepdims=True) / 127).astype(np.float16)
+        return joined(scale, np.maximum(nearest_codes(self, weights, scale), 1) ^ 128)
