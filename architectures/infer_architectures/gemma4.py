@@ -15,7 +15,10 @@ TENSORS = {
     **gemma.TENSORS,
     "inputs": Name("model.embed_tokens_per_layer.weight", "per_layer_token_embd.weight", ("vocab", "inputs_width")),
     "to_inputs": Name(
-        "model.per_layer_model_projection.weight", "per_layer_model_proj.weight", ("inputs_width", "width")
+        "model.per_layer_model_projection.weight",
+        "per_layer_model_proj.weight",
+        ("inputs_width", "width"),
+        precision="high",
     ),
     "input_norm": Name("model.per_layer_projection_norm.weight", "per_layer_proj_norm.weight", ("input_width",)),
     "input_gate": layer_name("per_layer_input_gate", "inp_gate", "input_width", "width"),

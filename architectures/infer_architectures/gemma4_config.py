@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
+from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from infer.checkpoints import Checkpoint
@@ -34,6 +35,7 @@ class Gemma4Config(Gemma3Config, MixtureConfig):
         "vocab_size_per_layer_input": 262_144,
         "rope_parameters": {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}},
     }
+    unread_in_gguf: ClassVar[Collection[str]] = MixtureConfig.unread_in_gguf
 
     experts: int = count("num_experts", "expert_count", default=0)
     stated_head_dim: int | None = size("head_dim", "attention.key_length_swa")
@@ -88,6 +90,27 @@ class Gemma4Config(Gemma3Config, MixtureConfig):
             if self.is_global(layer) not in own:
                 raise ValueError(f"its num_kv_shared_layers leaves layer {layer} no keys and values to share")
         return self
+
+    def to_gguf(self) -> dict[str, Any]:
+        layers = [self.of_layer(layer) for layer in range(self.layers)]
+        slides = [not self.is_global(layer) for layer in range(self.layers)]
+        whole, local = layers[-1], layers[slides.index(any(slides))]
+        listed = {
+            "attention.head_count_kv": [layer.kv_heads for layer in layers],
+            "feed_forward_length": [layer.mlp_width for layer in layers],
+        }
+        return {
+            **super().to_gguf(),
+            **whole.rope.to_gguf(whole.head_dim),
+            **{name: sizes if len(set(sizes)) > 1 else sizes[0] for name, sizes in listed.items()},
+            **dict.fromkeys(("attention.key_length", "attention.value_length"), whole.head_dim),
+            **dict.fromkeys(("attention.key_length_swa", "attention.value_length_swa"), local.head_dim),
+            "rope.dimension_count_swa": 2 * local.rope.pairs(local.head_dim),
+            "attention.sliding_window_pattern": slides,
+        }
+
+    def gguf_constants(self) -> dict[str, NDArray[Any]]:
+        return {DIVISORS: self.rope.gguf_divisors(self.of_layer(self.layers - 1).head_dim)}
 
     def is_global(self, layer: int) -> bool:
         return layer == self.layers - 1 or super().is_global(layer)

@@ -8,9 +8,11 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
+from infer.architecture import Misfit
 from infer.checkpoints import Checkpoint
 from infer.config import Positive, key, size
 from infer.layers import DecoderConfig, Rope
+from infer.layers.decoder import DIVISORS
 
 log = logging.getLogger("infer")
 
@@ -33,6 +35,7 @@ class Gemma3Config(DecoderConfig):
         "tie_word_embeddings": True,
     }
     hf_nullable: ClassVar[Collection[str]] = ("sliding_window", *_CAPS)
+    unread_in_gguf: ClassVar[Collection[str]] = (*DecoderConfig.unread_in_gguf, DIVISORS)
     norms_heads: ClassVar[bool] = True
     layers_of_27b: ClassVar[int] = 62
     with_no_window: ClassVar[dict[str, int]] = {"attention.sliding_window_pattern": 1}
@@ -81,6 +84,15 @@ class Gemma3Config(DecoderConfig):
         self.local_rope.pairs(self.head_dim)
         return self
 
+    def to_gguf(self) -> dict[str, Any]:
+        keys = super().to_gguf() | {"rope.freq_base_swa": float(self.local_rope.rope_theta)}
+        slides = [not self.is_global(layer) for layer in range(self.layers)]
+        if self.window is None:  # llama.cpp then takes every layer to be global.
+            keys.pop("attention.sliding_window_pattern", None)
+        elif slides != [(layer + 1) % self.period != 0 for layer in range(self.layers)]:
+            keys["attention.sliding_window_pattern"] = slides
+        return keys
+
     @property
     def query_scale(self) -> float:
         # GGUF does not store the scalar. It is the head dimension in every size but the 27B.
@@ -113,6 +125,11 @@ class Gemma2Config(Gemma3Config):
     def rotary_settings(values: dict[str, Any]) -> dict[str, Any]:
         base = values.get("rope.freq_base_swa")
         return {"local_rope": values["rope"] | ({"rope_theta": base} if base else {})}
+
+    def to_gguf(self) -> dict[str, Any]:
+        if not (self.attention_cap and self.logit_cap):
+            raise Misfit(f"a gemma2 file always has both {' and '.join(_CAPS)}, and it lacks one")
+        return super().to_gguf()
 
 
 class GemmaEmbeddingConfig(Gemma3Config):

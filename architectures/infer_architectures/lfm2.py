@@ -9,10 +9,11 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import model_validator
 
 from infer import layers as nn
-from infer.architecture import Architecture, Name, Weights
+from infer.architecture import Architecture, Misfit, Name, Weights
 from infer.checkpoints import Checkpoint
 from infer.config import Positive, count, key, size
 from infer.layers import Step, Tensor, layer_name
+from infer.layers.decoder import DIVISORS
 from infer.ops import Route
 
 _DEFAULTS = {
@@ -29,6 +30,7 @@ _MIXTURE_DEFAULTS = {"num_dense_layers": 2, "num_experts": 32, "num_experts_per_
 class Lfm2Config(nn.DecoderConfig):
     hf_defaults: ClassVar[Mapping[str, Any]] = _DEFAULTS | {"block_auto_adjust_ff_dim": True}
     hf_nullable: ClassVar[Collection[str]] = ("block_ffn_dim_multiplier",)
+    unread_in_gguf: ClassVar[Collection[str]] = (*nn.DecoderConfig.unread_in_gguf, DIVISORS, "block_multiple_of")
 
     mlp_width: int = size("block_ff_dim", "intermediate_size", "feed_forward_length")
     eps: float = key("norm_eps", "attention.layer_norm_rms_epsilon", default=1e-5, ge=0, le=1e12)
@@ -53,6 +55,12 @@ class Lfm2Config(nn.DecoderConfig):
     def _check_layers(self) -> Self:
         self.check_each_layer(layer_types=self.layer_types)
         return self
+
+    def to_gguf(self) -> dict[str, Any]:
+        if self.conv_bias:
+            raise Misfit("llama.cpp has no place for the biases of its convolutions (conv_bias)")
+        kv_heads = [self.kv_heads if self.attends(layer) else 0 for layer in range(self.layers)]
+        return super().to_gguf() | {"attention.head_count_kv": kv_heads, "feed_forward_length": self.true_mlp_width}
 
     def attends(self, layer: int) -> bool:
         if self.layer_types:
@@ -88,6 +96,9 @@ class Lfm2MoeConfig(Lfm2Config, nn.MixtureConfig):
         if checkpoint.convention == "gguf" and checkpoint.tensors:
             values["use_expert_bias"] = any("exp_probs_b" in name for name in checkpoint.tensors)
         return values
+
+    def to_gguf(self) -> dict[str, Any]:
+        return super().to_gguf() | {"expert_gating_func": self.expert_gating_func}
 
     @property
     def route(self) -> Route:

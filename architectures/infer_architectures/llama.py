@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, Literal
 
 from infer import layers as nn
@@ -23,6 +23,7 @@ _MIXTRAL = {
 
 class LlamaConfig(nn.MixtureConfig):
     hf_defaults: ClassVar[Mapping[str, Any]] = {"vocab_size": 32_000}
+    unread_in_gguf: ClassVar[Collection[str]] = (*nn.DecoderConfig.unread_in_gguf, "attention.sliding_window")
 
     experts: int = count("num_local_experts", "num_experts", "expert_count", default=0)
     window: int | None = size("sliding_window", "attention.sliding_window", default=None)

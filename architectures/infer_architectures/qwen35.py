@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import model_validator
 
 from infer import layers as nn
-from infer.architecture import Architecture, Name, Weights
+from infer.architecture import Architecture, Name, Reordering, Weights
 from infer.checkpoints import Checkpoint
 from infer.config import key, size
 from infer.graph.ir import State
 from infer.layers import Step, Tensor, layer_name
+from infer.layers.decoder import DIVISORS
 from infer.ops import DeltaNet
 from infer_architectures.qwen_vision import TINY_TOWER, UNTAPPED_VISION
 
@@ -32,6 +34,7 @@ class Qwen35Config(nn.DecoderConfig):
         "linear_num_key_heads": 16,
         "linear_num_value_heads": 32,
     }
+    unread_in_gguf: ClassVar[Collection[str]] = (*nn.DecoderConfig.unread_in_gguf, DIVISORS)
     partial_rotary: ClassVar[bool] = True
 
     taps: int = key("linear_conv_kernel_dim", "ssm.conv_kernel", ge=2, le=64, strict=True)
@@ -63,6 +66,10 @@ class Qwen35Config(nn.DecoderConfig):
         if self.is_gguf and self.stated_value_size % self.value_heads:
             raise ValueError(f"its ssm.inner_size, {self.stated_value_size}, is not {self.value_heads} whole heads")
         return self
+
+    def to_gguf(self) -> dict[str, Any]:
+        linear = [self.is_linear(layer) for layer in range(self.layers)]
+        return super().to_gguf() | {"ssm.inner_size": self.value_width, "attention.recurrent_layers": linear}
 
     def is_linear(self, layer: int) -> bool:
         listed = self.recurrent_layers or [kind == "linear_attention" for kind in self.layer_types]
@@ -111,6 +118,16 @@ class Qwen35MoeConfig(nn.MixtureConfig, Qwen35Config):
         return super().gather(checkpoint) | {"norm_topk_prob": True}  # As in transformers, whatever the config says.
 
 
+def _tiled(source: Qwen35Config, target: Qwen35Config, length: int) -> NDArray[np.intp] | None:
+    """Value heads take turns at the key heads. An axis has one entry for each, or ends with all their dimensions."""
+    if source.is_gguf or source.key_heads == source.value_heads:
+        return None
+    order, values = np.arange(length), min(length, source.value_width)
+    heads = order[-values:].reshape(source.key_heads, -1, values // source.value_heads)
+    return np.concatenate([order[:-values], heads.swapaxes(0, 1).ravel()])
+
+
+_ROWS, _COLUMNS = Reordering("tiled", _tiled), Reordering("tiled", _tiled, axis=-1)
 _LINEAR = "model.layers.{}.linear_attn."
 _QKV_Z = nn.Joined("blk.{}.attn_qkv_gate.weight", ("qkv", "z"))
 _B_A = nn.Joined("blk.{}.ssm_beta_alpha.weight", ("b", "a"))
@@ -120,24 +137,27 @@ _ATTENTION = {
     "q": replace(nn.DECODER_TENSORS["q"], shape=("gated_q_width", "width")),
     "mlp_norm": layer_name("post_attention_layernorm", "post_attention_norm", "width"),
 }
-TENSORS = {
-    # These norms multiply by 1 + w.
-    **{entry: replace(name, hf_offset=1.0) if entry.endswith("norm") else name for entry, name in _ATTENTION.items()},
+_BY_VALUE_HEAD = {
     "qkv": layer_name("linear_attn.in_proj_qkv", "attn_qkv", "channels", "width", part_of=_QKV_Z),
     "z": layer_name("linear_attn.in_proj_z", "attn_gate", "value_width", "width", part_of=_QKV_Z),
-    "a": layer_name("linear_attn.in_proj_a", "ssm_alpha", "value_heads", "width", part_of=_B_A),
-    "b": layer_name("linear_attn.in_proj_b", "ssm_beta", "value_heads", "width", part_of=_B_A),
+    "a": layer_name("linear_attn.in_proj_a", "ssm_alpha", "value_heads", "width", part_of=_B_A, precision="full"),
+    "b": layer_name("linear_attn.in_proj_b", "ssm_beta", "value_heads", "width", part_of=_B_A, precision="full"),
     "convolution": layer_name("linear_attn.conv1d", "ssm_conv1d", "channels", "taps", flat=True, typical=0.3),
     "minus_rates": Name(f"{_LINEAR}A_log", "blk.{}.ssm_a", ("value_heads",), from_hf=lambda a: -np.exp(a), typical=-1),
     "time_biases": Name(f"{_LINEAR}dt_bias", "blk.{}.ssm_dt.bias", ("value_heads",), typical=-2),
+}
+TENSORS = {
+    # These norms multiply by 1 + w.
+    **{entry: replace(name, hf_offset=1.0) if entry.endswith("norm") else name for entry, name in _ATTENTION.items()},
+    **{entry: replace(name, reordering=_ROWS) for entry, name in _BY_VALUE_HEAD.items()},
     "linear_norm": layer_name("linear_attn.norm", "ssm_norm", "value_dim"),
-    "linear_out": layer_name("linear_attn.out_proj", "ssm_out", "width", "value_width"),
+    "linear_out": layer_name("linear_attn.out_proj", "ssm_out", "width", "value_width", reordering=_COLUMNS),
 }
 _SHARED_EXPERT = {
     "gate": layer_name("mlp.shared_expert.gate_proj", "ffn_gate_shexp", "mlp_width", "width"),
     "up": layer_name("mlp.shared_expert.up_proj", "ffn_up_shexp", "mlp_width", "width"),
     "down": layer_name("mlp.shared_expert.down_proj", "ffn_down_shexp", "width", "mlp_width"),
-    "share": layer_name("mlp.shared_expert_gate", "ffn_gate_inp_shexp", "one", "width"),
+    "share": layer_name("mlp.shared_expert_gate", "ffn_gate_inp_shexp", "one", "width", precision="full"),
 }
 
 

@@ -9,6 +9,7 @@ from pydantic import model_validator
 
 from infer.config import count, key, size
 from infer.layers import DecoderConfig, MixtureConfig
+from infer.layers.decoder import DIVISORS
 
 
 class QwenConfig(DecoderConfig):
@@ -18,6 +19,12 @@ class QwenConfig(DecoderConfig):
         "sliding_window": 4096,
     }
     hf_nullable: ClassVar[Collection[str]] = ("sliding_window",)
+    unread_in_gguf: ClassVar[Collection[str]] = (
+        *DecoderConfig.unread_in_gguf,
+        DIVISORS,
+        "sliding_window",
+        "decoder_sparse_step",
+    )
     norms_heads: ClassVar[bool] = True
 
     hidden_act: Literal["silu", "swish"] = key("hidden_act", "hidden_activation", default="silu")

@@ -30,9 +30,9 @@ def _names(entry: str, hf: str, gguf: str, *shape: str) -> dict[str, Name]:
 
 
 TENSORS = {
-    "frame": Name("frame.{}", "frame.{}", ("width", "patch_values")),
+    "frame": Name("frame.{}", "frame.{}", ("width", "patch_values"), precision="full"),
     "patch_bias": Name("visual.patch_embed.proj.bias", "v.patch_embd.bias", ("width",), typical=0.0),
-    "places": Name("visual.pos_embed.weight", "v.position_embd.weight", ("places", "width")),
+    "places": Name("visual.pos_embed.weight", "v.position_embd.weight", ("places", "width"), precision="full"),
     **_names("attention_norm", "blocks.{}.norm1", "v.blk.{}.ln1", "width"),
     **_names("qkv", "blocks.{}.attn.qkv", "v.blk.{}.attn_qkv", "qkv_width", "width"),
     **_names("out", "blocks.{}.attn.proj", "v.blk.{}.attn_out", "width", "width"),
@@ -96,14 +96,27 @@ def tower_tensors(tensors: Tensors, config: TowerConfig) -> Tensors:
             f"frame.{n}": computed(film, shape, partial(_frame, film, config, n)) for n in range(config.frames)
         }
     for n in range(config.frames if own else 0):
-        name = f"v.patch_embd.weight{f'.{n}' if n else ''}"
-        if name not in own:
+        if (name := _frame_name(n)) not in own:
             raise Misfit(
                 f"it lacks the tensor {name if 'v.patch_embd.bias' in own else 'visual.patch_embed.proj.weight'}"
             )
         check_shape(own[name], (config.width, 3, config.patch, config.patch))
         own[f"frame.{n}"] = as_matrix(own.pop(name), config.patch_values)
     return own
+
+
+def tower_file_tensors(tensors: Tensors, config: TowerConfig) -> Tensors:
+    def renumbered(name: str) -> str:
+        return re.sub(r"(?<=^v\.deepstack\.)\d+", lambda number: str(config.taps[int(number[0])]), name)
+
+    own = {renumbered(name): tensor for name, tensor in tensors.items()}
+    for n in range(config.frames):
+        own[_frame_name(n)] = replace(own.pop(f"frame.{n}"), shape=(config.width, 3, config.patch, config.patch))
+    return own
+
+
+def _frame_name(number: int) -> str:
+    return f"v.patch_embd.weight{f'.{number}' if number else ''}"
 
 
 def _frame(film: StoredTensor, config: TowerConfig, number: int) -> Any:
@@ -126,7 +139,7 @@ TINY_TOWER = {
 }
 
 VISION = Vision(
-    tower=Architecture("clip", (), TowerConfig, TENSORS, forward, arrange=tower_tensors),
+    tower=Architecture("clip", (), TowerConfig, TENSORS, forward, arrange=tower_tensors, restore=tower_file_tensors),
     prepare=cut_into_patches,
     placeholder="<|image_pad|>",
     markup="<|vision_start|><|image_pad|><|vision_end|>",

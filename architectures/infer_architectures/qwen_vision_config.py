@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import numpy as np
 from pydantic import Field, StrictBool, field_validator, model_validator
 
+from infer.architecture import Misfit
 from infer.checkpoints import Checkpoint
 from infer.config import Config, Positive, key, size
 from infer.layers import Rope
@@ -107,6 +108,29 @@ class TowerConfig(Config):
         if len(set(self.taps)) != len(self.taps) or max(self.taps, default=0) >= self.layers:
             raise ValueError(f"its deepstack_visual_indexes, {list(self.taps)}, are not distinct layers of its tower")
         return self
+
+    def to_gguf(self) -> dict[str, Any]:
+        for name in ("rescale_factor", "resample"):
+            if not math.isclose(getattr(self, name), TowerConfig.model_fields[name].default):
+                raise Misfit(f"an mmproj file cannot state the {name} of its image processor")
+        vision = {
+            "block_count": self.layers,
+            "embedding_length": self.width,
+            "feed_forward_length": self.mlp_width,
+            "attention.head_count": self.heads,
+            "attention.layer_norm_epsilon": self.eps,
+            "projection_dim": self.text_width,
+            "patch_size": self.patch,
+            "image_size": math.isqrt(self.places) * self.patch,
+            "spatial_merge_size": self.merge,
+            "is_deepstack_layers": [layer in self.taps for layer in range(self.layers)],
+            "image_mean": self.image_mean,
+            "image_std": self.image_std,
+            "image_min_pixels": self.min_pixels,
+            "image_max_pixels": self.max_pixels,
+        }
+        whole = {"has_vision_encoder": True, "projector_type": self.projector_type, "use_gelu": self.use_gelu}
+        return whole | {f"vision.{name}": value for name, value in vision.items()}
 
     @property
     def head_dim(self) -> int:

@@ -10,14 +10,14 @@ from infer.checkpoints import Checkpoint, StoredTensor
 from infer.config import Config
 from infer.graph.builder import Step, Tensor
 from infer.graph.ir import Graph, Wrapping
-from infer.weights import Invent, Misfit, Name, Shelf, Weights
+from infer.weights import Invent, Misfit, Name, Reordering, Shelf, Use, Weights
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
     from infer.vision.pictures import Picture
 
-__all__ = ["Architecture", "Family", "Misfit", "Name", "Tensors", "Vision", "WeightTransform", "Weights"]
+__all__ = ["Architecture", "Family", "Misfit", "Name", "Reordering", "Tensors", "Vision", "WeightTransform", "Weights"]
 
 Tensors = Mapping[str, StoredTensor]
 
@@ -40,6 +40,8 @@ class Architecture:
     claims: Callable[[Mapping[str, Any]], bool] = lambda config: True
     """Whether a `config.json` is its own, where architectures share a model type."""
     vision: Vision | None = None
+    restore: Callable[[Tensors, Any], Tensors] = lambda tensors, config: tensors
+    """For writing GGUF: tensors under the table's names as a file has them, if `arrange` changes those."""
 
     def fits(self, checkpoint: Checkpoint) -> bool:
         if checkpoint.convention == "gguf":
@@ -54,14 +56,23 @@ class Architecture:
         invent: Invent | None = None,
     ) -> Graph:
         """The graph of the forward. No weight is read, but a missing, misshapen or unused one is refused."""
+        return self._run(checkpoint, config, wrappings or {}, invent)[0]
+
+    def uses(self, checkpoint: Checkpoint, config: Config) -> list[Use]:
+        """The tensors that the forward takes, in its order."""
+        return list(self._run(checkpoint, config, {}, None)[1].uses.values())
+
+    def _run(
+        self, checkpoint: Checkpoint, config: Config, wrappings: Mapping[str, Wrapping], invent: Invent | None
+    ) -> tuple[Graph, Shelf]:
         try:
             tensors = self.arrange(checkpoint.tensors, config)
-            shelf, step = Shelf(self.tensors, tensors, checkpoint.convention, config, wrappings or {}, invent), Step()
+            shelf, step = Shelf(self.tensors, tensors, checkpoint.convention, config, wrappings, invent), Step()
             graph = step.graph(self.forward(Weights(shelf, config), config, step))
             shelf.check_use(graph)
         except Misfit as problem:
             raise checkpoint.unusable(str(problem) if checkpoint.tensors or invent else "it has no weights") from None
-        return graph
+        return graph, shelf
 
 
 @dataclass(frozen=True)

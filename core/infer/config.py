@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_origin
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from infer.checkpoints import Checkpoint
+from infer.checkpoints.gguf import Strings
 from infer.settings import explain
 
 Positive = Annotated[float, Field(ge=1e-12, le=1e12)]
@@ -42,6 +44,8 @@ class Config(BaseModel):
     """What transformers takes for keys that `config.json` leaves out, where GGUF's default differs or there is none."""
     hf_nullable: ClassVar[Collection[str]] = ()
     """Those of them for which a null means none. For the rest it means the default."""
+    unread_in_gguf: ClassVar[Collection[str]] = ()
+    """Keys and constants that other programs pass over in this family's files. A model that needs one is refused."""
 
     layers: int = size("num_hidden_layers", "block_count")
     context: int = size("max_position_embeddings", "context_length")
@@ -62,7 +66,7 @@ class Config(BaseModel):
             return {name: value for name, value in pairs if value is not None or name in cls.hf_nullable}
         prefix = f"{checkpoint.architecture}."
         values = {
-            name.removeprefix(prefix): value.tolist() if isinstance(value, np.ndarray) else value
+            name.removeprefix(prefix): _plain(value)
             for name, value in checkpoint.metadata.items()
             if name.startswith(prefix)
         }
@@ -78,6 +82,24 @@ class Config(BaseModel):
         except ValidationError as error:
             raise checkpoint.unusable(cls._describe(error.errors()[0], checkpoint)) from None
 
+    def to_gguf(self) -> dict[str, Any]:
+        """The keys of a GGUF file, without the architecture's prefix: each stated field under the last of its names.
+
+        Extend it for what a file says in another way. A model that its keys do not describe is refused, not written.
+        """
+        keys = {}
+        for name, field in type(self).model_fields.items():
+            value = getattr(self, name)
+            is_usual = get_origin(field.annotation) is Literal and value == field.default
+            is_stated = name in self.model_fields_set and name != "tied" and value not in (None, ()) and not is_usual
+            if is_stated and isinstance(field.validation_alias, AliasChoices):
+                keys[str(field.validation_alias.choices[-1])] = value
+        return {name: value for name, value in keys.items() if isinstance(value, int | float | str | tuple)}
+
+    def gguf_constants(self) -> dict[str, NDArray[Any]]:
+        """Settings that GGUF holds as tensors, by name."""
+        return {}
+
     @classmethod
     def _describe(cls, problem: Any, checkpoint: Checkpoint) -> str:
         name = ".".join(map(str, problem["loc"]))
@@ -90,3 +112,7 @@ class Config(BaseModel):
         if problem["type"] in ("none_required", "extra_forbidden"):
             return f"its config sets {name} to {problem['input']!r:.200}, which is not supported"
         return f"its config sets {name} to {problem['input']!r:.200}, but {explain(problem)}"
+
+
+def _plain(value: object) -> object:
+    return value.tolist() if isinstance(value, np.ndarray) else list(value) if isinstance(value, Strings) else value

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,17 @@ class Joined:
 
 
 @dataclass(frozen=True)
+class Reordering:
+    """How a tensor's rows or columns lie in GGUF, if a model from there is run with another setting of some op."""
+
+    setting: str
+    """The op's field that makes up for it."""
+    order: Callable[[Any, Any, int], NDArray[np.intp] | None]
+    """(the Hugging Face config, GGUF's, the axis's length) to where each entry comes from, or None if none moves."""
+    axis: Literal[0, -1] = 0
+
+
+@dataclass(frozen=True)
 class Name:
     """What a tensor is called, with `{}` for its layer. A `.bias` beside a matrix's `.weight` comes with it."""
 
@@ -50,6 +61,9 @@ class Name:
     """Whether it is a constant in spite of having several axes."""
     typical: float = 1.0
     """What a constant's values lie around in GGUF, for models with random weights."""
+    precision: Literal["usual", "high", "full"] = "usual"
+    """Of a matrix in a quantised model: the model's format, at least six bits, or float32."""
+    reordering: Reordering | None = None
 
     @property
     def is_constant(self) -> bool:
@@ -57,6 +71,21 @@ class Name:
 
     def shape_in(self, sizes: object) -> tuple[int, ...]:
         return tuple(getattr(sizes, dimension) for dimension in self.shape)
+
+
+@dataclass(frozen=True)
+class Use:
+    """A tensor that a forward took."""
+
+    name: str
+    """Among the arranged tensors of its checkpoint."""
+    gguf: str
+    listed: Name
+    sizes: Any
+    shape: tuple[int, ...]
+    stored: StoredTensor
+    constant: Constant | None
+    """Unless it is a matrix."""
 
 
 _BIAS = Name("", "", (), typical=0.0)
@@ -107,6 +136,7 @@ class Shelf:
         self.names, self._left, self._wrappings, self._invent = names, dict(tensors), wrappings, invent
         self._hf, self._tied = convention == "hf", config.tied
         self._taken: dict[str, Weight | Constant] = {}
+        self.uses: dict[str, Use] = {}
         for listed in names.values():
             if self._hf and self._tied and listed.tied_to and listed.hf in self._left:
                 shared = names[listed.tied_to].hf
@@ -124,19 +154,16 @@ class Shelf:
         listed, name = self.names[entry], self._name(entry, layer)
         if name not in self._taken:
             if name not in self._left and listed.tied_to and self._tied:
-                return self.take(listed.tied_to, layer, sizes)
+                return self._share(listed, listed.tied_to, layer, sizes)
             if listed.part_of and not self._hf:
                 self._separate(listed.part_of, layer, sizes)
             shape = listed.shape_in(sizes)
             stored, origin = self._pop(name, listed, shape), Origin(entry, layer if "{}" in listed.gguf else None)
-            if listed.is_constant:
-                self._taken[name] = replace(self._constant(stored, listed), origin=origin)
-            else:
-                has_bias = len(shape) == 2 and (
-                    _bias_of(name) in self._left or getattr(sizes, listed.biased or "", False)
-                )
-                bias = self._constant(self._pop(_bias_of(name), _BIAS, shape[:1])) if has_bias else None
-                self._taken[name] = Weight(as_matrix(stored, shape[-1]), bias, self._wrappings.get(stored.name), origin)
+            constant = replace(self._constant(stored, listed), origin=origin) if listed.is_constant else None
+            use = self.uses[name] = Use(name, listed.gguf.format(layer), listed, sizes, shape, stored, constant)
+            self._taken[name] = constant or Weight(
+                as_matrix(stored, shape[-1]), self._bias(use), self._wrappings.get(stored.name), origin
+            )
         return self._taken[name]
 
     def check_use(self, graph: Graph) -> None:
@@ -153,6 +180,21 @@ class Shelf:
 
     def _name(self, entry: str, layer: int) -> str:
         return (self.names[entry].hf if self._hf else self.names[entry].gguf).format(layer)
+
+    def _share(self, listed: Name, entry: str, layer: int, sizes: Any) -> Weight | Constant:
+        taken = self.take(entry, layer, sizes)
+        if (use := self.uses[self._name(entry, layer)]).listed.precision == "usual":
+            self.uses[use.name] = replace(use, listed=replace(use.listed, precision=listed.precision))
+        return taken
+
+    def _bias(self, matrix: Use) -> Constant | None:
+        name, shape, how = _bias_of(matrix.name), matrix.shape[:1], matrix.listed.reordering
+        is_due = name in self._left or getattr(matrix.sizes, matrix.listed.biased or "", False)
+        if len(matrix.shape) != 2 or not is_due:
+            return None
+        stored, listed = self._pop(name, _BIAS, shape), replace(_BIAS, reordering=None if how and how.axis else how)
+        self.uses[name] = Use(name, _bias_of(matrix.gguf), listed, matrix.sizes, shape, stored, self._constant(stored))
+        return self.uses[name].constant
 
     def _separate(self, joined: Joined, layer: int, sizes: object) -> None:
         shapes = {self._name(entry, layer): self.names[entry].shape_in(sizes) for entry in joined.entries}

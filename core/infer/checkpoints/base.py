@@ -69,10 +69,19 @@ class Checkpoint:
     tensors: Mapping[str, StoredTensor] = field(repr=False)
     generation: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """The publisher's generation settings, under the keys of `generation_config.json`."""
+    number_types: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The NumPy type in which the file has each of the metadata's single numbers."""
 
     def unusable(self, problem: str) -> InferError:
-        """The error for a config or tensors that cannot be run. The problem is a clause."""
-        return InferError(f"cannot run {self.path}: {problem}. Use another file of the model.")
+        return Unusable(self.path, problem)
+
+
+class Unusable(InferError):
+    """A config or tensors that cannot be run. The problem is a clause."""
+
+    def __init__(self, path: Path, problem: str) -> None:
+        super().__init__(f"cannot run {path}: {problem}. Use another file of the model.")
+        self.problem = problem
 
 
 class CheckpointReader(Protocol):

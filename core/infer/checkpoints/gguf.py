@@ -17,11 +17,11 @@ from infer.errors import InferError
 if TYPE_CHECKING:
     from infer.formats import Format
 
-__all__ = ["GGUFReader", "Strings", "group_models", "projectors_for"]
+__all__ = ["GGUFReader", "Strings", "group_models", "projectors_for", "shard_name"]
 
 _SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 
-_SAMPLING_KEYS = {
+SAMPLING_KEYS = {
     "general.sampling.temp": "temperature",
     "general.sampling.top_k": "top_k",
     "general.sampling.top_p": "top_p",
@@ -95,13 +95,19 @@ def projectors_for(model: str, files: Iterable[str]) -> list[str]:
     return sorted((file for file in files if re.fullmatch(r"(?!\.).*mmproj.*\.gguf", _base(file))), key=merit)
 
 
+def shard_name(whole: str, number: int, count: int) -> str:
+    """Numbers start at 1."""
+    stem, _, suffix = whole.rpartition(".")
+    return f"{stem}-{number:05d}-of-{count:05d}.{suffix}"
+
+
 def _base(file: str) -> str:
     return file.rpartition("/")[2].lower()
 
 
 def _shard_names(shard: re.Match[str]) -> list[str]:
-    stem, count, suffix = shard["stem"], shard["count"], shard["suffix"]
-    return [f"{stem}-{number:05d}-of-{count}{suffix}" for number in range(1, max(int(count), 1) + 1)]
+    whole, count = shard["stem"] + shard["suffix"], int(shard["count"])
+    return [shard_name(whole, number, count) for number in range(1, max(count, 1) + 1)]
 
 
 def _first_shard(path: Path) -> Header:
@@ -144,8 +150,8 @@ def _describe(header: Header) -> Checkpoint:
     architecture = metadata.get("general.architecture")
     if not isinstance(architecture, str):
         raise InferError(f"{header.path} is not a model: it names no general.architecture. Give a model's GGUF file.")
-    generation = {name: metadata[key] for key, name in _SAMPLING_KEYS.items() if key in metadata}
-    return Checkpoint(header.path, "gguf", architecture, metadata, {}, generation)
+    generation = {name: metadata[key] for key, name in SAMPLING_KEYS.items() if key in metadata}
+    return Checkpoint(header.path, "gguf", architecture, metadata, {}, generation, header.number_types)
 
 
 def _stored_tensor(header: Header, entry: TensorEntry, formats: Mapping[int, Format]) -> StoredTensor:

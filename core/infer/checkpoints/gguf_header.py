@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import mmap
 import struct
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, overload
 
@@ -37,6 +37,11 @@ class Strings(Sequence[str]):
         self.raw = raw
         """The items as they are stored: each a 64-bit length, then that many bytes."""
         self._count = count
+
+    @classmethod
+    def of(cls, items: Iterable[str]) -> Strings:
+        parts = [_LENGTH.pack(len(data)) + data for data in map(str.encode, items)]
+        return cls(memoryview(b"".join(parts)), len(parts))
 
     def __len__(self) -> int:
         return self._count
@@ -81,6 +86,7 @@ class Header:
     metadata: dict[str, Any]
     entries: list[TensorEntry]
     data_start: int
+    number_types: dict[str, str]
 
 
 def read_header(path: Path) -> Header:
@@ -99,7 +105,9 @@ def read_header(path: Path) -> Header:
     if type(alignment) is not int or alignment <= 0 or alignment.bit_count() != 1:
         raise damaged(path, f"general.alignment is {alignment!r}, which is not a power of two")
     entries = [_read_entry(cursor, alignment) for _ in range(tensor_count)]
-    return Header(path, cursor.data, metadata, entries, cursor.position + -cursor.position % alignment)
+    return Header(
+        path, cursor.data, metadata, entries, cursor.position + -cursor.position % alignment, cursor.number_types
+    )
 
 
 def _check_signature(cursor: _Cursor) -> None:
@@ -133,6 +141,7 @@ class _Cursor:
     path: Path
     data: mmap.mmap
     position: int = 0
+    number_types: dict[str, str] = field(default_factory=dict)
 
     def take(self, size: int) -> memoryview:
         start, end = self.position, self.position + size
@@ -164,6 +173,7 @@ class _Cursor:
         if kind == STRING:
             return self.text(self.unsigned(8))
         if kind in NUMBERS:
+            self.number_types[key] = NUMBERS[kind]
             return struct.unpack(NUMBERS[kind], self.take(struct.calcsize(NUMBERS[kind])))[0]
         if kind != ARRAY:
             raise damaged(self.path, f"the key {key!r} has the unknown value type {kind}")

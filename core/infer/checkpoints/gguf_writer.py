@@ -1,24 +1,28 @@
-"""Writes GGUF files, with one tensor in memory at a time."""
+"""Writes GGUF files, with one tensor, or one piece of it, in memory at a time."""
 
 from __future__ import annotations
 
 import os
 import struct
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from infer.checkpoints.base import StoredTensor
 from infer.checkpoints.gguf_header import ARRAY, DEFAULT_ALIGNMENT, MAGIC, MAX_DIMENSIONS, NUMBERS, STRING, Strings
+from infer.checkpoints.views import pieces
 from infer.errors import InferError
 
 if TYPE_CHECKING:
     from infer.formats import Format
+
+_PIECE = 2**22
+"""Weights."""
 
 
 @dataclass(frozen=True)
@@ -42,21 +46,37 @@ def write_gguf(
     NumPy scalars and arrays keep their types. Python's get those that llama.cpp expects of nearly every key: uint32
     for an integer, int32 for a list of them (or wider, if they do not fit), and float32.
     """
-    path, listed = Path(path), list(tensors)
-    header = _header(metadata, listed, alignment)
+    path = Path(path)
     try:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".writing-") as folder:
             draft = Path(folder) / path.name
             with draft.open("wb") as file:
-                file.write(header + bytes(-len(header) % alignment))
-                for tensor in listed:
-                    size = file.write(_content(tensor))
-                    file.write(bytes(-size % alignment))
-                    if isinstance(tensor, StoredTensor):
-                        tensor.evict()
+                write_to(file, metadata, list(tensors), alignment)
             draft.replace(path)
     except OSError as error:
         raise InferError(f"cannot write {path}: {error.strerror}. Choose a writable folder with room.") from error
+
+
+def write_to(
+    file: BinaryIO,
+    metadata: Mapping[str, Any],
+    tensors: Sequence[LazyTensor | StoredTensor],
+    alignment: int = DEFAULT_ALIGNMENT,
+    advance: Callable[[int], None] = lambda tensors: None,
+) -> None:
+    header = _header(metadata, tensors, alignment)
+    file.write(header + bytes(-len(header) % alignment))
+    for tensor in tensors:
+        size, expected = sum(map(file.write, _content(tensor))), tensor.format.size_of(tensor.shape)
+        if size != expected:
+            raise ValueError(f"tensor {tensor.name!r} produced {size} bytes in place of {expected}")
+        file.write(bytes(-size % alignment))
+        advance(1)
+
+
+def size_of_file(metadata: Mapping[str, Any], tensors: Sequence[StoredTensor]) -> int:
+    sizes = len(_header(metadata, tensors, DEFAULT_ALIGNMENT)), *(tensor.nbytes for tensor in tensors)
+    return sum(size + -size % DEFAULT_ALIGNMENT for size in sizes)
 
 
 def _header(metadata: Mapping[str, Any], tensors: Sequence[LazyTensor | StoredTensor], alignment: int) -> bytes:
@@ -83,13 +103,9 @@ def _header(metadata: Mapping[str, Any], tensors: Sequence[LazyTensor | StoredTe
     return b"".join(parts)
 
 
-def _content(tensor: LazyTensor | StoredTensor) -> memoryview:
-    data = tensor.produce() if isinstance(tensor, LazyTensor) else tensor.data
-    content = memoryview(data) if isinstance(data, bytes) else data.ravel().view(np.uint8).data
-    expected = tensor.format.size_of(tensor.shape)
-    if content.nbytes != expected:
-        raise ValueError(f"tensor {tensor.name!r} produced {content.nbytes} bytes in place of {expected}")
-    return content
+def _content(tensor: LazyTensor | StoredTensor) -> Iterator[bytes | memoryview]:
+    parts = [tensor.produce()] if isinstance(tensor, LazyTensor) else (piece.data for piece in pieces(tensor, _PIECE))
+    return (data if isinstance(data, bytes) else data.ravel().view(np.uint8).data for data in parts)
 
 
 def _string(text: str) -> bytes:

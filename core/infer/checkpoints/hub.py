@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
+import os
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -53,6 +54,37 @@ def fetch_projector(repo: str, model: str) -> Path:
         return get(projectors[0])
 
     return _fetch(repo, gather)
+
+
+def published_hashes(repo: str, commit: str | None = None) -> dict[str, str]:
+    """Each file's SHA-256 or, if Git holds the file itself, its SHA-1 there. By default of the newest commit."""
+    from huggingface_hub import HfApi, constants
+
+    with _explained(f"the hashes of {repo}"):
+        info = HfApi().model_info(repo, revision=commit, files_metadata=True, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        hashes = {file.rfilename: file.lfs.sha256 if file.lfs else file.blob_id or "" for file in info.siblings or ()}
+        if not all(re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", hashes[name]) and _is_safe(name) for name in hashes):
+            raise ValueError("its listing has no valid hashes")
+    return hashes
+
+
+def cached_copy(repo: str, tag: str | None) -> tuple[Path, dict[str, str], list[str]]:
+    """A downloaded model's folder, the hub's hashes at its commit, and the files that the model needs."""
+    absent = InferError(
+        f"{repo}{f':{tag}' if tag else ''} has not been downloaded, so there is nothing to check. Load it first."
+    )
+    if not (cached := _Snapshot.current(repo)):
+        raise absent
+    hashes, needed = published_hashes(repo, cached.commit), list[str]()
+
+    def note(file: str) -> Path:
+        needed.append(file)
+        return cached.folder / file
+
+    _gather(cached, list(hashes), note, tag, weights=True)
+    if not any(os.path.lexists(cached.folder / file) for file in needed):
+        raise absent
+    return cached.folder, hashes, needed
 
 
 def _fetch(repo: str, gather: _Gather) -> Path:
@@ -199,9 +231,13 @@ def _look_up(repo: str) -> tuple[_Snapshot, list[str]]:
     with _explained(repo):
         info = HfApi().model_info(repo, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         files = [sibling.rfilename for sibling in info.siblings or ()]
-        if not re.fullmatch(r"[0-9a-f]{40}", info.sha or "") or any(re.search(r"(^|/)(\.\.)?/|\\", f) for f in files):
+        if not re.fullmatch(r"[0-9a-f]{40}", info.sha or "") or not all(map(_is_safe, files)):
             raise ValueError("its listing is not valid")
     return _Snapshot(repo, str(info.sha)), files
+
+
+def _is_safe(file: str) -> bool:
+    return not re.search(r"(^|/)(\.\.)?/|\\", file)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from infer.checkpoints import hub
 from infer.checkpoints.base import Checkpoint, CheckpointReader
@@ -23,6 +23,11 @@ _FILE_SUFFIXES = (".gguf", ".safetensors", ".json", ".bin", ".pt", ".pth")
 _SOURCES = "a GGUF file, a Hugging Face folder, or a hub id such as org/repo or org/repo:Q4_K_M"
 
 
+class HubId(NamedTuple):
+    repo: str
+    tag: str | None
+
+
 def open_checkpoint(
     source: str | os.PathLike[str],
     readers: Iterable[CheckpointReader],
@@ -32,7 +37,8 @@ def open_checkpoint(
 ) -> Checkpoint:
     """Open a file, a folder or a hub id. With `weights=False`, only the settings and the tokenizer are wanted."""
     try:
-        path = _locate(source, weights)
+        model = parse_source(source)
+        path = hub.fetch(*model, weights=weights) if isinstance(model, HubId) else model
         reader = _reader_for(path, readers)
         return reader.read(path, formats) if weights else reader.describe(path)
     except OSError as error:
@@ -46,7 +52,8 @@ def find_projectors(source: str | os.PathLike[str], model: Path) -> list[Path]:
     return [model.with_name(name) for name in projectors_for(model.name, os.listdir(model.parent))]
 
 
-def _locate(source: str | os.PathLike[str], weights: bool) -> Path:
+def parse_source(source: str | os.PathLike[str]) -> Path | HubId:
+    """The model's file or folder, if it is local. Nothing is downloaded."""
     if not isinstance(source, str | os.PathLike):
         raise UsageError(f"{source!r} does not name a model. Give {_SOURCES}.")
     text = os.fspath(source)
@@ -65,7 +72,7 @@ def _locate(source: str | os.PathLike[str], weights: bool) -> Path:
             f"no such file or folder: {path}. Check the path. "
             f"If you meant a model on the hub, run from a place that has no folder named {hub_id['owner']}."
         )
-    return hub.fetch(hub_id["repo"], hub_id["tag"], weights=weights)
+    return HubId(hub_id["repo"], hub_id["tag"])
 
 
 def _model_in(folder: Path) -> Path:

@@ -1,16 +1,20 @@
-"""Matrices that a file holds in another arrangement. Whole rows of blocks are moved, and no weight is changed."""
+"""Matrices that a file holds in another arrangement. Their bytes are made when they are read."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from infer.checkpoints.base import StoredTensor
+
+if TYPE_CHECKING:
+    from infer.formats import Format
 
 _Bytes = NDArray[np.uint8]
 
@@ -38,22 +42,22 @@ def as_matrix(tensor: StoredTensor, columns: int) -> StoredTensor:
     return replace(tensor, shape=(math.prod(tensor.shape) // columns, columns))
 
 
-def stacked(pieces: Sequence[StoredTensor]) -> StoredTensor:
+def stacked(parts: Sequence[StoredTensor]) -> StoredTensor:
     """Matrices of one format and one length of row, each below the last. It goes by the name of the first."""
-    shape = sum(piece.shape[0] for piece in pieces), pieces[0].shape[1]
-    if len(pieces) == 1:
-        return pieces[0]
-    starts = [0, *itertools.accumulate(piece.nbytes for piece in pieces)]
+    shape = sum(part.shape[0] for part in parts), parts[0].shape[1]
+    if len(parts) == 1:
+        return parts[0]
+    starts = [0, *itertools.accumulate(part.nbytes for part in parts)]
 
     def make(start: int, stop: int) -> _Bytes:
         data = np.empty(stop - start, np.uint8)
-        for piece, at in zip(pieces, starts, strict=False):
-            if (first := max(start, at)) < (end := min(stop, at + piece.nbytes)):
-                data[first - start : end - start] = piece.data[first - at : end - at]
-                piece.evict()
+        for part, at in zip(parts, starts, strict=False):
+            if (first := max(start, at)) < (end := min(stop, at + part.nbytes)):
+                data[first - start : end - start] = part.data[first - at : end - at]
+                part.evict()
         return data
 
-    return _Derived(pieces[0].name, shape, pieces[0].format, b"", make=make)
+    return _Derived(parts[0].name, shape, parts[0].format, b"", make=make)
 
 
 def transposed(matrix: StoredTensor) -> StoredTensor:
@@ -70,3 +74,41 @@ def transposed(matrix: StoredTensor) -> StoredTensor:
 def computed(like: StoredTensor, shape: tuple[int, ...], compute: Callable[[], _Bytes]) -> StoredTensor:
     """A small tensor with the name and format of another, whose bytes are worked out from others'."""
     return _Derived(like.name, shape, like.format, b"", make=lambda start, stop: compute()[start:stop])
+
+
+def by_rows(like: StoredTensor, format: Format, fill: Callable[[int, int, _Bytes], None]) -> StoredTensor:
+    """A tensor with the name and shape of another. `fill(first, stop, out)` writes some rows as [rows, bytes]."""
+    row_bytes = format.size_of(like.shape[-1:])
+
+    def make(start: int, stop: int) -> _Bytes:
+        first, end = start // row_bytes, -(-stop // row_bytes)
+        fill(first, end, rows := np.empty((end - first, row_bytes), np.uint8))
+        return rows.reshape(-1)[start - first * row_bytes : stop - first * row_bytes]
+
+    return _Derived(like.name, like.shape, format, b"", make=make)
+
+
+def reordered(tensor: StoredTensor, axis: int, order: NDArray[np.intp]) -> StoredTensor:
+    """Entry i along the first or last axis is the tensor's `order[i]`. Along rows, blocks must be single weights."""
+    matrix = as_matrix(tensor, tensor.shape[-1])
+
+    def fill(first: int, stop: int, out: _Bytes) -> None:
+        rows = matrix.data.reshape(matrix.shape[0], -1)
+        if axis % len(tensor.shape) < len(tensor.shape) - 1:
+            out[:] = rows[order[first:stop]]
+        else:
+            out[:] = rows[first:stop].reshape(len(out), len(order), -1)[:, order].reshape(out.shape)
+        matrix.evict()
+
+    return by_rows(tensor, tensor.format, fill)
+
+
+def pieces(tensor: StoredTensor, weights: int, first: int = 0, stop: int | None = None) -> Iterator[StoredTensor]:
+    """Runs of rows with about so many weights. Each leaves memory when the next is asked for."""
+    if not tensor.nbytes:
+        return
+    matrix = as_matrix(tensor, (tensor.shape or (1,))[-1])
+    run, stop = max(weights // matrix.shape[1], 1), matrix.shape[0] if stop is None else stop
+    for start in range(first, stop, run):
+        yield (piece := matrix.rows(start, min(start + run, stop)))
+        piece.evict()

@@ -6,6 +6,8 @@ import re
 from collections.abc import Collection
 from typing import Any, ClassVar, Literal, Self
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import model_validator
 
 from infer.architecture import Name, Tensors
@@ -13,7 +15,7 @@ from infer.checkpoints import Checkpoint
 from infer.config import Config, count, key, size
 from infer.layers.pooling import DENSE, Pooling
 from infer.layers.rotary import Rope
-from infer.weights import Joined
+from infer.weights import Joined, Misfit, Reordering
 
 DIVISORS = "rope_freqs.weight"
 
@@ -29,6 +31,7 @@ class DecoderConfig(Config):
     partial_rotary: ClassVar[bool] = False
     """Whether the family heeds `partial_rotary_factor`."""
     implied_pooling: ClassVar[str | None] = None
+    unread_in_gguf: ClassVar[Collection[str]] = ("expert_weights_norm", "expert_weights_scale", "nextn_predict_layers")
 
     width: int = size("hidden_size", "embedding_length")
     mlp_width: int = size("intermediate_size", "feed_forward_length")
@@ -58,6 +61,22 @@ class DecoderConfig(Config):
         if type(blocks := values.get("block_count")) is type(drafts := values.get("nextn_predict_layers")) is int:
             values["block_count"] = blocks - drafts
         return values | {"pooling": Pooling.gather(checkpoint, values, cls.implied_pooling)}
+
+    def to_gguf(self) -> dict[str, Any]:
+        if self.pooling and self.pooling.dense and not self.implied_pooling:
+            raise Misfit("files of its architecture have no place for its dense layers after pooling")
+        attention = {
+            "attention.head_count_kv": self.kv_heads,
+            "attention.key_length": self.head_dim,
+            "attention.value_length": self.head_dim,
+            "attention.layer_norm_rms_epsilon": self.eps,
+        }
+        pooling = self.pooling.to_gguf() if self.pooling else {}
+        return super().to_gguf() | attention | self.rope.to_gguf(self.head_dim) | pooling
+
+    def gguf_constants(self) -> dict[str, NDArray[Any]]:
+        divisors = self.rope.gguf_divisors(self.head_dim)
+        return {DIVISORS: divisors} if (divisors != 1).any() else {}
 
     def check_each_layer(self, **lists: Collection[object]) -> None:
         for name, entries in lists.items():
@@ -142,12 +161,21 @@ def layer_name(hf: str, gguf: str, *shape: str, **details: Any) -> Name:
     return Name(f"model.layers.{{}}.{hf}.weight", f"blk.{{}}.{gguf}.weight", shape, **details)
 
 
+def _pairs_together(source: DecoderConfig, target: DecoderConfig, length: int) -> NDArray[np.intp] | None:
+    if source.rope.adjacent or not target.rope.adjacent:
+        return None
+    turning, heads = 2 * source.rope.pairs(source.head_dim), np.arange(length).reshape(-1, source.head_dim)
+    heads[:, :turning] = heads[:, np.arange(turning).reshape(2, -1).T.ravel()]
+    return heads.ravel()
+
+
+_PAIRS = Reordering("adjacent", _pairs_together)
 _QKV = {"biased": "qkv_bias", "part_of": Joined("blk.{}.attn_qkv.weight", ("q", "k", "v"))}
 DECODER_TENSORS = {
     "embed": Name("model.embed_tokens.weight", "token_embd.weight", ("vocab", "width")),
     "attention_norm": layer_name("input_layernorm", "attn_norm", "width"),
-    "q": layer_name("self_attn.q_proj", "attn_q", "q_width", "width", **_QKV),
-    "k": layer_name("self_attn.k_proj", "attn_k", "kv_width", "width", **_QKV),
+    "q": layer_name("self_attn.q_proj", "attn_q", "q_width", "width", reordering=_PAIRS, **_QKV),
+    "k": layer_name("self_attn.k_proj", "attn_k", "kv_width", "width", reordering=_PAIRS, **_QKV),
     "v": layer_name("self_attn.v_proj", "attn_v", "kv_width", "width", **_QKV),
     "out": layer_name("self_attn.o_proj", "attn_output", "width", "q_width", biased="attention_bias"),
     "mlp_norm": layer_name("post_attention_layernorm", "ffn_norm", "width"),
@@ -155,10 +183,10 @@ DECODER_TENSORS = {
     "up": layer_name("mlp.up_proj", "ffn_up", "mlp_width", "width", biased="mlp_bias"),
     "down": layer_name("mlp.down_proj", "ffn_down", "width", "mlp_width", biased="mlp_bias"),
     "norm": Name("model.norm.weight", "output_norm.weight", ("width",)),
-    "head": Name("lm_head.weight", "output.weight", ("vocab", "width"), tied_to="embed"),
+    "head": Name("lm_head.weight", "output.weight", ("vocab", "width"), tied_to="embed", precision="high"),
     **DENSE,
 }
 QK_NORMS = {
-    "q_norm": layer_name("self_attn.q_norm", "attn_q_norm", "head_dim"),
-    "k_norm": layer_name("self_attn.k_norm", "attn_k_norm", "head_dim"),
+    "q_norm": layer_name("self_attn.q_norm", "attn_q_norm", "head_dim", reordering=_PAIRS),
+    "k_norm": layer_name("self_attn.k_norm", "attn_k_norm", "head_dim", reordering=_PAIRS),
 }

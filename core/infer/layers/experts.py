@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
@@ -33,6 +33,9 @@ class MixtureConfig(DecoderConfig):
             raise ValueError(f"it gives each token {self.chosen} experts (num_experts_per_tok), of {self.experts}")
         return self
 
+    def to_gguf(self) -> dict[str, Any]:
+        return {name: v for name, v in super().to_gguf().items() if self.experts or not name.startswith("expert_")}
+
     @property
     def expert_width(self) -> int:
         return self.stated_expert_width or self.mlp_width
@@ -54,7 +57,7 @@ def expert_names(block: str = "mlp.", router: str = "gate") -> dict[str, Name]:
         return Name(hf, gguf, ("experts", *shape))
 
     return {
-        "router": layer_name(block + router, "ffn_gate_inp", "experts", "width"),
+        "router": layer_name(block + router, "ffn_gate_inp", "experts", "width", precision="full"),
         "gates": stack("gate", "expert_width", "width"),
         "ups": stack("up", "expert_width", "width"),
         "downs": stack("down", "width", "expert_width"),

@@ -13,7 +13,9 @@ from infer.config import size
 from infer.graph.builder import Tensor
 from infer.ops import Average, Select
 
-DENSE = {"dense": Name("{}_Dense.linear.weight", "dense_{}.weight", ("outputs", "inputs"), biased="bias")}
+DENSE = {
+    "dense": Name("{}_Dense.linear.weight", "dense_{}.weight", ("outputs", "inputs"), biased="bias", precision="high")
+}
 
 _GGUF_MODES = {1: "mean", 2: "cls", 3: "lasttoken", 4: "rank"}
 
@@ -54,6 +56,12 @@ class Pooling(BaseModel):
             dense = [defaults | m | {"number": n} for n, m in enumerate(modules) if m["type"] == "Dense"]
             found = {"dense": dense, "modules": [module["type"] for module in modules]}
         return found | {"pooling_mode": mode or implied} if mode or implied else None
+
+    def to_gguf(self) -> dict[str, int]:
+        keys = {"pooling_type": next(number for number, mode in _GGUF_MODES.items() if mode == self.pooling_mode)}
+        for dense in self.dense:
+            keys |= {f"dense_{dense.number}_feat_in": dense.inputs, f"dense_{dense.number}_feat_out": dense.outputs}
+        return keys
 
 
 def pool(x: Tensor, w: Weights, settings: Pooling) -> Tensor:

@@ -29,6 +29,8 @@ _FROM_GGUF = {
     "scaling.yarn_truncate": "truncate",
 }
 Count = Annotated[int, Field(ge=0)]
+_STILL = 1e30
+"""The divisor of a pair that does not turn."""
 _NO_EFFECT = ("finetuned", "scaling.finetuned", "freq_base_swa", "dimension_count_swa")
 
 
@@ -135,6 +137,24 @@ class Rope(BaseModel):
         if sections := self.mrope_section:
             return tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(pairs))
         return ()
+
+    def to_gguf(self, head_dim: int) -> dict[str, Any]:
+        """As far as llama.cpp reads them. Scaling of other kinds goes into `gguf_divisors`."""
+        keys: dict[str, Any] = {"freq_base": float(self.rope_theta), "dimension_count": 2 * self.pairs(head_dim)}
+        if self.rope_type in ("linear", "yarn"):
+            keys |= {"scaling.type": self.rope_type, "scaling.factor": float(self.factor)}
+        if self.rope_type == "yarn":
+            keys["scaling.original_context_length"] = int(self.original_max_position_embeddings)
+        if self.mrope_section:
+            keys["dimension_sections"] = [*self.mrope_section[:3], 0]
+        return {f"rope.{name}": value for name, value in keys.items()}
+
+    def gguf_divisors(self, head_dim: int) -> NDArray[np.float32]:
+        pairs = self.pairs(head_dim)
+        if self.rope_type not in ("llama3", "proportional"):
+            return np.ones(pairs, np.float32)
+        plain, scaled = Rope(rope_theta=self.rope_theta).frequencies(pairs), self.frequencies(pairs)
+        return np.divide(plain, scaled, out=np.full(pairs, _STILL, np.float32), where=scaled > 0)
 
     @property
     def magnitude(self) -> float:

@@ -24,10 +24,10 @@ from infer.text.vocabulary import Definition, Vocabulary, added_token, cached_de
 
 T = TypeVar("T")
 
-_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator", "mask": "mask"}
+ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator", "mask": "mask"}
 """transformers' name for each special token, and GGUF's, as GGUF spells it."""
 
-_USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<eos>", "<end_of_turn>")
+USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<eos>", "<end_of_turn>")
 """Conversion keeps only one of a model's end tokens. The others are known by their names."""
 
 _TURN_MARKER = r"<\|\w+\|?>|<\w+\|>|<\w+_of_turn>"
@@ -106,9 +106,9 @@ def read(checkpoint: Checkpoint) -> Tokenizer:
     table = checkpoint.tensors.get("token_embd.weight")
     vocabulary = Vocabulary(path, definition, rows=max(fields.count, table.shape[0] if table else 0))
 
-    ids = {role: id for role, name in _ROLES.items() if (id := fields.token_id(name)) is not None}
+    ids = {role: id for role, name in ROLES.items() if (id := fields.token_id(name)) is not None}
     ends = [fields.token_id(role) for role in ("eos", "eot", "eom")]
-    ends += vocabulary.special_ids.intersection(map(vocabulary.id_of, _USUAL_ENDS))
+    ends += vocabulary.special_ids.intersection(map(vocabulary.id_of, USUAL_ENDS))
     return Tokenizer(
         vocabulary,
         ChatTemplates(path, templates, {f"{role}_token": _name(vocabulary, id) for role, id in ids.items()}),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +20,52 @@ from infer.text.vocabulary import Definition, Vocabulary, added_token, cached_de
 log = logging.getLogger("infer")
 
 
+@dataclass(frozen=True)
+class Files:
+    folder: Path
+    settings: Mapping[str, Any]
+    names: Mapping[str, str]
+    """The text of `bos_token` and the like."""
+
+    @classmethod
+    def of(cls, folder: Path) -> Files:
+        settings = _json(folder / "tokenizer_config.json")
+        return cls(
+            folder, settings, _special_tokens(_json(folder / "special_tokens_map.json")) | _special_tokens(settings)
+        )
+
+    def definition(self) -> Definition:
+        """The settings may add tokens, and whatever they name as BOS, EOS and so on is special."""
+        definition: Definition = read_json(self.folder / "tokenizer.json") | {"truncation": None, "padding": None}
+        vocab = definition["model"]["vocab"]
+        added = {token["content"]: token for token in definition.get("added_tokens") or ()}
+        for id, token in (self.settings.get("added_tokens_decoder") or {}).items():
+            added.setdefault(token["content"], added_token(int(id), token["content"], special=False) | token)
+        for name in self.names.values():
+            if name not in added and isinstance(vocab, dict) and name in vocab:
+                added[name] = added_token(vocab[name], name, special=True)
+        return definition | {"added_tokens": sorted(added.values(), key=lambda token: token["id"])}
+
+    def templates(self) -> dict[str, object]:
+        files = {file.stem: file for file in self.folder.glob("additional_chat_templates/*.jinja")}
+        if (default := self.folder / "chat_template.jinja").exists():
+            files["default"] = default
+        if files:
+            return {name: _text(file) for name, file in files.items()}
+        stored = self.settings.get("chat_template") or _json(self.folder / "chat_template.json").get("chat_template")
+        if isinstance(stored, list):
+            return {str(entry.get("name")): entry.get("template") for entry in stored if isinstance(entry, dict)}
+        return stored if isinstance(stored, dict) else {"default": stored}
+
+
 def read(checkpoint: Checkpoint) -> Tokenizer:
-    folder = checkpoint.path
-    settings = _json(folder / "tokenizer_config.json")
-    names = _special_tokens(_json(folder / "special_tokens_map.json")) | _special_tokens(settings)
+    files = Files.of(folder := checkpoint.path)
+    settings, names = files.settings, files.names
     inner = checkpoint.metadata.get("text_config")
     configs = (checkpoint.generation, checkpoint.metadata, inner if isinstance(inner, Mapping) else {})
 
     rows = max(_integers(config.get("vocab_size") for config in configs), default=0)
-    vocabulary = Vocabulary(folder, _definition(folder, settings, names), rows)
+    vocabulary = Vocabulary(folder, _definition(files), rows)
 
     def ids(role: str) -> list[int]:
         named = vocabulary.id_of(names[role]) if role in names else None
@@ -42,7 +80,7 @@ def read(checkpoint: Checkpoint) -> Tokenizer:
         suffix = (suffix or eos[:1]) if adds else []
     return Tokenizer(
         vocabulary,
-        ChatTemplates(folder, _templates(folder, settings), names),
+        ChatTemplates(folder, files.templates(), names),
         bos_id=next(iter(bos + prefix), None),
         prefix=prefix,
         suffix=suffix,
@@ -50,29 +88,23 @@ def read(checkpoint: Checkpoint) -> Tokenizer:
     )
 
 
-def _definition(folder: Path, settings: Mapping[str, Any], names: Mapping[str, str]) -> Path:
-    file = folder / "tokenizer.json"
+def _definition(files: Files) -> Path:
+    file = files.folder / "tokenizer.json"
     if not file.is_file():
-        raise NoTokenizer(f"{folder} has no tokenizer.json. Add the model's own, or load a GGUF file of the model.")
-    declared = settings.get("added_tokens_decoder") or {}
+        raise NoTokenizer(
+            f"{files.folder} has no tokenizer.json. Add the model's own, or load a GGUF file of the model."
+        )
 
     def define() -> Definition:
-        definition: Definition = read_json(file) | {"truncation": None, "padding": None}
-        model = definition["model"]
-        # The settings may add tokens, and whatever they name as BOS, EOS and so on is special.
-        added = {token["content"]: token for token in definition.get("added_tokens") or ()}
-        for id, token in declared.items():
-            added.setdefault(token["content"], added_token(int(id), token["content"], special=False) | token)
-        for name in names.values():
-            if name not in added and isinstance(model["vocab"], dict) and name in model["vocab"]:
-                added[name] = added_token(model["vocab"][name], name, special=True)
-        definition["added_tokens"] = sorted(added.values(), key=lambda token: token["id"])
+        model = (definition := files.definition())["model"]
         if "merges" in model and not (model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")):
             model["merges"] = merges.pruned(model["merges"], len(model["vocab"]))
         return definition
 
     with map_file(file) as data, memoryview(data) as content:
-        return cached_definition(file, (content, json.dumps([declared, names])), define)
+        return cached_definition(
+            file, (content, json.dumps([files.settings.get("added_tokens_decoder"), files.names])), define
+        )
 
 
 def _post_processor_ids(vocabulary: Vocabulary) -> tuple[list[int], list[int]]:
@@ -92,18 +124,6 @@ def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
     entries = {**settings, **extra} if isinstance(extra, dict) else settings
     texts = {role: entry.get("content") if isinstance(entry, dict) else entry for role, entry in entries.items()}
     return {role: text for role, text in texts.items() if role.endswith("_token") and isinstance(text, str)}
-
-
-def _templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, object]:
-    files = {file.stem: file for file in folder.glob("additional_chat_templates/*.jinja")}
-    if (default := folder / "chat_template.jinja").exists():
-        files["default"] = default
-    if files:
-        return {name: _text(file) for name, file in files.items()}
-    stored = settings.get("chat_template") or _json(folder / "chat_template.json").get("chat_template")
-    if isinstance(stored, list):
-        return {str(entry.get("name")): entry.get("template") for entry in stored if isinstance(entry, dict)}
-    return stored if isinstance(stored, dict) else {"default": stored}
 
 
 def _integers(values: Any) -> list[int]:

@@ -29,15 +29,15 @@ _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _WORD = _CONTRACTION + "|" + _LEAD + r"\p{L}+"
 _MARKED_WORD = _CONTRACTION + "|" + _LEAD + r"[\p{L}\p{M}]+"
-_DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
+DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
 _SYMBOLS_AND_SLASHES = r"[^\s\p{L}\p{N}]+[\r\n/]*"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 SPLITS = (
-    Split(("gpt-2", "phi-2", "olmo", "mpt", "exaone4", "granite-docling"), (_GPT2,)),
-    Split(("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"), (_DIGIT, _GPT2)),
-    Split(("qwen2", "deepseek-r1-qwen", "stablelm2", "megrez", "hunyuan"), (_words(_WORD, _DIGIT),)),
-    Split(("qwen35",), (_words(_MARKED_WORD, _DIGIT, r"[^\s\p{L}\p{M}\p{N}]+[\r\n]*"),)),
+    Split(("gpt-2", "phi-2", "olmo", "mpt", "exaone4", "granite-docling"), (GPT2,)),
+    Split(("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"), (DIGIT, GPT2)),
+    Split(("qwen2", "deepseek-r1-qwen", "stablelm2", "megrez", "hunyuan"), (_words(_WORD, DIGIT),)),
+    Split(("qwen35",), (_words(_MARKED_WORD, DIGIT, r"[^\s\p{L}\p{M}\p{N}]+[\r\n]*"),)),
     Split(("dbrx", "smaug-bpe", "chatglm-bpe"), (_words(_WORD, _DIGITS),)),
     Split(("glm4", "glm5"), (_words(_WORD, _DIGITS),), whole_words=True),
     Split(
@@ -47,7 +47,7 @@ SPLITS = (
         adds_bos=True,
     ),
     Split(
-        ("tekken", "pixtral"), (_words(_cased_word(), _DIGIT, _SYMBOLS_AND_SLASHES),), whole_words=True, adds_bos=True
+        ("tekken", "pixtral"), (_words(_cased_word(), DIGIT, _SYMBOLS_AND_SLASHES),), whole_words=True, adds_bos=True
     ),
     Split(("gpt-4o", "llama4"), (_words(_cased_word(_CONTRACTION + "?"), _DIGITS, _SYMBOLS_AND_SLASHES),)),
 )

@@ -1,0 +1,93 @@
+"""A tensor in another format, worked out in pieces when its bytes are read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infer.checkpoints import StoredTensor
+from infer.checkpoints.views import by_rows, pieces
+from infer.errors import InferError, UsageError, unknown
+from infer.formats import Format
+from infer.host import core_count
+
+if TYPE_CHECKING:
+    from infer.plugins import Plugins
+
+_IN_CACHE = 2**16
+"""Weights that are encoded at once."""
+_IN_MEMORY = 2**22
+"""Weights whose source is resident at once."""
+_SAFE = 2**12
+"""Larger weights could overflow a 16-bit scale."""
+
+
+def writable_format(plugins: Plugins, name: str) -> Format:
+    """The format of this name, in either case, if it can encode."""
+    choices = sorted({format.name for format in plugins.formats.all if format.encodes})
+    if not (matches := [known for known in plugins.formats.names if known.upper() == name.upper()]):
+        raise unknown("format", name, choices)
+    if not (format := plugins.formats[name if name in matches else matches[0]]).encodes:
+        raise UsageError(f"{format.name} can be read, but has no encode. Choose from: {', '.join(choices)}.")
+    _try_out(format)
+    return format
+
+
+def encoded(source: StoredTensor, format: Format) -> StoredTensor:
+    """Reading it fails on a weight that is not finite, or would not be in the format."""
+
+    def make(first: int, stop: int, out: NDArray[np.uint8]) -> None:
+        def encode(data: NDArray[np.uint8], target: NDArray[np.uint8]) -> None:
+            target[:] = _recode(source, data, format).reshape(target.shape)
+
+        with ThreadPoolExecutor(core_count()) as threads:
+            for piece in pieces(source, _IN_MEMORY, first, stop):
+                rows, run = piece.shape[0], max(_IN_CACHE // piece.shape[1], 1)
+                cut = partial(_runs, rows=rows, run=run)
+                list(threads.map(encode, cut(piece.data.reshape(rows, -1)), cut(out)))
+                out = out[rows:]
+
+    return by_rows(source, format, make)
+
+
+def _runs(array: NDArray[np.uint8], rows: int, run: int) -> Iterator[NDArray[np.uint8]]:
+    return (array[first : min(first + run, rows)] for first in range(0, rows, run))
+
+
+def _recode(tensor: StoredTensor, data: NDArray[np.uint8], format: Format) -> NDArray[np.uint8]:
+    weights = tensor.format.decode(data)
+    if not np.isfinite(peak := np.abs(weights).max()):
+        raise InferError(
+            f"the tensor {tensor.name} has weights that are NaN or infinite. Download the model again, or use another."
+        )
+    if format is tensor.format:
+        return data
+    result = _encode(format, weights)
+    if peak > _SAFE and not np.isfinite(format.decode(result)).all():
+        raise InferError(
+            f"the tensor {tensor.name} has a weight of {peak:.3g}, which {format.name} cannot hold. Use BF16 or F32."
+        )
+    return result
+
+
+def _encode(format: Format, weights: NDArray[np.float32]) -> NDArray[np.uint8]:
+    with np.errstate(all="ignore"):
+        return np.ascontiguousarray(format.encode(weights.reshape(-1, format.weights)))
+
+
+def _try_out(format: Format) -> None:
+    """A plugin's `encode` may disagree with its description, not least if it is inherited."""
+    weights = np.sin(np.arange(16 * max(format.weights, 32), dtype=np.float32) ** 2)
+    data, size = _encode(format, weights), format.size_of(weights.shape)
+    if data.dtype != np.uint8 or data.size != size:
+        fault = f"gives {data.size} values of {data.dtype} for {weights.size} weights, in place of {size} of uint8"
+    elif not np.mean((format.decode(data) - weights) ** 2) < 0.75 * np.mean(weights**2):
+        fault = "gives blocks that do not decode to the weights that it was given"
+    else:
+        return
+    raise InferError(f"the encode of the format {format.name} {fault}. Mend its plugin, or choose another format.")

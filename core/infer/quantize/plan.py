@@ -1,0 +1,171 @@
+"""All that the files of a quantised model will hold. Whatever can be refused without reading weights is, here."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from infer.checkpoints import Checkpoint, StoredTensor
+from infer.checkpoints.gguf import SAMPLING_KEYS, shard_name
+from infer.checkpoints.gguf_writer import size_of_file
+from infer.engine.options import published_defaults
+from infer.errors import InferError, UsageError, format_bytes
+from infer.formats import Format
+from infer.plugins import Plugins
+from infer.quantize.conversion import as_gguf
+from infer.quantize.encoding import encoded, writable_format
+from infer.quantize.recipe import Recipe
+from infer.text.to_gguf import tokenizer_keys
+from infer.tracing import Source, Traced, trace, trace_tower
+
+log = logging.getLogger("infer")
+
+_STALE = ("split.", "quantize.", "general.alignment", "general.file_type")
+"""Keys that were true only of the source's own files."""
+_GGML_LAYOUTS = 2
+"""The version of ggml's block layouts."""
+
+
+@dataclass(frozen=True)
+class File:
+    path: Path
+    metadata: Mapping[str, Any]
+    tensors: Sequence[StoredTensor]
+
+    @property
+    def size(self) -> int:
+        return size_of_file(self.metadata, self.tensors)
+
+
+@dataclass(frozen=True)
+class Plan:
+    format: Format
+    model: Traced
+    """Under GGUF's names, with its matrices as they were."""
+    shards: Sequence[File]
+    tower: tuple[Traced, File] | None
+    manifest: Path
+
+    @property
+    def files(self) -> list[File]:
+        return [*self.shards, *(self.tower[1:] if self.tower else ())]
+
+
+def plan_for(
+    plugins: Plugins,
+    source: Source,
+    out: Path,
+    format: str,
+    *,
+    arch: str | None = None,
+    pure: bool = False,
+    split: int | None = None,
+) -> Plan:
+    """`split` is the most bytes in a file."""
+    if (wanted := writable_format(plugins, format)).ggml_id is None:
+        raise UsageError(f"{wanted.name} has no ggml_id, so GGUF cannot hold it. Use it at load, with --quantize.")
+    model = original = trace(plugins, source, arch)
+    if original.checkpoint.convention == "hf":
+        model = as_gguf(plugins, original)
+        metadata = {**model.checkpoint.metadata, **_described(source, original)}
+    else:
+        metadata = _carried_over(model.checkpoint)
+    metadata["general.quantization_version"] = _GGML_LAYOUTS
+    if wanted.file_type is not None:
+        metadata["general.file_type"] = wanted.file_type
+
+    recipe = Recipe(plugins, model.architecture.uses(model.checkpoint, model.config), wanted, pure=pure)
+    tensors = [encoded(tensor, recipe.format_of(tensor)) for tensor in model.checkpoint.tensors.values()]
+    shards = _shards(File(out, metadata, tensors), split)
+    return Plan(wanted, model, shards, _tower(plugins, source, original, out), out.with_name(f"{out.name}.sha256"))
+
+
+def _carried_over(checkpoint: Checkpoint) -> dict[str, Any]:
+    """llama.cpp refuses a number of another type than it expects."""
+    kept = {key: value for key, value in checkpoint.metadata.items() if not key.startswith(_STALE)}
+    return kept | {key: np.array(kept[key], kind)[()] for key, kind in checkpoint.number_types.items() if key in kept}
+
+
+def _described(source: Source, model: Traced) -> dict[str, Any]:
+    """What a Hugging Face folder says beside its config."""
+    checkpoint = model.checkpoint
+    name = checkpoint.path.resolve().name if os.path.exists(source) else os.path.basename(source)
+    defaults = published_defaults(checkpoint.generation)
+    if "temperature" not in defaults:  # In GGUF, a filter alone would turn sampling on.
+        defaults = {name: value for name, value in defaults.items() if name == "repetition_penalty"}
+    sampling = {
+        key: np.array(defaults[option], np.int32 if option == "top_k" else np.float32)[()]
+        for key, option in SAMPLING_KEYS.items()
+        if option in defaults
+    }
+    return {"general.type": "model", "general.name": name, **sampling, **tokenizer_keys(checkpoint, model.config.vocab)}
+
+
+def _tower(plugins: Plugins, source: Source, model: Traced, out: Path) -> tuple[Traced, File] | None:
+    """It keeps its precision. One that has a file beside the output already is left there."""
+    checkpoint, vision = model.checkpoint, model.architecture.vision
+    if checkpoint.convention == "hf" and not (vision and vision.has_tower(checkpoint)):
+        if checkpoint.metadata.get("vision_config"):
+            log.warning(
+                "no vision tower is written for this %s model: it will take text only.", model.architecture.name
+            )
+        return None
+    if vision is None:
+        return None
+    if checkpoint.convention == "hf":
+        tower = as_gguf(plugins, trace_tower(plugins, source, model, vision, None))
+        metadata = {**tower.checkpoint.metadata, "general.type": "mmproj"}
+    else:
+        try:
+            tower = trace_tower(plugins, source, model, vision, None)
+        except InferError as error:
+            log.warning("no vision tower is written. %s", error)
+            return None
+        if tower.checkpoint.path.parent.resolve() == out.parent.resolve():
+            return None
+        metadata = _carried_over(tower.checkpoint)
+    tensors = [encoded(tensor, tensor.format) for tensor in tower.checkpoint.tensors.values()]
+    return tower, File(out.with_name(f"mmproj-{out.name}"), metadata, tensors)
+
+
+def _shards(whole: File, limit: int | None) -> list[File]:
+    """Only the first has the model's metadata, and so may have no tensor."""
+    if limit is None or whole.size <= limit:
+        return [whole]
+
+    def keys(number: int, count: int) -> dict[str, Any]:
+        place = {"no": np.uint16(number), "count": np.uint16(count), "tensors.count": np.int32(len(whole.tensors))}
+        return {**({} if number else whole.metadata), **{f"split.{key}": value for key, value in place.items()}}
+
+    groups = _grouped(whole.tensors, size_of_file(keys(0, 1), []), size_of_file(keys(1, 1), []), limit)
+    return [
+        File(
+            whole.path.with_name(shard_name(whole.path.name, number + 1, len(groups))), keys(number, len(groups)), group
+        )
+        for number, group in enumerate(groups)
+    ]
+
+
+def _grouped(tensors: Iterable[StoredTensor], first: int, later: int, limit: int) -> list[list[StoredTensor]]:
+    """`first` and `later` are the sizes of shards that have no tensors."""
+    sizes = {tensor: size_of_file({}, [tensor]) for tensor in tensors}  # A little more than each adds.
+    if (least := max(first, later + max(sizes.values()))) > limit:
+        raise UsageError(
+            f"files of {format_bytes(limit)} are too small, since neither a tensor nor the metadata can be cut. "
+            f"Give --split at least {least} bytes ({format_bytes(least)})."
+        )
+    groups: list[list[StoredTensor]] = [[]]
+    used = first
+    for tensor, size in sizes.items():
+        if used + size > limit:
+            groups.append([])
+            used = later
+        groups[-1].append(tensor)
+        used += size
+    return groups

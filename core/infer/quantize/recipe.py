@@ -1,0 +1,76 @@
+"""Which format each matrix of a model gets, when the model is to be in a certain one."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from infer.checkpoints import StoredTensor
+from infer.formats import Format
+from infer.weights import Use
+
+if TYPE_CHECKING:
+    from infer.plugins import Plugins
+
+log = logging.getLogger("infer")
+
+_SUBSTITUTES = ("Q4_0", "Q5_0", "Q8_0", "F16", "F32")
+"""For rows that are not whole blocks, from the narrowest."""
+_HIGH, _FULL = "Q6_K", "F32"
+
+
+class Recipe:
+    def __init__(self, plugins: Plugins, uses: Iterable[Use], wanted: Format, *, pure: bool = False) -> None:
+        """With `pure`, the matrices that ask for high precision are treated as the others."""
+        self._formats, self._wanted, self._pure = plugins.formats, wanted, pure
+        self._chosen: dict[str, Format] = {}
+        misfits = {}
+        for use in (use for use in uses if not use.listed.is_constant):
+            ideal = self._ideal(use)
+            format = self._fitting(ideal, columns := use.shape[-1])
+            if ideal is wanted and format is not wanted:
+                misfits[use.stored.name] = f"{use.stored.name}, whose rows of {columns} are in {format.name}"
+            # Several entries may be rows of one tensor.
+            earlier = self._chosen.get(use.stored.name, format)
+            self._chosen[use.stored.name] = max(earlier, format, key=lambda each: each.bits_per_weight)
+        self._by_kind = {_kind(name): format for name, format in self._chosen.items()}
+        if misfits:
+            log.warning(
+                "the blocks of %s, of %d weights, do not divide the rows of %d of the %d matrices, which get a wider "
+                "format. One is %s.",
+                *(wanted.name, wanted.weights, len(misfits), len(self._chosen), next(iter(misfits.values()))),
+            )
+
+    def covers(self, name: str) -> bool:
+        """Whether a file's tensor is one of the model's matrices, or differs from one only by its numbers."""
+        return _kind(name) in self._by_kind
+
+    def format_of(self, tensor: StoredTensor) -> Format:
+        """Constants, and tensors of kinds that the model never takes, stay as they are."""
+        if tensor.name in self._chosen:
+            return self._chosen[tensor.name]
+        if self.covers(tensor.name) and len(tensor.shape) > 1:  # A later expert, or part of a draft layer.
+            return self._fitting(self._by_kind[_kind(tensor.name)], tensor.shape[-1])
+        return tensor.format
+
+    def _ideal(self, use: Use) -> Format:
+        source, wanted = use.stored.format, self._wanted
+        if not source.float_kind and source.bits_per_weight <= wanted.bits_per_weight:
+            return wanted  # It has no precision left to protect.
+        if use.listed.precision == "full":
+            return self._formats[_FULL]
+        if use.listed.precision == "high" and not self._pure:
+            return max(wanted, self._formats[_HIGH], key=lambda each: each.bits_per_weight)
+        return wanted
+
+    def _fitting(self, ideal: Format, columns: int) -> Format:
+        if columns % ideal.weights == 0:
+            return ideal
+        fitting = [each for each in map(self._formats.__getitem__, _SUBSTITUTES) if columns % each.weights == 0]
+        return next((each for each in fitting if each.bits_per_weight >= ideal.bits_per_weight), fitting[-1])
+
+
+def _kind(name: str) -> str:
+    return re.sub(r"\d+", "#", name)

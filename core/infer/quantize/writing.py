@@ -1,0 +1,85 @@
+"""Carries out a plan. Its files are written out of sight, loaded and hashed, and only then given their names."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from infer.checkpoints.gguf import group_models
+from infer.checkpoints.gguf_writer import write_to
+from infer.checkpoints.manifest import manifest_text, sha256_of
+from infer.engine.interrupts import uninterrupted
+from infer.errors import InferError, UsageError, format_bytes
+from infer.plugins import Plugins
+from infer.quantize.plan import File, Plan
+from infer.quantize.sameness import difference
+from infer.tracing import Traced, trace, trace_tower
+
+
+def check_name(out: Path) -> None:
+    if out.suffix.lower() != ".gguf" or out.is_dir():
+        raise UsageError(f"{out} cannot be the output. Name a file that ends in .gguf.")
+    if not out.parent.is_dir():
+        raise InferError(f"cannot write {out}: there is no folder {out.parent}. Make it, or choose another.")
+
+
+def check_room(plan: Plan, *, force: bool) -> None:
+    """With `force`, files are replaced, unless they are the source's."""
+    source, folder = plan.model.checkpoint.path, plan.manifest.parent
+    shards = [source.with_name(name) for names in group_models([source.name]).values() for name in names]
+    for path in filter(os.path.lexists, (*(file.path for file in plan.files), plan.manifest)):
+        if path.exists() and any(each.exists() and path.samefile(each) for each in (source, *shards)):
+            raise UsageError(f"{path} is the source, which is never written over. Name another output.")
+        if not force:
+            raise InferError(f"{path} exists. Name another output, or add --force to replace it.")
+    if (size := sum(file.size for file in plan.files)) > (free := shutil.disk_usage(folder).free):
+        raise InferError(
+            f"the output takes {format_bytes(size)}, and {folder} has {format_bytes(free)} free. "
+            "Make room, or choose another folder."
+        )
+
+
+def write(plugins: Plugins, plan: Plan, advance: Callable[[int], None] = lambda tensors: None) -> dict[Path, str]:
+    """Returns the SHA-256 of each file."""
+    folder = plan.manifest.parent
+    try:
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".writing-") as scratch:
+            drafts = {file.path: Path(scratch, file.path.name) for file in plan.files}
+            for file in plan.files:
+                with drafts[file.path].open("wb") as stream:
+                    write_to(stream, file.metadata, file.tensors, advance=advance)
+                    stream.flush()
+                    os.fsync(stream.fileno())
+            _check_by_loading(plugins, plan, drafts)
+            hashes = {path: sha256_of(draft) for path, draft in drafts.items()}
+            drafts[plan.manifest] = Path(scratch, plan.manifest.name)
+            drafts[plan.manifest].write_bytes(manifest_text({path.name: each for path, each in hashes.items()}))
+            with uninterrupted():
+                for path, draft in reversed(drafts.items()):  # The file that users name comes last.
+                    draft.replace(path)
+    except OSError as error:
+        raise InferError(f"cannot write in {folder}: {error.strerror}. Choose a writable folder with room.") from error
+    return hashes
+
+
+def _check_by_loading(plugins: Plugins, plan: Plan, drafts: dict[Path, Path]) -> None:
+    first = drafts[plan.shards[0].path]
+    try:
+        model = trace(plugins, first, plan.model.architecture.name)
+        _compare(plan.model, model, *plan.shards)
+        if plan.tower and (vision := model.architecture.vision):
+            tower, file = plan.tower
+            _compare(tower, trace_tower(plugins, first, model, vision, str(drafts[file.path])), file)
+    except InferError as error:
+        raise InferError(f"nothing was written, since the result would not load as it should: {error}") from error
+
+
+def _compare(planned: Traced, loaded: Traced, *files: File) -> None:
+    for tensor in (tensor for file in files for tensor in file.tensors):
+        if (read := loaded.checkpoint.tensors[tensor.name].format) is not tensor.format:
+            raise InferError(f"{tensor.format.name} is read back as {read.name}. Choose another format.")
+    if found := difference(planned.graph, loaded.graph, planned.checkpoint.tensors):
+        raise InferError(f"{found}. Load the source as it is, with --quantize.")

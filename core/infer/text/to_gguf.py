@@ -1,0 +1,199 @@
+"""A Hugging Face tokenizer as GGUF metadata. That is read back, and refused unless it gives the same tokens."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from infer.checkpoints.base import Checkpoint
+from infer.checkpoints.gguf_header import Strings
+from infer.errors import InferError, NoTokenizer
+from infer.text import gguf, hf
+from infer.text.gguf import ROLES, USUAL_ENDS, Kind
+from infer.text.splits import DIGIT, GPT2, SPLITS
+from infer.text.tokenizer import Tokenizer
+from infer.text.vocabulary import Definition
+
+log = logging.getLogger("infer")
+
+Keys = dict[str, Any]
+
+_TRIAL = "It's 12345.67, I'LL say:  x=[a/b];\n\n\tdéjà vu, de\u0301ja\u0300 Привет 你好 नमस्ते 🙂\r\n    end  "
+_CHAT = ({"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}, {"role": "user", "content": "?"})
+_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+_FIRST_SPACE = {"type": "Prepend", "prepend": "▁"}
+
+
+class _Inexpressible(Exception):
+    """The message is a clause about the tokenizer."""
+
+
+def tokenizer_keys(checkpoint: Checkpoint, rows: int) -> Keys:
+    """For an embedding table of so many rows, each of which GGUF gives a token."""
+    try:
+        original = hf.read(checkpoint)
+    except NoTokenizer:
+        log.warning("%s has no tokenizer.json, so the file will take token ids only.", checkpoint.path)
+        return {"tokenizer.ggml.model": "none"}
+    files = hf.Files.of(checkpoint.path)
+    definition = files.definition()
+    try:
+        if definition["model"].get("type", "BPE") != "BPE" or "merges" not in definition["model"]:
+            raise _Inexpressible(f"it is of the kind {definition['model'].get('type')}, and only BPE is written")
+        tokens, kinds = _tokens(definition, rows)
+        shared = {"tokens": Strings.of(tokens), "token_type": kinds} | _special_ids(original, files.names, tokens)
+        for own in (
+            _byte_level(definition) if "ByteLevel" in str(definition["decoder"]) else _pieces(definition, tokens)
+        ):
+            keys = {f"tokenizer.ggml.{key}": value for key, value in (own | shared).items()} | _templates(files)
+            copy = gguf.read(replace(checkpoint, convention="gguf", metadata=keys, tensors={}))
+            if (fault := _disagreement(original, copy, definition, kinds)) is None:
+                _warn_of_spaces(definition)
+                return keys
+        raise _Inexpressible(fault)
+    except _Inexpressible as problem:
+        raise InferError(
+            f"cannot write the tokenizer of {checkpoint.path} in GGUF: {problem}. "
+            "Load the model as it is, with --quantize."
+        ) from None
+
+
+def _tokens(definition: Definition, rows: int) -> tuple[list[str], Any]:
+    """Added tokens beyond the table's last row are left out: the model could not be given them."""
+    model = definition["model"]
+    if max(model["vocab"].values()) >= rows:
+        raise _Inexpressible(f"it has more tokens than the model's {rows}")
+    tokens, kinds = [f"[PAD{id}]" for id in range(rows)], np.full(rows, Kind.UNUSED, np.int32)
+    for token, id in model["vocab"].items():
+        is_byte = model.get("byte_fallback") and re.fullmatch("<0x[0-9A-F]{2}>", token)
+        tokens[id], kinds[id] = token, Kind.BYTE if is_byte else Kind.NORMAL
+    for added in definition["added_tokens"]:
+        # A run of spaces is made by merges, and must be decoded as a piece is.
+        is_piece = not added["special"] and "▁" in added["content"] and added["content"] in model["vocab"]
+        if (id := added["id"]) < rows and not is_piece:
+            tokens[id], kinds[id] = added["content"], Kind.CONTROL if added["special"] else Kind.USER_DEFINED
+    if (unknown := model["vocab"].get(model.get("unk_token"))) is not None:
+        kinds[unknown] = Kind.UNKNOWN
+    return tokens, kinds
+
+
+def _special_ids(tokenizer: Tokenizer, names: Mapping[str, str], tokens: list[str]) -> Keys:
+    ids = {role: tokens.index(names[key]) for role in ROLES if names.get(key := f"{role}_token") in tokens}
+    plain, framed = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=True)
+    adds_bos, adds_eos = framed[:1] != plain[:1], framed[-1:] != plain[-1:]
+    ends = sorted(id for id in tokenizer.end_ids if id < len(tokens))
+    if (bos := framed[0] if adds_bos else tokenizer.bos_id) is not None:
+        ids["bos"] = bos
+    if adds_eos or ("eos" not in ids and ends):
+        ids["eos"] = framed[-1] if adds_eos else ends[0]
+    others = (id for id in ends if id != ids["eos"] and tokens[id] not in USUAL_ENDS)
+    named = {ROLES[role]: id for role, id in ids.items()} | dict(zip(("eot", "eom"), others, strict=False))
+    flags = {"add_bos_token": adds_bos, "add_eos_token": adds_eos, "add_sep_token": False, "clean_spaces": False}
+    return {f"{role}_token_id": id for role, id in named.items()} | flags
+
+
+def _templates(files: hf.Files) -> Keys:
+    sources = {name: source for name, source in files.templates().items() if source and isinstance(source, str)}
+    keys: Keys = {"tokenizer.chat_template" + f".{name}" * (name != "default"): text for name, text in sources.items()}
+    others = [name for name in sources if name != "default"]
+    return keys | ({"tokenizer.chat_templates": Strings.of(others)} if others else {})
+
+
+def _byte_level(definition: Definition) -> Iterator[Keys]:
+    normalizers = _stages(definition, "normalizer")
+    if normalizers not in ([], [{"type": "NFC"}]):
+        raise _Inexpressible(f"GGUF has nothing like its normalizer, {normalizers!r:.200}")
+    patterns = tuple(pattern for stage in _stages(definition, "pre_tokenizer") for pattern in _patterns(stage))
+    wanted = patterns, bool(definition["model"].get("ignore_merges"))
+    if not (splits := [split for split in SPLITS if (split.patterns, split.whole_words) == wanted]):
+        raise _Inexpressible(f"GGUF has no name for its pre_tokenizer, which cuts by {list(patterns)!r:.300}")
+    keys = {"model": "gpt2", "pre": splits[0].names[0], "merges": _listed_merges(definition)}
+    yield keys | ({"normalizer.nfc": True} if normalizers else {})
+
+
+def _patterns(stage: Definition) -> list[str]:
+    match stage:
+        case {"type": "ByteLevel", "add_prefix_space": False}:
+            return [GPT2] if stage.get("use_regex", True) else []
+        case {"type": "Digits", "individual_digits": True}:
+            return [DIGIT]
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": behavior, "invert": invert} if (
+            behavior,
+            invert,
+        ) in (("Isolated", False), ("Removed", True)):
+            return [pattern.replace(r"[\p{L}]", r"\p{L}").replace("\r", r"\r").replace("\n", r"\n")]
+    raise _Inexpressible(f"GGUF has nothing like its pre_tokenizer, {stage!r:.200}")
+
+
+def _pieces(definition: Definition, tokens: list[str]) -> Iterator[Keys]:
+    """SentencePiece: by scores, which every reader knows, or failing that by the list of merges."""
+    has_prefix = False
+    for stage in (*_stages(definition, "normalizer"), *_stages(definition, "pre_tokenizer")):
+        if stage["type"] == "Metaspace" and stage["replacement"] == "▁" and not stage.get("split", True):
+            has_prefix |= stage.get("prepend_scheme") != "never"
+        elif stage == _FIRST_SPACE:
+            has_prefix = True
+        elif stage != _SPACES and (stage["type"], stage.get("pattern")) != ("Split", {"String": " "}):
+            raise _Inexpressible(f"GGUF has nothing like its stage {stage!r:.200}")
+    if not definition["model"].get("byte_fallback"):
+        raise _Inexpressible("it works neither on bytes nor with byte_fallback")
+    merges = _merges(definition)
+    ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
+    scores = -np.array([ranks.get(token, len(merges)) for token in tokens], np.float32)
+    yield {"model": "llama", "scores": scores, "add_space_prefix": has_prefix}
+    if not has_prefix:
+        yield {"model": "gemma4", "scores": scores, "add_space_prefix": False, "merges": _listed_merges(definition)}
+
+
+def _stages(definition: Definition, name: str) -> list[Definition]:
+    if not (stage := definition.get(name)):
+        return []
+    return list(stage.get("normalizers", stage.get("pretokenizers"))) if stage["type"] == "Sequence" else [stage]
+
+
+def _merges(definition: Definition) -> list[list[str]]:
+    return [merge.split(" ") if isinstance(merge, str) else merge for merge in definition["model"]["merges"]]
+
+
+def _listed_merges(definition: Definition) -> Strings:
+    merges = _merges(definition)
+    if spaced := next((merge for merge in merges if " " in "".join(merge)), None):
+        raise _Inexpressible(f"its merge {spaced} has a space, which in GGUF parts the two tokens")
+    return Strings.of(map(" ".join, merges))
+
+
+def _disagreement(original: Tokenizer, copy: Tokenizer, definition: Definition, kinds: Any) -> str | None:
+    """Tries awkward text, every added token, and text that is made of the vocabulary's own tokens."""
+    sample = np.random.default_rng(0).permutation(np.flatnonzero(kinds == Kind.NORMAL))[:20_000].tolist()
+    texts = [_TRIAL, *(f"a{original.decode(sample[at : at + 20])}" for at in range(0, len(sample), 20))]
+    texts += [added["content"] for added in definition["added_tokens"] if added["id"] < len(kinds) and added["special"]]
+    for text in texts:
+        ids = original.encode(text, add_special_tokens=True)
+        if ids != copy.encode(text, add_special_tokens=True):
+            return f"the text {text!r:.80} would get other tokens"
+    if lost := sorted(id for id in original.end_ids - copy.end_ids if id < len(kinds)):
+        return f"it has more end tokens than GGUF has room for, such as {original.decode(lost[:1])}"
+    if _rendered(original) != _rendered(copy):
+        return "its chat template uses special tokens that GGUF has no keys for"
+    return None
+
+
+def _rendered(tokenizer: Tokenizer) -> str | None:
+    try:
+        return tokenizer.render_chat(_CHAT)
+    except InferError:  # It has no template, or one that is broken in the source too.
+        return None
+
+
+def _warn_of_spaces(definition: Definition) -> None:
+    strips = any(added.get("lstrip") or added.get("rstrip") for added in definition["added_tokens"])
+    if strips or any(stage.get("prepend_scheme", "never") != "never" for stage in _stages(definition, "pre_tokenizer")):
+        log.warning(
+            "GGUF cannot say how this tokenizer treats a space at the start of a text or beside a special token. "
+            "There, the file's tokens may differ by a space."
+        )

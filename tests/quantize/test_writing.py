@@ -1,0 +1,231 @@
+import os
+import signal
+import tracemalloc
+
+import gguf
+import numpy as np
+import pytest
+
+import infer
+from infer import hookimpl
+from infer.errors import InferError
+from infer.plugins import Plugins
+from infer.quantize import writing
+from infer.quantize.cost import sample_text
+from infer.quantize.plan import plan_for
+from infer_quants.simple import Q4_0
+from oracle_cases import MODELS, assert_close, check_case, edited_gguf, expected, log_softmax
+from random_models import Shape, float_tensor, write_model
+
+LLAMA = MODELS / "llama" / "model.gguf"
+
+
+def formats_in(path):
+    return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
+
+
+def logits_of(source, ids, **settings):
+    with infer.load(source, "reference", preset="exact", **settings) as model:
+        return model.logits(ids)
+
+
+@pytest.mark.parametrize(
+    ("format", "flags", "tied", "table", "head"),
+    [
+        ("Q4_0", (), False, "Q4_0", "Q6_K"),
+        ("q4_0", (), True, "Q6_K", None),
+        ("Q4_0", ("--pure",), True, "Q4_0", None),
+        ("Q8_0", (), False, "Q8_0", "Q8_0"),
+    ],
+)
+def test_the_head_gets_more_bits(quantize, out, tmp_path, format, flags, tied, table, head):
+    source = write_model(tmp_path / "s.gguf", shape=Shape(layers=1, width=256, tied=tied))
+    assert quantize(source, format, *flags).json["format"] == format.upper()
+    found = formats_in(out)
+    assert (found["token_embd.weight"], found.get("output.weight")) == (table, head)
+    assert (found["blk.0.attn_q.weight"], found["blk.0.attn_norm.weight"]) == (format.upper(), "F32")
+    assert gguf.GGUFReader(out).fields["general.file_type"].contents() == gguf.LlamaFileType[f"MOSTLY_{format.upper()}"]
+
+
+@pytest.mark.parametrize("source", ["hf", "model.gguf"])
+def test_routers_gates_and_convolutions_stay_in_float32(quantize, out, source):
+    assert quantize(MODELS / "qwen35moe" / source, "Q4_0").status == 0
+    found = formats_in(out)
+    kept = "ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_alpha", "ssm_beta", "ssm_conv1d"
+    assert {found[f"blk.0.{name}.weight"] for name in kept} == {"F32"}
+    assert found["blk.0.ffn_down_exps.weight"] == found["blk.0.ssm_out.weight"] == "Q4_0"
+
+
+def test_rows_that_are_not_whole_blocks_get_a_wider_format_and_a_warning(quantize, out, tmp_path):
+    result = quantize(write_model(tmp_path / "s.gguf", shape=Shape(layers=1, width=256, mlp_width=40)), "Q4_K")
+    assert "2 of the 9 matrices" in result.err
+    found = formats_in(out)
+    assert [found[f"blk.0.{name}.weight"] for name in ("attn_q", "attn_output", "ffn_down")] == ["Q4_K", "Q4_0", "F16"]
+
+
+def test_the_keys_of_a_gguf_source_keep_their_types(quantize, out, tmp_path):
+    keys = {"a.small": np.int32(5), "a.wide": np.uint64(7), "a.exact": np.float64(0.1), "quantize.imatrix.file": "x"}
+    assert quantize(edited_gguf(LLAMA, tmp_path / "s.gguf", keys), "Q8_0").status == 0
+    fields = gguf.GGUFReader(out).fields
+    found = {name: (field.types[0].name, field.contents()) for name, field in fields.items() if name in keys}
+    assert found == {"a.small": ("INT32", 5), "a.wide": ("UINT64", 7), "a.exact": ("FLOAT64", 0.1)}
+
+
+@pytest.mark.parametrize(
+    ("case", "file", "format"),
+    [
+        ("bonsai2-tied", "model-ptq1_0.gguf", "Q2_0"),
+        ("bonsai2-untied", "model.gguf", "F16"),
+        ("bonsai-qwen3-ternary", "model-q2_0-legacy.gguf", "Q2_0"),
+        ("bonsai-qwen35-ternary", "hf", "Q2_0"),
+        ("bonsai-qwen3-q1", "hf", "Q1_0"),
+        ("qwen3vl", "model.gguf", "F32"),
+    ],
+)
+def test_a_format_that_holds_the_weights_changes_nothing(quantize, out, case, file, format):
+    assert format in quantize(MODELS / case / file, format, "--pure").json["formats"]
+    check_case(case, out, "reference", "exact")
+
+
+def test_shards_are_within_their_size_and_make_the_same_model(quantize, out):
+    files = quantize(MODELS / "llama" / "hf", "F32", "--split", "120KiB").json["files"]
+    names = [f"m-{n:05d}-of-{len(files):05d}.gguf" for n in range(1, len(files) + 1)]
+    assert sorted(os.listdir(out.parent)) == [*names, "m.gguf.sha256"]
+    assert len(files) > 3 and max(os.path.getsize(file["path"]) for file in files) <= 120 * 1024
+    want = expected("llama")
+    assert_close(logits_of(files[0]["path"], want["input_ids"].tolist()), want["logits"])
+
+    assert quantize(files[1]["path"], "Q8_0", "--force").status == 0
+    assert not [name for name in gguf.GGUFReader(out).fields if name.startswith("split.")]
+
+
+def test_the_reported_cost_is_that_of_the_two_models(run, out, tmp_path):
+    (text := tmp_path / "text").write_text(sample_text()[:200], "utf-8")
+    flags = "--format", "Q4_0", "--backend", "reference", "--file", text, "--tokens", 30
+    facts = run("quantize", LLAMA, out, *flags, "--json").json
+    ids = infer.load_tokenizer(LLAMA).encode(sample_text()[:200], add_special_tokens=True)[:31]
+    p, q = (log_softmax(logits_of(source, ids[:-1])) for source in (LLAMA, out))
+    assert facts["tokens"] == 30
+    assert facts["kl"] == pytest.approx(np.mean(np.sum(np.exp(p) * (p - q), axis=1)))
+    assert facts["same_top"] == pytest.approx(np.mean(p.argmax(1) == q.argmax(1)))
+    assert facts["perplexity"] == pytest.approx(np.exp(-q[np.arange(30), ids[1:]].mean()))
+    assert f"mean KL divergence  {facts['kl']:.4g} nats" in run("quantize", LLAMA, out, *flags, "--force").out
+
+
+def test_an_embedding_model_reports_a_similarity(run, out):
+    flags = "--format", "Q8_0", "--backend", "reference", "--tokens", 20, "--json"
+    facts = run("quantize", MODELS / "embeddinggemma" / "hf", out, *flags).json
+    assert 0.999 < facts["similarity"] < 1 and "kl" not in facts
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "phrase"),
+    [
+        (("Q4_K_M",), 2, "Did you mean 'Q4_K'"),
+        (("IQ2_XS",), 2, "has no encode"),
+        (("Q2_0_G128",), 2, "has no encode"),
+        (("Q8_0", "--split", "1KiB"), 2, "at least"),
+        (("Q8_0", "--split", "big"), 2, "should be a size"),
+        (("Q8_0", "--file", "x"), 2, "--no-kl"),
+        (("Q8_0", "--quantize", "Q4_0"), 2, "--format"),
+        (("Q8_0", "--kl", "--backend", "cdua"), 2, "unknown backend"),
+    ],
+)
+def test_wrong_flags_are_refused_before_anything_is_written(quantize, out, flags, status, phrase):
+    assert quantize(LLAMA, *flags).failed(status, phrase)
+    assert not os.listdir(out.parent)
+
+
+def test_outputs_that_cannot_be(run, out):
+    assert run("quantize", LLAMA, out.with_suffix(".bin"), "--format", "Q8_0").failed(2, "ends in .gguf")
+    assert run("quantize", LLAMA, out / "x.gguf", "--format", "Q8_0").failed(1, "no folder")
+
+
+def test_only_force_replaces_a_file_and_nothing_replaces_the_source(quantize, out, tmp_path):
+    out.write_bytes(b"old")
+    assert quantize(LLAMA, "Q8_0").failed(1, "exists", "--force")
+    assert out.read_bytes() == b"old"
+    assert quantize(LLAMA, "Q8_0", "--force").status == 0
+    before = out.read_bytes()
+    (link := tmp_path / "link.gguf").symlink_to(out)
+    assert quantize(link, "Q4_0", "--force").failed(2, "is the source")
+    assert out.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "format", "phrase"),
+    [
+        ("blk.1.ffn_up.weight", np.nan, "Q4_0", "NaN"),
+        ("blk.1.ffn_up.weight", np.inf, "F32", "infinite"),
+        ("blk.1.ffn_norm.weight", np.nan, "Q8_0", "NaN"),
+        ("blk.1.ffn_up.weight", 1e5, "F16", "F16 cannot hold"),
+        ("blk.1.ffn_up.weight", 1e7, "Q4_0", "Q4_0 cannot hold"),
+    ],
+)
+def test_a_weight_that_cannot_be_written_is_named(quantize, out, tmp_path, name, value, format, phrase):
+    values = np.ones((128, 64) if "up" in name else 64)
+    values.flat[-1] = value
+    source = write_model(tmp_path / "s.gguf", tensors={name: float_tensor(name, values)})
+    assert quantize(source, format).failed(1, name, phrase)
+    assert not os.listdir(out.parent)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interruption_leaves_only_what_was_there(quantize, out, monkeypatch, number):
+    out.write_bytes(b"old")
+    monkeypatch.setattr(writing, "sha256_of", lambda path: signal.raise_signal(number))
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
+    try:
+        assert quantize(LLAMA, "Q8_0", "--force").status == 130
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    assert (os.listdir(out.parent), out.read_bytes()) == (["m.gguf"], b"old")
+
+
+def test_a_large_tensor_is_never_held_whole(plugins, out, tmp_path, monkeypatch):
+    monkeypatch.setattr("infer.checkpoints.gguf_writer._PIECE", 2**16)
+    source = write_model(tmp_path / "s.gguf", shape=Shape(layers=1, mlp_width=2**15), formats="Q8_0")
+    plan = plan_for(plugins, source, out, "F32")
+    tracemalloc.start()
+    try:
+        writing.write(plugins, plan)
+        assert tracemalloc.get_traced_memory()[1] < 2**15 * 64 * 4 / 2
+    finally:
+        tracemalloc.stop()
+
+
+class Swapped(Q4_0):
+    """Its description is not that of the encode that it inherits."""
+
+    ggml_id = 200
+
+    def code(self, block, i):
+        return super().code(block, i ^ 16)
+
+
+class Mended(Swapped):
+    ggml_id = 201
+
+    def encode(self, weights):
+        return super().encode(np.roll(weights, 16, axis=1))
+
+
+class Nameless(Mended):
+    ggml_id = None
+
+
+class Formats:
+    @hookimpl
+    def infer_formats(self):
+        return [Swapped(), Mended(), Nameless()]
+
+
+def test_a_plugins_format_is_written_if_its_encode_is_right(out):
+    plugins = Plugins({"formats": Formats()})
+    writing.write(plugins, plan_for(plugins, LLAMA, out, "Mended"))
+    with infer.loading.load_with(plugins, out, "reference", None, "exact", {}) as model:
+        assert np.array_equal(model.logits([1, 2, 3]), logits_of(LLAMA, [1, 2, 3], quantize="Q4_0"))
+    with pytest.raises(InferError, match="do not decode to the weights"):
+        plan_for(plugins, LLAMA, out, "Swapped")
+    with pytest.raises(InferError, match="no ggml_id"):
+        plan_for(plugins, LLAMA, out, "Nameless")
