@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from infer.backend import Device, DeviceInfo, Unavailable
 from infer.conformance.cases import Cached, Case, Weights
+from infer.conformance.formats import check_format
 from infer.conformance.models import compare, results_on, tiny_model
 from infer.conformance.trial import Mismatch, Trial
 from infer.graph.choice import Choice, accepting, attempt
@@ -94,6 +95,8 @@ class Suite:
 
     def _kernels(self, info: DeviceInfo, cases: Sequence[Case]) -> str:
         """Every candidate that accepts a case, not only the one that would be chosen."""
+        for format in dict.fromkeys(x.format for case in cases for x in case.inputs if isinstance(x, Weights)):
+            check_format(format)
         candidates, lacking = self._plugins.kernels(info), dict[str, str]()
         with closing(self._plugins.backends[info.backend].open(info, self._settings[0])) as device:
             runs: dict[tuple[int, int, str], tuple[Trial, Choice]] = {}
