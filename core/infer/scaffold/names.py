@@ -1,0 +1,82 @@
+"""What a new plugin is called, and whether that is free."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import importlib.util
+import itertools
+import re
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from infer.architecture import Architecture
+from infer.errors import UsageError
+from infer.plugins import Plugins
+
+_LONGEST = 40
+_PRIVATE_TYPES = 1000
+"""GGUF types from here up are far beyond those of ggml and its forks."""
+
+
+@dataclass(frozen=True)
+class Names:
+    name: str
+    """Of the folder, the entry point, and the backend, architecture or format."""
+
+    def __post_init__(self) -> None:
+        if len(self.name) > _LONGEST or not re.fullmatch(r"[A-Za-z][A-Za-z0-9]*([-_][A-Za-z0-9]+)*", self.name):
+            raise UsageError(
+                f"a plugin cannot be called {self.name!r:.100}. Give a name, not a path: up to {_LONGEST} letters and "
+                "digits, starting with a letter, and perhaps with single hyphens or underscores between them."
+            )
+
+    @property
+    def module(self) -> str:
+        """With its prefix, it is neither a keyword nor a module of the standard library."""
+        return f"infer_{_folded(self.name)}"
+
+    @property
+    def distribution(self) -> str:
+        return self.module.replace("_", "-")
+
+    def check_free(self, kind: str, plugins: Plugins) -> None:
+        if holder := next(self._holders(kind, plugins), None):
+            raise UsageError(f"the name {self.name!r} is taken by {holder}. Choose another.")
+
+    def _holders(self, kind: str, plugins: Plugins) -> Iterator[str]:
+        for what, name in _claims(kind, plugins):
+            if _folded(name) == _folded(self.name):
+                yield f"the {what} {name!r}"
+        if any(importlib.metadata.distributions(name=self.distribution)):
+            yield f"the installed package {self.distribution!r}"
+        if importlib.util.find_spec(self.module):
+            yield f"the module {self.module!r}"
+
+
+def free_ggml_id(name: str, wanted: int | None, plugins: Plugins) -> int:
+    """By default it follows from the name, so that two authors are unlikely to get the same."""
+    taken = {format.ggml_id: format.name for format in plugins.formats.all}
+    if wanted is None:
+        return next(n for n in itertools.count(_PRIVATE_TYPES + zlib.crc32(name.encode()) % 2**16) if n not in taken)
+    if wanted in taken:
+        raise UsageError(f"the GGUF type {wanted} is taken by the format {taken[wanted]!r}. Leave --ggml-id out.")
+    return wanted
+
+
+def _claims(kind: str, plugins: Plugins) -> Iterator[tuple[str, str]]:
+    if kind == "backend":
+        yield "choice of backend", "auto"
+        yield from ((kind, name) for name in plugins.backends.names)
+    elif kind == "format":
+        yield from ((kind, name) for name in plugins.formats.names)
+    else:
+        yield from ((kind, name) for name in plugins.architectures.names)
+        for architecture in plugins.architectures.all:
+            if isinstance(architecture, Architecture):
+                yield from (("model type", name) for name in architecture.model_types)
+    yield from (("plugin", name) for name in plugins.sources)
+
+
+def _folded(name: str) -> str:
+    return name.lower().replace("-", "_")
