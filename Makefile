@@ -19,7 +19,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 conformance: $(INSTALLED)
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal --thorough tests/conformance tests/architectures tests/gpu
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal --thorough tests/conformance tests/architectures tests/gpu tests/examples
 
 report: $(INSTALLED)
 	$(BIN)/python -m benchmarks.devices report.md
