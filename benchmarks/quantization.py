@@ -75,8 +75,9 @@ def main(
         made = {}
         for format in formats:
             ours, theirs = (Path(folder, f"{side}-{format}.gguf") for side in ("ours", "theirs"))
+            flags = "--format", format, "--no-kl", "--threads", threads
             made[format] = (
-                (ours, *_timed(INFER, "quantize", source or model, ours, "--format", format, "--no-kl")),
+                (ours, *_timed(INFER, "quantize", source or model, ours, *flags)),
                 (theirs, *_timed(peer / "llama-quantize", model, theirs, format, threads)),
             )
         exact = our_logits(model, ids, threads, "exact")

@@ -4,9 +4,11 @@ import pytest
 import infer
 from infer.checkpoints import StoredTensor
 from infer.graph.ir import Weight, inputs_of
+from infer.quantize import encoding
 from infer.quantize.at_load import converted
 from infer.tracing import trace
 from oracle_cases import MODELS, assert_close, edited_folder, expected, images_of
+from random_models import FORMATS, float_tensor
 
 
 def logits_of(source, case, backend="reference", **settings):
@@ -70,6 +72,19 @@ def test_inspect_shows_the_formats_that_will_be_used(run):
     assert next(iter(narrow["formats"])) == "Q4_0"
     assert narrow["parameters"] == plain["parameters"]
     assert narrow["memory"][0]["total_bytes"] < plain["memory"][0]["total_bytes"]
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_matrix_of_many_pieces_is_encoded_as_a_whole(monkeypatch, threads):
+    monkeypatch.setattr(encoding, "_IN_CACHE", 3 * 64)
+    monkeypatch.setattr(encoding, "_IN_MEMORY", 10 * 64)
+    weights, format = np.random.default_rng(0).standard_normal((47, 64), np.float32), FORMATS["Q4_0"]
+    matrix, whole = (
+        encoding.encoded(float_tensor("w", weights), format, threads),
+        format.encode(weights.reshape(-1, 32)),
+    )
+    assert matrix.data.tobytes() == whole.tobytes()
+    assert matrix.rows(5, 29).data.tobytes() == whole[10:58].tobytes()
 
 
 @pytest.mark.thorough

@@ -38,7 +38,11 @@ def assert_same_tensors(ours, theirs):
         np.testing.assert_allclose(tensor.decode().ravel(), wanted.ravel(), rtol=1e-6, err_msg=name)
 
 
-@pytest.mark.parametrize("case", CASES)
+def cases(*usual):
+    return [case if case in usual else pytest.param(case, marks=pytest.mark.thorough) for case in CASES]
+
+
+@pytest.mark.parametrize("case", cases(*set(CASES) - {"gemma2-query-scale"}))
 def test_the_file_is_the_converters(quantize, out, case):
     assert quantize(MODELS / case / "hf", "BF16").json["files"][0]["path"] == str(out)
     ours, theirs = opened(out), opened(MODELS / case / "model.gguf")
@@ -63,10 +67,14 @@ def test_the_file_is_the_converters(quantize, out, case):
         assert_same_tensors(ours, theirs)
         for name in (name for name in theirs.metadata if name.startswith("clip.")):
             assert plain(ours.metadata[name]) == plain(theirs.metadata[name]), name
-
-    check_case(case, out, "reference", "exact")
     if chat := description(case).get("chat"):
         assert infer.load_tokenizer(out).render_chat(chat["messages"]) == chat["text"]
+
+
+@pytest.mark.parametrize("case", cases("llama", "gemma4-moe", "qwen35-vision", "embeddinggemma"))
+def test_the_file_answers_as_transformers_does(quantize, out, case):
+    assert quantize(MODELS / case / "hf", "BF16").status == 0
+    check_case(case, out, "reference", "exact")
 
 
 @pytest.mark.parametrize(
@@ -129,6 +137,21 @@ def test_an_implied_first_space_is_kept(quantize, out, tmp_path):
     assert quantize(folder, "Q8_0").status == 0
     assert opened(out).metadata["tokenizer.ggml.add_space_prefix"] is True
     assert infer.load_tokenizer(out).encode("the end") == infer.load_tokenizer(folder).encode("the end")
+
+
+def test_a_space_that_only_the_start_of_a_text_gets_is_warned_of(quantize, out, tmp_path):
+    metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
+    folder = edited_folder("gemma3", tmp_path / "hf")
+    edit_tokenizer(folder, lambda tokenizer: tokenizer.update(normalizer=None, pre_tokenizer=metaspace))
+    assert "may differ by a space" in quantize(folder, "Q8_0").err
+    assert infer.load_tokenizer(out).encode("the end") == infer.load_tokenizer(folder).encode("the end")
+
+
+def test_a_model_without_a_tokenizer_is_written_and_not_measured(run, out, tmp_path):
+    (edited_folder("llama", tmp_path / "hf") / "tokenizer.json").unlink()
+    result = run("quantize", tmp_path / "hf", out, "--format", "Q8_0", "--backend", "reference", "--json")
+    assert "kl" not in result.json and "not measured" in result.err
+    assert opened(out).metadata["tokenizer.ggml.model"] == "none"
 
 
 def test_an_end_token_of_the_generation_config_still_ends_a_reply(quantize, out, tmp_path):

@@ -134,9 +134,13 @@ def test_local_files_are_checked_against_a_repository(hub, run, tmp_path):
     assert run("verify", model, "--hub", "org/repo").status == 0
     assert run("verify", edited_folder("llama", tmp_path / "hf", eps=1), "--hub", "org/repo").failed(1, "config.json")
     assert run("verify", model.rename("other.gguf"), "--hub", "org/repo").failed(1, "no file named other.gguf")
-    hub.refusals["listing"] = (
-        200,
-        {},
-        json.dumps({"id": "org/repo", "siblings": [{"rfilename": "other.gguf"}]}).encode(),
-    )
-    assert run("verify", "other.gguf", "--hub", "org/repo").failed(1, "no valid hashes")
+
+
+def test_a_mirror_that_lists_no_hashes_is_asked_for_each_etag(hub, run, tmp_path):
+    (model := tmp_path / "m-Q4_0.gguf").write_bytes(b"4")
+    listing = {"id": "org/repo", "sha": hub.commit, "siblings": [{"rfilename": model.name}]}
+    hub.refusals["listing"] = 200, {}, json.dumps(listing).encode()
+    hub.refusals[model.name] = 200, {"ETag": hashlib.sha256(b"4").hexdigest(), "X-Repo-Commit": hub.commit}
+    assert run("verify", model, "--hub", "org/repo").status == 0
+    hub.refusals[model.name] = 200, {"ETag": '"anything"', "X-Repo-Commit": hub.commit}
+    assert run("verify", model, "--hub", "org/repo").failed(1, "no valid hash")

@@ -56,26 +56,45 @@ def fetch_projector(repo: str, model: str) -> Path:
     return _fetch(repo, gather)
 
 
-def published_hashes(repo: str, commit: str | None = None) -> dict[str, str]:
+class PublishedHashes(Mapping[str, str]):
     """Each file's SHA-256 or, if Git holds the file itself, its SHA-1 there. By default of the newest commit."""
-    from huggingface_hub import HfApi, constants
 
-    with _explained(f"the hashes of {repo}"):
-        info = HfApi().model_info(repo, revision=commit, files_metadata=True, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-        hashes = {file.rfilename: file.lfs.sha256 if file.lfs else file.blob_id or "" for file in info.siblings or ()}
-        if not all(re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", hashes[name]) and _is_safe(name) for name in hashes):
-            raise ValueError("its listing has no valid hashes")
-    return hashes
+    def __init__(self, repo: str, commit: str | None = None) -> None:
+        from huggingface_hub import constants
+
+        if constants.HF_HUB_OFFLINE:
+            raise InferError(f"the hashes of {repo} are on the hub, and HF_HUB_OFFLINE is set. Unset it.")
+        self._snapshot, self._listed = _look_up(repo, commit, hashes=True)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._listed)
+
+    def __len__(self) -> int:
+        return len(self._listed)
+
+    def __contains__(self, file: object) -> bool:
+        return file in self._listed
+
+    def __getitem__(self, file: str) -> str:
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        repo, listed = self._snapshot.repo, self._listed[file]
+        with _explained(f"the hash of {file} of {repo}"):
+            # Mirrors list no hashes, but give each as its file's ETag.
+            digest = listed or get_hf_file_metadata(hf_hub_url(repo, file, revision=self._snapshot.commit)).etag
+            if not digest or not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", digest):
+                raise ValueError("it gives no valid hash")
+        return digest
 
 
-def cached_copy(repo: str, tag: str | None) -> tuple[Path, dict[str, str], list[str]]:
+def cached_copy(repo: str, tag: str | None) -> tuple[Path, PublishedHashes, list[str]]:
     """A downloaded model's folder, the hub's hashes at its commit, and the files that the model needs."""
     absent = InferError(
         f"{repo}{f':{tag}' if tag else ''} has not been downloaded, so there is nothing to check. Load it first."
     )
     if not (cached := _Snapshot.current(repo)):
         raise absent
-    hashes, needed = published_hashes(repo, cached.commit), list[str]()
+    hashes, needed = PublishedHashes(repo, cached.commit), list[str]()
 
     def note(file: str) -> Path:
         needed.append(file)
@@ -99,8 +118,8 @@ def _fetch(repo: str, gather: _Gather) -> Path:
         if cached and not listing and (path := _use_unlisted(cached, gather)):
             return path
         raise
-    path = gather(snapshot, files, snapshot.download)
-    snapshot.make_current(files)
+    path = gather(snapshot, list(files), snapshot.download)
+    snapshot.make_current(list(files))
     return path
 
 
@@ -224,20 +243,16 @@ def _cache_folder(repo: str) -> Path:
     return Path(constants.HF_HUB_CACHE).absolute() / f"models--{repo.replace('/', '--')}"
 
 
-def _look_up(repo: str) -> tuple[_Snapshot, list[str]]:
-    """The repository's newest commit, and its files."""
+def _look_up(repo: str, commit: str | None = None, *, hashes: bool = False) -> tuple[_Snapshot, dict[str, str | None]]:
+    """A commit of the repository, by default the newest, and its files, with the hashes that the listing has."""
     from huggingface_hub import HfApi, constants
 
-    with _explained(repo):
-        info = HfApi().model_info(repo, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-        files = [sibling.rfilename for sibling in info.siblings or ()]
-        if not re.fullmatch(r"[0-9a-f]{40}", info.sha or "") or not all(map(_is_safe, files)):
+    with _explained(f"the hashes of {repo}" if hashes else repo):
+        info = HfApi().model_info(repo, revision=commit, files_metadata=hashes, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        files = {file.rfilename: file.lfs.sha256 if file.lfs else file.blob_id for file in info.siblings or ()}
+        if not re.fullmatch(r"[0-9a-f]{40}", info.sha or "") or any(re.search(r"(^|/)(\.\.)?/|\\", f) for f in files):
             raise ValueError("its listing is not valid")
     return _Snapshot(repo, str(info.sha)), files
-
-
-def _is_safe(file: str) -> bool:
-    return not re.search(r"(^|/)(\.\.)?/|\\", file)
 
 
 @contextlib.contextmanager

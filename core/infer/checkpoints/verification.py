@@ -66,19 +66,21 @@ def _all_in(manifest: Path) -> tuple[str, list[Expected]]:
 
 def _in_cache(model: HubId) -> tuple[str, list[Expected]]:
     folder, hashes, needed = hub.cached_copy(model.repo, model.tag)
-    present = [name for name in hashes if (folder / name).exists() and name not in _other_models(hashes, needed)]
+    others = _other_models(hashes, needed)
+    present = [name for name in hashes if (folder / name).exists() and name not in others]
     return f"the hub's {model.repo}", _expected(folder, [*needed, *present], hashes)
 
 
 def _by_hub(model: Path, repo: str) -> tuple[str, list[Expected]]:
-    (folder, needed), hashes = _parts(model), hub.published_hashes(repo)
+    (folder, needed), hashes = _parts(model), hub.PublishedHashes(repo)
+    theirs = {name: name for name in hashes}
     if model.is_dir():
         needed += [name for name in hashes if (folder / name).is_file()]
     else:  # A repository may keep it in a subfolder.
-        hashes = {PurePosixPath(name).name: digest for name, digest in hashes.items()} | hashes
-    if unknown := [name for name in needed if name not in hashes]:
+        theirs = {PurePosixPath(name).name: name for name in hashes} | theirs
+    if unknown := [name for name in needed if name not in theirs]:
         raise InferError(f"{repo} has no file named {unknown[0]}. Check the repository, and keep its files' names.")
-    return f"the hub's {repo}", _expected(folder, needed, hashes)
+    return f"the hub's {repo}", [Expected(folder / name, hashes[theirs[name]]) for name in dict.fromkeys(needed)]
 
 
 def _by_manifest(model: Path) -> tuple[str, list[Expected]]:

@@ -19,7 +19,8 @@ from infer.cli.help import Command
 from infer.cli.output import note, show, show_json, show_table
 from infer.cli.progress import progress
 from infer.cli.prompt import read_text
-from infer.errors import InferError, UsageError, format_bytes
+from infer.errors import InferError, NoTokenizer, UsageError, format_bytes
+from infer.host import core_count
 from infer.settings import Bytes, UserModel
 
 if TYPE_CHECKING:
@@ -84,7 +85,9 @@ def quantize(
     if kl:
         choose_device(plugins, backend, resolved.device)
     check_name(out := out.expanduser())
-    plan = plan_for(plugins, source, out, format, arch=arch, pure=pure, split=limit)
+    plan = plan_for(
+        plugins, source, out, format, arch=arch, pure=pure, split=limit, threads=resolved.threads or core_count()
+    )
     check_room(plan, force=force)
     with _cleaning_up_if_terminated(), progress("tensors", sum(len(each.tensors) for each in plan.files)) as advance:
         facts = _facts(plan, write(plugins, plan, advance))
@@ -94,11 +97,14 @@ def quantize(
         load = partial(load_with, plugins, backend=backend, arch=arch, preset=preset, given=settings)
         try:
             cost = measure(partial(load, source), partial(load, plan.shards[0].path), text, tokens, out.parent)
+        except NoTokenizer:
+            note("warning: the cost is not measured, since the model has no tokenizer to read a text with.")
         except InferError as error:
             raise InferError(
                 f"{plan.shards[0].path} is written, but its cost cannot be measured (--no-kl skips that): {error}"
             ) from error
-        facts |= {name: value for name, value in asdict(cost).items() if value is not None}
+        else:
+            facts |= {name: value for name, value in asdict(cost).items() if value is not None}
     (show_json if as_json else _show_facts)(facts)
 
 

@@ -7,17 +7,18 @@ from dataclasses import replace
 
 from infer.errors import InferError
 from infer.graph.ir import Weight, inputs_of
+from infer.host import core_count
 from infer.plugins import Plugins
 from infer.tracing import Traced
 
 
-def converted(plugins: Plugins, traced: Traced, format: str) -> Traced:
+def converted(plugins: Plugins, traced: Traced, format: str, threads: int | None = None) -> Traced:
     """No weight is read here."""
     from infer.quantize.conversion import as_gguf, in_gguf_order
     from infer.quantize.encoding import encoded, writable_format
     from infer.quantize.recipe import Recipe
 
-    checkpoint, config = traced.checkpoint, traced.config
+    checkpoint, config, threads = traced.checkpoint, traced.config, threads or core_count()
     uses = traced.architecture.uses(checkpoint, config)
     recipe = Recipe(plugins, uses, writable_format(plugins, format))
     tensors = {use.name: use.stored for use in uses}
@@ -29,7 +30,7 @@ def converted(plugins: Plugins, traced: Traced, format: str) -> Traced:
     matrices = {use.name: replace(tensors[use.name], shape=use.shape) for use in uses if not use.constant}
     for name, matrix in matrices.items():
         if (chosen := recipe.format_of(matrix)) is not matrix.format:
-            tensors[name] = matrices[name] = encoded(matrix, chosen)
+            tensors[name] = matrices[name] = encoded(matrix, chosen, threads)
 
     architecture = replace(traced.architecture, arrange=lambda *_: tensors)
     wrappings = {w.stored.name: w.wrapping for w in inputs_of(traced.graph.nodes, Weight) if w.wrapping}

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,7 +12,6 @@ from infer.checkpoints import StoredTensor
 from infer.checkpoints.views import by_rows, pieces
 from infer.errors import InferError, UsageError, unknown
 from infer.formats import Format
-from infer.host import core_count
 
 if TYPE_CHECKING:
     from infer.plugins import Plugins
@@ -38,25 +35,22 @@ def writable_format(plugins: Plugins, name: str) -> Format:
     return format
 
 
-def encoded(source: StoredTensor, format: Format) -> StoredTensor:
+def encoded(source: StoredTensor, format: Format, threads: int = 1) -> StoredTensor:
     """Reading it fails on a weight that is not finite, or would not be in the format."""
 
-    def make(first: int, stop: int, out: NDArray[np.uint8]) -> None:
-        def encode(data: NDArray[np.uint8], target: NDArray[np.uint8]) -> None:
-            target[:] = _recode(source, data, format).reshape(target.shape)
-
-        with ThreadPoolExecutor(core_count()) as threads:
+    def fill(first: int, stop: int, out: NDArray[np.uint8]) -> None:
+        with ThreadPoolExecutor(threads) as pool:
             for piece in pieces(source, _IN_MEMORY, first, stop):
-                rows, run = piece.shape[0], max(_IN_CACHE // piece.shape[1], 1)
-                cut = partial(_runs, rows=rows, run=run)
-                list(threads.map(encode, cut(piece.data.reshape(rows, -1)), cut(out)))
+                (rows, columns), data = piece.shape, piece.data.reshape(piece.shape[0], -1)
+                runs = np.split(data, range(run := max(_IN_CACHE // columns, 1), rows, run))
+                spread = pool.map if threads > 1 and len(runs) > 1 else map
+                np.concatenate(list(spread(recode, runs)), out=out[:rows])
                 out = out[rows:]
 
-    return by_rows(source, format, make)
+    def recode(rows: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        return _recode(source, rows, format).reshape(len(rows), -1)
 
-
-def _runs(array: NDArray[np.uint8], rows: int, run: int) -> Iterator[NDArray[np.uint8]]:
-    return (array[first : min(first + run, rows)] for first in range(0, rows, run))
+    return by_rows(source, format, fill)
 
 
 def _recode(tensor: StoredTensor, data: NDArray[np.uint8], format: Format) -> NDArray[np.uint8]:

@@ -66,6 +66,7 @@ def plan_for(
     arch: str | None = None,
     pure: bool = False,
     split: int | None = None,
+    threads: int = 1,
 ) -> Plan:
     """`split` is the most bytes in a file."""
     if (wanted := writable_format(plugins, format)).ggml_id is None:
@@ -81,7 +82,7 @@ def plan_for(
         metadata["general.file_type"] = wanted.file_type
 
     recipe = Recipe(plugins, model.architecture.uses(model.checkpoint, model.config), wanted, pure=pure)
-    tensors = [encoded(tensor, recipe.format_of(tensor)) for tensor in model.checkpoint.tensors.values()]
+    tensors = [encoded(tensor, recipe.format_of(tensor), threads) for tensor in model.checkpoint.tensors.values()]
     shards = _shards(File(out, metadata, tensors), split)
     return Plan(wanted, model, shards, _tower(plugins, source, original, out), out.with_name(f"{out.name}.sha256"))
 

@@ -48,7 +48,7 @@ def tokenizer_keys(checkpoint: Checkpoint, rows: int) -> Keys:
         tokens, kinds = _tokens(definition, rows)
         shared = {"tokens": Strings.of(tokens), "token_type": kinds} | _special_ids(original, files.names, tokens)
         for own in (
-            _byte_level(definition) if "ByteLevel" in str(definition["decoder"]) else _pieces(definition, tokens)
+            _byte_level(definition) if "ByteLevel" in str(definition.get("decoder")) else _pieces(definition, tokens)
         ):
             keys = {f"tokenizer.ggml.{key}": value for key, value in (own | shared).items()} | _templates(files)
             copy = gguf.read(replace(checkpoint, convention="gguf", metadata=keys, tensors={}))
