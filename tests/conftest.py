@@ -10,6 +10,7 @@ from devices import GPU_BACKENDS
 def shared_cache(tmp_path_factory):
     """One cache of kernels and tokenizers for the whole run. Set INFER_CACHE_DIR to keep it between runs."""
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("INFER_CONFIG_DIR", str(tmp_path_factory.mktemp("config")))
         if not os.environ.get("INFER_CACHE_DIR"):
             run = tmp_path_factory.getbasetemp()
             patch.setenv("INFER_CACHE_DIR", str((run.parent if "PYTEST_XDIST_WORKER" in os.environ else run) / "cache"))

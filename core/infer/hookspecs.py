@@ -2,6 +2,8 @@
 
 A plugin is a module named by an entry point in the group `infer`. It marks functions with `hookimpl`:
 
+    INFER_API = 1
+
     @hookimpl
     def infer_formats() -> list[Format]:
         return [MyFormat()]
@@ -27,6 +29,10 @@ if TYPE_CHECKING:
     from infer.formats import Format
     from infer.kernels import Candidate
     from infer.presets import Preset
+
+API_VERSION = 1
+"""It rises when something is added for plugins, and nothing is ever taken away. A plugin's `INFER_API` is the version
+that it needs, 1 if it has none."""
 
 hookspec = pluggy.HookspecMarker("infer")
 hookimpl = pluggy.HookimplMarker("infer")
@@ -80,7 +86,7 @@ def infer_checkpoint_readers() -> Sequence[CheckpointReader]:
 
 @hookspec
 def infer_presets() -> Sequence[Preset]:
-    """Named sets of settings."""
+    """Named sets of settings. `Preset.read` takes one from a TOML or JSON file."""
 
 
 @hookspec

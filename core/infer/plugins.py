@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from importlib.metadata import entry_points
+from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import pluggy
@@ -70,7 +73,7 @@ class Plugins:
             try:
                 self._register(name, entry.load())
             except (Exception, SystemExit) as error:
-                self._fail(name, error)
+                self._fail(name, _stated_need(entry.module) or error)
         for name, plugin in (extra or {}).items():
             self.sources[name] = "this program"
             self._register(name, plugin)
@@ -110,6 +113,8 @@ class Plugins:
         return [case for _, case in self._gather("infer_ops", formats=self.formats.all)]
 
     def _register(self, name: str, plugin: object) -> None:
+        if mismatch := _mismatch(getattr(plugin, "INFER_API", 1)):
+            return self._fail(name, mismatch)
         try:
             self._manager.register(plugin, name)
             self._manager.check_pending()
@@ -130,5 +135,24 @@ class Plugins:
                 self._fail(implementation.plugin_name, error)
         return found
 
-    def _fail(self, plugin: str, error: BaseException) -> None:
-        self.failures[plugin] = f"{type(error).__name__}: {error}"
+    def _fail(self, plugin: str, error: BaseException | str) -> None:
+        self.failures[plugin] = error if isinstance(error, str) else f"{type(error).__name__}: {error}"
+
+
+def _mismatch(needed: object) -> str | None:
+    if type(needed) is not int or needed < 1:
+        return f"its INFER_API is {needed!r:.80}, and should be a version such as {hookspecs.API_VERSION}"
+    if needed > hookspecs.API_VERSION:
+        return f"it needs plugin API {needed}, and this infer has {hookspecs.API_VERSION}; upgrade infer-framework"
+    return None
+
+
+def _stated_need(module: str) -> str | None:
+    """A plugin for a later API may well fail to import before it can say so, so its text is searched."""
+    try:
+        spec = find_spec(module)
+        text = Path(spec.origin).read_text("utf-8") if spec and spec.origin else ""
+    except (Exception, SystemExit):
+        return None
+    stated = re.search(r"^INFER_API\b[^=\n]*= *(\d{1,9})\b", text, re.MULTILINE)
+    return stated and _mismatch(int(stated[1]))

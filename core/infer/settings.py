@@ -90,9 +90,16 @@ class Settings(UserModel):
     kv_dtype: Literal["f32", "f16", "q8", "q4"] = Field(
         "f16", description="Type of the KV cache. q8 and q4 are smaller, and less accurate."
     )
-    activations: Literal["int8", "f32"] = Field(
-        "int8", description="The least precision of activations that meet quantised weights."
+    activations: Literal["int8", "f16", "f32"] = Field(
+        "int8", description="The least precision of activations that meet weights."
     )
+    kernel_path: Literal["fused", "dequantize"] = Field(
+        "fused", description="Decode quantised weights inside each product, or first, into floats, at load."
+    )
+    matvec_rows: Integer = Field(
+        8, ge=1, le=4096, description="On a GPU, steps of more tokens than this go to the tiled kernels."
+    )
+    tuned: bool = Field(True, description="Use the kernels that `infer tune` found fastest.")
     deterministic: bool = Field(
         False, description="Bit-identical logits however tokens are batched. The CPU always gives them."
     )
@@ -108,6 +115,7 @@ class Settings(UserModel):
         None, description="The GGUF file of a model's vision tower. Default: the one beside the model."
     )
     image_tokens: Integer = Field(4096, ge=1, le=2**20, description="Larger images are scaled down to so many tokens.")
+    quantize: str | None = Field(None, description="A weight format to convert the matrices to at load, such as Q4_0.")
     repack: bool = Field(True, description="Put weights in the device's own layout. If not, they are read in place.")
     fuse: bool = Field(True, description="Merge neighbouring ops into fewer launches.")
     missing_feature: Literal["remap", "fail"] = Field(

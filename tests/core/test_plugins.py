@@ -182,3 +182,17 @@ def test_a_type_id_claimed_twice_is_an_error_only_for_files_that_use_it(file, tm
     logits_with(plugins, file)
     with pytest.raises(infer.InferError, match="Uninstall"):
         logits_with(plugins, write_model(tmp_path / "q8.gguf", formats="Q8_0"))
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("INFER_API = 2", "it needs plugin API 2, and this infer has 1; upgrade"),
+        ("from infer import not_yet\nINFER_API: int = 7", "it needs plugin API 7"),
+        ("INFER_API = '1.0'", "should be a version such as 1"),
+    ],
+)
+def test_a_plugin_for_another_api_is_set_aside_with_the_reason(install, file, body, words):
+    install(f"{body}\n@hookimpl\ndef infer_presets(): return [__import__('infer.presets').presets.Preset('new')]")
+    with pytest.raises(infer.InferError, match=f"unknown preset 'new'.*'aardvark' failed: .*{words}"):
+        infer.load(file, "reference", preset="new")

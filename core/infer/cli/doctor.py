@@ -24,8 +24,11 @@ def doctor(plugins: Plugins) -> None:
     from importlib.metadata import version
 
     from infer.cache import cache_dir
+    from infer.hookspecs import API_VERSION
+    from infer.preset_search import user_folder, user_presets
 
-    show(f"infer {version('infer-framework')}, Python {platform.python_version()}, {platform.platform()}")
+    ours = f"infer {version('infer-framework')} (plugin API {API_VERSION})"
+    show(f"{ours}, Python {platform.python_version()}, {platform.platform()}")
     show("\nBackends")
     for backend in plugins.backends.all:
         _show_backend(plugins, backend)
@@ -34,6 +37,8 @@ def doctor(plugins: Plugins) -> None:
     _section("Formats", [(" ".join(plugins.formats.names),)])
     _section("Checkpoint readers", [(" ".join(plugins.readers.names),)])
     _section("Presets", [(each.name, each.description) for each in plugins.presets.all])
+    own = [(path.name, each if isinstance(each, InferError) else each.description) for path, each in user_presets()]
+    _section(f"Your presets, in {user_folder()}", own or [("none",)])
     _section("Commands", [(" ".join(plugins.commands.names),)])
     _section("Cache", [(cache_dir(),)])
 

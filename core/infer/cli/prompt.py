@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import codecs
-import io
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from infer.errors import InferError, UsageError
+from infer.user_files import decode_text, read_file
 
 
 def read_prompt(words: Sequence[str], files: Sequence[str]) -> str:
@@ -21,17 +19,9 @@ def read_prompt(words: Sequence[str], files: Sequence[str]) -> str:
 
 def read_text(file: str) -> str:
     """A file, or stdin for `-`, the same however it was saved: with no BOM, no CR and no final line ends."""
-    name = "stdin" if file == "-" else file
+    if file != "-":
+        return read_file(file)
     try:
-        data = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
+        return decode_text(sys.stdin.buffer.read(), "stdin")
     except OSError as error:
-        raise InferError(f"cannot read {name}: {error.strerror}. Check the path and its permissions.") from error
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    not_text = InferError(f"{name} is not text in UTF-8, or in UTF-16 with a BOM. Save it as UTF-8.")
-    try:
-        text = io.TextIOWrapper(io.BytesIO(data), encoding).read()
-    except UnicodeDecodeError as error:
-        raise not_text from error
-    if "\0" in text:  # UTF-16 without a BOM can pass for UTF-8.
-        raise not_text
-    return text.rstrip("\n")
+        raise InferError(f"cannot read stdin: {error.strerror}. Check what is sent to it.") from error

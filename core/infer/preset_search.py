@@ -1,0 +1,79 @@
+"""From a preset's name or file to settings, through all that it extends."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import platformdirs
+
+from infer.errors import InferError, UsageError
+from infer.plugins import Catalog, Plugins
+from infer.presets import SUFFIXES, Preset, is_file
+from infer.settings import Settings
+
+log = logging.getLogger("infer")
+
+
+def resolve_settings(plugins: Plugins, preset: str | os.PathLike[str], given: Mapping[str, object]) -> Settings:
+    chosen = Settings.check("setting", given).model_dump(exclude_unset=True)
+    name = str(Path(preset).absolute()) if isinstance(preset, os.PathLike) else preset
+    return Settings.check("setting", {**_settings_of(plugins, name, ()), **chosen})
+
+
+def user_folder() -> Path:
+    return Path(os.environ.get("INFER_CONFIG_DIR") or platformdirs.user_config_dir("infer")).expanduser() / "presets"
+
+
+def user_presets() -> Iterator[tuple[Path, Preset | InferError]]:
+    for path in _user_files():
+        try:
+            yield path, Preset.read(path)
+        except InferError as error:
+            yield path, error
+
+
+def _user_files() -> list[Path]:
+    try:
+        return sorted(path for path in user_folder().iterdir() if path.suffix.lower() in SUFFIXES)
+    except OSError:
+        return []
+
+
+def _settings_of(plugins: Plugins, name: str, chain: Sequence[str]) -> dict[str, object]:
+    """`chain` holds the presets that are waiting for this one."""
+    in_file = isinstance(name, str) and is_file(name)
+    preset = Preset.read(name) if in_file else _named(plugins, name)
+    identity = os.path.realpath(os.path.expanduser(name)) if in_file else preset.name
+    if identity in chain:
+        cycle = " → ".join([*chain[chain.index(identity) :], identity])
+        raise UsageError(f"presets extend each other in a cycle: {cycle}. Remove one of these links.")
+    settings: dict[str, object] = {}
+    for base in [preset.extends] if isinstance(preset.extends, str) else preset.extends:
+        settings |= _settings_of(plugins, base, (*chain, identity))
+    try:
+        Settings.check("setting", preset.settings)
+    except UsageError as error:
+        raise UsageError(f"in the preset {preset.name}: {error}") from None
+    return settings | dict(preset.settings)
+
+
+def _named(plugins: Plugins, name: str) -> Preset:
+    """A user's file that is broken troubles only whoever asks for it."""
+    files = [path for path in _user_files() if path.stem == name]
+    if len(files) + (bool(files) and name in plugins.presets.names) > 1:
+        other = files[1] if len(files) > 1 else "a plugin"
+        raise InferError(f"the preset {name!r} is claimed by {files[0]} and by {other}. Rename the file.")
+    if files:
+        return Preset.read(files[0])
+    if name in plugins.presets.names:
+        return plugins.presets[name]
+    known = [*plugins.presets.all, *(preset for _, preset in user_presets() if isinstance(preset, Preset))]
+    if renamed := sorted({preset.name for preset in known if name in preset.aliases}):
+        if len(renamed) > 1:
+            raise InferError(f"{name!r} is an old name of both {' and '.join(renamed)}. Use one of those.")
+        log.warning("the preset name %r is deprecated. Use %r.", name, renamed[0])
+        return _named(plugins, renamed[0])
+    return Catalog("preset", [("", preset) for preset in known], plugins.failures)[name]
