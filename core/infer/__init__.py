@@ -14,6 +14,7 @@ from infer.errors import InferError
 if TYPE_CHECKING:
     from infer.engine.generation import Completion, Usage
     from infer.hookspecs import hookimpl
+    from infer.inside.probe import Probe
     from infer.loading import load, load_tokenizer
     from infer.model import Model
     from infer.settings import Settings
@@ -25,6 +26,7 @@ __all__ = [
     "InferError",
     "Logprob",
     "Model",
+    "Probe",
     "Settings",
     "Tokenizer",
     "ToolCall",
@@ -44,6 +46,7 @@ _HOMES = {
     "load": "loading",
     "load_tokenizer": "loading",
     "Model": "model",
+    "Probe": "inside.probe",
     "Settings": "settings",
     "Tokenizer": "text",
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
 
 from infer.errors import InferError
 
@@ -132,3 +132,10 @@ class Device(Protocol):
 
     def close(self) -> None:
         """Close the pool, and let go of everything else."""
+
+
+@runtime_checkable
+class ShowsSource(Protocol):
+    """A device that can also give a launch's code as text, for `infer inspect --plan --source`."""
+
+    def source(self, launch: Launch) -> str: ...

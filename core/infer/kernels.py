@@ -76,6 +76,10 @@ class Candidate:
     """Roughly how many times longer than a tiled kernel it takes for a multiply-add. It shortens submissions."""
     page_order: str = "portable"
     """Names its order within a KV page. A cache is only ever given to candidates that agree on it."""
+    variants: tuple[Candidate, ...] = ()
+    """The same kernel on other schedules, each with a name of its own. Only `infer tune` tries them."""
+    same_bits: bool = False
+    """Of a variant: whether it gives exactly what its candidate does, and so may be used under `deterministic`."""
 
 
 def portable(schedule: Schedule, name: str = "portable", rank: int = 0, needs: Iterable[str] = ()) -> Candidate:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -20,9 +21,12 @@ from infer.engine.speculation import Drafter, NGrams, Speculator
 from infer.errors import InferError, NoTokenizer, unknown
 from infer.graph.lowering import Lowered
 from infer.graph.program import Program
+from infer.graph.winners import Winners
 from infer.model import Model
 from infer.plugins import Plugins
+from infer.preset_search import resolve_settings as resolve_settings
 from infer.prompts import Prompts
+from infer.quantize.at_load import converted
 from infer.settings import Settings
 from infer.text import Tokenizer, read_tokenizer
 from infer.tracing import Source, Traced, trace, trace_tower
@@ -35,11 +39,15 @@ _LONGEST_WHOLE = 8192
 
 
 def load(
-    source: Source, backend: str = "auto", arch: str | None = None, preset: str = "default", **settings: Any
+    source: Source,
+    backend: str = "auto",
+    arch: str | None = None,
+    preset: str | os.PathLike[str] = "default",
+    **settings: Any,
 ) -> Model:
     """Load a GGUF file, a Hugging Face folder, or a hub id (`org/repo`, `org/repo:Q4_K_M`).
 
-    `settings` are the fields of `infer.Settings`, and take precedence over the preset's.
+    `settings` are the fields of `infer.Settings`, and take precedence over those of the preset: a name, or a file.
     """
     return load_with(Plugins(), source, backend, arch, preset, settings)
 
@@ -51,12 +59,10 @@ def load_tokenizer(source: Source) -> Tokenizer:
 
 
 def load_with(
-    plugins: Plugins, source: Source, backend: str, arch: str | None, preset: str, given: Mapping[str, object]
+    plugins: Plugins, source: Source, backend: str, arch: str | None, preset: Source, given: Mapping[str, object]
 ) -> Model:
-    settings = resolve_settings(plugins, preset, given)
-    info = choose_device(plugins, backend, settings.device).restricted(settings)
-    traced = trace(plugins, source, arch)
-    settings, tower = fit_chunk(settings, traced), _tower_of(plugins, source, traced, settings)
+    traced, info, settings = prepared(plugins, source, backend, arch, preset, given)
+    tower = _tower_of(plugins, source, traced, settings)
     draft = None if settings.speculate in ("off", "ngram") else _trace_draft(plugins, settings.speculate, traced)
     # A large vocabulary takes as long as the weights do, and its library lets other threads run meanwhile.
     with ThreadPoolExecutor(1) as background:
@@ -77,6 +83,25 @@ def load_with(
     prompts = Prompts(traced.architecture.name, traced.config.vocab, engine.context, tokenizer, sight)
     batcher = Batcher(engine, settings, Speculator(drafter) if drafter else None)
     return Model(batcher, prompts, settings, published_defaults(traced.checkpoint.generation))
+
+
+def prepared(
+    plugins: Plugins, source: Source, backend: str, arch: str | None, preset: Source, given: Mapping[str, object]
+) -> tuple[Traced, DeviceInfo, Settings]:
+    """What to run, where and how. No weight is read."""
+    settings = resolve_settings(plugins, preset, given)
+    info = choose_device(plugins, backend, settings.device).restricted(settings)
+    traced = _as_set(plugins, trace(plugins, source, arch), settings)
+    return traced, info, fit_chunk(settings, traced)
+
+
+def _as_set(plugins: Plugins, traced: Traced, settings: Settings) -> Traced:
+    """The model with its matrices in the format that the settings ask for."""
+    if settings.quantize:
+        traced = converted(plugins, traced, settings.quantize)
+    if settings.kernel_path == "dequantize":
+        traced = converted(plugins, traced, "F32" if settings.activations == "f32" else "F16")
+    return traced
 
 
 def _trace_draft(plugins: Plugins, source: str, model: Traced) -> Traced:
@@ -136,7 +161,7 @@ def start_engine(
     device = plugins.backends[info.backend].open(info, settings)
     try:
         reserved = needed_bytes(Lowered(guest.graph, device, plugins.kernels(info), settings), 1) if guest else 0
-        for lowered in _lowerings(plugins, traced, device, settings):
+        for lowered in lowerings(plugins, traced, device, settings):
             context = choose_context(lowered, traced.config.context, settings, info, reserved)
     except BaseException:
         device.close()
@@ -149,23 +174,19 @@ def start_guest(
 ) -> Engine:
     """A second program on an engine's device, for steps of up to so many rows."""
     device = host.program.device
-    *_, lowered = _lowerings(plugins, traced, device, settings.model_copy(update={"prefill_chunk": rows}))
+    *_, lowered = lowerings(plugins, traced, device, settings.model_copy(update={"prefill_chunk": rows}))
     return Engine(Program(lowered, device, host.program), context or rows, host)
 
 
-def _lowerings(plugins: Plugins, traced: Traced, device: Device, settings: Settings) -> Iterator[Lowered]:
+def lowerings(plugins: Plugins, traced: Traced, device: Device, settings: Settings) -> Iterator[Lowered]:
     """One, and another each time that some of its native kernels prove faulty."""
-    candidates = plugins.kernels(device.info)
+    candidates, winners = plugins.kernels(device.info), Winners(device)
     while True:
-        yield (lowered := Lowered(traced.graph, device, candidates, settings))
+        yield (lowered := Lowered(traced.graph, device, candidates, settings, partial(winners.prefer, candidates)))
         if not (dropped := faulty(lowered.choices, device, candidates)):
             return
         candidates = [candidate for candidate in candidates if candidate not in dropped]
-
-
-def resolve_settings(plugins: Plugins, preset: str, given: Mapping[str, object]) -> Settings:
-    chosen = Settings.check("setting", given).model_dump(exclude_unset=True)
-    return Settings.check("setting", {**plugins.presets[preset].settings, **chosen})
+        winners.disregard([candidate.name for candidate in dropped])
 
 
 def choose_device(plugins: Plugins, backend: str, wanted: str | None) -> DeviceInfo:

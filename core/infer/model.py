@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
@@ -13,8 +14,11 @@ from infer.engine.embedding import embed
 from infer.engine.generation import Completion, Generation
 from infer.engine.scoring import Logits, Score
 from infer.engine.stream import Stream
-from infer.errors import InferError, UsageError
-from infer.prompts import Images, Messages, Prompts, any_images, is_chat
+from infer.engine.warming import warm_up
+from infer.errors import InferError, NoTokenizer, UsageError
+from infer.inside.probe import Probe, probe
+from infer.inside.selection import Selection
+from infer.prompts import Images, Messages, Prompt, Prompts, any_images, is_chat
 from infer.requests import generation_for
 from infer.settings import Settings
 from infer.text import Tokenizer
@@ -22,6 +26,8 @@ from infer.text.reply import Chat, Logprob
 
 Text = str | Sequence[int]
 """Or its token ids."""
+
+_IMAGES_IN_A_CHAT = 'in a chat, images go in a message, as parts such as {"type": "image", "image": "a.png"}.'
 
 
 class Model:
@@ -112,6 +118,38 @@ class Model:
             raise UsageError(f"text {texts.index([]) + 1} has no tokens. Leave it out.")
         return embed(self._engine, texts)
 
+    @property
+    def stages(self) -> list[str]:
+        """The names that `probe` takes, in the order of the forward."""
+        return [stage.name for stage in self._engine.program.lowered.stages.values()]
+
+    def probe(
+        self,
+        prompt: Text | Messages,
+        stages: str | Iterable[str] | None = None,
+        *,
+        layers: Selection = None,
+        tokens: Selection = None,
+        dims: Selection = None,
+        images: Images = None,
+    ) -> Probe:
+        """Values inside the forward: by default the embedding, each layer's output and the logits.
+
+        `stages` are names or patterns, such as `q` or `layers.3.*`. The selections are indices or slices.
+        """
+        return probe(self._engine, self._prompt(prompt, images), stages, layers, tokens, dims)
+
+    def warm_up(self) -> None:
+        """Compile and build now all that would otherwise wait for the first request to need it."""
+        for engine in (self._engine, *self._engine.guests):
+            if engine is self._engine or not engine.program.takes_whole_sequences:
+                warm_up(engine)
+        if self._prompts.sight:
+            self._prompts.sight.warm_up()
+        if not self.embeds:
+            with suppress(NoTokenizer):
+                self.tokenizer.masks()
+
     def close(self) -> None:
         """Free the device. A step that is running on another thread ends first."""
         self._engine.close()
@@ -129,12 +167,20 @@ class Model:
         self._check_writer()
         for_chat = {name: options[name] for name in Chat.__dataclass_fields__ if options.get(name) is not None}
         if as_chat and any_images(images):
-            raise UsageError('in a chat, images go in a message, as parts such as {"type": "image", "image": "a.png"}.')
+            raise UsageError(_IMAGES_IN_A_CHAT)
         if for_chat and not as_chat:
             raise UsageError(f"{min(for_chat)} is for a chat. Give messages, or leave it out.")
         prompt = self._prompts.chat(given, Chat(**for_chat)) if as_chat else self._prompts.raw(given, images)
         rest = {name: value for name, value in options.items() if name not in Chat.__dataclass_fields__}
         return generation_for(self._prompts, prompt, rest, self._defaults)
+
+    def _prompt(self, given: Any, images: Images) -> Prompt:
+        self._engine.check_health()
+        if not is_chat(given):
+            return self._prompts.raw(given, images)
+        if any_images(images):
+            raise UsageError(_IMAGES_IN_A_CHAT)
+        return self._prompts.chat(given, Chat())
 
     def _check_writer(self) -> None:
         self._engine.check_health()

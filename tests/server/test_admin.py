@@ -56,6 +56,19 @@ def test_only_the_allowed_folders_are_loaded_from(admin, folder):
     assert names(admin) == ["tiny"]
 
 
+def test_a_client_cannot_have_a_preset_read_from_a_file(admin, folder):
+    (folder / "a.toml").write_text("speculate = '../outside.gguf'")
+    reply = admin.call(LOAD, {"model": "second.gguf", "preset": str(folder / "a.toml")})
+    assert (reply.status, names(admin)) == (400, ["tiny"])
+
+
+def test_a_model_is_warmed_up_before_it_is_offered(admin, monkeypatch):
+    offered = []
+    monkeypatch.setattr("infer.Model.warm_up", lambda model: offered.append(names(admin)))
+    assert admin.call(LOAD, {"model": "second.gguf"}).status == 200
+    assert offered == [["tiny"]]
+
+
 def test_a_load_that_fails_says_why_and_leaves_nothing(admin, folder):
     (folder / "broken.gguf").write_bytes(b"GGUF")
     for body in ({"model": "broken.gguf"}, {"settings": {"contxt": 1}}, {"backend": "abacus"}):

@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import click
 
 from infer.cli.choice import ModelChoice, model_flags
-from infer.cli.flags import Callback, json_flag
+from infer.cli.flags import count_flag, json_flag
 from infer.cli.help import Command
 from infer.cli.output import note, show_json, show_table
 from infer.errors import NoTokenizer, UsageError
 
 
-def _count(*names: str, default: int, least: int, about: str) -> Callable[[Callback], Callback]:
-    return click.option(*names, type=click.IntRange(least), metavar="N", default=default, show_default=True, help=about)
-
-
 @click.command(cls=Command)
 @model_flags
-@_count("-p", "--prompt-tokens", "prompt", default=256, least=0, about="Tokens to prefill.")
-@_count("-n", "--new-tokens", "tokens", default=64, least=0, about="Tokens to decode.")
-@_count("--depth", default=0, least=0, about="Tokens already in the context.")
-@_count("--batch", default=1, least=1, about="Sequences that run together.")
-@_count("-r", "--repetitions", default=5, least=1, about="Runs after the warm-up.")
+@count_flag("-p", "--prompt-tokens", "prompt", default=256, least=0, about="Tokens to prefill.")
+@count_flag("-n", "--new-tokens", "tokens", default=64, least=0, about="Tokens to decode.")
+@count_flag("--depth", default=0, least=0, about="Tokens already in the context.")
+@count_flag("--batch", default=1, least=1, about="Sequences that run together.")
+@count_flag("-r", "--repetitions", default=5, least=1, about="Runs after the warm-up.")
 @json_flag
 def bench(
     *, choice: ModelChoice, prompt: int, tokens: int, depth: int, batch: int, repetitions: int, as_json: bool

@@ -16,8 +16,11 @@ from infer.cli.flags import Callback, setting_flags
 from infer.errors import InferError, UsageError
 
 if TYPE_CHECKING:
+    from infer.backend import DeviceInfo
     from infer.model import Model
     from infer.plugins import Plugins
+    from infer.settings import Settings
+    from infer.tracing import Traced
 
 _EXAMPLE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -53,6 +56,13 @@ class ModelChoice:
                 raise
             raise InferError(f"{error} This is the default model of {self.arch}: name another with -m.") from error
 
+    def trace(self) -> tuple[Traced, DeviceInfo, Settings]:
+        """All that comes before a device is opened."""
+        with self.opening() as source:
+            from infer.loading import prepared
+
+            return prepared(self.plugins, source, self.backend, self.arch, self.preset, self.settings)
+
     def load(self) -> tuple[Model, float]:
         """The model, and the seconds that it took."""
         with self.opening() as source:
@@ -69,7 +79,7 @@ def model_flags(command: Callback) -> Callback:
     @click.option("-m", "--model", metavar="MODEL", help="A GGUF file, a Hugging Face folder, or org/repo[:Q4_K_M].")
     @click.option("--backend", metavar="NAME", default="auto", help="Default: the best GPU, or else the CPU.")
     @click.option("--arch", metavar="NAME", help="The architecture. Without -m, its default model is used.")
-    @click.option("--preset", metavar="NAME", default="default", help="A named set of settings, such as exact.")
+    @click.option("--preset", metavar="NAME|FILE", default="default", help="A set of settings, such as exact.")
     @setting_flags
     @functools.wraps(command)
     def gather(**values: Any) -> None:

@@ -14,10 +14,21 @@ if TYPE_CHECKING:
 def infer_commands() -> list[click.Command]:
     from infer.cli.batch import batch
     from infer.cli.bench import bench
+    from infer.cli.diff import diff
     from infer.cli.doctor import doctor
     from infer.cli.embed import embed
     from infer.cli.inspect import inspect
     from infer.cli.matrix import matrix
+    from infer.cli.new_plugin import new_plugin
+    from infer.cli.probe import probe
+    from infer.cli.profile import profile
+    from infer.cli.quantize import quantize
     from infer.cli.score import perplexity, score
+    from infer.cli.tune import tune
+    from infer.cli.verify import verify
 
-    return [batch, bench, doctor, embed, inspect, matrix, perplexity, score]
+    return [
+        *(batch, embed, perplexity, score),
+        *(bench, diff, doctor, inspect, matrix, probe, profile, tune),
+        *(new_plugin, quantize, verify),
+    ]

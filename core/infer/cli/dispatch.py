@@ -10,11 +10,7 @@ import click
 from infer.cli.ask import ask
 from infer.cli.failures import report
 from infer.cli.output import console
-from infer.errors import UsageError
 from infer.plugins import Plugins
-
-_RESERVED = ("diff", "new-plugin", "probe", "profile", "quantize", "tune", "verify")
-"""Never the start of a prompt, so that a script means the same whether or not these commands are installed."""
 
 
 def dispatch(arguments: Sequence[str]) -> int:
@@ -25,8 +21,6 @@ def dispatch(arguments: Sequence[str]) -> int:
             if first is not None and words[first] in plugins.commands.names:
                 command = plugins.commands[words.pop(first)]
                 name = f"infer {command.name}"
-            elif first is not None and words[first] in _RESERVED:
-                raise UsageError(f"no installed plugin has the command {words[first]!r}. Put -- before a prompt.")
             else:
                 command, name = ask, "infer"
             with command.make_context(name, words, obj=plugins, help_option_names=["-h", "--help"]) as context:

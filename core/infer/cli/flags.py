@@ -22,6 +22,10 @@ Callback = Callable[..., None]
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
+def count_flag(*names: str, default: int, least: int, about: str) -> Callable[[Callback], Callback]:
+    return click.option(*names, type=click.IntRange(least), metavar="N", default=default, show_default=True, help=about)
+
+
 def setting_flags(command: Callback) -> Callback:
     """Gives the command `settings`: those that the user set, checked."""
     return _field_flags(command, Settings, "settings", "Settings")

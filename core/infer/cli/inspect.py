@@ -14,6 +14,7 @@ from infer.cli.choice import ModelChoice, model_flags
 from infer.cli.flags import json_flag
 from infer.cli.help import Command
 from infer.cli.output import show, show_json, show_table
+from infer.cli.plan import show_plan
 from infer.errors import UsageError, format_bytes
 
 if TYPE_CHECKING:
@@ -26,30 +27,29 @@ _CONTEXTS = (512, 2048, 8192, 32768, 131072)
 @click.command(cls=Command)
 @click.argument("source", metavar="MODEL", required=False)
 @model_flags
+@click.option("--plan", is_flag=True, help="Show the kernel for each op instead, and why it was chosen.")
+@click.option("--source", "stage", metavar="STAGE", help="With the plan of a stage, such as down, its kernels' code.")
 @json_flag
-def inspect(*, source: str | None, choice: ModelChoice, as_json: bool) -> None:
+def inspect(*, source: str | None, choice: ModelChoice, plan: bool, stage: str | None, as_json: bool) -> None:
     """Show a model's architecture, formats and memory needs.
 
     No weights are loaded. Memory is worked out for the device and the settings that would run the model.
     """
     if source is not None and choice.model is not None:
         raise UsageError(f"two models were given, {source} and {choice.model}. Leave out one of them.")
-    facts = _survey(choice if source is None else replace(choice, model=source))
-    (show_json if as_json else _show_facts)(facts)
+    choice = choice if source is None else replace(choice, model=source)
+    if plan or stage is not None:
+        show_plan(choice, stage, as_json=as_json)
+    else:
+        (show_json if as_json else _show_facts)(_survey(choice))
 
 
 def _survey(choice: ModelChoice) -> dict[str, Any]:
     from infer.engine.budget import kv_bytes, needed_bytes
     from infer.graph.lowering import Lowered
-    from infer.loading import choose_device, fit_chunk, resolve_settings
-    from infer.tracing import trace
 
-    plugins = choice.plugins
-    with choice.opening() as source:
-        settings = resolve_settings(plugins, choice.preset, choice.settings)
-        info = choose_device(plugins, choice.backend, settings.device).restricted(settings)
-        traced = trace(plugins, source, choice.arch)
-    longest, settings = settings.context or traced.config.context, fit_chunk(settings, traced)
+    plugins, (traced, info, settings) = choice.plugins, choice.trace()
+    longest = settings.context or traced.config.context
     with closing(plugins.backends[info.backend].open(info, settings)) as device:
         lowered = Lowered(traced.graph, device, plugins.kernels(info), settings)
     tensors = traced.checkpoint.tensors.values()

@@ -32,12 +32,12 @@ def show_json(value: object) -> None:
     show(json.dumps(value))
 
 
-def show_table(rows: Iterable[Sequence[object]], *, indent: int = 0, numbers: bool = False) -> None:
-    """Rows in aligned columns. With `numbers`, all but the first column are aligned to the right."""
+def show_table(rows: Iterable[Sequence[object]], *, indent: int = 0, numbers: bool = False, labels: int = 1) -> None:
+    """Rows in aligned columns. With `numbers`, all but the first `labels` of them are aligned to the right."""
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        padded = (cell.rjust(widths[i]) if numbers and i else cell.ljust(widths[i]) for i, cell in enumerate(row))
+        padded = ((str.rjust if numbers and i >= labels else str.ljust)(cell, widths[i]) for i, cell in enumerate(row))
         show(" " * indent + "  ".join(padded).rstrip())
 
 

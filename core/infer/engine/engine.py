@@ -53,9 +53,12 @@ class Engine:
         self.growth = Growth(program, self.pages, context)
         self.reclaimers: list[weakref.WeakMethod[Callable[[], bool]]] = []
         """Of its guests. Each gives back what memory it can, and says whether there was any."""
+        self.guests: weakref.WeakSet[Engine] = weakref.WeakSet()
         self.lock: threading.RLock = host.lock if host else threading.RLock()
         self._ended: deque[PageTable] = deque()
-        if not host:
+        if host:
+            host.guests.add(self)
+        else:
             weakref.finalize(self, program.close).atexit = False
 
     @contextmanager

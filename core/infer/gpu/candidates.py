@@ -18,11 +18,12 @@ from infer.gpu.tiled import TILE, tiled_float, tiled_int8
 from infer.kernels import Candidate, Launch, Site, portable
 from infer.lang import Schedule
 from infer.ops import Attend, Convolve, DeltaNet, Experts, GatedMatMul, MatMul, Route
+from infer.settings import Settings
 from infer.tensor import PAGE
 
 WORKGROUP = 128
-BUCKETS = (1, attention.FEW_TOKENS, 64)
-"""Row counts that get recordings of their own, besides the largest."""
+OTHER_WORKGROUPS = (64, 256)
+"""Those that `infer tune` tries."""
 SOFTWARE_TOKENS = 2
 """Most tokens in a workgroup of attention on a software driver, which takes several times as long to compile more."""
 PRODUCTS = (MatMul, GatedMatMul, Experts)
@@ -30,15 +31,20 @@ PRODUCTS = (MatMul, GatedMatMul, Experts)
 Tiled = Callable[[Product, Schedule], list[Launch]]
 
 
-def schedule_for(device: DeviceInfo, *, subgroups: bool = True) -> Schedule:
-    workgroup = min(WORKGROUP, 1 << device.limits.workgroup.bit_length() - 1)
+def buckets(settings: Settings) -> list[int]:
+    """Row counts that get recordings of their own, besides the largest."""
+    return sorted({1, attention.FEW_TOKENS, settings.matvec_rows, 64})
+
+
+def schedule_for(device: DeviceInfo, *, subgroups: bool = True, workgroup: int = WORKGROUP) -> Schedule:
+    workgroup = min(workgroup, 1 << device.limits.workgroup.bit_length() - 1)
     subgroup = device.subgroup if subgroups and device.subgroup <= workgroup else 0
     return Schedule(workgroup, subgroup, words_only=True, tile=device.tile)
 
 
 def many_tokens(site: Site[Any]) -> bool:
     """Whether a product may go to a tiled kernel. Those sum in another order, so `deterministic` rules them out."""
-    return all_tuned(site) and site.max_rows > attention.FEW_TOKENS and not site.settings.deterministic
+    return all_tuned(site) and site.max_rows > site.settings.matvec_rows and not site.settings.deterministic
 
 
 def in_rows(site: Site[Any], schedule: Schedule, *, int8: bool) -> list[Launch]:
@@ -62,7 +68,21 @@ def in_tiles(
 
 def gpu_candidates(device: DeviceInfo, never: Collection[str] = ()) -> list[Candidate]:
     """`never` lists the features that the backend has on no device, so that nobody is told that they are missing."""
-    plain, wide = schedule_for(device, subgroups=False), schedule_for(device)
+    usual = schedule_for(device).workgroup
+    sizes = [size for size in OTHER_WORKGROUPS if device.subgroup <= size <= device.limits.workgroup and size != usual]
+    return [
+        replace(candidate, variants=tuple(_named(each, size) for each, size in zip(others, sizes, strict=True)))
+        for candidate, *others in zip(*(_candidates(device, size) for size in (usual, *sizes)), strict=False)
+        if not candidate.needs & set(never)
+    ]
+
+
+def _named(variant: Candidate, workgroup: int) -> Candidate:
+    return replace(variant, name=f"{variant.name}, workgroups of {workgroup}")
+
+
+def _candidates(device: DeviceInfo, workgroup: int) -> list[Candidate]:
+    plain, wide = (schedule_for(device, subgroups=subgroups, workgroup=workgroup) for subgroups in (False, True))
     found = [portable(plain), portable(wide, "portable, subgroups", 1, [SUBGROUPS])]
 
     def narrowed(site: Site[Any]) -> bool:
@@ -136,7 +156,7 @@ def gpu_candidates(device: DeviceInfo, never: Collection[str] = ()) -> list[Cand
         plan = partial(attention.flash_attention, schedule=plain, may_store=may_store, most_tokens=most_tokens)
         flash = Candidate(name, Attend, plan, rank, accepts=attention.fits)
         found += [flash, *([_with_subgroups(flash, wide)] if wide.subgroup <= PAGE else [])]
-    return [candidate for candidate in found if not candidate.needs & set(never)]
+    return found
 
 
 def _with_subgroups(candidate: Candidate, schedule: Schedule) -> Candidate:

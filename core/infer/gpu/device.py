@@ -15,7 +15,7 @@ from infer.cache import fingerprint
 from infer.checkpoints import StoredTensor
 from infer.errors import InferError
 from infer.formats import Format
-from infer.gpu.candidates import BUCKETS, schedule_for
+from infer.gpu.candidates import buckets, schedule_for
 from infer.gpu.driver import Dispatch, Driver
 from infer.gpu.layout import Packed, tuned_layout
 from infer.kernels import Launch, PerRows
@@ -38,13 +38,17 @@ class GpuDevice:
         self._tables: dict[bytes, Buffer] = {}
 
     def buckets(self, max_rows: int) -> list[int]:
-        return [*(rows for rows in BUCKETS if rows < max_rows), max_rows]
+        return [*(rows for rows in buckets(self._settings) if rows < max_rows), max_rows]
 
     def layout(self, format: Format, *, multiplied: bool) -> Layout:
         return tuned_layout(format) if multiplied and self._settings.repack else InPlace(format)
 
     def identify(self, launches: Sequence[Launch]) -> str:
         return fingerprint(*(self._source(launch)[1] for launch in launches))
+
+    def source(self, launch: Launch) -> str:
+        source = self._source(launch)[1]
+        return source if isinstance(source, str) else getattr(self.driver, "listing", bytes.hex)(source)
 
     def prepare(self, launches: Sequence[Launch], matrices: Sequence[tuple[StoredTensor, Matrix]]) -> None:
         repacks = [self._repack(matrix) for _, matrix in matrices if isinstance(matrix.layout, Packed)]

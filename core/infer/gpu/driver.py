@@ -44,7 +44,7 @@ class Driver(Protocol):
     """
 
     def source(self, kernel: Kernel) -> str | bytes:
-        """The kernel in the backend's dialect."""
+        """The kernel in the backend's dialect. If that is binary, a method `listing` may turn it into text."""
 
     def compile(self, kernels: Sequence[tuple[Kernel, Any]]) -> Sequence[Any]:
         """A pipeline for each kernel and its source. They last until the driver is closed."""

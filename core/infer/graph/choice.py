@@ -17,6 +17,8 @@ from infer.ops import Op
 class Choice:
     candidate: Candidate
     launches: Sequence[Launch]
+    instead_of: Candidate | None = None
+    """The usual candidate, if tuning has chosen another."""
 
 
 def accepting(site: Site[Any], candidates: Iterable[Candidate]) -> list[Candidate]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -15,6 +15,7 @@ from infer.graph.fusion import fuse
 from infer.graph.ir import Activation, Cache, Constant, Given, Graph, Input, Node, State, Weight, inputs_of
 from infer.graph.memory import Life, plan_memory
 from infer.graph.split import split_weights
+from infer.graph.stages import Stage, stages_of
 from infer.kernels import STEP, Candidate, Launch, Operand, Site
 from infer.ops import Copy, Embed, Interpolate, Pick
 from infer.settings import Settings
@@ -62,8 +63,17 @@ class Segment:
 
 
 class Lowered:
-    def __init__(self, graph: Graph, device: Device, candidates: Sequence[Candidate], settings: Settings) -> None:
-        self._device, self._candidates, self._settings = device, candidates, settings
+    def __init__(
+        self,
+        graph: Graph,
+        device: Device,
+        candidates: Sequence[Candidate],
+        settings: Settings,
+        prefer: Callable[[Site[Any], Choice], Choice] = lambda site, usual: usual,
+    ) -> None:
+        """`prefer` may put another kernel, with the same order within a KV page, in the usual one's place."""
+        self._device, self._candidates, self._prefer = device, candidates, prefer
+        self.as_written, self.settings = graph, settings
         self._limits = device.info.limits
         whole = self._matrices(graph)
         self.graph = graph = split_weights(graph, lambda weight: self._most_rows(weight, whole[weight]))
@@ -108,6 +118,15 @@ class Lowered:
         return weights + 4 * floats + sum(self.buffer_sizes)
 
     @cached_property
+    def stages(self) -> dict[Activation, Stage]:
+        """Those that fusion has absorbed are not among what is `made`."""
+        return stages_of(self.as_written)
+
+    @property
+    def made(self) -> list[Activation]:
+        return [output for node in (*self.body.nodes, *self.head.nodes) for output in node.outputs]
+
+    @cached_property
     def unit_bytes(self) -> dict[int, list[int]]:
         """For each kind of page, and for slots: what one of them takes in each buffer."""
         units: dict[int, list[int]] = {}
@@ -148,9 +167,9 @@ class Lowered:
     def _lower(self, node: Node, time: int, max_rows: int) -> Planned:
         inputs = {Operand(f"in{i}", self._spec(source)): source for i, source in enumerate(node.inputs)}
         outputs = {Operand(f"out{i}", self._spec(output)): output for i, output in enumerate(node.outputs)}
-        site = Site(node.op, tuple(inputs), tuple(outputs), max_rows, self._settings)
+        site = Site(node.op, tuple(inputs), tuple(outputs), max_rows, self.settings)
         if (choice := self.choices.get(site)) is None:
-            choice = self.choices[site] = choose(site, self._candidates, self._device.info)
+            choice = self.choices[site] = self._prefer(site, choose(site, self._candidates, self._device.info))
         for cache in (source for source in node.inputs if isinstance(source, Cache | State) and node.outputs):
             # Every bucket, and every layer that shares the cache, must find its pages as the first has left them.
             if (

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from infer.backend import Device, Part
 from infer.buffers import Buffer
-from infer.graph.ir import Activation
-from infer.graph.lowering import Lowered, Slot
+from infer.graph.ir import Activation, Node
+from infer.graph.lowering import Lowered, Planned, Slot
 from infer.kernels import STEP, Launch
 from infer.step import ROWS, SLOTS
 from infer.tensor import PAGE
@@ -19,11 +21,28 @@ Run = tuple[tuple[str, int], ...]
 """Segments that are replayed together, each with its bucket."""
 
 
+@dataclass(frozen=True)
+class Stop:
+    """A node of a watched step. It has not run yet, and the watcher must `run` it."""
+
+    node: Node
+    planned: Planned
+    in_head: bool
+    table: NDArray[np.int32]
+    run: Callable[[], None]
+
+    @property
+    def rows(self) -> int:
+        return int(self.table[ROWS])
+
+
 class Program:
     """KV pages, slots and step tables grow between steps, and the launches are then recorded again."""
 
-    def __init__(self, lowered: Lowered, device: Device, host: Program | None = None) -> None:
-        """It owns the device, unless it is the guest of a program that does."""
+    def __init__(
+        self, lowered: Lowered, device: Device, host: Program | None = None, *, borrows_weights: bool = False
+    ) -> None:
+        """It owns the device, unless it is a guest. A guest with the graph of its host may borrow the matrices."""
         self.lowered, self.device, self._host = lowered, device, host
         self.width = lowered.graph.result.width
         self.takes_whole_sequences = lowered.graph.needs_whole_sequence
@@ -35,7 +54,11 @@ class Program:
         self.closed = False
         self._segments = {"body": lowered.body, "head": lowered.head, "copies": lowered.copies}
         self._owned: dict[Hashable, Buffer] = {}
-        self._replays: dict[Run, list[Callable[[], None]]] = {}
+        self._borrowed: dict[Hashable, Buffer] = {}
+        if host and borrows_weights:
+            self._borrowed.update(zip(lowered.matrices, map(host._buffer, host.lowered.matrices), strict=True))
+        self._replays: dict[Hashable, list[Callable[[], None]]] = {}
+        self._watcher: Callable[[Stop], None] | None = None
         self._checked = -1
         try:
             self._fill()
@@ -53,12 +76,30 @@ class Program:
                 _ = buffer.memory  # A recording holds bare addresses, so a released buffer must be caught here.
             self._checked = self.device.pool.releases
         run = tuple((name, self._segments[name].bucket(int(table[ROWS]))) for name, table in tables.items())
+        if self._watcher:
+            return self._run_watched(run, tables, self._watcher)
         if run not in self._replays:
             self._replays[run] = [self.device.record(parts) for parts in self._submissions(run)]
         for name, table in tables.items():
             self._owned[name].memory.write(table)
         for replay in self._replays[run]:
             replay()
+
+    @contextmanager
+    def watched(self, watcher: Callable[[Stop], None]) -> Iterator[None]:
+        """Inside, steps run the same launches on the same buffers, but a node at a time."""
+        self._watcher = watcher
+        try:
+            yield
+        finally:
+            self._watcher = None
+
+    def wait(self) -> None:
+        """Until all that was submitted has run."""
+        self._owned["body"].memory.read(4)
+
+    def write(self, activation: Activation, values: NDArray[np.float32]) -> None:
+        self._buffer(activation).memory.write(np.ascontiguousarray(values, np.float32))
 
     def give(self, name: str, row: int, values: NDArray[np.float32]) -> None:
         """Write some rows of a `Given`, for the next run of the body."""
@@ -106,9 +147,10 @@ class Program:
     def _fill(self) -> None:
         lowered, pool = self.lowered, self.device.pool
         self._distinct = list({each.site: each for each in lowered.body.plans[lowered.body.max_rows]}.values())
-        matrices = [(weight.stored, matrix) for weight, matrix in lowered.matrices.items()]
+        own = {} if self._borrowed else lowered.matrices
+        matrices = [(weight.stored, matrix) for weight, matrix in own.items()]
         self.device.prepare([launch for choice in lowered.choices.values() for launch in choice.launches], matrices)
-        self._owned.update(zip(lowered.matrices, self.device.store(matrices), strict=True))
+        self._owned.update(zip(own, self.device.store(matrices) if own else (), strict=True))
         for constant in lowered.constants:
             self._owned[constant] = pool.acquire(4 * constant.width, constant.name)
             self._owned[constant].memory.write(constant.read())
@@ -132,6 +174,16 @@ class Program:
         finally:
             pool.release(old if self._owned[key] is new else new)
             pool.trim()
+
+    def _run_watched(self, run: Run, tables: dict[str, NDArray[np.int32]], watcher: Callable[[Stop], None]) -> None:
+        for name, bucket in run:
+            segment, table = self._segments[name], self._owned[name]
+            if (key := ("by node", name, bucket)) not in self._replays:
+                launches = ([self._bind(each, table) for each in plan.launches] for plan in segment.plans[bucket])
+                self._replays[key] = [self.device.record([Part(each, table, bucket)]) for each in launches]
+            table.memory.write(tables[name])
+            for node, planned, replay in zip(segment.nodes, segment.plans[bucket], self._replays[key], strict=True):
+                watcher(Stop(node, planned, name == "head", tables[name], replay))
 
     def _submissions(self, run: Run) -> Iterator[list[Part]]:
         """The launches, cut wherever a submission could pass the device's bound with the cache as it is now."""
@@ -157,4 +209,4 @@ class Program:
         )
 
     def _buffer(self, key: Hashable) -> Buffer:
-        return self._owned[self.lowered.buffer_of.get(key, key)]
+        return self._borrowed.get(key) or self._owned[self.lowered.buffer_of.get(key, key)]

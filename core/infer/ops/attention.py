@@ -69,6 +69,9 @@ class Attend(Op):
     def work(self, site: Site[Attend], positions: int) -> int:
         return 2 * self.heads * self.head_dim * min(positions, (self.window or positions) * (1 if self.causal else 2))
 
+    def traffic(self, site: Site[Attend], rows: int, positions: int) -> int:
+        return super().traffic(site, rows, min(positions, (self.window or positions) + rows - 1))
+
     def first_seen(self, position: Int) -> Int:
         return maximum(position - (self.window - 1), 0) if self.window else 0
 

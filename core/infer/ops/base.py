@@ -40,6 +40,23 @@ class Op(ABC):
         """Multiply-adds for one row that looks back so far, if they are enough to matter."""
         return 0
 
+    def traffic(self, site: Site[Any], rows: int, positions: int) -> int:
+        """The least bytes that it reads and writes for some rows of a sequence that then has so many positions."""
+
+        def moved(spec: Spec) -> int:
+            match spec:
+                case Matrix():
+                    return spec.nbytes
+                case Rows():
+                    return rows * spec.row_bytes
+                case Pages():
+                    return positions * spec.token.itemsize
+                case Slots():
+                    return 2 * spec.slot_bytes
+            return 4 * spec.width if isinstance(spec, Vector) else 0
+
+        return sum(moved(operand.spec) for operand in (*site.inputs, *site.outputs))
+
     @property
     def needs_whole_sequence(self) -> bool:
         """Whether a sequence must never be cut into steps."""

@@ -106,6 +106,11 @@ class Experts(Op):
     def work(self, site: Site[Experts], positions: int) -> int:
         return 3 * math.prod(self.sizes(site))
 
+    def traffic(self, site: Site[Experts], rows: int, positions: int) -> int:
+        """As if each row chose its experts at random."""
+        unread = max(1 - self.sizes(site)[0] / self.count, 0) ** rows
+        return super().traffic(site, rows, positions) - round(unread * sum(s.spec.nbytes for s in site.inputs[2:]))
+
     def legal(self, index: int, values: Floats) -> Floats:
         """Low numbers are favoured, so that some experts have many tokens and some have none."""
         if index != 1:

@@ -28,6 +28,10 @@ class Embed(Op):
         inside = (index >= 0) & (index < len(table))
         return [np.where(inside[:, None], table[np.where(inside, index, 0)], 0)]
 
+    def traffic(self, site: Site[Embed], rows: int, positions: int) -> int:
+        table = site.inputs[0].spec
+        return int(rows * (table.nbytes // table.rows + 4 * self.width))
+
     def launches(self, site: Site[Embed], schedule: Schedule) -> list[Launch]:
         k = RowKernel("embed", schedule)
         table, out = k.matrix(site.inputs[0]), k.floats(site.outputs[0], writable=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import weakref
@@ -50,6 +51,17 @@ class Sight:
         runs, coordinates = place(ids, placeholder, pictures)
         rows = (functools.cache(functools.partial(self._given, picture)) for picture in pictures)
         return Media(coordinates, list(zip(runs, rows, strict=True)), [picture.digest() for picture in pictures])
+
+    def warm_up(self) -> None:
+        """Load the tower and run it. If it, or the library for images, is missing, a request with an image says so."""
+        try:
+            from PIL import Image
+
+            self._find()
+        except (ImportError, InferError):
+            return
+        with contextlib.suppress(OutOfMemory):
+            self._encode(*self.prepare([Image.new("RGB", (32, 32))]))
 
     def _given(self, picture: Picture) -> dict[str, Floats]:
         givens = self._host.program.lowered.givens

@@ -10,6 +10,7 @@ from typing import Any
 from infer.kernels import STEP, Candidate, Launch, Operand, PerRows, Site, portable
 from infer.lang import Element, Schedule
 from infer.ops import AddNorm, Attend, GatedMatMul, LayerNorm, MatMul, RmsNorm, Rotate
+from infer.ops.sums import RUN, Sums
 from infer.tensor import Scratch
 from infer_cpu.experts import expert_candidates
 from infer_cpu.isa import Isa
@@ -30,12 +31,16 @@ def candidates(isa: Isa) -> list[Candidate]:
     native, matmul = partial(Candidate, rank=10, native=True), partial(_matmul, lanes=isa.lanes)
     return [
         portable(Schedule(workgroup=1)),
-        *in_both_orders(native("panels", MatMul, matmul, accepts=_in_panels), isa.lanes),
-        *in_both_orders(native("gated panels", GatedMatMul, matmul, accepts=_gates_in_panels), isa.lanes),
+        in_both_orders(native("panels", MatMul, matmul, accepts=_in_panels), isa.lanes),
+        in_both_orders(native("gated panels", GatedMatMul, matmul, accepts=_gates_in_panels), isa.lanes),
         native("vector norm", RmsNorm, _rms_norm),
         native("vector add and norm", AddNorm, _add_norm),
         native("vector layer norm", LayerNorm, _layer_norm),
         native("vector rotation", Rotate, _rotate),
+        *(
+            native(f"sums, {streams} streams, {ahead} bytes ahead", Sums, partial(_sums, streams=streams, ahead=ahead))
+            for streams, ahead in ((1, 0), (1, 4096), (4, 0), (4, 512), (8, 512))
+        ),
         *expert_candidates(isa.lanes),
         *recurrent_candidates(isa.lanes),
         native("flash attention", Attend, _attention, accepts=fills_a_vector, page_order="a key to a lane"),
@@ -98,6 +103,11 @@ def _rotate(site: Site[Rotate]) -> Sequence[Launch]:
     width, turning = (operand.spec.width for operand in site.inputs)
     arguments = *site.inputs, *site.outputs, width, site.op.head_dim, turning // 2, int(site.op.adjacent)
     return [Launch(Native("rotate.c", "rotate"), arguments, (1, PerRows()))]
+
+
+def _sums(site: Site[Sums], streams: int, ahead: int) -> Sequence[Launch]:
+    runs, code = site.outputs[0].spec.width, Native("sums.c", "sums", (("RUN", RUN),))
+    return [Launch(code, (*site.inputs, *site.outputs, runs, streams, ahead), (math.ceil(runs / streams), 1))]
 
 
 def _attention(site: Site[Attend]) -> Sequence[Launch]:

@@ -37,7 +37,7 @@ _PIECE = 8 << 20
 
 class CpuDevice:
     def __init__(self, info: DeviceInfo, toolchain: Toolchain, settings: Settings) -> None:
-        self.info, self.pool = info, BufferPool(HostMemory.allocate, settings.memory_limit)
+        self.info, self.pool = info, BufferPool(_allocate, settings.memory_limit)
         self._isa, self._toolchain, self._settings = ISAS[info.id], toolchain, settings
         self._thread_count = thread_count(settings)
         self._addresses: dict[Code, int] = {}
@@ -75,6 +75,9 @@ class CpuDevice:
 
     def identify(self, launches: Sequence[Launch]) -> str:
         return fingerprint(self._toolchain.compilers[0].identity, *map(_source, _code_in(launches)))
+
+    def source(self, launch: Launch) -> str:
+        return "\n".join(code.listing if isinstance(code, Native) else _source(code) for code in _code_in([launch]))
 
     def record(self, parts: Sequence[Part]) -> Callable[[], None]:
         recordings = [self._record(part) for part in parts]
@@ -139,6 +142,11 @@ class CpuDevice:
             arguments = [addresses[str(memory.key)] for memory in kernel.parameters]
             self._threads.record([(self._addresses[kernel], arguments, (-(-count // layout.lanes), 1))], 0)()
             stored.evict(first * row_bytes, (first + count) * row_bytes)
+
+
+def _allocate(nbytes: int) -> HostMemory:
+    """Huge pages are read faster, and waste little of a large buffer."""
+    return HostMemory.allocate(nbytes, huge_pages=nbytes >= 32 << 20)
 
 
 def open_library(path: Path) -> ctypes.CDLL:

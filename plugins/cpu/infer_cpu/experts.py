@@ -29,7 +29,7 @@ def expert_candidates(lanes: int) -> list[Candidate]:
         )
 
     plan = partial(_experts, lanes=lanes)
-    return in_both_orders(Candidate("sorted experts", Experts, plan, rank=10, accepts=accepts, native=True), lanes)
+    return [in_both_orders(Candidate("sorted experts", Experts, plan, rank=10, accepts=accepts, native=True), lanes)]
 
 
 def _experts(site: Site[Experts], lanes: int, one_stream: bool) -> list[Launch]:

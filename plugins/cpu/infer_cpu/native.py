@@ -79,3 +79,9 @@ class Native:
     @property
     def source(self) -> str:
         return "".join(f"#define {name} {value}\n" for name, value in self.defines) + f'#include "{self.file}"\n'
+
+    @property
+    def listing(self) -> str:
+        """For people to read."""
+        head = f"/* {self.symbol}, in {SOURCES / self.file} */\n"
+        return head + self.source.replace(f'#include "{self.file}"\n', (SOURCES / self.file).read_text("utf-8"))

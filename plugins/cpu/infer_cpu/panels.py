@@ -36,13 +36,13 @@ def panels_of(matrix: Matrix, lanes: int, settings: Settings) -> Panels:
     return Panels(code, tile_bytes, takes_int8, memory_bound=takes_int8 and int(layout.defines["BITS"]) > 2)
 
 
-def in_both_orders(candidate: Candidate, lanes: int) -> list[Candidate]:
-    """A candidate whose plan takes `one_stream`: as this processor is known to prefer it, and the other way."""
+def in_both_orders(candidate: Candidate, lanes: int) -> Candidate:
+    """A candidate whose plan takes `one_stream`: as this processor prefers it, with the other way as a variant."""
     usual = prefers_one_stream(lanes)
     other = replace(
         candidate,
         name=f"{candidate.name}, {'four streams' if usual else 'one stream'}",
         plan=partial(candidate.plan, one_stream=not usual),  # type: ignore[call-arg]
-        rank=candidate.rank - 1,
+        same_bits=True,
     )
-    return [replace(candidate, plan=partial(candidate.plan, one_stream=usual)), other]  # type: ignore[call-arg]
+    return replace(candidate, plan=partial(candidate.plan, one_stream=usual), variants=(other,))  # type: ignore[call-arg]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import textwrap
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -51,6 +53,9 @@ class ReferenceDevice:
 
     def identify(self, launches: Sequence[Launch]) -> str:
         return " ".join(type(launch.code.op).__name__ for launch in launches)
+
+    def source(self, launch: Launch) -> str:
+        return textwrap.dedent(inspect.getsource(launch.code.op.compute))
 
     def record(self, parts: Sequence[Part]) -> Callable[[], None]:
         def replay() -> None:

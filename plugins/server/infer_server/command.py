@@ -67,11 +67,11 @@ def serve(*, choice: ModelChoice, host: str, port: int, name: str | None, admin:
         raise UsageError("--model-dir is for the admin routes. Add --admin, or leave it out.")
     source = None if admin and choice.model is None and choice.arch is None else choice.source()
 
-    from infer_server.local import LocalModels
+    from infer_server.local import LocalModels, ready
     from infer_server.service import name_of
     from infer_server.serving import bind, run
 
     with bind(host, port) as listener, LocalModels(choice, config) as models:  # A port in use is reported at once.
         if source is not None:
-            models.add(name or name_of(source), choice.load()[0])
+            models.add(name or name_of(source), ready(choice))
         run(models, config, listener)

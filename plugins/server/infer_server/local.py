@@ -17,6 +17,17 @@ from infer_server.runner import LocalRunner
 from infer_server.service import Loading, Status
 
 
+def ready(choice: ModelChoice) -> Model:
+    """A model whose first request waits for no compiler."""
+    model, _ = choice.load()
+    try:
+        model.warm_up()
+    except BaseException:
+        model.close()
+        raise
+    return model
+
+
 @dataclass
 class _Resident:
     runner: LocalRunner
@@ -58,8 +69,7 @@ class LocalModels:
         async with self._one_load:
             if loading.name in self._residents:
                 raise Problem(409, f"a model named {loading.name!r} is loaded. Unload it, or choose another name.")
-            model, _ = await asyncio.to_thread(self._choice_for(loading).load)
-            self.add(loading.name, model)
+            self.add(loading.name, await asyncio.to_thread(ready, self._choice_for(loading)))
 
     async def unload(self, name: str) -> None:
         resident = self._find(name)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from infer.backend import DeviceInfo
 from infer.gpu.driver import Dispatch
 from infer.lang import Kernel
+from infer_vulkan import spirv
 from infer_vulkan.adapter import Adapter
 from infer_vulkan.api import NULL, lib
 from infer_vulkan.dialect import to_spirv
@@ -45,6 +46,9 @@ class VulkanDriver:
 
     def source(self, kernel: Kernel) -> bytes:
         return to_spirv(self._fitted(kernel), self.quirks.replacements)
+
+    def listing(self, source: bytes) -> str:
+        return spirv.listing(source)
 
     def compile(self, kernels: Sequence[tuple[Kernel, bytes]]) -> list[Pipeline]:
         self._queue.check_usable()

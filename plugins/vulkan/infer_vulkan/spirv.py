@@ -170,6 +170,16 @@ class Module:
         return b"".join(array("I", section).tobytes() for section in sections)
 
 
+def listing(module: bytes) -> str:
+    """An instruction to a line: its name, and then its operands as the words that they are."""
+    words, lines, at = array("I", module), [], 5
+    while at < len(words):
+        count, op = divmod(words[at], 1 << 16)
+        lines.append(" ".join([f"Op{Op(op).name}", *map(str, words[at + 1 : at + count])]))
+        at += count
+    return "\n".join(lines)
+
+
 def _instruction(op: Op, *operands: int) -> list[int]:
     return [(len(operands) + 1) << 16 | op, *operands]
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from fastapi import APIRouter, Response
 from pydantic import Field
 
+from infer.presets import is_file
 from infer_server.bodies import Body
 from infer_server.exchange import Current, json_response
 from infer_server.problems import Json, Problem
@@ -37,6 +38,8 @@ async def load(exchange: Current) -> Response:
     for name, words in (("mmproj", ()), ("speculate", ("off", "ngram"))):  # The settings that name files.
         if isinstance(given := settings.get(name), str) and given not in words:
             settings[name] = str(_inside(folders, given))
+    if body.preset and is_file(body.preset):  # A file could name others, outside the folders.
+        raise Problem(400, "preset takes a name here, not a file. Put the file among the server's own presets.")
     loading = Loading(body.name or name_of(path), path, body.backend, body.preset, settings)
     await asyncio.shield(exchange.models.load(loading))
     return json_response(card(exchange.find(loading.name)))

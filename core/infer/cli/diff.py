@@ -1,0 +1,128 @@
+"""`infer diff`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING
+
+import click
+
+from infer.cli.choice import ModelChoice, model_flags
+from infer.cli.flags import count_flag, json_flag
+from infer.cli.help import Command
+from infer.cli.output import note, show, show_json, show_table
+from infer.cli.subject import Subject, subject_flags
+from infer.errors import UsageError
+
+if TYPE_CHECKING:
+    from infer.inside.diff import Gap
+    from infer.model import Model
+    from infer.prompts import Prompt
+
+_SHARED = ("context", "mmproj", "image_tokens", "threads")
+"""The settings that the baseline takes too."""
+_RANDOM_TOKENS = 24
+_WORST = 5
+
+
+@click.command(cls=Command)
+@model_flags
+@subject_flags
+@click.option("--against", metavar="BACKEND|FILE", help="The baseline's backend, or an .npz file of saved states.")
+@click.option("--against-preset", metavar="NAME|FILE", help="The baseline's preset. Default: the same.")
+@click.option("--tolerance", type=click.FloatRange(0), metavar="X", help="Default: 0.001 in float32, else 0.1.")
+@count_flag("--decode", default=2, least=0, about="How many of the last tokens go one by one.")
+@click.option("--all", "show_all", is_flag=True, help="List every stage, not only the worst.")
+@json_flag
+def diff(
+    *,
+    choice: ModelChoice,
+    subject: Subject,
+    against: str | None,
+    against_preset: str | None,
+    tolerance: float | None,
+    decode: int,
+    show_all: bool,
+    as_json: bool,
+) -> None:
+    """Name the first op where two runs part ways.
+
+    The baseline is another backend, another preset, or saved states; by default, the reference backend. Each op is
+    given the baseline's inputs, so that errors do not add up. The exit status is 1 if one is out of tolerance.
+
+    \b
+      infer diff -m model.gguf --backend vulkan "Some text"
+      infer diff -m model.gguf --backend cpu --against-preset exact
+      infer diff -m folder --preset exact --against states.npz
+    """
+    from infer.inside.diff import compare, record, usual_tolerance
+    from infer.inside.saved import Saved
+
+    if tolerance is not None and not math.isfinite(tolerance):
+        raise UsageError(f"--tolerance cannot be {tolerance}: it should be a finite number.")
+    if against is not None and against not in choice.plugins.backends.names and ("." in against or "/" in against):
+        if subject.given is not None or against_preset is not None:
+            raise UsageError(f"{against} has its own tokens and values. Leave out the prompt and --against-preset.")
+        saved, label, sides = Saved.read(against), against, []
+        subject, choice = replace(subject, given=saved.token_ids), _with_fusion_off(choice)
+    else:
+        saved, other = None, _baseline(choice, against, against_preset)
+        choice.trace()  # Whatever is wrong with the flags should not wait for the baseline.
+        with other.load()[0] as model:
+            baseline = record(model._engine, _prompt(subject, model), decode)
+        label, sides = f"{model.backend} under {other.preset}", [model.settings]
+    with choice.load()[0] as model:
+        if saved:
+            baseline = saved.baseline(model._engine.program.lowered)
+        gaps = compare(model._engine, prompt := _prompt(subject, model), baseline, decode)
+
+    tolerance = usual_tolerance(model.settings, *sides) if tolerance is None else tolerance
+    first = next((gap for gap in gaps if gap.exceeds(tolerance)), None)
+    if as_json:
+        show_json({"tolerance": tolerance, "first": first and asdict(first), "stages": list(map(asdict, gaps))})
+    else:
+        note(f"{model.backend} under {choice.preset}, against {label}: {len(gaps)} stages, {len(prompt.ids)} tokens")
+        _show(gaps, first, tolerance, show_all=show_all)
+    if first:
+        raise click.exceptions.Exit(1)
+
+
+def _with_fusion_off(choice: ModelChoice) -> ModelChoice:
+    """A fused kernel makes a layer's output and the next norm at once, so the norm would miss the saved output."""
+    return replace(choice, settings={"fuse": False, **choice.settings})
+
+
+def _baseline(choice: ModelChoice, backend: str | None, preset: str | None) -> ModelChoice:
+    same_backend = backend == choice.backend or (backend is None and preset is not None)
+    shared = (*_SHARED, "device") if same_backend else _SHARED
+    settings = {name: value for name, value in choice.settings.items() if name in shared} | {"fuse": False}
+    backend = choice.backend if same_backend else backend or "reference"
+    return replace(choice, backend=backend, preset=preset or choice.preset, settings=settings)
+
+
+def _prompt(subject: Subject, model: Model) -> Prompt:
+    from infer.inside.timing import random_tokens
+
+    if subject.given is None and subject.images:
+        raise UsageError("--image needs a prompt. Give one.")
+    given = subject.given or random_tokens(min(_RANDOM_TOKENS, model.context), model.vocab_size)
+    return replace(subject, given=given).prompt(model)
+
+
+def _show(gaps: Sequence[Gap], first: Gap | None, tolerance: float, *, show_all: bool) -> None:
+    worst = {first, *sorted(gaps, key=lambda gap: -gap.error)[:_WORST]}
+    rows = [
+        (gap.stage, gap.op, gap.kernel, gap.position, "not finite" if gap.not_finite else f"{gap.error:.2e}")
+        for gap in gaps
+        if show_all or gap in worst
+    ]
+    show_table([("stage", "op", "kernel", "token", "error"), *rows])
+    if first is None:
+        return show(f"\nThey agree: no stage is off by more than {tolerance:g}.")
+    where = f"{first.stage} ({first.op}, kernel {first.kernel!r}), at token {first.position}"
+    if first.not_finite:
+        whose = {"run": "this run", "baseline": "the baseline", "both": "both runs"}[first.not_finite]
+        return show(f"\nThe first NaN or infinity is in {where}, in {whose}.")
+    show(f"\nThey first part ways in {where}: it is off by {first.error:.3g}, and {tolerance:g} is allowed.")

@@ -1,0 +1,71 @@
+"""Names for a graph's activations, such as `layers.3.q`. They follow from the weights, so a forward declares none."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from infer.graph.ir import Activation, Constant, Graph, Node, Origin, Weight, inputs_of
+from infer.ops import Average, Elementwise, Embed, LayerNorm, MatMul, RmsNorm, Select
+
+
+@dataclass(frozen=True)
+class Stage:
+    layer: int | None
+    role: str
+    """Its name within the layer."""
+
+    @property
+    def name(self) -> str:
+        return self.role if self.layer is None else f"layers.{self.layer}.{self.role}"
+
+
+def stages_of(graph: Graph) -> dict[Activation, Stage]:
+    """In the order that they are made."""
+    layers = dict(zip(graph.nodes, _layers(graph.nodes), strict=True))
+    layer_of = {output: layer for node, layer in layers.items() for output in node.outputs}
+    roles = {output: _role(node) for node in graph.nodes for output in node.outputs}
+    for product, node in zip(graph.nodes, graph.nodes[1:], strict=False):
+        if any(weight.bias in node.inputs for weight in inputs_of([product], Weight)):
+            roles[node.outputs[0]] = roles[product.outputs[0]]
+            roles[product.outputs[0]] += "_unbiased"
+
+    lasts = {layer: activation for activation, layer in layer_of.items() if layer is not None}
+    roles |= dict.fromkeys(lasts.values(), "output")
+    read_by_layers = inputs_of((node for node, layer in layers.items() if layer is not None), Activation)
+    if embedding := next((each for each in read_by_layers if layer_of[each] is None), None):
+        roles[embedding] = "embedding"
+    roles[graph.result] = "pooled" if graph.pools else "logits"
+
+    stages, seen = {}, Counter[Stage]()
+    for activation, role in roles.items():
+        seen[stage := Stage(layer_of[activation], role)] += 1
+        stages[activation] = stage if seen[stage] == 1 else Stage(stage.layer, f"{role}_{seen[stage]}")
+    return stages
+
+
+def _layers(nodes: Sequence[Node]) -> list[int | None]:
+    """A node is in the layer of the last weight that was used, until the last layer is left."""
+    end = next((i for i, node in enumerate(nodes) if isinstance(node.op, Select | Average)), len(nodes))
+    origins = [_origin(node) for node in nodes[:end]]
+    last = max((i for i, origin in enumerate(origins) if origin and origin.layer is not None), default=0)
+    layers, layer = list[int | None](), None
+    for i, origin in enumerate(origins):
+        if origin and (origin.layer is not None or i > last):
+            layer = origin.layer
+        layers.append(layer)
+    return layers + [None] * (len(nodes) - end)
+
+
+def _origin(node: Node) -> Origin | None:
+    return next((each.origin for each in node.inputs if isinstance(each, Weight | Constant) and each.origin), None)
+
+
+def _role(node: Node) -> str:
+    if isinstance(node.op, MatMul | Embed | RmsNorm | LayerNorm) and (origin := _origin(node)):
+        return origin.entry
+    if isinstance(node.op, Elementwise) and (name := getattr(node.op.formula, "__name__", "")).isidentifier():
+        return name
+    return re.sub(r"(?<=.)(?=[A-Z])", "_", type(node.op).__name__).lower()

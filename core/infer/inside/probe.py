@@ -1,0 +1,117 @@
+"""The values at named stages of a forward."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infer.engine.engine import Engine
+from infer.errors import UsageError, unknown
+from infer.graph.ir import Activation
+from infer.graph.lowering import Lowered
+from infer.graph.program import Stop
+from infer.graph.stages import Stage
+from infer.inside.selection import Selection, selected
+from infer.inside.walk import Positions, walk
+from infer.prompts import Prompt
+from infer.user_files import replacing
+
+Values = NDArray[np.float32]
+_USUAL = ("embedding", "output", "logits", "pooled")
+
+
+class Probe(Mapping[str, Values]):
+    """For each stage, in the order of the forward, float32 [positions, dimensions]."""
+
+    def __init__(self, token_ids: Iterable[int], positions: Iterable[int], values: Mapping[str, Values]) -> None:
+        self.token_ids, self.positions, self._values = list(token_ids), list(positions), values
+
+    def __getitem__(self, stage: str) -> Values:
+        return self._values[stage]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def statistics(self) -> dict[str, dict[str, float | None]]:
+        """`mean`, `rms`, `min` and `max` of each stage's finite values, and counts of `nan` and `inf`."""
+        return {stage: _statistics(values) for stage, values in self.items()}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """As `.npz`: an array for each stage, with `input_ids` and `positions`."""
+        arrays = {**self, "input_ids": np.array(self.token_ids), "positions": np.array(self.positions)}
+        with replacing(path) as file:
+            np.savez(file, **arrays)  # type: ignore[arg-type]
+
+
+def probe(
+    engine: Engine,
+    prompt: Prompt,
+    stages: str | Iterable[str] | None = None,
+    layers: Selection = None,
+    tokens: Selection = None,
+    dims: Selection = None,
+    decode: int = 0,
+) -> Probe:
+    if not prompt.ids:
+        raise UsageError("the prompt is empty, so there is nothing to look at. Give some text.")
+    lowered, wanted = engine.program.lowered, matching(engine.program.lowered, stages, layers)
+    positions = selected("tokens", tokens, len(prompt.ids))
+    columns = {each: selected(f"dims, for {stage.name},", dims, each.width) for each, stage in wanted.items()}
+    parts: dict[Activation, list[Values]] = {activation: [] for activation in wanted}
+
+    def visit(stop: Stop, at: Positions) -> None:
+        stop.run()
+        # What has been pooled has one row, whichever tokens are selected.
+        rows = np.isin(at, positions) | (stop.in_head and lowered.graph.pools)
+        for output in filter(parts.__contains__, stop.node.outputs):
+            parts[output].append(engine.program.read(output, stop.rows)[np.ix_(rows, columns[output])])
+
+    in_head = any(output in wanted for node in lowered.head.nodes for output in node.outputs)
+    walk(engine, prompt, visit, decode=decode, first_wanted=int(positions[0]) if in_head else len(prompt.ids))
+    return Probe(prompt.ids, positions.tolist(), {wanted[each].name: np.concatenate(parts[each]) for each in wanted})
+
+
+def matching(lowered: Lowered, patterns: str | Iterable[str] | None, layers: Selection) -> dict[Activation, Stage]:
+    """A pattern is matched against a stage's whole name, and against its name within its layer."""
+    stages = lowered.stages
+    if patterns is None:
+        found = {stage for stage in stages.values() if stage.role in _USUAL}
+    else:
+        found = {stage for pattern in _listed(patterns) for stage in _matches(pattern, stages.values())}
+    if layers is not None:
+        count = 1 + max(stage.layer or 0 for stage in stages.values())
+        kept = {None, *selected("layers", layers, count).tolist()}
+        if not (found := {stage for stage in found if stage.layer in kept}):
+            raise UsageError("those layers have none of those stages. Choose other layers.")
+    wanted = {activation: stage for activation, stage in stages.items() if stage in found}
+    if hidden := [stage.name for activation, stage in wanted.items() if activation not in lowered.buffer_of]:
+        raise UsageError(f"{hidden[0]} is inside a fused kernel. Load the model with fuse=False, or use --no-fuse.")
+    return wanted
+
+
+def _listed(patterns: object) -> list[str]:
+    listed = [patterns] if isinstance(patterns, str) or not isinstance(patterns, Iterable) else list(patterns)
+    if not listed or not all(isinstance(pattern, str) for pattern in listed):
+        raise UsageError(f"stages cannot be {patterns!r:.80}: it should be names, such as ['output', 'logits'].")
+    return [pattern.strip() for text in listed for pattern in str(text).split(",")]
+
+
+def _matches(pattern: str, stages: Iterable[Stage]) -> list[Stage]:
+    stages = list(stages)
+    if found := [stage for stage in stages if fnmatchcase(stage.name, pattern) or fnmatchcase(stage.role, pattern)]:
+        return found
+    raise unknown("stage", pattern, {stage.role for stage in stages})
+
+
+def _statistics(values: Values) -> dict[str, float | None]:
+    finite = values[np.isfinite(values)].astype(np.float64)
+    measures = {"mean": np.mean, "rms": lambda x: np.sqrt(np.mean(x * x)), "min": np.min, "max": np.max}
+    found = {name: float(measure(finite)) if finite.size else None for name, measure in measures.items()}  # type: ignore[operator]
+    return found | {"nan": int(np.isnan(values).sum()), "inf": int(np.isinf(values).sum())}

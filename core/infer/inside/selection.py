@@ -1,0 +1,52 @@
+"""Which layers, tokens or dimensions are meant."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infer.errors import UsageError
+
+Selection = int | slice | str | Iterable[int] | None
+"""As text: `0,-1`, `2:6` as in Python, or `2-5` with both ends."""
+
+
+def selected(what: str, selection: Selection, count: int) -> NDArray[np.intp]:
+    """Indices below `count`, in rising order. None selects them all."""
+    indices: set[int] = set()
+    for part in _parts(what, selection):
+        if isinstance(part, slice):
+            indices.update(range(count)[part])
+        elif -count <= part < count:
+            indices.add(part % count)
+        else:
+            raise UsageError(f"{what} has {part}, and there are only 0 to {count - 1}.")
+    if not indices:
+        raise UsageError(f"{what} is {selection!r}, which selects none of 0 to {count - 1}.")
+    return np.array(sorted(indices), np.intp)
+
+
+def _parts(what: str, selection: Selection) -> list[int | slice]:
+    try:
+        if selection is None or isinstance(selection, slice):
+            parts: list[int | slice] = [selection or slice(None)]
+        elif isinstance(selection, str):
+            parts = [_parse(part.strip()) for part in selection.split(",")]
+        else:
+            parts = [*map(operator.index, selection if isinstance(selection, Iterable) else [selection])]
+        for part in parts:
+            if isinstance(part, slice):
+                part.indices(0)  # It refuses a step of 0, and bounds that are no integers.
+        return parts
+    except (TypeError, ValueError):
+        raise UsageError(f"{what} cannot be {selection!r:.80}: it should be like 3, 0,-1, 2:6 or 2-5.") from None
+
+
+def _parse(text: str) -> int | slice:
+    if ends := re.fullmatch(r"(\d+)-(\d+)", text):
+        return slice(int(ends[1]), int(ends[2]) + 1)
+    return slice(*(int(bound) if bound else None for bound in text.split(":"))) if ":" in text else int(text)

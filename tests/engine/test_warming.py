@@ -1,0 +1,25 @@
+import pytest
+
+import infer
+from devices import usable
+from infer.graph.program import Program
+from oracle_cases import MODELS, description, expected, images_of
+
+
+@pytest.mark.parametrize(("backend", "case"), [("vulkan", "llama"), ("reference", "qwen3vl")])
+def test_no_request_is_the_first_to_run_a_kernel(backend, case, monkeypatch):
+    def submissions(program, run):
+        recorded.update((program.takes_whole_sequences, *segment) for segment in run)
+        return original(program, run)
+
+    recorded, original = set(), Program._submissions
+    monkeypatch.setattr(Program, "_submissions", submissions)
+    with usable(backend), infer.load(MODELS / case / "model.gguf", backend) as model:
+        model.warm_up()
+        warmed, images = set(recorded), images_of(case)
+        for _ in range(2):
+            reply = model.generate(description(case)["prompt"], images=images, max_tokens=3, temperature=0)
+        for count in (2, 20, 70):
+            model.logits([7] * count)
+    assert recorded == warmed
+    assert reply.token_ids == expected(case)["greedy_ids"][:3].tolist()
