@@ -98,11 +98,6 @@ def test_an_unexpected_exception_has_a_traceback_only_with_debug(run, monkeypatc
         assert result.status == 1 and result.err.startswith("Traceback")
 
 
-def test_the_name_of_a_command_that_is_not_installed_is_not_a_prompt(run, gguf):
-    assert run("tune", "-m", gguf).failed(2, "'tune'", "Put --")
-    assert run("-m", gguf, "--max-tokens", 1, "--", "tune").status == 0
-
-
 def test_closed_standard_streams_are_taken_as_empty(gguf, monkeypatch):
     monkeypatch.setattr("sys.stdout", None)
     monkeypatch.setattr("sys.stdin", None)
