@@ -13,6 +13,8 @@ from infer.checkpoints import Checkpoint
 from infer.checkpoints.gguf import Strings
 from infer.settings import explain
 
+__all__ = ["Config", "Positive", "count", "key", "size"]
+
 Positive = Annotated[float, Field(ge=1e-12, le=1e12)]
 """A factor or a base, well within what float32 arithmetic can carry."""
 

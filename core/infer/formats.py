@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 from infer.lang import Float, Int, Value, float_from_bits, float_from_half, lookup, to_float
 from infer.lang.ir import Let
 
+__all__ = ["Block", "BlockFormat", "Format", "KnownAnswer", "Traits"]
+
 FloatKind = Literal["f32", "f16", "bf16"]
 SmallInt = Literal["u8", "i8", "wide"]
 

@@ -207,3 +207,6 @@ def test_what_a_plugin_does_not_declare_is_refused(tmp_path):
         convert_scaled(tmp_path, undeclared=2.0)
     with pytest.raises(InferError, match="adjacent"):
         convert_scaled(tmp_path, {entry: replace(name, reordering=None) for entry, name in nn.DECODER_TENSORS.items()})
+    with pytest.raises(InferError, match=r"several tensors the name blk\.0\.ffn_up"):
+        gate = replace(nn.DECODER_TENSORS["gate"], gguf=nn.DECODER_TENSORS["up"].gguf)
+        convert_scaled(tmp_path, nn.DECODER_TENSORS | {"gate": gate})

@@ -8,6 +8,7 @@ import pytest
 
 import infer
 from infer import hookimpl
+from infer.checkpoints.gguf import GGUFReader
 from infer.errors import InferError
 from infer.plugins import Plugins
 from infer.quantize import writing
@@ -15,7 +16,7 @@ from infer.quantize.cost import sample_text
 from infer.quantize.plan import plan_for
 from infer_quants.simple import Q4_0
 from oracle_cases import MODELS, assert_close, check_case, edited_gguf, expected, log_softmax
-from random_models import Shape, float_tensor, write_model
+from random_models import FORMATS, Shape, float_tensor, write_model
 
 LLAMA = MODELS / "llama" / "model.gguf"
 
@@ -85,6 +86,29 @@ def test_the_keys_of_a_gguf_source_keep_their_types(quantize, out, tmp_path):
 def test_a_format_that_holds_the_weights_changes_nothing(quantize, out, case, file, format):
     assert format in quantize(MODELS / case / file, format, "--pure").json["formats"]
     check_case(case, out, "reference", "exact")
+
+
+def test_experts_in_tensors_of_their_own_and_joined_matrices_stay_so(quantize, out, tmp_path):
+    source = MODELS / "mixtral" / "model.gguf"
+    old = GGUFReader().read(source, list(FORMATS.values())).tensors
+    parts = [f"blk.0.attn_{kind}.weight" for kind in "qkv"]
+    new = {"blk.0.attn_qkv.weight": np.vstack([old[name].decode() for name in parts])}
+    new |= {f"blk.0.ffn_up.{n}.weight": each for n, each in enumerate(old["blk.0.ffn_up_exps.weight"].decode())}
+    changes = dict.fromkeys([*parts, "blk.0.ffn_up_exps.weight"]) | {n: float_tensor(n, new[n]) for n in new}
+    edited = edited_gguf(source, tmp_path / "s.gguf", tensors=changes)
+    assert quantize(edited, "Q4_0").status == 0
+    assert {formats_in(out)[name] for name in new} == {"Q4_0"}
+    for logits in (logits_of(out, [1, 2, 3]), logits_of(edited, [1, 2, 3], quantize="Q4_0")):
+        assert_close(logits, logits_of(source, [1, 2, 3], quantize="Q4_0"))
+
+
+def test_a_tower_that_is_not_beside_its_model_can_be_named(quantize, out, tmp_path):
+    source, tower = edited_gguf(MODELS / "qwen3vl/model.gguf", tmp_path / "s.gguf"), MODELS / "qwen3vl/mmproj.gguf"
+    result = quantize(source, "Q8_0")
+    assert len(result.json["files"]) == 1 and "no vision tower is written" in result.err
+    copy = quantize(source, "Q8_0", "--force", "--mmproj", tower).json["files"][1]["path"]
+    assert formats_in(copy) == formats_in(tower)
+    assert quantize(LLAMA, "Q8_0", "--force", "--mmproj", tower).failed(2, "takes no images")
 
 
 def test_shards_are_within_their_size_and_make_the_same_model(quantize, out):

@@ -85,9 +85,8 @@ def quantize(
     if kl:
         choose_device(plugins, backend, resolved.device)
     check_name(out := out.expanduser())
-    plan = plan_for(
-        plugins, source, out, format, arch=arch, pure=pure, split=limit, threads=resolved.threads or core_count()
-    )
+    mmproj, threads = resolved.mmproj, resolved.threads or core_count()
+    plan = plan_for(plugins, source, out, format, arch=arch, pure=pure, split=limit, mmproj=mmproj, threads=threads)
     check_room(plan, force=force)
     with _cleaning_up_if_terminated(), progress("tensors", sum(len(each.tensors) for each in plan.files)) as advance:
         facts = _facts(plan, write(plugins, plan, advance))

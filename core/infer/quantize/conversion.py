@@ -5,6 +5,7 @@ The result is traced, and refused unless its graph is the original's. No weight 
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -65,6 +66,8 @@ def _convert(source: Traced, f32: Format) -> Traced:
         return Checkpoint(source.checkpoint.path, "gguf", architecture.name, metadata, implied | named)
 
     plain = {use.gguf: _as_stored(use, f32) for use in uses}
+    if twice := [name for name, count in Counter(use.gguf for use in uses).items() if count > 1]:
+        raise Misfit(f"its architecture gives several tensors the name {twice[0]}")
     try:
         theirs = architecture.config.read(checkpoint_of(plain))
         ordered = {use.gguf: in_gguf_order(use, plain[use.gguf], theirs) for use in uses}

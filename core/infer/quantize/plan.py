@@ -66,6 +66,7 @@ def plan_for(
     arch: str | None = None,
     pure: bool = False,
     split: int | None = None,
+    mmproj: str | None = None,
     threads: int = 1,
 ) -> Plan:
     """`split` is the most bytes in a file."""
@@ -84,7 +85,8 @@ def plan_for(
     recipe = Recipe(plugins, model.architecture.uses(model.checkpoint, model.config), wanted, pure=pure)
     tensors = [encoded(tensor, recipe.format_of(tensor), threads) for tensor in model.checkpoint.tensors.values()]
     shards = _shards(File(out, metadata, tensors), split)
-    return Plan(wanted, model, shards, _tower(plugins, source, original, out), out.with_name(f"{out.name}.sha256"))
+    tower = _tower(plugins, _tower_of(plugins, source, original, mmproj), out)
+    return Plan(wanted, model, shards, tower, out.with_name(f"{out.name}.sha256"))
 
 
 def _carried_over(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -108,31 +110,37 @@ def _described(source: Source, model: Traced) -> dict[str, Any]:
     return {"general.type": "model", "general.name": name, **sampling, **tokenizer_keys(checkpoint, model.config.vocab)}
 
 
-def _tower(plugins: Plugins, source: Source, model: Traced, out: Path) -> tuple[Traced, File] | None:
+def _tower(plugins: Plugins, tower: Traced | None, out: Path) -> tuple[Traced, File] | None:
     """It keeps its precision. One that has a file beside the output already is left there."""
-    checkpoint, vision = model.checkpoint, model.architecture.vision
-    if checkpoint.convention == "hf" and not (vision and vision.has_tower(checkpoint)):
-        if checkpoint.metadata.get("vision_config"):
-            log.warning(
-                "no vision tower is written for this %s model: it will take text only.", model.architecture.name
-            )
+    if tower is None:
         return None
-    if vision is None:
-        return None
-    if checkpoint.convention == "hf":
-        tower = as_gguf(plugins, trace_tower(plugins, source, model, vision, None))
+    if tower.checkpoint.convention == "hf":
+        tower = as_gguf(plugins, tower)
         metadata = {**tower.checkpoint.metadata, "general.type": "mmproj"}
+    elif tower.checkpoint.path.parent.resolve() == out.parent.resolve():
+        return None
     else:
-        try:
-            tower = trace_tower(plugins, source, model, vision, None)
-        except InferError as error:
-            log.warning("no vision tower is written. %s", error)
-            return None
-        if tower.checkpoint.path.parent.resolve() == out.parent.resolve():
-            return None
         metadata = _carried_over(tower.checkpoint)
     tensors = [encoded(tensor, tensor.format) for tensor in tower.checkpoint.tensors.values()]
     return tower, File(out.with_name(f"mmproj-{out.name}"), metadata, tensors)
+
+
+def _tower_of(plugins: Plugins, source: Source, model: Traced, mmproj: str | None) -> Traced | None:
+    """One that is named, or is the model's own, must be usable."""
+    name, vision = model.architecture.name, model.architecture.vision
+    if vision is None:
+        if mmproj is not None:
+            raise UsageError(f"a {name} model takes no images here. Leave out --mmproj.")
+        if model.checkpoint.metadata.get("vision_config"):
+            log.warning("no vision tower is written, since a %s model takes no images here.", name)
+        return None
+    try:
+        return trace_tower(plugins, source, model, vision, mmproj)
+    except InferError as error:
+        if mmproj is not None or vision.has_tower(model.checkpoint):
+            raise
+        log.warning("no vision tower is written: %s", error)
+        return None
 
 
 def _shards(whole: File, limit: int | None) -> list[File]:
