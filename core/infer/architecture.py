@@ -9,15 +9,29 @@ from typing import TYPE_CHECKING, Any, Protocol
 from infer.checkpoints import Checkpoint, StoredTensor
 from infer.config import Config
 from infer.graph.builder import Step, Tensor
-from infer.graph.ir import Graph, Wrapping
+from infer.graph.ir import Constant, Graph, State, Transform, Wrapping
+from infer.vision.pictures import Picture
 from infer.weights import Invent, Misfit, Name, Reordering, Shelf, Use, Weights
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-    from infer.vision.pictures import Picture
-
-__all__ = ["Architecture", "Family", "Misfit", "Name", "Reordering", "Tensors", "Vision", "WeightTransform", "Weights"]
+__all__ = [
+    "Architecture",
+    "Constant",
+    "Family",
+    "Misfit",
+    "Name",
+    "Picture",
+    "Reordering",
+    "State",
+    "Tensors",
+    "Transform",
+    "Vision",
+    "WeightTransform",
+    "Weights",
+    "Wrapping",
+]
 
 Tensors = Mapping[str, StoredTensor]
 

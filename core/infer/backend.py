@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from infer.settings import Settings
     from infer.tensor import Layout, Matrix
 
+__all__ = ["Backend", "Device", "DeviceInfo", "DeviceLost", "Limits", "Part", "ShowsSource", "Unavailable"]
+
 
 class Unavailable(InferError):
     """A backend has no device here. The message says why, and how to get one."""

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 
 from infer.errors import InferError, format_bytes
 
+__all__ = ["Buffer", "BufferPool", "Memory", "OutOfMemory", "PoolError"]
+
 
 class Memory(Protocol):
     """Bytes on a device. Reads, writes, copies and freeing all take their turn among the device's launches."""

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import platformdirs
 
+__all__ = ["cache_dir", "cached_file", "fingerprint"]
+
 log = logging.getLogger("infer")
 
 

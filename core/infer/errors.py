@@ -5,6 +5,8 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable
 
+__all__ = ["InferError", "UsageError"]
+
 
 class InferError(Exception):
     """Anything that a user can cause. The message says what happened, to what, and what to do."""

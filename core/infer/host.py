@@ -13,6 +13,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+__all__ = ["HostMemory", "core_count", "memory_size"]
+
 HUGE_PAGE = 2 << 20
 
 

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from infer.ops import Op
     from infer.settings import Settings
 
+__all__ = ["STEP", "Candidate", "Launch", "Operand", "PerRows", "Site", "portable"]
+
 OpT = TypeVar("OpT", bound="Op", covariant=True)
 SpecT = TypeVar("SpecT", bound=Spec, covariant=True)
 

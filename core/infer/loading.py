@@ -98,9 +98,9 @@ def prepared(
 def _as_set(plugins: Plugins, traced: Traced, settings: Settings) -> Traced:
     """The model with its matrices in the format that the settings ask for."""
     if settings.quantize:
-        traced = converted(plugins, traced, settings.quantize)
+        traced = converted(plugins, traced, settings.quantize, settings.threads)
     if settings.kernel_path == "dequantize":
-        traced = converted(plugins, traced, "F32" if settings.activations == "f32" else "F16")
+        traced = converted(plugins, traced, "F32" if settings.activations == "f32" else "F16", settings.threads)
     return traced
 
 

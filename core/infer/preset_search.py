@@ -44,7 +44,9 @@ def _user_files() -> list[Path]:
 
 def _settings_of(plugins: Plugins, name: str, chain: Sequence[str]) -> dict[str, object]:
     """`chain` holds the presets that are waiting for this one."""
-    in_file = isinstance(name, str) and is_file(name)
+    if not isinstance(name, str):
+        raise UsageError(f"preset cannot be {name!r:.80}: it should be a name, or the path of a file.")
+    in_file = is_file(name)
     preset = Preset.read(name) if in_file else _named(plugins, name)
     identity = os.path.realpath(os.path.expanduser(name)) if in_file else preset.name
     if identity in chain:

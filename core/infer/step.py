@@ -28,6 +28,8 @@ from numpy.typing import NDArray
 from infer.lang import Float, Int, float_from_bits
 from infer.tensor import PAGE
 
+__all__ = ["StepTable"]
+
 HEADER, RECORD = 2, 10
 ROWS, KINDS = range(HEADER)
 TOKEN, POSITION, PAGES, SLOT, FIRST_ROW, LAST_ROW, GIVEN, COORDINATES = range(8)

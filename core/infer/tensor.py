@@ -12,6 +12,8 @@ import numpy as np
 from infer.formats import Block, Format
 from infer.lang import Element, Float, Int, Kernel
 
+__all__ = ["PAGE", "InPlace", "Layout", "Matrix", "Pages", "Rows", "Scratch", "Slots", "Vector"]
+
 PAGE = 64
 """Tokens in a page of the KV cache."""
 

@@ -19,6 +19,8 @@ def read_file(path: str | os.PathLike[str]) -> str:
         return decode_text(Path(path).read_bytes(), os.fspath(path))
     except OSError as error:
         raise InferError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+    except ValueError as error:
+        raise InferError(f"cannot read {path!r}: {error}. Check the path.") from error
 
 
 def decode_text(data: bytes, name: str) -> str:

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from infer.settings import Settings
     from infer.tracing import Traced
 
+__all__ = ["model_flags"]
+
 _EXAMPLE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+__all__ = ["Command"]
+
 
 class Flag(click.Option):
     """An option that is listed under a heading of its own, after the common ones."""

@@ -2,5 +2,6 @@
 
 from infer.gpu.candidates import gpu_candidates
 from infer.gpu.device import GpuDevice
+from infer.gpu.driver import Dispatch, Driver
 
-__all__ = ["GpuDevice", "gpu_candidates"]
+__all__ = ["Dispatch", "Driver", "GpuDevice", "gpu_candidates"]

@@ -31,6 +31,22 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Literal
 
+__all__ = [
+    "Argument",
+    "Barrier",
+    "Element",
+    "Fragment",
+    "If",
+    "Let",
+    "Loop",
+    "Memory",
+    "Scalar",
+    "Statement",
+    "Store",
+    "TileOp",
+    "type_of",
+]
+
 
 class Scalar(Enum):
     """The type of a value."""

@@ -12,6 +12,8 @@ import numpy as np
 from infer.lang.ir import Argument, Barrier, Element, If, Let, Loop, Memory, Scalar, Statement, Store, TileOp
 from infer.lang.kernel import Kernel
 
+__all__ = ["Printer"]
+
 _INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^", "shr": ">>"},
     **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="},

@@ -23,6 +23,7 @@ _ARITHMETIC = (
     *("per_layer_config", "final_logit_softcapping", "attn_logit_softcapping", "attention.sliding_window"),
     *("logit_scale", "embedding_scale", "residual_scale", "swiglu_clamp", "swiglu_clamp_exp", "swiglu_clamp_shexp"),
     *("attention.rope_pattern", "attention.value_scale", "attention.output_scale", "attention.temperature_scale"),
+    "attention.scale",
 )
 """Keys that change the arithmetic in some families. They are refused in one that has no field for them."""
 
@@ -48,7 +49,6 @@ class DecoderConfig(Config):
     """Of an embedding model."""
     draft_layers: int = count("nextn_predict_layers", default=0)
     """GGUF counts them among the blocks, after the model's own. They are not run."""
-    stated_scale: None = key("attention.scale", default=None)
     alibi: Literal[0] = key("attention.max_alibi_bias", default=0)
     clamp: Literal[0] = key("attention.clamp_kqv", default=0)
 

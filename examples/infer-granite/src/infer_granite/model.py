@@ -13,7 +13,7 @@ class GraniteConfig(nn.DecoderConfig):
     hf_defaults: ClassVar[Mapping[str, Any]] = {"attention_multiplier": 1.0, "max_position_embeddings": 2048}
 
     embedding_scale: float = key("embedding_multiplier", "embedding_scale", default=1.0, gt=0)
-    stated_scale: float | None = key("attention_multiplier", "attention.scale", default=None)  # type: ignore[assignment]
+    attention_scale: float | None = key("attention_multiplier", "attention.scale", default=None)
     residual_scale: float = key("residual_multiplier", "residual_scale", default=1.0, gt=0)
     logit_divisor: float = key("logits_scaling", "logit_scale", default=1.0, gt=0)
     # A file with any other value of these is refused by name. GGUF uses the second as a switch for RoPE.
@@ -30,7 +30,7 @@ class GraniteConfig(nn.DecoderConfig):
 
 def attention(x: nn.Tensor, w: Weights, config: GraniteConfig) -> nn.Tensor:
     q, k, v = (nn.heads(x @ weight, config.head_dim) for weight in (w.q, w.k, w.v))
-    return nn.attend(nn.rope(q, config.rope), nn.rope(k, config.rope), v, scale=config.stated_scale) @ w.out
+    return nn.attend(nn.rope(q, config.rope), nn.rope(k, config.rope), v, scale=config.attention_scale) @ w.out
 
 
 def forward(w: Weights, config: GraniteConfig, step: nn.Step) -> nn.Tensor:
