@@ -47,7 +47,10 @@ def _settings_of(plugins: Plugins, name: str, chain: Sequence[str]) -> dict[str,
     if not isinstance(name, str):
         raise UsageError(f"preset cannot be {name!r:.80}: it should be a name, or the path of a file.")
     in_file = is_file(name)
-    preset = Preset.read(name) if in_file else _named(plugins, name)
+    try:
+        preset = Preset.read(name) if in_file else _named(plugins, name)
+    except UsageError as error:
+        raise UsageError(f"{chain[-1]} extends {name}: {error}" if chain else str(error)) from None
     identity = os.path.realpath(os.path.expanduser(name)) if in_file else preset.name
     if identity in chain:
         cycle = " → ".join([*chain[chain.index(identity) :], identity])

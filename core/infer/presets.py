@@ -15,7 +15,8 @@ __all__ = ["Preset"]
 
 SUFFIXES = (".toml", ".json")
 _OWN_KEYS = ("description", "extends", "aliases", "settings")
-_PATHS = ("mmproj", "speculate")
+_PATHS = {"mmproj": (), "speculate": ("off", "ngram")}
+"""The settings that may name a file, with the words that never do."""
 
 
 @dataclass(frozen=True)
@@ -33,20 +34,23 @@ class Preset:
         """From a TOML or JSON file, whose stem is its name. Paths in it start from its folder."""
         from infer.settings import Settings
 
-        path = Path(path).expanduser()
+        path = Path(os.path.expanduser(path))
+        folder = Path(os.path.realpath(path)).parent if os.path.islink(path) else path.parent
         try:
             values = _parse(path)
             description, extends, aliases, nested = (values.pop(key, None) for key in _OWN_KEYS)
             if not isinstance(nested, dict | None) or not isinstance(description, str | None):
                 raise UsageError("settings should be a table, and description a text.")
+            if misplaced := sorted((nested or {}).keys() & _OWN_KEYS):
+                raise UsageError(f"{misplaced[0]} is among the settings. Move it above them.")
             settings = _once_each([*values.items(), *(nested or {}).items()])
             if stray := sorted(settings.keys() - Settings.model_fields.keys()):
                 raise unknown("key", stray[0], [*_OWN_KEYS, *Settings.model_fields])
             Settings.check("setting", settings)
-            for key in _PATHS:
-                if isinstance(value := settings.get(key), str) and os.path.exists(path.parent / value):
-                    settings[key] = str(path.parent / value)
-            bases = [str(path.parent / Path(n).expanduser()) if is_file(n) else n for n in _names("extends", extends)]
+            for key, words in _PATHS.items():
+                if isinstance(value := settings.get(key), str) and value not in words:
+                    settings[key] = str(folder / value) if os.path.exists(folder / value) else value
+            bases = [str(folder / os.path.expanduser(n)) if is_file(n) else n for n in _names("extends", extends)]
             return Preset(path.stem, description or "", settings, bases, _names("aliases", aliases))
         except UsageError as error:
             raise UsageError(f"in the preset {path}: {error}") from None

@@ -3,7 +3,11 @@ import json
 import numpy as np
 import pytest
 
-from oracle_cases import MODELS, edited_folder, expected
+import infer
+from infer.kernels import Operand, Site
+from infer.ops import Route
+from infer.tensor import Rows
+from oracle_cases import MODELS, edited_folder, expected, images_of
 
 PLANTED = """
 from dataclasses import dataclass, replace
@@ -108,3 +112,28 @@ def test_a_row_that_nearly_cancels_is_measured_against_the_usual_row(ask, tmp_pa
     lengths = np.linalg.norm(rows, axis=1)
     (gap,) = json.loads(ask("diff", "--against", tmp_path / "b.npz", "--json").out)["stages"]
     assert gap["error"] == pytest.approx(lengths[0] / min(lengths[1:]))
+
+
+def test_a_router_is_judged_by_its_weights_however_large_its_experts_numbers():
+    site = Site(Route(2), (Operand("in0", Rows(128)),), (), 1, infer.Settings())
+    right, *others = Route(2).comparable(
+        site,
+        np.array(
+            [[100, 120, 0.6, 0.8], [120, 100, 0.8, 0.6], [100, 120, 0, 0], [101, 120, 0.6, 0.8], [-1, 120, 0.6, 0.8]]
+        ),
+    )
+    assert np.linalg.norm(others - right, axis=1) == pytest.approx([0, 1, 0.6 * 2**0.5, 0.6 * 2**0.5])
+
+
+def test_both_sides_see_the_same_tokens_whatever_the_preset_says(run, tmp_path):
+    (tmp_path / "a.toml").write_text("image_tokens = 4\ncontext = 16\ndevice = 'numpy'")
+    flags = "diff", "-m", MODELS / "qwen3vl/model.gguf", "--backend", "reference", "--preset", tmp_path / "a.toml"
+    for more in [("--against", "cpu"), ("--against-preset", "exact", "--raw", "a", "--image", *images_of("qwen3vl"))]:
+        assert run(*flags, *more, "--json").json["first"] is None
+
+
+def test_what_is_not_compared_is_not_said_to_agree(ask, tmp_path):
+    ask("probe", "--ids", "4", "--stage", "gate", "-o", tmp_path / "a.npz")
+    assert ask("diff", "--fuse", "--against", tmp_path / "a.npz").failed(1, "nothing can be compared")
+    np.savez(tmp_path / "b.npz", **expected("llama"), **{"layers.1.q_proj": np.zeros(3)})
+    assert "Did you mean layers.1.q?" in ask("diff", "--against", tmp_path / "b.npz").err

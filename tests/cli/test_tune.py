@@ -91,6 +91,7 @@ def test_deterministic_takes_only_winners_that_keep_the_bits(card):
     assert gates(card, "--preset", "deterministic") == {"usual"}
     card("tune", "-r", 1, "--preset", "deterministic")
     assert gates(card, "--preset", "deterministic") == {"usual, fast"}
+    assert gates(card) == {"fast fast fast"}
 
 
 def test_a_damaged_file_of_winners_is_passed_over_with_a_warning(card, winners):

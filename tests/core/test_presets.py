@@ -61,7 +61,9 @@ def test_old_names_work_with_a_warning_from_plugins_and_from_files(folder, caplo
     [
         ("a.toml", "kv_dtyp = 'q8'", r"a\.toml: unknown key 'kv_dtyp'\. Did you mean 'kv_dtype'"),
         ("a.toml", "extend = 'exact'", "Did you mean 'extends'"),
-        ("a.toml", "extends = 'exakt'", "Did you mean 'exact'"),
+        ("a.toml", "extends = 'exakt'", "a extends exakt: .*Did you mean 'exact'"),
+        ("a.toml", "extends = '~nobody-here/x.toml'", "cannot read"),
+        ("a.toml", "[settings]\nextends = 'exact'", "Move it above"),
         ("a.toml", "extends = 3", "a list of names"),
         ("a.toml", "kv_dtype = 'q3'", "kv_dtype cannot be 'q3'"),
         ("a.toml", "kv_dtype = q8", "not valid TOML.*line 1"),

@@ -23,3 +23,10 @@ def test_no_request_is_the_first_to_run_a_kernel(backend, case, monkeypatch):
             model.logits([7] * count)
     assert recorded == warmed
     assert reply.token_ids == expected(case)["greedy_ids"][:3].tolist()
+
+
+def test_a_tower_that_cannot_run_is_warned_of_and_text_still_works(caplog):
+    with infer.load(MODELS / "qwen3vl/model.gguf", "cpu", limits="binding=16KiB", context=32) as model:
+        model.warm_up()
+        assert len(model.generate([1, 2], max_tokens=2, ignore_eos=True).token_ids) == 2
+    assert "the vision tower does not run" in caplog.text

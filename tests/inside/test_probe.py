@@ -75,10 +75,10 @@ def test_a_projection_includes_its_bias():
     ("selection", "meant"), [(3, [3]), ("0, -1", [0, 9]), ("2-4", [2, 3, 4]), ("8:", [8, 9]), ([9, 1], [1, 9])]
 )
 def test_tokens_and_dimensions_are_selected(hybrid, ids, selection, meant):
-    whole, some = hybrid.probe(ids[:10]), hybrid.probe(ids[:10], layers=-1, tokens=selection, dims="1:6:2")
+    whole, some = hybrid.probe(ids[:10]), hybrid.probe(ids[:10], layers=-1, tokens=selection, dims="5,1:4:2")
     assert (some.positions, len(some)) == (meant, 3)
     for name, values in some.items():
-        assert np.allclose(values, whole[name][meant, 1:6:2], atol=1e-5)
+        assert np.allclose(values, whole[name][meant][:, [5, 1, 3]], atol=1e-5)
 
 
 def test_it_is_saved_under_the_name_given_with_statistics(hybrid, ids, tmp_path):
@@ -100,6 +100,7 @@ def test_it_is_saved_under_the_name_given_with_statistics(hybrid, ids, tmp_path)
         ({"stages": "attend", "layers": 0}, "none of those stages"),
         ({"tokens": "5:2"}, "selects none"),
         ({"tokens": "::0"}, "should be like"),
+        ({"tokens": [True, False]}, "should be like"),
         ({"tokens": 1.5}, "should be like"),
         ({"dims": 10**6}, "dims, for embedding"),
     ],
@@ -112,3 +113,12 @@ def test_a_wrong_selection_is_explained(hybrid, ids, arguments, words):
 def test_a_stage_that_fusion_hides_is_refused_and_not_left_out():
     with infer.load(MODELS / "llama/hf", "reference") as model, pytest.raises(infer.InferError, match="fuse=False"):
         model.probe([1, 2], "gate")
+
+
+@pytest.mark.parametrize("case", ["llama", "qwen35"])
+def test_the_prefix_cache_gives_way_to_a_probe(case):
+    with infer.load(MODELS / case / "model.gguf", "reference", limits="binding=32KiB", context=128) as model:
+        before = model.probe([3] * 120, "logits")["logits"]
+        for token in range(4, 12):
+            model.generate([token] * 120, max_tokens=1)
+        assert np.array_equal(model.probe([3] * 120, "logits")["logits"], before)

@@ -19,12 +19,15 @@ from infer.errors import UsageError
 if TYPE_CHECKING:
     from infer.inside.diff import Gap
     from infer.model import Model
-    from infer.prompts import Prompt
 
 _SHARED = ("context", "mmproj", "image_tokens", "threads")
 """The settings that the baseline takes too."""
 _RANDOM_TOKENS = 24
 _WORST = 5
+_ABOUT_SAVED = (
+    "Saved states mislead if they were made in less than float32 (raise --tolerance), with images (give --image), or "
+    "from a folder and inside a layer while this is GGUF, which orders some rows differently."
+)
 
 
 @click.command(cls=Command)
@@ -69,14 +72,14 @@ def diff(
         subject, choice = replace(subject, given=saved.token_ids), _with_fusion_off(choice)
     else:
         saved, other = None, _baseline(choice, against, against_preset)
-        choice.trace()  # Whatever is wrong with the flags should not wait for the baseline.
         with other.load()[0] as model:
-            baseline = record(model._engine, _prompt(subject, model), decode)
+            subject = _with_tokens(subject, model)
+            baseline = record(model._engine, subject.prompt(model), decode)
         label, sides = f"{model.backend} under {other.preset}", [model.settings]
     with choice.load()[0] as model:
         if saved:
             baseline = saved.baseline(model._engine.program.lowered)
-        gaps = compare(model._engine, prompt := _prompt(subject, model), baseline, decode)
+        gaps = compare(model._engine, prompt := subject.prompt(model), baseline, decode)
 
     tolerance = usual_tolerance(model.settings, *sides) if tolerance is None else tolerance
     first = next((gap for gap in gaps if gap.exceeds(tolerance)), None)
@@ -85,6 +88,8 @@ def diff(
     else:
         note(f"{model.backend} under {choice.preset}, against {label}: {len(gaps)} stages, {len(prompt.ids)} tokens")
         _show(gaps, first, tolerance, show_all=show_all)
+        if saved and first and not first.not_finite:
+            note(_ABOUT_SAVED)
     if first:
         raise click.exceptions.Exit(1)
 
@@ -95,20 +100,29 @@ def _with_fusion_off(choice: ModelChoice) -> ModelChoice:
 
 
 def _baseline(choice: ModelChoice, backend: str | None, preset: str | None) -> ModelChoice:
-    same_backend = backend == choice.backend or (backend is None and preset is not None)
-    shared = (*_SHARED, "device") if same_backend else _SHARED
-    settings = {name: value for name, value in choice.settings.items() if name in shared} | {"fuse": False}
-    backend = choice.backend if same_backend else backend or "reference"
+    """It sees the same tokens, whether flags or a preset decide them."""
+    from infer.loading import choose_device
+
+    if backend not in choice.plugins.backends.names and backend in choice.plugins.presets.names:
+        raise UsageError(f"{backend} is a preset, not a backend. Use --against-preset.")
+    _, info, tested = choice.trace()
+    backend = backend or (info.backend if preset else "reference")
+    settings = {name: getattr(tested, name) for name in _SHARED} | {"fuse": False, "speculate": "off"}
+    if backend == info.backend:
+        settings["device"] = info.id
+    else:  # The preset may describe the other side's device.
+        best = choose_device(choice.plugins, backend, None).id
+        settings |= {"device": best, "limits": (), "hide_features": (), "memory_limit": 2**63}
     return replace(choice, backend=backend, preset=preset or choice.preset, settings=settings)
 
 
-def _prompt(subject: Subject, model: Model) -> Prompt:
+def _with_tokens(subject: Subject, model: Model) -> Subject:
     from infer.inside.timing import random_tokens
 
     if subject.given is None and subject.images:
         raise UsageError("--image needs a prompt. Give one.")
     given = subject.given or random_tokens(min(_RANDOM_TOKENS, model.context), model.vocab_size)
-    return replace(subject, given=given).prompt(model)
+    return replace(subject, given=given)
 
 
 def _show(gaps: Sequence[Gap], first: Gap | None, tolerance: float, *, show_all: bool) -> None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import closing
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
 from infer.cli.choice import ModelChoice
 from infer.cli.output import note, show, show_json, show_table
-from infer.errors import unknown
+from infer.errors import UsageError, unknown
 
 if TYPE_CHECKING:
     from infer.inside.plan import Entry
@@ -26,7 +27,8 @@ def show_plan(choice: ModelChoice, stage: str | None, *, as_json: bool) -> None:
         if stage is None:
             records = list(map(_record, entries))
         else:
-            records = [_record(entry) | {"source": source_of(entry, device)} for entry in _making(stage, entries)]
+            making = _making(stage, entries, {each.role for each in lowered.stages.values()})
+            records = [_record(entry) | {"source": source_of(entry, device)} for entry in making]
     if as_json:
         return show_json(records)
     note(f"{traced.architecture.name} on {info.backend}, {info.name}")
@@ -39,12 +41,15 @@ def show_plan(choice: ModelChoice, stage: str | None, *, as_json: bool) -> None:
             show(text)
 
 
-def _making(pattern: str, entries: list[Entry]) -> list[Entry]:
+def _making(pattern: str, entries: list[Entry], roles: set[str]) -> list[Entry]:
     def names(entry: Entry) -> set[str]:
         return {*entry.stages, *(role for stage in entry.stages for role in stage.split("+"))}
 
+    pattern = re.sub(r"^layers\.[^.]+\.", "", pattern)  # Layers share their kernels.
     if found := [entry for entry in entries if any(fnmatchcase(name, pattern) for name in names(entry))]:
         return found
+    if pattern in roles:
+        raise UsageError(f"{pattern} is inside a fused kernel. Name the stage that --plan shows, or use --no-fuse.")
     raise unknown("stage", pattern, {name for entry in entries for name in names(entry) if "+" not in name})
 
 

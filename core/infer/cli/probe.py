@@ -52,6 +52,8 @@ def probe(
     if only_list:
         names = [stage.name for stage in stages_of(choice.trace()[0].graph).values()]
         return show_json(names) if as_json else show("\n".join(names))
+    if output == "-":
+        raise UsageError("-o takes a file, since stdout has the statistics. Give a path, such as states.npz.")
     if subject.given is None:
         if sys.stdin.isatty():
             raise UsageError("there is nothing to look at. Give a prompt, or --ids.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from contextlib import closing
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -36,6 +37,7 @@ def profile(
     """
     from infer.inside.ceiling import read_ceiling
     from infer.inside.profile import profile, trace_events
+    from infer.loading import choose_device
 
     model, _ = choice.load()
     with model:
@@ -49,7 +51,11 @@ def profile(
             raise UsageError("an embedding model has only prefill. Raise -p.")
         phases = [profile(engine, model.vocab_size, name, n, depth, repetitions) for name, n in steps.items() if n]
         weights = sum(matrix.nbytes for matrix in program.lowered.matrices.values())
-        ceiling = read_ceiling(program.device, choice.plugins.kernels(program.device.info), model.settings, weights)
+    # The model has made room, and the limits that a device only pretends to have are no limits to its bandwidth.
+    plugins, settings = choice.plugins, model.settings.model_copy(update={"limits": (), "memory_limit": None})
+    info = choose_device(plugins, model.backend, program.device.info.id).restricted(settings)
+    with closing(plugins.backends[info.backend].open(info, settings)) as device:
+        ceiling = read_ceiling(device, plugins.kernels(info), settings, weights)
 
     if trace is not None:
         with replacing(trace) as file:

@@ -37,6 +37,7 @@ class Batcher:
         self.engine, self.speculator = engine, speculator
         units = {kind: sum(sizes) for kind, sizes in engine.program.lowered.unit_bytes.items()}
         self.scheduler = Scheduler(engine, PrefixCache(engine.pages, units, settings.prefix_cache), settings.sequences)
+        engine.evict = self.scheduler.cache.evict
         self._arrived: deque[Job] = deque()
         self._changed, self._leading = threading.Condition(), threading.Lock()
 

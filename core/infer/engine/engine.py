@@ -53,6 +53,8 @@ class Engine:
         self.growth = Growth(program, self.pages, context)
         self.reclaimers: list[weakref.WeakMethod[Callable[[], bool]]] = []
         """Of its guests. Each gives back what memory it can, and says whether there was any."""
+        self.evict: Callable[[], bool] = lambda: False
+        """Drops an entry of the prefix cache, and says whether there was one."""
         self.guests: weakref.WeakSet[Engine] = weakref.WeakSet()
         self.lock: threading.RLock = host.lock if host else threading.RLock()
         self._ended: deque[PageTable] = deque()
@@ -84,9 +86,7 @@ class Engine:
     def step(self, batch: Sequence[Feed]) -> Iterator[Any]:
         """Run at most `room` tokens. Gives each wanted row's logits or shortlist, good until the block ends."""
         with self.turn():
-            for feed in batch:
-                self.pages.reserve(feed.table, len(feed.tokens))
-            self.growth.grow()
+            self._reserve(batch)
             results = self.run(batch)
             for feed in batch:
                 self.pages.commit(feed.table, len(feed.tokens))
@@ -144,6 +144,18 @@ class Engine:
         if any(picks for _, picks, _ in wanted):
             return [result for part in parts for result in part]
         return parts[0] if len(parts) == 1 else np.concatenate([np.empty((0, self.program.width), np.float32), *parts])
+
+    def _reserve(self, batch: Sequence[Feed]) -> None:
+        while True:
+            for feed in batch:
+                self.pages.reserve(feed.table, len(feed.tokens))
+            try:
+                return self.growth.grow()
+            except OutOfMemory:
+                for feed in batch:
+                    self.pages.unreserve(feed.table)
+                if not (self.evict() or self.reclaim()):
+                    raise
 
     def _span(self, feed: Feed, first_row: int) -> Span:
         """It also hands the device the rows that are given."""

@@ -72,7 +72,8 @@ class Winners:
     def _key(self, site: Site[Any], usual: Choice) -> str:
         sizes = [_sizes(operand.spec) for operand in (*site.inputs, *site.outputs)]
         code = self._device.identify(usual.launches)
-        return fingerprint(usual.candidate.name, code, repr((sizes, site.max_rows, site.settings.threads)))
+        settings = site.settings.threads, site.settings.activations, must_keep_bits(site, self._device.info)
+        return fingerprint(usual.candidate.name, code, repr((sizes, site.max_rows, settings)))
 
     def _read(self) -> dict[str, str]:
         try:

@@ -9,7 +9,6 @@ from contextlib import ExitStack
 import numpy as np
 
 from infer.backend import Device, Part
-from infer.buffers import OutOfMemory
 from infer.errors import InferError
 from infer.graph.choice import Choice, accepting, attempt
 from infer.kernels import STEP, Candidate, Launch, Operand, Site
@@ -25,18 +24,7 @@ _TRIES = 5
 
 def read_ceiling(device: Device, candidates: Iterable[Candidate], settings: Settings, nbytes: int) -> float:
     """Bytes a second, of the fastest kernel, over about `nbytes`: so caches help it as much as they help a model."""
-    candidates, nbytes = list(candidates), min(nbytes, _MOST, device.info.limits.binding)
-    while True:
-        try:
-            return _measure(device, candidates, settings, max(nbytes // _UNIT, 1) * _UNIT)
-        except OutOfMemory:
-            if (nbytes := nbytes // 2) < _UNIT:
-                raise
-        finally:
-            device.pool.trim()
-
-
-def _measure(device: Device, candidates: list[Candidate], settings: Settings, nbytes: int) -> float:
+    nbytes = max(min(nbytes, _MOST, device.info.limits.binding) // _UNIT, 1) * _UNIT
     data, sums = Operand("in0", Vector(nbytes // 4)), Operand("out0", Rows(nbytes // 4 // RUN))
     site, table, ones = Site(Sums(), (data,), (sums,), 1, settings), head_table([0]), np.ones(_UNIT // 4, np.float32)
     sizes = {STEP: table.nbytes, data: nbytes, sums: sums.spec.row_bytes}

@@ -10,16 +10,20 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from infer.engine.engine import Engine
-from infer.errors import InferError, format_bytes
+from infer.errors import InferError
 from infer.graph.program import Stop
-from infer.host import memory_size
 from infer.inside.probe import Values, probe
 from infer.inside.saved import Baseline, baseline_of
 from infer.inside.walk import Positions, walk
+from infer.kernels import Site
+from infer.ops import Op
 from infer.prompts import Prompt
 from infer.settings import Settings
+
+Side = Literal["run", "baseline", "both"]
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Gap:
     error: float
     """The length of the difference over that of the baseline's row, or of its median row if that is longer: a row
     that nearly cancels, as the values of an attention sink do, is all rounding. Only finite values count."""
-    not_finite: Literal["run", "baseline", "both"] | None
+    not_finite: Side | None
 
     def exceeds(self, tolerance: float) -> bool:
         return self.not_finite is not None or self.error > tolerance
@@ -47,19 +51,17 @@ def usual_tolerance(*sides: Settings) -> float:
 
 def record(engine: Engine, prompt: Prompt, decode: int) -> Baseline:
     """Every stage of a model that was loaded unfused."""
-    needed = 8 * len(prompt.ids) * sum(activation.width for activation in engine.program.lowered.stages)
-    if needed > (memory_size() or needed):
-        raise InferError(f"the states of {len(prompt.ids)} tokens take {format_bytes(needed)}. Shorten the prompt.")
     return baseline_of(probe(engine, prompt, "*", decode=decode))
 
 
 def compare(engine: Engine, prompt: Prompt, baseline: Baseline, decode: int) -> list[Gap]:
     """In the order that they run, for the stages that both have."""
-    program, stages, gaps = engine.program, engine.program.lowered.stages, dict[str, Gap]()
-    usual = {name: float(np.median(_lengths(rows))) for name, (_, rows) in baseline.items()}
+    program, stages = engine.program, engine.program.lowered.stages
+    gaps, usual = dict[str, Gap](), dict[str, float]()
 
     def visit(stop: Stop, at: Positions) -> None:
         stop.run()
+        site = stop.planned.site
         for output in stop.node.outputs:
             if (stage := stages.get(output)) is None or stage.name not in baseline:
                 continue
@@ -67,15 +69,19 @@ def compare(engine: Engine, prompt: Prompt, baseline: Baseline, decode: int) -> 
             common, ours, theirs = np.intersect1d(at, positions, return_indices=True)
             if not common.size:
                 continue
+            if stage.name not in usual:
+                usual[stage.name] = float(np.median(_lengths(_comparable(site, known, np.isfinite(known)))))
             values = program.read(output, stop.rows).copy()
-            row, error, not_finite = _worst(values[ours], known[theirs], usual[stage.name])
-            names = type(stop.node.op).__name__, program.lowered.choices[stop.planned.site].candidate.name
+            row, error, not_finite = _worst(site, values[ours], known[theirs], usual[stage.name])
+            names = type(site.op).__name__, program.lowered.choices[site].candidate.name
             gap = Gap(stage.name, stage.layer, *names, int(common[row]), error, not_finite)
             gaps[stage.name] = max(gaps.get(stage.name, gap), gap, key=_severity)
             values[ours] = known[theirs]
             program.write(output, values)
 
     walk(engine, prompt, visit, decode=decode, first_wanted=min(int(rows[0]) for rows, _ in baseline.values()))
+    if not gaps:
+        raise InferError("each saved stage is inside a fused kernel, so nothing can be compared. Leave out --fuse.")
     order = {stage.name: n for n, stage in enumerate(map(stages.get, program.lowered.made)) if stage}
     return sorted(gaps.values(), key=lambda gap: order[gap.stage])
 
@@ -85,15 +91,18 @@ def _severity(gap: Gap) -> tuple[bool, float]:
     return gap.not_finite is not None, -gap.position if gap.not_finite else gap.error
 
 
+def _comparable(site: Site[Op], rows: Values, sound: NDArray[np.bool_]) -> Values:
+    return site.op.comparable(site, np.where(sound, rows, 0))
+
+
 def _lengths(rows: Values) -> Values:
-    finite = np.where(np.isfinite(rows), rows, 0)
-    return np.asarray(np.sqrt(np.einsum("ij,ij->i", finite, finite, dtype=np.float64)))
+    return np.asarray(np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64)))
 
 
-def _worst(ours: Values, theirs: Values, usual: float) -> tuple[int, float, Literal["run", "baseline", "both"] | None]:
+def _worst(site: Site[Op], ours: Values, theirs: Values, usual: float) -> tuple[int, float, Side | None]:
     sound = np.isfinite(ours) & np.isfinite(theirs)
-    difference = np.subtract(*(np.where(sound, side, 0) for side in (ours, theirs)), dtype=np.float64)
-    errors = _lengths(difference) / np.maximum(_lengths(theirs), max(usual, 1e-30))
+    a, b = (_comparable(site, side, sound) for side in (ours, theirs))
+    errors = _lengths(np.subtract(a, b, dtype=np.float64)) / np.maximum(_lengths(b), max(usual, 1e-30))
     if sound.all():
         return int(errors.argmax()), float(errors.max()), None
     row = int(sound.all(axis=1).argmin())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
@@ -10,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infer.engine.engine import Engine
-from infer.errors import UsageError, unknown
+from infer.errors import InferError, UsageError, format_bytes, unknown
 from infer.graph.ir import Activation
 from infer.graph.lowering import Lowered
 from infer.graph.program import Stop
 from infer.graph.stages import Stage
+from infer.host import memory_size
 from infer.inside.selection import Selection, selected
 from infer.inside.walk import Positions, walk
 from infer.prompts import Prompt
@@ -62,20 +64,22 @@ def probe(
     if not prompt.ids:
         raise UsageError("the prompt is empty, so there is nothing to look at. Give some text.")
     lowered, wanted = engine.program.lowered, matching(engine.program.lowered, stages, layers)
-    positions = selected("tokens", tokens, len(prompt.ids))
+    positions = np.unique(selected("tokens", tokens, len(prompt.ids)))
     columns = {each: selected(f"dims, for {stage.name},", dims, each.width) for each, stage in wanted.items()}
-    parts: dict[Activation, list[Values]] = {activation: [] for activation in wanted}
+    head = {output for node in lowered.head.nodes for output in node.outputs}
+    pooled = head if lowered.graph.pools else set()  # These have one row, whichever tokens are selected.
+    if (needed := 4 * len(positions) * sum(map(len, columns.values()))) > (memory_size() or 2**62) // 2:
+        raise InferError(f"these values would take {format_bytes(needed)}. Use fewer tokens, or fewer stages.")
+    values = {each: np.empty((1 if each in pooled else len(positions), len(columns[each])), "f4") for each in wanted}
 
     def visit(stop: Stop, at: Positions) -> None:
         stop.run()
-        # What has been pooled has one row, whichever tokens are selected.
-        rows = np.isin(at, positions) | (stop.in_head and lowered.graph.pools)
-        for output in filter(parts.__contains__, stop.node.outputs):
-            parts[output].append(engine.program.read(output, stop.rows)[np.ix_(rows, columns[output])])
+        for output in filter(values.__contains__, stop.node.outputs):
+            _, rows, places = np.intersect1d(at, at if output in pooled else positions, return_indices=True)
+            values[output][places] = engine.program.read(output, stop.rows)[np.ix_(rows, columns[output])]
 
-    in_head = any(output in wanted for node in lowered.head.nodes for output in node.outputs)
-    walk(engine, prompt, visit, decode=decode, first_wanted=int(positions[0]) if in_head else len(prompt.ids))
-    return Probe(prompt.ids, positions.tolist(), {wanted[each].name: np.concatenate(parts[each]) for each in wanted})
+    walk(engine, prompt, visit, decode=decode, first_wanted=int(positions[0]) if head & wanted.keys() else 2**62)
+    return Probe(prompt.ids, positions.tolist(), {stage.name: values[each] for each, stage in wanted.items()})
 
 
 def matching(lowered: Lowered, patterns: str | Iterable[str] | None, layers: Selection) -> dict[Activation, Stage]:
@@ -111,7 +115,13 @@ def _matches(pattern: str, stages: Iterable[Stage]) -> list[Stage]:
 
 
 def _statistics(values: Values) -> dict[str, float | None]:
-    finite = values[np.isfinite(values)].astype(np.float64)
-    measures = {"mean": np.mean, "rms": lambda x: np.sqrt(np.mean(x * x)), "min": np.min, "max": np.max}
-    found = {name: float(measure(finite)) if finite.size else None for name, measure in measures.items()}  # type: ignore[operator]
-    return found | {"nan": int(np.isnan(values).sum()), "inf": int(np.isinf(values).sum())}
+    """A block at a time, as logits may take most of the memory."""
+    count, total, squares, least, most, nans = 0, 0.0, 0.0, math.inf, -math.inf, 0
+    for block in np.array_split(values.reshape(-1), values.size // 2**20 + 1):
+        finite = block[np.isfinite(block)].astype(np.float64)
+        count, total, squares = count + finite.size, total + float(finite.sum()), squares + float(finite @ finite)
+        least, most = float(finite.min(initial=least)), float(finite.max(initial=most))
+        nans += int(np.isnan(block).sum())
+    measures = (total / count, (squares / count) ** 0.5, least, most) if count else (None,) * 4
+    named = zip(("mean", "rms", "min", "max"), measures, strict=True)
+    return {**dict(named), "nan": nans, "inf": values.size - count - nans}

@@ -63,7 +63,8 @@ def profile(engine: Engine, vocab: int, name: str, tokens: int, depth: int, repe
             runs.append(time_nodes(engine, table, ids[depth:]))
     whole, alone = median(wholes[1:]), [median(t.seconds for t in times) for times in zip(*runs[1:], strict=True)]
     wait = min(max((sum(alone) - whole) / len(alone), 0), 0.9 * min(alone))
-    costs = [_cost(engine.program.lowered, timed, s - wait) for timed, s in zip(runs[0], alone, strict=True)]
+    scale = min(whole / (sum(alone) - wait * len(alone)), 1)
+    costs = [_cost(engine.program.lowered, timed, scale * (s - wait)) for timed, s in zip(runs[0], alone, strict=True)]
     return Phase(name, tokens, whole, wait, costs)
 
 

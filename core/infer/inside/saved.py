@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import difflib
+import logging
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -15,6 +17,8 @@ from infer.errors import InferError
 from infer.graph.lowering import Lowered
 from infer.inside.probe import Probe, Values
 from infer.inside.walk import Positions
+
+log = logging.getLogger("infer")
 
 Baseline = Mapping[str, tuple[Positions, Values]]
 """For each stage, rising positions and their rows."""
@@ -51,6 +55,9 @@ class Saved:
         widths = {stage.name: activation.width for activation, stage in lowered.stages.items()}
         outputs = [name for name in widths if name.endswith(".output")]
         arrays = {name: array for name, array in self.arrays.items() if name in widths}
+        for stray in (name for name in self.arrays if name.startswith("layers.") and name not in widths):
+            close = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(stray, widths, n=1))
+            log.warning("%s in %s is no stage of this model, so it is not compared.%s", stray, self.path, close)
         # Transformers gives its last state after the final norm.
         for key, last in (("hidden", outputs[-1:]), ("hidden_states", ["norm"])):
             if (stack := self.arrays.get(key)) is not None:

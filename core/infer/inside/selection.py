@@ -16,18 +16,18 @@ Selection = int | slice | str | Iterable[int] | None
 
 
 def selected(what: str, selection: Selection, count: int) -> NDArray[np.intp]:
-    """Indices below `count`, in rising order. None selects them all."""
-    indices: set[int] = set()
+    """Indices below `count`, in the order given. None selects them all."""
+    indices: list[int] = []
     for part in _parts(what, selection):
         if isinstance(part, slice):
-            indices.update(range(count)[part])
+            indices += range(count)[part]
         elif -count <= part < count:
-            indices.add(part % count)
+            indices.append(part % count)
         else:
             raise UsageError(f"{what} has {part}, and there are only 0 to {count - 1}.")
     if not indices:
         raise UsageError(f"{what} is {selection!r}, which selects none of 0 to {count - 1}.")
-    return np.array(sorted(indices), np.intp)
+    return np.array(indices, np.intp)
 
 
 def _parts(what: str, selection: Selection) -> list[int | slice]:
@@ -37,13 +37,19 @@ def _parts(what: str, selection: Selection) -> list[int | slice]:
         elif isinstance(selection, str):
             parts = [_parse(part.strip()) for part in selection.split(",")]
         else:
-            parts = [*map(operator.index, selection if isinstance(selection, Iterable) else [selection])]
+            parts = [*map(_index, selection if isinstance(selection, Iterable) else [selection])]
         for part in parts:
             if isinstance(part, slice):
                 part.indices(0)  # It refuses a step of 0, and bounds that are no integers.
         return parts
     except (TypeError, ValueError):
         raise UsageError(f"{what} cannot be {selection!r:.80}: it should be like 3, 0,-1, 2:6 or 2-5.") from None
+
+
+def _index(value: int) -> int:
+    if isinstance(value, bool):  # It may be meant as a mask.
+        raise TypeError
+    return operator.index(value)
 
 
 def _parse(text: str) -> int | slice:

@@ -66,6 +66,10 @@ class Op(ABC):
         """For conformance: random rows of one of the inputs, turned into ones that the op takes."""
         return values
 
+    def comparable(self, site: Site[Any], values: Floats) -> Floats:
+        """For `infer diff`: finite rows of an output, in a form where a distance between two means something."""
+        return values
+
     def shrunk(self, inputs: Sequence[Spec]) -> tuple[Op, Sequence[Spec]]:
         """A smaller problem for the same kernels, which is quick to check."""
         return self, [replace(s, rows=min(s.rows, _TWO_TILES)) if isinstance(s, Matrix) else s for s in inputs]

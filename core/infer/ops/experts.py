@@ -50,6 +50,14 @@ class Route(Op):
             weights /= weights.sum(axis=-1, keepdims=True) + self.eps
         return [np.hstack([experts.astype(np.float32), weights * self.scale])]
 
+    def comparable(self, site: Site[Route], values: Floats) -> Floats:
+        """A weight for each expert, and one more for numbers that are none."""
+        count, numbers = site.inputs[0].spec.width, values[:, : self.chosen]
+        experts = np.where(np.isin(numbers, range(count)), numbers, count).astype(np.intp)
+        weights = np.zeros((len(values), count + 1), np.float32)
+        np.add.at(weights, (np.arange(len(values))[:, None], experts), values[:, self.chosen :])
+        return weights
+
     def launches(self, site: Site[Route], schedule: Schedule) -> list[Launch]:
         """An element is read and written by one invocation only, until the barrier."""
         k, count = RowKernel("route", schedule), site.inputs[0].spec.width

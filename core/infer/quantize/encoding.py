@@ -28,7 +28,7 @@ def writable_format(plugins: Plugins, name: str) -> Format:
     """The format of this name, in either case, if it can encode."""
     choices = sorted({format.name for format in plugins.formats.all if format.encodes})
     if not (matches := [known for known in plugins.formats.names if known.upper() == name.upper()]):
-        raise unknown("format", name, choices)
+        raise unknown("format to quantize to", name, choices)
     if not (format := plugins.formats[name if name in matches else matches[0]]).encodes:
         raise UsageError(f"{format.name} can be read, but has no encode. Choose from: {', '.join(choices)}.")
     _try_out(format)

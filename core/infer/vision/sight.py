@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import logging
 import os
 import weakref
 from collections.abc import Callable, Sequence
@@ -22,6 +22,8 @@ from infer.vision.pictures import Picture, place
 
 if TYPE_CHECKING:
     from infer.tracing import Traced
+
+log = logging.getLogger("infer")
 
 _LEAST_PATCHES = 256
 
@@ -60,8 +62,11 @@ class Sight:
             self._find()
         except (ImportError, InferError):
             return
-        with contextlib.suppress(OutOfMemory):
+        try:
             self._encode(*self.prepare([Image.new("RGB", (32, 32))]))
+        except InferError as error:
+            self._host.check_health()
+            log.warning("the vision tower does not run, so requests with images may fail: %s", error)
 
     def _given(self, picture: Picture) -> dict[str, Floats]:
         givens = self._host.program.lowered.givens
