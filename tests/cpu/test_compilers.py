@@ -24,7 +24,7 @@ from tests.cpu.emulated import EmulatedBackend
 from tests.cpu.rig import ARM, X86, Target, need
 
 STRICT = "-Wall", "-Werror"
-PROBE = Native("probe.c", "has_feature")
+PROBE, SUMS = Native("probe.c", "has_feature"), Native("sums.c", "", (("RUN", 16384),))
 ROTATE, EXPERTS = Native("rotate.c", ""), Native("experts.c", "", (("ENTRY_BYTES", 20),))
 CONVOLVE = Native("convolve.c", "", (("TAPS", 4), ("ACTIVATION", "SILU")))
 _HEADS = ("KEY_HEADS", 2), ("VALUE_HEADS", 4), ("KEY_DIM", 128), ("VALUE_DIM", 128)
@@ -139,7 +139,7 @@ def test_every_set_compiles_without_warnings_whether_or_not_the_machine_has_it(i
         POOL.source + PROBE.source + Native("panel_int8.c", "", codes).source,
         Native("matmul.c", "").source + Native("norm.c", "").source + Native("panel_float.c", "", floats).source,
         Native("attention.c", "", (("HEAD_DIM", 72), ("CACHE_BITS", 16), ("CAP", "50.f"))).source + ROTATE.source,
-        EXPERTS.source + CONVOLVE.source + DELTA_NET.source,
+        EXPERTS.source + CONVOLVE.source + DELTA_NET.source + SUMS.source,
         Native(
             "panel_in_place.c", "", (("SPAN", 32), ("SPAN_BYTES", 18), ("DECODE", "*weights = from_halves(*words);"))
         ).source,
