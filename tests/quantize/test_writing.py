@@ -1,6 +1,7 @@
 import os
 import signal
 import tracemalloc
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -163,6 +164,8 @@ def test_wrong_flags_are_refused_before_anything_is_written(quantize, out, flags
 def test_outputs_that_cannot_be(run, out):
     assert run("quantize", LLAMA, out.with_suffix(".bin"), "--format", "Q8_0").failed(2, "ends in .gguf")
     assert run("quantize", LLAMA, out / "x.gguf", "--format", "Q8_0").failed(1, "no folder")
+    for name in ("m-00001-of-00002.gguf", "mmproj-m.gguf"):
+        assert run("quantize", LLAMA, out.with_name(name), "--format", "Q8_0").failed(2, "plain name")
 
 
 def test_only_force_replaces_a_file_and_nothing_replaces_the_source(quantize, out, tmp_path):
@@ -174,6 +177,22 @@ def test_only_force_replaces_a_file_and_nothing_replaces_the_source(quantize, ou
     (link := tmp_path / "link.gguf").symlink_to(out)
     assert quantize(link, "Q4_0", "--force").failed(2, "is the source")
     assert out.read_bytes() == before
+
+
+def test_the_sources_tower_is_not_replaced(quantize, out):
+    out.write_bytes((MODELS / "qwen3vl" / "mmproj.gguf").read_bytes())
+    assert quantize(MODELS / "qwen3vl" / "model.gguf", "Q8_0", "--mmproj", out, "--force").failed(2, "is the source")
+
+
+def test_an_earlier_output_goes_however_it_was_split(quantize, out):
+    out.write_bytes(b"old")
+    assert quantize(LLAMA, "Q8_0", "--split", "40KiB").failed(1, "m.gguf exists")
+    (other := out.with_name("m-00001-of-00099.gguf")).write_bytes(b"in no manifest")
+    for size in ("40KiB", "1GiB", "40KiB", "100KiB"):
+        files = [Path(file["path"]) for file in quantize(LLAMA, "Q8_0", "--split", size, "--force").json["files"]]
+        assert set(out.parent.glob("*.gguf")) == {*files, other}
+    assert quantize(files[0], "Q8_0", "--force").status == 0
+    assert set(out.parent.glob("*.gguf")) == {*files, other, out}
 
 
 @pytest.mark.parametrize(
@@ -194,15 +213,16 @@ def test_a_weight_that_cannot_be_written_is_named(quantize, out, tmp_path, name,
     assert not os.listdir(out.parent)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")])
 def test_an_interruption_leaves_only_what_was_there(quantize, out, monkeypatch, number):
     out.write_bytes(b"old")
     monkeypatch.setattr(writing, "sha256_of", lambda path: signal.raise_signal(number))
-    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
+    # A background job starts with SIGINT ignored, and one under nohup with SIGHUP.
+    usual = signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
     try:
         assert quantize(LLAMA, "Q8_0", "--force").status == 130
     finally:
-        signal.signal(signal.SIGINT, usual)
+        signal.signal(number, usual)
     assert (os.listdir(out.parent), out.read_bytes()) == (["m.gguf"], b"old")
 
 

@@ -92,7 +92,7 @@ def quantize(
         facts = _facts(plan, write(plugins, plan, advance))
 
     if kl:
-        note("measuring what it cost")
+        note(f"wrote {plan.shards[0].path}; measuring what it cost")
         load = partial(load_with, plugins, backend=backend, arch=arch, preset=preset, given=settings)
         try:
             cost = measure(partial(load, source), partial(load, plan.shards[0].path), text, tokens, out.parent)
@@ -109,15 +109,18 @@ def quantize(
 
 @contextmanager
 def _cleaning_up_if_terminated() -> Iterator[None]:
-    """SIGTERM acts as Ctrl-C does, so that gigabytes of drafts do not stay behind."""
+    """SIGTERM and a closed terminal act as Ctrl-C does, so that gigabytes of drafts do not stay behind."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    numbers = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
+    heeded = [number for number in numbers if signal.getsignal(number) is not signal.SIG_IGN]  # As under nohup.
+    usual = {number: signal.signal(number, signal.default_int_handler) for number in heeded}
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, usual)
+        for number, handler in usual.items():
+            signal.signal(number, handler)
 
 
 def _facts(plan: Plan, hashes: Mapping[Path, str]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from infer.checkpoints import Checkpoint, StoredTensor
-from infer.checkpoints.gguf import SAMPLING_KEYS, shard_name
+from infer.checkpoints.gguf import SAMPLING_KEYS, group_models, shard_name
 from infer.checkpoints.gguf_writer import size_of_file
 from infer.engine.options import published_defaults
 from infer.errors import InferError, UsageError, format_bytes
@@ -50,7 +50,14 @@ class Plan:
     """Under GGUF's names, with its matrices as they were."""
     shards: Sequence[File]
     tower: tuple[Traced, File] | None
-    manifest: Path
+    out: Path
+    """As it was named. A model that is split has no such file."""
+    sources: Sequence[Path]
+    """The model's own files, and its tower's."""
+
+    @property
+    def manifest(self) -> Path:
+        return self.out.with_name(f"{self.out.name}.sha256")
 
     @property
     def files(self) -> list[File]:
@@ -85,8 +92,13 @@ def plan_for(
     recipe = Recipe(plugins, model.architecture.uses(model.checkpoint, model.config), wanted, pure=pure)
     tensors = [encoded(tensor, recipe.format_of(tensor), threads) for tensor in model.checkpoint.tensors.values()]
     shards = _shards(File(out, metadata, tensors), split)
-    tower = _tower(plugins, _tower_of(plugins, source, original, mmproj), out)
-    return Plan(wanted, model, shards, tower, out.with_name(f"{out.name}.sha256"))
+    tower = _tower_of(plugins, source, original, mmproj)
+    sources = [path for each in (original, tower) if each for path in _files_of(each.checkpoint.path)]
+    return Plan(wanted, model, shards, _tower(plugins, tower, out), out, sources)
+
+
+def _files_of(source: Path) -> list[Path]:
+    return [source, *(source.with_name(name) for names in group_models([source.name]).values() for name in names)]
 
 
 def _carried_over(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -6,11 +6,12 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from infer.checkpoints.gguf import group_models
 from infer.checkpoints.gguf_writer import write_to
-from infer.checkpoints.manifest import manifest_text, sha256_of
+from infer.checkpoints.manifest import manifest_text, read_manifest, sha256_of
 from infer.engine.interrupts import uninterrupted
 from infer.errors import InferError, UsageError, format_bytes
 from infer.plugins import Plugins
@@ -22,16 +23,20 @@ from infer.tracing import Traced, trace, trace_tower
 def check_name(out: Path) -> None:
     if out.suffix.lower() != ".gguf" or out.is_dir():
         raise UsageError(f"{out} cannot be the output. Name a file that ends in .gguf.")
+    if group_models([out.name]) != {out.stem: [out.name]}:
+        raise UsageError(
+            f"{out} cannot be the output: its name is that of a shard, a vision tower, an importance matrix or a "
+            "hidden file. Give a plain name, such as model.gguf, from which those of shards and towers are made."
+        )
     if not out.parent.is_dir():
         raise InferError(f"cannot write {out}: there is no folder {out.parent}. Make it, or choose another.")
 
 
 def check_room(plan: Plan, *, force: bool) -> None:
     """With `force`, files are replaced, unless they are the source's."""
-    source, folder = plan.model.checkpoint.path, plan.manifest.parent
-    shards = [source.with_name(name) for names in group_models([source.name]).values() for name in names]
-    for path in filter(os.path.lexists, (*(file.path for file in plan.files), plan.manifest)):
-        if path.exists() and any(each.exists() and path.samefile(each) for each in (source, *shards)):
+    folder = plan.out.parent
+    for path in filter(os.path.lexists, (*(file.path for file in plan.files), *_superseded(plan), plan.manifest)):
+        if _is_source(path, plan):
             raise UsageError(f"{path} is the source, which is never written over. Name another output.")
         if not force:
             raise InferError(f"{path} exists. Name another output, or add --force to replace it.")
@@ -44,7 +49,7 @@ def check_room(plan: Plan, *, force: bool) -> None:
 
 def write(plugins: Plugins, plan: Plan, advance: Callable[[int], None] = lambda tensors: None) -> dict[Path, str]:
     """Returns the SHA-256 of each file."""
-    folder = plan.manifest.parent
+    folder = plan.out.parent
     try:
         with tempfile.TemporaryDirectory(dir=folder, prefix=".writing-") as scratch:
             drafts = {file.path: Path(scratch, file.path.name) for file in plan.files}
@@ -58,11 +63,34 @@ def write(plugins: Plugins, plan: Plan, advance: Callable[[int], None] = lambda 
             drafts[plan.manifest] = Path(scratch, plan.manifest.name)
             drafts[plan.manifest].write_bytes(manifest_text({path.name: each for path, each in hashes.items()}))
             with uninterrupted():
+                superseded = _superseded(plan)
                 for path, draft in reversed(drafts.items()):  # The file that users name comes last.
                     draft.replace(path)
+                for path in superseded:
+                    path.unlink(missing_ok=True)
     except OSError as error:
         raise InferError(f"cannot write in {folder}: {error.strerror}. Choose a writable folder with room.") from error
     return hashes
+
+
+def _superseded(plan: Plan) -> list[Path]:
+    """An earlier output of this name that was split in another way. Left there, it would be loaded for the new one.
+
+    Only shards that its manifest lists count as such. Its tower stays, since other models may use that.
+    """
+    names = [plan.out.name]
+    with suppress(InferError, OSError):
+        names += [name for name in read_manifest(plan.manifest) if plan.out.stem in group_models([name])]
+    there = [path for path in map(plan.out.with_name, names) if path.is_file() and not _is_source(path, plan)]
+    return [path for path in there if not any(_is_same(path, file.path) for file in plan.files)]
+
+
+def _is_source(path: Path, plan: Plan) -> bool:
+    return any(_is_same(path, source) for source in plan.sources)
+
+
+def _is_same(one: Path, other: Path) -> bool:
+    return os.path.exists(one) and os.path.exists(other) and one.samefile(other)
 
 
 def _check_by_loading(plugins: Plugins, plan: Plan, drafts: dict[Path, Path]) -> None:
