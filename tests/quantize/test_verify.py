@@ -55,6 +55,26 @@ def test_sha256sum_reads_ours_and_we_read_its(run, out, name):
         assert run("verify", out).out == f"{out}: ok\n"
 
 
+@pytest.mark.parametrize("line", ["{}  a.gguf  \r\n", "# a\r{}  a.gguf\r", "\ufeff{} a.gguf", " {} *a.gguf\n", "{}\n"])
+def test_a_manifest_is_read_however_it_was_typed(run, tmp_path, line):
+    (model := tmp_path / "a.gguf").write_text("a")
+    (tmp_path / "a.gguf.sha256").write_bytes(line.format(hashlib.sha256(b"a").hexdigest().upper()).encode())
+    assert statuses(run("verify", model, "--json")) == {"a.gguf": "ok"}
+
+
+def test_a_model_that_was_linked_renamed_or_deleted(run, out, tmp_path):
+    assert run("verify", out.parent).failed(1, "holds no model")
+    out.write_text("m")
+    (manifest := out.with_name("m.gguf.sha256")).write_text(sums(out))
+    (link := tmp_path / "link.gguf").symlink_to(out)
+    assert statuses(run("verify", link, "--json")) == {"m.gguf": "ok"}
+    manifest.rename(out.with_name("n.GGUF.sha256"))
+    renamed = out.rename(out.with_name("n.GGUF"))
+    assert run("verify", renamed).failed(1, "lists m.gguf, and not n.GGUF")
+    renamed.unlink()
+    assert statuses(run("verify", out.parent, "--json")) == {"m.gguf": "missing"}
+
+
 def test_a_shared_manifest_is_read_only_for_the_model(run, tmp_path):
     for name in ("a.gguf", "b.gguf"):
         (tmp_path / name).write_text(name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import hashlib
 import os
 import re
@@ -11,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from infer.checkpoints.files import MAX_JSON_BYTES, damaged
 
 _LINES = (
-    r"(?P<escaped>\\?)(?P<hash>[0-9a-fA-F]{64}) [ *](?P<name>[^\0]+)",
+    r"(?P<escaped>\\?)(?P<hash>[0-9a-fA-F]{64}) [ *]?(?P<name>[^\0]+)",
     r"(?P<escaped>\\?)SHA256 \((?P<name>[^\0]+)\) = (?P<hash>[0-9a-fA-F]{64})",
 )
 _ESCAPES = {"\\": "\\\\", "\n": "\\n", "\r": "\\r"}
@@ -40,9 +41,11 @@ def read_manifest(path: Path) -> dict[str, str]:
     if path.stat().st_size > MAX_JSON_BYTES:
         raise damaged(path, "it is too large for a list of hashes")
     hashes: dict[str, str] = {}
-    for number, line in enumerate(re.split(r"\r?\n", os.fsdecode(path.read_bytes()).removeprefix("\ufeff")), 1):
-        if not line.strip() or line.startswith("#"):
+    for number, raw in enumerate(path.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines(), 1):
+        if not (line := os.fsdecode(raw.strip())) or line.startswith("#"):
             continue
+        if re.fullmatch(r"[0-9a-fA-F]{64}", line) and path.suffix.lower() == ".sha256":
+            line += f"  {path.stem}"  # A hash alone is that of the file after which the manifest is named.
         if not (match := next(filter(None, (re.fullmatch(pattern, line) for pattern in _LINES)), None)):
             raise damaged(path, f"line {number} is not a SHA-256 hash and a file's name")
         name = (

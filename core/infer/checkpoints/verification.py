@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Literal
@@ -58,7 +59,7 @@ def expected_of(source: str, repo: str | None = None) -> tuple[str, list[Expecte
 
 def _all_in(manifest: Path) -> tuple[str, list[Expected]]:
     if not (hashes := read_manifest(manifest)):
-        raise InferError(f"{manifest} lists no files. Use the manifest that came with the model.")
+        raise _empty(manifest)
     if outside := [name for name in hashes if not _is_inside(name)]:
         raise InferError(f"{manifest} lists {outside[0]}, which is outside its folder. Name the model itself.")
     return str(manifest), _expected(manifest.parent, hashes, hashes)
@@ -87,6 +88,10 @@ def _by_manifest(model: Path) -> tuple[str, list[Expected]]:
     folder, needed = _parts(model)
     # Those that are named after the model come first.
     manifests = sorted(filter(is_manifest, folder.iterdir()), key=lambda path: (not _is_named(path, model), path))
+    if model.is_dir() and not any((model / name).exists() for name in needed):
+        if len(manifests) != 1:
+            raise InferError(f"{model} holds no model. Name a model, or a manifest.")
+        return _all_in(manifests[0])  # Its files are gone.
     faults = []
     for manifest in manifests:
         try:
@@ -100,6 +105,11 @@ def _by_manifest(model: Path) -> tuple[str, list[Expected]]:
             is_shared = model.is_file() and _other_models(hashes, needed)
             more = [] if is_shared else [name for name in hashes if _is_inside(name)]
             return str(manifest), _expected(folder, [*needed, *more], hashes)
+        if _is_named(manifest, model):
+            faults.insert(0, _of_another(manifest, next(iter(hashes)), needed[0]) if hashes else _empty(manifest))
+    if model.is_symlink():
+        with suppress(InferError):
+            return _by_manifest(model.resolve())
     if faults:
         raise faults[0]
     raise InferError(
@@ -126,11 +136,22 @@ def _other_models(files: Collection[str], own: Collection[str]) -> set[str]:
 
 
 def _is_named(manifest: Path, model: Path) -> bool:
-    return manifest.stem.removesuffix(".gguf") in group_models([model.name])
+    return any(manifest.stem in (stem, stem + model.suffix) for stem in group_models([model.name]))
 
 
 def _is_inside(name: str) -> bool:
     return not (Path(name).is_absolute() or ".." in Path(name).parts)
+
+
+def _empty(manifest: Path) -> InferError:
+    return InferError(f"{manifest} lists no files. Use the manifest that came with the model.")
+
+
+def _of_another(manifest: Path, listed: str, wanted: str) -> InferError:
+    return InferError(
+        f"{manifest} lists {listed}, and not {wanted}. "
+        "If the model was renamed, change its name there too. If not, use the manifest that came with it."
+    )
 
 
 def _unreadable(path: object, error: OSError) -> InferError:
