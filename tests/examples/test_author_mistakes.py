@@ -1,15 +1,19 @@
-"""What conformance tells the author of a plugin that is wrong."""
+"""What the author of a plugin that is wrong is told."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import infer
+from infer import layers as nn
 from infer.conformance import Suite
 from infer.formats import KnownAnswer
+from infer.loading import load_with
 from infer.plugins import Plugins
 from infer_quants.simple import Q4_0
+from oracle_cases import MODELS
 
 pytest_plugins = ["pytester"]
 
@@ -36,6 +40,50 @@ def test_a_format_is_not_only_compared_with_itself(changes, words):
     cell = cell_with(**changes)
     assert cell.status == "fail"
     assert words in cell.detail
+
+
+def logits_with(change):
+    """Of the tiny Llama, whose width is 64, with the head taking `change(embedding, first layer, config)`."""
+    llama = Plugins().architectures["llama"]
+
+    def forward(w, config, step):
+        llama.forward(w, config, step)
+        return change(nn.embed(step, w.embed), w.at(0), config) @ w.head
+
+    mine = replace(llama, name="mine", forward=forward)
+    plugin = SimpleNamespace(infer_architectures=infer.hookimpl(lambda: [mine]))
+    source = MODELS / "llama" / "hf"
+    with load_with(Plugins({"mine": plugin}), source, "reference", "mine", "exact", {}) as model:
+        return model.logits([5, 6])
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda x, w, config: nn.columns(x, 32, 64), "no columns 32 to 95"),
+        (lambda x, w, config: nn.split(w.q, 3), "not 3 equal parts"),
+        (lambda x, w, config: nn.rope(x, config.rope), "Use `heads` first"),
+        (lambda x, w, config: nn.attend(x, x, x), "Use `heads` first"),
+        (lambda x, w, config: nn.layer_norm(nn.heads(x, 16), None, None, 0.1), "not heads"),
+        (lambda x, w, config: nn.layer_norm(x @ w.up, None, w.mlp_norm, 0.1), "has 64 values"),
+        (lambda x, w, config: nn.convolve(x @ w.up, w.mlp_norm), "no whole taps"),
+    ],
+)
+def test_a_shape_that_a_kernel_would_misread_is_refused(change, words):
+    with pytest.raises(ValueError, match=words):
+        logits_with(change)
+
+
+def test_a_layer_norm_needs_no_weight_or_bias():
+    seen = {}
+
+    def normed(x, w, config):
+        seen.update(embed=w.embed.stored.decode().reshape(-1, 64), head=w.head.stored.decode().reshape(-1, 64))
+        return nn.layer_norm(x, None, None, 0.1)
+
+    logits, x = logits_with(normed), seen["embed"][5:7]
+    expected = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 0.1) @ seen["head"].T
+    np.testing.assert_allclose(logits, expected, atol=1e-4)
 
 
 @pytest.fixture

@@ -31,12 +31,19 @@ def heads(x: Tensor, head_dim: int) -> Tensor:
 
 
 def columns(x: Tensor, start: int, width: int) -> Tensor:
+    if not 0 <= start < start + width <= x.width:
+        raise ValueError(f"a width of {x.width} has no columns {start} to {start + width - 1}")
     return x.step.apply(Slice(start, width), x)[0]
 
 
 def split(weight: Weight, parts: int, runs: int = 1) -> list[Weight]:
     """A matrix whose rows are [runs, parts, size], as one for each part. Their products still share a launch."""
-    size = weight.width // parts // runs
+    size, rest = divmod(weight.width, parts * runs)
+    if rest:
+        raise ValueError(
+            f"the {weight.width} rows of {weight.stored.name} are not {parts * runs} equal parts. "
+            "For unequal ones, take `columns` of its product"
+        )
 
     def part(n: int) -> Weight:
         starts = range(n * size, weight.width, parts * size)
@@ -49,14 +56,22 @@ def split(weight: Weight, parts: int, runs: int = 1) -> list[Weight]:
 
 def rms_norm(x: Tensor, weight: Constant | None, eps: float) -> Tensor:
     """Over the last axis."""
-    weight = weight or Constant("ones", x.shape[-1], lambda: np.ones(x.shape[-1], np.float32))
-    if weight.width != x.shape[-1]:
-        raise ValueError(f"{weight.name} has {weight.width} values, and the axis to normalise has {x.shape[-1]}")
-    return x.apply(RmsNorm(eps), weight)
+    return x.apply(RmsNorm(eps), _along(x, weight, "ones", 1.0))
 
 
-def layer_norm(x: Tensor, weight: Constant, bias: Constant, eps: float) -> Tensor:
-    return x.apply(LayerNorm(eps), weight, bias)
+def layer_norm(x: Tensor, weight: Constant | None, bias: Constant | None, eps: float) -> Tensor:
+    """Over the whole width."""
+    if x.shape[-1] != x.width:
+        raise ValueError(f"layer_norm takes a whole width, and not heads of {x.shape}")
+    return x.apply(LayerNorm(eps), _along(x, weight, "ones", 1.0), _along(x, bias, "zeros", 0.0))
+
+
+def _along(x: Tensor, constant: Constant | None, name: str, default: float) -> Constant:
+    """A norm's value for each place on the last axis."""
+    constant = constant or Constant(name, x.shape[-1], lambda: np.full(x.shape[-1], default, np.float32))
+    if constant.width != x.shape[-1]:
+        raise ValueError(f"{constant.name} has {constant.width} values, and the axis to normalise has {x.shape[-1]}")
+    return constant
 
 
 def sigmoid(x: Tensor) -> Tensor:
@@ -83,7 +98,9 @@ def soft_cap(x: Tensor, cap: float | None) -> Tensor:
 
 def convolve(x: Tensor, weights: Constant, *, with_silu: bool = False) -> Tensor:
     """Each channel by itself, over the latest tokens. The weights are [channel, tap], from the oldest."""
-    taps = weights.width // x.width
+    taps, rest = divmod(weights.width, x.width)
+    if rest:
+        raise ValueError(f"the {weights.width} values of {weights.name} are no whole taps for {x.width} channels")
     by_tap = weights.map(lambda values: values.reshape(-1, taps).T)
     return x.apply(Convolve(taps, elementwise.silu if with_silu else None), by_tap, State((taps - 1) * x.width))
 
@@ -103,6 +120,8 @@ def attend(
     Query head h reads KV head h // (heads / KV heads). The scale is 1 / √head_dim unless it is given. A token sees
     those that are less than `window` from it.
     """
+    if any(len(each.shape) != 2 for each in (q, k, v)):
+        raise ValueError(f"attend takes [heads, head_dim], not {q.shape}, {k.shape} and {v.shape}. Use `heads` first")
     step, (query_heads, head_dim), (kv_heads, _) = q.step, q.shape, k.shape
     if k.shape != v.shape or k.shape[1] != head_dim or query_heads % kv_heads:
         raise ValueError(f"queries {q.shape}, keys {k.shape} and values {v.shape} do not go together")

@@ -168,6 +168,8 @@ class Rope(BaseModel):
 
 def rope(x: Tensor, settings: Rope) -> Tensor:
     """Turn each head of [heads, head_dim] by its token's position."""
+    if len(x.shape) != 2:
+        raise ValueError(f"rope takes [heads, head_dim], not {x.shape}. Use `heads` first")
     pairs = settings.pairs(x.shape[-1])
     frequencies = Constant("rotary frequencies", pairs, lambda: settings.frequencies(pairs))
     op = Angles(settings.magnitude, settings.axes(pairs))
