@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from infer.architecture import Architecture, Family, WeightTransform
     from infer.backend import Backend, DeviceInfo
     from infer.checkpoints import CheckpointReader
+    from infer.cluster import Cluster
     from infer.conformance.cases import Case
     from infer.formats import Format
     from infer.kernels import Candidate
@@ -92,3 +93,8 @@ def infer_presets() -> Sequence[Preset]:
 @hookspec
 def infer_commands() -> Sequence[click.Command]:
     """Subcommands of `infer`."""
+
+
+@hookspec
+def infer_clusters() -> Sequence[Cluster]:
+    """Ways to run models in other processes. `--ray` takes the one named `ray`. Their protocol is not public."""

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from infer.architecture import Architecture, Family, WeightTransform
     from infer.backend import Backend, DeviceInfo
     from infer.checkpoints import CheckpointReader
+    from infer.cluster import Cluster
     from infer.conformance.cases import Case
     from infer.formats import Format
     from infer.kernels import Candidate
@@ -105,6 +106,10 @@ class Plugins:
     @cached_property
     def commands(self) -> Catalog[click.Command]:
         return Catalog("command", self._gather("infer_commands"), self.failures)
+
+    @cached_property
+    def clusters(self) -> Catalog[Cluster]:
+        return Catalog("cluster", self._gather("infer_clusters"), self.failures)
 
     def kernels(self, device: DeviceInfo) -> list[Candidate]:
         return [candidate for _, candidate in self._gather("infer_kernels", device=device)]

@@ -76,6 +76,13 @@ def test_a_load_that_fails_says_why_and_leaves_nothing(admin, folder):
     assert names(admin) == ["tiny"]
 
 
+def test_without_a_cluster_there_are_no_replicas_to_ask_for(admin):
+    for path, model in ((LOAD, "second.gguf"), ("/admin/models/scale", "tiny")):
+        reply = admin.call(path, {"model": model, "replicas": 2})
+        assert reply.status == 400 and "--ray" in reply.json["error"]["message"]
+    assert names(admin) == ["tiny"] and "replicas" not in admin.call("/v1/models/tiny").json
+
+
 def test_an_unload_waits_for_requests_and_then_frees_the_model(admin, steps, monkeypatch):
     loaded, add = [], LocalModels.add
     monkeypatch.setattr(LocalModels, "add", lambda *given: loaded.append(weakref.ref(given[2])) or add(*given))

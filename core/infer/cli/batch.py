@@ -6,25 +6,25 @@ import dataclasses
 import hashlib
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from infer.backend import DeviceLost
 from infer.cli.choice import ModelChoice, model_flags
+from infer.cli.deployment import deployment_flags
 from infer.cli.flags import option_flags
 from infer.cli.help import Command
 from infer.cli.journal import Journal, Result
 from infer.cli.output import note, show_json
 from infer.cli.progress import progress
 from infer.cli.records import Line, read_lines
+from infer.cluster import Answerer, Deployment
 from infer.engine.options import Options
 from infer.errors import InferError, UsageError, unknown
-
-if TYPE_CHECKING:
-    from infer.model import Model
 
 _CHANGE_RESULTS = ("context", "kv_dtype", "activations", "mmproj", "image_tokens")
 
@@ -35,8 +35,15 @@ _CHANGE_RESULTS = ("context", "kv_dtype", "activations", "mmproj", "image_tokens
 @model_flags
 @click.option("-f", "--file", metavar="FILE", help="The requests, if they are not the argument; - is stdin.")
 @click.option("-o", "--output", type=Path, metavar="FILE", help="Where results go. A run that was stopped goes on.")
+@deployment_flags
 def batch(
-    *, source: str | None, file: str | None, output: Path | None, choice: ModelChoice, options: Mapping[str, object]
+    *,
+    source: str | None,
+    file: str | None,
+    output: Path | None,
+    choice: ModelChoice,
+    options: Mapping[str, object],
+    deployment: Deployment | None,
 ) -> None:
     """Answer each line of a JSON Lines file, or of stdin.
 
@@ -57,10 +64,11 @@ def batch(
     if not (left := [line for line in lines if not (journal and line.number in journal.results)]):
         return
 
-    model, failures = choice.load()[0], 0
-    workers = ThreadPoolExecutor(model.settings.sequences)
-    try:
-        with model, progress("requests", len(lines), len(lines) - len(left)) as advance:
+    failures = 0
+    with ExitStack() as last, _loaded(choice, deployment) as (model, at_once):
+        workers = ThreadPoolExecutor(at_once)
+        last.callback(workers.shutdown, cancel_futures=True)  # They end only when the model is closed.
+        with progress("requests", len(lines), len(lines) - len(left)) as advance:
             answers = [workers.submit(_answer, model, line, options) for line in left]
             for answer in as_completed(answers) if journal else answers:
                 result = answer.result()
@@ -69,15 +77,24 @@ def batch(
                     failures += 1
                     note(f"line {result['line']}: {result['error']}")
                 advance(1)
-    finally:
-        workers.shutdown(cancel_futures=True)
     if journal:
         journal.tidy()
     if failures:
         raise InferError(f"{failures} of {len(lines)} requests failed. Mend those lines, and run it again.")
 
 
-def _answer(model: Model, line: Line, options: Mapping[str, Any]) -> Result:
+@contextmanager
+def _loaded(choice: ModelChoice, deployment: Deployment | None) -> Iterator[tuple[Answerer, int]]:
+    """The model, and how many requests it runs at once."""
+    if deployment:
+        with choice.plugins.clusters["ray"].answerer(deployment, choice) as replicas:
+            yield replicas
+    else:
+        with choice.load()[0] as model:
+            yield model, model.settings.sequences
+
+
+def _answer(model: Answerer, line: Line, options: Mapping[str, Any]) -> Result:
     from infer.text.reply import Chat
 
     result: Result = {"line": line.number}

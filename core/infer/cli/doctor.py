@@ -40,6 +40,7 @@ def doctor(plugins: Plugins) -> None:
     own = [(path.name, each if isinstance(each, InferError) else each.description) for path, each in user_presets()]
     _section(f"Your presets, in {user_folder()}", own or [("none",)])
     _section("Commands", [(" ".join(plugins.commands.names),)])
+    _section("Clusters", [(each.name, each.lack() or "ready") for each in plugins.clusters.all] or [("none",)])
     _section("Cache", [(cache_dir(),)])
 
     # Last, because a hook's failure is known only once it has been called.
@@ -52,6 +53,7 @@ def doctor(plugins: Plugins) -> None:
         plugins.transforms,
         plugins.readers,
         plugins.presets,
+        plugins.clusters,
     )
     if disputes := [(dispute,) for catalog in (*catalogs, plugins.commands) for dispute in _disputes(catalog)]:
         _section("Names claimed twice", disputes)

@@ -1,6 +1,6 @@
 """`infer serve`: models behind OpenAI's and Anthropic's HTTP APIs.
 
-guard ─▶ routes ─▶ exchange ─▶ service (the contract) ◀─ local (models in this process)
+guard ─▶ routes ─▶ exchange ─▶ service (the contract) ◀─ residents ◀─ local (models in this process)
 """
 
 from __future__ import annotations

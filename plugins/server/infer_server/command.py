@@ -11,8 +11,10 @@ import click
 from pydantic import TypeAdapter, ValidationError
 
 from infer.cli.choice import ModelChoice, model_flags
+from infer.cli.deployment import deployment_flags
 from infer.cli.flags import Callback
 from infer.cli.help import Command, Flag
+from infer.cluster import Deployment
 from infer.errors import InferError, UsageError, format_bytes
 from infer.settings import Bytes, explain
 from infer_server.config import Config
@@ -54,7 +56,17 @@ def _limit(flag: str, about: str, metavar: str = "N") -> Callable[[Callback], Ca
 @_limit("--max-image-bytes", "Most bytes in an image.", "SIZE")
 @_limit("--max-pixels", "Most pixels in a request's images together.")
 @_limit("--drain-timeout", "How long requests may go on after an unload or SIGTERM.", "SECONDS")
-def serve(*, choice: ModelChoice, host: str, port: int, name: str | None, admin: bool, **rest: Any) -> None:
+@deployment_flags
+def serve(
+    *,
+    choice: ModelChoice,
+    deployment: Deployment | None,
+    host: str,
+    port: int,
+    name: str | None,
+    admin: bool,
+    **rest: Any,
+) -> None:
     """Serve a model over HTTP, with OpenAI's and Anthropic's APIs."""
     if lacking := [module for module in _EXTRA if not find_spec(module)]:
         raise InferError(f"the server needs {lacking[0]}. Install it with: pip install 'infer-framework[server]'")
@@ -68,10 +80,16 @@ def serve(*, choice: ModelChoice, host: str, port: int, name: str | None, admin:
     source = None if admin and choice.model is None and choice.arch is None else choice.source()
 
     from infer_server.local import LocalModels, ready
-    from infer_server.service import name_of
+    from infer_server.service import Loading, name_of
     from infer_server.serving import bind, run
 
-    with bind(host, port) as listener, LocalModels(choice, config) as models:  # A port in use is reported at once.
-        if source is not None:
-            models.add(name or name_of(source), ready(choice))
-        run(models, config, listener)
+    first = None if source is None else Loading(name or name_of(source))
+    with bind(host, port) as listener:  # A port in use is reported at once.
+        if deployment:
+            with choice.plugins.clusters["ray"].models(deployment, choice, config) as pools:
+                run(pools, config, listener, first)
+        else:
+            with LocalModels(choice, config) as models:
+                if first:  # On this thread, so that Ctrl-C stops it.
+                    models.add(first.name, ready(choice))
+                run(models, config, listener)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from infer import Usage
-from infer_server.service import Models
+from infer_server.service import STATES, Models, Status
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 _LOAD = (
@@ -51,9 +51,24 @@ class Metrics(Collector):
             for status in statuses:
                 family.add_metric([status.name], getattr(status.load, name))
             yield family
+        if pools := [status for status in statuses if status.replicas]:
+            yield from _of_replicas(pools)
 
     def text(self) -> bytes:
         return generate_latest(self._registry)
+
+
+def _of_replicas(pools: Sequence[Status]) -> Iterator[Metric]:
+    states = GaugeMetricFamily("infer_replicas", "Replicas in each state.", labels=["model", "state"])
+    requests = CounterMetricFamily("infer_replica_requests", "Requests sent to a replica.", labels=["model", "replica"])
+    restarts = CounterMetricFamily("infer_replica_restarts", "Times that it was lost.", labels=["model", "replica"])
+    for pool in pools:
+        for state in STATES:
+            states.add_metric([pool.name, state], sum(replica.state == state for replica in pool.replicas))
+        for replica in pool.replicas:
+            requests.add_metric([pool.name, str(replica.id)], replica.requests)
+            restarts.add_metric([pool.name, str(replica.id)], replica.restarts)
+    yield from (states, requests, restarts)
 
 
 def _histogram(name: str, about: str, label: str) -> Histogram:

@@ -63,6 +63,10 @@ class LocalRunner:
         calls = (partial(self._model.embed, group) for group in _groups(texts))
         return np.concatenate([await self._call(self._workers, call) for call in calls])
 
+    async def apply(self, work: Callable[[Model], T]) -> T:
+        """Once it has begun, it runs to its end."""
+        return await self._call(self._workers, partial(work, self._model))
+
     def close(self) -> None:
         """It blocks for the present step. Whatever is still running or waiting then fails."""
         self._model.close()

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,31 @@ News = tuple[int, Delta | Completion]
 """A task's place in its run, and part of its reply or, last, the whole."""
 
 
+State = Literal["waiting", "loading", "ready", "draining", "failed"]
+STATES: tuple[State, ...] = get_args(State)
+
+
+@dataclass(frozen=True)
+class Process:
+    host: str
+    pid: int
+
+
+@dataclass(frozen=True)
+class ReplicaStatus:
+    id: int
+    state: State
+    backend: str
+    threads: int
+    processes: tuple[Process, ...]
+    """That of each stage, once it is loaded."""
+    requests: int
+    """So many have been sent to it."""
+    restarts: int
+    error: str | None
+    """Why it was last lost, or could not load."""
+
+
 @dataclass(frozen=True)
 class Status:
     name: str
@@ -37,6 +62,17 @@ class Status:
     context: int
     healthy: bool
     load: Load
+    replicas: tuple[ReplicaStatus, ...] = ()
+    """A model of this process has none."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """How to load a model, where that differs from the default."""
+
+    backend: str | None = None
+    preset: str | None = None
+    settings: Mapping[str, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -44,10 +80,9 @@ class Loading:
     """A model to load. What is left out is as on the command line."""
 
     name: str
-    path: Path
-    backend: str | None
-    preset: str | None
-    settings: Mapping[str, object]
+    path: Path | None = None
+    variant: Variant = Variant()
+    replicas: int | None = None
 
 
 class Run(Protocol):
@@ -80,6 +115,16 @@ class Runner(Protocol):
     async def embed(self, texts: Sequence[Text]) -> NDArray[np.float32]: ...
 
 
+class Replicas(Protocol):
+    """Those of one model. A call returns when new ones are ready and old ones have drained, or changes nothing."""
+
+    async def resize(self, count: int) -> None: ...
+
+    async def add(self, variant: Variant) -> None: ...
+
+    async def remove(self, id: int) -> None: ...
+
+
 class Models(Protocol):
     def statuses(self) -> list[Status]:
         """Of the models that take requests."""
@@ -91,6 +136,8 @@ class Models(Protocol):
 
     async def unload(self, name: str) -> None:
         """Returns when its requests have ended and its memory is free."""
+
+    def replicas(self, name: str) -> Replicas: ...
 
     def close(self) -> None:
         """Ends every request with an error. It may block, and is called from any thread."""

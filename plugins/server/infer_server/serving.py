@@ -15,7 +15,7 @@ from infer.cli.output import note
 from infer.errors import InferError
 from infer_server.app import create_app
 from infer_server.config import Config
-from infer_server.service import Models
+from infer_server.service import Loading, Models
 
 log = logging.getLogger("infer")
 
@@ -61,7 +61,13 @@ class Server(uvicorn.Server):
         await draining
 
 
-def run(models: Models, config: Config, listener: socket.socket) -> None:
+def run(models: Models, config: Config, listener: socket.socket, first: Loading | None = None) -> None:
+    asyncio.run(_serve(models, config, listener, first))
+
+
+async def _serve(models: Models, config: Config, listener: socket.socket, first: Loading | None) -> None:
+    if first:
+        await models.load(first)
     server, (address, port, *_) = Server(models, config), listener.getsockname()
     # Once it has drained, uvicorn raises the signal again. By default that would kill the process, models and all.
     signal.signal(signal.SIGTERM, server.handle_exit)
@@ -70,4 +76,4 @@ def run(models: Models, config: Config, listener: socket.socket) -> None:
     listener.listen()
     names = ", ".join(status.name for status in models.statuses()) or "no model yet"
     note(f"serving {names} at http://{f'[{address}]' if ':' in address else address}:{port}")
-    server.run([listener])
+    await server.serve([listener])

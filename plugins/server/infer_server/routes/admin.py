@@ -1,4 +1,4 @@
-"""Loading and unloading models. A client that hangs up interrupts neither."""
+"""Loading, unloading and scaling models. A client that hangs up interrupts none of it."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ from pathlib import Path
 from fastapi import APIRouter, Response
 from pydantic import Field
 
+from infer.cli.deployment import MOST_REPLICAS
 from infer.presets import is_file
-from infer_server.bodies import Body
+from infer_server.bodies import Body, Shape
 from infer_server.exchange import Current, json_response
 from infer_server.problems import Json, Problem
 from infer_server.routes.status import card
-from infer_server.service import Loading, name_of
+from infer_server.service import Loading, Variant, name_of
 
 router = APIRouter(prefix="/admin/models")
 
@@ -23,24 +24,30 @@ class UnloadBody(Body):
     model: str
 
 
-class LoadBody(Body):
-    model: str
-    name: str | None = Field(None, min_length=1, max_length=200)
+class VariantBody(Shape):
     backend: str | None = None
     preset: str | None = None
     settings: Json = Field({})
 
 
+class LoadBody(Body, VariantBody):
+    model: str
+    name: str | None = Field(None, min_length=1, max_length=200)
+    replicas: int | None = Field(None, ge=1, le=MOST_REPLICAS)
+
+
+class ScaleBody(Body):
+    model: str
+    replicas: int | None = Field(None, ge=1, le=MOST_REPLICAS)
+    add: VariantBody | None = None
+    remove: int | None = None
+
+
 @router.post("/load")
 async def load(exchange: Current) -> Response:
     body, folders = exchange.read(LoadBody), exchange.config.model_dirs
-    path, settings = _inside(folders, body.model), dict(body.settings)
-    for name, words in (("mmproj", ()), ("speculate", ("off", "ngram"))):  # The settings that name files.
-        if isinstance(given := settings.get(name), str) and given not in words:
-            settings[name] = str(_inside(folders, given))
-    if body.preset and is_file(body.preset):  # A file could name others, outside the folders.
-        raise Problem(400, "preset takes a name here, not a file. Put the file among the server's own presets.")
-    loading = Loading(body.name or name_of(path), path, body.backend, body.preset, settings)
+    path = _inside(folders, body.model)
+    loading = Loading(body.name or name_of(path), path, _variant(folders, body), body.replicas)
     await asyncio.shield(exchange.models.load(loading))
     return json_response(card(exchange.find(loading.name)))
 
@@ -50,6 +57,33 @@ async def unload(exchange: Current) -> Response:
     body = exchange.read(UnloadBody)
     await asyncio.shield(exchange.models.unload(body.model))
     return json_response({"id": body.model, "object": "model", "deleted": True})
+
+
+@router.post("/scale")
+async def scale(exchange: Current) -> Response:
+    body = exchange.read(ScaleBody)
+    replicas = exchange.models.replicas(body.model)
+    match body.replicas, body.add, body.remove:
+        case int(count), None, None:
+            change = replicas.resize(count)
+        case None, VariantBody() as given, None:
+            change = replicas.add(_variant(exchange.config.model_dirs, given))
+        case None, None, int(id):
+            change = replicas.remove(id)
+        case _:
+            raise Problem(400, "give one of replicas, add and remove.")
+    await asyncio.shield(change)
+    return json_response(card(exchange.find(body.model)))
+
+
+def _variant(folders: Sequence[Path], body: VariantBody) -> Variant:
+    settings = dict(body.settings)
+    for name, words in (("mmproj", ()), ("speculate", ("off", "ngram"))):  # The settings that name files.
+        if isinstance(given := settings.get(name), str) and given not in words:
+            settings[name] = str(_inside(folders, given))
+    if body.preset and is_file(body.preset):  # A file could name others, outside the folders.
+        raise Problem(400, "preset takes a name here, not a file. Put the file among the server's own presets.")
+    return Variant(body.backend, body.preset, settings)
 
 
 def _inside(folders: Sequence[Path], given: str) -> Path:

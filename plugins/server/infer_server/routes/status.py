@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
 from datetime import UTC, datetime
 
 from fastapi import APIRouter, Response
@@ -13,12 +14,18 @@ from infer_server.service import Status
 
 router = APIRouter()
 
+_LOST_DEVICE = "a model has lost its device. Load it again."
+_LOST_REPLICA = "a model has lost a stage, or all of its replicas. /v1/models says more."
+_DOWN = ("waiting", "loading", "failed")
+
 
 @router.api_route("/health", methods=["GET", "HEAD"])
 async def health(exchange: Current) -> Response:
-    if all(status.healthy for status in exchange.models.statuses()):
-        return json_response({"status": "ok"})
-    return json_response({"status": "failed", "detail": "a model has lost its device. Load it again."}, 503)
+    statuses = exchange.models.statuses()
+    if failed := [status for status in statuses if not status.healthy]:
+        return json_response({"status": "failed", "detail": _LOST_REPLICA if failed[0].replicas else _LOST_DEVICE}, 503)
+    is_short = any(each.restarts and each.state in _DOWN for status in statuses for each in status.replicas)
+    return json_response({"status": "degraded" if is_short else "ok"})
 
 
 @router.get("/metrics")
@@ -45,4 +52,5 @@ def card(status: Status) -> Json:
         "created_at": datetime.fromtimestamp(status.created, UTC),
         "lifecycle": "active",
     }
-    return {"id": status.name, **openai, **anthropic, "context": status.context, "healthy": status.healthy}
+    pool = {"replicas": list(map(asdict, status.replicas))} if status.replicas else {}
+    return {"id": status.name, **openai, **anthropic, "context": status.context, "healthy": status.healthy, **pool}

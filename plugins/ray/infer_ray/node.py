@@ -1,0 +1,55 @@
+"""A Ray node that talks to nothing beyond this machine. `environment.prepare` must come before this is imported."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ray._common.utils import get_default_system_temp_dir
+from ray._private import ray_constants
+from ray._private.accelerators import get_all_accelerator_resource_names
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+from infer.errors import InferError
+
+LOOPBACK = "127.0.0.1"
+_OBJECT_STORE_BYTES = 2**30
+"""For prompts, images and activations on their way. Only what is used is resident."""
+
+
+class _QuietNode(Node):  # type: ignore[misc]
+    def start_api_server(self, **_: object) -> None:
+        """With the dashboard and usage statistics off, it would still call clouds' metadata services, and Ray's own."""
+
+
+@contextmanager
+def local_node(cpus: int, gpus: int = 0, head: str | None = None) -> Iterator[str]:
+    """Gives the address of its cluster, which is new if there is no head. Its processes end with the calling thread."""
+    if ray_constants.ENABLE_RAY_CLUSTER:
+        raise InferError("Ray was imported with its defaults, so it would not stay on loopback. Use a new process.")
+    parent = get_default_system_temp_dir()  # Python's may be too long a path for a socket.
+    with tempfile.TemporaryDirectory(prefix="ray-", dir=parent, ignore_cleanup_errors=True) as folder:
+        parameters = RayParams(
+            node_ip_address=LOOPBACK,
+            gcs_address=head,
+            num_cpus=cpus,
+            num_gpus=gpus,
+            # What is counted here is not detected. On finding a TPU, Ray would ask Google's metadata service about it.
+            resources=dict.fromkeys(get_all_accelerator_resource_names() - {"GPU"}, 0),
+            object_store_memory=_OBJECT_STORE_BYTES,
+            temp_dir=folder,
+            include_dashboard=False,
+            include_log_monitor=False,
+            no_monitor=True,
+        )
+        try:
+            node = _QuietNode(parameters, head=head is None, shutdown_at_exit=False, spawn_reaper=True)
+        except Exception as error:
+            reason = str(error).partition("\n")[0].rstrip(". ")
+            raise InferError(f"Ray did not start: {reason}. Add --debug to see more.") from error
+        try:
+            yield node.gcs_address
+        finally:
+            node.kill_all_processes(check_alive=False, allow_graceful=True, wait=True)

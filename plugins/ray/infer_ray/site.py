@@ -1,0 +1,50 @@
+"""The cluster that a command is connected to: what it has free, and what each replica should ask of it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import ray
+from ray._private.state import available_resources_per_node
+
+from infer.cli.choice import ModelChoice
+from infer.cluster import Deployment
+from infer.errors import InferError
+from infer_ray.devices import uses_gpu
+from infer_ray.recipe import Recipe, anchored, settings_of
+from infer_ray.sizing import even_share
+
+
+class Site:
+    def __init__(self, deployment: Deployment) -> None:
+        self.deployment, self._is_local = deployment, deployment.address == "local"
+        self.patience = 3 if self._is_local else 30
+        """Seconds that a new replica waits for room. No node joins a local cluster."""
+
+    def recipes(self, choices: Sequence[ModelChoice], *, leaves_room: bool, share: int | None = None) -> list[Recipe]:
+        """Those that name no threads get one CPU beside a GPU, and otherwise `share`, or divide what is free."""
+        stages, has_gpus = self.deployment.stages, ray.cluster_resources().get("GPU", 0) > 0
+        settings = [settings_of(choice) for choice in choices]
+        plugins, backends = choices[0].plugins, [choice.backend for choice in choices]
+        wanting = {backend for backend in set(backends) if uses_gpu(plugins, backend) and has_gpus}
+        gpus = [int(backend in wanting) for backend in backends]
+        if share is None:
+            nodes = available_resources_per_node().values()
+            free = [int(node.get("CPU", 0) - min(node.get("GPU", 0), sum(gpus) * stages)) for node in nodes]
+            share = even_share(free, gpus.count(0) * stages * (2 if leaves_room else 1))
+        return [
+            Recipe(anchored(each.source()), each.backend, each.arch, own, stages, _cpus(own, gpu, share), gpu)
+            for each, own, gpu in zip(choices, settings, gpus, strict=True)
+        ]
+
+    def no_room(self, name: str, recipe: Recipe) -> InferError:
+        whole, free = ray.cluster_resources(), ray.available_resources()
+        kinds = ("CPU", "GPU")[: 1 + recipe.gpus]
+        has = " and ".join(f"{free.get(kind, 0):.0f} of its {whole.get(kind, 0):.0f} {kind}s" for kind in kinds)
+        facts = f"it needs {recipe.needs}, and the cluster has {has} free"
+        advice = f"Use fewer replicas, stages or threads{'' if self._is_local else ', or add a node'}."
+        return InferError(f"there is no room for a replica of {name}: {facts}. {advice}")
+
+
+def _cpus(settings: dict[str, int], gpus: int, share: int) -> int:
+    return settings.get("threads") or (1 if gpus else share)
