@@ -13,6 +13,7 @@ import infer
 from infer.backend import Unavailable
 from infer.host import core_count
 from infer_cpu import compiler as compilers
+from infer_cpu import in_place
 from infer_cpu.backend import CpuBackend
 from infer_cpu.compiler import CompileError, Compiler, Toolchain, find_compilers, find_zig
 from infer_cpu.isa import ISAS, PLAIN
@@ -139,6 +140,8 @@ def test_every_set_compiles_without_warnings_whether_or_not_the_machine_has_it(i
         POOL.source + PROBE.source + Native("panel_int8.c", "", codes).source,
         Native("matmul.c", "").source + Native("norm.c", "").source + Native("panel_float.c", "", floats).source,
         Native("attention.c", "", (("HEAD_DIM", 72), ("CACHE_BITS", 16), ("CAP", "50.f"))).source + ROTATE.source,
+        in_place.int8_panel(FORMATS["IQ4_NL"], ISAS[isa].lanes).source,
+        in_place.float_panel(FORMATS["BF16"], ISAS[isa].lanes).source,
         EXPERTS.source + CONVOLVE.source + DELTA_NET.source + SUMS.source,
         Native(
             "panel_in_place.c", "", (("SPAN", 32), ("SPAN_BYTES", 18), ("DECODE", "*weights = from_halves(*words);"))

@@ -15,7 +15,7 @@ from infer.tensor import Scratch
 from infer_cpu.experts import expert_candidates
 from infer_cpu.isa import Isa
 from infer_cpu.native import ACTIVATIONS, BATCH, TASK_QUERIES, TILES, Defines, Native
-from infer_cpu.panels import has_panels, in_both_orders, panels_of
+from infer_cpu.panels import has_panels, in_both_orders, one_stream_rows, panels_of
 from infer_cpu.recurrent import recurrent_candidates
 from infer_cpu.threads import thread_count
 from infer_cpu.tiles import quantized_bytes
@@ -61,11 +61,10 @@ def _matmul(site: Site[MatMul | GatedMatMul], lanes: int, one_stream: bool) -> S
     chunks = Operand("chunks", Scratch(quantized_bytes(columns)))
     gated = f"gated_{ACTIVATIONS[site.op.activation]}" if isinstance(site.op, GatedMatMul) else None
 
-    one_stream &= all(panels_of(matrix.spec, lanes, site.settings).memory_bound for matrix in matrices)
-    arguments: list[object] = [STEP, columns, int(one_stream)]
+    ways = [panels_of(matrix.spec, lanes, site.settings) for matrix in matrices]
+    arguments: list[object] = [STEP, columns, one_stream_rows(ways, one_stream)]
     panels = []
-    for matrix, out in zip(matrices, site.outputs * 2 if gated else site.outputs, strict=True):
-        how = panels_of(matrix.spec, lanes, site.settings)
+    for matrix, how, out in zip(matrices, ways, site.outputs * 2 if gated else site.outputs, strict=True):
         panels.append(math.ceil(matrix.spec.rows / (lanes * TILES)))
         arguments += (
             how.code,

@@ -10,7 +10,7 @@ from infer.kernels import STEP, Candidate, Launch, Operand, PerRows, Site
 from infer.ops import Experts
 from infer.tensor import Scratch
 from infer_cpu.native import ACTIVATIONS, TILES, Native
-from infer_cpu.panels import has_panels, in_both_orders, panels_of
+from infer_cpu.panels import has_panels, in_both_orders, one_stream_rows, panels_of
 from infer_cpu.tiles import quantized_bytes
 
 _ENTRY_BYTES = 20
@@ -50,7 +50,7 @@ def _experts(site: Site[Experts], lanes: int, one_stream: bool) -> list[Launch]:
         outputs = stacks[0].spec.rows // op.count
         panels = math.ceil(outputs / (lanes * TILES))
         ways = [panels_of(stack.spec, lanes, settings) for stack in stacks]
-        arguments = [*source, out, outputs, panels, STEP, int(one_stream and all(how.memory_bound for how in ways))]
+        arguments = [*source, out, outputs, panels, STEP, one_stream_rows(ways, one_stream)]
         for stack, how in zip(stacks, ways, strict=True):
             arguments += how.code, stack, how.tile_bytes, how.takes_int8
         return launch(symbol, *arguments, grid=(chosen * panels, PerRows()))

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from typing import TypeGuard
 
-from infer.formats import Block, Format
-from infer.lang import Element, Kernel, Scalar
-from infer.lang.ir import Argument, Let, Memory, type_of
-from infer.packing import CHUNK
+from infer.formats import Block, BlockFormat, Format
+from infer.lang import Element, Int, Kernel, to_float
+from infer.packing import CHUNK, STEPS, packable
 from infer.tensor import InPlace, Matrix
-from infer_cpu.dialect import C
-from infer_cpu.native import Native
+from infer_cpu.bit_fields import BitFields
+from infer_cpu.lanes import Lanes, Span
+from infer_cpu.native import SLICE, Native
+from infer_cpu.tiles import CodeTiles, FloatTiles
 
 _LARGEST_SPAN = 4096
 """Bytes of a row that a thread's own memory has room to turn at a time."""
+_LARGEST_BLOCK = 512
+"""Weights in a block that is unpacked to int8. Its code is written out in full, and a thread's own memory holds it."""
 
 
 def fits(matrix: Matrix) -> bool:
@@ -24,71 +27,60 @@ def fits(matrix: Matrix) -> bool:
     return isinstance(matrix.layout, InPlace) and matrix.columns % CHUNK == 0 and is_small
 
 
+def takes_int8(format: Format) -> TypeGuard[BlockFormat]:
+    return packable(format) and format.weights <= _LARGEST_BLOCK
+
+
 def _span(format: Format) -> int:
     """The fewest weights that are whole blocks and whole chunks."""
     return math.lcm(format.weights, CHUNK)
 
 
 @functools.cache
-def panel(format: Format) -> Native:
+def decoding_panel(format: Format) -> Native:
     k, span = Kernel("decode"), _span(format)
     words, weights = k.buffer("words", Element.I32), k.buffer("weights", Element.F32, writable=True)
     row = Block(lambda at: words[at >> 2] >> (at & 3) * 8 & 255)
     for i, weight in enumerate(format.run(row, k.group_x if span > CHUNK else 0, CHUNK)):
         weights[i] = weight
-    decode = " \\\n".join(_Lanes().body(k))
-    defines = ("SPAN", span), ("SPAN_BYTES", format.size_of((span,))), ("DECODE", decode)
+    defines = ("SPAN", span), ("SPAN_BYTES", format.size_of((span,))), ("DECODE", Lanes().macro(k))
     return Native("panel_in_place.c", "panel_in_place", defines)
 
 
-class _Lanes(C):
-    """Prints the body of `decode` in `panel_in_place.c`. Whatever follows from a row's words is a vector."""
+def float_panel(format: Format, lanes: int) -> Native:
+    return Native("panel_in_place_float.c", "panel_in_place_float", tuple(FloatTiles(format, lanes).defines.items()))
 
-    OPS = {**C.OPS, "group_x": "chunk", "group_y": "0"}  # noqa: RUF012
-    ON_VECTORS = {  # noqa: RUF012
-        **{op: C.OPS[op] for op in ("add", "sub", "mul", "div", "neg", "and", "or", "xor", "shr")},
-        **{op: C.OPS[op] for op in ("lt", "le", "gt", "ge", "eq", "ne")},
-        "shl": "(vu){0} << (vu){1}",
-        "select": "choose({0}, (vf){1}, (vf){2})",
-        "to_float": "to_floats({0})",
-        "from_bits": "{0}",
-        "from_half": "from_halves({0})",
+
+@functools.cache
+def int8_panel(format: BlockFormat, lanes: int) -> Native:
+    """Its codes and factors come out as they do from `CodeTiles`, so the two share their arithmetic."""
+    defines = CodeTiles(format, lanes).defines
+    defines |= {
+        "SPAN_BYTES": format.nbytes,
+        "BLOCK_BYTES": format.nbytes * lanes,
+        "RING": math.lcm(format.weights // CHUNK, SLICE),
+        "READ_BLOCK": Lanes().macro(_read_block(format, int(defines["SPACING_BITS"]))),
     }
-    """Each is cast to its type, and truth is a mask. Any other op goes lane by lane."""
+    return Native("panel_in_place_int8.c", "panel_in_place_int8", tuple(defines.items()))
 
-    def __init__(self) -> None:
-        self._vectors: set[Argument] = set()
 
-    def body(self, kernel: Kernel) -> Iterator[str]:
-        yield from (self.declaration(memory) for memory in kernel.memories if memory.space == "table")
-        yield from self.lines(kernel.body)
+def _read_block(format: BlockFormat, spacing: int) -> Kernel:
+    k, fields, traits = Kernel("read_block"), BitFields.of(format), format.traits
+    block = Span(k, format.nbytes, fields.first_byte if fields else 0)
+    codes, take = (k.buffer(key, Element.I32, writable=True) for key in ("codes", "TAKE"))
+    scales, minima = (k.buffer(key, Element.F32, writable=True) for key in ("scales", "minima"))
 
-    def let(self, let: Let) -> str:
-        varying = not self._vectors.isdisjoint(let.args)
-        if not varying and not (let.memory and let.memory.key == "words"):
-            return super().let(let)
-        self._vectors.add(let)
-        type = "vf" if let.type is Scalar.F32 else "vi"
-        if let.memory:
-            value = self._look_up(let.memory, let.args[1], type)
-        elif let.op in self.ON_VECTORS:
-            value = self.ON_VECTORS[let.op].format(*map(self._vector, let.args))
-        else:
-            lanes = (f"{self._vector(each)}[lane]" for each in let.args)
-            value = f"BY_LANE({type}, {self.OPS[let.op].format(*lanes)})"
-        return f"const {type} {let.name} = ({type})({value});"
+    def one_by_one(n: int) -> Int:
+        return sum(format.code(block, 4 * n + i) << 8 * i + spacing for i in range(4))
 
-    def store(self, memory: Memory, row: Argument, column: Argument, value: str) -> str:
-        return f"weights[{self.atom(column)}] = {value} - (vf){{0}};"
-
-    def _look_up(self, memory: Memory, index: Argument, type: str) -> str:
-        at = self.atom(index)
-        if memory.key == "words":
-            return f"BY_LANE(vi, words[{at}[lane]][lane])" if index in self._vectors else f"words[{at}]"
-        if type == "vi" and memory.length <= 16 and all(-128 <= entry < 128 for entry in memory.values):
-            return f"(vi)((vu)translate((int8_t[16]){{{', '.join(map(str, memory.values))}}}, {at}) << 24) >> 24"
-        return f"gather((const int *){memory.name}, {at})"
-
-    def _vector(self, argument: Argument) -> str:
-        spread = {Scalar.BOOL: "splat_int(-{})", Scalar.I32: "splat_int({})", Scalar.F32: "splat({})"}
-        return ("{}" if argument in self._vectors else spread[type_of(argument)]).format(self.atom(argument))
+    # Codes that are no plain bit fields, such as packed trits, are worked out by the description itself.
+    step = fields.steps(block.word, spacing) if fields else one_by_one
+    for chunk, first in enumerate(range(0, format.weights, CHUNK)):
+        for part, i in enumerate(range(first, first + CHUNK, min(format.group, CHUNK))):
+            scales[part] = format.block_scale(block) * to_float(format.group_scale(block, i // format.group))
+            if traits.block_min:
+                minima[part] = format.block_min(block) * to_float(format.group_min(block, i // format.group))
+        for n in range(STEPS):
+            codes[n] = step(chunk * STEPS + n)
+        take[0] = chunk
+    return k

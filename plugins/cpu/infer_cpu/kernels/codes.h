@@ -17,6 +17,15 @@ INLINE const uint8_t *codes_of(const uint8_t *tile, unsigned chunk) {
     return block_of(tile, chunk) + CODES_AT + chunk % CHUNKS * CODE_BYTES;
 }
 
+INLINE vi through_table(vi codes) {
+#ifdef TABLE
+    static const uint8_t table[16] = {TABLE};
+    return translate(table, codes);
+#else
+    return codes;
+#endif
+}
+
 /* A code for each byte, from 0 to LARGEST_CODE. Its weight is scale * (code - ZERO) - minimum. */
 INLINE vi read_codes(const uint8_t *codes, int step) {
     vu result = {0};
@@ -32,17 +41,14 @@ INLINE vi read_codes(const uint8_t *codes, int step) {
         result |= (shift >= 0 ? plane >> shift : plane << -shift) & mask;
         filled += width;
     }
-#ifdef TABLE
-    static const uint8_t table[16] = {TABLE};
-    return translate(table, (vi)result);
-#else
-    return (vi)result;
-#endif
+    return through_table((vi)result);
 }
 
 INLINE Factors read_factors(const uint8_t *tile, unsigned chunk, int part) {
     const uint8_t *block = block_of(tile, chunk);
+#if defined(GROUP_SCALE_AT) || defined(GROUP_MIN_AT)
     const unsigned group = (chunk % CHUNKS * CHUNK + part * (CHUNK / 2)) / GROUP;
+#endif
     Factors factors = {.scale = LOAD_BLOCK_SCALE(block + BLOCK_SCALE_AT)};
 #ifdef GROUP_SCALE_AT
     factors.scale *= to_floats(LOAD_GROUP_SCALE(block + GROUP_SCALE_AT + group * LANES));

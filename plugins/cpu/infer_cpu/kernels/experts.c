@@ -127,7 +127,7 @@ typedef struct {
     float *out;
     int64_t outputs, panels; /* Of one expert. */
     Step step;
-    int64_t one_stream;
+    int64_t one_stream_rows;
     Stack stacks[];
 } Stage;
 
@@ -142,7 +142,7 @@ INLINE const Entry *batch_of(const Stage *a, int x, int y) {
     return a->order.entries[place].first == place ? a->order.entries + place : NULL;
 }
 
-INLINE bool one_stream(const Stage *a) { return a->one_stream && step_rows(a->step) == 1; }
+INLINE bool one_stream(const Stage *a) { return step_rows(a->step) <= a->one_stream_rows; }
 
 /* Neighbouring panels read one long stream, or four: then a panel takes a tile from each quarter of the expert. */
 INLINE int output_of(const Stage *a, int x, int t) {

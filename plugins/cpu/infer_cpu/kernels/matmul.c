@@ -2,7 +2,8 @@
 
    A task is one panel (y) for BATCH rows (x). For a few rows, a panel takes one tile from each quarter of its matrix,
    so that a thread working through neighbouring panels reads four long streams. For many, its tiles are neighbours, so
-   that their outputs are too. So they are for one row, on a processor that reads one stream faster than four. */
+   that their outputs are too. So they are for one row, on a processor that reads one stream faster than four, and for
+   any number of rows if the weights lie in their file. */
 #include "activation.h"
 #include "quantize.h"
 
@@ -29,7 +30,7 @@ typedef struct {
 
 typedef struct {
     Step step;
-    int64_t columns, one_stream;
+    int64_t columns, one_stream_rows;
     Matrix matrices[];
 } MatMul;
 
@@ -38,7 +39,7 @@ typedef struct {
     vf for_the_panel[];
 } Scratch;
 
-INLINE bool one_stream(const MatMul *a) { return a->one_stream && step_rows(a->step) == 1; }
+INLINE bool one_stream(const MatMul *a) { return step_rows(a->step) <= a->one_stream_rows; }
 
 INLINE int tile_of(const MatMul *a, const Matrix *m, int panel, int t) {
     return step_rows(a->step) <= FEW_ROWS && !one_stream(a) ? t * m->panels + panel : panel * TILES + t;

@@ -2,17 +2,11 @@
 
    Float tiles are [column][lane]. A slice of the panel is widened to float32 in L1 and reused for each token, bound by
    the float multipliers. One token on float weights skips that, and is bound by memory bandwidth. */
+#include "floats.h"
+
 #ifdef BITS
 #include "codes.h"
-#else
-#include "panel.h"
-#endif
 
-#define COLUMNS (1024 / LANES) /* In a slice: 16 KiB. */
-#define WIDE (REGISTERS == 32 ? 4 : 2)
-#define TALL 6
-
-#ifdef BITS
 static void widen_slice(const Panel *p, int start, int columns, Products *restrict slice) {
     for (int c = 0; c < columns / CHUNK; c++)
         for (int t = 0; t < TILES; t++) {
@@ -49,36 +43,13 @@ static void one_token(const Panel *p, Products *out) {
 }
 #endif
 
-INLINE void some_tokens(int tall, const Products *slice, int columns, const float *x, int stride, Products *out,
-                        bool fresh) {
-    for (int tile = 0; tile < TILES; tile += WIDE) {
-        vf totals[TALL][WIDE];
-        UNROLL for (int r = 0; r < tall; r++)
-            UNROLL for (int t = 0; t < WIDE; t++) totals[r][t] = fresh ? (vf){0} : out[r][tile + t];
-        for (int c = 0; c < columns; c++)
-            UNROLL for (int r = 0; r < tall; r++)
-                UNROLL for (int t = 0; t < WIDE; t++)
-                    totals[r][t] = fused(slice[c][tile + t], splat(x[r * stride + c]), totals[r][t]);
-        UNROLL for (int r = 0; r < tall; r++)
-            UNROLL for (int t = 0; t < WIDE; t++) out[r][tile + t] = totals[r][t];
-    }
-}
-
 EXPORT PANEL(panel_float) {
 #ifndef BITS
     if (p->count == 1) return one_token(p, out);
 #endif
-    const int stride = p->columns;
-    for (int start = 0; start < stride; start += COLUMNS) {
-        const int columns = min(COLUMNS, stride - start);
+    for (int start = 0; start < p->columns; start += COLUMNS) {
+        const int columns = min(COLUMNS, p->columns - start);
         widen_slice(p, start, columns, scratch);
-        const float *x = (const float *)p->input + (size_t)p->first * stride + start;
-        int row = 0;
-#define TAKE(tall)                              \
-    for (; row + tall <= p->count; row += tall) \
-        some_tokens(tall, scratch, columns, x + row * stride, stride, out + row, !start)
-        TAKE(TALL);
-        TAKE(2);
-        TAKE(1);
+        many_tokens(p, scratch, start, columns, out);
     }
 }

@@ -6,6 +6,9 @@
      load_half, load_u16, load_u8, load_i8  widening loads
      store_half, store_i8                 narrowing stores
      translate                            each byte, below 16, through a table
+     load_quads                           a quad is four lanes; quad q is the 16 bytes at p + q * stride
+     zip_low, zip_high                    in each quad, the first or the last two lanes of two vectors, in turns
+     unzip_halves                         the low 16 bits of every lane, and then the high 16 bits
      REGISTERS                            how many vectors the processor holds
 
    and one of two ways to multiply four bytes of a lane by four signed bytes:

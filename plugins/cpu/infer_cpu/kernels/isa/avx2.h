@@ -34,6 +34,19 @@ INLINE vi translate(const void *table, vi codes) {
     return (vi)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table)), (__m256i)codes);
 }
 
+INLINE vi load_quads(const uint8_t *p, size_t stride) {
+    const __m256i low = _mm256_castsi128_si256(_mm_loadu_si128((const void *)p));
+    return (vi)_mm256_inserti128_si256(low, _mm_loadu_si128((const void *)(p + stride)), 1);
+}
+
+INLINE vi zip_low(vi a, vi b) { return (vi)_mm256_unpacklo_epi32((__m256i)a, (__m256i)b); }
+INLINE vi zip_high(vi a, vi b) { return (vi)_mm256_unpackhi_epi32((__m256i)a, (__m256i)b); }
+
+INLINE vi unzip_halves(vi v) {
+    const __m128i order = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+    return (vi)_mm256_permute4x64_epi64(_mm256_shuffle_epi8((__m256i)v, _mm256_broadcastsi128_si256(order)), 0xd8);
+}
+
 #ifdef __AVXVNNI__
 #define DOT 1
 #define DOT_UNSIGNED 1

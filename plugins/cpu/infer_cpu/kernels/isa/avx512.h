@@ -20,6 +20,22 @@ INLINE vi translate(const void *table, vi codes) {
     return (vi)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table)), (__m512i)codes);
 }
 
+INLINE vi load_quads(const uint8_t *p, size_t stride) {
+    __m512i v = _mm512_castsi128_si512(_mm_loadu_si128((const void *)p));
+    v = _mm512_inserti32x4(v, _mm_loadu_si128((const void *)(p + stride)), 1);
+    v = _mm512_inserti32x4(v, _mm_loadu_si128((const void *)(p + 2 * stride)), 2);
+    return (vi)_mm512_inserti32x4(v, _mm_loadu_si128((const void *)(p + 3 * stride)), 3);
+}
+
+INLINE vi zip_low(vi a, vi b) { return (vi)_mm512_unpacklo_epi32((__m512i)a, (__m512i)b); }
+INLINE vi zip_high(vi a, vi b) { return (vi)_mm512_unpackhi_epi32((__m512i)a, (__m512i)b); }
+
+INLINE vi unzip_halves(vi v) {
+    const vs order = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
+                      1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
+    return (vi)_mm512_permutexvar_epi16((__m512i)order, (__m512i)v);
+}
+
 #define DOT 1
 #define DOT_UNSIGNED 1
 INLINE vi dot(vi total, vi w, vi x) { return (vi)_mm512_dpbusd_epi32((__m512i)total, (__m512i)w, (__m512i)x); }

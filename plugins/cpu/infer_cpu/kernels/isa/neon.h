@@ -29,6 +29,14 @@ INLINE void store_i8(void *p, vi v) {
 
 INLINE vi translate(const void *table, vi codes) { return (vi)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)codes); }
 
+INLINE vi load_quads(const uint8_t *p, size_t stride) { return (vi)vld1q_u8(p); }
+INLINE vi zip_low(vi a, vi b) { return (vi)vzip1q_s32((int32x4_t)a, (int32x4_t)b); }
+INLINE vi zip_high(vi a, vi b) { return (vi)vzip2q_s32((int32x4_t)a, (int32x4_t)b); }
+
+INLINE vi unzip_halves(vi v) {
+    return (vi)vcombine_u16(vmovn_u32((uint32x4_t)v), vshrn_n_u32((uint32x4_t)v, 16));
+}
+
 #ifdef __ARM_FEATURE_DOTPROD
 #define DOT 1
 INLINE vi dot(vi total, vi w, vi x) { return (vi)vdotq_s32((int32x4_t)total, (int8x16_t)w, (int8x16_t)x); }

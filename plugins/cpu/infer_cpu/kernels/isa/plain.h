@@ -37,6 +37,20 @@ INLINE vi translate(const void *table, vi codes) {
     return (vi)bytes;
 }
 
+INLINE vi load_quads(const uint8_t *p, size_t stride) {
+    vi v;
+    __builtin_memcpy(&v, p, sizeof v);
+    return v;
+}
+
+INLINE vi zip_low(vi a, vi b) { return (vi){a[0], b[0], a[1], b[1]}; }
+INLINE vi zip_high(vi a, vi b) { return (vi){a[2], b[2], a[3], b[3]}; }
+
+INLINE vi unzip_halves(vi v) {
+    const vs h = (vs)v;
+    return (vi)(vs){h[0], h[2], h[4], h[6], h[1], h[3], h[5], h[7]};
+}
+
 INLINE vs low_bytes(vi v) { return (vs)((vu)v << 8) >> 8; }
 INLINE vs dot_pairs_signed(vi w, vi x) { return low_bytes(w) * low_bytes(x) + ((vs)w >> 8) * ((vs)x >> 8); }
 INLINE vs dot_pairs(vi w, vi x) { return dot_pairs_signed(w, x); }
