@@ -57,6 +57,7 @@ def top_speed(work: Work, trial: Trial, ceilings: Ceilings) -> Speed:
 @click.option("--depth", type=click.IntRange(min=0), default=0, help="Tokens that the cache holds beforehand.")
 @click.option("--backend", default="cpu", help="infer's backend. Ceilings are measured for cpu only.")
 @click.option("--device", help="One of that backend's devices.")
+@click.option("--infer-args", default="", help="More arguments for `infer bench`, as one string, such as --no-repack.")
 @command.rounds
 @command.json_path
 def main(
@@ -65,6 +66,7 @@ def main(
     peer_args: str,
     backend: str,
     device: str | None,
+    infer_args: str,
     rounds: int,
     json_path: Path | None,
     **sizes: int,
@@ -73,16 +75,18 @@ def main(
     ceilings = measure_ceilings(trial.threads) if backend == "cpu" else None
     for model in models:
         top = top_speed(Work.of(model), trial, ceilings) if ceilings else {}
-        runs = alternate(
-            rounds, partial(trial.ours, model, backend, device), partial(trial.theirs, model, peer, peer_args)
-        )
+        sides = partial(trial.ours, model, backend, device, infer_args), partial(trial.theirs, model, peer, peer_args)
+        runs = alternate(rounds, *sides)
         for phase in PHASES:
             ours, theirs = (spread_of(side, phase) for side in runs)
             results.append(Result(model.stem, phase, ours, theirs, ours / theirs, top.get(phase)))
     caption = f"{trial}, on {device or backend}. Medians of {rounds} rounds, with the range of the ratio."
+    arguments = {"infer": infer_args, "llama.cpp": peer_args}
+    caption += "".join(f"\n{side} ran with {extra}." for side, extra in arguments.items() if extra)
     caption += f"\nCeilings: {ceilings}." if ceilings else ""
     rows = [result.row() for result in results]
-    report(caption, rows, json_path, trial=trial, backend=backend, device=device, ceilings=ceilings, results=results)
+    setting = {"trial": trial, "backend": backend, "device": device, "arguments": arguments}
+    report(caption, rows, json_path, **setting, ceilings=ceilings, results=results)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from benchmarks.published import SHAPES, Shape
 from infer.architecture import Name
 from infer.checkpoints import Checkpoint, StoredTensor
 from infer.checkpoints.gguf_writer import LazyTensor, write_gguf
-from infer.errors import format_bytes
+from infer.errors import UsageError, format_bytes
 from infer.formats import Format
 from infer.layers import Rope
 from infer.plugins import Plugins
@@ -28,10 +28,11 @@ from infer.tracing import members
 
 _SLAB = 2**24
 """Most weights drawn at a time, which bounds the memory that a large table takes."""
+_ROTATED = re.compile(r"(blk\.\d+\.(attn_(qkv|gate|q|k|v|output)|ssm_out|ffn_(gate|up|down))|output)\.weight")
 
 
-def write_shape(path: Path, shape: Shape, format: str) -> None:
-    """`format` is that of every matrix, or the mix Q4_K_M."""
+def write_shape(path: Path, shape: Shape, format: str, hadamard: int | None = None) -> None:
+    """`format` is that of every matrix, or the mix Q4_K_M. `hadamard` is the block size of Bonsai's transform."""
     plugins, rng = Plugins(), np.random.default_rng(0)
     f32, tensors = plugins.formats["F32"], []
     found = _tensors(shape)
@@ -47,7 +48,8 @@ def write_shape(path: Path, shape: Shape, format: str) -> None:
         pairs = shape.head_dim // 2
         divisors = Rope(rope_theta=shape.rope.rope_theta).frequencies(pairs) / shape.rope.frequencies(pairs)
         tensors.append(LazyTensor("rope_freqs.weight", (pairs,), f32, lambda: divisors))
-    write_gguf(path, _config(shape) | _tokenizer(shape), tensors)
+    rotation = _rotation(shape, hadamard, rng) if hadamard else {}
+    write_gguf(path, _config(shape) | _tokenizer(shape) | rotation, tensors)
 
 
 def tensor_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
@@ -114,6 +116,28 @@ def _config(shape: Shape) -> dict[str, Any]:
     return {"general.architecture": shape.arch} | {f"{shape.arch}.{key}": value for key, value in values.items()}
 
 
+def _rotation(shape: Shape, block: int, rng: np.random.Generator) -> dict[str, Any]:
+    """The keys that have a matrix's input transformed. Random weights are as good in one basis as in another."""
+    inputs = {name: size[-1] for name, size in tensor_sizes(shape).items() if _ROTATED.fullmatch(name)}
+    widths = sorted(set(inputs.values()))
+    if block.bit_count() != 1 or any(width % block for width in widths):
+        raise UsageError(f"--hadamard is {block}. Give a power of two that divides each of the widths {widths}.")
+    values = {
+        "version": 2 if shape.tied else 1,
+        "tied_output": shape.tied,
+        "transform": "normalized-sylvester-walsh-hadamard",
+        "axis": "input-last-dimension",
+        "block_size": block,
+        "sign_mode": "explicit",
+        "sign_widths": widths,
+        "sign_values": rng.choice(np.array([-1, 1], np.int32), sum(widths)),
+        "weight_names": list(inputs),
+        "inverse_weight_names": ["token_embd.weight"],
+        "gdn_v_grouped": "ssm.group_count" in shape.keys,
+    }
+    return {f"prism.hadamard.{key}": value for key, value in values.items()}
+
+
 def _tokenizer(shape: Shape) -> dict[str, Any]:
     if shape.arch == "gemma3":
         return vocabulary.sentencepiece(shape.vocab)
@@ -125,9 +149,10 @@ def _tokenizer(shape: Shape) -> dict[str, Any]:
 @click.argument("path", type=click.Path(dir_okay=False, path_type=Path))
 @click.option("--format", default="Q4_K_M", help="The format of every matrix, or the mix Q4_K_M.")
 @click.option("--layers", type=COUNT, help="Make this many layers, in place of the published number.")
-def main(name: str, path: Path, format: str, layers: int | None) -> None:
+@click.option("--hadamard", type=COUNT, help="Add Bonsai 2's transform, in blocks of this size. The 27B's is 1024.")
+def main(name: str, path: Path, format: str, layers: int | None, hadamard: int | None) -> None:
     shape = SHAPES[name].cut(layers or SHAPES[name].layers)
-    write_shape(path, shape, format.upper())
+    write_shape(path, shape, format.upper(), hadamard)
     parameters = sum(map(math.prod, tensor_sizes(shape).values()))
     click.echo(f"{path}: {parameters:,} parameters, {format_bytes(path.stat().st_size)}")
 

@@ -27,8 +27,8 @@ class Trial:
     tokens: int
     depth: int = 0
 
-    def ours(self, model: Path, backend: str = "cpu", device: str | None = None) -> Speed:
-        settings = ["--depth", self.depth, "--kv-dtype", "f16", "--backend", backend, "-r", 1]
+    def ours(self, model: Path, backend: str = "cpu", device: str | None = None, extra: str = "") -> Speed:
+        settings = ["--depth", self.depth, "--kv-dtype", "f16", "--backend", backend, "-r", 1, *shlex.split(extra)]
         settings += ["--device", device] if device else []
         timings = json.loads(run(INFER, "bench", *self._arguments(model), *settings, "--json").output)
         return {phase: timings[f"{phase}_tokens_per_s"] for phase in PHASES}
