@@ -41,17 +41,17 @@ def conformance(backend: str) -> tuple[str, list[str]]:
 
 def host_ms(model: infer.Model, steps: int = 16) -> float:
     """The median time that a decode step takes to write its tables and submit its launches."""
-    engine = model._engine
-    run, times = engine.program.run, []
+    program = model._engine.local
+    run, times = program.run, []
 
     def timed(**tables: object) -> None:
         started = time.thread_time()
         run(**tables)  # type: ignore[arg-type]
         times.append(time.thread_time() - started)
 
-    engine.program.run = timed  # type: ignore[method-assign]
+    program.run = timed  # type: ignore[method-assign]
     measure(model._batcher, None, prompt=0, tokens=steps)
-    del engine.program.run
+    del program.run
     return 1000 * statistics.median(times)
 
 
@@ -71,9 +71,7 @@ def speeds(device: DeviceInfo, folder: Path, rounds: int) -> Iterator[dict[str, 
             decode = statistics.median(run.decode_tokens_per_s for run in runs)
             # Only the layers and the head are read whole. An untied table has one row looked up.
             read = sum(
-                m.nbytes
-                for w, m in engine.program.lowered.matrices.items()
-                if shape.tied or "embd" not in w.stored.name
+                m.nbytes for w, m in engine.local.lowered.matrices.items() if shape.tied or "embd" not in w.stored.name
             )
             yield row | {
                 "Prefill, tokens/s": f"{statistics.median(run.prefill_tokens_per_s for run in runs):.1f} ({prompt})",

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from infer.inside.probe import Probe
     from infer.loading import load, load_tokenizer
     from infer.model import Model
+    from infer.placement.portion import Portion
     from infer.settings import Settings
     from infer.text import Tokenizer
     from infer.text.reply import Logprob, ToolCall
@@ -26,6 +27,7 @@ __all__ = [
     "InferError",
     "Logprob",
     "Model",
+    "Portion",
     "Probe",
     "Settings",
     "Tokenizer",
@@ -46,6 +48,7 @@ _HOMES = {
     "load": "loading",
     "load_tokenizer": "loading",
     "Model": "model",
+    "Portion": "placement.portion",
     "Probe": "inside.probe",
     "Settings": "settings",
     "Tokenizer": "text",

@@ -16,7 +16,17 @@ if TYPE_CHECKING:
     from infer.settings import Settings
     from infer.tensor import Layout, Matrix
 
-__all__ = ["Backend", "Device", "DeviceInfo", "DeviceLost", "Limits", "Part", "ShowsSource", "Unavailable"]
+__all__ = [
+    "Backend",
+    "Device",
+    "DeviceInfo",
+    "DeviceLost",
+    "KnowsFreeMemory",
+    "Limits",
+    "Part",
+    "ShowsSource",
+    "Unavailable",
+]
 
 
 class Unavailable(InferError):
@@ -134,6 +144,13 @@ class Device(Protocol):
 
     def close(self) -> None:
         """Close the pool, and let go of everything else."""
+
+
+@runtime_checkable
+class KnowsFreeMemory(Protocol):
+    """A device that can tell what other programs have left of its memory. So may the driver of a GPU."""
+
+    def free_memory(self) -> int | None: ...
 
 
 @runtime_checkable

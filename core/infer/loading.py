@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from typing import Any
 
-from infer.backend import Backend, Device, DeviceInfo, Unavailable
+from infer.backend import DeviceInfo
 from infer.checkpoints import Checkpoint, open_checkpoint
-from infer.conformance.vetting import faulty
 from infer.engine.batcher import Batcher
-from infer.engine.budget import choose_context, needed_bytes
 from infer.engine.draft_model import DraftModel
 from infer.engine.engine import Engine
 from infer.engine.options import published_defaults
 from infer.engine.speculation import Drafter, NGrams, Speculator
-from infer.errors import InferError, NoTokenizer, unknown
-from infer.graph.lowering import Lowered
+from infer.errors import InferError, NoTokenizer
 from infer.graph.program import Program
-from infer.graph.winners import Winners
 from infer.model import Model
+from infer.placement.devices import first_device
+from infer.placement.fitting import Fitting
+from infer.placement.seat import Seat
 from infer.plugins import Plugins
 from infer.preset_search import resolve_settings as resolve_settings
 from infer.prompts import Prompts
@@ -31,8 +30,6 @@ from infer.settings import Settings
 from infer.text import Tokenizer, read_tokenizer
 from infer.tracing import Source, Traced, trace, trace_tower
 from infer.vision.sight import Sight
-
-log = logging.getLogger("infer")
 
 _LONGEST_WHOLE = 8192
 """The default context of a model that takes a text in one step, if its own is longer."""
@@ -62,12 +59,19 @@ def load_with(
     plugins: Plugins, source: Source, backend: str, arch: str | None, preset: Source, given: Mapping[str, object]
 ) -> Model:
     traced, info, settings = prepared(plugins, source, backend, arch, preset, given)
+    return assemble(plugins, source, traced, settings, partial(start_engine, plugins, traced, info, settings))
+
+
+def assemble(
+    plugins: Plugins, source: Source, traced: Traced, settings: Settings, start: Callable[[Traced | None], Engine]
+) -> Model:
+    """All that stands around an engine. `start` is told of the draft model."""
     tower = _tower_of(plugins, source, traced, settings)
     draft = None if settings.speculate in ("off", "ngram") else _trace_draft(plugins, settings.speculate, traced)
     # A large vocabulary takes as long as the weights do, and its library lets other threads run meanwhile.
     with ThreadPoolExecutor(1) as background:
         reading = background.submit(_tokenizer_of, traced.checkpoint)
-        engine = start_engine(plugins, traced, info, settings, draft)
+        engine = start(draft)
         try:
             tokenizer, guest = reading.result(), partial(start_guest, plugins, engine, settings)
             drafter: Drafter | None = NGrams() if settings.speculate == "ngram" else None
@@ -90,13 +94,14 @@ def prepared(
 ) -> tuple[Traced, DeviceInfo, Settings]:
     """What to run, where and how. No weight is read."""
     settings = resolve_settings(plugins, preset, given)
-    info = choose_device(plugins, backend, settings.device).restricted(settings)
-    traced = _as_set(plugins, trace(plugins, source, arch), settings)
+    info = first_device(plugins, backend, settings)
+    traced = traced_as_set(plugins, source, arch, settings)
     return traced, info, fit_chunk(settings, traced)
 
 
-def _as_set(plugins: Plugins, traced: Traced, settings: Settings) -> Traced:
+def traced_as_set(plugins: Plugins, source: Source, arch: str | None, settings: Settings) -> Traced:
     """The model with its matrices in the format that the settings ask for."""
+    traced = trace(plugins, source, arch)
     if settings.quantize:
         traced = converted(plugins, traced, settings.quantize, settings.threads)
     if settings.kernel_path == "dequantize":
@@ -131,7 +136,8 @@ def fit_chunk(settings: Settings, traced: Traced) -> Settings:
         chunk = settings.context or min(traced.config.context, _LONGEST_WHOLE)
     else:
         chunk = min(settings.prefill_chunk, settings.context or traced.config.context)
-    return settings.model_copy(update={"prefill_chunk": chunk})
+    # Whether the user has set it is still to be seen.
+    return Settings.model_construct(set(settings.model_fields_set), **dict(settings, prefill_chunk=chunk))
 
 
 def _tower_of(plugins: Plugins, source: Source, traced: Traced, settings: Settings) -> Callable[[], Traced] | None:
@@ -158,68 +164,15 @@ def start_engine(
     plugins: Plugins, traced: Traced, info: DeviceInfo, settings: Settings, guest: Traced | None = None
 ) -> Engine:
     """It leaves room for the weights of a guest."""
-    device = plugins.backends[info.backend].open(info, settings)
-    try:
-        reserved = needed_bytes(Lowered(guest.graph, device, plugins.kernels(info), settings), 1) if guest else 0
-        for lowered in lowerings(plugins, traced, device, settings):
-            context = choose_context(lowered, traced.config.context, settings, info, reserved)
-    except BaseException:
-        device.close()
-        raise
-    return Engine(Program(lowered, device), context)
+    with closing(Fitting(plugins, traced, info, settings, guest)) as fitting:
+        program, fit = fitting.start(lambda fit: fit.announce(traced.config.context))
+    return Engine(program, fit.context, portions=fit.portions)
 
 
 def start_guest(
     plugins: Plugins, host: Engine, settings: Settings, traced: Traced, rows: int, context: int | None = None
 ) -> Engine:
-    """A second program on an engine's device, for steps of up to so many rows."""
-    device = host.program.device
-    *_, lowered = lowerings(plugins, traced, device, settings.model_copy(update={"prefill_chunk": rows}))
-    return Engine(Program(lowered, device, host.program), context or rows, host)
-
-
-def lowerings(plugins: Plugins, traced: Traced, device: Device, settings: Settings) -> Iterator[Lowered]:
-    """One, and another each time that some of its native kernels prove faulty."""
-    candidates, winners = plugins.kernels(device.info), Winners(device)
-    while True:
-        yield (lowered := Lowered(traced.graph, device, candidates, settings, partial(winners.prefer, candidates)))
-        if not (dropped := faulty(lowered.choices, device, candidates)):
-            return
-        candidates = [candidate for candidate in candidates if candidate not in dropped]
-        winners.disregard([candidate.name for candidate in dropped])
-
-
-def choose_device(plugins: Plugins, backend: str, wanted: str | None) -> DeviceInfo:
-    """The best device of a backend, or the one that is wanted. `auto` takes a real GPU, else the CPU."""
-    if not isinstance(backend, str) or backend != "auto":
-        devices = _devices_of(plugins.backends[backend])
-    else:
-        devices, reasons = [], []
-        for candidate in plugins.backends.all:
-            try:
-                devices += [device for device in _devices_of(candidate) if device.kind in ("gpu", "cpu")]
-            except InferError as error:
-                reasons.append(f" {candidate.name}: {error}")
-        if not devices:
-            raise Unavailable(f"no backend has a device.{''.join(reasons)} See `infer doctor`.")
-    if wanted is not None:
-        ids = {device.id for device in devices}
-        if not (devices := [device for device in devices if device.id == wanted]):
-            raise unknown("device", wanted, ids)
-    best = min(devices, key=lambda d: (d.kind != "gpu", d.kind != "cpu", -d.priority, d.backend, d.id))
-    if best.kind == "software":
-        log.warning("%s is a software driver, so it is slow. --backend cpu is faster here.", best.name)
-    return best
-
-
-def _devices_of(backend: Backend) -> list[DeviceInfo]:
-    """At least one. A driver can fail in any way that it likes."""
-    try:
-        if devices := list(backend.devices()):
-            return devices
-        reason = "it finds no device"
-    except InferError:
-        raise
-    except Exception as error:
-        reason = f"{type(error).__name__}: {error}"
-    raise Unavailable(f"the {backend.name} backend cannot be used: {reason}. See `infer doctor`.")
+    """A second program on one of an engine's devices, for steps of up to so many rows."""
+    seat = Seat(plugins, host.program.guest_device(is_large=traced.graph.pools))
+    lowered = seat.whole(traced.graph, settings.model_copy(update={"prefill_chunk": rows}), vetted=True)
+    return Engine(Program([lowered], host.program), context or rows, host)

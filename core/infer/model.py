@@ -36,8 +36,10 @@ class Model:
     def __init__(self, batcher: Batcher, prompts: Prompts, settings: Settings, defaults: Mapping[str, object]) -> None:
         self._batcher, self._engine, self._prompts, self._defaults = batcher, batcher.engine, prompts, defaults
         self.arch, self.context, self.vocab_size, self.settings = prompts.arch, prompts.context, prompts.vocab, settings
-        self.backend, self.device = self._engine.program.device.info.backend, self._engine.program.device.info.name
-        self.embeds = self._engine.program.lowered.graph.pools
+        self.placement = list(self._engine.portions)
+        """What each device has of it. `backend` and `device` are the first's."""
+        self.backend, self.device = self.placement[0].backend, self.placement[0].device
+        self.embeds = self._engine.pools
         """Whether it is an embedding model, which does nothing else."""
 
     @property
@@ -121,7 +123,7 @@ class Model:
     @property
     def stages(self) -> list[str]:
         """The names that `probe` takes, in the order of the forward."""
-        return [stage.name for stage in self._engine.program.lowered.stages.values()]
+        return [stage.name for stage in self._engine.local.outline.stages.values()]
 
     def probe(
         self,
@@ -142,7 +144,7 @@ class Model:
     def warm_up(self) -> None:
         """Compile and build now all that would otherwise wait for the first request to need it."""
         for engine in (self._engine, *self._engine.guests):
-            if engine is self._engine or not engine.program.takes_whole_sequences:
+            if engine is self._engine or not engine.takes_whole_sequences:
                 warm_up(engine)
         if self._prompts.sight:
             self._prompts.sight.warm_up()

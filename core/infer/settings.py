@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from fractions import Fraction
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -47,6 +47,33 @@ def _pairs(value: object) -> object:
     if isinstance(items, list):
         return [item.partition("=")[::2] if isinstance(item, str) else item for item in items]
     return items
+
+
+class Share(NamedTuple):
+    """An entry of `layer_split`."""
+
+    backend: str
+    device: str | None
+    layers: int | None
+
+
+def read_split(text: str) -> list[Share]:
+    shares = []
+    for entry in text.split(","):
+        if not (parts := re.fullmatch(r"\s*([^\s:=]+)(?::([^\s=]+))?\s*(?:=\s*([1-9]\d{0,8})\s*)?", entry, re.ASCII)):
+            raise ValueError("it should be BACKEND[:DEVICE][=LAYERS] for each device, such as vulkan=20,cpu")
+        shares.append(Share(parts[1], parts[2], int(parts[3]) if parts[3] else None))
+    if 1 < sum(share.layers is None for share in shares) < len(shares):
+        raise ValueError("it should count the layers of every device but one, or of none")
+    return shares
+
+
+def _split(value: object) -> object:
+    if isinstance(value, list | tuple) and all(isinstance(entry, str) for entry in value):
+        value = ",".join(value)
+    if isinstance(value, str):
+        read_split(value)
+    return value
 
 
 Integer = Annotated[int, BeforeValidator(_no_bool)]
@@ -129,4 +156,14 @@ class Settings(UserModel):
     )
     memory_limit: Bytes | None = Field(
         None, ge=1, le=2**63, description="Most device memory to use: bytes, or text such as 6GiB."
+    )
+    offload: Literal["cpu", "stream", "off"] = Field(
+        "cpu", description="Weights that a GPU has no room for run on the CPU, are uploaded as needed, or are an error."
+    )
+    layer_split: Annotated[str, BeforeValidator(_split)] | None = Field(
+        None, description="Devices to share the layers, such as cuda:0,cuda:1, or with counts: vulkan=20,cpu."
+    )
+    cpu_experts: bool = Field(False, description="Run all experts on the CPU, and the rest on the GPU.")
+    expert_cache: Integer | None = Field(
+        None, ge=1, description="Keep so many experts of each layer on the GPU, and upload others when they are chosen."
     )

@@ -22,7 +22,10 @@ MatrixReader = Callable[[Int, Int], Float]
 
 
 class Layout(Protocol):
-    """How a device holds a matrix. It is hashable, and equal layouts are read by the same code."""
+    """How a device holds a matrix. It is hashable, and equal layouts are read by the same code.
+
+    Experts can be cached if a matrix is its experts' bytes end to end, each as a matrix of its own would have them.
+    """
 
     @property
     def format(self) -> Format: ...

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -101,8 +101,8 @@ class Weights:
         self._shelf, self._sizes, self.index = shelf, sizes, index
 
     @property
-    def layers(self) -> Iterator[Weights]:
-        return map(self.at, range(self._sizes.layers))
+    def layers(self) -> list[Weights]:
+        return list(map(self.at, range(self._sizes.layers)))
 
     def at(self, index: int, sizes: object = None) -> Weights:
         """One layer. Its shapes are attributes of `sizes`, if they are not the config's."""

@@ -31,13 +31,20 @@ def test_the_kv_cache_follows_the_settings(inspect, llama, kv_dtype, size):
 
 def test_the_total_is_the_least_limit_that_loads(ask, gguf):
     total = ask("inspect", "--context", 64, "--json").json["memory"][0]["total_bytes"]
-    flags = ["Hi", "--context", 64, "--max-tokens", 1, "--memory-limit"]
+    flags = ["Hi", "--context", 64, "--prefill-chunk", 64, "--max-tokens", 1, "--memory-limit"]
     assert (ask(*flags, total).status, ask(*flags, total - 1).status) == (0, 1)
 
 
 def test_the_table_marks_what_does_not_fit(inspect, gguf):
     assert "more than" not in inspect(gguf).out
     assert "more than 1.0 KiB" in inspect(gguf, "--memory-limit", "1KiB").out
+
+
+def test_the_placement_is_shown_or_why_there_is_none(inspect, gguf):
+    cut = inspect(gguf, "--backend", "cpu", "--layer-split", "cpu=1,cpu", "--json").json["placement"]["devices"]
+    assert ["layer 0" in cut[0]["holds"], "layer 1, the head" in cut[1]["holds"]] == [True, True]
+    assert "layers 0–1, the head" in inspect(gguf).out
+    assert "It does not fit: the model needs" in inspect(gguf, "--memory-limit", "1KiB").out
 
 
 def test_two_models_are_refused(inspect):

@@ -12,8 +12,9 @@ from backends import BACKENDS
 from infer.backend import DeviceInfo
 from infer.checkpoints import StoredTensor
 from infer.formats import BlockFormat
-from infer.loading import choose_device, load_with
+from infer.loading import load_with
 from infer.ops import Op, RowKernel
+from infer.placement.devices import choose_device
 from infer.plugins import Plugins
 from infer.presets import Preset
 from infer_architectures.llama import LLAMA

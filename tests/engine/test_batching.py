@@ -19,8 +19,8 @@ def steps(monkeypatch):
 
     def steps(model):
         engine, seen = engine_of(model), []
-        run = engine.run
-        monkeypatch.setattr(engine, "run", lambda batch: seen.append([len(f.tokens) for f in batch]) or run(batch))
+        start = engine.start
+        monkeypatch.setattr(engine, "start", lambda batch: seen.append([len(f.tokens) for f in batch]) or start(batch))
         return seen
 
     return steps

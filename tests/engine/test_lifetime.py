@@ -131,11 +131,12 @@ def test_a_recorded_program_notices_a_released_buffer(llama_file, backend):
     model = infer.load(llama_file, backend)
     model.logits([1])
     program = engine_of(model).program
-    buffer = program._owned[program.lowered.constants[0]]
+    owned = program.holdings[0]._owned
+    buffer = owned[program.lowered.constants[0]]
     program.device.pool.release(buffer)
     with pytest.raises(PoolError, match="after its release"):
         model.logits([1])
-    program._owned[program.lowered.constants[0]] = program.device.pool.acquire(buffer.nbytes, "stand-in")
+    owned[program.lowered.constants[0]] = program.device.pool.acquire(buffer.nbytes, "stand-in")
     model.close()
 
 

@@ -72,7 +72,7 @@ def jobs(draw):
     return Scripted(script, prompt, draw(st.lists(st.integers(0, 300), max_size=2)))
 
 
-@settings(deadline=None, max_examples=120, derandomize=True)
+@settings(deadline=None, max_examples=150, derandomize=True)
 @given(
     windows=st.lists(st.none() | st.integers(1, 130), max_size=2, unique=True),
     recurrent=st.booleans(),
@@ -81,33 +81,36 @@ def jobs(draw):
     budget=st.sampled_from([0, 4, 1000]),
     most=st.integers(1, 5),
     arrivals=st.lists(st.tuples(st.integers(0, 60), jobs(), st.none() | st.integers(0, 40)), min_size=1, max_size=7),
+    steps=st.sampled_from([1, 1, 2, 3]),
     seed=st.integers(0, 9),
 )
 def test_every_job_reads_its_own_past_and_ends_and_nothing_leaks(
-    windows, recurrent, chunk, spare, budget, most, arrivals, seed
+    windows, recurrent, chunk, spare, budget, most, arrivals, steps, seed
 ):
     device, rng = Device(windows, recurrent, chunk, spare), np.random.default_rng(seed)
     cache = PrefixCache(device.pages, dict.fromkeys(device.pages.extent, 1), budget)
-    scheduler, time = Scheduler(device, cache, most), 0
-    while not all(job.is_over for _, job, _ in arrivals):
-        assert time < 5000
+    scheduler, time, flights = Scheduler(device, cache, most), 0, []
+    while flights or not all(job.is_over for _, job, _ in arrivals):
+        assert time < 10_000
         for start, job, patience in arrivals:
             if time == start:
                 scheduler.waiting.append(job)
             job.is_over |= patience is not None and time == start + patience
-        for job in scheduler.running:
+        for job in (job for job in scheduler.running if job not in scheduler.busy):
             guess = job.script[len(job.tokens) : -1][: rng.integers(0, 6)]
             job.draft = [9 if rng.random() < 0.2 else token for token in guess]
 
-        turns = scheduler.plan(chunk)
+        turns = scheduler.plan(chunk, steps)
         assert sum(turn.count + len(turn.job.draft) for turn in turns) <= chunk and len(scheduler.running) <= most
         for turn in turns:
             device.run(turn.table, turn.job.tokens[: turn.table.length + turn.count] + turn.job.draft)
+        flights += [turns] * bool(turns)
         if rng.random() < 0.005:
-            for turn in reversed(turns):
-                scheduler.abandon(turn)
-        else:
-            for turn in turns:
+            while flights:
+                for turn in reversed(flights.pop()):
+                    scheduler.abandon(turn)
+        elif flights and (not turns or len(flights) == steps):
+            for turn in flights.pop(0):
                 is_wanted = turn.table.length + turn.count == len(turn.job.tokens)
                 scheduler.settle(turn, turn.job.take(None) if is_wanted else 0)
         time += 1

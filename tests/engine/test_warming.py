@@ -2,18 +2,19 @@ import pytest
 
 import infer
 from devices import usable
-from infer.graph.program import Program
+from infer.graph.holding import Holding
 from oracle_cases import MODELS, description, expected, images_of
 
 
 @pytest.mark.parametrize(("backend", "case"), [("vulkan", "llama"), ("reference", "qwen3vl")])
 def test_no_request_is_the_first_to_run_a_kernel(backend, case, monkeypatch):
-    def submissions(program, run):
-        recorded.update((program.takes_whole_sequences, *segment) for segment in run)
-        return original(program, run)
+    def submissions(holding, legs, rows):
+        buckets = ((name, holding.segments[name].bucket(count)) for name, count in rows.items())
+        recorded.update((holding.lowered.graph.pools, *bucket) for bucket in buckets)
+        return original(holding, legs, rows)
 
-    recorded, original = set(), Program._submissions
-    monkeypatch.setattr(Program, "_submissions", submissions)
+    recorded, original = set(), Holding._submissions
+    monkeypatch.setattr(Holding, "_submissions", submissions)
     with usable(backend), infer.load(MODELS / case / "model.gguf", backend) as model:
         model.warm_up()
         warmed, images = set(recorded), images_of(case)

@@ -29,6 +29,7 @@ def cell_with(**changes):
     [
         ({"zero": 7}, "has the total"),
         ({"code": lambda self, block, i: Q4_0.code(self, block, 31 - i)}, "has the moment"),
+        ({"code": lambda self, block, i: block.u9(i)}, "test_author_mistakes, line"),
         ({"known": None}, "needs a `known` answer"),
         ({"known": KnownAnswer(b"short", 0, 0)}, "whose block has 18 bytes"),
         ({"encode": lambda self, weights: Q4_0.encode(self, weights[:, ::-1])}, "comes back with an error"),

@@ -14,7 +14,7 @@ from infer.conformance.trial import Trial
 from infer.gpu import gpu_candidates
 from infer.graph.choice import choose
 from infer.lang.ir import Let, walk
-from infer.loading import choose_device
+from infer.placement.devices import choose_device
 from infer.plugins import Plugins
 from infer.settings import Settings
 from infer.step import Span, body_table

@@ -15,9 +15,9 @@ from infer.graph.choice import choose
 from infer.kernels import Operand, Site
 from infer.lang import Schedule
 from infer.lang.ir import Let, walk
-from infer.loading import choose_device
 from infer.ops import Attend, Elementwise, Embed, MatMul, RmsNorm
 from infer.ops.elementwise import gelu, soft_cap
+from infer.placement.devices import choose_device
 from infer.plugins import Plugins
 from infer.tensor import Matrix, Rows, Vector
 from oracle_cases import MODELS, assert_close, expected
@@ -202,7 +202,7 @@ def test_a_lost_device_fails_the_request_the_health_check_and_every_later_reques
 
 
 def test_a_model_that_does_not_fit_says_so_with_the_sizes(gpu):
-    with pytest.raises(infer.InferError, match=r"needs .*iB, and memory_limit is 100\.0 KiB"):
+    with pytest.raises(infer.InferError, match=r"needs .*iB.*, and memory_limit is 100\.0 KiB"):
         infer.load(MODELS / "llama/model.gguf", gpu, memory_limit="100KiB")
 
 

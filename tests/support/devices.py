@@ -7,7 +7,7 @@ import os
 import pytest
 
 from infer.backend import Unavailable
-from infer.loading import choose_device
+from infer.placement.devices import choose_device
 from infer.plugins import Plugins
 
 

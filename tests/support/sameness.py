@@ -25,11 +25,11 @@ class Script:
         return drafts
 
 
-def check_sameness(case, backend, *, others=16, **settings):
+def check_sameness(case, backend, *, others=16, load=infer.load, **settings):
     # Log-probabilities of the 64 likeliest tokens move with any bit of any logit.
     options = {"max_tokens": 24, "ignore_eos": True, "logprobs": 64, "temperature": 0}
     prompt, crowd = random_ids(75), [random_ids(3 + 5 * n, seed=n + 1) for n in range(others)]
-    with infer.load(MODELS / case / "model.gguf", backend, context=256, prefill_chunk=48, **settings) as model:
+    with load(MODELS / case / "model.gguf", backend, context=256, prefill_chunk=48, **settings) as model:
         batcher, engine = model._batcher, engine_of(model)
 
         def forget():

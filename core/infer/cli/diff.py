@@ -78,7 +78,7 @@ def diff(
         label, sides = f"{model.backend} under {other.preset}", [model.settings]
     with choice.load()[0] as model:
         if saved:
-            baseline = saved.baseline(model._engine.program.lowered)
+            baseline = saved.baseline(model._engine.local.outline)
         gaps = compare(model._engine, prompt := subject.prompt(model), baseline, decode)
 
     tolerance = usual_tolerance(model.settings, *sides) if tolerance is None else tolerance
@@ -89,6 +89,8 @@ def diff(
         note(f"{model.backend} under {choice.preset}, against {label}: {len(gaps)} stages, {len(prompt.ids)} tokens")
         _show(gaps, first, tolerance, show_all=show_all)
         if saved and first and not first.not_finite:
+            since = f"after {gaps[at - 1].stage}" if (at := gaps.index(first)) else "before it"
+            note(f"Only saved stages are compared, so the fault may be anywhere {since}, or in the forward itself.")
             note(_ABOUT_SAVED)
     if first:
         raise click.exceptions.Exit(1)
@@ -101,7 +103,7 @@ def _with_fusion_off(choice: ModelChoice) -> ModelChoice:
 
 def _baseline(choice: ModelChoice, backend: str | None, preset: str | None) -> ModelChoice:
     """It sees the same tokens, whether flags or a preset decide them."""
-    from infer.loading import choose_device
+    from infer.placement.devices import choose_device
 
     if backend not in choice.plugins.backends.names and backend in choice.plugins.presets.names:
         raise UsageError(f"{backend} is a preset, not a backend. Use --against-preset.")

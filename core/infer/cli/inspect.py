@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -45,13 +45,21 @@ def inspect(*, source: str | None, choice: ModelChoice, plan: bool, stage: str |
 
 
 def _survey(choice: ModelChoice) -> dict[str, Any]:
-    from infer.engine.budget import kv_bytes, needed_bytes
-    from infer.graph.lowering import Lowered
+    from infer.buffers import OutOfMemory
+    from infer.placement.budget import Need, Room, layer_bytes
+    from infer.placement.fitting import Fitting
+    from infer.placement.seat import Seat
 
     plugins, (traced, info, settings) = choice.plugins, choice.trace()
     longest = settings.context or traced.config.context
     with closing(plugins.backends[info.backend].open(info, settings)) as device:
-        lowered = Lowered(traced.graph, device, plugins.kernels(info), settings)
+        lowered, room = Seat(plugins, device).whole(traced.graph, settings, vetted=False), Room.on(device)
+    with closing(Fitting(plugins, traced, info, settings)) as fitting:
+        try:
+            _, fit = fitting.choose()
+            placement = {"context": fit.context, "devices": list(map(asdict, fit.portions))}
+        except OutOfMemory as error:
+            placement = {"error": str(error)}
     tensors = traced.checkpoint.tensors.values()
     return {
         "path": str(traced.checkpoint.path),
@@ -62,11 +70,17 @@ def _survey(choice: ModelChoice) -> dict[str, Any]:
         "backend": info.backend,
         "device": info.name,
         "kv_dtype": settings.kv_dtype,
-        "available_bytes": settings.memory_limit or info.memory,
+        "available_bytes": room.nbytes,
         "memory": [
-            {"context": context, "kv_bytes": kv_bytes(lowered, context), "total_bytes": needed_bytes(lowered, context)}
+            {
+                "context": context,
+                "kv_bytes": sum(layer_bytes(lowered, context)),
+                "total_bytes": need.total + need.mapped,
+            }
             for context in (*(shorter for shorter in _CONTEXTS if shorter < longest), longest)
+            for need in [Need.of(lowered, context)]
         ],
+        "placement": placement,
     }
 
 
@@ -96,3 +110,12 @@ def _show_facts(facts: Mapping[str, Any]) -> None:
             (f"{need['context']:,}", format_bytes(need["kv_bytes"]), format_bytes(need["total_bytes"]), verdict)
         )
     show_table(rows, indent=2, numbers=True)
+
+    if "error" in (placement := facts["placement"]):
+        return show(f"\nIt does not fit: {placement['error']}")
+    show(f"\nPlacement, with a context of {placement['context']:,}")
+    sizes = "weight_bytes", "cache_bytes", "scratch_bytes"
+    portions = [
+        (each["backend"], each["holds"], *(format_bytes(each[n]) for n in sizes)) for each in placement["devices"]
+    ]
+    show_table([("backend", "has", "weights", "cache", "scratch"), *portions], indent=2, numbers=True, labels=2)

@@ -18,16 +18,16 @@ if TYPE_CHECKING:
 def show_plan(choice: ModelChoice, stage: str | None, *, as_json: bool) -> None:
     """With a `stage`, only its part of the plan, and its kernels' code."""
     from infer.inside.plan import plan_of, source_of
-    from infer.loading import lowerings
+    from infer.placement.seat import Seat
 
     plugins, (traced, info, settings) = choice.plugins, choice.trace()
     with closing(plugins.backends[info.backend].open(info, settings)) as device:
-        *_, lowered = lowerings(plugins, traced, device, settings)
+        lowered = Seat(plugins, device).whole(traced.graph, settings, vetted=True)
         entries = plan_of(lowered, device, plugins.kernels(info))
         if stage is None:
             records = list(map(_record, entries))
         else:
-            making = _making(stage, entries, {each.role for each in lowered.stages.values()})
+            making = _making(stage, entries, {each.role for each in lowered.outline.stages.values()})
             records = [_record(entry) | {"source": source_of(entry, device)} for entry in making]
     if as_json:
         return show_json(records)

@@ -37,12 +37,12 @@ def profile(
     """
     from infer.inside.ceiling import read_ceiling
     from infer.inside.profile import profile, trace_events
-    from infer.loading import choose_device
+    from infer.placement.devices import choose_device
 
     model, _ = choice.load()
     with model:
-        engine, program = model._engine, model._engine.program
-        if depth and program.takes_whole_sequences:
+        engine, program = model._engine, model._engine.local.only("a profile")
+        if depth and engine.takes_whole_sequences:
             raise UsageError(f"a {model.arch} model reads a text in one step, so it has no depth. Leave out --depth.")
         if depth >= model.context:
             raise UsageError(f"--depth is {depth}, and the context holds {model.context}. Raise --context.")

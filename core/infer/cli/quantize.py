@@ -70,7 +70,8 @@ def quantize(
 
     SOURCE is a GGUF file, a Hugging Face folder or a hub id. A manifest for `infer verify` goes beside the result.
     """
-    from infer.loading import choose_device, load_with, resolve_settings
+    from infer.loading import load_with, resolve_settings
+    from infer.placement.devices import choose_device
     from infer.quantize.cost import measure, sample_text
     from infer.quantize.plan import plan_for
     from infer.quantize.writing import check_name, check_room, write

@@ -30,7 +30,7 @@ def tune(*, choice: ModelChoice, depth: int, repetitions: int, forget: bool, as_
 
     model, _ = replace(choice, settings={**choice.settings, "tuned": False}).load()
     with model:
-        program = model._engine.program
+        program = model._engine.local
         candidates = choice.plugins.kernels(program.device.info)
         tuner = Tuner(model._engine, candidates, model.vocab_size, min(depth, model.context // 2), repetitions)
         results = {} if forget else tuner.run(note)

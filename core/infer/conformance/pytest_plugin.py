@@ -18,7 +18,7 @@ import pytest
 from infer.backend import Unavailable
 from infer.conformance.suite import Cell, Suite
 from infer.errors import unknown
-from infer.loading import choose_device
+from infer.placement.devices import choose_device
 from infer.plugins import Plugins
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -15,7 +16,8 @@ from infer.conformance.models import compare, results_on, tiny_model
 from infer.conformance.trial import Mismatch, Trial
 from infer.graph.choice import Choice, accepting, attempt
 from infer.kernels import Operand, Site
-from infer.loading import choose_device, resolve_settings
+from infer.loading import resolve_settings
+from infer.placement.devices import choose_device
 from infer.plugins import Plugins
 from infer.settings import Settings
 from infer.tensor import Matrix, Pages, Rows, Spec
@@ -76,7 +78,7 @@ class Suite:
         except _Unsupported as error:
             return Cell(backend, subject, "unsupported", str(error))
         except Exception as error:  # Whatever a kernel or a driver does wrong is this cell's failure alone.
-            kind = "" if isinstance(error, Mismatch) else f"{type(error).__name__}: "
+            kind = "" if isinstance(error, Mismatch) else f"{type(error).__name__}{_where(error)}: "
             return Cell(backend, subject, "fail", ": ".join([*getattr(error, "__notes__", []), f"{kind}{error}"]))
         return Cell(backend, subject, "emulated" if info.kind == "emulated" else "pass", detail)
 
@@ -147,3 +149,10 @@ def _spec(given: Weights | Cached | Spec, device: Device, settings: Settings) ->
     if isinstance(given, Cached):
         return Pages.of(given.kv_dtype or settings.kv_dtype, given.width, given.head_dim)
     return given
+
+
+def _where(error: Exception) -> str:
+    """The last line outside the core on the way to an error, which is most often a plugin author's own."""
+    places = [(frame.f_globals.get("__name__", ""), line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    outside = [f" in {module}, line {line}" for module, line in places if module.partition(".")[0] != "infer"]
+    return outside[-1] if outside else ""

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from infer.backend import DeviceLost
 from infer.buffers import OutOfMemory
@@ -23,22 +24,36 @@ from infer.settings import Settings
 
 @dataclass(frozen=True)
 class Load:
-    """How busy a model is. The last three count from its start."""
+    """How busy a model is. The last five count from its start."""
 
     running: int
     waiting: int
     preemptions: int
     draft_tokens: int
     accepted_tokens: int
+    expert_hits: int = 0
+    """Chosen experts that were in the device's cache, counted once in a layer and step."""
+    expert_misses: int = 0
+
+
+@dataclass
+class _Flight:
+    """A batch whose results have not been taken."""
+
+    turns: deque[Turn]
+    started: float
+    feeds: Sequence[Feed] = ()
+    results: Callable[[], Any] = tuple
 
 
 class Batcher:
     def __init__(self, engine: Engine, settings: Settings, speculator: Speculator | None = None) -> None:
         self.engine, self.speculator = engine, speculator
-        units = {kind: sum(sizes) for kind, sizes in engine.program.lowered.unit_bytes.items()}
+        units = engine.program.capacity.unit_bytes
         self.scheduler = Scheduler(engine, PrefixCache(engine.pages, units, settings.prefix_cache), settings.sequences)
         engine.evict = self.scheduler.cache.evict
         self._arrived: deque[Job] = deque()
+        self._flights: deque[_Flight] = deque()
         self._changed, self._leading = threading.Condition(), threading.Lock()
 
     @property
@@ -46,7 +61,7 @@ class Batcher:
         queues = self.scheduler.running.copy(), (*self.scheduler.waiting.copy(), *self._arrived.copy())
         running, waiting = (sum(not job.is_over for job in jobs) for jobs in queues)
         drafts = (self.speculator.drafted, self.speculator.accepted) if self.speculator else (0, 0)
-        return Load(running, waiting, self.scheduler.preemptions, *drafts)
+        return Load(running, waiting, self.scheduler.preemptions, *drafts, *self.engine.program.expert_counts())
 
     @contextmanager
     def submitted(self, jobs: Sequence[Job]) -> Iterator[None]:
@@ -86,25 +101,44 @@ class Batcher:
         return True
 
     def step(self) -> None:
-        started, scheduler = time.perf_counter(), self.scheduler
+        """Start a batch, and finish the oldest unless the program can take one more and there may be jobs for it."""
         with self.engine.turn():
-            while self._arrived:
-                scheduler.waiting.append(self._arrived.popleft())
-            if self.speculator:
-                self.speculator.draft([job for job in scheduler.running if not job.is_over])
-            depth = max((len(job.tokens) for job in (*scheduler.running, *self._next_up())), default=0)
-            open_turns, needy = deque(scheduler.plan(self.engine.room(depth))), []
             try:
-                if all(self._has_images(turn) for turn in open_turns):
-                    self._run(open_turns, started)
-                else:
-                    needy = [turn.job for turn in open_turns]
+                has_started = self._start()
+                if self._flights and not (has_started and len(self._flights) < self.engine.program.depth):
+                    self._finish_oldest()
+            except BaseException:
+                while self._flights:
+                    self._abandon(self._flights.pop().turns)
+                raise
             finally:
-                for turn in reversed(open_turns):
-                    scheduler.abandon(turn)
-                scheduler.retire()
-            for job in needy:
-                self._look_alone(job)
+                self.scheduler.retire()
+
+    def _start(self) -> bool:
+        started, scheduler = time.perf_counter(), self.scheduler
+        while self._arrived:
+            scheduler.waiting.append(self._arrived.popleft())
+        if self.speculator:
+            self.speculator.draft([job for job in scheduler.running if not (job.is_over or job in scheduler.busy)])
+        depth = max((len(job.tokens) for job in (*scheduler.running, *self._next_up())), default=0)
+        turns = deque(scheduler.plan(self.engine.room(depth), self.engine.program.depth))
+        self._flights.append(flight := _Flight(turns, started))
+        if not all(self._has_images(turn) for turn in turns):
+            self._look_alone()
+            return False
+        for turn in [turn for turn in turns if turn.job.is_over]:
+            turns.remove(turn)
+            scheduler.abandon(turn)
+        if not turns:
+            self._flights.pop()
+            return False
+        flight.feeds = list(map(self._feed, turns))
+        flight.results = self.engine.start(flight.feeds)
+        return True
+
+    def _abandon(self, turns: deque[Turn]) -> None:
+        while turns:
+            self.scheduler.abandon(turns.pop())
 
     def _has_images(self, turn: Turn) -> bool:
         """Runs the tower on those that the turn reaches. False if it has no room."""
@@ -116,31 +150,29 @@ class Batcher:
                     return False
         return True
 
-    def _look_alone(self, job: Job) -> None:
-        """The tower gets all the memory that there is, and keeps none of it that a request then needs."""
-        self.scheduler.clear()
-        self.engine.growth.shed()
-        while self.engine.reclaim():
-            pass
-        if job.media and not job.is_over:
-            with _blamed_on(job):
-                list(job.media.rows_of(range(job.prompt_tokens)))
+    def _look_alone(self) -> None:
+        """The newest batch's images get all the memory. The tower keeps none of it that a request then needs."""
+        needy = [turn.job for turn in self._flights[-1].turns]
+        self._abandon(self._flights.pop().turns)
+        while self._flights:
+            self._finish_oldest()
+        for job in needy:
+            self.scheduler.clear()
+            self.engine.growth.shed()
+            while self.engine.reclaim():
+                pass
+            if job.media and not job.is_over:
+                with _blamed_on(job):
+                    list(job.media.rows_of(range(job.prompt_tokens)))
 
     def _next_up(self) -> Sequence[Job]:
         return [self.scheduler.waiting[0]] if self.scheduler.waiting else ()
 
-    def _run(self, turns: deque[Turn], started: float) -> None:
+    def _finish_oldest(self) -> None:
         """Each turn is taken off the queue when it is settled."""
-        feeds = []
-        for turn in list(turns):
-            if turn.job.is_over:
-                turns.remove(turn)
-                self.scheduler.abandon(turn)
-            else:
-                feeds.append(self._feed(turn))
-        rows, first = self.engine.run(feeds) if feeds else (), 0
-        counted = []
-        for feed in feeds:
+        flight = self._flights[0]
+        turns, rows, first, counted = flight.turns, flight.results(), 0, []
+        for feed in flight.feeds:
             turn, job, accepted = turns[0], turns[0].job, 0
             was_prefill, known = len(job.tokens) <= job.prompt_tokens, len(job.tokens)
             if feed.wanted:
@@ -152,7 +184,7 @@ class Batcher:
             self.scheduler.settle(turn, accepted)
             turns.popleft()
             counted.append((job.timings, was_prefill, turn.count if was_prefill else len(job.tokens) - known))
-        seconds = time.perf_counter() - started
+        seconds = time.perf_counter() - self._flights.popleft().started
         for timings, was_prefill, count in counted:
             if was_prefill:
                 timings.prefill_tokens, timings.prefill_s = timings.prefill_tokens + count, timings.prefill_s + seconds
@@ -162,7 +194,7 @@ class Batcher:
     def _feed(self, turn: Turn) -> Feed:
         job, start, end = turn.job, turn.table.length, turn.table.length + turn.count
         wanted = max(end - max(start, job.first_wanted), 0) + len(job.draft)
-        picks = job.picks(self.engine.program.width) if wanted and self.engine.can_pick else ()
+        picks = job.picks(self.engine.width) if wanted and self.engine.can_pick else ()
         return Feed(turn.table, job.tokens[start:end] + job.draft, wanted, picks, job.media)
 
 

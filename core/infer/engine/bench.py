@@ -32,7 +32,7 @@ def measure(
 def _seconds(batcher: Batcher, tokenizer: Tokenizer | None, depth: int, prompt: int, tokens: int, batch: int) -> float:
     engine, draw, jobs = batcher.engine, random.Random(0), []
     for _ in range(batch):
-        ids = draw.choices(range(engine.program.width), k=depth + prompt)
+        ids = draw.choices(range(engine.width), k=depth + prompt)
         job = Generation(ids, greedy(tokens), engine.context, Reader(tokenizer, ids, ()) if tokenizer else None)
         job.uses_cache, job.table = False, engine.pages.new_table()
         while (start := job.table.length) < depth:

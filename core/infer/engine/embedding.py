@@ -20,7 +20,7 @@ _MOST_SEQUENCES = 32
 
 def embed(engine: Engine, texts: Sequence[Sequence[int]]) -> NDArray[np.float32]:
     """[texts, width], each of unit length."""
-    waiting, results = deque(texts), [np.empty((0, engine.program.width), np.float32)]
+    waiting, results = deque(texts), [np.empty((0, engine.width), np.float32)]
     while waiting:
         group, room = [waiting.popleft()], engine.room(0)
         while waiting and len(group) < _MOST_SEQUENCES and sum(map(len, group)) + len(waiting[0]) <= room:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,9 +19,13 @@ from infer.engine.growth import Growth
 from infer.engine.media import Media
 from infer.engine.pages import PageAllocator, PageTable
 from infer.engine.sampling import Shortlist
-from infer.errors import InferError
+from infer.errors import InferError, UsageError
 from infer.graph.program import Program
-from infer.step import Move, Picks, Span, body_table, copy_table, head_table
+from infer.graph.runnable import Answer, Floats, Head, Order, Runnable
+from infer.step import SLOTS, Move, Picks, Span, body_table, copy_table, head_table
+
+if TYPE_CHECKING:
+    from infer.placement.portion import Portion
 
 
 @dataclass(frozen=True)
@@ -42,14 +46,17 @@ class Feed:
 class Engine:
     """Callers on any thread take turns, a step at a time."""
 
-    def __init__(self, program: Program, context: int, host: Engine | None = None) -> None:
+    def __init__(
+        self, program: Runnable, context: int, host: Engine | None = None, portions: Sequence[Portion] = ()
+    ) -> None:
         """A `host` is the engine whose device it shares."""
-        self.program, self.context, self._host = program, context, host
-        self.chunk = program.lowered.body.max_rows
-        self.can_pick = program.lowered.picks is not None
+        self.program, self.context, self._host, self.portions = program, context, host, portions
+        self.chunk, self.can_pick = program.capacity.body_buckets[-1], program.capacity.can_pick
+        self.width, self.pools = program.graph.result.width, program.graph.pools
+        self.takes_whole_sequences = program.graph.needs_whole_sequence
         self.lost: str | None = None
         """Why the device can no longer be used."""
-        self.pages = PageAllocator(program.lowered.graph.windows, recurrent=bool(program.lowered.states))
+        self.pages = PageAllocator(program.graph.windows, recurrent=SLOTS in program.counts)
         self.growth = Growth(program, self.pages, context)
         self.reclaimers: list[weakref.WeakMethod[Callable[[], bool]]] = []
         """Of its guests. Each gives back what memory it can, and says whether there was any."""
@@ -62,6 +69,13 @@ class Engine:
             host.guests.add(self)
         else:
             weakref.finalize(self, program.close).atexit = False
+
+    @property
+    def local(self) -> Program:
+        """For the tools that look inside a forward."""
+        if not isinstance(self.program, Program):
+            raise UsageError("the model runs in stages, in other processes. Load it in this one to look inside it.")
+        return self.program
 
     @contextmanager
     def sequence(self) -> Iterator[PageTable]:
@@ -87,7 +101,7 @@ class Engine:
         """Run at most `room` tokens. Gives each wanted row's logits or shortlist, good until the block ends."""
         with self.turn():
             self._reserve(batch)
-            results = self.run(batch)
+            results = self.start(batch)()
             for feed in batch:
                 self.pages.commit(feed.table, len(feed.tokens))
             yield results
@@ -105,7 +119,7 @@ class Engine:
 
     def copy(self, moves: Sequence[Move]) -> None:
         if moves:
-            self.program.run(copies=copy_table(moves))
+            self.program.copy(copy_table(moves))
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -124,26 +138,28 @@ class Engine:
         with self.lock:
             self.program.close()
 
-    def run(self, batch: Sequence[Feed]) -> Any:
-        """The middle of `step`, for a caller whose `turn` it is, and who reserves and commits the pages."""
-        spans, wanted, first = [], list[tuple[int, Picks | None, int]](), 0
+    def start(self, batch: Sequence[Feed]) -> Callable[[], Any]:
+        """The middle of `step`, for a caller whose `turn` it is, and who reserves and commits the pages.
+
+        The function waits for the results. As many steps as the program's `depth` may be started before that.
+        """
+        spans, given, wanted, first = [], list[tuple[str, int, Floats]](), list[tuple[int, Picks | None, int]](), 0
         for feed in batch:
-            spans.append(self._span(feed, first))
+            spans.append(_span(feed))
+            if feed.media:
+                positions = range(feed.table.length, feed.table.length + len(feed.tokens))
+                given += ((name, first + offset, rows) for name, offset, rows in feed.media.rows_of(positions))
             counts = range(len(feed.tokens), 0, -feed.stride)[: feed.wanted][::-1]
             wanted += ((first + count - 1, picks, count) for count, picks in zip_longest(counts, feed.picks))
             first += len(feed.tokens)
-        body = body_table(spans)
 
-        most, parts = self.program.lowered.head.max_rows, []
-        if not wanted:
-            self.program.run(body=body)
+        most, heads, wishes = self.program.capacity.head_buckets[-1], [], []
         for start in range(0, len(wanted), most):
             rows, picks, extents = zip(*wanted[start : start + most], strict=True)
-            self.program.run(**({} if start else {"body": body}), head=head_table(rows, picks, extents))
-            parts.append(self._read(picks, copy=len(wanted) > most))
-        if any(picks for _, picks, _ in wanted):
-            return [result for part in parts for result in part]
-        return parts[0] if len(parts) == 1 else np.concatenate([np.empty((0, self.program.width), np.float32), *parts])
+            heads.append(Head(head_table(rows, picks, extents), logits=not all(picks), picks=any(picks)))
+            wishes.append(picks)
+        answers = self.program.start(Order(body_table(spans), heads, given))
+        return lambda: self._results(answers(), wishes)
 
     def _reserve(self, batch: Sequence[Feed]) -> None:
         while True:
@@ -157,26 +173,27 @@ class Engine:
                 if not (self.evict() or self.reclaim()):
                     raise
 
-    def _span(self, feed: Feed, first_row: int) -> Span:
-        """It also hands the device the rows that are given."""
-        table, media = feed.table, feed.media
-        if media is None:
-            return Span(feed.tokens, table.length, table.pages, table.slot or 0)
-        positions = range(table.length, table.length + len(feed.tokens))
-        for name, offset, rows in media.rows_of(positions):
-            self.program.give(name, first_row + offset, rows)
-        runs = [run for run, _ in media.given]
-        return Span(feed.tokens, table.length, table.pages, table.slot or 0, media.coordinates_of(positions), runs)
+    def _results(self, answers: Sequence[Answer], wishes: Sequence[Sequence[Picks | None]]) -> Any:
+        if any(map(any, wishes)):
+            return [result for answer, picks in zip(answers, wishes, strict=True) for result in _picked(answer, picks)]
+        parts = [logits for logits, _ in answers if logits is not None]
+        return parts[0] if len(parts) == 1 else np.concatenate([np.empty((0, self.width), np.float32), *parts])
 
-    def _read(self, picks: Sequence[Picks | None], *, copy: bool) -> Any:
-        lowered = self.program.lowered
-        if not any(picks):
-            logits = self.program.read(lowered.graph.result, len(picks))
-            return logits.copy() if copy else logits
-        assert lowered.picks
-        best = self.program.read(lowered.picks, len(picks)).reshape(len(picks), 2, -1).copy()
-        logits = best if all(picks) else self.program.read(lowered.graph.result, len(picks)).copy()
-        return [
-            Shortlist(best[row, 0, : wish.count].astype(np.intp), best[row, 1, : wish.count]) if wish else logits[row]
-            for row, wish in enumerate(picks)
-        ]
+
+def _span(feed: Feed) -> Span:
+    table, media = feed.table, feed.media
+    if media is None:
+        return Span(feed.tokens, table.length, table.pages, table.slot or 0)
+    coordinates = media.coordinates_of(range(table.length, table.length + len(feed.tokens)))
+    return Span(feed.tokens, table.length, table.pages, table.slot or 0, coordinates, [run for run, _ in media.given])
+
+
+def _picked(answer: Answer, wishes: Sequence[Picks | None]) -> Iterator[Shortlist | Floats]:
+    logits, picks = answer
+    for row, wish in enumerate(wishes):
+        if wish and picks is not None:
+            tokens, scores = picks[row].reshape(2, -1)[:, : wish.count]
+            yield Shortlist(tokens.astype(np.intp), scores)
+        else:
+            assert logits is not None
+            yield logits[row]

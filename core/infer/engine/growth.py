@@ -6,10 +6,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from infer.buffers import OutOfMemory
-from infer.engine.budget import SPARE
 from infer.engine.pages import PageAllocator, most_pages
 from infer.errors import format_bytes
-from infer.graph.program import Program
+from infer.graph.runnable import Runnable
 from infer.step import SLOTS
 
 Counts = Mapping[int, int]
@@ -21,9 +20,9 @@ _FIRST_PAGES = 8
 class Growth:
     """Growing copies the cache, so it takes spare room: it doubles, or else takes the most of that which fits."""
 
-    def __init__(self, program: Program, pages: PageAllocator, context: int) -> None:
-        self._program, self._pages, self._units = program, pages, program.lowered.unit_bytes
-        windows, chunk = program.lowered.graph.windows, program.lowered.body.max_rows
+    def __init__(self, program: Runnable, pages: PageAllocator, context: int) -> None:
+        self._program, self._pages, self._units = program, pages, program.capacity.unit_bytes
+        windows, chunk = program.graph.windows, program.capacity.body_buckets[-1]
         self._one_sequence = {SLOTS: 1} | {kind: most_pages(w, context, chunk) for kind, w in enumerate(windows)}
 
     def grow(self) -> None:
@@ -59,19 +58,10 @@ class Growth:
         return min(roomy, full) if needed <= full else roomy
 
     def _fits(self, counts: Counts) -> bool:
-        device = self._program.device
-        largest = max(count * max(self._units[kind]) for kind, count in counts.items())
-        if largest > device.info.limits.binding:
-            return False
-        if device.pool.limit is None and all(count <= self._one_sequence[kind] for kind, count in counts.items()):
-            return True
-        # A device would sooner swap than refuse, so with no limit a fifth of its memory is left alone.
-        limit = device.pool.limit or (device.info.memory or 2**62) * 4 // 5
-        others = device.pool.in_use - self._bytes(self._program.counts)
-        return others + self._bytes(counts) + largest + SPARE <= limit  # One layer is held twice while it is copied.
+        return self._program.has_room(counts, all(count <= self._one_sequence[kind] for kind, count in counts.items()))
 
     def _bytes(self, counts: Counts) -> int:
-        return sum(max(count, 1) * sum(self._units[kind]) for kind, count in counts.items())
+        return sum(max(count, 1) * self._units[kind] for kind, count in counts.items())
 
     def _resize(self, counts: Counts) -> None:
         present = self._program.counts

@@ -2,6 +2,8 @@
 
 Sequences that are decoding go first, and prompts fill the rest of the step in order of arrival. When memory runs out,
 the prefix cache gives way, and then the youngest job, which waits and is computed again. So the oldest always goes on.
+
+A pipeline works on several steps at once. A job is in at most one of them, and never gives way while it is.
 """
 
 from __future__ import annotations
@@ -53,34 +55,47 @@ class Scheduler:
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
         """From the oldest."""
+        self.busy: set[Job] = set()
+        """Those with a turn that has not been settled."""
         self.preemptions = 0
+        self._must_drain = False
+        """Whether memory has run out while some were busy. Nothing is planned until none is."""
         self._is_full = False
         """Whether a job has had to give way since the last one ended. None is let in meanwhile."""
         self._last_chance: Job | None = None
 
-    def plan(self, rows: int) -> list[Turn]:
-        """At most `rows` tokens, with their pages reserved. It may be empty if a job has just been turned away."""
+    def plan(self, rows: int, steps: int = 1) -> list[Turn]:
+        """At most `rows` tokens, with their pages reserved. It may be empty if a job has just been turned away.
+
+        It leaves jobs for the others of so many `steps` that run at once.
+        """
         self.retire()
-        counts = {}
-        for job in sorted(self.running, key=lambda job: len(job.tokens) <= job.prompt_tokens):
+        self._must_drain &= bool(self.busy)
+        if self._must_drain:
+            return []
+        counts, most = {}, -(-min(len(self.running) + len(self.waiting), self._most_running) // steps)
+        free = (job for job in self.running if job not in self.busy)
+        for job in sorted(free, key=lambda job: len(job.tokens) <= job.prompt_tokens)[:most]:
             counts[job] = self._count(job, rows)
             rows -= counts[job]
-        while rows and self.waiting and self._admit(job := self.waiting[0]):
+        while rows and self.waiting and len(counts) < most and self._admit(job := self.waiting[0]):
             counts[job] = self._count(job, rows)
             rows -= counts[job]
         turns = []
         for job in list(self.running):
-            if job.table and counts[job]:
+            if job.table and counts.get(job):
                 count = self._count(job, counts[job])  # A later job may have given it a mark.
                 is_next = count == len(job.tokens) - job.table.length == 1
                 job.draft = job.draft[: rows if is_next and not self._is_full else 0]
                 rows -= len(job.draft)
                 turns += self._reserve(Turn(job, job.table, count))
+        self.busy.update(turn.job for turn in turns)
         return turns
 
     def settle(self, turn: Turn, accepted: int) -> None:
         """The step has run, and so many tokens of the job's draft were right."""
         job, table, start = turn.job, turn.table, turn.table.length
+        self.busy.discard(job)
         if turn.before and accepted < len(job.draft):
             # Recurrent state cannot be cut back, so the accepted tokens go through the next step again.
             table.slot, turn.before.slot = turn.before.slot, table.slot
@@ -96,6 +111,7 @@ class Scheduler:
 
     def abandon(self, turn: Turn) -> None:
         """The step broke off, and may have left the job's state half written."""
+        self.busy.discard(turn.job)
         if turn.before:
             self._pages.release(turn.before)
         self._send_back(turn.job)
@@ -110,7 +126,7 @@ class Scheduler:
 
     def retire(self) -> None:
         """Let go of the jobs that are over."""
-        for job in [job for job in self.running if job.is_over]:
+        for job in [job for job in self.running if job.is_over and job not in self.busy]:
             assert job.table
             self.running.remove(job)
             if job.uses_cache and self.cache.budget and job.table.length and not job.error:
@@ -149,6 +165,8 @@ class Scheduler:
         others = {Entry(other.keys, other.table): other for other in self.running if other.table and other.uses_cache}
         shared = {entry: common_length(entry.keys, keys) for entry in (*self.cache.entries, *others)}
         usable = {entry: self._pages.resumable(entry.table, length) for entry, length in shared.items()}
+        if self._pages.recurrent:  # A step on its way has moved the state past the table's length.
+            usable.update({entry: 0 for entry, other in others.items() if other in self.busy})
         best = max(usable, key=usable.__getitem__, default=None)
         length = usable[best] if best else 0
 
@@ -194,7 +212,12 @@ class Scheduler:
             self._pages.unreserve(table)
             if job.draft:
                 job.draft = []
-            elif not (self.cache.evict() or self._room.reclaim()):
+            elif self.cache.evict() or self._room.reclaim():
+                continue
+            elif self.busy:
+                self._must_drain = True
+                return []
+            else:
                 self._preempt(youngest := self.running[-1])
                 if youngest is job:
                     return []

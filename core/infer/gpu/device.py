@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from infer.backend import DeviceInfo, Part
+from infer.backend import DeviceInfo, KnowsFreeMemory, Part
 from infer.buffers import Buffer, BufferPool
 from infer.cache import fingerprint
 from infer.checkpoints import StoredTensor
@@ -36,6 +36,9 @@ class GpuDevice:
         self._pipelines: dict[str | bytes, Any] = {}
         self._repackers: dict[tuple[Packed, int], Kernel] = {}
         self._tables: dict[bytes, Buffer] = {}
+
+    def free_memory(self) -> int | None:
+        return self.driver.free_memory() if isinstance(self.driver, KnowsFreeMemory) else None
 
     def buckets(self, max_rows: int) -> list[int]:
         return [*(rows for rows in buckets(self._settings) if rows < max_rows), max_rows]
@@ -87,12 +90,14 @@ class GpuDevice:
 
     def _store_packed(self, matrices: Sequence[tuple[StoredTensor, Matrix, Buffer]]) -> None:
         """A piece of the file's rows goes to a staging buffer, and a kernel moves it from there into its layout."""
-        room = max(self._piece_rows(matrix) * (stored.nbytes // matrix.rows) for stored, matrix, _ in matrices)
+        spare = (self.pool.limit or 2**62) - self.pool.in_use - 8
+        pieces = {matrix: self._piece_rows(matrix, spare) for _, matrix, _ in matrices}
+        room = max(pieces[matrix] * (stored.nbytes // matrix.rows) for stored, matrix, _ in matrices)
         with ExitStack() as held:
             held.callback(self.pool.trim)
             sizes, staging = (held.enter_context(self.pool.lease(n, "staging")) for n in (8, room))
             for stored, matrix, target in matrices:
-                row_bytes, piece, launch = stored.nbytes // matrix.rows, self._piece_rows(matrix), self._repack(matrix)
+                row_bytes, piece, launch = stored.nbytes // matrix.rows, pieces[matrix], self._repack(matrix)
                 arguments = sizes, staging, target, *(tables.key for tables in launch.code.parameters[3:])
                 replay = self.record([Part([Launch(launch.code, arguments, launch.grid)], sizes, 1)])
                 for first in range(0, matrix.rows, piece):
@@ -102,8 +107,8 @@ class GpuDevice:
                     replay()
                     stored.evict(first * row_bytes, (first + count) * row_bytes)
 
-    def _piece_rows(self, matrix: Matrix) -> int:
-        room = min(_PIECE, self.info.limits.binding, (self.pool.limit or 2**62) // 64)
+    def _piece_rows(self, matrix: Matrix, spare: int = _PIECE) -> int:
+        room = min(spare, _PIECE, self.info.limits.binding, (self.pool.limit or 2**62) // 64)
         return min(max(room // matrix.layout.format.size_of((matrix.columns,)), 1), matrix.rows)
 
     def _repack(self, matrix: Matrix) -> Launch:

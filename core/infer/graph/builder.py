@@ -31,6 +31,8 @@ class Tensor:
         return Tensor(self.step, result.activation, self.shape) if result.width == self.width else result
 
     def __matmul__(self, weight: Weight) -> Tensor:
+        if not isinstance(weight, Weight):
+            raise TypeError(f"x @ w takes a matrix, not a {type(weight).__name__}. A vector goes with + or *")
         if weight.stored.shape[1] != self.width:
             raise ValueError(f"{weight.stored.name} takes rows of {weight.stored.shape[1]}, not {self.width}")
         x = self.transformed(weight.wrapping.before_product if weight.wrapping else None)

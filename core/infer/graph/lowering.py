@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
-from infer.backend import Device
-from infer.errors import InferError, format_bytes
 from infer.graph.choice import Choice, choose
-from infer.graph.cut import cut_head
-from infer.graph.fusion import fuse
-from infer.graph.ir import Activation, Cache, Constant, Given, Graph, Input, Node, State, Weight, inputs_of
+from infer.graph.ir import Activation, Cache, Constant, Given, Input, Node, State, Weight, inputs_of
 from infer.graph.memory import Life, plan_memory
-from infer.graph.split import split_weights
-from infer.graph.stages import Stage, stages_of
+from infer.graph.outline import Outline, matrices_of, rows_that_fit
 from infer.kernels import STEP, Candidate, Launch, Operand, Site
-from infer.ops import Copy, Embed, Interpolate, Pick
-from infer.settings import Settings
+from infer.ops import Copy
 from infer.step import SLOTS
 from infer.tensor import Matrix, Pages, Rows, Scratch, Slots, Spec, Vector
 
@@ -39,11 +33,11 @@ class Planned:
 
     site: Site[Any]
     launches: Sequence[Launch]
-    slowness: int
+    candidate: Candidate
 
     def work(self, positions: int) -> int:
         """For one row, in multiply-adds of a tiled kernel."""
-        return int(self.slowness * self.site.op.work(self.site, positions))
+        return int(self.candidate.slowness * self.site.op.work(self.site, positions))
 
 
 @dataclass(frozen=True)
@@ -58,73 +52,71 @@ class Segment:
     def max_rows(self) -> int:
         return max(self.plans)
 
+    @cached_property
+    def index(self) -> dict[Node, int]:
+        return {node: i for i, node in enumerate(self.nodes)}
+
     def bucket(self, rows: int) -> int:
         return next(bucket for bucket in self.plans if bucket >= rows)
 
 
 class Lowered:
+    """One device's part of an outline."""
+
     def __init__(
         self,
-        graph: Graph,
-        device: Device,
+        outline: Outline,
+        number: int,
         candidates: Sequence[Candidate],
-        settings: Settings,
-        prefer: Callable[[Site[Any], Choice], Choice] = lambda site, usual: usual,
+        best: Callable[[Site[Any]], Choice] | None = None,
     ) -> None:
-        """`prefer` may put another kernel, with the same order within a KV page, in the usual one's place."""
-        self._device, self._candidates, self._prefer = device, candidates, prefer
-        self.as_written, self.settings = graph, settings
-        self._limits = device.info.limits
-        whole = self._matrices(graph)
-        self.graph = graph = split_weights(graph, lambda weight: self._most_rows(weight, whole[weight]))
-        self.matrices = self._matrices(graph)
+        """`best` may put another kernel, with the same order within a KV page, in the usual one's place."""
+        self.outline, self.number, self.device = outline, number, outline.devices[number]
+        self.graph, self.settings = graph, settings = outline.graph, outline.settings
+        self._candidates = candidates
+        self._best = best or partial(choose, candidates=candidates, device=self.device.info)
+        self.legs = [leg for leg in outline.legs if leg.device == number]
+        body, head = ([n for leg in self.legs if leg.segment == name for n in leg.nodes] for name in ("body", "head"))
+        nodes = [*body, *head]
+        self.matrices = matrices_of(nodes, self.device)
         # A sequence that is read whole keeps nothing between steps, so there is little to save by quantising it.
         kv_dtype = "f16" if graph.needs_whole_sequence and settings.kv_dtype != "f32" else settings.kv_dtype
-        self.pages = {cache: Pages.of(kv_dtype, cache.width, cache.head_dim) for cache in inputs_of(graph.nodes, Cache)}
-        self.states = {state: Slots(state.width) for state in inputs_of(graph.nodes, State)}
-        self.givens = {given.name: given for given in inputs_of(graph.nodes, Given)}
-        self.constants = inputs_of(graph.nodes, Constant)
+        self.pages = {cache: Pages.of(kv_dtype, cache.width, cache.head_dim) for cache in inputs_of(nodes, Cache)}
+        self.states = {state: Slots(state.width) for state in inputs_of(nodes, State)}
+        self.givens = {given.name: given for given in inputs_of(nodes, Given)}
+        self.constants = inputs_of(nodes, Constant)
         self.choices: dict[Site[Any], Choice] = {}
         self._lives: dict[Hashable, Life] = {}
         self._page_orders: dict[Cache | State, str] = {}
 
-        body, head = cut_head(graph)
-        if settings.fuse:
-            # A product binds its input, the step table and up to two buffers of scratch, then two for each matrix.
-            widest = max((self._limits.bindings - 4) // 2, 1)
-            body, head = fuse(body, inputs_of(head, Activation), widest), fuse(head, [graph.result], widest)
-        self.picks = Activation(*Pick().widths()) if device.info.is_remote and not graph.pools else None
-        if self.picks:
-            head.append(Node(Pick(), (graph.result,), (self.picks,)))
-        self.body = self._segment(body, 0, settings.prefill_chunk)
+        # Rows that only the head reads still come from the body.
+        from_body = [x for x in inputs_of(head, Activation) if outline.maker[x] not in outline.segments["head"]]
+        self.body = self._segment(body, 0, settings.prefill_chunk, max((x.width for x in from_body), default=0))
         self.head = self._segment(head, len(body), min(self.body.max_rows, HEAD_ROWS))
         kinds: dict[Input, int] = {cache: cache.kind for cache in self.pages}
         kinds.update(dict.fromkeys(self.states, SLOTS))
-        copies, moves = [Node(Copy(kind), (held,), ()) for held, kind in kinds.items()], len(graph.windows) + 1
-        self.copies = Segment(copies, {moves: [self._lower(node, 0, moves) for node in copies if not graph.pools]})
+        copies = [Node(Copy(kind), (held,), ()) for held, kind in kinds.items() if not graph.pools]
+        moves = len(graph.windows) + 1
+        self.copies = Segment(copies, {moves: [self._lower(node, 0, moves) for node in copies]})
+
+        self._outlast_legs()
         # The head may run several times on one body's rows, and its results are read after it.
-        from_body = (x for x in inputs_of(head, Activation) if self._lives[x].first < len(body))
-        for kept in (*from_body, graph.result):
-            self._lives[kept] = replace(self._lives[kept], last=len(body) + len(head))
+        for x in from_body:
+            self._stretch(x, nbytes=4 * x.width * self.body.max_rows, last=len(nodes))
+        for result in self._lives.keys() & {graph.result, outline.picks}:
+            self._stretch(result, last=len(nodes))
         plan = plan_memory(list(self._lives.values()))
         self.buffer_sizes = plan.sizes
         self.buffer_of = dict(zip(self._lives, plan.buffer_of, strict=True))
+        self.uploads = [weights for node in nodes if (weights := self.streamed_by(node))]
+        """The streamed matrices, node by node."""
+        self.slot_sizes, self.slot_of = self._plan_slots()
 
     @property
-    def fixed_bytes(self) -> int:
-        """Device memory for all but the KV cache, with the recurrent state of one sequence."""
-        weights = sum(matrix.nbytes for matrix in self.matrices.values())
-        floats = sum(constant.width for constant in self.constants) + sum(state.width for state in self.states)
-        return weights + 4 * floats + sum(self.buffer_sizes)
-
-    @cached_property
-    def stages(self) -> dict[Activation, Stage]:
-        """Those that fusion has absorbed are not among what is `made`."""
-        return stages_of(self.as_written)
-
-    @property
-    def made(self) -> list[Activation]:
-        return [output for node in (*self.body.nodes, *self.head.nodes) for output in node.outputs]
+    def resident(self) -> dict[Weight, Matrix]:
+        """The matrices that are stored once and stay."""
+        stacks = self.outline.stacks
+        return {w: matrix for w, matrix in self.matrices.items() if w not in self.slot_of and w not in stacks}
 
     @cached_property
     def unit_bytes(self) -> dict[int, list[int]]:
@@ -134,64 +126,72 @@ class Lowered:
             units.setdefault(cache.kind, []).append(pages.page_bytes)
         return units | ({SLOTS: [slots.slot_bytes for slots in self.states.values()]} if self.states else {})
 
-    def _matrices(self, graph: Graph) -> dict[Weight, Matrix]:
-        multiplied = set(inputs_of((n for n in graph.nodes if not isinstance(n.op, Embed | Interpolate)), Weight))
-        return {
-            weight: Matrix(rows, columns, self._device.layout(weight.stored.format, multiplied=weight in multiplied))
-            for weight in inputs_of(graph.nodes, Weight)
-            for rows, columns in [weight.stored.shape]
-        }
+    def streamed_by(self, node: Node) -> list[Weight]:
+        streamed = self.outline.streamed if self.device.info.is_remote else ()  # The host may share a tied table.
+        return [weight for weight in node.inputs if isinstance(weight, Weight) and weight in streamed]
 
-    def _most_rows(self, weight: Weight, matrix: Matrix) -> int:
-        return self._rows_that_fit(weight.stored.name, matrix.layout.nbytes(1, matrix.columns))
+    def _plan_slots(self) -> tuple[list[int], dict[Weight, int]]:
+        """Two nodes' matrices are on the device at a time: those in use, and the next."""
+        lives: dict[Weight, Life] = {}
+        for time, weights in enumerate(self.uploads):
+            for weight in weights:
+                first = lives[weight].first if weight in lives else time - 1
+                lives[weight] = Life(-(-self.matrices[weight].nbytes // 4) * 4, first, time)
+        plan = plan_memory(list(lives.values()))
+        return plan.sizes, dict(zip(lives, plan.buffer_of, strict=True))
 
-    def _rows_that_fit(self, name: str, row_bytes: int) -> int:
-        if row_bytes > self._limits.binding:
-            raise InferError(
-                f"a row of {name} takes {format_bytes(row_bytes)}, and a buffer of {self._device.info.name} holds "
-                f"{format_bytes(self._limits.binding)}. Try --backend cpu."
-            )
-        return self._limits.binding // row_bytes
+    def _outlast_legs(self) -> None:
+        """What a leg takes is there from its start, and what it gives until its end."""
+        start = 0
+        for leg in self.legs:
+            for x in leg.takes:
+                self._stretch(x, first=start)
+            start += len(leg.nodes)
+            for x in leg.gives:
+                self._stretch(x, last=start - 1)
 
-    def _segment(self, nodes: Sequence[Node], start: int, wanted_rows: int) -> Segment:
-        """It takes fewer rows than are wanted if a buffer or a grid would otherwise be too large."""
-        choices, lives, max_rows = dict(self.choices), dict(self._lives), min(wanted_rows, self._limits.groups)
-        buckets = [max_rows] if self.graph.needs_whole_sequence else self._device.buckets(max_rows)  # None decodes.
+    def _stretch(self, key: Hashable, nbytes: int = 0, first: int = 2**62, last: int = 0) -> None:
+        life = self._lives.get(key, Life(0, first, last))
+        self._lives[key] = Life(max(life.nbytes, nbytes), min(life.first, first), max(life.last, last))
+
+    def _segment(self, nodes: Sequence[Node], start: int, wanted_rows: int, width: int = 0) -> Segment:
+        """It takes fewer rows than are wanted if a grid, a buffer or rows of that `width` would be too large."""
+        limits = self.device.info.limits
+        choices, lives, max_rows = dict(self.choices), dict(self._lives), min(wanted_rows, limits.groups)
+        buckets = [max_rows] if self.graph.needs_whole_sequence else self.device.buckets(max_rows)  # None decodes.
         plans = {rows: [self._lower(node, time, rows) for time, node in enumerate(nodes, start)] for rows in buckets}
-        largest = max(life.nbytes for life in self._lives.values())
-        if largest <= self._limits.binding:
+        largest = max([4 * width * max_rows, *(life.nbytes for life in self._lives.values())])
+        if largest <= limits.binding:
             return Segment(nodes, plans)
         self.choices, self._lives = choices, lives
-        return self._segment(nodes, start, self._rows_that_fit("activations", -(-largest // max_rows)))
+        return self._segment(nodes, start, rows_that_fit(self.device, "activations", -(-largest // max_rows)), width)
 
     def _lower(self, node: Node, time: int, max_rows: int) -> Planned:
         inputs = {Operand(f"in{i}", self._spec(source)): source for i, source in enumerate(node.inputs)}
         outputs = {Operand(f"out{i}", self._spec(output)): output for i, output in enumerate(node.outputs)}
         site = Site(node.op, tuple(inputs), tuple(outputs), max_rows, self.settings)
         if (choice := self.choices.get(site)) is None:
-            choice = self.choices[site] = self._prefer(site, choose(site, self._candidates, self._device.info))
+            choice = self.choices[site] = self._best(site)
         for cache in (source for source in node.inputs if isinstance(source, Cache | State) and node.outputs):
             # Every bucket, and every layer that shares the cache, must find its pages as the first has left them.
             if (
                 order := self._page_orders.setdefault(cache, choice.candidate.page_order)
             ) != choice.candidate.page_order:
                 agreeing = [candidate for candidate in self._candidates if candidate.page_order == order]
-                choice = self.choices[site] = choose(site, agreeing, self._device.info)
+                choice = self.choices[site] = choose(site, agreeing, self.device.info)
         keys: dict[Operand[Any], Hashable] = {STEP: STEP, **inputs, **outputs}
 
         def slot(operand: Operand[Any]) -> Slot:
             key = keys.get(operand, (node, operand.name))
             if isinstance(operand.spec, Rows | Scratch):
-                life = self._lives.get(key, Life(0, 0 if isinstance(key, Given) else time, time))
-                nbytes = max(life.nbytes, operand.spec.row_bytes * max_rows)
-                self._lives[key] = Life(nbytes, min(life.first, time), max(life.last, time))
+                self._stretch(key, operand.spec.row_bytes * max_rows, 0 if isinstance(key, Given) else time, time)
             return Slot(key)
 
         launches = [
             Launch(each.code, tuple(slot(a) if isinstance(a, Operand) else a for a in each.arguments), each.grid)
             for each in choice.launches
         ]
-        return Planned(site, launches, choice.candidate.slowness)
+        return Planned(site, launches, choice.candidate)
 
     def _spec(self, source: Input) -> Spec:
         match source:

@@ -11,11 +11,11 @@ from infer.graph.ir import Activation, Graph, Input, Node, Weight
 from infer.ops import Concatenate, Elementwise, Embed, Experts, MatMul, Op
 
 
-def split_weights(graph: Graph, most_rows: Callable[[Weight], int]) -> Graph:
+def split_weights(graph: Graph, most_rows: Callable[[Node, Weight], int]) -> Graph:
     @functools.cache
-    def pieces(weight: Weight) -> dict[int, Weight]:
+    def pieces(weight: Weight, most: int) -> dict[int, Weight]:
         """By first row. A tied table is cut once, so it is still held once."""
-        count = -(-weight.width // most_rows(weight))
+        count = -(-weight.width // most)
         size = -(-weight.width // count)  # Equal pieces share their kernels.
         return {first: Weight(weight.stored.rows(first, first + size)) for first in range(0, weight.width, size)}
 
@@ -29,27 +29,30 @@ def split_weights(graph: Graph, most_rows: Callable[[Weight], int]) -> Graph:
         half = len(parts) // 2
         return add(op, join(op, parts[:half]), join(op, parts[half:])) if half else parts[0]
 
-    def some_experts(op: Experts, x: Input, routing: Input, stacks: list[Weight]) -> list[Activation]:
+    def some_experts(node: Node, op: Experts, stacks: list[Weight]) -> list[Activation]:
         """Each piece gives zeros for the others' experts, so their sum is exact."""
         sizes = [stack.width // op.count for stack in stacks]
-        most = max(min(most_rows(stack) // size for stack, size in zip(stacks, sizes, strict=True)), 1)
+        most = max(min(most_rows(node, stack) // size for stack, size in zip(stacks, sizes, strict=True)), 1)
         parts = []
         for first in range(0, op.count, most):
             count = min(most, op.count - first)
             rows = (w.stored.rows(first * n, (first + count) * n) for w, n in zip(stacks, sizes, strict=True))
-            parts.append(add(replace(op, first=first, count=count), x, routing, *map(Weight, rows)))
+            parts.append(add(replace(op, first=first, count=count), *node.inputs[:2], *map(Weight, rows)))
         return parts
 
     for node in graph.nodes:
-        too_large = any(isinstance(w, Weight) and w.width > most_rows(w) for w in node.inputs)
+        too_large = any(isinstance(w, Weight) and w.width > most_rows(node, w) for w in node.inputs)
         match node.op, node.inputs:
             case Embed() as op, (Weight() as table,) if too_large:
-                rows = [add(replace(op, first=first), piece) for first, piece in pieces(table).items()]
-                join(Elementwise(operator.add), rows)
+                runs = pieces(table, most_rows(node, table)).items()
+                join(Elementwise(operator.add), [add(replace(op, first=first), piece) for first, piece in runs])
             case MatMul(), (Activation() as x, Weight() as weight) if too_large:
-                join(Concatenate(), [add(MatMul(), x, piece) for piece in pieces(weight).values()])
-            case Experts() as op, (x, routing, Weight() as gate, Weight() as up, Weight() as down) if too_large:
-                join(Elementwise(operator.add), some_experts(op, x, routing, [gate, up, down]))
+                join(
+                    Concatenate(),
+                    [add(MatMul(), x, piece) for piece in pieces(weight, most_rows(node, weight)).values()],
+                )
+            case Experts() as op, (_, _, Weight() as gate, Weight() as up, Weight() as down) if too_large:
+                join(Elementwise(operator.add), some_experts(node, op, [gate, up, down]))
             case _:
                 nodes.append(node)
         nodes[-1] = replace(nodes[-1], outputs=node.outputs)

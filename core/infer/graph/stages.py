@@ -24,7 +24,7 @@ class Stage:
 
 def stages_of(graph: Graph) -> dict[Activation, Stage]:
     """In the order that they are made."""
-    layers = dict(zip(graph.nodes, _layers(graph.nodes), strict=True))
+    layers = dict(zip(graph.nodes, layers_of(graph.nodes), strict=True))
     layer_of = {output: layer for node, layer in layers.items() for output in node.outputs}
     roles = {output: _role(node) for node in graph.nodes for output in node.outputs}
     for product, node in zip(graph.nodes, graph.nodes[1:], strict=False):
@@ -46,7 +46,7 @@ def stages_of(graph: Graph) -> dict[Activation, Stage]:
     return stages
 
 
-def _layers(nodes: Sequence[Node]) -> list[int | None]:
+def layers_of(nodes: Sequence[Node]) -> list[int | None]:
     """A node is in the layer of the last weight that was used, until the last layer is left."""
     end = next((i for i, node in enumerate(nodes) if isinstance(node.op, Select | Average)), len(nodes))
     origins = [_origin(node) for node in nodes[:end]]

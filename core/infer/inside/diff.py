@@ -56,7 +56,7 @@ def record(engine: Engine, prompt: Prompt, decode: int) -> Baseline:
 
 def compare(engine: Engine, prompt: Prompt, baseline: Baseline, decode: int) -> list[Gap]:
     """In the order that they run, for the stages that both have."""
-    program, stages = engine.program, engine.program.lowered.stages
+    program, stages = engine.local, engine.local.outline.stages
     gaps, usual = dict[str, Gap](), dict[str, float]()
 
     def visit(stop: Stop, at: Positions) -> None:
@@ -73,7 +73,7 @@ def compare(engine: Engine, prompt: Prompt, baseline: Baseline, decode: int) -> 
                 usual[stage.name] = float(np.median(_lengths(_comparable(site, known, np.isfinite(known)))))
             values = program.read(output, stop.rows).copy()
             row, error, not_finite = _worst(site, values[ours], known[theirs], usual[stage.name])
-            names = type(site.op).__name__, program.lowered.choices[site].candidate.name
+            names = type(site.op).__name__, stop.planned.candidate.name
             gap = Gap(stage.name, stage.layer, *names, int(common[row]), error, not_finite)
             gaps[stage.name] = max(gaps.get(stage.name, gap), gap, key=_severity)
             values[ours] = known[theirs]
@@ -82,7 +82,7 @@ def compare(engine: Engine, prompt: Prompt, baseline: Baseline, decode: int) -> 
     walk(engine, prompt, visit, decode=decode, first_wanted=min(int(rows[0]) for rows, _ in baseline.values()))
     if not gaps:
         raise InferError("each saved stage is inside a fused kernel, so nothing can be compared. Leave out --fuse.")
-    order = {stage.name: n for n, stage in enumerate(map(stages.get, program.lowered.made)) if stage}
+    order = {stage.name: n for n, stage in enumerate(map(stages.get, program.outline.maker)) if stage}
     return sorted(gaps.values(), key=lambda gap: order[gap.stage])
 
 

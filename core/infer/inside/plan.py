@@ -29,7 +29,7 @@ class Entry:
 
 def roles_of(lowered: Lowered, node: Node) -> str:
     """What a node makes. One that lowering has added goes by its op."""
-    roles = [stage.role for output in node.outputs if (stage := lowered.stages.get(output))]
+    roles = [stage.role for output in node.outputs if (stage := lowered.outline.stages.get(output))]
     return "+".join(roles) or type(node.op).__name__.lower()
 
 

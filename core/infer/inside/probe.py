@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from infer.engine.engine import Engine
 from infer.errors import InferError, UsageError, format_bytes, unknown
 from infer.graph.ir import Activation
-from infer.graph.lowering import Lowered
+from infer.graph.outline import Outline
 from infer.graph.program import Stop
 from infer.graph.stages import Stage
 from infer.host import memory_size
@@ -63,11 +63,11 @@ def probe(
 ) -> Probe:
     if not prompt.ids:
         raise UsageError("the prompt is empty, so there is nothing to look at. Give some text.")
-    lowered, wanted = engine.program.lowered, matching(engine.program.lowered, stages, layers)
+    outline, wanted = engine.local.outline, matching(engine.local.outline, stages, layers)
     positions = np.unique(selected("tokens", tokens, len(prompt.ids)))
     columns = {each: selected(f"dims, for {stage.name},", dims, each.width) for each, stage in wanted.items()}
-    head = {output for node in lowered.head.nodes for output in node.outputs}
-    pooled = head if lowered.graph.pools else set()  # These have one row, whichever tokens are selected.
+    head = {output for node in outline.segments["head"] for output in node.outputs}
+    pooled = head if engine.pools else set()  # These have one row, whichever tokens are selected.
     if (needed := 4 * len(positions) * sum(map(len, columns.values()))) > (memory_size() or 2**62) // 2:
         raise InferError(f"these values would take {format_bytes(needed)}. Use fewer tokens, or fewer stages.")
     values = {each: np.empty((1 if each in pooled else len(positions), len(columns[each])), "f4") for each in wanted}
@@ -76,15 +76,15 @@ def probe(
         stop.run()
         for output in filter(values.__contains__, stop.node.outputs):
             _, rows, places = np.intersect1d(at, at if output in pooled else positions, return_indices=True)
-            values[output][places] = engine.program.read(output, stop.rows)[np.ix_(rows, columns[output])]
+            values[output][places] = engine.local.read(output, stop.rows)[np.ix_(rows, columns[output])]
 
     walk(engine, prompt, visit, decode=decode, first_wanted=int(positions[0]) if head & wanted.keys() else 2**62)
     return Probe(prompt.ids, positions.tolist(), {stage.name: values[each] for each, stage in wanted.items()})
 
 
-def matching(lowered: Lowered, patterns: str | Iterable[str] | None, layers: Selection) -> dict[Activation, Stage]:
+def matching(outline: Outline, patterns: str | Iterable[str] | None, layers: Selection) -> dict[Activation, Stage]:
     """A pattern is matched against a stage's whole name, and against its name within its layer."""
-    stages = lowered.stages
+    stages = outline.stages
     if patterns is None:
         found = {stage for stage in stages.values() if stage.role in _USUAL}
     else:
@@ -95,7 +95,7 @@ def matching(lowered: Lowered, patterns: str | Iterable[str] | None, layers: Sel
         if not (found := {stage for stage in found if stage.layer in kept}):
             raise UsageError("those layers have none of those stages. Choose other layers.")
     wanted = {activation: stage for activation, stage in stages.items() if stage in found}
-    if hidden := [stage.name for activation, stage in wanted.items() if activation not in lowered.buffer_of]:
+    if hidden := [stage.name for activation, stage in wanted.items() if activation not in outline.maker]:
         raise UsageError(f"{hidden[0]} is inside a fused kernel. Load the model with fuse=False, or use --no-fuse.")
     return wanted
 

@@ -64,7 +64,7 @@ def profile(engine: Engine, vocab: int, name: str, tokens: int, depth: int, repe
     whole, alone = median(wholes[1:]), [median(t.seconds for t in times) for times in zip(*runs[1:], strict=True)]
     wait = min(max((sum(alone) - whole) / len(alone), 0), 0.9 * min(alone))
     scale = min(whole / (sum(alone) - wait * len(alone)), 1)
-    costs = [_cost(engine.program.lowered, timed, scale * (s - wait)) for timed, s in zip(runs[0], alone, strict=True)]
+    costs = [_cost(engine.local.lowered, timed, scale * (s - wait)) for timed, s in zip(runs[0], alone, strict=True)]
     return Phase(name, tokens, whole, wait, costs)
 
 
@@ -82,12 +82,12 @@ def trace_events(phases: Iterable[Phase]) -> Iterator[dict[str, Any]]:
 
 
 def _cost(lowered: Lowered, timed: Timed, seconds: float) -> Cost:
-    site, stage = timed.planned.site, lowered.stages.get(timed.node.outputs[0])
+    site, stage = timed.planned.site, lowered.outline.stages.get(timed.node.outputs[0])
     names = (
         roles_of(lowered, timed.node),
         type(site.op).__name__,
         formats_of(site),
-        lowered.choices[site].candidate.name,
+        timed.planned.candidate.name,
     )
     moved = site.op.traffic(site, timed.rows, timed.context)
     return Cost(*names, len(timed.planned.launches), moved, seconds, stage.layer if stage else None)

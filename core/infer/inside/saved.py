@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infer.errors import InferError
-from infer.graph.lowering import Lowered
+from infer.graph.outline import Outline
 from infer.inside.probe import Probe, Values
 from infer.inside.walk import Positions
 
@@ -50,9 +50,9 @@ class Saved:
             raise InferError(f"{path} needs `input_ids`: the integer token ids of one sequence. Save them too.")
         return Saved(path, ids.reshape(-1).tolist(), arrays)
 
-    def baseline(self, lowered: Lowered) -> Baseline:
+    def baseline(self, outline: Outline) -> Baseline:
         """Arrays with fewer rows than there are tokens are of the last ones, unless the file has `positions`."""
-        widths = {stage.name: activation.width for activation, stage in lowered.stages.items()}
+        widths = {stage.name: activation.width for activation, stage in outline.stages.items()}
         outputs = [name for name in widths if name.endswith(".output")]
         arrays = {name: array for name, array in self.arrays.items() if name in widths}
         for stray in (name for name in self.arrays if name.startswith("layers.") and name not in widths):

@@ -11,7 +11,7 @@ from typing import Any
 
 from infer.conformance.vetting import faulty
 from infer.engine.engine import Engine
-from infer.graph.choice import Choice
+from infer.graph.choice import Choice, choose
 from infer.graph.lowering import Lowered
 from infer.graph.program import Program
 from infer.graph.winners import on_trial, rivals, variants
@@ -41,7 +41,8 @@ class Tuner:
         """The engine has the usual kernels. Steps of a few tokens are timed after `depth` others."""
         self._host, self._candidates, self._vocab = engine, candidates, vocab
         self._depth, self._repetitions = depth, repetitions
-        self._device, lowered = engine.program.device, engine.program.lowered
+        self._holding = engine.local.only("tuning")
+        self._device, lowered = self._holding.device, self._holding.lowered
         plans = (plan for segment in (lowered.body, lowered.head) for plan in segment.plans.values())
         self.usual = {planned.site: lowered.choices[planned.site] for plan in plans for planned in plan}
 
@@ -86,15 +87,16 @@ class Tuner:
         return speedups
 
     def _engine(self, choices: Choices) -> Engine:
-        host = self._host.program
-        graph, settings = host.lowered.as_written, host.lowered.settings
-        lowered = Lowered(graph, self._device, self._candidates, settings, lambda site, usual: choices.get(site, usual))
-        return Engine(Program(lowered, self._device, host, borrows_weights=True), self._host.context, self._host)
+        def best(site: Site[Any]) -> Choice:
+            return choices.get(site) or choose(site, self._candidates, self._device.info)
+
+        lowered = Lowered(self._holding.lowered.outline, self._holding.lowered.number, self._candidates, best)
+        return Engine(Program([lowered], self._host.program, self._holding), self._host.context, self._host)
 
     def _time(self, engine: Engine) -> dict[tuple[Site[Any], int], float]:
         """One step for each bucket, and for one token."""
-        program, totals = engine.program, defaultdict[tuple[Site[Any], int], float](float)
-        whole, most = program.takes_whole_sequences, min(engine.room(self._depth), engine.context, 512)
+        program, totals = engine.local, defaultdict[tuple[Site[Any], int], float](float)
+        whole, most = engine.takes_whole_sequences, min(engine.room(self._depth), engine.context, 512)
         counts = sorted({min(rows, most) for rows in [*program.lowered.body.plans, *([] if whole else [1])]})
         with engine.sequence() as table:
             fill(engine, table, random_tokens(0 if whole else self._depth, self._vocab))

@@ -20,9 +20,9 @@ Visitor = Callable[[Stop, Positions], None]
 
 def walk(engine: Engine, prompt: Prompt, visit: Visitor, *, decode: int = 0, first_wanted: int = 0) -> None:
     """The last `decode` tokens go one by one. The head runs from `first_wanted` on, or once if it pools."""
-    ids, program = prompt.ids, engine.program
-    together = len(ids) if program.takes_whole_sequences else len(ids) - decode
-    if program.lowered.graph.pools:
+    ids = prompt.ids
+    together = len(ids) if engine.takes_whole_sequences else len(ids) - decode
+    if engine.pools:
         first_wanted = len(ids) - 1
     with engine.turn(), engine.sequence() as table:
         while (start := table.length) < len(ids):
@@ -38,7 +38,7 @@ def watched_step(engine: Engine, feed: Feed, visit: Visitor) -> None:
         table, rows = StepTable(stop.table), np.arange(stop.rows)
         visit(stop, np.asarray(start + (table.source(rows) if stop.in_head else rows), np.intp))
 
-    with engine.turn(), engine.program.watched(watch), engine.step([feed]):
+    with engine.turn(), engine.local.watched(watch), engine.step([feed]):
         pass
 
 

@@ -16,6 +16,7 @@ from infer.buffers import OutOfMemory
 from infer.engine.engine import Engine, Feed
 from infer.engine.media import Media
 from infer.errors import InferError, UsageError
+from infer.graph.ir import Given, inputs_of
 from infer.ops import Floats
 from infer.vision.images import open_image
 from infer.vision.pictures import Picture, place
@@ -69,7 +70,7 @@ class Sight:
             log.warning("the vision tower does not run, so requests with images may fail: %s", error)
 
     def _given(self, picture: Picture) -> dict[str, Floats]:
-        givens = self._host.program.lowered.givens
+        givens = {given.name: given for given in inputs_of(self._host.program.graph.nodes, Given)}
         ends = np.cumsum([given.width for given in givens.values()])
         return dict(zip(givens, np.split(self._encode(picture), ends, axis=1), strict=False))
 
@@ -100,7 +101,7 @@ class Sight:
                 self._engine = self._start(self._find(), patches)
         if self._engine.chunk < patches:
             raise InferError(
-                f"an image has {patches} patches, and {self._host.program.device.info.name} holds "
+                f"an image has {patches} patches, and {self._engine.local.device.info.name} holds "
                 f"{self._engine.chunk} in one step. Lower image_tokens, or use --backend cpu."
             )
         return self._engine

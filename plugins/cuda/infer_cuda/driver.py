@@ -42,6 +42,10 @@ class CudaDriver:
     def allocate(self, nbytes: int) -> Allocation:
         return self._stream.allocate(nbytes)
 
+    def free_memory(self) -> int:
+        with self._stream:
+            return int(self._runtime.memGetInfo()[0])
+
     def record(self, dispatches: Sequence[Dispatch]) -> Callable[[], None]:
         runtime, stream = self._runtime, self._stream
         # Here and not in a finalizer, which could run on any thread, and in the middle of a capture.

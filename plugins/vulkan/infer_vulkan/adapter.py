@@ -132,6 +132,14 @@ class Adapter:
             tile,
         )
 
+    def free_memory(self) -> int | None:
+        """What the system would still let this process have of the heap, if the driver tells."""
+        if not self._has("VK_EXT_memory_budget"):
+            return None
+        head, budget = vk.VkPhysicalDeviceMemoryProperties2(), vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT()
+        lib.vkGetPhysicalDeviceMemoryProperties2(self._handle, chain(head, [budget]))
+        return max(int(budget.heapBudget[self.heap] - budget.heapUsage[self.heap]), 0)
+
     def create_device(self, features: Iterable[str]) -> Handle:
         """A logical device, with one queue of the first family."""
         wanted = {extension for feature in features for extension in _NEEDS.get(feature, ())}

@@ -27,7 +27,7 @@ from infer_vulkan.recording import Recording
 
 class VulkanDriver:
     def __init__(self, adapter: Adapter, info: DeviceInfo) -> None:
-        self.quirks = Quirks()
+        self.quirks, self.free_memory = Quirks(), adapter.free_memory
         self._alarm: LoopAlarm | None = None
         self._recordings: weakref.WeakSet[ExitStack] = weakref.WeakSet()
         with ExitStack() as cleanup:

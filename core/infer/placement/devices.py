@@ -1,0 +1,81 @@
+"""Finds the devices that the user's words mean."""
+
+from __future__ import annotations
+
+import logging
+
+from infer.backend import Backend, DeviceInfo, Unavailable
+from infer.errors import InferError, UsageError, unknown
+from infer.plugins import Plugins
+from infer.settings import Settings, read_split
+
+log = logging.getLogger("infer")
+
+
+def first_device(plugins: Plugins, backend: str, settings: Settings) -> DeviceInfo:
+    if not settings.layer_split:
+        return choose_device(plugins, backend, settings.device).restricted(settings)
+    first, *_ = shares = read_split(settings.layer_split)
+    if backend != "auto" and backend not in [share.backend for share in shares]:
+        raise UsageError(f"the backend is {backend}, and layer_split does not name it. Leave out one of them.")
+    if settings.device is not None:
+        raise UsageError(
+            f"layer_split names its own devices, as in {first.backend}:{settings.device}. Leave out device."
+        )
+    return choose_device(plugins, first.backend, first.device).restricted(settings)
+
+
+def choose_device(plugins: Plugins, backend: str, wanted: str | None, *, quietly: bool = False) -> DeviceInfo:
+    """The best device of a backend, or the one that is wanted. `auto` takes a real GPU, else the CPU."""
+    if not isinstance(backend, str) or backend != "auto":
+        devices = _devices_of(plugins.backends[backend])
+    else:
+        devices, reasons = _real_devices(plugins)
+        if not devices:
+            raise Unavailable(f"no backend has a device.{''.join(reasons)} See `infer doctor`.")
+    if wanted is not None:
+        ids = {device.id for device in devices}
+        if not (devices := [device for device in devices if device.id == wanted]):
+            raise unknown("device", wanted, ids)
+    best = min(devices, key=_rank)
+    if best.kind == "software" and not quietly:
+        log.warning("%s is a software driver, so it is slow. --backend cpu is faster here.", best.name)
+    return best
+
+
+def peers_of(plugins: Plugins, first: DeviceInfo) -> list[DeviceInfo]:
+    """The backend's other GPUs of the same class. An integrated one does not help a card."""
+    devices = sorted(_devices_of(plugins.backends[first.backend]), key=_rank) if first.kind == "gpu" else []
+    return [each for each in devices if (each.kind, each.priority) == ("gpu", first.priority) and each.id != first.id]
+
+
+def processor(plugins: Plugins) -> DeviceInfo | None:
+    return min((device for device in _real_devices(plugins)[0] if device.kind == "cpu"), key=_rank, default=None)
+
+
+def _rank(device: DeviceInfo) -> tuple[bool, bool, int, str, str]:
+    return device.kind != "gpu", device.kind != "cpu", -device.priority, device.backend, device.id
+
+
+def _real_devices(plugins: Plugins) -> tuple[list[DeviceInfo], list[str]]:
+    """And why other backends have none."""
+    devices, reasons = [], []
+    for backend in plugins.backends.all:
+        try:
+            devices += [device for device in _devices_of(backend) if device.kind in ("gpu", "cpu")]
+        except InferError as error:
+            reasons.append(f" {backend.name}: {error}")
+    return devices, reasons
+
+
+def _devices_of(backend: Backend) -> list[DeviceInfo]:
+    """At least one. A driver can fail in any way that it likes."""
+    try:
+        if devices := list(backend.devices()):
+            return devices
+        reason = "it finds no device"
+    except InferError:
+        raise
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}"
+    raise Unavailable(f"the {backend.name} backend cannot be used: {reason}. See `infer doctor`.")

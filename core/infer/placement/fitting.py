@@ -1,0 +1,246 @@
+"""Opens devices as the planner asks about them, and settles on a placement and a context. No weight is read."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
+
+from infer.backend import DeviceInfo
+from infer.buffers import OutOfMemory
+from infer.errors import InferError, format_bytes
+from infer.graph.lowering import Lowered
+from infer.graph.outline import Outline
+from infer.graph.placement import Placement
+from infer.graph.program import Program
+from infer.placement.budget import Need, Room, context_in_buffers, context_in_memory
+from infer.placement.planner import Tiers, plan
+from infer.placement.portion import Portion, portion_of
+from infer.placement.seat import Seat
+from infer.placement.wishes import host_among, named_devices, wish_for, with_helpers
+from infer.plugins import Plugins
+from infer.settings import Settings
+from infer.tracing import Traced
+
+log = logging.getLogger("infer")
+
+_USEFUL_CONTEXT = 4096
+"""Unless the user sets the context, it shrinks to this before any weights leave the device."""
+_SMALLER_CHUNKS = (64, 16)
+
+
+@dataclass(frozen=True)
+class Fit:
+    """What was chosen, as plain data."""
+
+    context: int
+    portions: Sequence[Portion]
+    short_because: str | None = None
+    """Why the context is less than the model's own."""
+    notes: Sequence[str] = ()
+
+    def announce(self, own_context: int) -> None:
+        for note in self.notes:
+            log.warning("%s", note)
+        if self.short_because:
+            log.warning(
+                "the context is %d tokens, not the model's %d, because %s.",
+                self.context,
+                own_context,
+                self.short_because,
+            )
+        elif self.context > own_context:
+            log.warning("the model was made for a context of %d tokens, and may write nonsense beyond it.", own_context)
+
+
+class _Shortage(OutOfMemory):
+    """A device cannot hold its part. The message has no advice yet."""
+
+    def __init__(self, problem: str, context: int, *, weights_fit: bool) -> None:
+        """`context` is the most that would fit."""
+        super().__init__(problem)
+        self.context, self.weights_fit = context, weights_fit
+
+
+class Fitting:
+    """It closes whatever devices it has not handed to a program."""
+
+    def __init__(
+        self,
+        plugins: Plugins,
+        traced: Traced,
+        first: DeviceInfo,
+        settings: Settings,
+        guest: Traced | None = None,
+        span: range | None = None,
+    ) -> None:
+        """It leaves room on the first device for a guest's weights. With a `span`, it places only those tiers."""
+        self._plugins, self._traced, self._settings, self._guest = plugins, traced, settings, guest
+        self._tiers = Tiers.of(traced.graph)
+        self._span = span or range(len(self._tiers.sizes))
+        self._infos = self._named = named_devices(plugins, first, settings)
+        self._seats: dict[int, Seat] = {}
+        self._rooms: dict[int, Room] = {}
+        self._reserved = 0
+        self._outline: Outline | None = None
+        self._parts: dict[int, Lowered] = {}
+
+    def room(self) -> int:
+        """Bytes on the devices that were named."""
+        return sum(self._weight(n) for n in range(len(self._named)) if n != host_among(self._named))
+
+    def start(self, tell: Callable[[Fit], None] | None = None, span: range | None = None) -> tuple[Program, Fit]:
+        """`tell` hears of the choice before the weights are loaded."""
+        self._span = span or self._span
+        parts, fit = self.choose()
+        while [part for part in parts if self._seats[part.number].drops_kernels(part)]:
+            self._outline = None
+            parts, fit = self.choose()
+        if tell:
+            tell(fit)
+        for part in parts:
+            del self._seats[part.number]
+        return Program(parts), fit
+
+    def choose(self) -> tuple[list[Lowered], Fit]:
+        try:
+            return self._choose_chunk()
+        except _Shortage as shortage:
+            raise OutOfMemory(f"{shortage}. {self._advice(shortage)}.") from None
+
+    def close(self) -> None:
+        with ExitStack() as each:
+            while self._seats:
+                each.callback(self._seats.popitem()[1].device.close)
+
+    def _choose_chunk(self) -> tuple[list[Lowered], Fit]:
+        """As a last resort, the default number of tokens in a step is lowered."""
+        settings = self._settings
+        may_shrink = "prefill_chunk" not in settings.model_fields_set and not self._traced.graph.needs_whole_sequence
+        *chunks, last = (
+            settings.prefill_chunk,
+            *(n for n in _SMALLER_CHUNKS if may_shrink and n < settings.prefill_chunk),
+        )
+        for chunk in chunks:
+            try:
+                return self._choose_with(chunk)
+            except _Shortage as shortage:
+                if not shortage.weights_fit:
+                    raise
+        return self._choose_with(last)
+
+    def _choose_with(self, chunk: int) -> tuple[list[Lowered], Fit]:
+        settings = self._settings.model_copy(update={"prefill_chunk": chunk})
+        least = settings.context or min(self._wanted, _USEFUL_CONTEXT)
+        if self._guest:
+            self._reserved = Need.of(self._seat(0).whole(self._guest.graph, settings, vetted=False), 1).total
+
+        def fits(placement: Placement, number: int) -> bool:
+            need = Need.of(self._lowered(placement, number, settings), least)
+            return self._rooms[number].holds(need.total + self._reserved * (number == 0))
+
+        def planned(devices: Sequence[DeviceInfo], settings: Settings) -> Placement:
+            self._infos = list(devices)
+            return plan(self._tiers, wish_for(self._tiers, self._span, devices, self._weight, settings), fits)
+
+        # Other devices are not even looked for while the named ones will do.
+        as_asked = planned(self._named, settings.model_copy(update={"offload": "off"}))
+        placement = as_asked
+        if settings.cpu_experts or not all(fits(as_asked, number) for number in as_asked.devices):
+            placement = planned(with_helpers(self._plugins, self._named, settings), settings)
+
+        parts = [self._lowered(placement, number, settings) for number in placement.devices]
+        context, reason = min((self._context(part) for part in parts), key=lambda found: found[0])
+        portions = [portion_of(part, context) for part in parts if part.legs]
+        return parts, Fit(context, portions, reason, list(self._notes(placement, as_asked, portions, chunk)))
+
+    @property
+    def _wanted(self) -> int:
+        return self._settings.context or self._traced.config.context
+
+    def _context(self, lowered: Lowered) -> tuple[int, str | None]:
+        """The most that a device allows, and why it is no more. One that the user set is never cut."""
+        info, context, reason, is_set = lowered.device.info, self._wanted, None, self._settings.context
+        if lowered.graph.needs_whole_sequence and context > lowered.body.max_rows:
+            context, reason = lowered.body.max_rows, "a text must fit in one step"
+            if is_set:
+                raise OutOfMemory(f"{reason}, and {info.name} holds {context} tokens in one. Use that context or less.")
+        if (bound := context_in_buffers(lowered, context)) < context:
+            reason = f"a buffer of {info.name} holds {format_bytes(info.limits.binding)}"
+            if is_set or not bound:
+                advice = f"Use a context of {bound} or less" if bound else "Try --backend cpu"
+                raise OutOfMemory(f"a layer's keys for {context} tokens are too large: {reason}. {advice}.")
+            context = bound
+        room, reserved = self._rooms[lowered.number], self._reserved * (lowered.number == 0)
+        if (bound := context_in_memory(lowered, context, room, reserved)) == context:
+            return context, reason
+        if bound and not is_set:
+            return bound, room.reason
+        need = Need.of(lowered, is_set or 1)
+        subject = f"with a context of {is_set} tokens, the model" if is_set else "the model"
+        part = f" for {portion_of(lowered, 1).holds} alone" if len(lowered.legs) < len(lowered.outline.legs) else ""
+        need = replace(need, weights=need.weights + reserved)
+        problem = f"{subject} needs {need}{part}, and {room.reason}"
+        raise _Shortage(problem, self._most_context(lowered.outline), weights_fit=room.holds(need.weights))
+
+    def _most_context(self, outline: Outline) -> int:
+        parts = (self._lowered(outline.placement, number, outline.settings) for number in outline.devices)
+        return min(
+            context_in_memory(part, self._wanted, self._rooms[part.number], self._reserved * (part.number == 0))
+            for part in parts
+        )
+
+    def _notes(self, placement: Placement, asked: Placement, portions: Sequence[Portion], chunk: int) -> Iterator[str]:
+        if placement != asked or len(portions) > 1:
+            is_forced = placement != asked and not self._settings.cpu_experts
+            why = f"{self._rooms[0].reason}, so " if is_forced else ""
+            yield f"{why}{'; '.join(map(str, portions))}."
+        if chunk != self._settings.prefill_chunk:
+            yield f"prefill_chunk is {chunk}, because memory is short. Prompts are read more slowly."
+
+    def _advice(self, shortage: _Shortage) -> str:
+        """Only what has been seen to work."""
+        if shortage.context:
+            return f"Use a context of {shortage.context} or less"
+        options: list[tuple[str, dict[str, object]]] = [
+            ("Set offload to cpu, to run the rest there", {"offload": "cpu"}),
+            ("Set offload to stream, to upload weights as they are needed", {"offload": "stream"}),
+            ("Turn repack off, to read the weights from their file", {"repack": False}),
+        ]
+        if shortage.weights_fit:
+            options.append(("Set prefill_chunk to 1", {"prefill_chunk": 1}))
+        for advice, change in options if self._named[0].is_remote else options[2:]:
+            if (settings := self._settings.model_copy(update=change)) != self._settings:
+                other = Fitting(self._plugins, self._traced, self._named[0], settings, self._guest, self._span)
+                with closing(other), suppress(InferError):
+                    other._choose_chunk()
+                    return advice
+        return "Use --backend cpu, or a smaller model" if self._named[0].is_remote else "Use a smaller model or format"
+
+    def _lowered(self, placement: Placement, number: int, settings: Settings) -> Lowered:
+        """The latest outline is kept, which is all that a model that fits at once ever has."""
+        if not self._outline or (self._outline.placement, self._outline.settings) != (placement, settings):
+            devices = {each: self._seat(each).device for each in placement.devices}
+            self._outline, self._parts = Outline(self._traced.graph, devices, settings, placement), {}
+        if number not in self._parts:
+            self._parts[number] = self._seat(number).lower(self._outline, number)
+        return self._parts[number]
+
+    def _seat(self, number: int) -> Seat:
+        if number not in self._seats:
+            info, settings = self._infos[number], self._settings
+            if number == host_among(self._infos):
+                settings = settings.model_copy(update={"memory_limit": None})
+            elif settings.offload == "stream" and not info.is_remote:
+                settings = settings.model_copy(update={"repack": False})
+            with ExitStack() as undo:
+                device = undo.enter_context(closing(self._plugins.backends[info.backend].open(info, settings)))
+                self._rooms[number], self._seats[number] = Room.on(device), Seat(self._plugins, device)
+                undo.pop_all()
+        return self._seats[number]
+
+    def _weight(self, number: int) -> int:
+        """A device's room. Those that do not tell count as equals."""
+        self._seat(number)
+        return self._rooms[number].nbytes or 2**33
