@@ -48,7 +48,7 @@ def test_a_model_twice_the_size_of_the_limit_generates_within_it(vulkan, large, 
         assert limit / 2 < peak(model) <= limit
     if offload == "stream":
         assert np.array_equal(found, wanted)
-        assert re.search(r"so vulkan has layers 0–\d+, layers \d+–11 streamed, the head streamed", caplog.text)
+        assert re.search(r"so vulkan has .*layers \d+–11 streamed, the head streamed", caplog.text)
     else:
         assert_close(found, wanted, "default")
         assert re.search(r"so vulkan has layers 0–\d+ .*; cpu has the embeddings, layers \d+–11, the head", caplog.text)

@@ -6,13 +6,13 @@ import bisect
 from dataclasses import dataclass
 
 from infer.backend import Device, KnowsFreeMemory
-from infer.engine.pages import most_pages
+from infer.engine.pages import most_pages, pages_for
 from infer.errors import format_bytes
 from infer.graph.holding import SPARE
 from infer.graph.lowering import Lowered
+from infer.step import RECORD
 from infer.tensor import InPlace
 
-_TABLES = 2 * SPARE
 _FOR_THE_DRIVER = 256 * 2**20
 
 
@@ -37,8 +37,9 @@ class Need:
             else:
                 weights += matrix.nbytes
         held = [*layer_bytes(lowered, context), *(slots.slot_bytes for slots in lowered.states.values())]
-        # While the cache grows, one layer's keys or values are held twice.
-        return cls(weights, sum(held), sum(lowered.buffer_sizes) + _TABLES + max(held, default=0), mapped)
+        # A table doubles when it grows. While it or the cache does, the old one is held too.
+        tables = 2 * SPARE + 3 * 4 * (RECORD * lowered.body.max_rows + pages_for(context) * len(lowered.graph.windows))
+        return cls(weights, sum(held), sum(lowered.buffer_sizes) + tables + max(held, default=0), mapped)
 
     @property
     def total(self) -> int:
