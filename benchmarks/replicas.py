@@ -79,18 +79,22 @@ def mixed_load(client: Client, replicas: int, clients: int, seeds: random.Random
     client.call("/admin/models/scale", model="model", replicas=replicas)
     before, started = client.requests(), time.perf_counter()
     with ThreadPoolExecutor(clients) as threads:
-        results = list(threads.map(partial(_one_client, client), [seeds.random() for _ in range(clients)]))
+        results = list(threads.map(partial(_one_client, client, seeds.random()), range(clients)))
     seconds, shares = time.perf_counter() - started, [b - a for a, b in zip(before, client.requests(), strict=True)]
     tokens, hits = map(sum, zip(*results, strict=True))
     return Served(tokens / seconds, min(shares) / sum(shares), hits / (clients * (_TURNS - 1)))
 
 
-def _one_client(client: Client, seed: float) -> tuple[int, int]:
-    """Its new tokens, and how many of its later turns found the one before in the cache."""
-    chance, messages = random.Random(seed), [{"role": "system", "content": _SYSTEM}]
+def _one_client(client: Client, seed: float, number: int) -> tuple[int, int]:
+    """Its new tokens, and how many of its later turns found the one before in the cache.
+
+    Every load has the same sizes, and new words.
+    """
+    chance, words = random.Random(number), random.Random(seed + number)
+    messages = [{"role": "system", "content": _SYSTEM}]
     tokens = hits = known = 0
     for kind in chance.sample([*["turn"] * _TURNS, "completion", "score"], _TURNS + 2):
-        text = " ".join(chance.choices(_WORDS.split(), k=chance.randint(16, 40)))
+        text = " ".join(words.choices(_WORDS.split(), k=chance.randint(16, 40)))
         options = {**_GREEDY, "max_tokens": chance.randint(12, 36)}
         if kind == "score":
             client.call("/score", prompt=text, continuations=[" yes", " no"])

@@ -10,6 +10,7 @@ ALWAYS = {
     # On Linux too. If not, Ray finds this machine's address by connecting a socket to a public one, and listens there.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run` it would copy the working folder to every node.
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # It takes SIGTERM for a crash.
     "RAY_IGNORE_UNHANDLED_ERRORS": "1",  # Nobody reads the result of a call whose client has left.
 }
 UNLESS_SET = {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from ray._common.utils import get_default_system_temp_dir
 from ray._private import ray_constants
@@ -30,7 +30,7 @@ def local_node(cpus: int, gpus: int = 0, head: str | None = None) -> Iterator[st
     if ray_constants.ENABLE_RAY_CLUSTER:
         raise InferError("Ray was imported with its defaults, so it would not stay on loopback. Use a new process.")
     parent = get_default_system_temp_dir()  # Python's may be too long a path for a socket.
-    with tempfile.TemporaryDirectory(prefix="ray-", dir=parent, ignore_cleanup_errors=True) as folder:
+    with tempfile.TemporaryDirectory(prefix="ray-", dir=parent, ignore_cleanup_errors=True) as folder, _reaping():
         parameters = RayParams(
             node_ip_address=LOOPBACK,
             gcs_address=head,
@@ -49,7 +49,23 @@ def local_node(cpus: int, gpus: int = 0, head: str | None = None) -> Iterator[st
         except Exception as error:
             reason = str(error).partition("\n")[0].rstrip(". ")
             raise InferError(f"Ray did not start: {reason}. Add --debug to see more.") from error
-        try:
-            yield node.gcs_address
-        finally:
-            node.kill_all_processes(check_alive=False, allow_graceful=True, wait=True)
+        yield node.gcs_address
+
+
+@contextmanager
+def _reaping() -> Iterator[None]:
+    """Kills the processes that were started inside. If Ray did, agents that were still starting would stay a minute."""
+    import psutil  # It comes with Ray, which has put it on the path.
+
+    before = set(psutil.Process().children())
+    try:
+        yield
+    finally:
+        doomed = [child for child in psutil.Process().children() if child not in before]
+        for process in doomed:
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()  # So that it starts no more.
+                doomed += process.children()
+        for process in doomed:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import ray
 from ray._private import worker
+from ray.exceptions import AuthenticationError
 
 from infer.cli.choice import ModelChoice
 from infer.cluster import Deployment
@@ -35,7 +36,7 @@ def connected(deployment: Deployment, choice: ModelChoice) -> Iterator[Site]:
             address = stack.enter_context(local_node(core_count(), gpus))
         stack.callback(ray.shutdown)
         _join(address)
-        signal.signal(signal.SIGTERM, _leave)  # Ray has put in its own, which prints a stack trace.
+        signal.signal(signal.SIGTERM, _leave)  # Ray has put in its own.
         yield Site(deployment)
 
 
@@ -43,6 +44,10 @@ def _join(address: str) -> None:
     worker.print_to_stdstream = _log_notice  # Ray's goes to stdout, which is for results.
     try:
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except AuthenticationError as error:  # Ray says what to do.
+        raise InferError(
+            f"the Ray cluster at {address} refuses this command: {' '.join(str(error).split())}"
+        ) from error
     except (OSError, RuntimeError, ValueError) as error:
         reason = " ".join(str(error.__cause__ or error).partition("Last connection error")[0].split()).rstrip(".")
         raise InferError(f"cannot join the Ray cluster at {address}: {reason}. {WAYS_OUT}") from error
