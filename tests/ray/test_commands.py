@@ -63,6 +63,12 @@ def test_a_model_that_cannot_load_fails_with_its_own_message(two_cpus, command, 
     assert (done.returncode, done.stderr) == (1, capsys.readouterr().err) and "incomplete" in done.stderr
 
 
+@pytest.mark.thorough
+def test_a_stages_own_error_keeps_its_class(two_cpus, command):
+    done = command("batch", "-m", MODEL, "--ray", "local", "--stages", 2, "--device", "absent", stdin=LINE)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1) and "error: unknown device 'absent'" in done.stderr
+
+
 def test_a_cluster_that_is_too_small_says_what_it_has(two_cpus, command):
     done = command("batch", "-m", MODEL, "--ray", "local", "--threads", 3, stdin=LINE)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)

@@ -171,6 +171,40 @@ def models_are_unloaded_and_loaded_across_the_pool(client, folder):
         assert found == model.embed([[1, 2]])[0].tolist()
 
 
+def test_stages_give_the_unsplit_answers_and_a_lost_one_fails_health_until_it_is_back(nodes, serve):
+    source, prompts = MODELS / "qwen35/model.gguf", [[number + 1] * 30 * number + [1] for number in range(6)]
+    with infer.load(source, "cpu", preset="exact", threads=1) as whole:
+        texts = [whole.generate(prompt, **GREEDY).text for prompt in prompts]
+        logprobs = whole.score(prompts[3], [prompts[1]])[0].tolist()
+    head, other = nodes.add(), nodes.add()
+    with serve("-m", source, "--ray", nodes.address, "--stages", 2) as client:
+        stages = [process["pid"] for process in client.replicas("processes")[0]]
+        assert len(stages) == 2 and all(set(stages) & set(family(node.pid)) for node in (head, other))
+        assert [text_of(client.receive(each)) for each in queue_up(client, prompts)] == texts
+        scored = client.call("/score", {"prompt": prompts[3], "continuations": [prompts[1]]})
+        assert scored.json["data"][0]["logprobs"] == logprobs
+
+        os.kill(stages[0], signal.SIGKILL)
+        client.until(lambda: client.call("/health").status == 503)
+        assert "stage 1 is lost" in client.replicas("error")[0]
+        waiting = client.send(COMPLETE, GREEDY | {"prompt": prompts[2]})
+        client.until(lambda: client.call("/health").status == 200)
+        assert text_of(client.receive(waiting)) == texts[2] and not any(map(is_alive, stages))
+
+
+@pytest.mark.thorough
+def test_a_stage_that_is_lost_under_load_fails_health_though_another_replica_serves(watched, serve, model, monkeypatch):
+    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"CPU": 4}')
+    with serve("-m", MODEL, "--ray", "local", "--replicas", 2, "--stages", 2, "--sequences", 2) as client:
+        doomed, cut = hog(client, 1)
+        os.kill(pids(client)[client.replicas("requests").index(1)], signal.SIGKILL)
+        with closing(doomed):
+            assert b"was lost in mid-reply" in cut.read()
+        assert client.call("/health").status == 503
+        assert text_of(client.call(COMPLETE, GREEDY | {"prompt": [7]})) == model.generate([7], **GREEDY).text
+        client.until(lambda: client.call("/health").json == {"status": "ok"})
+
+
 @pytest.mark.thorough
 def test_a_replica_that_cannot_load_again_is_given_up_until_the_pool_is_resized(two_cpus, serve, admin, tmp_path):
     with serve(*admin, "--ray", "local") as client:

@@ -14,6 +14,7 @@ from infer import Model
 from infer.engine.batcher import Load
 from infer.host import core_count
 from infer.loading import load_with
+from infer.placement.pipeline import load_stages
 from infer.plugins import Plugins
 from infer_ray.faults import Carried, sending
 from infer_ray.recipe import Recipe
@@ -105,8 +106,4 @@ class Replica:
 
 def _load(recipe: Recipe, threads: int, stages: Sequence[Any]) -> Model:
     what = Plugins(), recipe.source, recipe.backend, recipe.arch, "default", {**recipe.settings, "threads": threads}
-    if not stages:
-        return warmed(load_with(*what))
-    from infer.placement.pipeline import load_stages
-
-    return warmed(load_stages(*what, ActorWorkers(stages)))
+    return warmed(load_stages(*what, ActorWorkers(stages)) if stages else load_with(*what))

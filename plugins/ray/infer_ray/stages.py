@@ -9,6 +9,7 @@ from typing import Any
 import ray
 
 from infer.backend import DeviceLost
+from infer.placement.stage import Stage
 from infer_ray.faults import Lost, receiving, sending
 from infer_server.service import Process
 
@@ -17,8 +18,6 @@ class StageActor:
     """It has one thread, so Ray runs each caller's calls in their order."""
 
     def __init__(self) -> None:
-        from infer.placement.stage import Stage
-
         self._stage = Stage()
 
     def call(self, method: str, *arguments: Any) -> Any:
