@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
@@ -17,9 +17,11 @@ from infer.engine.engine import Engine
 from infer.engine.options import published_defaults
 from infer.engine.speculation import Drafter, NGrams, Speculator
 from infer.errors import InferError, NoTokenizer
+from infer.graph.lowering import Lowered
 from infer.graph.program import Program
 from infer.model import Model
-from infer.placement.devices import first_device
+from infer.placement.budget import Need
+from infer.placement.devices import first_device, processor
 from infer.placement.fitting import Fitting
 from infer.placement.seat import Seat
 from infer.plugins import Plugins
@@ -67,7 +69,7 @@ def assemble(
 ) -> Model:
     """All that stands around an engine. `start` is told of the draft model."""
     tower = _tower_of(plugins, source, traced, settings)
-    draft = None if settings.speculate in ("off", "ngram") else _trace_draft(plugins, settings.speculate, traced)
+    draft = draft_of(plugins, traced, settings)
     # A large vocabulary takes as long as the weights do, and its library lets other threads run meanwhile.
     with ThreadPoolExecutor(1) as background:
         reading = background.submit(_tokenizer_of, traced.checkpoint)
@@ -109,7 +111,9 @@ def traced_as_set(plugins: Plugins, source: Source, arch: str | None, settings: 
     return traced
 
 
-def _trace_draft(plugins: Plugins, source: str, model: Traced) -> Traced:
+def draft_of(plugins: Plugins, model: Traced, settings: Settings) -> Traced | None:
+    if (source := settings.speculate) in ("off", "ngram"):
+        return None
     try:
         draft = trace(plugins, source, None)
     except InferError as error:
@@ -172,7 +176,26 @@ def start_engine(
 def start_guest(
     plugins: Plugins, host: Engine, settings: Settings, traced: Traced, rows: int, context: int | None = None
 ) -> Engine:
-    """A second program on one of an engine's devices, for steps of up to so many rows."""
-    seat = Seat(plugins, host.program.guest_device(is_large=traced.graph.pools))
-    lowered = seat.whole(traced.graph, settings.model_copy(update={"prefill_chunk": rows}), vetted=True)
-    return Engine(Program([lowered], host.program), context or rows, host)
+    """A second program on one of an engine's devices, for steps of up to so many rows.
+
+    No room was left for a vision tower, so it runs on the processor if a GPU cannot hold it.
+    """
+    graph, settings = traced.graph, settings.model_copy(update={"prefill_chunk": rows})
+    lowered = Seat(plugins, host.program.guest_device(is_large=graph.pools)).whole(graph, settings, vetted=True)
+    info = processor(plugins) if graph.pools and settings.offload != "off" and _crowds(lowered, host) else None
+    if info:
+        unlimited = settings.model_copy(update={"memory_limit": None})
+        with ExitStack() as undo:
+            device = undo.enter_context(closing(plugins.backends[info.backend].open(info, unlimited)))
+            lowered = Seat(plugins, device).whole(graph, settings, vetted=True)
+            undo.pop_all()
+    return Engine(Program([lowered], host.program, has_own_device=bool(info)), context or rows, host)
+
+
+def _crowds(guest: Lowered, host: Engine) -> bool:
+    """Whether it is too large for its GPU, even once the host has given up its KV cache."""
+    info, first = guest.device.info, host.portions[0]
+    room = guest.device.pool.limit or (info.memory or 2**62) * 7 // 8
+    return (
+        info.is_remote and first.weight_bytes + first.scratch_bytes + Need.of(guest, guest.body.max_rows).total > room
+    )

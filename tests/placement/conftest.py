@@ -1,4 +1,5 @@
 import functools
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -6,6 +7,9 @@ import pytest
 import infer
 from backends import logits_in_steps
 from devices import usable
+from infer.loading import draft_of, prepared
+from infer.placement.fitting import Fitting
+from infer.plugins import Plugins
 from oracle_cases import MODELS, expected, images_of
 
 
@@ -13,6 +17,19 @@ from oracle_cases import MODELS, expected, images_of
 def vulkan():
     with usable("vulkan"):
         yield "vulkan"
+
+
+@pytest.fixture(scope="session")
+def chosen():
+    """The planner's choice for a case. Nothing is loaded."""
+    plugins = Plugins()
+
+    def of(case, backend, **given):
+        traced, info, settings = prepared(plugins, MODELS / case / "model.gguf", backend, None, "default", given)
+        with closing(Fitting(plugins, traced, info, settings, draft_of(plugins, traced, settings))) as fitting:
+            return fitting.choose()[1]
+
+    return of
 
 
 @pytest.fixture(scope="session")

@@ -15,7 +15,7 @@ from infer.gpu.device import GpuDevice
 from infer.loading import load_with
 from infer.placement.fitting import Fitting
 from infer.plugins import Plugins
-from oracle_cases import MODELS, assert_close, expected
+from oracle_cases import MODELS, assert_close, expected, images_of
 from random_models import Shape, random_ids, write_model
 
 SMALL = {"preset": "deterministic", "context": 64}
@@ -23,6 +23,11 @@ SMALL = {"preset": "deterministic", "context": 64}
 
 def peak(model):
     return engine_of(model).program.device.pool.peak
+
+
+def total_of(fit):
+    (whole,) = fit.portions
+    return whole.weight_bytes + whole.cache_bytes + whole.scratch_bytes
 
 
 def needed(path, backend, **settings):
@@ -106,6 +111,44 @@ def test_the_default_chunk_shrinks_as_a_last_resort(caplog):
         assert engine_of(model).chunk == 64 and "prefill_chunk is 64" in caplog.text
     with pytest.raises(OutOfMemory):
         infer.load(path, "cpu", context=300, prefill_chunk=256, memory_limit=total - 1)
+
+
+def test_the_default_chunk_shrinks_before_the_context_is_very_short(chosen):
+    fit = chosen("llama", "cpu", memory_limit=total_of(chosen("llama", "cpu", context=300)))
+    assert fit.context >= 512 and "prefill_chunk is 64" in fit.notes[0]
+
+
+def test_a_model_that_takes_a_text_in_one_step_gives_up_context(chosen):
+    limit = total_of(chosen("embeddinggemma", "cpu", context=128))
+    with infer.load(MODELS / "embeddinggemma/model.gguf", "cpu", memory_limit=limit) as model:
+        assert model.context == 128 and np.isfinite(model.embed([random_ids(128)])).all()
+    with pytest.raises(OutOfMemory, match="Use a context of 128 or less"):
+        chosen("embeddinggemma", "cpu", context=400, memory_limit=limit)
+
+
+def test_the_advice_names_the_setting_that_is_in_the_way(vulkan, chosen):
+    small = {"context": 32, "prefill_chunk": 1}
+    tight = small | {"memory_limit": total_of(chosen("qwen3moe", vulkan, **small)) * 3 // 4}
+    with pytest.raises(OutOfMemory, match="Set layer_split to vulkan,cpu, without counts"):
+        chosen("qwen3moe", vulkan, layer_split="vulkan=2,cpu", offload="off", **tight)
+    with pytest.raises(OutOfMemory, match=r"its draft needs .* Turn speculate off"):
+        chosen("qwen3moe", vulkan, speculate=MODELS / "qwen3moe/model.gguf", **tight)
+
+
+def test_a_state_that_no_buffer_holds_is_refused_before_loading(chosen):
+    with pytest.raises(OutOfMemory, match="a layer's state takes"):
+        chosen("bonsai2-untied", "cpu", limits="binding=24KiB", context=32)
+
+
+@pytest.mark.thorough
+def test_a_tower_runs_on_the_cpu_if_the_gpu_has_no_room_for_it(vulkan, chosen):
+    settings, want = {"context": 128, "prefill_chunk": 8, "deterministic": True}, expected("qwen3vl")
+    limit = total_of(chosen("qwen3vl", vulkan, **settings))
+    with infer.load(MODELS / "qwen3vl/model.gguf", vulkan, memory_limit=limit, **settings) as model:
+        assert_close(model.logits(want["input_ids"].tolist(), images_of("qwen3vl")), want["logits"], "default")
+        (tower,) = engine_of(model).program.guests
+        assert len(model.placement) == 1 and tower.device.info.kind == "cpu"
+    assert tower.closed and not tower.device.pool.held
 
 
 def test_on_the_cpu_streaming_is_reading_in_place(large):

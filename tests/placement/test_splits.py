@@ -58,6 +58,17 @@ def test_batching_caching_and_speculation_hold_across_a_cut(case):
     check_sameness(case, "auto", others=4, layer_split="cpu=1,cpu")
 
 
+def test_without_counts_the_cpu_comes_last(vulkan, chosen):
+    fit = chosen("qwen3moe", "auto", layer_split="cpu,vulkan", cpu_experts=True, prefill_chunk=1)
+    assert [each.backend for each in fit.portions] == [vulkan, "cpu"]
+
+
+@pytest.mark.parametrize("setting", [{"cpu_experts": True}, {"expert_cache": 2}])
+@pytest.mark.parametrize(("case", "reason"), [("llama", "has no experts"), ("qwen3moe", "is not on a GPU")])
+def test_a_setting_that_does_nothing_says_so(case, reason, setting, chosen):
+    assert chosen(case, "cpu", **setting).notes == [f"{next(iter(setting))} does nothing, because the model {reason}."]
+
+
 def test_the_tools_see_across_a_cut():
     with load("llama", "cpu") as whole, load("llama", layer_split="cpu=1,cpu") as cut:
         wanted, found = (model.probe([5, 6, 7]) for model in (whole, cut))
@@ -68,7 +79,7 @@ def test_the_tools_see_across_a_cut():
 @pytest.mark.parametrize(
     ("case", "settings", "message"),
     [
-        ("llama", {"layer_split": "cpu=1,cpu=2"}, "places 3 layers, and the model has 2"),
+        ("llama", {"layer_split": "cpu=1,cpu=2"}, "places 3 layers, and the model has 2. Lower"),
         ("qwen35", {"layer_split": "cpu=1,cpu=2"}, "places 3 layers, and the model has 4"),
         ("llama", {"layer_split": "cpu,cpu=2"}, "leaves a device none"),
         ("llama", {"layer_split": "cpu=0,cpu"}, r"BACKEND\[:DEVICE\]"),

@@ -46,15 +46,17 @@ def inspect(*, source: str | None, choice: ModelChoice, plan: bool, stage: str |
 
 def _survey(choice: ModelChoice) -> dict[str, Any]:
     from infer.buffers import OutOfMemory
+    from infer.loading import draft_of
     from infer.placement.budget import Need, Room, layer_bytes
     from infer.placement.fitting import Fitting
     from infer.placement.seat import Seat
+    from infer.placement.wishes import settings_on
 
     plugins, (traced, info, settings) = choice.plugins, choice.trace()
     longest = settings.context or traced.config.context
-    with closing(plugins.backends[info.backend].open(info, settings)) as device:
+    with closing(plugins.backends[info.backend].open(info, settings_on([info], 0, settings))) as device:
         lowered, room = Seat(plugins, device).whole(traced.graph, settings, vetted=False), Room.on(device)
-    with closing(Fitting(plugins, traced, info, settings)) as fitting:
+    with closing(Fitting(plugins, traced, info, settings, draft_of(plugins, traced, settings))) as fitting:
         try:
             _, fit = fitting.choose()
             placement = {"context": fit.context, "devices": list(map(asdict, fit.portions))}
@@ -76,6 +78,7 @@ def _survey(choice: ModelChoice) -> dict[str, Any]:
                 "context": context,
                 "kv_bytes": sum(layer_bytes(lowered, context)),
                 "total_bytes": need.total + need.mapped,
+                "mapped_bytes": need.mapped,
             }
             for context in (*(shorter for shorter in _CONTEXTS if shorter < longest), longest)
             for need in [Need.of(lowered, context)]
@@ -105,7 +108,8 @@ def _show_facts(facts: Mapping[str, Any]) -> None:
     show(f"\nMemory on {facts['backend']}, {facts['device']}")
     rows, available = [("context", f"KV cache ({facts['kv_dtype']})", "total", "")], facts["available_bytes"]
     for need in facts["memory"]:
-        verdict = f"more than {format_bytes(available)}" if available and need["total_bytes"] > available else ""
+        held = need["total_bytes"] - need["mapped_bytes"]  # What is read in place needs no room.
+        verdict = f"more than {format_bytes(available)}" if available and held > available else ""
         rows.append(
             (f"{need['context']:,}", format_bytes(need["kv_bytes"]), format_bytes(need["total_bytes"]), verdict)
         )

@@ -38,9 +38,17 @@ class Stop:
 class Program:
     depth = 1
 
-    def __init__(self, parts: Sequence[Lowered], host: Runnable | None = None, lender: Holding | None = None) -> None:
-        """It owns the devices, unless it is a guest. A guest may borrow the matrices of the same graph."""
+    def __init__(
+        self,
+        parts: Sequence[Lowered],
+        host: Runnable | None = None,
+        lender: Holding | None = None,
+        *,
+        has_own_device: bool = False,
+    ) -> None:
+        """It owns the devices, unless it is a guest on its host's. A guest may borrow the same graph's matrices."""
         self.outline, self.graph, self._host = parts[0].outline, parts[0].graph, host
+        self._owns_devices = has_own_device or not host
         self.holdings = {lowered.number: Holding(lowered, lender) for lowered in parts}
         self.lowered, self.device = parts[0], parts[0].device
         """The first."""
@@ -113,7 +121,10 @@ class Program:
     def only(self, task: str) -> Holding:
         """For a task that is about one device, with all the weights on it."""
         if len(self.holdings) > 1 or self.outline.streamed or self.outline.stacks:
-            raise UsageError(f"{task} needs the whole model on one device. Use a smaller model of the same family.")
+            raise UsageError(
+                f"{task} needs the whole model on one device. Leave out layer_split, cpu_experts and expert_cache, "
+                "or use a smaller model of the same family."
+            )
         return self.holdings[self.lowered.number]
 
     def wait(self) -> None:
@@ -156,7 +167,7 @@ class Program:
         self.closed = True
         with ExitStack() as each_device:
             for device in self.outline.devices.values():
-                each_device.callback(device.pool.trim if self._host else device.close)
+                each_device.callback(device.close if self._owns_devices else device.pool.trim)
             for holding in self.holdings.values():
                 holding.close()
             for guest in list(self.guests):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from infer.backend import DeviceInfo
 from infer.buffers import OutOfMemory
@@ -18,15 +19,17 @@ from infer.placement.budget import Need, Room, context_in_buffers, context_in_me
 from infer.placement.planner import Tiers, plan
 from infer.placement.portion import Portion, portion_of
 from infer.placement.seat import Seat
-from infer.placement.wishes import host_among, named_devices, wish_for, with_helpers
+from infer.placement.wishes import host_among, idle_settings, named_devices, settings_on, wish_for, with_helpers
 from infer.plugins import Plugins
-from infer.settings import Settings
+from infer.settings import Settings, read_split
 from infer.tracing import Traced
 
 log = logging.getLogger("infer")
 
 _USEFUL_CONTEXT = 4096
 """Unless the user sets the context, it shrinks to this before any weights leave the device."""
+_SHORT_CONTEXT = 512
+"""Unless the user sets the chunk, that shrinks before the context falls below this."""
 _SMALLER_CHUNKS = (64, 16)
 
 
@@ -79,6 +82,7 @@ class Fitting:
         self._plugins, self._traced, self._settings, self._guest = plugins, traced, settings, guest
         self._tiers = Tiers.of(traced.graph)
         self._span = span or range(len(self._tiers.sizes))
+        self._first = first
         self._infos = self._named = named_devices(plugins, first, settings)
         self._seats: dict[int, Seat] = {}
         self._rooms: dict[int, Room] = {}
@@ -116,23 +120,28 @@ class Fitting:
 
     def _choose_chunk(self) -> tuple[list[Lowered], Fit]:
         """As a last resort, the default number of tokens in a step is lowered."""
-        settings = self._settings
-        may_shrink = "prefill_chunk" not in settings.model_fields_set and not self._traced.graph.needs_whole_sequence
-        *chunks, last = (
-            settings.prefill_chunk,
-            *(n for n in _SMALLER_CHUNKS if may_shrink and n < settings.prefill_chunk),
-        )
+        found, chunks = list[tuple[list[Lowered], Fit]](), self._chunks()
         for chunk in chunks:
             try:
-                return self._choose_with(chunk)
+                found.append(self._choose_with(chunk))
             except _Shortage as shortage:
-                if not shortage.weights_fit:
+                if not found and (chunk == chunks[-1] or not shortage.weights_fit):
                     raise
-        return self._choose_with(last)
+                continue
+            if found[-1][1].context >= min(self._wanted, chunk if self._is_whole else _SHORT_CONTEXT):
+                break
+        return max(found, key=lambda choice: choice[1].context)
+
+    def _chunks(self) -> list[int]:
+        settings, chunk = self._settings, self._settings.prefill_chunk
+        if self._is_whole:
+            return [chunk] if settings.context else [chunk, *_halves(chunk)]
+        may_shrink = "prefill_chunk" not in settings.model_fields_set
+        return [chunk, *(n for n in _SMALLER_CHUNKS if may_shrink and n < chunk)]
 
     def _choose_with(self, chunk: int) -> tuple[list[Lowered], Fit]:
         settings = self._settings.model_copy(update={"prefill_chunk": chunk})
-        least = settings.context or min(self._wanted, _USEFUL_CONTEXT)
+        least = settings.context or min(self._wanted, chunk if self._is_whole else _USEFUL_CONTEXT)
         if self._guest:
             self._reserved = Need.of(self._seat(0).whole(self._guest.graph, settings, vetted=False), 1).total
 
@@ -146,14 +155,26 @@ class Fitting:
 
         # Other devices are not even looked for while the named ones will do.
         as_asked = planned(self._named, settings.model_copy(update={"offload": "off"}))
-        placement = as_asked
-        if settings.cpu_experts or not all(fits(as_asked, number) for number in as_asked.devices):
+        placement, short = as_asked, next((number for number in as_asked.devices if not fits(as_asked, number)), None)
+        if settings.cpu_experts or short is not None:
             placement = planned(with_helpers(self._plugins, self._named, settings), settings)
 
         parts = [self._lowered(placement, number, settings) for number in placement.devices]
         context, reason = min((self._context(part) for part in parts), key=lambda found: found[0])
         portions = [portion_of(part, context) for part in parts if part.legs]
-        return parts, Fit(context, portions, reason, list(self._notes(placement, as_asked, portions, chunk)))
+        notes = list(idle_settings(self._tiers, self._named, settings))
+        if placement != as_asked or len(portions) > 1:
+            is_forced = placement != as_asked and not (settings.cpu_experts and placement.host_experts)
+            why = f"{self._rooms[short].reason}, so " if is_forced and short is not None else ""
+            notes.append(f"{why}{'; '.join(map(str, portions))}.")
+        if chunk != self._settings.prefill_chunk and not self._is_whole:
+            notes.append(f"prefill_chunk is {chunk}, because memory is short. Prompts are read more slowly.")
+        return parts, Fit(context, portions, reason, notes)
+
+    @property
+    def _is_whole(self) -> bool:
+        """Whether a text must fit in one step, so that the chunk is the context."""
+        return self._traced.graph.needs_whole_sequence
 
     @property
     def _wanted(self) -> int:
@@ -164,8 +185,15 @@ class Fitting:
         info, context, reason, is_set = lowered.device.info, self._wanted, None, self._settings.context
         if lowered.graph.needs_whole_sequence and context > lowered.body.max_rows:
             context, reason = lowered.body.max_rows, "a text must fit in one step"
+            if context == lowered.settings.prefill_chunk < self._settings.prefill_chunk:
+                reason += " and memory is short"
             if is_set:
                 raise OutOfMemory(f"{reason}, and {info.name} holds {context} tokens in one. Use that context or less.")
+        if (state := max((slots.slot_bytes for slots in lowered.states.values()), default=0)) > info.limits.binding:
+            raise OutOfMemory(
+                f"a layer's state takes {format_bytes(state)}, and a buffer of {info.name} holds "
+                f"{format_bytes(info.limits.binding)}. Try --backend cpu."
+            )
         if (bound := context_in_buffers(lowered, context)) < context:
             reason = f"a buffer of {info.name} holds {format_bytes(info.limits.binding)}"
             if is_set or not bound:
@@ -180,9 +208,9 @@ class Fitting:
         need = Need.of(lowered, is_set or 1)
         subject = f"with a context of {is_set} tokens, the model" if is_set else "the model"
         part = f" for {portion_of(lowered, 1).holds} alone" if len(lowered.legs) < len(lowered.outline.legs) else ""
-        need = replace(need, weights=need.weights + reserved)
-        problem = f"{subject} needs {need}{part}, and {room.reason}"
-        raise _Shortage(problem, self._most_context(lowered.outline), weights_fit=room.holds(need.weights))
+        draft = f", its draft needs {format_bytes(reserved)}" if reserved else ""
+        problem = f"{subject} needs {need}{part}{draft}, and {room.reason}"
+        raise _Shortage(problem, self._most_context(lowered.outline), weights_fit=room.holds(need.weights + reserved))
 
     def _most_context(self, outline: Outline) -> int:
         parts = (self._lowered(outline.placement, number, outline.settings) for number in outline.devices)
@@ -191,32 +219,39 @@ class Fitting:
             for part in parts
         )
 
-    def _notes(self, placement: Placement, asked: Placement, portions: Sequence[Portion], chunk: int) -> Iterator[str]:
-        if placement != asked or len(portions) > 1:
-            is_forced = placement != asked and not self._settings.cpu_experts
-            why = f"{self._rooms[0].reason}, so " if is_forced else ""
-            yield f"{why}{'; '.join(map(str, portions))}."
-        if chunk != self._settings.prefill_chunk:
-            yield f"prefill_chunk is {chunk}, because memory is short. Prompts are read more slowly."
-
     def _advice(self, shortage: _Shortage) -> str:
-        """Only what has been seen to work."""
-        if shortage.context:
+        """What has been seen to work, if anything has."""
+        if shortage.context and not self._is_whole:
             return f"Use a context of {shortage.context} or less"
-        options: list[tuple[str, dict[str, object]]] = [
-            ("Set offload to cpu, to run the rest there", {"offload": "cpu"}),
-            ("Set offload to stream, to upload weights as they are needed", {"offload": "stream"}),
-            ("Turn repack off, to read the weights from their file", {"repack": False}),
-        ]
-        if shortage.weights_fit:
-            options.append(("Set prefill_chunk to 1", {"prefill_chunk": 1}))
-        for advice, change in options if self._named[0].is_remote else options[2:]:
-            if (settings := self._settings.model_copy(update=change)) != self._settings:
-                other = Fitting(self._plugins, self._traced, self._named[0], settings, self._guest, self._span)
+        for advice, change in self._options(shortage):
+            if any(getattr(self._settings, name) != value for name, value in change.items()):
+                settings = self._settings.model_copy(update=change)
+                guest = None if "speculate" in change else self._guest
+                other = Fitting(self._plugins, self._traced, self._first, settings, guest, self._span)
                 with closing(other), suppress(InferError):
                     other._choose_chunk()
                     return advice
-        return "Use --backend cpu, or a smaller model" if self._named[0].is_remote else "Use a smaller model or format"
+        if not any(each.is_remote for each in self._named):
+            return "Use a smaller model or format"
+        return f"Use --backend cpu{' without memory_limit' * bool(self._settings.memory_limit)}, or a smaller model"
+
+    def _options(self, shortage: _Shortage) -> Iterator[tuple[str, dict[str, object]]]:
+        settings = self._settings
+        if self._is_whole and settings.context and shortage.weights_fit:
+            for context in _halves(settings.context):
+                yield f"Use a context of {context} or less", {"context": context, "prefill_chunk": context}
+        if any(each.is_remote for each in self._named):
+            if settings.layer_split and any(share.layers for share in read_split(settings.layer_split)):
+                devices = re.sub(r"=[^,]*", "", settings.layer_split)
+                yield f"Set layer_split to {devices}, without counts", {"layer_split": devices}
+            yield "Leave out expert_cache", {"expert_cache": None}
+            yield "Set offload to cpu, to run the rest there", {"offload": "cpu"}
+            yield "Set offload to stream, to upload weights as they are needed", {"offload": "stream"}
+        if self._guest:
+            yield "Turn speculate off", {"speculate": "off"}
+        yield "Turn repack off, to read the weights from their file", {"repack": False}
+        if shortage.weights_fit and not self._is_whole:
+            yield "Set prefill_chunk to 1", {"prefill_chunk": 1}
 
     def _lowered(self, placement: Placement, number: int, settings: Settings) -> Lowered:
         """The latest outline is kept, which is all that a model that fits at once ever has."""
@@ -229,11 +264,7 @@ class Fitting:
 
     def _seat(self, number: int) -> Seat:
         if number not in self._seats:
-            info, settings = self._infos[number], self._settings
-            if number == host_among(self._infos):
-                settings = settings.model_copy(update={"memory_limit": None})
-            elif settings.offload == "stream" and not info.is_remote:
-                settings = settings.model_copy(update={"repack": False})
+            info, settings = self._infos[number], settings_on(self._infos, number, self._settings)
             with ExitStack() as undo:
                 device = undo.enter_context(closing(self._plugins.backends[info.backend].open(info, settings)))
                 self._rooms[number], self._seats[number] = Room.on(device), Seat(self._plugins, device)
@@ -244,3 +275,8 @@ class Fitting:
         """A device's room. Those that do not tell count as equals."""
         self._seat(number)
         return self._rooms[number].nbytes or 2**33
+
+
+def _halves(tokens: int) -> list[int]:
+    """The powers of two below, as far as the least chunk."""
+    return [n for bits in reversed(range(tokens.bit_length())) if _SMALLER_CHUNKS[-1] <= (n := 1 << bits) < tokens]

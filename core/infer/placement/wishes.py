@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from infer.backend import DeviceInfo, Unavailable
 from infer.errors import UsageError
@@ -14,9 +14,13 @@ from infer.settings import Settings, read_split
 
 
 def named_devices(plugins: Plugins, first: DeviceInfo, settings: Settings) -> list[DeviceInfo]:
-    others = read_split(settings.layer_split)[1:] if settings.layer_split else []
-    quietly = first.kind == "software"
-    return [first, *(choose_device(plugins, s.backend, s.device, quietly=quietly).restricted(settings) for s in others)]
+    """In the order of their layers. Without counts the processor takes only what is left, so it comes last."""
+    shares, quietly = read_split(settings.layer_split) if settings.layer_split else [], first.kind == "software"
+    others = (choose_device(plugins, share.backend, share.device, quietly=quietly) for share in shares[1:])
+    named = [first, *(each.restricted(settings) for each in others)]
+    if (host := host_among(named)) is not None and not any(share.layers for share in shares):
+        named.append(named.pop(host))
+    return named
 
 
 def with_helpers(plugins: Plugins, named: Sequence[DeviceInfo], settings: Settings) -> list[DeviceInfo]:
@@ -36,6 +40,24 @@ def host_among(devices: Sequence[DeviceInfo]) -> int | None:
     return next((number for number, each in enumerate(devices) if each.kind == "cpu" and is_needed), None)
 
 
+def settings_on(devices: Sequence[DeviceInfo], number: int, settings: Settings) -> Settings:
+    """Those that one of the devices is opened with."""
+    if number == host_among(devices):
+        return settings.model_copy(update={"memory_limit": None})
+    if settings.offload == "stream" and not devices[number].is_remote:
+        return settings.model_copy(update={"repack": False})
+    return settings
+
+
+def idle_settings(tiers: Tiers, devices: Sequence[DeviceInfo], settings: Settings) -> Iterator[str]:
+    """A warning for each that does nothing. It is no error, since one preset may serve several models."""
+    for name in ("cpu_experts", "expert_cache"):
+        if getattr(settings, name) and not tiers.mixtures:
+            yield f"{name} does nothing, because the model has no experts."
+        elif getattr(settings, name) and not any(each.is_remote for each in devices):
+            yield f"{name} does nothing, because the model is not on a GPU."
+
+
 def wish_for(
     tiers: Tiers, span: range, devices: Sequence[DeviceInfo], room: Callable[[int], int], settings: Settings
 ) -> Wish:
@@ -50,7 +72,8 @@ def wish_for(
         numbers = [number for number in range(len(devices)) if number != host]
         rooms = list(map(room, numbers)) if len(numbers) > 1 else [1]
         shares = list(zip(numbers, tiers.apportion(span, rooms), strict=True))
-    offload = "cpu" if settings.offload == "off" and host is not None and host < len(listed) else settings.offload
+    takes_the_rest = host is not None and host < len(listed) and not by_hand
+    offload = "cpu" if settings.offload == "off" and takes_the_rest else settings.offload
     if not any(each.is_remote for each in devices):
         offload = "off"
     cpu_experts = settings.cpu_experts and host is not None and bool(tiers.mixtures)
@@ -61,7 +84,8 @@ def _counts(tiers: Tiers, given: Sequence[int | None]) -> list[int]:
     """Tiers for each device. One without a count takes the layers that are left, and the last takes the head."""
     layers, named = len(tiers.sizes) - 1, sum(filter(None, given))
     if named > layers or (named < layers and None not in given):
-        raise UsageError(f"layer_split places {named} layers, and the model has {layers}. Leave out the last count.")
+        advice = "Lower the counts" if named > layers else "Leave out the last count"
+        raise UsageError(f"layer_split places {named} layers, and the model has {layers}. {advice}.")
     counts = [layers - named if count is None else count for count in given]
     if 0 in counts[:-1]:
         raise UsageError(
