@@ -152,7 +152,7 @@ class Steps:
 
 @pytest.fixture
 def steps(monkeypatch, serve):
-    steps, run = Steps(), Engine.run
-    monkeypatch.setattr(Engine, "run", lambda engine, batch: steps.wait() or run(engine, batch))
+    steps, start = Steps(), Engine.start
+    monkeypatch.setattr(Engine, "start", lambda engine, batch: steps.wait() or start(engine, batch))
     yield steps
     steps.allowed = None
