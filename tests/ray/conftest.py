@@ -85,7 +85,7 @@ def two_cpus(watched, monkeypatch):
 def serve(watched):
     @contextmanager
     def served(*flags):
-        with serving(*FLAGS, *flags) as server:
+        with serving(*FLAGS, "--max-queue", 10_000, *flags) as server:
             yield Client(server)
 
     return served

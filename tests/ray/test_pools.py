@@ -34,8 +34,8 @@ def admin(tmp_path):
 
 
 def hog(client, first_token):
-    """A stream that has begun, and keeps its replica full for minutes."""
-    body = {"prompt": [first_token], "n": 100, "max_tokens": 2000, "ignore_eos": True, "stream": True}
+    """A stream that has begun, and keeps its replica full for longer than any test waits."""
+    body = {"prompt": [[first_token]] * 20, "n": 100, "max_tokens": 2000, "ignore_eos": True, "stream": True}
     response = (connection := client.send(COMPLETE, body)).getresponse()
     assert response.readline().startswith(b"data: ")
     return connection, response
@@ -125,7 +125,7 @@ def a_killed_replica_fails_only_what_has_been_shown(client, model):
     survivor, _ = hog(client, 2)
     prompts = [[100 + i] for i in range(8)]
     waiting = queue_up(client, prompts)
-    client.until(lambda: client.metric("infer_running") + client.metric("infer_waiting") > 150)
+    client.until(lambda: client.metric("infer_running") + client.metric("infer_waiting") > 3000)
     assert client.replicas("requests") == [count + 5 for count in before]
 
     os.kill(pids(client)[victim], signal.SIGKILL)
@@ -233,10 +233,13 @@ def test_requests_that_outlast_the_drain_are_told_why(two_cpus, serve):
 
 
 @pytest.mark.thorough
-def test_only_a_backend_that_uses_a_gpu_is_given_one(nodes, serve):
+def test_only_a_backend_that_uses_a_gpu_is_given_one(nodes, serve, command):
     """The GPU is only counted: `auto` finds none, and takes the CPU."""
     plain, with_gpu = nodes.add(cpus=2), nodes.add(cpus=1, gpus=1)
     with serve("-m", MODEL, "--ray", nodes.address, "--replicas", "cpu=1,auto=1") as client:
         on_gpu, on_cpus = pids(client)
         assert on_gpu in family(with_gpu.pid) and on_cpus in family(plain.pid)
         assert client.replicas("threads") == [1, min(2, core_count())]
+    flags = "-m", MODEL, "--ray", nodes.address, "--layer-split", "vulkan,vulkan,cpu"
+    refusal = command("batch", *flags, stdin='{"prompt": [1]}').stderr
+    assert "it needs 1 CPU and 2 GPUs" in refusal and "1 of its 1 GPUs free" in refusal

@@ -113,7 +113,8 @@ class Member:
             self._become("ready", self._error)
             self._settle(None)
             reason = await self.link.watch(stages)
-            log.warning("replica %d of %s is lost: %s. It will be loaded again.", self.id, self._name, reason)
+            sequel = "" if self._is_leaving else " It will be loaded again."
+            log.warning("replica %d of %s is lost: %s.%s", self.id, self._name, reason.rstrip("."), sequel)
             self.restarts += 1
             self._become("waiting", reason)
 

@@ -60,6 +60,7 @@ class Pool:
 
     async def grow(self, recipes: Sequence[Recipe]) -> None:
         """By all of them, or by none."""
+        self._check_open()
         recipes = sorted(recipes, key=lambda recipe: -recipe.gpus)  # Others could take the CPUs beside a GPU.
         new = [
             Member(next(self._member_ids), self.name, each, self._site, self._link, self._notify) for each in recipes
@@ -114,8 +115,7 @@ class Pool:
         try:
             async with asyncio.timeout(_OUTAGE_S):
                 while not self._ready():
-                    if self._is_closed:
-                        raise Lost(f"{self.name} cannot answer: it is closed.")
+                    self._check_open()
                     if all(member.state == "failed" for member in self.members):
                         raise Lost(f"every replica of {self.name} has failed: {self.members[-1].status().error}")
                     await self._changed.wait()
@@ -123,6 +123,10 @@ class Pool:
             raise Lost(f"no replica of {self.name} has been ready for {_OUTAGE_S} s. Try again later.") from None
         finally:
             self._stranded -= 1
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise Lost(f"{self.name} cannot answer: it is closed.")
 
     def _ready(self) -> list[tuple[Member, Link]]:
         return [

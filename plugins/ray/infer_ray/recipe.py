@@ -25,7 +25,7 @@ class Recipe:
 
     @property
     def needs(self) -> str:
-        each = f"{self.cpus} CPU{'s' * (self.cpus != 1)}{' and a GPU' * self.gpus}"
+        each = " and ".join(f"{n} {kind}{'s' * (n > 1)}" for kind, n in (("CPU", self.cpus), ("GPU", self.gpus)) if n)
         return each if self.stages == 1 else f"{each} for each of {self.stages} stages"
 
 
