@@ -88,6 +88,20 @@ def test_arm_kernels_from_zig_give_right_answers(isa, arm_runner, path, expected
     assert_right(Target(backend, isa).load(path), expected)
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("isa", ISAS)
+def test_kernels_from_zig_give_right_answers_in_place(isa, native_isas, request, path, expected, caplog):
+    if isa in native_isas:
+        request.getfixturevalue("empty_path")
+        backend = CpuBackend()
+    elif isa in ARM:
+        backend = EmulatedBackend(ISAS[isa], zig_for("aarch64"), request.getfixturevalue("arm_runner")[isa])
+    else:
+        pytest.skip(f"this processor lacks {isa}")
+    assert_right(Target(backend, isa).load(path, repack=False), expected)
+    assert not warnings(caplog)
+
+
 @pytest.mark.skipif(platform.system() != "Linux", reason="other systems may need it")
 def test_zig_does_not_build_its_runtime_library(empty_path, monkeypatch):
     monkeypatch.setenv("INFER_CACHE_DIR", str(empty_path))

@@ -15,9 +15,15 @@ INLINE void put(const vi *codes, const vf *scales, const vf *minima, Unpacked *t
     UNROLL for (int part = 0; part < PARTS; part++) to->factors[part][t] = (Factors){scales[part], minima[part]};
 }
 
+/* For chunk `c` of a block. Where blocks are in line with slices, most of this is worked out once a block. */
+INLINE const Chunk *input_of(const Panel *p, unsigned block, unsigned c) {
+    const unsigned apart = SLICE % CHUNKS && CHUNKS % SLICE ? 0 : c;
+    const Chunk *first = (const Chunk *)p->input + chunk_index(p->rows, p->first, block * CHUNKS + c - apart);
+    return first + chunk_index(p->rows, 0, apart);
+}
+
 INLINE void few_tokens(int tall, const Panel *p, Products *out) {
     const Panel panel = *p;
-    const Chunk *x = panel.input;
     const unsigned blocks = panel.columns / WEIGHTS;
     Spare spare;
     for (int t = 0; t < TILES; t++) {
@@ -31,7 +37,7 @@ INLINE void few_tokens(int tall, const Panel *p, Products *out) {
 #define TAKE(c)                            \
     prefetch_part(next, c, CHUNKS);        \
     put(codes, scales, minima, &chunk, 0); \
-    multiply(tall, 1, totals, x + chunk_index(panel.rows, panel.first, block * CHUNKS + c), &chunk, NULL, 0, 0)
+    multiply(tall, 1, totals, input_of(&panel, block, c), &chunk, NULL, 0, 0)
             READ_BLOCK
 #undef TAKE
         }
