@@ -206,6 +206,15 @@ def test_a_stage_that_is_lost_under_load_fails_health_though_another_replica_ser
 
 
 @pytest.mark.thorough
+def test_a_stage_that_is_stuck_is_replaced_and_its_request_is_answered(two_cpus, serve, model):
+    with serve("-m", MODEL, "--ray", "local", "--stages", 2) as client:
+        os.kill(stuck := pids(client)[0], signal.SIGSTOP)
+        assert text_of(client.call(COMPLETE, GREEDY | {"prompt": [7]})) == model.generate([7], **GREEDY).text
+        assert client.replicas("error") == ["stage 1 is lost: it has not answered for 60 s"]
+        client.until(lambda: not is_alive(stuck))
+
+
+@pytest.mark.thorough
 def test_a_replica_that_cannot_load_again_is_given_up_until_the_pool_is_resized(two_cpus, serve, admin, tmp_path):
     with serve(*admin, "--ray", "local") as client:
         reply = client.call(SCALE, {"model": "tiny", "replicas": 3})

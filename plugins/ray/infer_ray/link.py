@@ -83,11 +83,7 @@ class Link:
 
     async def _listen(self) -> None:
         while True:
-            try:
-                async with asyncio.timeout(_SILENCE_S):
-                    report: Report = await self.result(self.actor.report.remote())
-            except TimeoutError:
-                raise Lost(f"it has not answered for {_SILENCE_S} s") from None
+            report: Report = await _in_time(self.result(self.actor.report.remote()))
             self.load = report.load
             for number, news in report.letters:
                 if number in self.inboxes:
@@ -96,11 +92,11 @@ class Link:
                 raise Lost("it has lost its device, or a stage")
 
     async def _probe(self, stage: Any, number: int) -> None:
-        """An idle replica would not notice."""
+        """An idle replica would not notice that it has died, and a busy one would wait for ever if it is stuck."""
         try:
             while True:
                 with receiving():
-                    await stage.process.remote()
+                    await _in_time(stage.process.remote())
                 await asyncio.sleep(HEARTBEAT_S)
         except Lost as error:
             raise Lost(f"stage {number} is lost: {error}") from None
@@ -132,3 +128,11 @@ class Ticket:
 
     def close(self) -> None:
         self._held.close()
+
+
+async def _in_time(answer: Awaitable[T]) -> T:
+    try:
+        async with asyncio.timeout(_SILENCE_S):
+            return await answer
+    except TimeoutError:
+        raise Lost(f"it has not answered for {_SILENCE_S} s") from None

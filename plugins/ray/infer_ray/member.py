@@ -126,11 +126,9 @@ class Member:
             group = ray.util.placement_group([{"CPU": cpus, **({"GPU": gpus} if gpus else {})}] * stages, "SPREAD")
             held.callback(ray.util.remove_placement_group, group)
 
-            def start(kind: type, bundle: int, **options: int) -> Any:
+            def start(kind: Any, bundle: int, **options: int) -> Any:
                 place = PlacementGroupSchedulingStrategy(group, bundle)
-                held.callback(
-                    ray.kill, actor := ray.remote(kind).options(scheduling_strategy=place, **options).remote()
-                )
+                held.callback(ray.kill, actor := kind.options(scheduling_strategy=place, **options).remote())
                 return actor
 
             try:

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from logging.handlers import BufferingHandler
 from typing import Any
 
+import ray
+
 from infer import Model
 from infer.engine.batcher import Load
 from infer.host import core_count
@@ -47,6 +49,7 @@ class Report:
     healthy: bool
 
 
+@ray.remote
 class Replica:
     """A call costs far more than a token's news, so that of all its runs goes back together, in answer to `report`."""
 

@@ -14,8 +14,9 @@ from infer_ray.faults import Lost, receiving, sending
 from infer_server.service import Process
 
 
+@ray.remote(concurrency_groups={"probes": 1})
 class StageActor:
-    """It has one thread, so Ray runs each caller's calls in their order."""
+    """One thread works, so each caller's calls run in their order. Another answers probes, also in a long step."""
 
     def __init__(self) -> None:
         self._stage = Stage()
@@ -24,6 +25,7 @@ class StageActor:
         with sending():
             return getattr(self._stage, method)(*arguments)
 
+    @ray.method(concurrency_group="probes")  # type: ignore[untyped-decorator]
     def process(self) -> Process:
         return this_process()
 
