@@ -56,6 +56,14 @@ def test_a_batch_over_replicas_of_two_backends_gives_what_one_process_does(two_c
     assert "2 of 13 requests failed" in done.stderr and done.stdout.count("token_ids") == 11
 
 
+@pytest.mark.thorough
+def test_a_line_that_is_nested_too_deeply_to_send_fails_alone(two_cpus, command):
+    deep = [f'{{"prompt": {"[" * depth}{"]" * depth}}}' for depth in range(600, 1000, 4)]
+    done = command("batch", "-m", MODEL, "--ray", "local", stdin="\n".join([*deep, LINE]))
+    results = [json.loads(line) for line in done.stdout.splitlines()]
+    assert ["error" in each for each in results] == [True] * len(deep) + [False] and done.returncode == 1
+
+
 def test_a_model_that_cannot_load_fails_with_its_own_message(two_cpus, command, tmp_path, capsys):
     (broken := tmp_path / "broken.gguf").write_bytes(MODEL.read_bytes()[:-999])
     assert main(["-m", str(broken), "--backend", "cpu", "Hello"]) == 1

@@ -7,10 +7,12 @@ import threading
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pickle import PicklingError
 from typing import Any, TypeVar
 
 from infer import Completion, Model
 from infer.cli.choice import ModelChoice
+from infer.errors import UsageError
 from infer.model import Text
 from infer.prompts import Messages
 from infer_ray.marks import marks_of
@@ -26,10 +28,10 @@ class PooledAnswerer:
         self._pool, self._loop, self._lock, self._is_closed = pool, loop, threading.Lock(), False
 
     def generate(self, prompt: Text, **options: Any) -> Completion:
-        return self._answer(marks_of(prompt), lambda model: model.generate(prompt, **options))
+        return self._answer(prompt, None, lambda model: model.generate(prompt, **options))
 
     def chat(self, messages: Messages, **options: Any) -> Completion:
-        return self._answer(marks_of(messages, options.get("tools")), lambda model: model.chat(messages, **options))
+        return self._answer(messages, options.get("tools"), lambda model: model.chat(messages, **options))
 
     def wait_for(self, work: Coroutine[Any, Any, T]) -> T:
         with self._lock:  # What is handed to a loop that has stopped would never end.
@@ -44,8 +46,11 @@ class PooledAnswerer:
             self._is_closed = True
         self._loop.call_soon_threadsafe(self._loop.stop)
 
-    def _answer(self, marks: list[bytes], work: Callable[[Model], Completion]) -> Completion:
-        return self.wait_for(self._pool.ask(marks, lambda runner: runner.apply(work)))
+    def _answer(self, prompt: object, tools: object, work: Callable[[Model], Completion]) -> Completion:
+        try:
+            return self.wait_for(self._pool.ask(marks_of(prompt, tools), lambda runner: runner.apply(work)))
+        except (PicklingError, RecursionError) as error:  # Nothing else is wrong with what was JSON.
+            raise UsageError("it is nested too deeply to be sent to a replica. Flatten it.") from error
 
 
 @contextmanager
