@@ -135,3 +135,10 @@ def test_the_token_of_another_cluster_is_left_alone(monkeypatch):
     prepare(is_own=False)
     assert environment["RAY_AUTH_MODE"] == "disabled" and "RAY_AUTH_TOKEN" not in environment
     assert (environment["RAY_py_gcs_connect_timeout_s"], environment["RAY_USAGE_STATS_ENABLED"]) == ("9", "0")
+
+
+@pytest.mark.parametrize("blank", ["", " "])
+def test_a_local_cluster_gets_a_token_in_place_of_a_blank_one(monkeypatch, blank):
+    monkeypatch.setattr("os.environ", environment := {"RAY_AUTH_TOKEN": blank})
+    prepare(is_own=True)
+    assert len(environment["RAY_AUTH_TOKEN"]) == 64

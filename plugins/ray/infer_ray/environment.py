@@ -33,4 +33,4 @@ def prepare(*, is_own: bool) -> None:
     os.environ.update(UNLESS_SET | os.environ | ALWAYS)
     if is_own:
         os.environ.update(ON_OWN_NODES)
-        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+        os.environ["RAY_AUTH_TOKEN"] = os.environ.get("RAY_AUTH_TOKEN", "").strip() or secrets.token_hex(32)
