@@ -218,7 +218,8 @@ def test_a_stage_that_is_stuck_is_replaced_and_its_request_is_answered(two_cpus,
 def test_a_replica_that_cannot_load_again_is_given_up_until_the_pool_is_resized(two_cpus, serve, admin, tmp_path):
     with serve(*admin, "--ray", "local") as client:
         reply = client.call(SCALE, {"model": "tiny", "replicas": 3})
-        assert "no room" in reply.json["error"]["message"] and client.replicas("state") == ["ready"]
+        assert "after 1 of 2 new replicas, there is no room" in reply.json["error"]["message"]
+        assert client.replicas("state") == ["ready"]
 
         (tmp_path / "tiny.gguf").rename(tmp_path / "away")
         os.kill(pids(client)[0], signal.SIGKILL)

@@ -16,7 +16,7 @@ from infer_ray.member import Member
 from infer_ray.recipe import Recipe
 from infer_ray.replica import Facts
 from infer_ray.routing import Candidate, Router
-from infer_ray.site import Site
+from infer_ray.site import NoRoom, Site
 from infer_server.runner import LocalRunner
 
 T = TypeVar("T")
@@ -69,6 +69,8 @@ class Pool:
         try:
             for started in asyncio.as_completed([member.started for member in new]):
                 if error := await started:
+                    if isinstance(error, NoRoom) and (placed := sum(each.state != "waiting" for each in new)):
+                        raise NoRoom(f"after {placed} of {len(new)} new replicas, {error}")  # They hold what was free.
                     raise error
         except BaseException:
             await self.shrink(new, 0)

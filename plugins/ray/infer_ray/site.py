@@ -17,6 +17,10 @@ from infer_ray.recipe import Recipe, anchored, settings_of
 from infer_ray.sizing import even_share
 
 
+class NoRoom(InferError):
+    """The cluster has too few CPUs or GPUs free."""
+
+
 class Site:
     def __init__(self, deployment: Deployment) -> None:
         self.deployment, self._is_local = deployment, deployment.address == "local"
@@ -39,13 +43,13 @@ class Site:
             for each, own, gpu in zip(choices, settings, gpus, strict=True)
         ]
 
-    def no_room(self, name: str, recipe: Recipe) -> InferError:
+    def no_room(self, name: str, recipe: Recipe) -> NoRoom:
         whole, free = ray.cluster_resources(), ray.available_resources()
         kinds = ("CPU", "GPU") if recipe.gpus else ("CPU",)
         has = " and ".join(f"{free.get(kind, 0):.0f} of its {whole.get(kind, 0):.0f} {kind}s" for kind in kinds)
         facts = f"it needs {recipe.needs}, and the cluster has {has} free"
         advice = f"Use fewer replicas, stages or threads{'' if self._is_local else ', or add a node'}."
-        return InferError(f"there is no room for a replica of {name}: {facts}. {advice}")
+        return NoRoom(f"there is no room for a replica of {name}: {facts}. {advice}")
 
 
 def _backends(choice: ModelChoice, settings: Mapping[str, Any]) -> list[str]:
