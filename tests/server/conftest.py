@@ -74,11 +74,11 @@ class Served:
 
 
 @contextmanager
-def serving(source, settings=None, preset="exact", **limits):
+def serving(source, settings=None, preset="exact", backend="cpu", **limits):
     config, source = Config(**limits), MODELS / source / "hf" if isinstance(source, str) else source
-    choice = ModelChoice(Plugins(), None, "cpu", None, preset, {"threads": 1, **(settings or {})})
+    choice = ModelChoice(Plugins(), None, backend, None, preset, {"threads": 1, **(settings or {})})
     with bind("127.0.0.1", 0) as listener, LocalModels(choice, config) as models:
-        models.add("tiny", model := infer.load(source, "cpu", preset=preset, **choice.settings))
+        models.add("tiny", model := infer.load(source, backend, preset=preset, **choice.settings))
         server = Server(models, config)
         listener.listen()
         (thread := threading.Thread(target=server.run, args=[[listener]])).start()

@@ -4,6 +4,7 @@ import anthropic
 import openai
 import pytest
 
+from devices import require
 from infer.backend import DeviceLost
 from infer.buffers import OutOfMemory
 
@@ -118,3 +119,14 @@ def test_metrics_count_requests_and_tokens(serve):
         10,
     ]
     assert server.metric("infer_first_token_seconds_count") == 1 and "any-" not in server.call("/metrics").text
+
+
+def test_the_metrics_count_the_cache_of_experts(serve):
+    require("vulkan")
+    server = serve("qwen3moe", {"expert_cache": 3}, backend="vulkan")
+    names, counts = ("infer_expert_hits_total", "infer_expert_misses_total"), []
+    for _ in range(2):
+        assert server.call(PATH, SHORT).status == 200
+        counts.append([server.metric(name) for name in names])
+    (hits, misses), later = counts
+    assert misses > 0 and later == [hits + 4, misses]  # The same two experts in each of two layers.

@@ -19,6 +19,8 @@ _LOAD = (
     (CounterMetricFamily, "preemptions", "Sequences put back for lack of memory."),
     (CounterMetricFamily, "draft_tokens", "Tokens guessed by speculation."),
     (CounterMetricFamily, "accepted_tokens", "Guessed tokens that were right."),
+    (CounterMetricFamily, "expert_hits", "Chosen experts that were in the device's cache."),
+    (CounterMetricFamily, "expert_misses", "Chosen experts that were uploaded."),
 )
 
 
