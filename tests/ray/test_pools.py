@@ -221,8 +221,14 @@ def test_a_replica_that_cannot_load_again_is_given_up_until_the_pool_is_resized(
         assert "after 1 of 2 new replicas, there is no room" in reply.json["error"]["message"]
         assert client.replicas("state") == ["ready"]
 
+        assert client.call(SCALE, {"model": "tiny", "replicas": 2}).status == 200
         (tmp_path / "tiny.gguf").rename(tmp_path / "away")
-        os.kill(pids(client)[0], signal.SIGKILL)
+        (first, second), (one, other) = pids(client), client.replicas("id")
+        os.kill(second, signal.SIGKILL)
+        client.until(lambda: client.replicas("state") == ["ready", "failed"])
+        assert [client.call(SCALE, {"model": "tiny", "remove": id}).status for id in (one, other)] == [409, 200]
+
+        os.kill(first, signal.SIGKILL)
         reply = client.call(COMPLETE, {"prompt": [1]})
         assert reply.status == client.call("/health").status == 503 and "tiny.gguf" in reply.json["error"]["message"]
         assert client.replicas("state") == ["failed"]

@@ -39,8 +39,10 @@ class Scaling:
             name, members = self._pool.name, {member.id: member for member in self._pool.members}
             if id not in members:
                 raise Problem(404, f"{name} has no replica {id}. Choose from: {', '.join(map(str, members))}.")
-            if len(members) == 1:
-                raise Problem(409, f"replica {id} is the last of {name}. Add another first, or unload the model.")
+            if all(member.state == "failed" for other, member in members.items() if other != id):
+                raise Problem(
+                    409, f"replica {id} is the last of {name} that can serve. Add another first, or unload the model."
+                )
             await self._pool.shrink([members[id]], self._patience)
 
 
