@@ -40,5 +40,6 @@ def is_usual_cell(item):
         return True
     if subject in ("matmul/Q4_K", "matmul/Q2_0"):
         return True
-    quick = ["vulkan", "webgpu", "cuda"] if kind == "attention" else GPU_BACKENDS
+    # A product costs half as much on OpenCL and CUDA, and attention far more on OpenCL.
+    quick = ["vulkan", "webgpu", "cuda"] if kind == "attention" else [*GPU_BACKENDS, "opencl", "cuda"]
     return kind != "arch" and backend == quick[zlib.crc32((name or kind).encode()) % len(quick)]

@@ -122,7 +122,9 @@ def test_a_wrong_call_is_explained(model, call, phrase):
         call(model)
 
 
-def test_ctrl_c_waits_for_the_step_and_harms_no_other_request(model, monkeypatch):
+def test_ctrl_c_waits_for_the_step_and_harms_no_other_request(model, monkeypatch, request):
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))
     options = {"max_tokens": 9, "logprobs": 0, "ignore_eos": True}
     wanted, stream = model.generate("Hi", **options), model.stream("Hi", **options)
     next(stream.deltas)

@@ -8,7 +8,7 @@ import pytest
 
 import infer
 from backends import engine_of, logits_in_steps
-from devices import missing
+from devices import missing, usually_on
 from infer.engine.engine import Feed
 from oracle_cases import MODELS, assert_close, check_case, sources
 from random_models import Shape, float_tensor, random_ids, write_model
@@ -50,6 +50,7 @@ def test_deterministic_logits_are_bit_identical_however_tokens_are_batched(gpu, 
         assert np.array_equal(np.concatenate(rows), whole)
 
 
+@usually_on("vulkan", "cuda")  # The others never compute in half precision.
 def test_a_residual_beyond_half_precision_stays_finite(gpu, tmp_path):
     kinds = ("post_attention_norm", "post_ffw_norm", "ffn_norm")
     large = {name: float_tensor(name, np.full(96, 3e5)) for name in (f"blk.0.{kind}.weight" for kind in kinds)}

@@ -27,6 +27,12 @@ def require(backend):
 GPU_BACKENDS = ["vulkan", "webgpu", "opencl", "cuda"]
 
 
+def usually_on(*backends):
+    """For a test that takes the `gpu` fixture. The other backends get it only with --thorough."""
+    each = [pytest.param(name, marks=() if name in backends else pytest.mark.thorough) for name in GPU_BACKENDS]
+    return pytest.mark.parametrize("gpu", each, indirect=True)
+
+
 @contextlib.contextmanager
 def usable(backend):
     """Inside, the backend has a device. With no card, that of `cuda` is emulated."""
