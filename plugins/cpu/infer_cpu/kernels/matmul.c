@@ -7,8 +7,6 @@
 #include "activation.h"
 #include "quantize.h"
 
-#define FEW_ROWS 8
-
 typedef struct {
     Step step;
     const float *x;

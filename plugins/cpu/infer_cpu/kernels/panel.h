@@ -18,6 +18,8 @@ typedef struct {
 
 typedef vf Products[TILES];
 
+#define FEW_ROWS 8 /* As in the decode of several sequences. */
+
 /* Writes `count` Products. */
 #define PANEL(name) void name(const Panel *p, Products *out, void *scratch)
 

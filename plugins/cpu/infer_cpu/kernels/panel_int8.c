@@ -22,6 +22,22 @@ INLINE void few_tokens(int tall, int streams, const Panel *p, Products *out) {
     }
 }
 
+#if !DOT
+/* Without a dot instruction, unpacking is a small part of the work, and a few pairs of rows do not repay a trip
+   through L1. */
+APART void in_pairs(const Panel *p, Products *restrict out) {
+    const Panel panel = *p;
+    for (int r = 0; r < panel.count; r++)
+        UNROLL for (int t = 0; t < TILES; t++) out[r][t] = (vf){0};
+    for (unsigned chunk = 0; chunk < (unsigned)panel.columns / CHUNK; chunk++) {
+        UNROLL for (int t = 0; t < TILES; t++) prefetch_chunk(panel.tiles[t], chunk, AHEAD);
+        const Chunk *x = (const Chunk *)panel.input + chunk_index(panel.rows, panel.first, chunk);
+        for (int r = 0; r < panel.count; r += 2)
+            multiply(2, TILES, out + r, x + r * SLICE, NULL, panel.tiles, 0, chunk);
+    }
+}
+#endif
+
 APART void unpack(const Panel *p, unsigned chunk, Unpacked *restrict to) {
     for (int t = 0; t < TILES; t++) {
         UNROLL for (int step = 0; step < STEPS; step++)
@@ -33,6 +49,9 @@ APART void unpack(const Panel *p, unsigned chunk, Unpacked *restrict to) {
 EXPORT PANEL(panel_int8) {
     if (p->count == 1) return p->one_stream ? few_tokens(1, 1, p, out) : few_tokens(1, TILES, p, out);
     if (p->count == 2) return p->one_stream ? few_tokens(2, 1, p, out) : few_tokens(2, TILES, p, out);
+#if !DOT
+    if (p->count <= FEW_ROWS && p->count % 2 == 0) return in_pairs(p, out);
+#endif
     Unpacked *slice = scratch;
     const int blocks = blocks_of_rows(p);
     for (int start = 0; start < p->columns / CHUNK; start += SLICE) {
