@@ -146,7 +146,7 @@ class CpuDevice:
 
 def _allocate(nbytes: int) -> HostMemory:
     """Huge pages are read faster, and waste little of a large buffer."""
-    return HostMemory.allocate(nbytes, huge_pages=nbytes >= 32 << 20)
+    return HostMemory.allocate(nbytes, huge_pages=nbytes >= 8 << 20)
 
 
 def open_library(path: Path) -> ctypes.CDLL:
