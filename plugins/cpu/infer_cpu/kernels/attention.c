@@ -53,15 +53,17 @@ INLINE int first_seen(const Attend *a, int row) {
     return a->window ? max(step_position(a->cache.step, row) + 1 - a->window, 0) : 0;
 }
 
+INLINE int kv_head_of(const Cache *cache, int head) { return head / (cache->heads / cache->kv_heads); }
+
 INLINE size_t first_page(const Attend *a, int row, int head) {
     const Cache *cache = &a->cache;
-    return head_in_page(cache, row, first_seen(a, row), min(head, cache->heads - 1) / (cache->heads / cache->kv_heads));
+    return head_in_page(cache, row, first_seen(a, row), kv_head_of(cache, min(head, cache->heads - 1)));
 }
 
 /* Rows of one sequence, and `heads_per_task` heads of one KV head. `then` is the page that is read after theirs. */
 static void attend_rows(const Attend *a, int row, int rows, int head, size_t then, Query *queries) {
     const Cache *cache = &a->cache;
-    const int heads = a->heads_per_task, count = rows * heads, kv_head = head / (cache->heads / cache->kv_heads);
+    const int heads = a->heads_per_task, count = rows * heads, kv_head = kv_head_of(cache, head);
     const int newest = step_position(cache->step, step_last_row(cache->step, row));
     for (int i = 0; i < count; i++) {
         Query *query = queries + i;

@@ -2,7 +2,7 @@
 
    One or two tokens are bound by memory bandwidth: codes are unpacked in registers, from one stream or from TILES at
    once. More are bound by the integer multipliers: a slice of the panel is unpacked once into L1, and reused for each
-   of them. */
+   of them, unless they are few enough for `in_pairs`. */
 #include "int8.h"
 
 INLINE void few_tokens(int tall, int streams, const Panel *p, Products *out) {
