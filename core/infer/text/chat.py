@@ -58,6 +58,14 @@ class ChatTemplate:
         tools = variables.get("tools")
         if tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages):
             messages = retelling.retold(messages, tools, self._skills, self.dialect.calling)
+        *earlier, last = messages
+        if (
+            earlier
+            and last["role"] == "assistant"
+            and last.get("prefix") is True
+            and variables["add_generation_prompt"]
+        ):
+            return self._run(earlier, variables) + str(last["content"])  # The reply goes on from it.
         return self._run(messages, variables)
 
     def _run(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
