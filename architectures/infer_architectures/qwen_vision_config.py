@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-import numpy as np
 from pydantic import Field, StrictBool, field_validator, model_validator
 
 from infer.architecture import Misfit
 from infer.checkpoints import Checkpoint
-from infer.config import Config, Positive, key, size
+from infer.config import Config, Positive, key, keys_under, size
 from infer.layers import Rope
 
 _HF_DEFAULTS = {
@@ -77,11 +76,7 @@ class TowerConfig(Config):
                 chosen |= neutral if chosen.get(stage) is False else {}
             defaults = _HF_DEFAULTS | (_PROCESSOR_DEFAULTS if processor else {})
             return defaults | tower | _table(processor, "size") | chosen
-        values = {
-            name.removeprefix("clip.").removeprefix("vision."): v.tolist() if isinstance(v, np.ndarray) else v
-            for name, v in checkpoint.metadata.items()
-            if name.startswith("clip.")
-        }
+        values = {name.removeprefix("vision."): value for name, value in keys_under(checkpoint, "clip.").items()}
         table, is_tap = checkpoint.tensors.get("v.position_embd.weight"), values.get("is_deepstack_layers", [])
         taps = [layer for layer, tap in enumerate(is_tap) if tap] if isinstance(is_tap, list) else is_tap
         places = table.shape[0] if table and table.shape else 1  # With no table, tracing names it.

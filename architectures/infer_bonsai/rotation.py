@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from infer.checkpoints import Checkpoint
+from infer.config import keys_under
 from infer.errors import InferError
 from infer.graph.ir import Constant, Transform, Wrapping
 from infer.settings import explain
@@ -40,8 +41,7 @@ class Rotation:
     name = "hadamard"
 
     def wrap(self, checkpoint: Checkpoint) -> Mapping[str, Wrapping]:
-        found = {k.removeprefix(PREFIX): _plain(v) for k, v in checkpoint.metadata.items() if k.startswith(PREFIX)}
-        if not found:
+        if not (found := keys_under(checkpoint, PREFIX)):
             return {}
         try:
             return _Rotated(checkpoint, Keys.model_validate(found)).wrappings()
@@ -109,9 +109,3 @@ class _Rotated:
 
 def _signs(values: Sequence[int]) -> Constant:
     return Constant("signs", len(values), lambda: np.array(values, np.float32))
-
-
-def _plain(value: Any) -> object:
-    if isinstance(value, np.ndarray):
-        return value.tolist()
-    return list(value) if isinstance(value, Sequence) and not isinstance(value, str) else value

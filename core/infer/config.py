@@ -7,13 +7,17 @@ from typing import Annotated, Any, ClassVar, Literal, Self, get_origin
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from infer.checkpoints import Checkpoint
 from infer.checkpoints.gguf import Strings
 from infer.settings import explain
 
 __all__ = ["Config", "Positive", "count", "key", "size"]
+
+MAX_LAYERS = 2**12
+MAX_LISTED = 2**18
+"""Items in the arrays of a GGUF file's settings."""
 
 Positive = Annotated[float, Field(ge=1e-12, le=1e12)]
 """A factor or a base, well within what float32 arithmetic can carry."""
@@ -56,6 +60,13 @@ class Config(BaseModel):
     """Whether the embedding table may serve as the head."""
     quantization_config: None = None
 
+    @field_validator("layers")
+    @classmethod
+    def _few_enough(cls, layers: int) -> int:
+        if layers > MAX_LAYERS:
+            raise ValueError(f"the limit is {MAX_LAYERS:,}")
+        return layers
+
     @classmethod
     def gather(cls, checkpoint: Checkpoint) -> dict[str, Any]:
         """The values to validate. Extend it for what a file only implies."""
@@ -66,12 +77,7 @@ class Config(BaseModel):
             sources = cls.hf_defaults, whole, text if isinstance(text, dict) else {}, head
             pairs = (pair for source in sources for pair in source.items())
             return {name: value for name, value in pairs if value is not None or name in cls.hf_nullable}
-        prefix = f"{checkpoint.architecture}."
-        values = {
-            name.removeprefix(prefix): _plain(value)
-            for name, value in checkpoint.metadata.items()
-            if name.startswith(prefix)
-        }
+        values = keys_under(checkpoint, f"{checkpoint.architecture}.")
         table = checkpoint.tensors.get("token_embd.weight")
         # With no table, tracing names it.
         values["vocab_size"] = table.shape[0] if table and table.shape else values.get("vocab_size", 1)
@@ -114,6 +120,14 @@ class Config(BaseModel):
         if problem["type"] in ("none_required", "extra_forbidden"):
             return f"its config sets {name} to {problem['input']!r:.200}, which is not supported"
         return f"its config sets {name} to {problem['input']!r:.200}, but {explain(problem)}"
+
+
+def keys_under(checkpoint: Checkpoint, prefix: str) -> dict[str, Any]:
+    """The GGUF keys that have a prefix, without it, and with their arrays as lists."""
+    found = {name.removeprefix(prefix): value for name, value in checkpoint.metadata.items() if name.startswith(prefix)}
+    if (listed := sum(len(v) for v in found.values() if isinstance(v, np.ndarray | Strings))) > MAX_LISTED:
+        raise checkpoint.unusable(f"its {prefix}* keys list {listed:,} items, and the limit is {MAX_LISTED:,}")
+    return {name: _plain(value) for name, value in found.items()}
 
 
 def _plain(value: object) -> object:

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from infer.checkpoints.gguf import Strings
+from infer.checkpoints.gguf_writer import write_gguf
 from infer.errors import InferError
 
 TENSORS = {
@@ -75,6 +76,27 @@ def test_a_vocabulary_opens_without_tensors(opened, tmp_path):
     assert not checkpoint.tensors
     assert tokens.raw == text(b"a") + text(b"") + text(b"\xc3\xa9") + text(b"\xff!")
     assert (len(tokens), tokens[2], tokens[:2], tokens[-1]) == (4, "é", ["a", ""], "\ufffd!")
+
+
+def test_arrays_may_be_nested_and_are_written_back(opened, tmp_path):
+    path = write(tmp_path / "model.gguf", prepare=lambda writer: writer.add_array("k", [[1, 2], ["a"]]))
+    numbers, words = opened(path).metadata["k"]
+    assert (numbers.tolist(), list(words)) == ([1, 2], ["a"])
+    write_gguf(tmp_path / "copy.gguf", opened(path).metadata, opened(path).tensors.values())
+    assert (tmp_path / "copy.gguf").read_bytes() == path.read_bytes()
+
+
+def test_the_alignment_may_be_any_multiple_of_8(opened, tmp_path):
+    header = packed(key(b"general.alignment", "II", 4, 24), entries=[entry(b"w", [2], offset=24)])[:-1024]
+    (tmp_path / "model.gguf").write_bytes(header + bytes(-len(header) % 24 + 24) + struct.pack("<2f", 3, 4))
+    assert opened(tmp_path / "model.gguf").tensors["w"].decode().tolist() == [3, 4]
+
+
+def test_a_name_from_the_file_cannot_lengthen_or_break_the_message(opened, tmp_path):
+    name = b"a\n" * 30_000
+    (tmp_path / "bad.gguf").write_bytes(packed(entries=[entry(name, [1] * 5)]))
+    with pytest.raises(InferError, match=r"^.{,700} has 5 dimensions"):
+        opened(tmp_path / "bad.gguf")
 
 
 def test_version_2_opens(opened, tmp_path):
@@ -171,12 +193,15 @@ FAULTS = {
     "tensors, and the limit": b"GGUF" + struct.pack("<IQQ", 3, 2**63, 0),
     "keys, and the limit": b"GGUF" + struct.pack("<IQQ", 3, 0, 2**63),
     "bytes in a name": packed(struct.pack("<Q", 2**62)),
-    "strings in 'k'": packed(key(b"k", "IIQ", 9, 8, 2**60)),
-    "header claims 1,152": packed(key(b"k", "IQ", 8, 2**60)),
-    "header claims 4,611": packed(key(b"k", "IIQ", 9, 6, 2**60)),
+    "'k' claims 1,152.* items": packed(key(b"k", "IIQ", 9, 8, 2**60)),
+    "1,152.* bytes in 'k'": packed(key(b"k", "IQ", 8, 2**60)),
+    "'k' claims 4,194,304 items": packed(key(b"j", "IIQB", 9, 0, 1, 0), key(b"k", "IIQ", 9, 6, 2**22)),
     "header claims 18,446": packed(key(b"k", "IIQQ", 9, 8, 2, 2**64 - 1)),
     "unknown value type 13": packed(key(b"k", "I", 13)),
-    "array of type 9": packed(key(b"k", "IIQ", 9, 9, 1)),
+    "unknown value type 14": packed(key(b"k", "IIQ", 9, 14, 1)),
+    "nests arrays past the limit": packed(key(b"k", "I" + "IQ" * 10, 9, *[9, 1] * 10)),
+    "neither 0 nor 1": packed(key(b"k", "IB", 7, 2)),
+    "alignment is 4,": packed(key(b"general.alignment", "II", 4, 4)),
     "key 'k' appears twice": packed(key(b"k", "II", 4, 1), key(b"k", "II", 4, 1)),
     "alignment is 0": packed(key(b"general.alignment", "II", 4, 0)),
     "alignment is 32.0": packed(key(b"general.alignment", "If", 6, 32)),

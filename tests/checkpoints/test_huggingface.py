@@ -118,6 +118,12 @@ def test_an_unsound_config_is_refused(opened, folder, config, cause):
         opened(folder)
 
 
+def test_a_config_is_measured_before_it_is_parsed(opened, folder):
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "x": [[]] * 2**17}))
+    with pytest.raises(InferError, match="more than 262,144 values"):
+        opened(folder)
+
+
 def test_a_folder_without_weights_has_no_tensors(opened, folder):
     (folder / "training_args.bin").write_bytes(b"PK")
     assert not opened(folder).tensors
@@ -170,6 +176,10 @@ FAULTS = [
     ("impossible offset", packed(("w", "F32", [1], [2**60, 2**60 + 4]))),
     ("has 4 bytes, and .* takes 8", packed(("w", "F32", [2], [0, 4]))),
     ("'a' and 'b' overlap", packed(("a", "F32", [2], [0, 8]), ("b", "F32", [2], [4, 12]))),
+    ("60 of its bytes belong to no tensor", packed(("w", "F32", [1], [0, 4]))),
+    ("8 of its bytes belong to no tensor", packed(("w", "F32", [14], [8, 64]))),
+    ("not a JSON object in UTF-8", struct.pack("<Q", 4) + "{}".encode("utf-16-le")),
+    ("not a table of strings", packed(("__metadata__", 1))),
     ("'w' appears twice", packed(("w", "F32", [1], [0, 4]), ("w", "F32", [1], [4, 8]))),
 ]
 

@@ -36,6 +36,11 @@ class StoredTensor:
         """The bytes in place, flat and read-only."""
         return np.frombuffer(self.source, np.uint8, self.nbytes, self.offset)
 
+    @property
+    def origins(self) -> Sequence[StoredTensor]:
+        """The tensors in files that it is made from."""
+        return (self,)
+
     def decode(self) -> NDArray[np.float32]:
         return self.format.decode(self.data).reshape(self.shape)
 
@@ -64,8 +69,8 @@ class Checkpoint:
     architecture: str
     """GGUF's `general.architecture`, or `model_type` of `config.json`."""
     metadata: Mapping[str, Any] = field(repr=False)
-    """GGUF's key-value pairs, whose arrays are NumPy's, or `Strings`. Or `config.json`, with the `modules` of a
-    sentence-transformers model and the `image_processor`'s settings, if the folder has them."""
+    """GGUF's key-value pairs, whose arrays are NumPy's, `Strings`, or tuples of those. Or `config.json`, with the
+    `modules` of a sentence-transformers model and the `image_processor`'s settings, if the folder has them."""
     tensors: Mapping[str, StoredTensor] = field(repr=False)
     generation: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """The publisher's generation settings, under the keys of `generation_config.json`."""
@@ -80,8 +85,15 @@ class Unusable(InferError):
     """A config or tensors that cannot be run. The problem is a clause."""
 
     def __init__(self, path: Path, problem: str) -> None:
-        super().__init__(f"cannot run {path}: {problem}. Use another file of the model.")
+        super().__init__(f"cannot run {path}: {clipped(problem)}. Use another file of the model.")
         self.problem = problem
+
+
+def clipped(text: str, length: int = 400) -> str:
+    """Words that quote a file, as one short line. The middle gives way, since the cause may be at either end."""
+    if len(text) > length:
+        text = f"{text[: length // 2]}…{text[-length // 2 :]}"
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
 class CheckpointReader(Protocol):

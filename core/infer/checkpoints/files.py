@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import itertools
 import json
 import math
@@ -12,15 +13,16 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from infer.checkpoints.base import StoredTensor
+from infer.checkpoints.base import StoredTensor, clipped
 from infer.errors import InferError, format_bytes
 
 MAX_JSON_BYTES = 100 << 20
+MAX_JSON_VALUES = 1 << 22
 MAX_FILE_BYTES = 16 << 40
 
 
 def damaged(path: Path, fault: str) -> InferError:
-    return InferError(f"{path} is damaged: {fault}. Download or convert it again.")
+    return InferError(f"{path} is damaged: {clipped(fault)}. Download or convert it again.")
 
 
 def incomplete(path: Path, size: int, needed: int, claim: str) -> InferError:
@@ -31,52 +33,53 @@ def incomplete(path: Path, size: int, needed: int, claim: str) -> InferError:
     return InferError(f"{path} is incomplete: it has {has}, and {claim} {needs}. Download it again.")
 
 
-def map_file(path: Path) -> mmap.mmap:
+class MappedFile(mmap.mmap):
+    version: str
+    """Differs between files, and changes with a file's content."""
+
+
+def map_file(path: Path) -> MappedFile:
     """Map a file for reading, unless it is one of the things that a failed download leaves under a model's name."""
     try:
         if not path.is_file():
             raise InferError(f"{path} is missing. Download it, and keep all of a model's files in one folder.")
         with path.open("rb") as file:
-            if os.fstat(file.fileno()).st_size == 0:
+            if (stat := os.fstat(file.fileno())).st_size == 0:
                 raise InferError(f"{path} is empty. Download it again.")
-            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            data = MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
         raise InferError(f"cannot read {path}: {error.strerror}. Check its permissions and its disk.") from error
-    start = data[:256].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    if start.startswith((b"<!doctype", b"<html", b"<head", b"<?xml")):
-        raise InferError(
-            f"{path} is a web page (HTML), not a model file. Use the page's download link, not its address."
-        )
-    if start.startswith(b"version https://git-lfs"):
-        raise InferError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository.")
+    data.version = f"{stat.st_dev} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+    refuse_stand_in(path, data[:256])
     return data
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    return parse_json(path, _json_text(path))
+def refuse_stand_in(name: object, start: bytes) -> None:
+    """By its first bytes, a file that a download has left in place of the one that was wanted."""
+    start = start.removeprefix(codecs.BOM_UTF8).lstrip().lower()
+    if start.startswith((b"<!doctype", b"<html", b"<head", b"<body", b"<!-- ", b"<?xml")):
+        raise InferError(
+            f"{name} is a web page (HTML), not the file itself. Use the page's download link, not its address."
+        )
+    if start.startswith(b"version https://git-lfs"):
+        raise InferError(f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository.")
 
 
-def read_json_list(path: Path) -> list[Any]:
-    if not isinstance(value := _json_value(path, _json_text(path), unique_keys=False), list):
-        raise damaged(path, "its JSON is not a list")
-    return value
-
-
-def _json_text(path: Path) -> bytes:
+def read_bytes(path: Path, limit: int = MAX_JSON_BYTES) -> bytes:
     with map_file(path) as data:
-        if len(data) > MAX_JSON_BYTES:
-            raise damaged(path, f"it has {format_bytes(len(data))}, and the limit is {format_bytes(MAX_JSON_BYTES)}")
+        if len(data) > limit:
+            raise damaged(path, f"it has {format_bytes(len(data))}, and the limit is {format_bytes(limit)}")
         return data[:]
 
 
-def parse_json(path: Path, text: bytes, *, unique_keys: bool = False) -> dict[str, Any]:
+def read_json(path: Path, most_values: int = MAX_JSON_VALUES) -> dict[str, Any]:
     """A JSON object in UTF-8, UTF-16 or UTF-32, with or without a BOM."""
-    if not isinstance(value := _json_value(path, text, unique_keys=unique_keys), dict):
+    if not isinstance(value := parse_json(path, read_bytes(path), most_values), dict):
         raise damaged(path, "its JSON is not an object")
     return value
 
 
-def _json_value(path: Path, text: bytes, *, unique_keys: bool) -> object:
+def parse_json(path: Path, text: bytes, most_values: int = MAX_JSON_VALUES, *, unique_keys: bool = False) -> Any:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         table = dict(pairs)
         if len(table) < len(pairs):
@@ -84,6 +87,9 @@ def _json_value(path: Path, text: bytes, *, unique_keys: bool) -> object:
             raise damaged(path, f"{key!r} appears twice")
         return table
 
+    # A value takes some thirty times its text's room in memory. Each follows one of these signs.
+    if len(text) > most_values and sum(map(text.count, b",[{")) > most_values:
+        raise damaged(path, f"its JSON has more than {most_values:,} values, which is the limit")
     try:
         return json.loads(text, object_pairs_hook=unique if unique_keys else None)
     except (ValueError, RecursionError) as error:

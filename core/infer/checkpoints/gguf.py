@@ -159,8 +159,8 @@ def _stored_tensor(header: Header, entry: TensorEntry, formats: Mapping[int, For
     if format is None:
         kind = _GGML_NAMES.get(entry.ggml_id, "an unknown format")
         raise InferError(
-            f"{header.path} stores tensor {entry.name!r} in {kind} (ggml type {entry.ggml_id}), which no installed "
-            "plugin reads. Use another quantisation of the model, or install a plugin for this one."
+            f"{header.path} stores tensor {entry.name!r:.200} in {kind} (ggml type {entry.ggml_id}), which no "
+            "installed plugin reads. Use another quantisation of the model, or install a plugin for this one."
         )
     row = entry.shape[-1] if entry.shape else 1
     if row % format.weights:

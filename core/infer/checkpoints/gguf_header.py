@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from infer.checkpoints.files import check_shape, damaged, incomplete, map_file
 from infer.errors import InferError, format_bytes
@@ -21,7 +22,9 @@ MAX_DIMENSIONS = 4
 MAX_HEADER_BYTES = 256 << 20
 MAX_ENTRIES = 1 << 16
 MAX_NAME_BYTES = (1 << 16) - 1
-MAX_STRINGS = 1 << 22
+MAX_TEXT_BYTES = 64 << 20
+MAX_ITEMS = 1 << 22
+MAX_DEPTH = 8
 
 STRING, ARRAY = 8, 9
 NUMBERS = {0: "<B", 1: "<b", 2: "<H", 3: "<h", 4: "<I", 5: "<i", 6: "<f", 7: "<?", 10: "<Q", 11: "<q", 12: "<d"}
@@ -102,8 +105,8 @@ def read_header(path: Path) -> Header:
         metadata[key] = cursor.value(key)
 
     alignment = metadata.get("general.alignment", DEFAULT_ALIGNMENT)
-    if type(alignment) is not int or alignment <= 0 or alignment.bit_count() != 1:
-        raise damaged(path, f"general.alignment is {alignment!r}, which is not a power of two")
+    if type(alignment) is not int or alignment <= 0 or alignment % 8:
+        raise damaged(path, f"general.alignment is {alignment!r}, which is not a positive multiple of 8")
     entries = [_read_entry(cursor, alignment) for _ in range(tensor_count)]
     return Header(
         path, cursor.data, metadata, entries, cursor.position + -cursor.position % alignment, cursor.number_types
@@ -142,6 +145,8 @@ class _Cursor:
     data: mmap.mmap
     position: int = 0
     number_types: dict[str, str] = field(default_factory=dict)
+    items: int = 0
+    inner_arrays: int = 0
 
     def take(self, size: int) -> memoryview:
         start, end = self.position, self.position + size
@@ -171,19 +176,32 @@ class _Cursor:
     def value(self, key: str) -> Any:
         kind = self.unsigned(4)
         if kind == STRING:
-            return self.text(self.unsigned(8))
-        if kind in NUMBERS:
-            self.number_types[key] = NUMBERS[kind]
-            return struct.unpack(NUMBERS[kind], self.take(struct.calcsize(NUMBERS[kind])))[0]
+            return self.text(self.count(f"bytes in {key!r}", MAX_TEXT_BYTES))
+        if kind == ARRAY:
+            return self._array(key, MAX_DEPTH)
+        number = self._numbers(key, kind, 1).item()
+        self.number_types[key] = NUMBERS[kind]
+        return number
+
+    def _array(self, key: str, depth: int) -> Any:
+        kind, count = self.unsigned(4), self.unsigned(8)
+        self.items += count
+        if self.items > MAX_ITEMS:
+            raise damaged(self.path, f"{key!r} claims {count:,} items, and the limit for all arrays is {MAX_ITEMS:,}")
         if kind != ARRAY:
-            raise damaged(self.path, f"the key {key!r} has the unknown value type {kind}")
-        kind = self.unsigned(4)
-        if kind == STRING:
-            return self._strings(self.count(f"strings in {key!r}", MAX_STRINGS))
+            return self._strings(count) if kind == STRING else self._numbers(key, kind, count)
+        self.inner_arrays += count
+        if not depth or self.inner_arrays > MAX_ENTRIES:
+            raise damaged(self.path, f"{key!r} nests arrays past the limit of {MAX_ENTRIES:,}, {MAX_DEPTH} deep")
+        return tuple(self._array(key, depth - 1) for _ in range(count))
+
+    def _numbers(self, key: str, kind: int, count: int) -> NDArray[Any]:
         if kind not in NUMBERS:
-            raise damaged(self.path, f"the key {key!r} is an array of type {kind}, which is neither number nor text")
-        dtype = np.dtype(NUMBERS[kind])
-        return np.frombuffer(self.take(self.unsigned(8) * dtype.itemsize), dtype)
+            raise damaged(self.path, f"the key {key!r} has the unknown value type {kind}")
+        numbers = np.frombuffer(self.take(count * struct.calcsize(NUMBERS[kind])), NUMBERS[kind])
+        if numbers.dtype == bool and numbers.view(np.uint8).max(initial=0) > 1:
+            raise damaged(self.path, f"the key {key!r} has a boolean that is neither 0 nor 1")
+        return numbers
 
     def _strings(self, count: int) -> Strings:
         # This loop is most of the time that opening a model takes, so the bounds are checked once, after it.

@@ -21,6 +21,8 @@ from infer.errors import InferError
 if TYPE_CHECKING:
     from infer.formats import Format
 
+_MAX_NAME_BYTES = 63
+"""Of a tensor. The specification allows 64, of which llama.cpp keeps one to end the text."""
 _PIECE = 2**22
 """Weights."""
 
@@ -80,8 +82,8 @@ def size_of_file(metadata: Mapping[str, Any], tensors: Sequence[StoredTensor]) -
 
 
 def _header(metadata: Mapping[str, Any], tensors: Sequence[LazyTensor | StoredTensor], alignment: int) -> bytes:
-    if alignment <= 0 or alignment.bit_count() != 1:
-        raise ValueError(f"the alignment must be a power of two, not {alignment}")
+    if alignment < 8 or alignment.bit_count() != 1:
+        raise ValueError(f"the alignment must be a power of two from 8 on, not {alignment}")
     if len({tensor.name for tensor in tensors}) < len(tensors):
         raise ValueError("two tensors have the same name")
     if alignment != DEFAULT_ALIGNMENT or "general.alignment" in metadata:
@@ -96,6 +98,8 @@ def _header(metadata: Mapping[str, Any], tensors: Sequence[LazyTensor | StoredTe
             raise InferError(
                 f"GGUF cannot hold tensor {tensor.name!r} {shape} as {format.name}. Choose another format."
             )
+        if len(tensor.name.encode()) > _MAX_NAME_BYTES:
+            raise InferError(f"GGUF cannot hold the name {tensor.name!r:.200}: it has over {_MAX_NAME_BYTES} bytes.")
         layout = f"<I{len(shape)}QIQ"
         parts.append(_string(tensor.name) + struct.pack(layout, len(shape), *shape[::-1], format.ggml_id, offset))
         offset += format.size_of(shape)
@@ -121,6 +125,8 @@ def _value(key: str, value: Any) -> bytes:
         return struct.pack("<IIQ", ARRAY, STRING, len(value)) + value.raw
     if isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
         return struct.pack("<IIQ", ARRAY, STRING, len(value)) + b"".join(map(_string, value))
+    if isinstance(value, tuple) and all(isinstance(item, np.ndarray | Strings | tuple) for item in value):
+        return struct.pack("<IIQ", ARRAY, ARRAY, len(value)) + b"".join(_value(key, item)[4:] for item in value)
     numbers = np.asarray(value) if isinstance(value, np.ndarray | np.generic) else _narrow(np.asarray(value))
     kind = next((kind for kind, layout in NUMBERS.items() if numbers.dtype == layout), None)
     if kind is None or numbers.ndim > 1:

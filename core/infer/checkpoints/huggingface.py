@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, Any
 
 from infer.checkpoints.base import Checkpoint, StoredTensor
-from infer.checkpoints.files import damaged, read_json, read_json_list
+from infer.checkpoints.files import damaged, parse_json, read_bytes, read_json
 from infer.checkpoints.safetensors import read_safetensors
 from infer.errors import InferError
 
@@ -30,6 +30,10 @@ TOKENIZER_FILES = (
     "chat_template.json",
 )
 
+MAX_SETTINGS = 1 << 18
+"""Values in a config."""
+MAX_MODULES = 32
+
 
 class HuggingFaceReader:
     name = "huggingface"
@@ -39,9 +43,7 @@ class HuggingFaceReader:
 
     def describe(self, path: Path) -> Checkpoint:
         """The settings alone, whatever the state of the weights. A tokenizer's own folder has none."""
-        config, generation = (
-            read_json(path / name) if (path / name).exists() else {} for name in (CONFIG, GENERATION_CONFIG)
-        )
+        config, generation = _settings(path / CONFIG), _settings(path / GENERATION_CONFIG)
         model_type = config.get("model_type")
         return Checkpoint(path, "hf", model_type if isinstance(model_type, str) else "", config, {}, generation)
 
@@ -64,8 +66,10 @@ def read_modules(folder: Path, *, configs: bool = True) -> list[dict[str, Any]]:
     """The stages of a sentence-transformers model: each one's config, with its class as `type` and its `path`."""
     if not (folder / MODULES).exists():
         return []
-    modules = []
-    for module in read_json_list(folder / MODULES):
+    listed, modules = parse_json(folder / MODULES, read_bytes(folder / MODULES), MAX_SETTINGS), []
+    if not isinstance(listed, list) or len(listed) > MAX_MODULES:
+        raise damaged(folder / MODULES, f"it is not a list of at most {MAX_MODULES} modules")
+    for module in listed:
         match module:
             case {"type": str(kind), "path": str(path)} if re.fullmatch(r"(\w[\w.-]*)?", path):
                 modules.append({"type": kind.rpartition(".")[2], "path": path})
@@ -73,12 +77,16 @@ def read_modules(folder: Path, *, configs: bool = True) -> list[dict[str, Any]]:
                 raise damaged(folder / MODULES, f"{module!r:.200} is not a module with a type and a folder of its own")
     for module in modules if configs else ():
         if module["type"] in ("Pooling", "Dense"):
-            module.update(read_json(folder / module["path"] / CONFIG) | module)
+            module.update(read_json(folder / module["path"] / CONFIG, MAX_SETTINGS) | module)
     return modules
 
 
+def _settings(file: Path) -> dict[str, Any]:
+    return read_json(file, MAX_SETTINGS) if file.exists() else {}
+
+
 def _image_processor(folder: Path) -> object:
-    whole, own = (read_json(folder / name) if (folder / name).exists() else {} for name in PROCESSOR_FILES)
+    whole, own = (_settings(folder / name) for name in PROCESSOR_FILES)
     return whole.get("image_processor", own)
 
 

@@ -8,36 +8,40 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from infer.checkpoints.base import StoredTensor
-from infer.checkpoints.files import (
-    MAX_JSON_BYTES,
-    check_extents,
-    check_shape,
-    damaged,
-    incomplete,
-    map_file,
-    parse_json,
-)
-from infer.errors import InferError, format_bytes
+from infer.checkpoints.files import check_extents, check_shape, damaged, incomplete, map_file, parse_json
+from infer.errors import InferError
 
 if TYPE_CHECKING:
     from infer.formats import Format
 
+MAX_HEADER_BYTES = 100_000_000
 MAX_DIMENSIONS = 8
 
 
 def read_safetensors(path: Path, formats: Sequence[Format]) -> dict[str, StoredTensor]:
     data = map_file(path)
-    start = 8 + int.from_bytes(data[:8], "little")
-    if start > MAX_JSON_BYTES:
-        raise damaged(path, f"its header claims {start:,} bytes, and the limit is {format_bytes(MAX_JSON_BYTES)}")
-    if start > len(data):
-        raise incomplete(path, len(data), start, "its header alone needs at least")
-    table = parse_json(path, data[8:start], unique_keys=True)
-    table.pop("__metadata__", None)
+    start, table = _read_header(path, data)
     by_dtype = {format.safetensors_dtype: format for format in formats}
     tensors = {name: _stored_tensor(path, data, start, name, entry, by_dtype) for name, entry in table.items()}
     check_extents(path, len(data), tensors.values())
+    if spare := len(data) - start - sum(tensor.nbytes for tensor in tensors.values()):
+        raise damaged(path, f"{spare:,} of its bytes belong to no tensor")
     return tensors
+
+
+def _read_header(path: Path, data: mmap.mmap) -> tuple[int, dict[str, Any]]:
+    """Where the tensors' bytes start, and their table."""
+    if (length := int.from_bytes(data[:8], "little")) > MAX_HEADER_BYTES:
+        raise damaged(path, f"its header claims {length:,} bytes, and the limit is {MAX_HEADER_BYTES:,}")
+    if (start := 8 + length) > len(data):
+        raise incomplete(path, len(data), start, "its header alone needs at least")
+    if not (text := data[8:start]).lstrip().startswith(b"{") or b"\0" in text:
+        raise damaged(path, "its header is not a JSON object in UTF-8")
+    table = parse_json(path, text, unique_keys=True)
+    notes = table.pop("__metadata__", None)
+    if notes is not None and not (isinstance(notes, dict) and all(isinstance(note, str) for note in notes.values())):
+        raise damaged(path, "its __metadata__ is not a table of strings")
+    return start, table
 
 
 def _stored_tensor(
@@ -53,7 +57,7 @@ def _stored_tensor(
     check_shape(path, name, shape)
     if dtype not in formats:
         raise InferError(
-            f"{path} stores tensor {name!r} as {dtype!r}, which no installed plugin reads. "
+            f"{path} stores tensor {name!r:.200} as {dtype!r:.40}, which no installed plugin reads. "
             "Use the model's unquantised weights, or a GGUF file of it."
         )
     tensor = StoredTensor(name, shape, formats[dtype], data, start + begin)

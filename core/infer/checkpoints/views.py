@@ -25,6 +25,7 @@ class _Derived(StoredTensor):
 
     make: Callable[[int, int], _Bytes] = field(kw_only=True, repr=False)
     """From one byte to another."""
+    parts: Sequence[StoredTensor] = field(kw_only=True, repr=False)
     _held: list[_Bytes] = field(init=False, default_factory=list, repr=False)
 
     @property
@@ -32,6 +33,10 @@ class _Derived(StoredTensor):
         if not self._held:
             self._held.append(self.make(self.offset, self.offset + self.nbytes))
         return self._held[0]
+
+    @property
+    def origins(self) -> Sequence[StoredTensor]:
+        return [origin for part in self.parts for origin in part.origins]
 
     def evict(self, start: int = 0, stop: int | None = None) -> None:
         if stop is None or stop >= self.nbytes:
@@ -57,7 +62,7 @@ def stacked(parts: Sequence[StoredTensor]) -> StoredTensor:
                 part.evict()
         return data
 
-    return _Derived(parts[0].name, shape, parts[0].format, b"", make=make)
+    return _Derived(parts[0].name, shape, parts[0].format, b"", make=make, parts=parts)
 
 
 def transposed(matrix: StoredTensor) -> StoredTensor:
@@ -68,12 +73,12 @@ def transposed(matrix: StoredTensor) -> StoredTensor:
         matrix.evict()
         return data[start:stop]
 
-    return _Derived(matrix.name, matrix.shape[::-1], matrix.format, b"", make=make)
+    return _Derived(matrix.name, matrix.shape[::-1], matrix.format, b"", make=make, parts=[matrix])
 
 
 def computed(like: StoredTensor, shape: tuple[int, ...], compute: Callable[[], _Bytes]) -> StoredTensor:
     """A small tensor with the name and format of another, whose bytes are worked out from others'."""
-    return _Derived(like.name, shape, like.format, b"", make=lambda start, stop: compute()[start:stop])
+    return _Derived(like.name, shape, like.format, b"", make=lambda start, stop: compute()[start:stop], parts=[like])
 
 
 def by_rows(like: StoredTensor, format: Format, fill: Callable[[int, int, _Bytes], None]) -> StoredTensor:
@@ -85,7 +90,7 @@ def by_rows(like: StoredTensor, format: Format, fill: Callable[[int, int, _Bytes
         fill(first, end, rows := np.empty((end - first, row_bytes), np.uint8))
         return rows.reshape(-1)[start - first * row_bytes : stop - first * row_bytes]
 
-    return _Derived(like.name, like.shape, format, b"", make=make)
+    return _Derived(like.name, like.shape, format, b"", make=make, parts=[like])
 
 
 def reordered(tensor: StoredTensor, axis: int, order: NDArray[np.intp]) -> StoredTensor:
