@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= dev
+PYTHONS ?= 3.11 3.15
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed-$(EXTRAS)
 
-.PHONY: demo test lint conformance report
+.PHONY: demo test lint conformance installs report
 
 demo: $(VENV)/.installed
 	$(BIN)/infer -m HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?"
@@ -20,6 +21,9 @@ lint: $(INSTALLED)
 
 conformance: $(INSTALLED)
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal --thorough tests/conformance tests/architectures tests/gpu tests/examples
+
+installs: $(INSTALLED)
+	INFER_TEST_PYTHONS="$(PYTHONS)" $(BIN)/pytest --thorough tests/installs
 
 report: $(INSTALLED)
 	$(BIN)/python -m benchmarks.devices report.md
