@@ -6,6 +6,7 @@ import subprocess
 import time
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,8 +16,15 @@ from prometheus_client.parser import text_string_to_metric_families
 from benchmarks.nodes import cluster
 from benchmarks.processes import INFER
 from benchmarks.server import serving
+from devices import missing
 
 FLAGS = ("--backend", "cpu", "--preset", "exact")
+
+
+@pytest.fixture(autouse=True)
+def installed():
+    if not find_spec("ray"):
+        missing("ray is not installed. It may have no build for this Python")
 
 
 class Client:

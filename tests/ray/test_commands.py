@@ -1,6 +1,7 @@
 """`--ray local`, and all that can go wrong before a pool is up."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -109,6 +110,13 @@ def test_an_address_with_no_cluster_gets_one_message(command, listens):
 def test_flags_that_make_no_sense_are_refused_before_ray_is_imported(monkeypatch, capsys, flags, words):
     assert main(["serve", "-m", str(MODEL), "--port", "0", *flags]) == 2 and words in capsys.readouterr().err
     assert "ray" not in sys.modules
+
+
+@pytest.mark.parametrize("text", ["CPU=2", "[2]", '{"CPU": "2"}', '{"CPU": -1}', '{"CPU": NaN}'])
+def test_resources_that_make_no_sense_get_one_message(monkeypatch, capsys, text):
+    monkeypatch.setattr("os.environ", {**os.environ, "RAY_OVERRIDE_RESOURCES": text})
+    assert main(["serve", "-m", str(MODEL), "--port", "0", "--ray", "local"]) == 1
+    assert capsys.readouterr().err.startswith("error: RAY_OVERRIDE_RESOURCES cannot be") and "ray" not in sys.modules
 
 
 def test_without_the_extra_it_says_how_to_install_it(monkeypatch, capsys):

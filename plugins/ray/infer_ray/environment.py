@@ -4,6 +4,11 @@ from __future__ import annotations
 
 import os
 import secrets
+from typing import Annotated
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from infer.errors import InferError
 
 ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -32,5 +37,17 @@ def prepare(*, is_own: bool) -> None:
     """A cluster of our own gets a token, which keeps this machine's other users out."""
     os.environ.update(UNLESS_SET | os.environ | ALWAYS)
     if is_own:
+        _check_resources(os.environ.get("RAY_OVERRIDE_RESOURCES") or "{}")
         os.environ.update(ON_OWN_NODES)
         os.environ["RAY_AUTH_TOKEN"] = os.environ.get("RAY_AUTH_TOKEN", "").strip() or secrets.token_hex(32)
+
+
+def _check_resources(text: str) -> None:
+    """Ray would print a traceback."""
+    try:
+        TypeAdapter(dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]]).validate_json(text, strict=True)
+    except ValidationError:
+        example = '{"CPU": 8}'
+        raise InferError(
+            f"RAY_OVERRIDE_RESOURCES cannot be {text!r:.80}. Set it to JSON such as {example}, or unset it."
+        ) from None
