@@ -107,6 +107,27 @@ def test_a_forced_call_fits_its_schema(server, choice):
     assert call.function.name == "add" and json.loads(call.function.arguments) in ({"a": 1}, {"a": 2})
 
 
+def test_only_an_allowed_tool_is_called(server):
+    other = {"type": "function", "function": {"name": "a", "parameters": SCHEMA}}
+    for tool in (other, *TOOLS):
+        choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [tool]}}
+        reply = chat(server, tools=[other, *TOOLS], tool_choice=choice, parallel_tool_calls=False)
+        assert [call.function.name for call in reply.choices[0].message.tool_calls] == [tool["function"]["name"]]
+
+
+@pytest.mark.parametrize("said", [{"refusal": "No."}, {"content": [{"type": "refusal", "refusal": "No."}]}])
+def test_a_refusal_is_what_the_assistant_said(agent, script, said):
+    prompts = script("")
+    chat(agent, messages=[*HELLO, {"role": "assistant", **said}, *HELLO])
+    assert "|assistant: No.|user:" in prompts[-1]
+
+
+def test_with_usage_every_chunk_but_the_last_has_a_null_one(server):
+    options = {"stream": True, "stream_options": {"include_usage": True}, "max_tokens": 2}
+    *chunks, last = server.openai.chat.completions.create(model="tiny", messages=HELLO, **options)
+    assert {chunk.to_dict()["usage"] for chunk in chunks} == {None} and last.usage.completion_tokens == 2
+
+
 def test_a_pydantic_tool_is_parsed_after_free_text(agent, script):
     class Add(pydantic.BaseModel):
         a: int
@@ -127,5 +148,7 @@ def test_thinking_can_be_turned_off(agent, script, way):
 def test_the_only_model_answers_to_any_name_and_gives_its_own(server):
     assert [model.id for model in server.openai.models.list()] == ["tiny"]
     assert [model.id for model in server.anthropic.models.list()] == ["tiny"]
-    assert server.openai.models.retrieve("tiny").context == 2048
+    assert (
+        server.openai.models.retrieve("tiny").context == server.anthropic.models.retrieve("a").max_input_tokens == 2048
+    )
     assert server.openai.chat.completions.create(model="gpt-4o", messages=HELLO, max_tokens=1).model == "tiny"

@@ -57,6 +57,23 @@ def test_thinking_text_and_tool_use_are_blocks_and_can_be_sent_back(agent, scrip
     assert prompts[-1].endswith(f"<think>Hm.</think>Adding.{CALL}|tool: 3|user: And?|assistant: <think></think>")
 
 
+def test_messages_of_one_role_in_a_row_are_one_turn(agent, script):
+    prompts, roles = script(""), ["system", "user", "user", "assistant", "assistant", "user"]
+    create(agent, system="S", messages=[{"role": role, "content": str(n)} for n, role in enumerate(roles)])
+    assert "system: S\n\n0|user: 1\n\n2|assistant: 3\n\n4|user: 5|" in prompts[-1]
+
+
+def test_redacted_thinking_is_dropped_and_a_failed_call_says_so(agent, script):
+    said = [
+        {"type": "redacted_thinking", "data": "x"},
+        {"type": "tool_use", "id": "1", "name": "add", "input": {"a": 1}},
+    ]
+    result = [{"type": "tool_result", "tool_use_id": "1", "content": "No.", "status": "failed"}]
+    prompts = script("")
+    create(agent, messages=[*HELLO, {"role": "assistant", "content": said}, {"role": "user", "content": result}])
+    assert f"|assistant: {CALL}|tool: Error: No.|" in prompts[-1]
+
+
 @both_ways
 def test_thinking_can_be_omitted(agent, script, stream):
     script("<think>Hm.</think>Yes.")

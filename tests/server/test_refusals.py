@@ -4,6 +4,7 @@ import pytest
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
+F = {"type": "function", "name": "f"}
 SOUND = {
     CHAT: {"messages": HELLO, "max_tokens": 1},
     COMPLETIONS: {"prompt": "a", "max_tokens": 1},
@@ -58,6 +59,8 @@ def message_of(reply, path, status=400):
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id is not supported"),
         (RESPONSES, {"truncation": "auto"}, "truncation"),
         (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0]"),
+        (RESPONSES, {"tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [F]}}, "'f', which is not in"),
+        (RESPONSES, {"tools": [F | {"allowed_callers": ["programmatic"]}]}, "allowed_callers[0]"),
         (MESSAGES, {"max_tokens": None}, "max_tokens is missing"),
         (MESSAGES, {"messages": [*HELLO, {"role": "assistant", "content": "The"}]}, "continuing"),
         (MESSAGES, {"container": "a"}, "container is not supported"),
@@ -88,6 +91,9 @@ def test_null_and_what_cannot_change_the_answer_are_accepted(server):
         (CHAT, {"stop": ["}", ""], "response_format": {"type": "json_object"}}),
         (CHAT, {"messages": [{"role": "assistant", "reasoning": "Hm."}, {**HELLO[0], "cache_control": {}}]}),
         (RESPONSES, {"tools": [{"type": "function", "name": "f", "strict": True, "defer_loading": False}]}),
+        (RESPONSES, {"max_tool_calls": 1, "include": ["web_search_call.results"], "reasoning": {"mode": "standard"}}),
+        (RESPONSES, {"tools": [{"type": "function", "name": "f", "allowed_callers": ["direct"], "async": False}]}),
+        (MESSAGES, {"diagnostics": {}, "tools": [{"name": "f", "input_schema": {}, "allowed_callers": ["direct"]}]}),
         (MESSAGES, {"stop_sequences": [], "tools": [{"name": "f", "input_schema": {}, "strict": True}]}),
     ],
 )

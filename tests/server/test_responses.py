@@ -65,3 +65,12 @@ def test_a_format_and_a_tool_choice_are_enforced(server):
     )
     (call,) = respond(server, input="Hi", tools=TOOLS, tool_choice={"type": "function", "name": "add"}).output
     assert json.loads(call.arguments) in ({"a": 1}, {"a": 2})
+
+
+@both_ways
+def test_only_an_allowed_tool_is_called(server, stream):
+    tools = [*TOOLS, TOOLS[0] | {"name": "a"}]
+    for name in ("a", "add"):
+        choice = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": name}]}
+        reply = respond(server, stream, input="Hi", tools=tools, tool_choice=choice, parallel_tool_calls=False)
+        assert [call.name for call in reply.output] == [name]

@@ -36,6 +36,8 @@ Texts = Annotated[Some[Text], Field(max_length=2048), BeforeValidator(_as_texts)
 Stops = Annotated[Items[Annotated[str, Field(max_length=1024)]], Field(max_length=64), BeforeValidator(_as_stops)]
 Detail = Literal["auto", "low", "high", "original"]
 """Of an image. It is a hint at the cost, and the model's own settings decide."""
+Callers = Annotated[Items[Literal["direct"]], Field(min_length=1)]
+"""Of a tool. Only the model itself can call one: no code is run here."""
 
 
 def or_text(kind: str) -> BeforeValidator:

@@ -15,7 +15,7 @@ from infer_server.bodies import Cacheable, Detail, Items, Shape, Some, Unused, o
 from infer_server.exchange import Current, new_id
 from infer_server.problems import Json, Problem
 from infer_server.routes import conversation
-from infer_server.routes.choices import ChoicesBody, ChoicesWriter, Effort, finite
+from infer_server.routes.choices import ChoicesBody, ChoicesWriter, Effort, Refusal, finite
 from infer_server.service import Runner
 
 router = APIRouter()
@@ -42,7 +42,7 @@ class ImagePart(Cacheable):
         return conversation.image_part(self.image_url if isinstance(self.image_url, str) else self.image_url.url)
 
 
-Parts = Annotated[Items[Annotated[TextPart | ImagePart, Field(discriminator="type")]], or_text("text")]
+Parts = Annotated[Items[Annotated[TextPart | ImagePart | Refusal, Field(discriminator="type")]], or_text("text")]
 
 
 class CalledFunction(Shape):
@@ -61,6 +61,7 @@ class Call(Shape):
 class Message(Cacheable):
     role: str
     content: Parts | None = None
+    refusal: str | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -77,6 +78,8 @@ class Message(Cacheable):
         message = self.model_dump(include=kept, exclude_none=True)
         if self.content is not None:
             message["content"] = [part.plain() for part in self.content]
+        if self.refusal:
+            message.setdefault("content", []).append(conversation.text_part(self.refusal))
         calls = [
             conversation.tool_call(each.id, each.function.name, each.function.arguments) for each in self.tool_calls
         ]
@@ -98,6 +101,16 @@ class Tool(Cacheable):
         return conversation.tool(**dict(self.function))
 
 
+class AllowedTools(Shape):
+    mode: Literal["auto", "required"]
+    tools: Items[Tool]
+
+
+class AllowedChoice(Shape):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
 class ChatBody(ChoicesBody):
     messages: Some[Message]
     max_tokens: int | None = None
@@ -105,7 +118,7 @@ class ChatBody(ChoicesBody):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=64)
     tools: Items[Tool] = Field([])
-    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: Effort | None = None
     chat_template_kwargs: Json = Field({})
@@ -120,6 +133,13 @@ class ChatBody(ChoicesBody):
     service_tier: Unused = None
     store: Unused = None
 
+    def tool_options(self) -> Json:
+        tools, choice = [tool.plain() for tool in self.tools], self.tool_choice
+        if isinstance(choice, AllowedChoice):
+            names = [tool.function.name for tool in choice.allowed_tools.tools]
+            return {"tools": conversation.allowed(tools, names) or None, "tool_choice": choice.allowed_tools.mode}
+        return {"tools": tools or None, "tool_choice": choice.plain() if isinstance(choice, Tool) else choice}
+
 
 @router.post("/v1/chat/completions")
 async def chat(exchange: Current) -> Response:
@@ -129,8 +149,7 @@ async def chat(exchange: Current) -> Response:
     options = body.options_of_choices(
         max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
-        tools=[tool.plain() for tool in body.tools] or None,
-        tool_choice=body.tool_choice.plain() if isinstance(body.tool_choice, Tool) else body.tool_choice,
+        **body.tool_options(),
         parallel_tool_calls=body.parallel_tool_calls,
         template_variables=conversation.effort_variables(body.reasoning_effort) | body.chat_template_kwargs,
     )

@@ -14,10 +14,20 @@ from infer.text.reply import Delta
 from infer_server.bodies import Sampled, Shape, Stops, Unused
 from infer_server.exchange import event, new_id
 from infer_server.problems import Json, Problem
-from infer_server.routes.conversation import ANY_OBJECT
+from infer_server.routes.conversation import ANY_OBJECT, text_part
 from infer_server.service import Runner
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+class Refusal(Shape):
+    """In a chat that a hosted model has begun, it is what the assistant said."""
+
+    type: Literal["refusal"]
+    refusal: str
+
+    def plain(self) -> Json:
+        return text_part(self.refusal)
 
 
 class PlainFormat(Shape):
@@ -123,7 +133,8 @@ class ChoicesWriter(ABC):
 
     def _chunk(self, index: int, piece: Json, reason: str | None = None) -> bytes:
         choice = {"index": index, **piece, "finish_reason": reason}
-        return event({**self._head, "object": self.chunk_object, "choices": [choice]})
+        usage = {"usage": None} if self._with_usage else {}
+        return event({**self._head, "object": self.chunk_object, "choices": [choice], **usage})
 
     def _usage(self, completions: Sequence[Completion]) -> Json:
         """A prompt counts once, however many choices it has."""

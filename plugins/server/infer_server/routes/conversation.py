@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from infer_server.problems import Json
+from infer_server.problems import Json, Problem
 
 ANY_OBJECT: Json = {"type": "object"}
 
@@ -28,6 +28,15 @@ def tool(name: str, description: str | None, parameters: Json | None, strict: bo
 
 def tool_named(name: str) -> Json:
     return {"type": "function", "function": {"name": name}}
+
+
+def allowed(tools: Sequence[Json], names: Sequence[str]) -> list[Json]:
+    """Those that a `tool_choice` allows. The model is not shown the others."""
+    if stray := set(names) - {each["function"]["name"] for each in tools}:
+        raise Problem(
+            400, f"tool_choice allows {min(stray)!r:.80}, which is not in tools. Add it.", param="tool_choice"
+        )
+    return [each for each in tools if each["function"]["name"] in names]
 
 
 def tool_call(id: str | None, name: str, arguments: str) -> Json:

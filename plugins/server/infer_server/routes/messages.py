@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Response
 from pydantic import Field
 
 from infer.errors import PromptTooLong
-from infer_server.bodies import Cacheable, Items, Sampled, Shape, Some, Stops, Unused, or_text
+from infer_server.bodies import Cacheable, Callers, Items, Sampled, Shape, Some, Stops, Unused, or_text
 from infer_server.exchange import Current, json_response
 from infer_server.problems import Json, Problem
 from infer_server.routes import conversation
@@ -36,9 +36,14 @@ class Base64Source(Shape):
     data: str
 
 
+class Transformations(Shape):
+    oversized_image: Literal["downsize"] = "downsize"
+
+
 class ImageBlock(Cacheable):
     type: Literal["image"]
     source: Base64Source
+    transformations: Transformations | None = None
 
     def plain(self) -> Json:
         return conversation.image_part(f"data:{self.source.media_type};base64,{self.source.data}")
@@ -48,6 +53,13 @@ class ThinkingBlock(Cacheable):
     type: Literal["thinking"]
     thinking: str
     signature: Unused = None
+
+
+class RedactedThinking(Cacheable):
+    """Only the hosted model that wrote it can read it."""
+
+    type: Literal["redacted_thinking"]
+    data: Unused = None
 
 
 class ToolUse(Cacheable):
@@ -61,25 +73,27 @@ class ToolUse(Cacheable):
         return conversation.tool_call(self.id, self.name, json.dumps(self.input, ensure_ascii=False))
 
 
+Content = Annotated[Items[Annotated[TextBlock | ImageBlock, Field(discriminator="type")]], or_text("text")]
+
+
 class ToolResult(Cacheable):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[Items[Annotated[TextBlock | ImageBlock, Field(discriminator="type")]], or_text("text")] = Field(
-        []
-    )
+    content: Content = Field([])
     is_error: bool = False
+    status: Literal["completed", "failed"] = "completed"
 
     def plain(self) -> Json:
-        parts = [conversation.text_part("Error: ")] * self.is_error + _parts(self.content)
+        parts = [conversation.text_part("Error: ")] * (self.is_error or self.status == "failed") + _parts(self.content)
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": parts}
 
 
-Block = Annotated[TextBlock | ImageBlock | ThinkingBlock | ToolUse | ToolResult, Field(discriminator="type")]
+Block = TextBlock | ImageBlock | ThinkingBlock | RedactedThinking | ToolUse | ToolResult
 
 
 class Message(Shape):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[Items[Block], or_text("text")]
+    content: Annotated[Items[Annotated[Block, Field(discriminator="type")]], or_text("text")]
 
     def plain(self) -> Iterator[Json]:
         """Tools' results are messages of their own."""
@@ -100,6 +114,7 @@ class Tool(Cacheable):
     description: str | None = None
     input_schema: Json
     strict: bool | None = None
+    allowed_callers: Callers | None = None
     defer_loading: Literal[False] = False
     eager_input_streaming: Unused = None
 
@@ -140,15 +155,19 @@ class CountBody(Sampled):
     output_config: OutputConfig = OutputConfig()
     chat_template_kwargs: Json = Field({})
     cache_control: Unused = None
+    diagnostics: Unused = None
     inference_geo: Unused = None
     metadata: Unused = None
     service_tier: Unused = None
     speed: Unused = None
 
     def chat(self) -> list[Json]:
-        system = conversation.paragraphs(block.text for block in self.system)
-        turns = [each for message in self.messages for each in message.plain()]
-        return [{"role": "system", "content": system}, *turns] if system else turns
+        """Messages of one role that follow each other are one turn."""
+        system = [block for block in self.system if block.text]
+        given = [Message(role="system", content=[*system]), *self.messages] if system else self.messages
+        runs = groupby(given, lambda message: message.role)
+        turns = (Message(role=role, content=[block for each in run for block in each.content]) for role, run in runs)
+        return [each for turn in turns for each in turn.plain()]
 
     def chat_options(self) -> Json:
         choice, output = self.tool_choice, self.output_config

@@ -7,12 +7,12 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Response
 from pydantic import BeforeValidator, Field
 
-from infer_server.bodies import Cacheable, Detail, Items, Sampled, Shape, Some, Unused, or_text
+from infer_server.bodies import Cacheable, Callers, Detail, Items, Sampled, Shape, Some, Unused, or_text
 from infer_server.exchange import Current
 from infer_server.problems import Json
 from infer_server.routes import conversation
 from infer_server.routes.chat import Function
-from infer_server.routes.choices import Effort, NamedSchema, PlainFormat
+from infer_server.routes.choices import Effort, NamedSchema, PlainFormat, Refusal
 from infer_server.routes.responses_writer import ResponseWriter
 
 router = APIRouter()
@@ -38,7 +38,7 @@ class ImagePart(Cacheable):
         return conversation.image_part(self.image_url)
 
 
-Parts = Annotated[Items[Annotated[TextPart | ImagePart, Field(discriminator="type")]], or_text("input_text")]
+Parts = Annotated[Items[Annotated[TextPart | ImagePart | Refusal, Field(discriminator="type")]], or_text("input_text")]
 
 
 class Item(Shape):
@@ -78,6 +78,7 @@ class Call(Item):
     call_id: str
     name: str
     arguments: str
+    caller: Unused = None
     parsed_arguments: Unused = None
 
     def add_to(self, chat: list[Json]) -> None:
@@ -89,6 +90,7 @@ class CallOutput(Item):
     type: Literal["function_call_output"]
     call_id: str
     output: Parts
+    caller: Unused = None
     name: Unused = None
 
     def add_to(self, chat: list[Json]) -> None:
@@ -108,7 +110,15 @@ Input = Some[Annotated[Message | Thought | Call | CallOutput, Field(discriminato
 
 class Tool(Function):
     type: Literal["function"]
+    allowed_callers: Callers | None = None
+    async_: Literal[False] = Field(False, alias="async", exclude=True)
     defer_loading: Literal[False] = False
+
+
+class AllowedChoice(Shape):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: Items[Tool]
 
 
 class SchemaFormat(NamedSchema):
@@ -125,7 +135,23 @@ class TextConfig(Shape):
 
 class Reasoning(Shape):
     effort: Effort | None = None
-    summary: Unused = None  # The reasoning itself is given.
+    context: Literal["auto"] | None = None
+    mode: Literal["standard"] | None = None
+    # The reasoning itself is given.
+    generate_summary: Unused = None
+    summary: Unused = None
+
+
+Included = Literal[
+    "code_interpreter_call.outputs",
+    "computer_call_output.output.image_url",
+    "file_search_call.results",
+    "message.input_image.image_url",
+    "reasoning.encrypted_content",
+    "web_search_call.action.sources",
+    "web_search_call.results",
+]
+"""Details of items that no output has here."""
 
 
 class ResponsesBody(Sampled):
@@ -133,24 +159,34 @@ class ResponsesBody(Sampled):
     instructions: str | None = None
     max_output_tokens: int | None = None
     tools: Items[Tool] = Field([])
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextConfig = TextConfig()
     reasoning: Reasoning = Reasoning()
     chat_template_kwargs: Json = Field({})
     metadata: dict[str, str] = Field({})
     background: Literal[False] = False
-    include: Items[Literal["reasoning.encrypted_content"]] | None = None
+    include: Items[Included] | None = None
     top_logprobs: Literal[0] = 0
     truncation: Literal["disabled"] = "disabled"
+    max_tool_calls: Unused = None  # It counts built-in tools only.
     prompt_cache_key: Unused = None
     prompt_cache_options: Unused = None
     prompt_cache_retention: Unused = None
     safety_identifier: Unused = None
     service_tier: Unused = None
+    storage_routing: Unused = None
     store: Unused = None
     stream_options: Unused = None
     user: Unused = None
+
+    def tool_options(self) -> Json:
+        tools = [conversation.tool(each.name, each.description, each.parameters, each.strict) for each in self.tools]
+        if isinstance(choice := self.tool_choice, AllowedChoice):
+            names = [tool.name for tool in choice.tools]
+            return {"tools": conversation.allowed(tools, names) or None, "tool_choice": choice.mode}
+        named = conversation.tool_named(choice.name) if isinstance(choice, Tool) else choice
+        return {"tools": tools or None, "tool_choice": named}
 
 
 _ECHOED = {
@@ -167,13 +203,10 @@ async def respond(exchange: Current) -> Response:
         chat.append({"role": "system", "content": [conversation.text_part(body.instructions)]})
     for item in body.input:
         item.add_to(chat)
-    choice = body.tool_choice
     options = body.options(
         max_tokens=body.max_output_tokens,
         json_schema=body.text.format.wanted(),
-        tools=[conversation.tool(each.name, each.description, each.parameters, each.strict) for each in body.tools]
-        or None,
-        tool_choice=conversation.tool_named(choice.name) if isinstance(choice, Tool) else choice,
+        **body.tool_options(),
         parallel_tool_calls=body.parallel_tool_calls,
         template_variables=conversation.effort_variables(body.reasoning.effort) | body.chat_template_kwargs,
     )

@@ -51,6 +51,7 @@ def card(status: Status) -> Json:
         "display_name": status.name,
         "created_at": datetime.fromtimestamp(status.created, UTC),
         "lifecycle": "active",
+        "max_input_tokens": status.context,
     }
     pool = {"replicas": list(map(asdict, status.replicas))} if status.replicas else {}
     return {"id": status.name, **openai, **anthropic, "context": status.context, "healthy": status.healthy, **pool}
