@@ -20,7 +20,6 @@ from infer.cli.output import note, show, show_json, show_table
 from infer.cli.progress import progress
 from infer.cli.prompt import read_text
 from infer.errors import InferError, NoTokenizer, UsageError, format_bytes
-from infer.host import core_count
 from infer.settings import Bytes, UserModel
 
 if TYPE_CHECKING:
@@ -70,6 +69,7 @@ def quantize(
 
     SOURCE is a GGUF file, a Hugging Face folder or a hub id. A manifest for `infer verify` goes beside the result.
     """
+    from infer.host import core_count
     from infer.loading import load_with, resolve_settings
     from infer.placement.devices import choose_device
     from infer.quantize.cost import measure, sample_text
