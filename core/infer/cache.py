@@ -9,14 +9,23 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
 
+from infer.errors import InferError
+
 __all__ = ["cache_dir", "cached_file", "fingerprint"]
 
 log = logging.getLogger("infer")
+
+_WORKSPACE = ".building-"
+_ABANDONED_S = 24 * 3600
+_ROOM = 4 << 20
+"""More bytes than a compiler writes for one kernel."""
 
 
 def cache_dir() -> Path:
@@ -38,46 +47,87 @@ def cached_file(section: str, name: str, build: Callable[[Path], object]) -> Pat
     """The path of a cache entry, which `build` writes first if it is missing or damaged.
 
     `name` must cover all that the content depends on. An entry appears whole or not at all, so processes may race.
+    If the cache cannot take it, it goes to a folder that lasts as long as this process.
     """
     folder = cache_dir() / section
     if entry := _intact(folder / name):
         return entry
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        workspace = tempfile.TemporaryDirectory(dir=folder, prefix=".building-")
-    except OSError as error:
-        folder = _temporary_cache(cache_dir(), error.strerror)
-        if entry := _intact(folder / name):
-            return entry
-        workspace = tempfile.TemporaryDirectory(dir=folder)
-    with workspace as scratch:
-        draft = Path(scratch) / name
-        build(draft)
-        entry = folder / name / (fingerprint(draft.read_bytes()) + draft.suffix)
-        if entry.is_dir():
-            shutil.rmtree(entry, ignore_errors=True)
-        elif entry.parent.is_file():
-            entry.parent.unlink(missing_ok=True)
-        entry.parent.mkdir(exist_ok=True)
-        draft.replace(entry)
-    return entry
+        return _add(folder, name, build)
+    except _Unwritable as error:
+        reason = str(error)
+    try:
+        folder = _temporary_cache(cache_dir(), reason) / section
+        return _intact(folder / name) or _add(folder, name, build)
+    except _Unwritable as error:
+        raise InferError(
+            f"cannot write to the cache {cache_dir()} ({reason}), nor to a temporary folder ({error}). "
+            "Make room, or set INFER_CACHE_DIR."
+        ) from error
 
 
 def is_cached(section: str, name: str) -> bool:
     return _intact(cache_dir() / section / name) is not None
 
 
+class _Unwritable(Exception):
+    """The place is at fault, and not what was to be built there."""
+
+
+def _add(folder: Path, name: str, build: Callable[[Path], object]) -> Path:
+    with _blaming_the_place():
+        folder.mkdir(parents=True, exist_ok=True)
+        _sweep(folder)
+        workspace = tempfile.TemporaryDirectory(dir=folder, prefix=_WORKSPACE, ignore_cleanup_errors=True)
+    with workspace as scratch:
+        draft = Path(scratch) / name
+        try:
+            build(draft)
+        except Exception:
+            with _blaming_the_place():  # Each compiler has its own words for a full disk, so it is tried.
+                draft.with_name("room").write_bytes(os.urandom(_ROOM))
+            raise
+        entry = folder / name / (fingerprint(draft.read_bytes()) + draft.suffix)
+        with _blaming_the_place():
+            if entry.is_dir():
+                shutil.rmtree(entry, ignore_errors=True)
+            elif entry.parent.is_file():
+                entry.parent.unlink(missing_ok=True)
+            entry.parent.mkdir(exist_ok=True)
+            # A rival's is left alone: Windows cannot replace a library that is loaded.
+            return _intact(entry.parent) or draft.replace(entry)
+
+
+@contextmanager
+def _blaming_the_place() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise _Unwritable(error.strerror) from error
+
+
 def _intact(folder: Path) -> Path | None:
     """An entry is a folder whose file is named for its own content, which shows any damage."""
-    try:
-        return next((file for file in folder.iterdir() if file.stem == fingerprint(file.read_bytes())), None)
-    except OSError:
-        return None
+    with suppress(OSError):
+        for file in folder.iterdir():
+            if file.is_file() and file.stem == fingerprint(file.read_bytes()):
+                return file
+    return None
 
 
 @functools.cache
-def _temporary_cache(instead_of: Path, reason: str | None) -> Path:
-    log.warning("cannot write to the cache %s (%s), so loading is slower. Set INFER_CACHE_DIR.", instead_of, reason)
-    folder = tempfile.mkdtemp(prefix="infer-")
+def _sweep(folder: Path) -> None:
+    """Remove the workspaces of processes that were killed."""
+    for workspace in folder.glob(f"{_WORKSPACE}*"):
+        with suppress(OSError):
+            if workspace.stat().st_mtime < time.time() - _ABANDONED_S:
+                shutil.rmtree(workspace)
+
+
+@functools.cache
+def _temporary_cache(instead_of: Path, reason: str) -> Path:
+    with _blaming_the_place():
+        folder = tempfile.mkdtemp(prefix="infer-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    log.warning("cannot write to the cache %s (%s), so loading is slower. Set INFER_CACHE_DIR.", instead_of, reason)
     return Path(folder)

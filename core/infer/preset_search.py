@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from unicodedata import normalize
 
 import platformdirs
 
@@ -67,7 +68,7 @@ def _settings_of(plugins: Plugins, name: str, chain: Sequence[str]) -> dict[str,
 
 def _named(plugins: Plugins, name: str) -> Preset:
     """A user's file that is broken troubles only whoever asks for it."""
-    files = [path for path in _user_files() if path.stem == name]
+    files = [path for path in _user_files() if normalize("NFC", path.stem) == normalize("NFC", name)]
     if len(files) + (bool(files) and name in plugins.presets.names) > 1:
         other = files[1] if len(files) > 1 else "a plugin"
         raise InferError(f"the preset {name!r} is claimed by {files[0]} and by {other}. Rename the file.")

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from infer.errors import UsageError, unknown
 from infer.hookspecs import hookimpl
+from infer.user_files import BACKSLASHES, once_each, parse_json, read_file
 
 __all__ = ["Preset"]
 
@@ -43,48 +45,50 @@ class Preset:
                 raise UsageError("settings should be a table, and description a text.")
             if misplaced := sorted((nested or {}).keys() & _OWN_KEYS):
                 raise UsageError(f"{misplaced[0]} is among the settings. Move it above them.")
-            settings = _once_each([*values.items(), *(nested or {}).items()])
+            settings = _fields([*values.items(), *(nested or {}).items()])
             if stray := sorted(settings.keys() - Settings.model_fields.keys()):
                 raise unknown("key", stray[0], [*_OWN_KEYS, *Settings.model_fields])
             Settings.check("setting", settings)
             for key, words in _PATHS.items():
                 if isinstance(value := settings.get(key), str) and value not in words:
-                    settings[key] = str(folder / value) if os.path.exists(folder / value) else value
-            bases = [str(folder / os.path.expanduser(n)) if is_file(n) else n for n in _names("extends", extends)]
+                    beside = folder / _path(key, value)
+                    settings[key] = str(beside) if os.path.exists(beside) else value
+            bases = [str(folder / _path("extends", n)) if is_file(n) else n for n in _names("extends", extends)]
             return Preset(path.stem, description or "", settings, bases, _names("aliases", aliases))
         except UsageError as error:
             raise UsageError(f"in the preset {path}: {error}") from None
 
 
 def is_file(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES) or "/" in name or os.sep in name
+    """Notepad adds `.txt` to a name."""
+    return name.lower().removesuffix(".txt").endswith(SUFFIXES) or "/" in name or os.sep in name
 
 
 def _parse(path: Path) -> dict[str, Any]:
-    import json
     import tomllib
 
-    from infer.user_files import read_file
-
     text = read_file(path)
-    is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
     try:
-        values = json.loads(text, object_pairs_hook=_once_each) if is_json else _once_each(tomllib.loads(text).items())
+        is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
+        values = parse_json(text) if is_json else tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"it is not valid {'JSON' if is_json else 'TOML'}: {error}.") from None
+        hint = f" {BACKSLASHES}" if re.search("Unescaped|hex value|Unicode scalar", str(error)) else ""
+        raise UsageError(f"it is not valid TOML: {error}.{hint}") from None
     if not isinstance(values, dict):
         raise UsageError('it should be an object, such as {"kv_dtype": "q8"}.')
-    return values
+    return _fields(values.items())
 
 
-def _once_each(pairs: Any) -> dict[str, Any]:
+def _fields(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """Keys may be spelled as flags are."""
-    values: dict[str, Any] = {}
-    for key, value in pairs:
-        if (name := key.replace("-", "_")) in values:
-            raise UsageError(f"{name} is set twice. Leave out one of them.")
-        values[name] = value
-    return values
+    return once_each((key.replace("-", "_"), value) for key, value in pairs)
+
+
+def _path(key: str, text: str) -> str:
+    """Both formats read `C:\\temp\\new` as a tab and a line end."""
+    if re.search(r"[\b\t\n\f\r]", text):
+        raise UsageError(f"{key} cannot be {text!r:.200}: a backslash was read as an escape. {BACKSLASHES}")
+    return os.path.expanduser(text)
 
 
 def _names(key: str, value: object) -> list[str]:

@@ -1,8 +1,11 @@
 """The real client, against a stand-in for the hub on loopback."""
 
+import errno
 import os
 import subprocess
 import sys
+from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -20,6 +23,7 @@ SHARDED = {
     "two.safetensors": save({"b": np.ones(3, np.float32)}),
 }
 UNNEEDED = dict.fromkeys(["README.md", "consolidated.safetensors", "pytorch_model.bin", "onnx/config.json"], b"?")
+UNNEEDED |= dict.fromkeys(["Icon\r", "saved on\\Windows.txt"], b"?")
 SPLIT = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
 QUANTS = ["m-Q4_K.gguf", "m-Q4_K_M.gguf", "m-BF16.gguf", "m.f16.gguf", "mmproj-F16.gguf", "m-q4_0-qat.gguf", *SPLIT]
 
@@ -70,6 +74,26 @@ def test_a_download_that_failed_part_way_carries_on(hub, opened):
     hub.refusals.clear()
     assert opened("org/repo").tensors.keys() == {"a", "b"}
     assert sorted(hub.downloads) == sorted(SETTINGS | SHARDED)
+
+
+def test_a_download_that_breaks_off_is_never_taken_for_the_file(hub, opened, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    hub.cut.add("two.safetensors")
+    with pytest.raises(InferError, match=r"two\.safetensors of org/repo: .*Check the connection"):
+        opened("org/repo")
+    assert not list(Path(constants.HF_HUB_CACHE).rglob("two.safetensors"))
+    hub.cut.clear()
+    assert (fetch("org/repo") / "two.safetensors").read_bytes() == hub.files["two.safetensors"]
+
+
+@pytest.mark.parametrize(
+    "error",
+    [OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), RuntimeError("I/O: No space left on device (os error 28)")],
+)
+def test_a_full_disk_is_not_blamed_on_the_network(hub, monkeypatch, error):
+    monkeypatch.setattr("huggingface_hub.file_download.http_get", Mock(side_effect=error))
+    with pytest.raises(InferError, match="Make room"):
+        fetch("org/repo")
 
 
 def test_other_programs_find_our_copy(hub):
@@ -125,7 +149,11 @@ def test_what_is_cached_does_not_sway_the_choice(hub, opened, oracle_models):
         (["model.safetensors"], "org/repo:Q2_K", "has no GGUF model"),
         (["config.json", "pytorch_model.bin"], "org/repo", "only as a pickle"),
         (["config.json", "model.onnx"], "org/repo", "has no model.safetensors"),
-        (["../m.gguf"], "org/repo", "listing is not valid"),
+        (["adapter.json", "model.safetensors"], "org/repo", "has no config.json"),
+        *(([name], "org/repo", "not a valid name") for name in ("../m.gguf", "/m.gguf", "C:m.gguf", "\x1b[2Jm.gguf")),
+        (["m.gguf"], "https://huggingface.co/org/repo/tree/main", "hub id instead: org/repo$"),
+        (["m.gguf"], "hf.co/org/repo:Q8_0", "hub id instead: org/repo:Q8_0$"),
+        (["m.gguf"], "hf://org/repo/a/m-Q8_0-00001-of-00002.gguf?download=true", "instead: org/repo:m-Q8_0$"),
     ],
 )
 def test_nothing_is_downloaded_without_one_model_to_load(hub, opened, files, source, cause):
@@ -145,6 +173,11 @@ def test_nothing_is_downloaded_without_one_model_to_load(hub, opened, files, sou
         ("listing", (200, {}, b"<html>Log in to this network</html>"), "no usable answer"),
         ("config.json", (401, {"X-Error-Code": "GatedRepo"}), "gated, accept its terms"),
         ("config.json", (403, {}), "denies access"),
+        ("listing", (401, {"X-Error-Message": "Invalid credentials in Authorization header"}), "your token"),
+        ("listing", (403, {"X-Error-Message": "Access to this resource is disabled."}), "has disabled"),
+        ("listing", (429, {}), "reached a limit"),
+        ("config.json", (403, {"X-Error-Code": "EgressLimitReached"}), "reached a limit"),
+        ("two.safetensors", (404, {"X-Error-Code": "EntryNotFound"}), "does not have it"),
     ],
 )
 def test_a_refusal_is_explained(hub, request_for, refusal, cause):

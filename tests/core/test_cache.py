@@ -116,3 +116,43 @@ def test_a_model_loads_over_a_cache_of_truncated_files(tmp_path, monkeypatch):
         if file.is_file():
             os.truncate(file, file.stat().st_size // 2)
     assert reply(tmp_path / "cache") == wanted
+
+
+@pytest.fixture
+def full(cache, monkeypatch):
+    """Folders can be made in the cache, and no byte written."""
+
+    def open_unless_there(path, mode="r", *arguments, real=Path.open, **keywords):
+        if "w" in mode and path.is_relative_to(cache):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return real(path, mode, *arguments, **keywords)
+
+    monkeypatch.setattr(Path, "open", open_unless_there)
+
+
+def test_a_full_cache_gives_one_warning_and_keeps_no_draft(entry, cache, full, caplog):
+    assert entry() == entry() and not entry().is_relative_to(cache)
+    assert caplog.text.count("No space left") == 1
+    assert not list((cache / "things").iterdir())
+
+
+def test_with_no_room_anywhere_the_error_says_so(entry, cache, full, monkeypatch):
+    cache.mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(cache))
+    with pytest.raises(infer.InferError, match=r"nor to a temporary folder \(No space"):
+        entry()
+
+
+def test_a_build_that_is_itself_at_fault_runs_once(cache, caplog):
+    with pytest.raises(FileNotFoundError):
+        cached_file("things", "name", Path.read_bytes)
+    assert not caplog.text
+
+
+def test_only_old_workspaces_are_swept_away(entry, cache):
+    old, new = (cache / "things" / f".building-{name}" for name in ("old", "new"))
+    for workspace in (old, new):
+        workspace.mkdir(parents=True)
+    os.utime(old, (0, 0))
+    entry()
+    assert (old.exists(), new.exists()) == (False, True)

@@ -220,7 +220,7 @@ def test_an_interruption_leaves_only_what_was_there(quantize, out, monkeypatch, 
     # A background job starts with SIGINT ignored, and one under nohup with SIGHUP.
     usual = signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
     try:
-        assert quantize(LLAMA, "Q8_0", "--force").status == 130
+        assert quantize(LLAMA, "Q8_0", "--force").status == 128 + number
     finally:
         signal.signal(number, usual)
     assert (os.listdir(out.parent), out.read_bytes()) == (["m.gguf"], b"old")

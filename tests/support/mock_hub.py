@@ -20,19 +20,20 @@ class Handler(BaseHTTPRequestHandler):
         elif name:
             hub.downloads += [name] if self.command == "GET" else []
             etag = hashlib.sha1(name.encode() + hub.files[name]).hexdigest()
-            self.reply(200, {"ETag": etag, "X-Repo-Commit": hub.commit}, hub.files[name])
+            self.reply(200, {"ETag": etag, "X-Repo-Commit": hub.commit}, hub.files[name], name in hub.cut)
         else:
             listing = {"id": "org/repo", "sha": hub.commit, "siblings": [{"rfilename": name} for name in hub.files]}
             self.reply(200, {}, json.dumps(listing).encode())
 
     do_HEAD = do_GET
 
-    def reply(self, status, headers, body=b""):
+    def reply(self, status, headers, body=b"", is_cut=False):
         self.send_response(status)
         for header in {**headers, "Content-Length": len(body)}.items():
             self.send_header(*header)
         self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
+        if self.command == "GET":
+            self.wfile.write(body[: len(body) // 2] if is_cut else body)
 
     def log_message(self, *args):
         pass
@@ -43,6 +44,7 @@ def serving(files, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.commit, server.files = "a" * 40, files
         server.refusals, server.downloads, server.paths, server.requests = {}, [], [], 0
+        server.cut = set()  # Files whose download breaks off half way.
         server.url = f"http://127.0.0.1:{server.server_port}"
         for name, value in {
             "ENDPOINT": server.url,

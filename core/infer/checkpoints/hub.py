@@ -19,6 +19,7 @@ from pathlib import Path
 
 from infer.checkpoints.files import read_json
 from infer.checkpoints.gguf import group_models, projectors_for
+from infer.checkpoints.hub_errors import explained
 from infer.checkpoints.huggingface import (
     CONFIG,
     GENERATION_CONFIG,
@@ -37,6 +38,7 @@ log = logging.getLogger("infer")
 
 DEFAULT_TAG = "Q4_K_M"
 
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 _Gather = Callable[["_Snapshot", Sequence[str], Callable[[str], Path]], Path]
 
 
@@ -79,7 +81,7 @@ class PublishedHashes(Mapping[str, str]):
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
         repo, listed = self._snapshot.repo, self._listed[file]
-        with _explained(f"the hash of {file} of {repo}"):
+        with explained(f"the hash of {file} of {repo}"):
             # Mirrors list no hashes, but give each as its file's ETag.
             digest = listed or get_hf_file_metadata(hf_hub_url(repo, file, revision=self._snapshot.commit)).etag
             if not digest or not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", digest):
@@ -98,7 +100,7 @@ def cached_copy(repo: str, tag: str | None) -> tuple[Path, PublishedHashes, list
 
     def note(file: str) -> Path:
         needed.append(file)
-        return cached.folder / file
+        return cached.place(file)
 
     _gather(cached, list(hashes), note, tag, weights=True)
     if not any(os.path.lexists(cached.folder / file) for file in needed):
@@ -150,6 +152,8 @@ def _gather(
     if weights and not has_safetensors:
         refuse_pickles(repo, files)
         raise InferError(f"{repo} has no {WEIGHTS}, {INDEX} or GGUF model. Choose a repository that has.")
+    if weights and CONFIG not in files:
+        raise InferError(f"{repo} has no {CONFIG}, so it is not a whole language model. Choose another repository.")
     for file in files:
         if file in (CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES) or file.startswith("additional_chat_templates/"):
             get(file)
@@ -197,9 +201,10 @@ class _Snapshot:
     @classmethod
     def current(cls, repo: str) -> _Snapshot | None:
         try:
-            return cls(repo, (_cache_folder(repo) / "refs" / "main").read_text().strip())
+            commit = (_cache_folder(repo) / "refs" / "main").read_text().strip()
         except (OSError, ValueError):
             return None
+        return cls(repo, commit) if _COMMIT.fullmatch(commit) else None
 
     @property
     def folder(self) -> Path:
@@ -225,15 +230,22 @@ class _Snapshot:
         except OSError as error:
             log.warning("cannot write to %s (%s), so the next load asks the hub again.", root, error.strerror)
 
-    def require(self, file: str) -> Path:
-        if not (self.folder / file).is_file():
-            raise InferError(f"{file} of {self.repo} is not in the cache. Download it.")
+    def place(self, file: str) -> Path:
+        """Where a file goes. Its name comes from the repository, and the client's progress bar shows it as it is."""
+        if not file.isprintable() or re.search(r"(^|/)(\.\.)?(/|$)|[\\:]", file):
+            raise InferError(f"{self.repo} names the file {file!r}, which is not a valid name. Choose another model.")
         return self.folder / file
+
+    def require(self, file: str) -> Path:
+        if not os.path.isfile(path := self.place(file)):
+            raise InferError(f"{file} of {self.repo} is not in the cache. Download it.")
+        return path
 
     def download(self, file: str) -> Path:
         from huggingface_hub import hf_hub_download
 
-        with _explained(f"{file} of {self.repo}"):
+        self.place(file)
+        with explained(f"{file} of {self.repo}"):
             return Path(hf_hub_download(self.repo, file, revision=self.commit))
 
 
@@ -247,38 +259,9 @@ def _look_up(repo: str, commit: str | None = None, *, hashes: bool = False) -> t
     """A commit of the repository, by default the newest, and its files, with the hashes that the listing has."""
     from huggingface_hub import HfApi, constants
 
-    with _explained(f"the hashes of {repo}" if hashes else repo):
+    with explained(f"the hashes of {repo}" if hashes else repo):
         info = HfApi().model_info(repo, revision=commit, files_metadata=hashes, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         files = {file.rfilename: file.lfs.sha256 if file.lfs else file.blob_id for file in info.siblings or ()}
-        if not re.fullmatch(r"[0-9a-f]{40}", info.sha or "") or any(re.search(r"(^|/)(\.\.)?/|\\", f) for f in files):
+        if not _COMMIT.fullmatch(info.sha or ""):
             raise ValueError("its listing is not valid")
     return _Snapshot(repo, str(info.sha)), files
-
-
-@contextlib.contextmanager
-def _explained(subject: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # The client passes on its HTTP library's errors, and that library varies by version.
-        raise InferError(f"cannot download {subject}: {_explain(error)}") from error
-
-
-def _explain(error: BaseException) -> str:
-    from huggingface_hub import errors
-
-    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
-        error = error.__cause__
-    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-    if isinstance(error, errors.GatedRepoError) or status == 403:
-        return "the hub denies access. If the model is gated, accept its terms on its page, then run `hf auth login`."
-    # To anyone not logged in, the hub answers 401 for a repository that does not exist.
-    if status in (401, 404) or isinstance(error, errors.HFValidationError):
-        return "it is neither on the hub nor a local path. Check the name; if it is private, run `hf auth login`."
-    if status:
-        return f"the hub answered with HTTP status {status}. Try again later."
-    if isinstance(error, errors.OfflineModeIsEnabled):
-        return "HF_HUB_OFFLINE is set, and the cache has no complete copy. Unset it."
-    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
-        return f"the hub's cache cannot be written ({error.strerror}). Make room, or set HF_HUB_CACHE."
-    detail = str(error).strip().partition("\n")[0] or type(error).__name__
-    return f"no usable answer from the hub ({detail}). Check the connection and try again, or give a local model."

@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from infer.formats import Format
 
 _HUB_ID = re.compile(r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(:(?P<tag>[\w.-]+))?", re.ASCII)
+_HUB_ADDRESS = re.compile(
+    r"(hf://|(https?://)?(www\.)?(huggingface|hf)\.co/)(?P<repo>[\w.-]+/[\w.-]+)"
+    r"(:(?P<tag>[\w.-]+)|/(.*/)?(?P<file>[\w.-]+?)(-\d{5}-of-\d{5})?\.gguf)?"
+)
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".json", ".bin", ".pt", ".pth")
 _SOURCES = "a GGUF file, a Hugging Face folder, or a hub id such as org/repo or org/repo:Q4_K_M"
 
@@ -64,6 +68,9 @@ def parse_source(source: str | os.PathLike[str]) -> Path | HubId:
         return _model_in(path)
     if path.exists():
         return _folder_of(path) if path.suffix == ".safetensors" else path
+    if address := _HUB_ADDRESS.match(text):
+        tag = address["tag"] or address["file"]
+        raise InferError(f"{text} is a web address. Give the hub id instead: {address['repo']}{f':{tag}' * bool(tag)}")
     hub_id = _HUB_ID.fullmatch(text) if isinstance(source, str) else None
     if not hub_id or (not hub_id["tag"] and text.lower().endswith(_FILE_SUFFIXES)):
         raise InferError(f"no such file or folder: {path}. Give {_SOURCES}.")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from infer.cli.chat import Conversation, chat
+from infer.cli.chat import END_OF_INPUT, Conversation, chat
 from infer.cli.choice import ModelChoice, model_flags
 from infer.cli.flags import json_flag, option_flags
 from infer.cli.help import MainCommand
@@ -77,7 +77,7 @@ def ask(
             raw = True
         conversation = Conversation(model, options, system, raw, pictures if images else [])
         if prompt is None:
-            note(f"{source} on {model.backend}, {model.device}. Ctrl-C stops a reply, and Ctrl-D leaves.")
+            note(f"{source} on {model.backend}, {model.device}. Ctrl-C stops a reply, and {END_OF_INPUT} leaves.")
             chat(conversation)
         elif as_json:
             show_json(_record(model, conversation.start(prompt), load_s))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from infer.cli.output import note
 from infer.cli.reply import note_speed, show_reply
+from infer.cli.signals import Terminated
 from infer.errors import InferError, PromptTooLong
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("infer")
 
+END_OF_INPUT = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
 _PROMPT = "> "
 
 
@@ -65,7 +67,7 @@ class Conversation:
 
 
 def chat(conversation: Conversation) -> None:
-    """Until Ctrl-D. Ctrl-C drops the line that is being typed, or stops the reply."""
+    """Until the input ends. Ctrl-C drops the line that is being typed, or stops the reply."""
     if sys.stdout.isatty():
         with suppress(ImportError):  # It gives `input` line editing. Windows has that without it.
             importlib.import_module("readline")
@@ -73,6 +75,8 @@ def chat(conversation: Conversation) -> None:
         try:
             if (text := _read_line()).strip():
                 _take_turn(conversation, text)
+        except Terminated:
+            raise
         except KeyboardInterrupt:
             note()
         except EOFError:
@@ -96,6 +100,8 @@ def _take_turn(conversation: Conversation, text: str) -> None:
     pieces: list[str] = []
     try:
         show_reply(stream, conversation.model.context, pieces)
+    except Terminated:
+        raise
     except KeyboardInterrupt:
         note_speed(stream)
     finally:

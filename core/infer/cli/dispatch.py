@@ -9,13 +9,14 @@ import click
 
 from infer.cli.ask import ask
 from infer.cli.failures import report
-from infer.cli.output import console
+from infer.cli.output import console, note
+from infer.cli.signals import Signals
 from infer.plugins import Plugins
 
 
-def dispatch(arguments: Sequence[str]) -> int:
+def dispatch(arguments: Sequence[str], signals: Signals) -> int:
     words, first, debug = _scan(arguments)
-    with console():
+    with console(debug=debug):
         try:
             plugins = Plugins()
             if first is not None and words[first] in plugins.commands.names:
@@ -28,7 +29,12 @@ def dispatch(arguments: Sequence[str]) -> int:
             sys.stdout.flush()
         except click.exceptions.Exit as done:
             return done.exit_code
+        except KeyboardInterrupt:
+            note()  # The shell's prompt starts a line.
+            raise
         except Exception as error:
+            if signals.just_came:
+                raise
             return report(error, debug=debug)
     return 0
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import sys
 
 import click
@@ -10,8 +9,8 @@ import click
 from infer.cli.choice import ModelChoice, model_flags
 from infer.cli.flags import json_flag
 from infer.cli.help import Command
-from infer.cli.output import show, show_json
-from infer.cli.prompt import read_text
+from infer.cli.output import show_json
+from infer.cli.prompt import filled_lines, name_of, read_text
 from infer.errors import InferError, UsageError
 
 _AT_A_TIME = 64
@@ -31,10 +30,9 @@ def embed(*, texts: tuple[str, ...], choice: ModelChoice, files: tuple[str, ...]
     named = {f"argument {number}": text for number, text in enumerate(texts, 1)}
     places, inputs = list(named), list(named.values())
     for file in files if texts or files or sys.stdin.isatty() else ("-",):
-        for number, line in enumerate(read_text(file).split("\n"), 1):
-            if line.strip():
-                places.append(f"line {number} of {'stdin' if file == '-' else file}")
-                inputs.append(line)
+        for number, line in filled_lines(read_text(file)):
+            places.append(f"line {number} of {name_of(file)}")
+            inputs.append(line)
     if not inputs:
         raise UsageError("there is nothing to embed. Give texts as arguments, with --file, or through a pipe.")
 
@@ -50,4 +48,4 @@ def embed(*, texts: tuple[str, ...], choice: ModelChoice, files: tuple[str, ...]
         if as_json:
             show_json(list(vectors))
         for vector in vectors:
-            show(json.dumps(vector))
+            show_json(vector)

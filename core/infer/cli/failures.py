@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import traceback
 
 import click
@@ -19,11 +20,11 @@ def report(error: Exception, *, debug: bool = False) -> int:
         return _PIPE_CLOSED
     if debug:
         note("".join(traceback.format_exception(error)), end="")
-    note(f"error: {_explain(error)}")
+    note(f"error: {explain(error)}")
     return _WRONG_USAGE if isinstance(error, UsageError | click.UsageError) else _FAILED
 
 
-def _explain(error: Exception) -> str:
+def explain(error: Exception) -> str:
     match error:
         case InferError():
             return str(error)
@@ -36,6 +37,8 @@ def _explain(error: Exception) -> str:
             return error.format_message()
         case MemoryError():
             return "out of memory. Use a smaller model or --context."
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT):
+            return f"cannot write {error.filename or 'the output'}: {error.strerror}. Make room on its disk."
         case _:
             detail = " ".join(str(error).split()).removesuffix(".")
             return f"unexpected {type(error).__name__}: {detail or 'no detail'}. Add --debug to see where it happened."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import os
 import re
 from collections.abc import Callable
@@ -12,10 +13,11 @@ import click
 from pydantic.fields import FieldInfo
 
 from infer.cli.help import Flag
-from infer.cli.prompt import read_text
+from infer.cli.prompt import name_of, read_text
 from infer.engine.options import Options
 from infer.errors import UsageError
 from infer.settings import Settings, UserModel
+from infer.user_files import parse_json
 
 Callback = Callable[..., None]
 
@@ -76,9 +78,17 @@ def _pairs(_: click.Context, flag: click.Parameter, texts: tuple[str, ...]) -> d
     return dict(text.split("=", 1) for text in texts)
 
 
-def _json_or_file(_: click.Context, __: click.Parameter, text: str | None) -> str | None:
-    is_file = text and (os.path.exists(text) or not text.lstrip().startswith(("{", "[")))
-    return read_text(text) if text and is_file else text
+def _json_or_file(_: click.Context, flag: click.Parameter, text: str | None) -> str | None:
+    if not text:
+        return text
+    is_file = os.path.exists(text) or not text.lstrip().startswith(("{", "["))
+    try:
+        schema = parse_json(read_text(text) if is_file else text)
+        if not isinstance(schema, dict):
+            raise UsageError('it should be a JSON object, such as {"type": "object"}.')
+    except UsageError as error:
+        raise UsageError(f"{flag.opts[0]} cannot be {name_of(text) if is_file else repr(text):.200}: {error}") from None
+    return json.dumps(schema)
 
 
 def _is_number(annotation: object) -> bool:

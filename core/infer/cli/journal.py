@@ -5,25 +5,25 @@ from __future__ import annotations
 import json
 import os
 import re
-import shutil
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from infer.cli.prompt import filled_lines
+from infer.cli.records import Record
 from infer.errors import InferError
-
-Result = dict[str, Any]
+from infer.user_files import read_file, replacing, writing
 
 
 class Journal:
     """Results are added as they come, and put in order at the end. Each has its line's number, and its `request`."""
 
-    def __init__(self, path: Path, requests: Mapping[int, str]) -> None:
+    def __init__(self, path: str, requests: Mapping[int, str]) -> None:
         """`requests` has a digest for each line. Results that a run before has left for them are kept."""
-        self._path, self.results = path, dict[int, Result]()
+        self._path, self.results = Path(os.path.expanduser(path)), dict[int, Record]()
+        is_new = not os.path.lexists(self._path)
         lines = defaultdict[str, list[int]](list)
         for number, digest in requests.items():
             lines[digest].append(number)
@@ -34,37 +34,49 @@ class Journal:
                 number = lines[digest].pop(0)
                 self.results[number] = result | {"line": number}
         self.tidy()
+        if is_new:  # It can be written, and stays away until there is a result.
+            self._path.unlink()
 
-    def add(self, result: Result) -> None:
+    def add(self, result: Record) -> None:
+        """The line is added whole, or not at all."""
         self.results[result["line"]] = result
-        with self._explained(), self._path.open("a", encoding="ascii") as file:
-            file.write(json.dumps(result) + "\n")
+        with writing(self._path):
+            size = self._path.stat().st_size if self._path.exists() else 0
+            try:
+                with self._path.open("ab") as file:
+                    file.write(_line(result))
+            except OSError:
+                with suppress(OSError):
+                    os.truncate(self._path, size)
+                raise
 
     def tidy(self) -> None:
-        """The file is replaced whole, or not at all."""
-        target = self._path.resolve()
-        with self._explained(), tempfile.TemporaryDirectory(dir=target.parent, prefix=".writing-") as folder:
-            draft = Path(folder) / target.name
-            draft.write_text("".join(json.dumps(self.results[n]) + "\n" for n in sorted(self.results)), "ascii")
-            if target.exists():
-                shutil.copymode(target, draft)
-            os.replace(draft, target)
+        with replacing(self._path) as file:
+            file.writelines(_line(self.results[number]) for number in sorted(self.results))
 
-    def _earlier(self) -> Iterator[Result]:
-        with self._explained():
-            if self._path.exists() and not self._path.is_file():
-                raise InferError(f"{self._path} is not a plain file. Name one, or leave out --output to use stdout.")
-            *whole, torn = self._path.read_bytes().split(b"\n") if self._path.exists() else [b""]
-        for line in filter(bytes.strip, [*whole, torn]):
+    def _earlier(self) -> Iterator[Record]:
+        if not os.path.exists(self._path):
+            return
+        if not self._path.is_file():
+            raise InferError(f"{self._path} is not a plain file. Name one, or leave out --output to use stdout.")
+        if not (lines := [line for _, line in filled_lines(self._text())]):
+            return
+        for line in lines:
             try:
                 result = json.loads(line)
             except (ValueError, RecursionError):
-                if line is torn and b'{"line": '.startswith(line[:9]):  # The run before was stopped as it wrote.
+                if line is lines[-1] and '{"line": '.startswith(line[:9]):  # The run before was killed as it wrote.
                     return
                 raise self._foreign() from None
             if not _is_result(result):
                 raise self._foreign()
             yield result
+
+    def _text(self) -> str:
+        try:
+            return read_file(self._path)
+        except InferError as error:
+            raise error if isinstance(error.__cause__, OSError) else self._foreign() from None
 
     def _foreign(self) -> InferError:
         return InferError(
@@ -72,14 +84,9 @@ class Journal:
             "Name another file, or delete it."
         )
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise InferError(
-                f"cannot use {self._path}: {error.strerror}. Choose a writable place with room."
-            ) from error
+
+def _line(result: Record) -> bytes:
+    return json.dumps(result).encode() + b"\n"
 
 
 def _is_result(value: Any) -> bool:

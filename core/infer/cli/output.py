@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import json
 import logging
 import os
 import re
 import sys
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TextIO
 
 from infer.errors import InferError
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # All but tab and line feed.
+_DIM = "\x1b[2m{}\x1b[22m"
 
 
 def show(text: str = "", end: str = "\n") -> None:
@@ -42,36 +45,64 @@ def show_table(rows: Iterable[Sequence[object]], *, indent: int = 0, numbers: bo
 
 
 def note(text: str = "", end: str = "\n") -> None:
-    """Write something that is not part of the result."""
-    _write(sys.stderr, text + end)
+    """Write something that is not part of the result, and so is no reason to fail."""
+    with suppress(OSError):
+        _write(sys.stderr, text + end)
+
+
+def note_dimly(text: str) -> None:
+    """With no line end."""
+    # Of the consoles of Windows, only its Terminal reads escape sequences unasked.
+    is_able = os.environ.get("TERM") != "dumb" and (sys.platform != "win32" or "WT_SESSION" in os.environ)
+    with suppress(OSError):
+        _write(sys.stderr, text, style=_DIM if is_able and not os.environ.get("NO_COLOR") else "{}")
 
 
 @contextmanager
-def console() -> Iterator[None]:
-    """For one command: warnings are shown, and characters that stdout's encoding lacks become `?`."""
+def console(*, debug: bool) -> Iterator[None]:
+    """For one command: the streams are ready for any text, and every warning is a note."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:  # The shell closed it.
             setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
-    log, handler = logging.getLogger("infer"), _Notes()
+        # Files and pipes get what we read from them, and not the code page that Windows would give them.
+        is_chosen = sys.stdout.isatty() or os.environ.get("PYTHONIOENCODING")
+        sys.stdout.reconfigure(encoding=None if is_chosen else "utf-8", errors="replace")
+    log, handler = logging.getLogger("infer"), _Notes(debug=debug)
+    usual = logging.lastResort, warnings.showwarning
+    logging.lastResort, warnings.showwarning = _Notes(logging.WARNING, debug=debug), _note_warning
     log.addHandler(handler)
     try:
         yield
     finally:
         log.removeHandler(handler)
-        try:
-            sys.stdout.flush()
-        except OSError:  # It has been reported, and Python would do so again on its way out.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        logging.lastResort, warnings.showwarning = usual
+        for stream in (sys.stdout, sys.stderr):
+            try:
+                stream.flush()
+            except OSError:  # It has been dealt with, and Python would report it on its way out.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 class _Notes(logging.Handler):
+    def __init__(self, level: int = logging.NOTSET, *, debug: bool) -> None:
+        super().__init__(level)
+        self._debug = debug
+
     def emit(self, record: logging.LogRecord) -> None:
-        note(f"{record.levelname.lower()}: {record.getMessage()}")
+        note(f"{record.levelname.lower()}: {self.format(record) if self._debug else record.getMessage()}")
 
 
-def _write(stream: TextIO, text: str) -> None:
-    # Text from a model or its file must not steer a terminal.
-    stream.write(_CONTROLS.sub("", text) if stream.isatty() else text)
-    stream.flush()
+def _note_warning(message: Warning | str, *_: object, **__: object) -> None:
+    note(f"warning: {message}")
+
+
+def _write(stream: TextIO, text: str, style: str = "{}") -> None:
+    try:
+        # Text from a model or its file must not steer a terminal.
+        stream.write(style.format(_CONTROLS.sub("", text)) if stream.isatty() else text)
+        stream.flush()
+    except OSError as error:
+        if sys.platform == "win32" and error.errno == errno.EINVAL:  # Its word for a pipe with no reader.
+            raise BrokenPipeError from error
+        raise

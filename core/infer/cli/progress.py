@@ -17,7 +17,8 @@ def progress(unit: str, total: int, done: int = 0) -> Iterator[Callable[[int], N
         from rich.progress import MofNCompleteColumn, Progress
 
         columns = *Progress.get_default_columns(), MofNCompleteColumn()
-        with Progress(*columns, console=Console(stderr=True), redirect_stdout=sys.stdout.isatty()) as bar:
+        console = Console(stderr=True, soft_wrap=True)
+        with Progress(*columns, console=console, redirect_stdout=sys.stdout.isatty()) as bar:
             task = bar.add_task(unit, total=total, completed=done)
             yield lambda more: bar.advance(task, more)
         return

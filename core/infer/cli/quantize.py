@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import math
-import signal
-import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -89,7 +86,7 @@ def quantize(
     mmproj, threads = resolved.mmproj, resolved.threads or core_count()
     plan = plan_for(plugins, source, out, format, arch=arch, pure=pure, split=limit, mmproj=mmproj, threads=threads)
     check_room(plan, force=force)
-    with _cleaning_up_if_terminated(), progress("tensors", sum(len(each.tensors) for each in plan.files)) as advance:
+    with progress("tensors", sum(len(each.tensors) for each in plan.files)) as advance:
         facts = _facts(plan, write(plugins, plan, advance))
 
     if kl:
@@ -106,22 +103,6 @@ def quantize(
         else:
             facts |= {name: value for name, value in asdict(cost).items() if value is not None}
     (show_json if as_json else _show_facts)(facts)
-
-
-@contextmanager
-def _cleaning_up_if_terminated() -> Iterator[None]:
-    """SIGTERM and a closed terminal act as Ctrl-C does, so that gigabytes of drafts do not stay behind."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    numbers = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
-    heeded = [number for number in numbers if signal.getsignal(number) is not signal.SIG_IGN]  # As under nohup.
-    usual = {number: signal.signal(number, signal.default_int_handler) for number in heeded}
-    try:
-        yield
-    finally:
-        for number, handler in usual.items():
-            signal.signal(number, handler)
 
 
 def _facts(plan: Plan, hashes: Mapping[Path, str]) -> dict[str, Any]:

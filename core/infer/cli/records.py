@@ -2,37 +2,61 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from infer.cli.prompt import read_text
+from infer.cli.failures import explain
+from infer.cli.prompt import filled_lines, name_of, read_text
 from infer.errors import UsageError
+from infer.user_files import NOT_TEXT, parse_json
+
+Record = dict[str, Any]
+
+_IDS = ("id", "custom_id")
 
 
-@dataclass(frozen=True)
-class Line:
+class Line(NamedTuple):
     number: int
     text: str
 
-    def record(self) -> dict[str, Any]:
-        """A line that is only a string is a prompt. NaN is how pandas writes a null."""
+    def result(self, answer: Callable[[Record], Record]) -> Record:
+        """Its number and its id, with the answer or else an `error`. Only a lost device fails other lines too."""
+        from infer.backend import DeviceLost
+
+        result: Record = {"line": self.number}
         try:
-            value = json.loads(self.text, parse_constant=lambda name: None if name == "NaN" else float(name))
-        except json.JSONDecodeError as error:
-            raise UsageError(
-                f"it is not JSON: {error.msg}, at column {error.colno}. Give one object to a line."
-            ) from None
-        except (ValueError, RecursionError) as error:
-            raise UsageError(f"its JSON cannot be read: {error}.") from None
-        if not isinstance(value, dict | str):
+            request = {name: value for name, value in self._record().items() if value is not None}
+            result |= {name: request.pop(name) for name in _IDS if name in request}
+            return result | answer(request)
+        except DeviceLost:
+            raise
+        except Exception as error:
+            return result | {"error": explain(error)}
+
+    def _record(self) -> Record:
+        """A line that is only a string is a prompt."""
+        if NOT_TEXT.search(self.text):
+            raise UsageError("it has bytes that are not text. Save the file as UTF-8.")
+        if not self.text.startswith(("{", '"')):
             raise UsageError('it is not a JSON object. Give one to a line, such as {"prompt": "Hello"}.')
+        value = parse_json(self.text)
         return {"prompt": value} if isinstance(value, str) else value
 
 
-def read_lines(file: str) -> Iterator[Line]:
-    """Those that are not blank. Files that were joined may have a BOM at the start of any."""
-    for number, text in enumerate(read_text(file).split("\n"), 1):
-        if text := text.removeprefix("\ufeff").strip():
-            yield Line(number, text)
+def read_lines(file: str) -> list[Line]:
+    text = read_text(file, strict=False)
+    lines = [Line(number, line.strip()) for number, line in filled_lines(text)]
+    if len(lines) > 1 and _is_json(text):
+        raise UsageError(
+            f"{name_of(file)} is one JSON value over many lines, not JSON Lines. "
+            "Put each object on a line of its own, with no commas between them and no brackets around them."
+        )
+    return lines
+
+
+def _is_json(text: str) -> bool:
+    try:
+        parse_json(text)
+    except UsageError:
+        return False
+    return True

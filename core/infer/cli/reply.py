@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import logging
-import os
-import sys
 from typing import TYPE_CHECKING
 
-from infer.cli.output import note, show
+from infer.cli.output import note, note_dimly, show
 
 if TYPE_CHECKING:
     from infer.engine.stream import Stream
 
 log = logging.getLogger("infer")
-
-_DIM, _NORMAL = "\x1b[2m", "\x1b[22m"
 
 
 def show_reply(stream: Stream, context: int, pieces: list[str]) -> None:
@@ -24,7 +20,7 @@ def show_reply(stream: Stream, context: int, pieces: list[str]) -> None:
         for delta in stream.deltas:
             if delta.reasoning:
                 is_reasoning = True
-                _note_dimly(delta.reasoning)
+                note_dimly(delta.reasoning)
             if delta.text:
                 if is_reasoning:
                     is_reasoning = False
@@ -48,13 +44,3 @@ def note_speed(stream: Stream) -> None:
         f"[prefill {timings.prefill_tokens} tokens at {timings.prefill_tokens_per_s:.1f}/s, "
         f"{cached}decode {timings.decode_tokens} at {timings.decode_tokens_per_s:.1f}/s]"
     )
-
-
-def _note_dimly(text: str) -> None:
-    dims = sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    try:
-        sys.stderr.write(_DIM * dims)  # `note` would filter it out.
-        note(text, end="")
-    finally:
-        sys.stderr.write(_NORMAL * dims)
-        sys.stderr.flush()

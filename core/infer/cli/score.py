@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -14,7 +15,7 @@ from infer.cli.help import Command
 from infer.cli.output import note, show, show_json, show_table
 from infer.cli.progress import progress
 from infer.cli.prompt import read_prompt
-from infer.cli.records import read_lines
+from infer.cli.records import Record, read_lines
 from infer.errors import InferError, UsageError
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ def score(*, texts: tuple[str, ...], choice: ModelChoice, file: str | None, as_j
     """
     if len(texts) == 1 or (texts and file) or not (texts or file or not sys.stdin.isatty()):
         raise UsageError("give a prompt and its continuations as arguments, or else JSON Lines with --file or a pipe.")
-    if not (lines := [] if texts else list(read_lines(file or "-"))) and not texts:
+    if not (lines := [] if texts else read_lines(file or "-")) and not texts:
         raise UsageError(
             'there is nothing to score. Give lines such as {"prompt": "2 + 2 =", "continuations": [" 4"]}.'
         )
@@ -49,22 +50,21 @@ def score(*, texts: tuple[str, ...], choice: ModelChoice, file: str | None, as_j
             table = [(repr(text), len(each), f"{total:.4f}") for text, each, total in rows]
             show_table([("continuation", "tokens", "log-probability"), *table], numbers=True)
         for line in lines:
-            result: dict[str, Any] = {"line": line.number}
-            try:
-                request = line.record()
-                result |= {"id": request.pop("id")} if "id" in request else {}
-                if request.keys() != {"prompt", "continuations"}:
-                    raise UsageError('it needs "prompt" and "continuations", and may have only "id" besides.')
-                result |= _scores(model, **request)
-            except InferError as error:
-                failures, result["error"] = failures + 1, str(error)
-                note(f"line {line.number}: {error}")
+            if "error" in (result := line.result(partial(_answer, model))):
+                failures += 1
+                note(f"line {line.number}: {result['error']}")
             show_json(result)
     if failures:
         raise InferError(f"{failures} of {len(lines)} lines failed. Mend them, and run it again.")
 
 
-def _scores(model: Model, prompt: Any, continuations: Any) -> dict[str, Any]:
+def _answer(model: Model, request: Record) -> Record:
+    if request.keys() != {"prompt", "continuations"}:
+        raise UsageError('it needs "prompt" and "continuations", and may have only "id" besides.')
+    return _scores(model, **request)
+
+
+def _scores(model: Model, prompt: Any, continuations: Any) -> Record:
     logprobs = [each.tolist() for each in model.score(prompt, continuations)]
     return {"logprobs": logprobs, "totals": list(map(math.fsum, logprobs))}
 
