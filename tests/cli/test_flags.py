@@ -5,6 +5,7 @@ from importlib.metadata import version
 import pytest
 
 from infer import Model, Settings
+from infer.cli.fields import fields_of, saved_fields
 from infer.engine.options import Options
 
 
@@ -74,7 +75,12 @@ def test_help_imports_nothing_that_runs_a_model():
     script = "import sys, infer.cli; infer.cli.main(['--help']); print(*sys.modules, file=sys.stderr)"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert all(f"\n  {name} " in done.stdout for name in ("bench", "doctor", "inspect"))
-    assert not {"infer.loading", "tokenizers", "jinja2", "huggingface_hub", "rich"} & set(done.stderr.split())
+    assert not {"infer.loading", "numpy", "tokenizers", "jinja2", "huggingface_hub", "rich"} & set(done.stderr.split())
+
+
+@pytest.mark.parametrize("group", ["settings", "options"])
+def test_the_saved_flags_are_those_of_the_fields(group):
+    assert saved_fields(group) == fields_of(group), "run: python -m infer.cli.fields"
 
 
 def test_a_plugin_adds_a_subcommand_with_its_own_exit_status(run, install):

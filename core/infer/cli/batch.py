@@ -21,7 +21,6 @@ from infer.cli.output import note, show_json
 from infer.cli.progress import progress
 from infer.cli.records import Record, read_lines
 from infer.cluster import Answerer, Deployment
-from infer.engine.options import Options
 from infer.errors import InferError, UsageError, unknown
 
 if TYPE_CHECKING:
@@ -116,6 +115,7 @@ def _loaded(choice: ModelChoice, deployment: Deployment | None) -> Iterator[tupl
 
 
 def _answer(model: Answerer, options: Mapping[str, Any], request: Record) -> Record:
+    from infer.engine.options import Options
     from infer.text.reply import Chat
 
     prompt, messages = request.pop("prompt", None), request.pop("messages", None)

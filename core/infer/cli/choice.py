@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from infer.backend import Unavailable
 from infer.cli.flags import Callback, setting_flags
 from infer.errors import InferError, UsageError
 
@@ -50,6 +49,8 @@ class ModelChoice:
     @contextmanager
     def opening(self) -> Iterator[str]:
         """Gives the source. If a default model then fails, the error says how to name another."""
+        from infer.backend import Unavailable
+
         source = self.source()
         try:
             yield source

@@ -7,16 +7,14 @@ import json
 import os
 import re
 from collections.abc import Callable
-from typing import Any, Literal, get_args, get_origin
+from typing import Any
 
 import click
-from pydantic.fields import FieldInfo
 
+from infer.cli.fields import Group, model_of, saved_fields
 from infer.cli.help import Flag
 from infer.cli.prompt import name_of, read_text
-from infer.engine.options import Options
 from infer.errors import UsageError
-from infer.settings import Settings, UserModel
 from infer.user_files import parse_json
 
 Callback = Callable[..., None]
@@ -30,45 +28,40 @@ def count_flag(*names: str, default: int, least: int, about: str) -> Callable[[C
 
 def setting_flags(command: Callback) -> Callback:
     """Gives the command `settings`: those that the user set, checked."""
-    return _field_flags(command, Settings, "settings", "Settings")
+    return _field_flags(command, "settings", "Settings")
 
 
 def option_flags(command: Callback) -> Callback:
     """Gives the command `options`: those that the user set, checked."""
-    return _field_flags(command, Options, "options", "Generation")
+    return _field_flags(command, "options", "Generation")
 
 
-def _field_flags(command: Callback, model: type[UserModel], keyword: str, section: str) -> Callback:
+def _field_flags(command: Callback, group: Group, section: str) -> Callback:
+    """Values stay text, which pydantic reads as it would from Python."""
+    fields = saved_fields(group)
+
     @functools.wraps(command)
     def gather(**values: Any) -> None:
-        given = {name: value for name in model.model_fields if (value := values.pop(name)) not in (None, (), {})}
+        given = {field.name: value for field in fields if (value := values.pop(field.name)) not in (None, (), {})}
         try:
-            checked = model.check(keyword, given)
+            checked = model_of(group).check(group, given)
         except UsageError as error:  # Its message starts with the field's name.
             raise UsageError(re.sub(r"^\w+", lambda name: f"--{_kebab(name[0])}", str(error))) from None
-        command(**values, **{keyword: checked.model_dump(exclude_unset=True)})
+        command(**values, **{group: checked.model_dump(exclude_unset=True)})
 
-    for name, field in reversed(model.model_fields.items()):
-        spelling, details = _shape(name, field)
-        about = f"{field.description}{' May be repeated.' if 'multiple' in details else ''}"
-        click.option(spelling, name, cls=Flag, section=section, help=about, **details)(gather)
+    for name, form, metavar, about in reversed(fields):
+        click.option(
+            f"--{_kebab(name)}/--no-{_kebab(name)}" if form == "switch" else f"--{_kebab(name)}",
+            name,
+            cls=Flag,
+            section=section,
+            help=about,
+            metavar=metavar,
+            default=None,
+            multiple=form in ("list", "pairs"),
+            callback=_pairs if form == "pairs" else _json_or_file if form == "schema" else None,
+        )(gather)
     return gather
-
-
-def _shape(name: str, field: FieldInfo) -> tuple[str, dict[str, Any]]:
-    """How a field is typed. Values stay text, which pydantic reads as it would from Python."""
-    flag, kind = f"--{_kebab(name)}", get_origin(field.annotation) or field.annotation
-    if name == "json_schema":
-        return flag, {"metavar": "JSON|FILE", "callback": _json_or_file}
-    if kind is bool:
-        return f"{flag}/--no-{_kebab(name)}", {"default": None}
-    if kind is tuple:
-        return flag, {"multiple": True, "metavar": "TEXT"}
-    if kind is dict:
-        return flag, {"multiple": True, "metavar": "ID=BIAS", "callback": _pairs}
-    if kind is Literal:
-        return flag, {"metavar": "|".join(get_args(field.annotation))}
-    return flag, {"metavar": "N" if _is_number(field.annotation) else "TEXT"}
 
 
 def _pairs(_: click.Context, flag: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
@@ -89,10 +82,6 @@ def _json_or_file(_: click.Context, flag: click.Parameter, text: str | None) -> 
     except UsageError as error:
         raise UsageError(f"{flag.opts[0]} cannot be {name_of(text) if is_file else repr(text):.200}: {error}") from None
     return json.dumps(schema)
-
-
-def _is_number(annotation: object) -> bool:
-    return annotation in (int, float) or any(map(_is_number, get_args(annotation)))
 
 
 def _kebab(name: str) -> str:

@@ -17,15 +17,10 @@ from infer.cli.output import note, show, show_json, show_table
 from infer.cli.progress import progress
 from infer.cli.prompt import read_text
 from infer.errors import InferError, NoTokenizer, UsageError, format_bytes
-from infer.settings import Bytes, UserModel
 
 if TYPE_CHECKING:
     from infer.plugins import Plugins
     from infer.quantize.plan import Plan
-
-
-class _Sizes(UserModel):
-    split: Bytes | None = None
 
 
 @click.command(cls=Command)
@@ -77,7 +72,7 @@ def quantize(
         raise UsageError("--file is the text to measure on, and --no-kl measures nothing. Leave out one of them.")
     if (resolved := resolve_settings(plugins, preset, settings)).quantize:
         raise UsageError("the setting quantize converts a model as it loads. Leave it out, and give only --format.")
-    limit, text = _Sizes.check("flag", {"split": split}).split, sample_text() if file is None else read_text(file)
+    limit, text = _size(split), sample_text() if file is None else read_text(file)
     if not text:
         raise UsageError(f"{file} has no text to measure on. Give another, or leave out --file.")
     if kl:
@@ -103,6 +98,15 @@ def quantize(
         else:
             facts |= {name: value for name, value in asdict(cost).items() if value is not None}
     (show_json if as_json else _show_facts)(facts)
+
+
+def _size(split: str | None) -> int | None:
+    from infer.settings import Bytes, UserModel
+
+    class Flags(UserModel):
+        split: Bytes | None = None
+
+    return Flags.check("flag", {"split": split}).split
 
 
 def _facts(plan: Plan, hashes: Mapping[Path, str]) -> dict[str, Any]:
