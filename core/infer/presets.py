@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,6 +15,8 @@ from infer.hookspecs import hookimpl
 from infer.user_files import BACKSLASHES, once_each, parse_json, read_file
 
 __all__ = ["Preset"]
+
+log = logging.getLogger("infer")
 
 SUFFIXES = (".toml", ".json")
 _OWN_KEYS = ("description", "extends", "aliases", "settings")
@@ -67,7 +70,9 @@ def is_file(name: str) -> bool:
 def _parse(path: Path) -> dict[str, Any]:
     import tomllib
 
-    text = read_file(path)
+    if not (text := read_file(path)).strip():
+        log.warning("the preset %s is empty, so it sets nothing.", path)
+        return {}
     try:
         is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
         values = parse_json(text) if is_json else tomllib.loads(text)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import io
 import json
+import math
 import os
 import re
 import shutil
@@ -50,14 +51,16 @@ def read_stream(stream: BinaryIO, name: str, *, strict: bool = True) -> str:
     return text.rstrip("\n")
 
 
-def parse_json(text: str) -> Any:
-    """NaN is how pandas writes a null. An error speaks of "it", and the caller says what that is."""
+def parse_json(text: str, *, nan: float | None = math.nan) -> Any:
+    """An error speaks of "it", and the caller says what that is."""
     try:
-        return json.loads(text, object_pairs_hook=once_each, parse_constant=lambda c: None if c == "NaN" else float(c))
+        return json.loads(text, object_pairs_hook=once_each, parse_constant=lambda c: nan if c == "NaN" else float(c))
     except json.JSONDecodeError as error:
         line = f"line {error.lineno}, " if "\n" in text else ""
-        fault = f"{error.msg.removesuffix(' at')}, at {line}column {error.colno}"
-        raise UsageError(f"it is not valid JSON: {fault}.{f' {BACKSLASHES}' if 'escape' in fault else ''}") from None
+        rest = text[error.pos : error.pos + 20].partition("\n")[0]
+        place = f"{line}column {error.colno}, where it {f'has {rest!r}' if rest else 'ends'}"
+        hint = f" {BACKSLASHES}" if "escape" in error.msg else ""
+        raise UsageError(f"it is not valid JSON: {error.msg.removesuffix(' at')}, at {place}.{hint}") from None
     except (ValueError, RecursionError) as error:
         raise UsageError(f"it is not valid JSON: {error}.") from None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -66,13 +66,18 @@ class ModelChoice:
 
             return prepared(self.plugins, source, self.backend, self.arch, self.preset, self.settings)
 
-    def load(self) -> tuple[Model, float]:
-        """The model, and the seconds that it took."""
-        with self.opening() as source:
+    def load(self, *, sound: bool = True) -> tuple[Model, float]:
+        """The model, and the seconds that it took. Unless it must be `sound`, its weights may be NaN."""
+        with self.opening() as source, ExitStack() as undo:
             from infer.loading import load_with
+            from infer.soundness import check_weights
 
             started = time.perf_counter()
             model = load_with(self.plugins, source, self.backend, self.arch, self.preset, self.settings)
+            undo.enter_context(model)
+            if sound:
+                check_weights(model._engine.program.graph, source)
+            undo.pop_all()
             return model, time.perf_counter() - started
 
 

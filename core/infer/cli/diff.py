@@ -72,11 +72,11 @@ def diff(
         subject, choice = replace(subject, given=saved.token_ids), _with_fusion_off(choice)
     else:
         saved, other = None, _baseline(choice, against, against_preset)
-        with other.load()[0] as model:
+        with other.load(sound=False)[0] as model:
             subject = _with_tokens(subject, model)
             baseline = record(model._engine, subject.prompt(model), decode)
         label, sides = f"{model.backend} under {other.preset}", [model.settings]
-    with choice.load()[0] as model:
+    with choice.load(sound=False)[0] as model:
         if saved:
             baseline = saved.baseline(model._engine.local.outline)
         gaps = compare(model._engine, prompt := subject.prompt(model), baseline, decode)

@@ -58,8 +58,8 @@ def probe(
         if sys.stdin.isatty():
             raise UsageError("there is nothing to look at. Give a prompt, or --ids.")
         subject = replace(subject, given=read_prompt((), ()))
-    model, _ = replace(choice, settings={"fuse": False, **choice.settings} if stages else choice.settings).load()
-    with model:
+    settings = {"fuse": False, **choice.settings} if stages else choice.settings
+    with replace(choice, settings=settings).load(sound=False)[0] as model:
         found = probe(model._engine, subject.prompt(model), stages or None, decode=decode, **selections)
     if output is not None:
         found.save(output)

@@ -39,7 +39,7 @@ class Line(NamedTuple):
             raise UsageError("it has bytes that are not text. Save the file as UTF-8.")
         if not self.text.startswith(("{", '"')):
             raise UsageError('it is not a JSON object. Give one to a line, such as {"prompt": "Hello"}.')
-        value = parse_json(self.text)
+        value = parse_json(self.text, nan=None)  # That is how pandas writes a null.
         return {"prompt": value} if isinstance(value, str) else value
 
 
