@@ -34,14 +34,22 @@ def fits(site: Site[Attend]) -> bool:
     return site.op.head_dim % 8 == 0 and site.op.head_dim <= 8 * PAGE
 
 
-def flash_attention(site: Site[Attend], schedule: Schedule, *, may_store: bool, most_tokens: int) -> list[Launch]:
+def flash_attention(
+    site: Site[Attend],
+    schedule: Schedule,
+    *,
+    may_store: bool,
+    most_tokens: int,
+    busy: int = BUSY,
+    queries: int = QUERIES,
+) -> list[Launch]:
     op, schedule = site.op, replace(schedule, workgroup=PAGE)
-    group = op.heads // op.kv_heads
-    heads = max(n for n in range(1, min(QUERIES, 2048 // op.head_dim) + 1) if group % n == 0)
+    group, queries = op.heads // op.kv_heads, min(queries, 2048 // op.head_dim)
+    heads = max(n for n in range(1, queries + 1) if group % n == 0)
     if not op.causal or (site.max_rows > FEW_TOKENS and not site.settings.deterministic):
-        tokens = min(min(QUERIES, 2048 // op.head_dim) // heads, most_tokens)
+        tokens = min(queries // heads, most_tokens)
         return [_store(site, schedule), _Flash(site, schedule, heads, tokens).launch()]
-    splits = min(max(BUSY * heads // op.heads, 4), 32)
+    splits = min(max(busy * heads // op.heads, 4), busy // 8)
     partial = Operand("partial", Scratch(4 * op.heads * splits * (op.head_dim + 2)))
     # A lone token's key is read only by the workgroup that has its page, which can therefore store it itself.
     stores = may_store and site.max_rows == 1 and heads == group

@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from infer.backend import DeviceInfo
-from infer.gpu import attention, experts, recurrent
+from infer.gpu import attention, experts, recurrent, schedules
 from infer.gpu.driver import BF16, F16, INT8_DOT, MATRIX, SUBGROUPS
 from infer.gpu.layout import HalfKind
 from infer.gpu.matrix_units import on_matrix_units
-from infer.gpu.matvec import TOKENS, matvec
+from infer.gpu.matvec import Deal, matvec
 from infer.gpu.products import Product, all_tuned, matrices_of, takes_int8
+from infer.gpu.schedules import varied
 from infer.gpu.tiled import TILE, tiled_float, tiled_int8
-from infer.kernels import Candidate, Launch, Site, portable
+from infer.kernels import Candidate, Launch, Site
 from infer.lang import Schedule
 from infer.ops import Attend, Convolve, DeltaNet, Experts, GatedMatMul, MatMul, Route
 from infer.settings import Settings
 from infer.tensor import PAGE
 
 WORKGROUP = 128
-OTHER_WORKGROUPS = (64, 256)
-"""Those that `infer tune` tries."""
 SOFTWARE_TOKENS = 2
 """Most tokens in a workgroup of attention on a software driver, which takes several times as long to compile more."""
+SOFTWARE_WORKGROUPS = 16
+"""Enough to fill a software driver, where a workgroup is a thread's."""
 PRODUCTS = (MatMul, GatedMatMul, Experts)
 
 Tiled = Callable[[Product, Schedule], list[Launch]]
@@ -47,43 +48,35 @@ def many_tokens(site: Site[Any]) -> bool:
     return all_tuned(site) and site.max_rows > site.settings.matvec_rows and not site.settings.deterministic
 
 
-def in_rows(site: Site[Any], schedule: Schedule, *, int8: bool) -> list[Launch]:
+def in_rows(site: Site[Any], schedule: Schedule, deal: Deal, *, int8: bool) -> list[Launch]:
     """Plans any of `PRODUCTS` on the kernel for a few tokens."""
     if not isinstance(site.op, Experts):
-        return matvec(Product.of(site, 1 if site.max_rows == 1 else TOKENS), schedule, int8=int8)
+        return matvec(Product.of(site, 1 if site.max_rows == 1 else deal.tokens), schedule, deal, int8=int8)
     up, down = experts.products(site, experts.ByChoice(site))
-    return [*matvec(up, schedule, int8=int8), *matvec(down, schedule, int8=False)]
+    return [*matvec(up, schedule, deal, int8=int8), *matvec(down, schedule, deal, int8=False)]
 
 
 def in_tiles(
-    site: Site[Any], schedule: Schedule, kernel: Tiled, floats: Tiled | None = None, least: int = 16
+    site: Site[Any], schedule: Schedule, kernel: Tiled, floats: Tiled | None = None, least: int = 16, tokens: int = TILE
 ) -> list[Launch]:
     """The same for many tokens, in tiles of `least` or more. An int8 kernel brings one on `floats` for experts."""
     if not isinstance(site.op, Experts):
-        return kernel(Product.of(site, TILE), schedule)
-    tiles = experts.ByExpert(site, least, TILE)
+        return kernel(Product.of(site, tokens), schedule)
+    tiles = experts.ByExpert(site, least, max(tokens, least))
     up, down = experts.products(site, tiles)
     return [tiles.sort(replace(schedule, subgroup=0)), *kernel(up, schedule), *(floats or kernel)(down, schedule)]
 
 
 def gpu_candidates(device: DeviceInfo, never: Collection[str] = ()) -> list[Candidate]:
     """`never` lists the features that the backend has on no device, so that nobody is told that they are missing."""
-    usual = schedule_for(device).workgroup
-    sizes = [size for size in OTHER_WORKGROUPS if device.subgroup <= size <= device.limits.workgroup and size != usual]
-    return [
-        replace(candidate, variants=tuple(_named(each, size) for each, size in zip(others, sizes, strict=True)))
-        for candidate, *others in zip(*(_candidates(device, size) for size in (usual, *sizes)), strict=False)
-        if not candidate.needs & set(never)
-    ]
+    return [candidate for candidate in _candidates(device) if not candidate.needs & set(never)]
 
 
-def _named(variant: Candidate, workgroup: int) -> Candidate:
-    return replace(variant, name=f"{variant.name}, workgroups of {workgroup}")
-
-
-def _candidates(device: DeviceInfo, workgroup: int) -> list[Candidate]:
-    plain, wide = (schedule_for(device, subgroups=subgroups, workgroup=workgroup) for subgroups in (False, True))
-    found = [portable(plain), portable(wide, "portable, subgroups", 1, [SUBGROUPS])]
+def _candidates(device: DeviceInfo) -> list[Candidate]:
+    plain, wide = (schedule_for(device, subgroups=subgroups) for subgroups in (False, True))
+    deal = Deal(workgroups=SOFTWARE_WORKGROUPS) if device.kind == "software" else Deal()
+    any_op = Candidate("portable", None, partial(_own_launches, schedule=plain), slowness=32)
+    found = [varied(each, schedules.workgroups(each, device)) for each in (any_op, _with_subgroups(any_op, wide))]
 
     def narrowed(site: Site[Any]) -> bool:
         return many_tokens(site) and site.settings.activations != "f32" and bool(wide.subgroup or not device.subgroup)
@@ -96,11 +89,11 @@ def _candidates(device: DeviceInfo, workgroup: int) -> list[Candidate]:
         return partial(in_tiles, schedule=wide, kernel=partial(on_matrix_units, kind=kind), least=least)
 
     products = [
-        Candidate("matvec", None, partial(in_rows, schedule=plain, int8=False), 10, accepts=all_tuned),
+        Candidate("matvec", None, partial(in_rows, schedule=plain, deal=deal, int8=False), 10, accepts=all_tuned),
         Candidate(
             "matvec, int8",
             None,
-            partial(in_rows, schedule=plain, int8=True),
+            partial(in_rows, schedule=plain, deal=deal, int8=True),
             12,
             frozenset({INT8_DOT}),
             lambda site: all_tuned(site) and any(takes_int8(site)),
@@ -108,10 +101,11 @@ def _candidates(device: DeviceInfo, workgroup: int) -> list[Candidate]:
     ]
     products = [replace(each, slowness=4) for each in products]
     products += [_with_subgroups(each, wide) for each in products]
+    products = [varied(each, schedules.workgroups(each, device) | schedules.deals(deal)) for each in products]
     matrix = frozenset({MATRIX, F16, SUBGROUPS})
     # A software driver only imitates matrix units, at about half the speed of the tiled kernels.
     matrix_rank = 18 if device.kind == "software" else 30
-    products += [
+    tiled = [
         Candidate("tiled", None, partial(in_tiles, schedule=plain, kernel=tiled_float), 20, accepts=many_tokens),
         Candidate(
             "tiled, int8",
@@ -132,21 +126,16 @@ def _candidates(device: DeviceInfo, workgroup: int) -> list[Candidate]:
             native=True,
         ),
     ]
-    found += [replace(each, op=op) for each in products for op in PRODUCTS]
+    found += for_products([*products, *(varied(each, schedules.TILES) for each in tiled)])
 
     route = Candidate("ranks", Route, partial(experts.route, schedule=plain), 10)
+    found += [varied(each, schedules.workgroups(each, device)) for each in (route, _with_subgroups(route, wide))]
+    convolve = partial(recurrent.convolve, schedule=plain)
+    runs = Candidate("runs", Convolve, convolve, 10, accepts=lambda site: site.op.taps <= recurrent.RUN)
     found += [
-        route,
-        _with_subgroups(route, wide),
+        varied(runs, schedules.workgroups(runs, device)),
         Candidate(
             "registers", DeltaNet, partial(recurrent.delta_net, schedule=plain), 10, accepts=recurrent.fits, slowness=8
-        ),
-        Candidate(
-            "runs",
-            Convolve,
-            partial(recurrent.convolve, schedule=plain),
-            10,
-            accepts=lambda site: site.op.taps <= recurrent.RUN,
         ),
     ]
 
@@ -155,8 +144,22 @@ def _candidates(device: DeviceInfo, workgroup: int) -> list[Candidate]:
     for name, rank, may_store in (("flash", 12, True), ("flash, separate store", 10, False)):
         plan = partial(attention.flash_attention, schedule=plain, may_store=may_store, most_tokens=most_tokens)
         flash = Candidate(name, Attend, plan, rank, accepts=attention.fits)
-        found += [flash, *([_with_subgroups(flash, wide)] if wide.subgroup <= PAGE else [])]
+        flashes = [flash, *([_with_subgroups(flash, wide)] if wide.subgroup <= PAGE else [])]
+        found += [varied(each, schedules.ATTENTION) for each in flashes]
     return found
+
+
+def for_products(candidates: Iterable[Candidate]) -> list[Candidate]:
+    """Each of them, with its variants, for each of `PRODUCTS`."""
+    return [
+        replace(each, op=op, variants=tuple(replace(variant, op=op) for variant in each.variants))
+        for each in candidates
+        for op in PRODUCTS
+    ]
+
+
+def _own_launches(site: Site[Any], schedule: Schedule) -> Sequence[Launch]:
+    return site.op.launches(site, schedule)
 
 
 def _with_subgroups(candidate: Candidate, schedule: Schedule) -> Candidate:

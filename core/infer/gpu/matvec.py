@@ -1,15 +1,16 @@
 """Products for a few tokens, bound by memory bandwidth.
 
-Neighbouring invocations take neighbouring chunks of the same ROWS rows, so loads coalesce, and each activation that
+Neighbouring invocations take neighbouring chunks of the same few rows, so loads coalesce, and each activation that
 is fetched serves all of those rows. Codes of one or two bits are taken in runs of chunks that fill a 16-byte load. With
-int8 dot products, the workgroup first quantises the activations into its own memory, which saves a launch. An output is
-summed in one order for any number of tokens.
+int8 dot products, the workgroup first quantises the activations into its own memory, which saves a launch. Once there
+are enough workgroups to fill the device, each makes several passes down the matrix, so that this is not done again. An
+output is summed in one order for any number of tokens.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any
 
 from infer.gpu.layout import Factors, Packed, PackedRows
@@ -19,10 +20,6 @@ from infer.lang import Array, Element, Float, Int, Kernel, Schedule, Variable, f
 from infer.ops import RowKernel
 from infer.packing import CHUNK
 
-WORKGROUP = 128
-ROWS = 4
-TOKENS = 4
-"""Tokens that share each read of the weights, when there is more than one."""
 SHARED_CHUNKS = 192
 """Chunks of activations that a workgroup holds at a time: 9 KiB, or up to 12 KiB if a row's lanes take more at once."""
 
@@ -30,14 +27,29 @@ Totals = Sequence[Sequence[Variable]]
 """For each row of weights, for each token."""
 
 
-def matvec(product: Product, schedule: Schedule, *, int8: bool) -> list[Launch]:
-    k = RowKernel("matvec", replace(schedule, workgroup=min(schedule.workgroup, WORKGROUP)))
-    columns, tokens, run = product.columns, product.batching.size, _run(product)
-    lanes = _lanes(columns // CHUNK, run, k)
-    blocks, x = Blocks(k, product, k.workgroup // lanes * ROWS), product.bind_x(k)
-    lane, slot, per_side = k.local % lanes, k.local // lanes, ROWS // blocks.sides
+@dataclass(frozen=True)
+class Deal:
+    """How a product is dealt to invocations."""
+
+    rows: int = 4
+    """Of weights, that an invocation has at a time. It is even."""
+    lanes: int = 32
+    """Most invocations to a row."""
+    tokens: int = 4
+    """That share each read of the weights, when there is more than one."""
+    workgroups: int = 1024
+    """That it takes to fill the device."""
+
+
+def matvec(product: Product, schedule: Schedule, deal: Deal, *, int8: bool) -> list[Launch]:
+    k, columns, tokens, run = RowKernel("matvec", schedule), product.columns, product.batching.size, _run(product)
+    lanes = _lanes(columns // CHUNK, run, k, deal.lanes)
     int8 = int8 and any(isinstance(layout, Packed) for layout in product.layouts)
     span = min(max(SHARED_CHUNKS // (tokens * lanes * run), 1) * lanes * run * CHUNK, columns) if int8 else columns
+    in_pass, is_whole = k.workgroup // lanes * deal.rows, span == columns
+    passes = max(product.weight_rows // (in_pass * deal.workgroups), 1) if is_whole else 1
+    blocks, x = Blocks(k, product, passes * in_pass), product.bind_x(k)
+    lane, per_side = k.local % lanes, deal.rows // blocks.sides
     quantized = _Quantized(k, tokens, span // CHUNK, run) if int8 else None
 
     def chunks(matrix: PackedRows, rows: Sequence[Int], start: Int, stop: Int) -> Iterator[tuple[Int, list[list[Int]]]]:
@@ -47,36 +59,44 @@ def matvec(product: Product, schedule: Schedule, *, int8: bool) -> list[Launch]:
             for n in k.loop(0, run) if run > 1 else [0]:
                 yield first + n, [_part(each, run, n) for each in words]
 
+    def add(totals: Totals, offset: Int, start: Int, stop: Int) -> None:
+        """The products between two columns, of the rows from an offset in the block."""
+        for block, side, matrix in blocks.weights():
+            rows = [block.row(offset + r) for r in range(per_side)]
+            own = totals[side * per_side : (side + 1) * per_side]
+            if not isinstance(matrix, PackedRows):
+                for unit in k.loop(start // matrix.unit + lane, stop // matrix.unit, lanes):
+                    _add_floats(own, [matrix.floats(row, unit) for row in rows], x, vectors, unit)
+                continue
+            for chunk, codes in chunks(matrix, rows, start, stop):
+                read = matrix.for_one_use if quantized else matrix.floats
+                weights: list[Any] = [read(row, chunk, each) for row, each in zip(rows, codes, strict=True)]
+                if quantized:
+                    quantized.add(own, weights, chunk - start // CHUNK)
+                else:
+                    _add_floats(own, weights, x, vectors, chunk)
+
     with k.when(blocks.has_tokens):
         vectors = [blocks.vector(t) for t in range(tokens)]
-        totals = [[k.variable(0.0) for _ in vectors] for _ in range(ROWS)]
-        for start in k.loop(0, columns, span) if span < columns else [0]:
-            stop = minimum(start + span, columns) if span < columns else columns
-            if quantized:
-                quantized.fill(x, blocks, start // CHUNK, stop // CHUNK)
-            for block, side, matrix in blocks.weights():
-                rows = [block.row(slot * per_side + r) for r in range(per_side)]
-                own = totals[side * per_side : (side + 1) * per_side]
-                if not isinstance(matrix, PackedRows):
-                    for unit in k.loop(start // matrix.unit + lane, stop // matrix.unit, lanes):
-                        _add_floats(own, [matrix.floats(row, unit) for row in rows], x, vectors, unit)
-                    continue
-                for chunk, codes in chunks(matrix, rows, start, stop):
-                    read = matrix.for_one_use if quantized else matrix.floats
-                    weights: list[Any] = [read(row, chunk, each) for row, each in zip(rows, codes, strict=True)]
-                    if quantized:
-                        quantized.add(own, weights, chunk - start // CHUNK)
-                    else:
-                        _add_floats(own, weights, x, vectors, chunk)
-            if span < columns:
-                k.barrier()
-
-        sums = [k.sum_lanes([each[t].value for each in totals], lanes) for t in range(tokens)]
-        for block in blocks:
-            with k.when(lane == 0):
-                for t in range(tokens):
-                    for r in range(per_side):
-                        blocks.write(block, t, slot * per_side + r, sums[t][r::per_side])
+        if quantized and is_whole:
+            quantized.fill(x, blocks, 0, columns // CHUNK)
+        for first in k.loop(0, blocks.count(), blocks.size // passes) if passes > 1 else [0]:
+            offset = first + k.local // lanes * per_side
+            totals = [[k.variable(0.0) for _ in vectors] for _ in range(deal.rows)]
+            if quantized and not is_whole:
+                for start in k.loop(0, columns, span):
+                    stop = minimum(start + span, columns)
+                    quantized.fill(x, blocks, start // CHUNK, stop // CHUNK)
+                    add(totals, offset, start, stop)
+                    k.barrier()
+            else:
+                add(totals, offset, 0, columns)
+            sums = [k.sum_lanes([each[t].value for each in totals], lanes) for t in range(tokens)]
+            for block in blocks:
+                with k.when(lane == 0):
+                    for t in range(tokens):
+                        for r in range(per_side):
+                            blocks.write(block, t, offset + r, sums[t][r::per_side])
     return [blocks.launch()]
 
 
@@ -87,9 +107,10 @@ def _run(product: Product) -> int:
     return 1 if product.columns % (run * CHUNK) else run
 
 
-def _lanes(chunks: int, run: int, k: Kernel) -> int:
+def _lanes(chunks: int, run: int, k: Kernel, most: int) -> int:
     """Invocations to a row: enough for 128 bytes together, and then the most that leave fewest idle."""
-    choices = [lanes for lanes in (32, 16, 8) if lanes <= min(max(k.subgroup or 32, 8), k.workgroup, 64 // run)]
+    most = min(most, max(k.subgroup or 32, 8), k.workgroup, 64 // run)
+    choices = [lanes for lanes in (64, 32, 16, 8) if lanes <= most]
     return min(choices or [k.workgroup], key=lambda lanes: -chunks % (lanes * run))
 
 

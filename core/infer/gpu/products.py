@@ -106,6 +106,11 @@ class Product:
         return self.matrices[0].spec.columns
 
     @property
+    def weight_rows(self) -> int:
+        """That the batches along x read between them."""
+        return sum(matrix.spec.rows for matrix in self.matrices) // self.experts * self.batching.grid[0]
+
+    @property
     def vectors(self) -> int:
         """That x has for each row of the step."""
         return self.x.spec.row_bytes // (4 * self.columns)
@@ -164,6 +169,13 @@ class Blocks:
         for groups, block in self._blocks:
             with self._k.when(len(self._blocks) == 1 or (self._group >= groups.start) & (self._group < groups.stop)):
                 yield block
+
+    def count(self) -> Int:
+        """How many outputs this workgroup's block has. A matrix's last may be short."""
+        left: Int = 0
+        for groups, block in self._blocks:
+            left = where(self._group >= groups.start, block.outputs - block.first, left)
+        return minimum(left, self.size)
 
     def weights(self) -> Iterator[tuple[Block, int, PackedRows | FloatRows]]:
         """The same for each side of the block, and only if the batch has weights."""

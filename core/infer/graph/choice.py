@@ -32,8 +32,8 @@ def attempt(site: Site[Any], candidate: Candidate, device: DeviceInfo) -> Choice
     if lacking := candidate.needs - device.features:
         return " and ".join(sorted(lacking))
     launches = candidate.plan(site)
-    excess = (_excess(launch.code, device.limits) for launch in launches if isinstance(launch.code, Kernel))
-    return next(filter(None, excess), None) or Choice(candidate, launches)
+    excesses = (excess(launch.code, device.limits) for launch in launches if isinstance(launch.code, Kernel))
+    return next(filter(None, excesses), None) or Choice(candidate, launches)
 
 
 def choose(site: Site[Any], candidates: Iterable[Candidate], device: DeviceInfo) -> Choice:
@@ -48,7 +48,8 @@ def choose(site: Site[Any], candidates: Iterable[Candidate], device: DeviceInfo)
     raise InferError(f"the {device.backend} backend cannot run {op}: {problem}. Try --backend cpu.")
 
 
-def _excess(kernel: Kernel, limits: Limits) -> str | None:
+def excess(kernel: Kernel, limits: Limits) -> str | None:
+    """What it needs more of than the limits allow."""
     demands = [
         (kernel.workgroup, limits.workgroup, "invocations in a workgroup"),
         (kernel.shared_bytes, limits.shared, "bytes of workgroup memory"),

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from infer.backend import Part
 from infer.buffers import Buffer
 from infer.graph.ir import Node, Weight, inputs_of
-from infer.graph.lowering import Lowered, Planned, Slot
+from infer.graph.lowering import Lowered
 from infer.graph.outline import Leg
+from infer.graph.segment import Slot
 from infer.graph.uploads import Bytes, ExpertCache, Streamer, host_copy
 from infer.kernels import STEP, Launch
 from infer.ops import Experts
@@ -46,8 +47,7 @@ class Holding:
         """If it fails, the caller closes it."""
         lowered, pool = self.lowered, self.device.pool
         own, staying = {} if self._borrowed else lowered.matrices, lowered.resident
-        launches = [launch for choice in lowered.choices.values() for launch in choice.launches]
-        self.device.prepare(launches, [(weight.stored, matrix) for weight, matrix in own.items()])
+        self.device.prepare(lowered.launches, [(weight.stored, matrix) for weight, matrix in own.items()])
         copies = {weight: self._host_copy(weight) for weight in own if weight not in staying}
         if resident := {weight: matrix for weight, matrix in own.items() if weight not in copies}:
             buffers = self.device.store([(weight.stored, matrix) for weight, matrix in resident.items()])
@@ -101,10 +101,6 @@ class Holding:
         if node in self._ahead:
             self._streamer.upload(self._ahead[node])
         replay()
-
-    def planned(self, segment: str, node: Node, rows: int) -> Planned:
-        lowered = self.segments[segment]
-        return lowered.plans[lowered.bucket(rows)][lowered.index[node]]
 
     def wait(self) -> None:
         self._owned["body"].memory.read(4)
@@ -180,14 +176,14 @@ class Holding:
         """The launches, cut wherever a submission could pass the device's bound with the cache as it is now."""
         positions, parts, work = max(self.counts.values(), default=0) * PAGE, list[Part](), 0
         for leg in legs:
-            table, launches = self._owned[leg.segment], list[Launch]()
-            bucket = self.segments[leg.segment].bucket(rows[leg.segment])
-            for planned in (self.planned(leg.segment, node, bucket) for node in leg.nodes):
-                more = bucket * planned.work(positions)
+            segment, table, launches = self.segments[leg.segment], self._owned[leg.segment], list[Launch]()
+            bucket = segment.bucket(rows[leg.segment])
+            for run in segment.runs(leg.nodes, bucket):
+                more = bucket * sum(segment.planned(node, bucket).work(positions) for node in run.nodes)
                 if work and work + more > self.device.info.limits.work:
                     yield [*parts, Part(launches, table, bucket)]
                     parts, launches, work = [], [], 0
-                launches += (self._bind(launch, table) for launch in planned.launches)
+                launches += (self._bind(launch, table) for launch in run.launches)
                 work += more
             parts.append(Part(launches, table, bucket))
         yield parts

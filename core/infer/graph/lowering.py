@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 from infer.graph.choice import Choice, choose
 from infer.graph.ir import Activation, Cache, Constant, Given, Input, Node, State, Weight, inputs_of
 from infer.graph.memory import Life, plan_memory
+from infer.graph.merging import Merger
 from infer.graph.outline import Outline, matrices_of, rows_that_fit
+from infer.graph.segment import Merged, Planned, Segment, Slot
 from infer.kernels import STEP, Candidate, Launch, Operand, Site
 from infer.ops import Copy
 from infer.step import SLOTS
@@ -18,46 +19,6 @@ from infer.tensor import Matrix, Pages, Rows, Scratch, Slots, Spec, Vector
 
 HEAD_ROWS = 32
 """Most rows of logits that exist at once."""
-
-
-@dataclass(frozen=True)
-class Slot:
-    """Stands for a buffer in a lowered launch: an input of the graph, a node's scratch, or the step table."""
-
-    key: Hashable
-
-
-@dataclass(frozen=True)
-class Planned:
-    """A node, for one bucket of rows."""
-
-    site: Site[Any]
-    launches: Sequence[Launch]
-    candidate: Candidate
-
-    def work(self, positions: int) -> int:
-        """For one row, in multiply-adds of a tiled kernel."""
-        return int(self.candidate.slowness * self.site.op.work(self.site, positions))
-
-
-@dataclass(frozen=True)
-class Segment:
-    """Nodes that read one step table."""
-
-    nodes: Sequence[Node]
-    plans: dict[int, list[Planned]]
-    """For each bucket of rows, from the smallest."""
-
-    @property
-    def max_rows(self) -> int:
-        return max(self.plans)
-
-    @cached_property
-    def index(self) -> dict[Node, int]:
-        return {node: i for i, node in enumerate(self.nodes)}
-
-    def bucket(self, rows: int) -> int:
-        return next(bucket for bucket in self.plans if bucket >= rows)
 
 
 class Lowered:
@@ -88,6 +49,7 @@ class Lowered:
         self.choices: dict[Site[Any], Choice] = {}
         self._lives: dict[Hashable, Life] = {}
         self._page_orders: dict[Cache | State, str] = {}
+        self._merger = Merger(self.device.info.limits)
 
         # Rows that only the head reads still come from the body.
         from_body = [x for x in inputs_of(head, Activation) if outline.maker[x] not in outline.segments["head"]]
@@ -126,6 +88,19 @@ class Lowered:
             units.setdefault(cache.kind, []).append(pages.page_bytes)
         return units | ({SLOTS: [slots.slot_bytes for slots in self.states.values()]} if self.states else {})
 
+    @property
+    def launches(self) -> list[Launch]:
+        """All that steps may submit: those of each site, unless it always runs merged, and the merged ones."""
+        sites, merged = dict[Site[Any], None](), dict[Any, Launch]()
+        for segment in (self.body, self.head, self.copies):
+            for rows in segment.plans:
+                for run in segment.runs(segment.nodes, rows):
+                    if len(run.nodes) > 1:
+                        merged.update({launch.code: launch for launch in run.launches})
+                    else:
+                        sites[segment.planned(run.nodes[0], rows).site] = None
+        return [*(launch for site in sites for launch in self.choices[site].launches), *merged.values()]
+
     def streamed_by(self, node: Node) -> list[Weight]:
         streamed = self.outline.streamed if self.device.info.is_remote else ()  # The host may share a tied table.
         return [weight for weight in node.inputs if isinstance(weight, Weight) and weight in streamed]
@@ -162,9 +137,21 @@ class Lowered:
         plans = {rows: [self._lower(node, time, rows) for time, node in enumerate(nodes, start)] for rows in buckets}
         largest = max([4 * width * max_rows, *(life.nbytes for life in self._lives.values())])
         if largest <= limits.binding:
-            return Segment(nodes, plans)
+            return Segment(nodes, plans, self._merge(nodes, plans[1], start) if 1 in plans else {})
         self.choices, self._lives = choices, lives
         return self._segment(nodes, start, rows_that_fit(self.device, "activations", -(-largest // max_rows)), width)
+
+    def _merge(self, nodes: Sequence[Node], plans: Sequence[Planned], start: int) -> dict[Node, Merged]:
+        """All that merged nodes touch is alive at once, so no two of those things may share a buffer."""
+        if not (self.settings.fuse and self.device.info.is_remote):
+            return {}
+        planned, times = dict(zip(nodes, plans, strict=True)), {node: time for time, node in enumerate(nodes, start)}
+        runs = [run for leg in self.legs if leg.nodes[0] in planned for run in self._merger.merge(leg.nodes, planned)]
+        for run in runs:
+            for slot in run.launches[0].arguments:
+                if isinstance(slot, Slot) and slot.key in self._lives:
+                    self._stretch(slot.key, first=times[run.nodes[0]], last=times[run.nodes[-1]])
+        return {run.nodes[0]: run for run in runs}
 
     def _lower(self, node: Node, time: int, max_rows: int) -> Planned:
         inputs = {Operand(f"in{i}", self._spec(source)): source for i, source in enumerate(node.inputs)}

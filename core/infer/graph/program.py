@@ -14,9 +14,10 @@ from infer.backend import Device
 from infer.errors import UsageError
 from infer.graph.holding import Holding
 from infer.graph.ir import Activation, Node
-from infer.graph.lowering import Lowered, Planned
+from infer.graph.lowering import Lowered
 from infer.graph.outline import Leg
 from infer.graph.runnable import Answer, Capacity, Floats, Order, Runnable
+from infer.graph.segment import Planned
 from infer.step import ROWS
 
 
@@ -111,7 +112,7 @@ class Program:
 
     @contextmanager
     def watched(self, watcher: Callable[[Stop], None]) -> Iterator[None]:
-        """Inside, steps run the same launches on the same buffers, but a node at a time."""
+        """Inside, steps run the same kernels on the same buffers, but a node at a time, so that none is merged."""
         self._watcher = watcher
         try:
             yield
@@ -214,7 +215,8 @@ class Program:
             table, rows = tables[leg.segment], int(tables[leg.segment][ROWS])
             for node in leg.nodes:
                 run = partial(holding.run, self._alone[node], {leg.segment: rows})
-                watcher(Stop(node, holding.planned(leg.segment, node, rows), leg.segment == "head", table, run))
+                planned = holding.segments[leg.segment].planned(node, rows)
+                watcher(Stop(node, planned, leg.segment == "head", table, run))
 
 
 def _capacity(lowered: Lowered) -> Capacity:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from infer.engine.engine import Engine, Feed
 from infer.engine.pages import PageTable
 from infer.graph.ir import Node
-from infer.graph.lowering import Planned
 from infer.graph.program import Stop
+from infer.graph.segment import Planned
 from infer.inside.walk import Positions, watched_step
 
 

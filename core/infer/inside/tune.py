@@ -45,6 +45,8 @@ class Tuner:
         self._device, lowered = self._holding.device, self._holding.lowered
         plans = (plan for segment in (lowered.body, lowered.head) for plan in segment.plans.values())
         self.usual = {planned.site: lowered.choices[planned.site] for plan in plans for planned in plan}
+        segments = lowered.body, lowered.head
+        self._merged = {s.planned(node, 1).site for s in segments for run in s.merged.values() for node in run.nodes}
 
     def run(self, report: Callable[[str], None]) -> dict[Site[Any], Result]:
         info, best = self._device.info, {site: Result(choice, 1.0, 1) for site, choice in self.usual.items()}
@@ -53,7 +55,7 @@ class Tuner:
             "schedules": lambda site: variants(site, best[site].choice.candidate, info),
         }
         for kind, entrants in contests.items():
-            waiting = {site: [c for each in entrants(site) if (c := on_trial(site, each, info))] for site in best}
+            waiting = {site: self._allowed(site, best[site].choice, entrants(site)) for site in best}
             for number in range(rounds := max(map(len, waiting.values()))):
                 report(f"timing {kind}, {number + 1} of {rounds}")
                 challengers = self._sound({site: each[number] for site, each in waiting.items() if number < len(each)})
@@ -63,6 +65,14 @@ class Tuner:
                     choice, gain = (challengers[site], speedup) if speedup > MARGIN else (held.choice, 1.0)
                     best[site] = Result(choice, held.speedup * gain, held.tried + 1)
         return best
+
+    def _allowed(self, site: Site[Any], holder: Choice, entrants: Sequence[Candidate]) -> list[Choice]:
+        """Nodes are timed apart, so one that runs merged keeps the size of workgroup that the merging depends on."""
+        choices = [choice for each in entrants if (choice := on_trial(site, each, self._device.info))]
+        if site not in self._merged:
+            return choices
+        workgroup = holder.launches[0].code.workgroup
+        return [each for each in choices if getattr(each.launches[0].code, "workgroup", None) == workgroup]
 
     def _sound(self, choices: Choices) -> Choices:
         while dropped := faulty(choices, self._device, self._candidates):
