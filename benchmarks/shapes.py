@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from infer.checkpoints import Checkpoint, StoredTensor
 from infer.checkpoints.gguf_writer import LazyTensor, write_gguf
 from infer.errors import UsageError, format_bytes
 from infer.formats import Format
+from infer.graph.ir import Graph
 from infer.layers import Rope
 from infer.plugins import Plugins
 from infer.synthetic import random_weights
@@ -57,19 +59,35 @@ def tensor_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
     return {name: size for name, (_, size) in _tensors(shape).items()}
 
 
+def graph_of(shape: Shape, format: str) -> Graph:
+    """The forward over the tensors that `write_shape` would write. They have no bytes."""
+    formats, names = Plugins().formats, _tensors(shape).keys()
+
+    def empty(name: str, listed: Name, size: tuple[int, ...]) -> StoredTensor:
+        chosen = "F32" if listed.is_constant else format_of(format, name, size[-1], names)
+        return StoredTensor(name, size, formats[chosen], b"")
+
+    return _trace(shape, empty)
+
+
 def _tensors(shape: Shape) -> dict[str, tuple[Name, tuple[int, ...]]]:
     """What the architecture's forward asks for."""
-    plugins, found = Plugins(), {}
-    (architecture,) = members(plugins, plugins.architectures[shape.arch])
+    f32, found = Plugins().formats["F32"], {}
 
     def note(name: str, listed: Name, size: tuple[int, ...]) -> StoredTensor:
         found[name] = listed, size
-        return StoredTensor(name, size, plugins.formats["F32"], b"")
+        return StoredTensor(name, size, f32, b"")
 
+    _trace(shape, note)
+    return found
+
+
+def _trace(shape: Shape, invent: Callable[[str, Name, tuple[int, ...]], StoredTensor]) -> Graph:
+    plugins = Plugins()
+    (architecture,) = members(plugins, plugins.architectures[shape.arch])
     checkpoint = Checkpoint(Path(shape.arch), "gguf", shape.arch, _config(shape), {})
     config = architecture.config.read(checkpoint).model_copy(update={"vocab": shape.vocab, "tied": shape.tied})
-    architecture.trace(checkpoint, config, invent=note)
-    return found
+    return architecture.trace(checkpoint, config, invent=invent)
 
 
 def _gain(name: str, shape: Shape) -> float:

@@ -19,7 +19,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -55,6 +55,11 @@ class Span:
     given: Sequence[range] = ()
     """Positions that have values of their own, such as an image's."""
 
+    def only(self, n: int) -> Span:
+        """Of its `n`th token alone."""
+        coordinates = None if self.coordinates is None else self.coordinates[n : n + 1]
+        return replace(self, tokens=self.tokens[n : n + 1], start=self.start + n, coordinates=coordinates)
+
 
 @dataclass(frozen=True)
 class Picks:
@@ -64,6 +69,18 @@ class Picks:
     tokens: NDArray[np.int32]
     changes: NDArray[np.float32]
     """[tokens, (bias, penalty, cost)]"""
+
+
+@dataclass(frozen=True)
+class Draws:
+    """How a row's next tokens will be sampled, each from its `count` best."""
+
+    count: int
+    temperature: float
+    top_p: float
+    min_p: float
+    numbers: Sequence[float]
+    """The random number of each."""
 
 
 class StepTable:

@@ -9,6 +9,7 @@ from importlib.metadata import PackageNotFoundError, files
 
 import pytest
 
+from benchmarks.launches import plan
 from cuda_shim import EmulatedBackend
 from cuda_sites import (
     DECODE,
@@ -108,6 +109,17 @@ def test_a_hot_kernel_stays_in_registers_and_has_its_instructions(nvrtc, nvdisas
         assert any(instruction.startswith("LDG.E.128") for instruction in instructions)
         found.update(instructions)
     assert wanted in found
+
+
+@pytest.mark.parametrize("architecture", [90])
+@pytest.mark.parametrize("shape", ["llama3.1-8b", "qwen3-30b-a3b"])
+def test_merged_kernels_stay_in_registers(nvrtc, card, architecture, shape):
+    kernels = {run.launches[0].code for run in plan(shape, card=card[1]).body.merged.values()}
+    kernels = {kernel.name: kernel for kernel in sorted(kernels, key=lambda kernel: len(kernel.parameters))}
+    assert "add_norm_matvec" in kernels
+    for name, kernel in kernels.items():
+        _, report = Compiler(nvrtc, architecture).compile(name, CudaC().source(kernel), "--ptxas-options=-v")
+        assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report
 
 
 def compile_all(nvrtc, architecture, kernels):

@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from cuda_sites import DECODE, FEW, PREFILL, delta_net, down, experts, plain_attention, product, site
+from cuda_sites import DECODE, FEW, PREFILL, delta_net, down, experts, plain_attention, product, silu, site
 from devices import usable
 from infer import ops
 from infer.backend import DeviceInfo, Limits
 from infer.conformance.trial import Trial
 from infer.gpu import gpu_candidates
-from infer.graph.choice import choose
+from infer.graph.choice import Choice, attempt, choose
 from infer.lang.ir import Let, walk
 from infer.placement.devices import choose_device
 from infer.plugins import Plugins
@@ -86,6 +86,35 @@ def test_a_path_that_conformance_does_not_reach_meets_the_definition(case):
     trial = Trial(BEYOND_CONFORMANCE[case])
     with runner("cuda", trial.site.settings) as run:
         trial.check(run(trial), trial.definition)
+
+
+TUNABLE = {
+    "several matrices": product(ops.MatMul(), 256, DECODE, (601, "Q4_K"), (70, "Q6_K"), (531, "Q8_0")),
+    "a gate for a few tokens": product(ops.GatedMatMul(silu), 2048, 7, *[(299, "Q8_0")] * 2),
+    "a gate in tiles": product(ops.GatedMatMul(silu), 96, 131, *[(70, "Q8_0")] * 2),
+    "one token's experts": experts(DECODE, ["Q8_0"] * 3, count=5, chosen=3, width=288, inner=160),
+    "experts in tiles": experts(67, ["Q8_0"] * 3, count=3, chosen=2, width=64, inner=32),
+    "attention in decode": plain_attention(DECODE, 8, 1, 16),
+    "attention in prefill": plain_attention(19, 8, 2, 16),
+}
+
+
+@pytest.mark.parametrize(
+    ("backend", "case"),
+    [
+        pytest.param(backend, case, marks=() if (backend, n) == ("vulkan", 0) else pytest.mark.thorough)
+        for backend in ("vulkan", "cuda")
+        for n, case in enumerate(TUNABLE)
+    ],
+)
+def test_every_schedule_that_tuning_tries_meets_the_definition(backend, case):
+    trial, plugins = Trial(TUNABLE[case]), Plugins()
+    with usable(backend) as info, closing(plugins.backends[backend].open(info, Settings())) as device:
+        variants = choose(trial.site, plugins.kernels(info), info).candidate.variants
+        choices = [each for variant in variants if isinstance(each := attempt(trial.site, variant, info), Choice)]
+        assert choices
+        for choice in choices:
+            trial.check(trial.run(device, choice.launches), trial.definition)
 
 
 def outputs(run, where, steps):

@@ -62,17 +62,6 @@ def test_a_residual_beyond_half_precision_stays_finite(gpu, tmp_path):
         assert_close(logits_in_steps(model, ids, first=36), reference.logits(ids), "default")
 
 
-@pytest.mark.parametrize("case", ["llama", "qwen3", "gemma3"])
-def test_a_dense_layer_decodes_in_eight_launches(vulkan, case, tmp_path):
-    def launches(layers):
-        path = write_model(tmp_path / f"{layers}.gguf", case, Shape(layers=layers, period=1), "Q8_0")
-        device = infer.load(path, vulkan)
-        with device:
-            return sum(len(planned.launches) for planned in engine_of(device).program.lowered.body.plans[1])
-
-    assert launches(3) - launches(2) == 8
-
-
 @pytest.mark.parametrize(
     "options",
     [

@@ -12,6 +12,7 @@ from typing import Any
 
 from infer.backend import DeviceLost
 from infer.buffers import OutOfMemory
+from infer.engine.bursts import Bursts
 from infer.engine.engine import Engine, Feed
 from infer.engine.interrupts import uninterrupted
 from infer.engine.job import Job
@@ -52,6 +53,7 @@ class Batcher:
         units = engine.program.capacity.unit_bytes
         self.scheduler = Scheduler(engine, PrefixCache(engine.pages, units, settings.prefix_cache), settings.sequences)
         engine.evict = self.scheduler.cache.evict
+        self._bursts = Bursts(engine)
         self._arrived: deque[Job] = deque()
         self._flights: deque[_Flight] = deque()
         self._changed, self._leading = threading.Condition(), threading.Lock()
@@ -118,8 +120,8 @@ class Batcher:
         started, scheduler = time.perf_counter(), self.scheduler
         while self._arrived:
             scheduler.waiting.append(self._arrived.popleft())
-        if self.speculator:
-            self.speculator.draft([job for job in scheduler.running if not (job.is_over or job in scheduler.busy)])
+        free = [job for job in scheduler.running if not (job.is_over or job in scheduler.busy)]
+        (self.speculator or self._bursts).draft(free)
         depth = max((len(job.tokens) for job in (*scheduler.running, *self._next_up())), default=0)
         turns = deque(scheduler.plan(self.engine.room(depth), self.engine.program.depth))
         self._flights.append(flight := _Flight(turns, started))
@@ -132,8 +134,9 @@ class Batcher:
         if not turns:
             self._flights.pop()
             return False
+        is_burst = not self.speculator and self._bursts.agree(turns)
         flight.feeds = list(map(self._feed, turns))
-        flight.results = self.engine.start(flight.feeds)
+        flight.results = self._bursts.start(turns, flight.feeds) if is_burst else self.engine.start(flight.feeds)
         return True
 
     def _abandon(self, turns: deque[Turn]) -> None:
@@ -185,6 +188,7 @@ class Batcher:
             turns.popleft()
             counted.append((job.timings, was_prefill, turn.count if was_prefill else len(job.tokens) - known))
         seconds = time.perf_counter() - self._flights.popleft().started
+        self._bursts.time(flight.feeds, seconds)
         for timings, was_prefill, count in counted:
             if was_prefill:
                 timings.prefill_tokens, timings.prefill_s = timings.prefill_tokens + count, timings.prefill_s + seconds

@@ -22,7 +22,7 @@ from infer.engine.sampling import Shortlist
 from infer.errors import InferError, UsageError
 from infer.graph.program import Program
 from infer.graph.runnable import Answer, Floats, Head, Order, Runnable
-from infer.step import SLOTS, Move, Picks, Span, body_table, copy_table, head_table
+from infer.step import SLOTS, Draws, Move, Picks, Span, body_table, copy_table, head_table
 
 if TYPE_CHECKING:
     from infer.placement.portion import Portion
@@ -160,6 +160,26 @@ class Engine:
             wishes.append(picks)
         answers = self.program.start(Order(body_table(spans), heads, given))
         return lambda: self._results(answers(), wishes)
+
+    def can_burst(self, rows: int) -> bool:
+        return isinstance(self.program, Program) and self.program.can_burst(rows)
+
+    def start_burst(
+        self, batch: Sequence[Feed], draws: Sequence[Draws]
+    ) -> Callable[[], tuple[list[Shortlist | Floats], list[list[int]]]]:
+        """As `start`, with a step for each of the feeds' tokens. The device chooses all but the first of those itself.
+
+        The function also gives each feed's choices, one from each step.
+        """
+        spans = list(map(_span, batch))
+        bodies = [body_table([span.only(n) for span in spans]) for n in range(len(spans[0].tokens))]
+        wait = self.local.start_burst(bodies, head_table(range(len(batch)), [feed.picks[0] for feed in batch]), draws)
+
+        def results() -> tuple[list[Shortlist | Floats], list[list[int]]]:
+            picks, tokens = wait()
+            return self._results([(None, rows) for rows in picks], [feed.picks for feed in batch]), tokens
+
+        return results
 
     def _reserve(self, batch: Sequence[Feed]) -> None:
         while True:

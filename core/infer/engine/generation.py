@@ -12,7 +12,7 @@ from infer.engine.media import Media
 from infer.engine.options import Options
 from infer.engine.sampling import Sampler
 from infer.engine.scoring import logprob_of
-from infer.step import Picks
+from infer.step import Draws, Picks
 from infer.text.reply import Constraint, Delta, Logprob, Reader, ToolCall
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -58,6 +58,7 @@ class Generation(Job):
         self._limit = context if options.max_tokens is None else min(context, len(prompt) + options.max_tokens)
         self._sampler, self._top = Sampler(options, prompt), options.logprobs
         self._reader, self._ends, self._constraint = reader, ends, constraint
+        self._needs_logits = bool(constraint) or self._top is not None
         self.news: deque[Delta] = deque()
         """For a stream to take."""
         self._deltas: list[Delta] = []
@@ -74,7 +75,10 @@ class Generation(Job):
         return self._limit - len(self.tokens) - 1
 
     def picks(self, vocab: int) -> Sequence[Picks]:
-        return () if self._constraint or self._top is not None else self._sampler.picks(vocab, self.draft)
+        return () if self._needs_logits else self._sampler.picks(vocab, self.draft)
+
+    def draws(self, vocab: int, steps: int) -> Draws | None:
+        return None if self._needs_logits else self._sampler.draws(vocab, steps)
 
     def take(self, rows: Any) -> int:
         for accepted, guess in enumerate(self.draft):

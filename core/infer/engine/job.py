@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from infer.engine.media import Media
 from infer.engine.pages import PageTable
-from infer.step import Picks
+from infer.step import Draws, Picks
 
 
 @dataclass
@@ -63,6 +63,10 @@ class Job(ABC):
     def picks(self, vocab: int) -> Sequence[Picks]:
         """For each of those rows, what a device should pick; or nothing, for the logits themselves."""
         return ()
+
+    def draws(self, vocab: int, steps: int) -> Draws | None:
+        """How it will choose its next tokens from their picks, if a device could do the same."""
+        return None
 
     @property
     def most_draft(self) -> int:

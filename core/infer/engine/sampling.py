@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from infer.engine.options import Options
 from infer.errors import InferError
 from infer.ops.pick import FORBIDDEN, MOST_PICKS, NOT_FINITE, adjusted
-from infer.step import Picks
+from infer.step import Draws, Picks
 
 _RUN = 256
 
@@ -45,8 +45,7 @@ class Sampler:
 
     def picks(self, vocab: int, draft: Sequence[int] = ()) -> list[Picks]:
         """What a device should pick for the next token, and after each of a draft; or nothing, if all is needed."""
-        count = min(self._options.top_k or vocab, vocab) if self._options.temperature else 1
-        if count > MOST_PICKS:
+        if (count := self._count(vocab)) > MOST_PICKS:
             return []
         wishes, supposed = [self._wish(count)], self
         if draft and self._penalises:
@@ -56,6 +55,14 @@ class Sampler:
             supposed._note(token)
             wishes.append(supposed._wish(count))
         return wishes
+
+    def draws(self, vocab: int, steps: int) -> Draws | None:
+        """What it will do with the next shortlists, unless a penalty makes each depend on the choice before it."""
+        options, count = self._options, self._count(vocab)
+        if self._penalises or count > MOST_PICKS:
+            return None
+        numbers = copy.deepcopy(self._random).random(steps).tolist() if options.temperature else [0.0] * steps
+        return Draws(count, options.temperature, options.top_p, options.min_p, numbers)
 
     def pick(self, result: NDArray[np.float32] | Shortlist, allowed: NDArray[np.bool_] | None = None) -> int:
         """The next token, which is remembered for the penalties. The logits are left as they are."""
@@ -75,6 +82,9 @@ class Sampler:
         token = int(result.tokens[best]) if isinstance(result, Shortlist) else best
         self._note(token)
         return token
+
+    def _count(self, vocab: int) -> int:
+        return min(self._options.top_k or vocab, vocab) if self._options.temperature else 1
 
     def _wish(self, count: int) -> Picks:
         tokens, changes = self._adjustments()

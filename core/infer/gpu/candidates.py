@@ -18,7 +18,7 @@ from infer.gpu.schedules import varied
 from infer.gpu.tiled import TILE, tiled_float, tiled_int8
 from infer.kernels import Candidate, Launch, Site
 from infer.lang import Schedule
-from infer.ops import Attend, Convolve, DeltaNet, Experts, GatedMatMul, MatMul, Route
+from infer.ops import Attend, Convolve, DeltaNet, Experts, GatedMatMul, MatMul, Op, Route
 from infer.settings import Settings
 from infer.tensor import PAGE
 
@@ -158,7 +158,7 @@ def for_products(candidates: Iterable[Candidate]) -> list[Candidate]:
     ]
 
 
-def _own_launches(site: Site[Any], schedule: Schedule) -> Sequence[Launch]:
+def _own_launches(site: Site[Op], schedule: Schedule) -> Sequence[Launch]:
     return site.op.launches(site, schedule)
 
 

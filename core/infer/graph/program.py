@@ -16,9 +16,11 @@ from infer.graph.holding import Holding
 from infer.graph.ir import Activation, Node
 from infer.graph.lowering import Lowered
 from infer.graph.outline import Leg
+from infer.graph.placement import AWAY
+from infer.graph.relay import Relay
 from infer.graph.runnable import Answer, Capacity, Floats, Order, Runnable
 from infer.graph.segment import Planned
-from infer.step import ROWS
+from infer.step import ROWS, Draws
 
 
 @dataclass(frozen=True)
@@ -64,9 +66,12 @@ class Program:
         self._legs += [Leg(each.number, "copies", tuple(each.copies.nodes)) for each in parts if each.copies.nodes]
         self._routes: dict[tuple[str, ...], list[tuple[Leg, ...]]] = {}
         self._watcher: Callable[[Stop], None] | None = None
+        self._relay: Relay | None = None
         try:
             for holding in self.holdings.values():
                 holding.fill()
+            if len(self.holdings) == 1 and not host and AWAY not in self.outline.placement.tiers:
+                self._relay = Relay.of(holding)
         except BaseException:
             self.close()
             raise
@@ -90,6 +95,24 @@ class Program:
                 logits = self.read(self.graph.result, rows)
             answers.append((logits.copy() if logits is not None and len(order.heads) > 1 else logits, picks))
         return lambda: answers
+
+    def can_burst(self, rows: int) -> bool:
+        return bool(self._relay) and not self._watcher and rows <= self.lowered.head.max_rows
+
+    def start_burst(
+        self, bodies: Sequence[NDArray[np.int32]], head: NDArray[np.int32], draws: Sequence[Draws]
+    ) -> Callable[[], tuple[Floats, list[list[int]]]]:
+        """Submit a step for each body, whose tokens the device chooses from the last one's picks."""
+        assert self._relay
+        (holding,), rows = self.holdings.values(), dict.fromkeys(("body", "head"), len(draws))
+        holding.set_tables({"body": bodies[0], "head": head})
+        for step in range(len(bodies)):
+            for legs in self._route(tuple(rows)):
+                holding.run(legs, rows)
+            if step + 1 < len(bodies):
+                holding.set_tables({"body": bodies[step + 1]})
+            self._relay.hand_on(step, draws)
+        return partial(self._relay.read, len(bodies), len(draws))
 
     def copy(self, table: NDArray[np.int32]) -> None:
         self.run(copies=table)
@@ -169,6 +192,8 @@ class Program:
         with ExitStack() as each_device:
             for device in self.outline.devices.values():
                 each_device.callback(device.close if self._owns_devices else device.pool.trim)
+            if self._relay:
+                self._relay.close()
             for holding in self.holdings.values():
                 holding.close()
             for guest in list(self.guests):

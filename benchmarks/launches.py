@@ -1,0 +1,97 @@
+"""Counts the launches and bytes in the plan of one decode step on a GPU, for published shapes. Nothing is run."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import click
+
+from benchmarks import command
+from benchmarks.published import SHAPES
+from benchmarks.report import report
+from benchmarks.shapes import graph_of
+from infer.backend import DeviceInfo, Limits
+from infer.gpu import GpuDevice, gpu_candidates
+from infer.gpu.driver import INT8_DOT, LARGEST_BINDING, SUBGROUPS, Driver
+from infer.graph.ir import Node
+from infer.graph.lowering import Lowered
+from infer.graph.outline import Outline
+from infer.kernels import Operand, Site
+from infer.ops import Angles, DeltaNet, Experts
+from infer.settings import Settings
+from infer.tensor import InPlace, Matrix, Rows, Scratch
+
+DEPTH = 1024
+_LIMITS = Limits(binding=LARGEST_BINDING, bindings=31, workgroup=1024, shared=32 << 10)
+_CARD = DeviceInfo("any", "0", "a card", "gpu", frozenset({INT8_DOT, SUBGROUPS}), limits=_LIMITS, subgroup=32)
+
+
+def plan(shape: str, format: str = "Q4_K_M", card: DeviceInfo = _CARD) -> Lowered:
+    settings = Settings.model_validate({"prefill_chunk": 1})
+    device = GpuDevice(card, cast(Driver, None), settings)  # Planning asks nothing of the driver.
+    return Lowered(Outline(graph_of(SHAPES[shape], format), {0: device}, settings), 0, gpu_candidates(card))
+
+
+@dataclass(frozen=True)
+class Step:
+    launches: dict[str, int]
+    """The most in a layer of each kind."""
+    traffic: float
+    """Bytes of every buffer that is read or written, over those of the file's weights and the cache that are needed."""
+
+    @classmethod
+    def of(cls, shape: str, format: str = "Q4_K_M") -> Step:
+        lowered = plan(shape, format)
+        sites = [planned.site for segment in (lowered.body, lowered.head) for planned in segment.plans[1]]
+        moved = sum(site.op.traffic(site, 1, DEPTH) + 2 * _scratch(lowered, site) for site in sites)
+        return cls(_launches(lowered), moved / sum(map(_needed, sites)))
+
+
+def _launches(lowered: Lowered) -> dict[str, int]:
+    """The first layer has the embedding too, and the last runs partly in the head. Angles serve all the layers."""
+    layers, counts = defaultdict[int, list[Node]](list), defaultdict[int, int](int)
+    for run in lowered.body.runs(lowered.body.nodes, 1):
+        layers[layer := lowered.outline.tier_of[run.nodes[-1]]] += run.nodes
+        counts[layer] += 0 if isinstance(run.nodes[0].op, Angles) and len(run.nodes) == 1 else len(run.launches)
+    most = defaultdict[str, int](int)
+    for layer in list(layers)[1:-1]:
+        ops = {type(node.op) for node in layers[layer]}
+        kind = " and ".join(name for op, name in ((DeltaNet, "delta net"), (Experts, "experts")) if op in ops)
+        most[kind or "dense"] = max(most[kind or "dense"], counts[layer])
+    return dict(most)
+
+
+def _scratch(lowered: Lowered, site: Site[Any]) -> int:
+    operands = {each for launch in lowered.choices[site].launches for each in launch.arguments}
+    return sum(each.spec.row_bytes for each in operands if isinstance(each, Operand) and isinstance(each.spec, Scratch))
+
+
+def _needed(site: Site[Any]) -> int:
+    def as_stored(operand: Operand[Any]) -> Operand[Any]:
+        spec = operand.spec
+        return (
+            replace(operand, spec=replace(spec, layout=InPlace(spec.layout.format)))
+            if type(spec) is Matrix
+            else operand
+        )
+
+    rows = sum(each.spec.row_bytes for each in (*site.inputs, *site.outputs) if isinstance(each.spec, Rows))
+    return int(site.op.traffic(replace(site, inputs=tuple(map(as_stored, site.inputs))), 1, DEPTH)) - rows
+
+
+@click.command(cls=command.Command, help=__doc__)
+@click.argument("shapes", type=click.Choice(list(SHAPES), case_sensitive=False), nargs=-1)
+@click.option("--format", default="Q4_K_M", help="The format of every matrix, or the mix Q4_K_M.")
+def main(shapes: tuple[str, ...], format: str) -> None:
+    rows = []
+    for shape in shapes or SHAPES:
+        step = Step.of(shape, format.upper())
+        launches = "; ".join(f"{kind}: {count}" for kind, count in step.launches.items())
+        rows.append({"Shape": shape, "Launches in a layer": launches, "Bytes": f"{step.traffic:.3f}"})
+    report(f"{format} at depth {DEPTH}. Bytes are a multiple of the weights and the cache.", rows, None)
+
+
+if __name__ == "__main__":
+    main()

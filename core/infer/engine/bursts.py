@@ -1,0 +1,59 @@
+"""Queues several decode steps on a GPU at once, so that the card does not idle while the host reads each token.
+
+To the scheduler a burst is a draft, which the device fills in as it goes. The host still samples every token itself,
+and keeps only the steps that followed from its own choices. So a burst never changes a reply.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from infer.engine.engine import Engine, Feed
+from infer.engine.job import Job
+from infer.engine.scheduler import Turn
+from infer.graph.relay import MOST_STEPS
+
+SECONDS = 0.04
+"""About how long a burst lasts: what a stream or a new request waits, and the most that a reply's end wastes."""
+
+
+class Bursts:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._steps = engine, 1
+
+    def draft(self, jobs: Sequence[Job]) -> None:
+        """Ask room for a burst, if all the jobs are decoding and a device can choose their tokens."""
+        engine = self._engine
+        if not (jobs and self._steps > 1 and engine.can_burst(len(jobs))):
+            return
+        if all(job.table and job.table.length == len(job.tokens) - 1 and job.draws(engine.width, 1) for job in jobs):
+            more = min(self._steps - 1, engine.chunk // len(jobs) - 1, *(job.most_draft for job in jobs))
+            for job in jobs:
+                job.draft = [0] * more
+
+    def agree(self, turns: Sequence[Turn]) -> bool:
+        """All take as many steps as the one that was given least room. Whether that is more than one."""
+        more = min(len(turn.job.draft) for turn in turns)
+        for turn in turns:
+            del turn.job.draft[more:]
+        return more > 0
+
+    def start(self, turns: Sequence[Turn], feeds: Sequence[Feed]) -> Callable[[], Any]:
+        """As `Engine.start`. Once the function has returned, the drafts are the tokens that the device went on with."""
+        jobs, engine = [turn.job for turn in turns], self._engine
+        draws = [each for job in jobs if (each := job.draws(engine.width, 1 + len(job.draft)))]
+        wait = engine.start_burst(feeds, draws)
+
+        def results() -> Any:
+            shortlists, tokens = wait()
+            for job, chosen in zip(jobs, tokens, strict=True):
+                job.draft = chosen[:-1]
+            return shortlists
+
+        return results
+
+    def time(self, feeds: Sequence[Feed], seconds: float) -> None:
+        """A batch took so long. One that had a prompt in it says nothing of the next."""
+        if all(len(feed.tokens) == feed.wanted for feed in feeds):
+            self._steps = min(int(SECONDS * feeds[0].wanted / max(seconds, 1e-6)), MOST_STEPS)

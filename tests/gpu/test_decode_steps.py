@@ -1,0 +1,109 @@
+"""What a decode step costs a GPU besides its arithmetic: launches, bytes, and waits for the host."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import infer
+from backends import engine_of, logits_in_steps
+from benchmarks.launches import Step
+from devices import usually_on
+from infer.engine import bursts
+from infer.graph.program import Program
+from infer.graph.relay import Relay
+from oracle_cases import MODELS
+
+
+@pytest.mark.parametrize(
+    ("shape", "launches"),
+    [
+        ("qwen3-0.6b", {"dense": 6}),
+        ("llama3.1-8b", {"dense": 6}),
+        ("gemma3-1b", {"dense": 6}),
+        ("lfm2-1.2b", {"dense": 6}),
+        ("qwen3.5-0.8b", {"dense": 6, "delta net": 7}),
+        ("qwen3-30b-a3b", {"experts": 8}),
+    ],
+)
+def test_published_shapes_decode_in_few_launches_and_move_little_but_weights(shape, launches):
+    step = Step.of(shape)
+    assert step.launches == launches
+    assert 1 <= step.traffic <= 1.1
+
+
+@usually_on("vulkan", "cuda")
+@pytest.mark.parametrize("case", ["qwen35moe", pytest.param("gemma4", marks=pytest.mark.thorough)])
+def test_merged_launches_give_the_bits_of_separate_ones(gpu, case):
+    with infer.load(MODELS / case / "model.gguf", gpu, prefill_chunk=1) as model:
+        program = engine_of(model).program
+        assert program.lowered.body.merged and program.lowered.head.merged
+        merged = logits_in_steps(model, [5, 9, 2], first=1)
+        with program.watched(lambda stop: stop.run()):
+            assert np.array_equal(logits_in_steps(model, [5, 9, 2], first=1), merged)
+
+
+@pytest.fixture
+def replies(monkeypatch):
+    """Runs a function with no bursts and then with the longest. Gives its result, and the steps of each burst."""
+    lengths, start = [], Program.start_burst
+    monkeypatch.setattr(Program, "start_burst", lambda *given: lengths.append(len(given[1])) or start(*given))
+
+    def both(function):
+        lengths.clear()
+        monkeypatch.setattr(bursts, "SECONDS", 0)
+        expected = function()
+        assert not lengths
+        monkeypatch.setattr(bursts, "SECONDS", 1e9)
+        assert function() == expected
+        return expected, list(lengths)
+
+    return both
+
+
+SAMPLING = [
+    {"temperature": 0, "logit_bias": {7: 3.0}},
+    {"temperature": 1.5, "top_k": 64, "seed": 1},
+    {"temperature": 3.0, "top_k": 40, "top_p": 0.6, "seed": 2},
+    {"temperature": 1.0, "top_k": 9, "min_p": 0.5, "seed": 3},
+    {"temperature": 1e-300, "top_k": 2, "top_p": 0, "seed": 4},
+]
+
+
+@usually_on("vulkan", "webgpu")
+def test_the_device_chooses_the_tokens_that_the_host_would(gpu, replies):
+    with infer.load(MODELS / "llama/model.gguf", gpu, prefill_chunk=64, prefix_cache=0) as model:
+        for options in SAMPLING if gpu == "vulkan" else SAMPLING[2:3]:
+            _, lengths = replies(lambda o=options: model.generate([5], max_tokens=20, ignore_eos=True, **o).token_ids)
+            assert lengths == [19]  # A wrong choice would have cut it short, and a second would follow.
+
+
+def test_replies_that_need_the_host_at_every_token_take_single_steps(vulkan, replies):
+    with infer.load(MODELS / "llama/model.gguf", vulkan, prefill_chunk=64, prefix_cache=0) as model:
+        for options in ({"presence_penalty": 1}, {"logprobs": 1}, {"regex": "[ab]{9}"}, {"temperature": 1, "seed": 1}):
+            assert replies(lambda o=options: model.generate([5], max_tokens=5, **o).token_ids)[1] == []
+
+
+@pytest.mark.parametrize("case", ["qwen35", "gemma3"])
+def test_bursts_that_go_wrong_or_past_the_end_leave_no_trace(vulkan, replies, monkeypatch, case):
+    read = Relay.read
+
+    def astray(*given):
+        picks, tokens = read(*given)
+        for row, chosen in zip(picks, tokens, strict=True):
+            if len(chosen) > 20:
+                chosen[18], row[19:, 0] = chosen[18] + 1, 0
+        return picks, tokens
+
+    def conversation():
+        first = model.generate([5, 6], max_tokens=70, ignore_eos=True, temperature=2.0, top_k=20, seed=1)
+        cut = model.generate([5, 6], stop=first.text[6:9], ignore_eos=True, temperature=2.0, top_k=20, seed=1)
+        with ThreadPoolExecutor(3) as pool:
+            prompts = [[5, 6, *cut.token_ids, n] for n in range(3)]
+            later = pool.map(lambda ids: model.generate(ids, max_tokens=9 + 4 * ids[-1], ignore_eos=True), prompts)
+            return [each.token_ids for each in (first, cut, *later)]
+
+    monkeypatch.setattr(Relay, "read", astray)
+    with infer.load(MODELS / case / "model.gguf", vulkan, preset="deterministic", prefill_chunk=64) as model:
+        _, lengths = replies(conversation)
+    assert 32 in lengths
