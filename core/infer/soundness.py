@@ -15,7 +15,7 @@ from infer.cache import cached_file, fingerprint, is_cached
 from infer.checkpoints import StoredTensor
 from infer.checkpoints.files import MappedFile, damaged
 from infer.checkpoints.views import pieces
-from infer.formats import Block, Format
+from infer.formats import Block, BlockFormat, Format
 from infer.graph.ir import Constant, Graph, Weight, inputs_of
 from infer.host import memory_size
 from infer.lang import Float, Int
@@ -25,6 +25,8 @@ _WORTH_REMEMBERING = 16 << 20
 _PIECE = 1 << 20
 """Weights."""
 _SIGN = 0x8000
+_LARGE = 1e30
+"""A scale that a code may carry past the largest float."""
 
 
 def check_weights(graph: Graph, model: str | Path) -> None:
@@ -45,19 +47,22 @@ def check_weights(graph: Graph, model: str | Path) -> None:
 
 
 def is_finite(tensor: StoredTensor) -> bool:
-    return all(_blocks_are_finite(tensor.format, piece.data) for piece in pieces(tensor, _PIECE))
+    with np.errstate(all="ignore"):
+        return all(_blocks_are_finite(tensor.format, piece.data) for piece in pieces(tensor, _PIECE))
 
 
 def _first_unsound(tensors: Sequence[StoredTensor], constants: Sequence[Constant]) -> str | None:
     with np.errstate(all="ignore"):
         name = next((constant.name for constant in constants if not np.isfinite(constant.read()).all()), None)
-        return name or next((tensor.name for tensor in tensors if not is_finite(tensor)), None)
+    return name or next((tensor.name for tensor in tensors if not is_finite(tensor)), None)
 
 
 def _blocks_are_finite(format: Format, data: NDArray[np.uint8]) -> bool:
     blocks = data.reshape(-1, format.nbytes)
-    if not (fields := _fields_of(format)):  # Its scale is stored in a way of its own, and every weight shows it.
-        return bool(np.isfinite(format.value(Block.of(blocks), 0)).all())
+    if not (fields := _fields_of(format)):  # Its scale is stored in a way of its own. Any weight shows a bad one.
+        block = Block.of(blocks)
+        scales = format.block_scale(block) if isinstance(format, BlockFormat) else format.value(block, 0)
+        return bool(np.isfinite(format.decode(blocks[~(np.abs(scales).ravel() < _LARGE)])).all())
     for offset, infinity in fields:
         bits = np.ascontiguousarray(blocks[:, offset : offset + 2].view(np.uint16))
         if bits.view(np.int16).max() >= infinity or bits.max() >= _SIGN | infinity:
