@@ -43,21 +43,28 @@ class Ceilings:
         )
 
 
-def measure_ceilings(threads: int, nbytes: int = _BYTES) -> Ceilings:
-    isa = ISAS[CpuBackend().devices()[0].id]
-    library = ctypes.CDLL(str(Toolchain().build(Path(__file__).with_suffix(".c").read_text(), isa)))
-    library.read_streams.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int]
-    memory = HostMemory.allocate(nbytes, huge_pages=True).array
-    memory.fill(1)  # Pages that were never written are all the same page.
-    shares = np.array_split(memory.reshape(-1, 64), threads)  # In whole cache lines.
+class Machine:
+    """Finds the fastest way to read once. Its ceilings are then quick to measure again: on a shared host they drift."""
 
-    def read_s(streams: int, ahead: int) -> float:
-        return _best_s([partial(library.read_streams, s.ctypes.data, s.nbytes, streams, ahead) for s in shares])
+    def __init__(self, threads: int, nbytes: int = _BYTES) -> None:
+        self._isa = ISAS[CpuBackend().devices()[0].id]
+        self._library = ctypes.CDLL(str(Toolchain().build(Path(__file__).with_suffix(".c").read_text(), self._isa)))
+        self._library.read_streams.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int]
+        self._memory = HostMemory.allocate(nbytes, huge_pages=True).array
+        self._memory.fill(1)  # Pages that were never written are all the same page.
+        self._shares = np.array_split(self._memory.reshape(-1, 64), threads)  # In whole cache lines.
+        self._way = min(itertools.product(_STREAMS, _AHEAD), key=lambda way: self._read_s(*way))
 
-    seconds, streams, ahead = min((read_s(*way), *way) for way in itertools.product(_STREAMS, _AHEAD))
-    multiply_adds = threads * _STEPS * ctypes.c_int.in_dll(library, "multiply_adds_per_step").value
-    multiply_s = _best_s([partial(library.multiply_bytes, _STEPS)] * threads)
-    return Ceilings(nbytes / seconds, streams, ahead, multiply_adds / multiply_s, isa.name)
+    def ceilings(self) -> Ceilings:
+        library, threads = self._library, len(self._shares)
+        multiply_adds = threads * _STEPS * ctypes.c_int.in_dll(library, "multiply_adds_per_step").value
+        multiply_s = _best_s([partial(library.multiply_bytes, _STEPS)] * threads)
+        bytes_per_s = self._memory.nbytes / self._read_s(*self._way)
+        return Ceilings(bytes_per_s, *self._way, multiply_adds / multiply_s, self._isa.name)
+
+    def _read_s(self, streams: int, ahead: int) -> float:
+        read = self._library.read_streams
+        return _best_s([partial(read, share.ctypes.data, share.nbytes, streams, ahead) for share in self._shares])
 
 
 def _best_s(calls: Sequence[Callable[[], object]]) -> float:

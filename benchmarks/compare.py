@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from benchmarks import command
-from benchmarks.ceilings import Ceilings, measure_ceilings
+from benchmarks.ceilings import Ceilings, Machine
 from benchmarks.report import report
 from benchmarks.rounds import Spread, alternate
 from benchmarks.speed import PHASES, Speed, Trial, spread_of
@@ -41,10 +41,10 @@ class Result:
         return cells
 
 
-def top_speed(work: Work, trial: Trial, ceilings: Ceilings) -> Speed:
+def top_speed(work: Work, trial: Trial, ceilings: Ceilings, streams: int = 1) -> Speed:
     """If prefill only multiplied by the weights, and decode only read them and the KV cache."""
-    step_bytes = work.weight_bytes + work.kv_bytes(trial.depth + trial.tokens // 2)
-    return {"prefill": ceilings.multiply_adds_per_s / work.multiply_adds, "decode": ceilings.bytes_per_s / step_bytes}
+    token_bytes = work.weight_bytes / streams + work.kv_bytes(trial.depth + trial.tokens // 2)
+    return {"prefill": ceilings.multiply_adds_per_s / work.multiply_adds, "decode": ceilings.bytes_per_s / token_bytes}
 
 
 @click.command(cls=command.Command, help=__doc__)
@@ -72,7 +72,7 @@ def main(
     **sizes: int,
 ) -> None:
     trial, results = Trial(**sizes), []
-    ceilings = measure_ceilings(trial.threads) if backend == "cpu" else None
+    ceilings = Machine(trial.threads).ceilings() if backend == "cpu" else None
     for model in models:
         top = top_speed(Work.of(model), trial, ceilings) if ceilings else {}
         sides = partial(trial.ours, model, backend, device, infer_args), partial(trial.theirs, model, peer, peer_args)

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 from benchmarks.accuracy import mean_kl
-from benchmarks.ceilings import Ceilings, measure_ceilings
+from benchmarks.ceilings import Ceilings, Machine
 from benchmarks.compare import top_speed
 from benchmarks.processes import run
 from benchmarks.report import markdown
 from benchmarks.rounds import Spread, alternate
 from benchmarks.speed import Trial
+from benchmarks.table import Figure
 from benchmarks.work import Work
 from infer import InferError
 
@@ -35,8 +36,21 @@ def test_the_ceiling_of_decode_counts_the_cache_halfway_through():
     assert top_speed(work, trial, Ceilings(3000, 1, 0, 500, "plain")) == {"prefill": 10, "decode": 3}
 
 
+def test_streams_share_the_reading_of_the_weights():
+    work, trial = Work(weight_bytes=600, multiply_adds=50, caches=((2, None),)), Trial(1, 8, tokens=20, depth=90)
+    assert top_speed(work, trial, Ceilings(3000, 1, 0, 500, "plain"), streams=3)["decode"] == 5
+
+
+@pytest.mark.parametrize(
+    ("phase", "ours", "top", "meets"),
+    [("decode", 20, 99, True), ("decode", 17, 20, True), ("decode", 16, 20, False), ("prefill", 16, 20, True)],
+)
+def test_a_figure_meets_its_goal_at_the_ratio_or_near_the_ceiling(phase, ours, top, meets):
+    assert Figure("a", phase, 2, *(Spread.of([each]) for each in (ours, 10, top))).meets_goal == meets
+
+
 def test_the_loops_of_the_ceilings_are_not_optimised_away():
-    ceilings = measure_ceilings(threads=1, nbytes=2**26)
+    ceilings = Machine(threads=1, nbytes=2**26).ceilings()
     assert ceilings.bytes_per_s < 1e12
     assert ceilings.multiply_adds_per_s < 5e12
 

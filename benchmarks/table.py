@@ -1,0 +1,170 @@
+"""The CPU table of docs/performance.md, and its plot. It takes about half an hour on two cores.
+
+FOLDER must hold the real models, as that page says. The shapes are written there if they are missing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from benchmarks import command, streams
+from benchmarks.ceilings import Machine
+from benchmarks.compare import top_speed
+from benchmarks.published import SHAPES
+from benchmarks.report import report
+from benchmarks.rounds import Spread, alternate
+from benchmarks.shapes import write_shape
+from benchmarks.speed import PHASES, Trial, spread_of
+from benchmarks.work import Work
+from infer.errors import UsageError
+
+NEAR_CEILING = {"prefill": 0.80, "decode": 0.85}
+"""A figure at this share of its ceiling meets its goal, whatever its ratio."""
+
+
+@dataclass(frozen=True)
+class Made:
+    """A file of random weights."""
+
+    shape: str
+    format: str = "Q4_K_M"
+    layers: int | None = None
+    hadamard: int | None = None
+
+    def path(self, folder: Path) -> Path:
+        path = folder / "-".join(str(each) for each in (self.shape, self.format, self.layers, self.hadamard) if each)
+        if not (path := path.with_name(f"{path.name}.gguf".lower())).exists():
+            shape = SHAPES[self.shape]
+            write_shape(path, shape.cut(self.layers or shape.layers), self.format, self.hadamard)
+        return path
+
+
+@dataclass(frozen=True)
+class Real:
+    name: str
+
+    def path(self, folder: Path) -> Path:
+        if not (folder / self.name).exists():
+            raise UsageError(f"{folder} has no {self.name}. See docs/performance.md, or leave its row out with --only.")
+        return folder / self.name
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    goals: tuple[float | None, float]
+    """Times llama.cpp's speed, in prefill and in decode."""
+    model: Made | Real
+    peers_model: Made | Real | None = None
+    depth: int = 0
+    streams: int = 1
+
+
+_QWEN, _BONSAI = Made("qwen3-0.6b"), Made("bonsai-1.7b", "Q1_0")
+ROWS = (
+    Row("SmolLM2-135M", (2, 1.7), Real("smollm2-q4_k_m.gguf")),
+    Row("SmolLM2-135M, BF16 against F16", (1.2, 1.3), Real("smollm2"), Real("smollm2-f16.gguf")),
+    Row("Gemma 3 270M", (2, 1.7), Real("gemma3-270m-q4_k_m.gguf")),
+    Row("Qwen3-0.6B", (1.7, 2), _QWEN),
+    Row("Qwen3-0.6B, depth 4,096", (1.7, 2), _QWEN, depth=4096),
+    Row("Qwen3-0.6B, 8 streams", (None, 3), _QWEN, depth=32, streams=8),
+    Row("Qwen3-0.6B, Q8_0", (1.5, 1.5), Made("qwen3-0.6b", "Q8_0")),
+    Row("Qwen3.5-0.8B", (1.7, 2), Made("qwen3.5-0.8b")),
+    Row("LFM2-1.2B", (1.5, 1.7), Made("lfm2-1.2b")),
+    Row("Qwen3-8B, 8 layers", (1.7, 1.7), Made("qwen3-8b", layers=8)),
+    Row("Qwen3-30B-A3B, 4 layers", (1.5, 1.7), Made("qwen3-30b-a3b", layers=4)),
+    Row("Bonsai-1.7B, Q1_0", (3, 2.5), _BONSAI),
+    Row("Bonsai-1.7B, PQ2_0 against Q1_0", (2.5, 1.5), replace(_BONSAI, format="PQ2_0", hadamard=1024), _BONSAI),
+)
+
+
+@dataclass(frozen=True)
+class Figure:
+    """In tokens a second, for each round."""
+
+    row: str
+    phase: str
+    goal: float
+    ours: Spread
+    theirs: Spread
+    ceiling: Spread
+
+    @property
+    def ratio(self) -> Spread:
+        return self.ours / self.theirs
+
+    @property
+    def share(self) -> float:
+        return (self.ours / self.ceiling).median
+
+    @property
+    def meets_goal(self) -> bool:
+        return self.ratio.median >= self.goal or self.share >= NEAR_CEILING[self.phase]
+
+    def cells(self) -> list[str]:
+        ratio, goal = self.ratio, f"{self.goal:g}" + ("" if self.meets_goal else ", short")
+        speeds = " / ".join(f"{s.median:.{0 if s.median >= 100 else 1}f}" for s in (self.ours, self.theirs))
+        return [speeds, f"**{ratio.median:.2f}** ({ratio.low:.2f}–{ratio.high:.2f})", goal, f"{self.share:.0%}"]
+
+
+def measure(row: Row, folder: Path, peer: Path, machine: Machine, trial: Trial, rounds: int) -> Iterator[Figure]:
+    ours, theirs = row.model.path(folder), (row.peers_model or row.model).path(folder)
+    trial, work = replace(trial, depth=row.depth), Work.of(theirs if ours.is_dir() else ours)
+    sides: list[Callable[[], Any]] = [partial(trial.ours, ours), partial(trial.theirs, theirs, peer, "")]
+    if row.streams > 1:
+        sizes = trial.threads, row.depth, trial.tokens, row.streams
+        sides = [lambda: {"decode": streams.ours(ours, *sizes)}, lambda: {"decode": streams.theirs(peer, ours, *sizes)}]
+    mine, tops, peers = alternate(
+        rounds, sides[0], lambda: top_speed(work, trial, machine.ceilings(), row.streams), sides[1]
+    )
+    for phase, goal in zip(PHASES, row.goals, strict=True):
+        if goal:
+            yield Figure(row.name, phase, goal, *(spread_of(side, phase) for side in (mine, peers, tops)))
+
+
+def table(figures: Sequence[Figure]) -> list[dict[str, str]]:
+    cells = {(each.row, each.phase): each.cells() for each in figures}
+    rows = {name: {"Model": name} for name, _ in cells}
+    for name, row in rows.items():
+        for n, phase in enumerate(PHASES):
+            headings = phase.capitalize(), *(heading + " " * n for heading in ("Ratio", "Goal", "Of ceiling"))
+            row.update(zip(headings, cells.get((name, phase), [""] * 4), strict=True))
+    return list(rows.values())
+
+
+@click.command(cls=command.Command, help=__doc__)
+@click.argument("folder", type=command.FOLDER)
+@command.peer
+@command.threads
+@command.rounds
+@click.option("--only", default="", help="Only the rows whose names have this in them.")
+@click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw it here. This needs matplotlib.")
+@command.json_path
+def main(
+    folder: Path, peer: Path, threads: int, rounds: int, only: str, plot: Path | None, json_path: Path | None
+) -> None:
+    if not (rows := [row for row in ROWS if only.lower() in row.name.lower()]):
+        raise UsageError(f"no row has {only!r} in its name. They are: {'; '.join(row.name for row in ROWS)}.")
+    if plot:
+        from benchmarks.plot import draw
+    for model in (each for row in rows for each in (row.model, row.peers_model) if each):
+        model.path(folder)
+    machine, trial, figures = Machine(threads), Trial(threads, prompt=256, tokens=64), list[Figure]()
+    for row in rows:
+        for figure in measure(row, folder, peer, machine, trial, rounds):
+            click.echo(" ".join([row.name, figure.phase, *figure.cells()]), err=True)
+            figures.append(figure)
+    caption = f"Tokens a second, infer / llama.cpp. Medians of {rounds} rounds. Ceilings now: {machine.ceilings()}."
+    report(caption, table(figures), json_path, threads=threads, figures=figures)
+    if plot:
+        draw(figures, plot)
+
+
+if __name__ == "__main__":
+    main()
