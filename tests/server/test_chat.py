@@ -122,6 +122,13 @@ def test_a_refusal_is_what_the_assistant_said(agent, script, said):
     assert "|assistant: No.|user:" in prompts[-1]
 
 
+def test_a_last_message_is_continued_only_if_it_is_a_prefix(agent, script):
+    prompts = script("")
+    for prefix in (True, False):
+        chat(agent, messages=[*HELLO, {"role": "assistant", "content": "The", "prefix": prefix}])
+    assert prompts[0].endswith("|assistant: The") and prompts[1].endswith("|assistant: The|assistant: ")
+
+
 def test_with_usage_every_chunk_but_the_last_has_a_null_one(server):
     options = {"stream": True, "stream_options": {"include_usage": True}, "max_tokens": 2}
     *chunks, last = server.openai.chat.completions.create(model="tiny", messages=HELLO, **options)

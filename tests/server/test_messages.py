@@ -57,6 +57,14 @@ def test_thinking_text_and_tool_use_are_blocks_and_can_be_sent_back(agent, scrip
     assert prompts[-1].endswith(f"<think>Hm.</think>Adding.{CALL}|tool: 3|user: And?|assistant: <think></think>")
 
 
+@both_ways
+def test_a_last_message_of_the_assistants_is_continued(agent, script, stream):
+    prompts, messages = script(" sky."), [*HELLO, {"role": "assistant", "content": "The"}]
+    assert create(agent, stream, messages=messages).content[0].text == " sky."
+    assert prompts[-1].endswith("user: Hello|assistant: <think></think>The")
+    assert agent.anthropic.messages.count_tokens(model="tiny", messages=messages).input_tokens == len(prompts[-1])
+
+
 def test_messages_of_one_role_in_a_row_are_one_turn(agent, script):
     prompts, roles = script(""), ["system", "user", "user", "assistant", "assistant", "user"]
     create(agent, system="S", messages=[{"role": role, "content": str(n)} for n, role in enumerate(roles)])

@@ -4,6 +4,7 @@ import pytest
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
+BEGUN = [*HELLO, {"role": "assistant", "content": "The"}]
 F = {"type": "function", "name": "f"}
 SOUND = {
     CHAT: {"messages": HELLO, "max_tokens": 1},
@@ -62,7 +63,9 @@ def message_of(reply, path, status=400):
         (RESPONSES, {"tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [F]}}, "'f', which is not in"),
         (RESPONSES, {"tools": [F | {"allowed_callers": ["programmatic"]}]}, "allowed_callers[0]"),
         (MESSAGES, {"max_tokens": None}, "max_tokens is missing"),
-        (MESSAGES, {"messages": [*HELLO, {"role": "assistant", "content": "The"}]}, "continuing"),
+        (MESSAGES, {"messages": BEGUN[1:]}, "continued with no user's message"),
+        (MESSAGES, {"messages": BEGUN, "thinking": {"type": "adaptive"}}, "continued with thinking"),
+        (MESSAGES, {"messages": BEGUN, "regex": "a"}, "continued with a format"),
         (MESSAGES, {"container": "a"}, "container is not supported"),
         ("/score", {"continuations": "b"}, "continuations cannot"),
         ("/tokenize", {"messages": HELLO}, "either"),

@@ -68,13 +68,14 @@ class Message(Cacheable):
     thinking: str | None = None
     tool_calls: Items[Call] = Field([])
     tool_call_id: str | None = None
+    prefix: bool | None = None
     # Clients send back the messages that they were given, with whatever their library has added.
     annotations: Unused = None
     parsed: Unused = None
     provider_specific_fields: Unused = None
 
     def plain(self) -> Json:
-        kept = {"role", "name", "reasoning_content", "reasoning", "thinking", "tool_call_id"}
+        kept = {"role", "name", "reasoning_content", "reasoning", "thinking", "tool_call_id", "prefix"}
         message = self.model_dump(include=kept, exclude_none=True)
         if self.content is not None:
             message["content"] = [part.plain() for part in self.content]

@@ -162,12 +162,28 @@ class CountBody(Sampled):
     speed: Unused = None
 
     def chat(self) -> list[Json]:
-        """Messages of one role that follow each other are one turn."""
+        """Messages of one role that follow each other are one turn. A last one of the assistant's is continued."""
         system = [block for block in self.system if block.text]
         given = [Message(role="system", content=[*system]), *self.messages] if system else self.messages
         runs = groupby(given, lambda message: message.role)
         turns = (Message(role=role, content=[block for each in run for block in each.content]) for role, run in runs)
-        return [each for turn in turns for each in turn.plain()]
+        *earlier, last = (each for turn in turns for each in turn.plain())
+        if last["role"] != "assistant":
+            return [*earlier, last]
+        self._check_prefill(last, is_first=all(each["role"] == "system" for each in earlier))
+        return [*earlier, last | {"prefix": True}]
+
+    def _check_prefill(self, message: Json, *, is_first: bool) -> None:
+        """Reasoning, a format and a forced call would each have to start the reply, which has begun."""
+        obstacles = {
+            "no user's message before it": is_first,
+            "blocks other than text": message.keys() > {"role", "content"},
+            "thinking": self.thinking.type != "disabled",
+            "a format": self.output_config.format or self.json_schema is not None or self.regex is not None,
+            "a forced tool_choice": self.tool_choice and self.tool_choice.type in ("any", "tool"),
+        }
+        if name := next((name for name, is_there in obstacles.items() if is_there), None):
+            raise Problem(400, f"an assistant's message cannot be continued with {name}. End with a user's message.")
 
     def chat_options(self) -> Json:
         choice, output = self.tool_choice, self.output_config
@@ -193,8 +209,6 @@ class MessagesBody(CountBody):
 @router.post("/v1/messages")
 async def create(exchange: Current) -> Response:
     body = exchange.read(MessagesBody)
-    if body.messages[-1].role == "assistant":
-        raise Problem(400, "continuing an assistant's message is not supported. End with a user's message.")
     runner = await exchange.lease(body.model)
     run = await exchange.prepare_chat(runner, body.chat(), [body.chat_options()])
     shows_thinking = body.thinking.display != "omitted"
