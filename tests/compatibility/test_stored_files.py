@@ -1,0 +1,66 @@
+"""Files that release 0.1.0 wrote or read. A sample is never changed: a new form of a file gets a new one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import infer
+import infer.graph.winners
+from infer.cli import main
+from infer.graph.winners import Winners
+from oracle_cases import MODELS, assert_close, expected
+
+MODEL = "model-00001-of-00002.gguf"
+"""The oracle's `qwen3`, in Q8_0."""
+
+
+@pytest.fixture(autouse=True)
+def samples(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("samples"), tmp_path / "samples"))
+
+
+def test_a_written_model_gives_the_logits_and_tokens_of_its_source():
+    wanted, messages = expected("qwen3"), [{"role": "user", "content": "Héllo"}]
+    with infer.load(MODEL, "cpu", preset="exact") as model:
+        assert_close(model.logits(wanted["input_ids"].tolist()), wanted["logits"], "default")
+        assert model.tokenizer.encode_chat(messages) == infer.load_tokenizer(MODELS / "qwen3/hf").encode_chat(messages)
+
+
+def test_a_manifest_verifies_both_shards(capsys):
+    assert main(["verify", "model.gguf.sha256"]) == 0
+    assert capsys.readouterr().out.split().count("ok") == 2
+
+
+def test_presets_in_toml_and_json_give_their_settings():
+    with infer.load(MODEL, "reference", preset="lean.toml") as model:
+        settings = model.settings
+    assert (settings.kv_dtype, settings.activations, settings.missing_feature) == ("q8", "f32", "fail")
+    assert (settings.context, settings.prefix_cache, settings.memory_limit) == (256, 2**20, 2**30)
+
+
+def test_a_batch_goes_on_from_its_results(capsys):
+    results, flags = Path("results.jsonl"), ["--backend", "cpu", "--preset", "exact", "--temperature", "0"]
+    before = list(map(json.loads, results.read_text().splitlines()))
+    assert main(["batch", "requests.jsonl", "-o", str(results), "-m", MODEL, *flags]) == 0
+    *kept, added = map(json.loads, results.read_text().splitlines())
+    assert kept == before and (added["line"], len(added["token_ids"])) == (3, 4)
+    assert "2 of 3 requests are answered" in capsys.readouterr().err
+
+
+def test_saved_states_are_a_baseline_that_only_their_own_model_meets():
+    flags = ["--backend", "cpu", "--preset", "exact", "--against", "states.npz"]
+    assert main(["diff", "-m", str(MODELS / "qwen3/hf"), *flags]) == 0
+    assert main(["diff", "-m", MODEL, *flags]) == 1
+
+
+def test_tuning_results_are_read_and_outlast_the_next_tuning(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(infer.graph.winners, "cache_dir", lambda: tmp_path)
+    with infer.load(MODEL, "cpu", preset="exact") as model:
+        device = model._engine.program.lowered.device
+        (path := Winners(device).path).parent.mkdir()
+        shutil.copy("tuning.json", path)
+        Winners(device).keep({}, {})
+    assert json.loads(path.read_bytes()) == json.loads(Path("tuning.json").read_bytes()) != {}
+    assert not caplog.records
