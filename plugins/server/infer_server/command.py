@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import click
-from pydantic import TypeAdapter, ValidationError
 
 from infer.cli.choice import ModelChoice, model_flags
 from infer.cli.deployment import deployment_flags
@@ -16,7 +15,6 @@ from infer.cli.flags import Callback
 from infer.cli.help import Command, Flag
 from infer.cluster import Deployment
 from infer.errors import InferError, UsageError, format_bytes
-from infer.settings import Bytes, explain
 from infer_server.config import Config
 
 _EXTRA = ("fastapi", "uvicorn", "prometheus_client")
@@ -24,6 +22,10 @@ _FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=
 
 
 def _size(value: object) -> int:
+    from pydantic import TypeAdapter, ValidationError
+
+    from infer.settings import Bytes, explain
+
     try:
         return TypeAdapter[int](Bytes).validate_python(value)
     except ValidationError as error:

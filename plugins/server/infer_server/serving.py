@@ -44,8 +44,11 @@ def bind(host: str, port: int) -> socket.socket:
 class Server(uvicorn.Server):
     def __init__(self, models: Models, config: Config) -> None:
         app = create_app(models, config)
+        # With no log_config, uvicorn's records go through the command's handler, which filters control characters.
         super().__init__(
-            uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", timeout_keep_alive=_KEEP_ALIVE_S)
+            uvicorn.Config(
+                app, log_config=None, log_level="warning", lifespan="off", ws="none", timeout_keep_alive=_KEEP_ALIVE_S
+            )
         )
         self._models, self._patience = models, config.drain_timeout
 
