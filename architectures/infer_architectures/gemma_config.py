@@ -59,6 +59,8 @@ class Gemma3Config(DecoderConfig):
         if checkpoint.convention == "hf" and checkpoint.architecture == "gemma3":
             values["final_logit_softcapping"] = None  # In transformers, the multimodal model's head has no cap.
         if isinstance(slides := values.get("attention.sliding_window_pattern"), list):
+            if any(each not in (False, True) for each in slides):
+                raise checkpoint.unusable("its attention.sliding_window_pattern is not a list of booleans")
             values["layer_types"] = ["sliding_attention" if each else "full_attention" for each in slides]
             del values["attention.sliding_window_pattern"]
         if checkpoint.convention == "gguf" and "attention.sliding_window" not in values:

@@ -31,6 +31,7 @@ _PROCESSOR_DEFAULTS = {
 }
 _PROCESSOR = ("image_mean", "image_std", "min_pixels", "max_pixels", "resample", "rescale_factor", "do_resize")
 _SKIPPED = {"do_rescale": {"rescale_factor": 1.0}, "do_normalize": {"image_mean": 0.0, "image_std": 1.0}}
+_Level = Annotated[float, Field(ge=-1e12, le=1e12)]
 
 
 class TowerConfig(Config):
@@ -56,11 +57,11 @@ class TowerConfig(Config):
     projector_type: Literal["qwen3vl_merger"] = "qwen3vl_merger"
     use_gelu: Literal[True] = True
 
-    image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    image_mean: tuple[_Level, _Level, _Level] = (0.5, 0.5, 0.5)
     image_std: tuple[Positive, Positive, Positive] = (0.5, 0.5, 0.5)
     rescale_factor: Positive = 1 / 255
-    min_pixels: int = key("min_pixels", "shortest_edge", "image_min_pixels", default=64 * 64, ge=0)
-    max_pixels: int = key("max_pixels", "longest_edge", "image_max_pixels", default=4096 * 4096, gt=0)
+    min_pixels: int = key("min_pixels", "shortest_edge", "image_min_pixels", default=64 * 64, ge=0, le=2**40)
+    max_pixels: int = key("max_pixels", "longest_edge", "image_max_pixels", default=4096 * 4096, gt=0, le=2**40)
     resample: Literal[0, 1, 2, 3, 4, 5] = 3
     """Pillow's number for a filter."""
     do_resize: Literal[True] = True

@@ -51,14 +51,14 @@ class Prompts:
         if isinstance(prompt, str):
             if any_images(images) and isinstance(images, Sized) and self._seeing().vision.placeholder not in prompt:
                 prompt = self._seeing().vision.markup * len(images) + prompt
-            prompt = self.tokenizer.encode(prompt, add_special_tokens=True)
+            prompt = self._encoded(self.tokenizer.encode(prompt, add_special_tokens=True))
         return self.with_images(self.checked(prompt, name), images, expands=True)
 
     def chat(self, messages: Messages, chat: Chat) -> Prompt:
         messages, images = take_images(messages, lambda: self._seeing().vision.markup)
         tools = Tools.checked(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
         variables = {**checked_variables(chat.template_variables), "tools": tools.definitions}
-        ids = self.tokenizer.encode_chat(messages, **variables)
+        ids = self._encoded(self.tokenizer.encode_chat(messages, **variables))
         prompt = self.with_images(self.checked(ids), images, expands=True)
         try:
             history = self.tokenizer.encode_chat(messages, **variables | {"add_generation_prompt": False})
@@ -99,6 +99,15 @@ class Prompts:
         for token in ids:
             if not 0 <= token < self.vocab:
                 raise UsageError(f"{where} has the token id {token}. This model's are 0 to {self.vocab - 1}.")
+
+    def _encoded(self, ids: list[int]) -> list[int]:
+        """A tokenizer may have more tokens than its model has rows, which is a fault only once a text uses one."""
+        if (highest := max(ids, default=0)) >= self.vocab:
+            raise InferError(
+                f"the model's tokenizer gives the token id {highest}, and its weights have ids 0 to {self.vocab - 1}. "
+                "Use the tokenizer that came with the weights, or leave that token out of the text."
+            )
+        return ids
 
     def _seeing(self) -> Sight:
         if self.sight is None:

@@ -15,6 +15,7 @@ from infer.cache import cached_file, fingerprint, is_cached
 from infer.checkpoints import StoredTensor
 from infer.checkpoints.files import MappedFile, damaged
 from infer.checkpoints.views import pieces
+from infer.errors import InferError
 from infer.formats import Block, BlockFormat, Format
 from infer.graph.ir import Constant, Graph, Weight, inputs_of
 from infer.host import memory_size
@@ -42,7 +43,7 @@ def check_weights(graph: Graph, model: str | Path) -> None:
     if name := _first_unsound(tensors, inputs_of(graph.nodes, Constant)):
         raise damaged(Path(model), f"the tensor {name} has weights that are not finite (NaN or infinity)")
     if size >= _WORTH_REMEMBERING:
-        with suppress(OSError):  # They are read again the next time.
+        with suppress(InferError):  # They are read again the next time.
             cached_file("sound", key, Path.touch)
 
 

@@ -107,7 +107,7 @@ def _architecture_of(plugins: Plugins, checkpoint: Checkpoint) -> Architecture:
         raise InferError(f"{checkpoint.path} is a vision tower. Give its model, and name this file with --mmproj.")
     if not names:
         raise InferError(
-            f"{checkpoint.path} has the architecture {checkpoint.architecture!r}, which no installed plugin runs. "
+            f"{checkpoint.path} has the architecture {checkpoint.architecture!r:.80}, which no installed plugin runs. "
             f"There are: {', '.join(plugins.architectures.names)}. See `infer doctor`."
         )
     if len(names) > 1 and checkpoint.architecture not in names:

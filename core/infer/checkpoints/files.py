@@ -59,7 +59,7 @@ def refuse_stand_in(name: object, start: bytes) -> None:
     start = start.removeprefix(codecs.BOM_UTF8).lstrip().lower()
     if start.startswith((b"<!doctype", b"<html", b"<head", b"<body", b"<!-- ", b"<?xml")):
         raise InferError(
-            f"{name} is a web page (HTML), not the file itself. Use the page's download link, not its address."
+            f"{name} is a web page (HTML or XML), not the file itself. Use the page's download link, not its address."
         )
     if start.startswith(b"version https://git-lfs"):
         raise InferError(f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository.")

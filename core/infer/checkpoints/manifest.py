@@ -40,8 +40,10 @@ def manifest_text(hashes: Mapping[str, str]) -> bytes:
 def read_manifest(path: Path) -> dict[str, str]:
     if path.stat().st_size > MAX_JSON_BYTES:
         raise damaged(path, "it is too large for a list of hashes")
+    if (text := path.read_bytes()).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # As PowerShell writes it.
+        text = text.decode("utf-16", "replace").encode()
     hashes: dict[str, str] = {}
-    for number, raw in enumerate(path.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines(), 1):
+    for number, raw in enumerate(text.removeprefix(codecs.BOM_UTF8).splitlines(), 1):
         if not (line := os.fsdecode(raw.strip())) or line.startswith("#"):
             continue
         if re.fullmatch(r"[0-9a-fA-F]{64}", line) and path.suffix.lower() == ".sha256":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, TypeVar
@@ -18,9 +18,10 @@ from infer.checkpoints.gguf import Strings
 from infer.errors import InferError, NoTokenizer
 from infer.text import merges
 from infer.text.chat import ChatTemplates
+from infer.text.definition import Definition, added_token
 from infer.text.splits import SPLITS, Split
 from infer.text.tokenizer import Tokenizer
-from infer.text.vocabulary import Definition, Vocabulary, added_token, cached_definition
+from infer.text.vocabulary import Vocabulary, cached_definition
 
 T = TypeVar("T")
 
@@ -31,6 +32,13 @@ USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<
 """Conversion keeps only one of a model's end tokens. The others are known by their names."""
 
 _TURN_MARKER = r"<\|\w+\|?>|<\w+\|>|<\w+_of_turn>"
+_WORDS = {
+    str: "text",
+    int: "an integer",
+    bool: "a boolean",
+    Strings: "a list of texts",
+    np.ndarray: "a list of numbers",
+}
 
 
 class Kind(IntEnum):
@@ -53,7 +61,7 @@ class Fields:
     def get(self, name: str, kind: type[T]) -> T | None:
         value = self.checkpoint.metadata.get(f"tokenizer.ggml.{name}")
         if value is not None and not isinstance(value, kind):
-            raise damaged(self.checkpoint.path, f"tokenizer.ggml.{name} has the wrong type")
+            raise damaged(self.checkpoint.path, f"tokenizer.ggml.{name} has the wrong type: it is not {_WORDS[kind]}")
         return value
 
     def require(self, name: str, kind: type[T]) -> T:
@@ -68,11 +76,13 @@ class Fields:
         # The checkpoint's own array would keep the text that it has read, for as long as the model lives.
         return list(copy.copy(self.require(name, Strings)))
 
-    def per_token(self, name: str) -> NDArray[Any]:
+    def per_token(self, name: str, is_valid: Callable[[NDArray[Any]], NDArray[np.bool_]]) -> list[Any]:
         values = self.require(name, np.ndarray)
         if values.shape != (self.count,):
             raise damaged(self.checkpoint.path, f"it has {self.count} tokens, and {values.size} of {name}")
-        return values
+        if (wrong := values[~is_valid(values)]).size:
+            raise damaged(self.checkpoint.path, f"tokenizer.ggml.{name} has the impossible value {wrong[0]}")
+        return list(values.tolist())
 
     def token_id(self, role: str) -> int | None:
         """Converters write "none" as an id outside the vocabulary."""
@@ -91,7 +101,7 @@ def read(checkpoint: Checkpoint) -> Tokenizer:
         advice = "Use a file with byte-level BPE (gpt2) or SentencePiece (llama, gemma4)."
         if model in (None, "none", "no_vocab"):
             raise NoTokenizer(f"{path} has no tokenizer. {advice}")
-        raise InferError(f"{path} has a tokenizer of the unknown kind {model!r}. {advice}")
+        raise InferError(f"{path} has a tokenizer of the unknown kind {model!r:.80}. {advice}")
     adds_bos = fields.flag("add_bos_token", default=model != "gpt2" or _split(fields).adds_bos)
     adds_eos = fields.flag("add_eos_token", default=False)
 
@@ -104,7 +114,7 @@ def read(checkpoint: Checkpoint) -> Tokenizer:
     inputs = (part for key in metadata if key.startswith("tokenizer.ggml.") for part in (key, _content(metadata[key])))
     definition = cached_definition(path, (*inputs, *markers), lambda: _define(fields, markers))
     table = checkpoint.tensors.get("token_embd.weight")
-    vocabulary = Vocabulary(path, definition, rows=max(fields.count, table.shape[0] if table else 0))
+    vocabulary = Vocabulary(path, definition, rows=max((fields.count, *(table.shape[:1] if table else ()))))
 
     ids = {role: id for role, name in ROLES.items() if (id := fields.token_id(name)) is not None}
     ends = [fields.token_id(role) for role in ("eos", "eot", "eom")]
@@ -133,7 +143,7 @@ def _split(fields: Fields) -> Split:
     name = fields.get("pre", str)
     if split := next((split for split in SPLITS if name in split.names), None):
         return split
-    found = f"names the unknown pre-tokenizer {name!r}" if name else "does not name its pre-tokenizer"
+    found = f"names the unknown pre-tokenizer {name!r:.80}" if name else "does not name its pre-tokenizer"
     raise InferError(
         f"{fields.checkpoint.path} {found} (tokenizer.ggml.pre). Load the model's Hugging Face folder, or a file with "
         f"one of: {', '.join(sorted(name for split in SPLITS for name in split.names))}."
@@ -144,7 +154,7 @@ def _define(fields: Fields, markers: list[str]) -> Definition:
     """The `tokenizer.json` that the metadata amounts to. `markers` are the turn markers in its chat templates."""
     tokens = fields.strings("tokens")
     has_kinds = fields.get("token_type", np.ndarray) is not None
-    kinds = fields.per_token("token_type").tolist() if has_kinds else [Kind.NORMAL] * len(tokens)
+    kinds = fields.per_token("token_type", _is_kind) if has_kinds else [Kind.NORMAL] * len(tokens)
     # Some converters give filler rows a usable kind, and leave control tokens as normal ones that no merge can make.
     vocab = {
         token: id for id, token in enumerate(tokens) if kinds[id] != Kind.UNUSED and token not in ("", f"[PAD{id}]")
@@ -162,6 +172,11 @@ def _define(fields: Fields, markers: list[str]) -> Definition:
         if kinds[id] in (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
     ]
     return {"version": "1.0", "added_tokens": added, **definition}
+
+
+def _is_kind(values: NDArray[Any]) -> NDArray[np.bool_]:
+    """0 is llama.cpp's number for a kind that is not known."""
+    return np.isin(values, [0, *Kind])
 
 
 def _byte_level(fields: Fields) -> Definition:
@@ -194,7 +209,7 @@ def _sentencepiece(fields: Fields, vocab: dict[str, int], kinds: list[int]) -> D
 
 
 def _scored_merges(fields: Fields, vocab: dict[str, int], kinds: list[int]) -> Sequence[merges.Merge]:
-    scores = fields.per_token("scores").tolist()
+    scores = fields.per_token("scores", lambda scores: ~np.isnan(scores))
     return merges.from_scores({token: scores[id] for token, id in vocab.items() if kinds[id] == Kind.NORMAL})
 
 

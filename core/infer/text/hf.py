@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from infer.checkpoints.base import Checkpoint
-from infer.checkpoints.files import map_file, read_json
-from infer.errors import NoTokenizer
+from infer.checkpoints.files import damaged, map_file, read_bytes, read_json
+from infer.errors import InferError, NoTokenizer
 from infer.text import merges
 from infer.text.chat import ChatTemplates
+from infer.text.definition import Definition, added_token
 from infer.text.tokenizer import Tokenizer
-from infer.text.vocabulary import Definition, Vocabulary, added_token, cached_definition
+from infer.text.vocabulary import Vocabulary, cached_definition
 
 log = logging.getLogger("infer")
 
@@ -64,13 +65,20 @@ def read(checkpoint: Checkpoint) -> Tokenizer:
     inner = checkpoint.metadata.get("text_config")
     configs = (checkpoint.generation, checkpoint.metadata, inner if isinstance(inner, Mapping) else {})
 
-    rows = max(_integers(config.get("vocab_size") for config in configs), default=0)
+    def stated(key: str) -> list[int]:
+        """Configurations give a number, a list of them, or null."""
+        values = [config[key] for config in configs if config.get(key) is not None]
+        numbers = [item for value in values for item in (value if isinstance(value, list) else [value])]
+        if wrong := [item for item in numbers if item is not None and type(item) is not int]:
+            raise damaged(folder, f"its config sets {key} to {wrong[0]!r}, which is not an integer")
+        return [number for number in numbers if number is not None]
+
+    rows = max(stated("vocab_size"), default=0)
     vocabulary = Vocabulary(folder, _definition(files), rows)
 
     def ids(role: str) -> list[int]:
         named = vocabulary.id_of(names[role]) if role in names else None
-        declared = _integers([named, *(config.get(f"{role}_id") for config in configs)])
-        return [id for id in declared if 0 <= id < vocabulary.size]
+        return [id for id in (named, *stated(f"{role}_id")) if id is not None and 0 <= id < vocabulary.size]
 
     bos, eos = ids("bos_token")[:1], ids("eos_token")
     prefix, suffix = _post_processor_ids(vocabulary)
@@ -114,7 +122,9 @@ def _post_processor_ids(vocabulary: Vocabulary) -> tuple[list[int], list[int]]:
     pieces = (vocabulary.piece(id).opening for id in range(vocabulary.size) if id not in vocabulary.added_ids)
     text = next((piece.decode() for piece in pieces if piece.isalnum()), "")
     plain, framed = vocabulary.encode(text), vocabulary.encode(text, post_process=True)
-    cut = max(at for at in range(len(frame) + 1) if framed[at : at + len(plain)] == plain)
+    cut = max((at for at in range(len(frame) + 1) if framed[at : at + len(plain)] == plain), default=None)
+    if cut is None:
+        raise damaged(vocabulary.source, "its tokenizer's post_processor leaves out the text")
     return frame[:cut], frame[cut:]
 
 
@@ -126,11 +136,6 @@ def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
     return {role: text for role, text in texts.items() if role.endswith("_token") and isinstance(text, str)}
 
 
-def _integers(values: Any) -> list[int]:
-    """Configurations give an id as a number, as a list of them, or as null."""
-    return [item for value in values for item in (value if isinstance(value, list) else [value]) if type(item) is int]
-
-
 def _json(file: Path) -> dict[str, Any]:
     return read_json(file) if file.exists() else {}
 
@@ -138,7 +143,9 @@ def _json(file: Path) -> dict[str, Any]:
 def _text(file: Path) -> str:
     """A template's source. One that cannot be read counts as absent, so that raw completion still works."""
     try:
-        return file.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        log.warning("cannot read the chat template %s (%s). Download it again.", file, error)
-        return ""
+        return read_bytes(file).decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeError:
+        log.warning("cannot read the chat template %s: it is not UTF-8. Download it again.", file)
+    except InferError as error:
+        log.warning("cannot read the chat template: %s", error)
+    return ""

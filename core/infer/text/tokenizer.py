@@ -130,7 +130,7 @@ class Tokenizer:
         messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": reply}]
         try:
             _, found, after = self.render_chat(messages, add_generation_prompt=False).rpartition(reply)
-            ids = self.encode(after.strip()) if found else []
+            ids = self.encode(after.strip()[:1000]) if found else []
         except InferError:  # Raw completion needs no template, and a chat reports the fault itself.
             return []
         special = [id for id in ids if id in self._vocabulary.special_ids]

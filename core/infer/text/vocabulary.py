@@ -13,12 +13,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from infer.cache import cache_dir, cached_file, fingerprint
+from infer.cache import cached_file, fingerprint
 from infer.checkpoints.files import damaged
 from infer.errors import InferError, UsageError
-
-Definition = dict[str, Any]
-"""The content of a `tokenizer.json`."""
+from infer.text.definition import MAX_TOKENS, Definition, check_definition
 
 # Byte-level BPE writes a printable byte as the character of that code, and the other bytes in order from U+0100 on.
 _PRINTABLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
@@ -34,12 +32,6 @@ class Piece(NamedTuple):
     continuing: bytes
 
 
-def added_token(id: int, content: str, *, special: bool) -> Definition:
-    """A definition's entry for a token that is matched whole, before the text is normalised and split."""
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    return {"id": id, "content": content, "special": special, **flags}
-
-
 def cached_definition(
     source: Path, inputs: Iterable[str | bytes | memoryview], define: Callable[[], Definition]
 ) -> Path:
@@ -47,16 +39,15 @@ def cached_definition(
     code = (module.read_bytes() for module in sorted(Path(__file__).parent.glob("*.py")))
 
     def write(path: Path) -> None:
-        path.write_text(json.dumps(define(), ensure_ascii=False, separators=(",", ":")), encoding="utf-8")
+        check_definition(definition := define())
+        path.write_text(json.dumps(definition, ensure_ascii=False, separators=(",", ":")), encoding="utf-8")
 
     try:
         return cached_file("tokenizers", fingerprint(*code, *inputs) + ".json", write)
-    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
-        raise damaged(source, f"its tokenizer is malformed ({type(error).__name__}: {error})") from error
-    except OSError as error:
-        raise InferError(
-            f"cannot save a tokenizer in {cache_dir()}: {error.strerror}. Make room there, or set INFER_CACHE_DIR."
-        ) from error
+    except KeyError as error:
+        raise damaged(source, f"its tokenizer is malformed (a key {error} is missing)") from error
+    except (ArithmeticError, AttributeError, IndexError, RecursionError, TypeError, ValueError) as error:
+        raise damaged(source, f"its tokenizer is malformed ({error})") from error
 
 
 class Vocabulary:
@@ -72,7 +63,9 @@ class Vocabulary:
             decoder = library.decoder.__getstate__().decode() if library.decoder is not None else ""
             self._is_compiled = hasattr(library, "compile")  # From version 1.0 on.
             library = library.compile() if self._is_compiled else library
-        except Exception as error:  # Before version 1.0 the library raises nothing narrower.
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # The library has no class of its own for errors, and a panic is no `Exception`.
             raise damaged(source, f"its tokenizer cannot be loaded ({error})") from error
         _release_free_memory()
         if suffixed := re.search(r'"(BPEDecoder|CTC)"', decoder):
@@ -85,6 +78,8 @@ class Vocabulary:
         self.special_ids = frozenset[int](id for id, token in added.items() if token.special)
         self.special_names = [str(added[id].content) for id in self.special_ids]
         self.size: int = max(rows, library.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1)
+        if self.size > MAX_TOKENS:
+            raise damaged(source, f"its vocabulary has {self.size:,} tokens, and the limit is {MAX_TOKENS:,}")
         self.piece = functools.cache(
             functools.partial(_byte_level_piece, library, self.added_ids)
             if '"ByteLevel"' in decoder
@@ -110,7 +105,9 @@ class Vocabulary:
                 with self._lock:
                     self._library.encode_special_tokens = not parse_special
                     encoding = self._library.encode(text, add_special_tokens=post_process)
-        except Exception as error:
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:
             raise InferError(
                 f"the tokenizer of {self.source} cannot encode this text: {error}. Keep to words that it knows."
             ) from error

@@ -6,14 +6,20 @@ import base64
 import io
 import os
 import re
-from typing import TYPE_CHECKING, Any
+from itertools import islice
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from infer.errors import InferError, UsageError
+from infer.checkpoints.files import refuse_stand_in
+from infer.errors import InferError, UsageError, format_bytes
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+MAX_BYTES = 256 << 20
+MAX_PIXELS = 1 << 26
+MAX_SIDE = 1 << 16
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "ICO", "JPEG2000")
 """Pillow has many more, some of which start other programs."""
@@ -32,10 +38,14 @@ def open_image(source: object) -> Image:
         if isinstance(source, Image.Image):
             return _in_rgb(ImageOps.exif_transpose(source))
         Image.init()
-        with Image.open(_file_of(source), formats=[each for each in _FORMATS if each in Image.OPEN]) as image:
+        file = io.BytesIO(_content(source, name))
+        with Image.open(file, formats=[each for each in _FORMATS if each in Image.OPEN]) as image:
+            _check_size(image, name)
             return _in_rgb(ImageOps.exif_transpose(image))
     except InferError:
         raise
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise InferError(f"{name} has too many pixels: the limit is {MAX_PIXELS:,}. Scale it down.") from None
     except UnidentifiedImageError:
         raise InferError(f"cannot read {name}: it is not in a known format. Save it as PNG or JPEG.") from None
     except Exception as error:  # A decoder reports damage with whatever exception it likes.
@@ -43,16 +53,37 @@ def open_image(source: object) -> Image:
         raise InferError(f"cannot read {name}: {reason}. Check the file, or save it again.") from error
 
 
-def _file_of(source: object) -> Any:
+def _check_size(image: Image, name: str) -> None:
+    """By its header alone. A JPEG that is too large is decoded at half its size, still more than models see."""
+    size = f"{image.width:,} × {image.height:,}"
+    if image.width * image.height > MAX_PIXELS:
+        image.draft(None, (image.width // 2, image.height // 2))
+    if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
+        raise InferError(
+            f"{name} has too many pixels ({size}): the limit is {MAX_PIXELS:,}, and {MAX_SIDE:,} a side. Scale it down."
+        )
+
+
+def _content(source: object, name: str) -> bytes:
+    if not (data := _bytes_of(source)):
+        raise InferError(f"{name} is empty. Save or download it again.")
+    if len(data) > MAX_BYTES:
+        raise InferError(f"{name} is larger than the limit of {format_bytes(MAX_BYTES)}. Scale it down.")
+    refuse_stand_in(name, data[:256])
+    return data
+
+
+def _bytes_of(source: object) -> bytes:
     if isinstance(source, bytes):
-        return io.BytesIO(source)
+        return source
     if not isinstance(source, str | os.PathLike):
         raise UsageError(f"{source!r:.80} is not an image. Give a path, a data URL or a PIL image.")
     if isinstance(source, str) and (url := re.match(r"data:[^,]*;base64,", source)):
-        return io.BytesIO(base64.b64decode(source[url.end() :]))
+        return base64.b64decode(source[url.end() :])
     if isinstance(source, str) and re.match(r"data:|\w{2,}://", source):
         raise UsageError(f"cannot use {source:.80}: images are never downloaded. Give a path or a base64 data URL.")
-    return os.path.expanduser(source)
+    with open(os.path.expanduser(source), "rb") as file:
+        return b"".join(islice(iter(lambda: file.read(1 << 20), b""), (MAX_BYTES >> 20) + 1))
 
 
 def _in_rgb(image: Image) -> Image:
