@@ -20,7 +20,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 conformance: $(INSTALLED)
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal --thorough tests/conformance tests/architectures tests/gpu tests/examples
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal --thorough tests/conformance tests/architectures tests/gpu tests/examples tests/docs
 
 installs: $(INSTALLED)
 	INFER_TEST_PYTHONS="$(PYTHONS)" $(BIN)/pytest --thorough tests/installs
