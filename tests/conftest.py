@@ -2,8 +2,12 @@ import os
 import zlib
 
 import pytest
+from hypothesis import settings
 
 from devices import GPU_BACKENDS
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -143,7 +143,9 @@ class GemmaEmbeddingConfig(Gemma3Config):
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
         config = super().read(checkpoint)
-        if checkpoint.path.exists() and config.pooling and len(config.pooling.dense) < 2:
+        dense = config.pooling.dense if config.pooling else ()
+        will_run = not dense or dense[0].inputs == config.width  # If not, tracing says why.
+        if checkpoint.path.exists() and len(dense) < 2 and will_run:
             log.warning(
                 "%s lacks one or both of the dense layers after pooling (dense_2 and dense_3), so its embeddings "
                 "differ from the published model's. Use a file that has them.",

@@ -41,13 +41,14 @@ def open_image(source: object) -> Image:
         file = io.BytesIO(_content(source, name))
         with Image.open(file, formats=[each for each in _FORMATS if each in Image.OPEN]) as image:
             _check_size(image, name)
-            return _in_rgb(ImageOps.exif_transpose(image))
+            ImageOps.exif_transpose(image, in_place=True)
+            return _in_rgb(image)
     except InferError:
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise InferError(f"{name} has too many pixels: the limit is {MAX_PIXELS:,}. Scale it down.") from None
     except UnidentifiedImageError:
-        raise InferError(f"cannot read {name}: it is not in a known format. Save it as PNG or JPEG.") from None
+        raise InferError(f"cannot read {name}: it is cut short, or not in a known format. Save it as PNG.") from None
     except Exception as error:  # A decoder reports damage with whatever exception it likes.
         reason = str(getattr(error, "strerror", None) or error).rstrip(".")
         raise InferError(f"cannot read {name}: {reason}. Check the file, or save it again.") from error

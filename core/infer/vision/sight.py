@@ -18,6 +18,7 @@ from infer.engine.media import Media
 from infer.errors import InferError, UsageError
 from infer.graph.ir import Given, inputs_of
 from infer.ops import Floats
+from infer.soundness import check_weights
 from infer.vision.images import open_image
 from infer.vision.pictures import Picture, place
 
@@ -95,10 +96,11 @@ class Sight:
         """Its buffers hold a whole image, so it is loaded again for one that is larger than they are."""
         if self._engine is None or self._engine.chunk < patches:
             self._unload()
+            check_weights((tower := self._find()).graph, tower.checkpoint.path)
             try:
-                self._engine = self._start(self._find(), max(1 << (patches - 1).bit_length(), _LEAST_PATCHES))
+                self._engine = self._start(tower, max(1 << (patches - 1).bit_length(), _LEAST_PATCHES))
             except OutOfMemory:
-                self._engine = self._start(self._find(), patches)
+                self._engine = self._start(tower, patches)
         if self._engine.chunk < patches:
             raise InferError(
                 f"an image has {patches} patches, and {self._engine.local.device.info.name} holds "
