@@ -31,8 +31,9 @@ class NoTokenizer(InferError):
 def unknown(kind: str, name: object, known: Iterable[str]) -> UsageError:
     """The error for a name that is not among the known ones."""
     choices = sorted(known)
-    close = difflib.get_close_matches(str(name), choices, n=1)
-    hint = f" Did you mean {close[0]!r}?" if close else ""
+    folded = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(str(name).lower(), folded, n=1)
+    hint = f" Did you mean {folded[close[0]]!r}?" if close else ""
     return UsageError(f"unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices) or 'none installed'}.")
 
 

@@ -57,6 +57,50 @@ def test_a_bad_line_is_reported_by_number_and_loses_no_other(batch):
     assert all(f"line {number}: " in result.err for number in range(2, 8))
 
 
+@pytest.mark.parametrize(
+    ("bad", "phrase"),
+    [
+        ('"café"'.encode("cp1252"), "Save the file as UTF-8"),
+        (b'"a\0"', "Save the file as UTF-8"),
+        (rb'{"prompt": "C:\Users"}', "write each backslash twice"),
+        (b'{"prompt": "a", "prompt": "b"}', "prompt is set twice"),
+        (rb'"\ud800"', "not valid Unicode"),
+        (b'{"prompt": ' + b"[" * 100_000, "not valid JSON"),
+    ],
+    ids=range(6),
+)
+def test_a_line_that_cannot_be_read_says_why(batch, bad, phrase):
+    result = batch(stdin=b'"first"\n\n' + bad + b'\n"last"')
+    first, failed, last = results(result.out)
+    assert (result.status, failed["line"]) == (1, 3) and phrase in failed["error"]
+    assert [first["token_ids"], last["token_ids"]] == tokens(batch(stdin=b'"first"\n"last"').out)
+
+
+def test_an_unforeseen_failure_costs_only_its_line(batch, monkeypatch):
+    monkeypatch.setattr(infer.Model, "chat", lambda *_, **__: 1 / 0)
+    result = batch(stdin=TEXT.encode())
+    assert [ids is None for ids in tokens(result.out)] == [False, True, False, False, False]
+    assert "line 2: unexpected ZeroDivisionError" in result.err
+
+
+def test_one_json_value_over_many_lines_is_not_taken_for_its_strings(batch, no_loading):
+    assert batch(stdin=json.dumps(["a", "b"], indent=1).encode()).failed(2, "stdin is one JSON value over many lines")
+
+
+def test_results_that_an_editor_has_saved_again_are_kept(batch, tmp_path, request):
+    output = tmp_path / "out.jsonl"
+    batch("-o", output, stdin=TEXT.encode())
+    before = output.read_text()
+    output.write_text(before, "utf-16", newline="\r\n")
+    request.getfixturevalue("no_loading")
+    assert batch("-o", output, stdin=TEXT.encode()).status == 0 and output.read_text() == before
+
+
+def test_a_batch_with_no_result_leaves_no_file(batch, tmp_path):
+    assert batch("-o", tmp_path / "out.jsonl", "-m", "absent.gguf", stdin=b'"a"').failed(1, "absent.gguf")
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_stopped_run_goes_on_where_it_was(batch, tmp_path, spy, monkeypatch):
     output, add = tmp_path / "out.jsonl", Journal.add
 

@@ -18,6 +18,11 @@ from infer.cli import main
         (["--max-token", "5"], "--max-tokens"),
         (["--seed"], "requires an argument"),
         (["--raw", "--system", "Be brief."], "--raw"),
+        (["–max-tokens", "5"], "Type --max-tokens."),
+        (["--repack", "false"], "Give --repack or --no-repack"),
+        (["- an item"], "after --"),
+        (["--json-schema", "{type: object}"], "column 2, where it has 'type: object}'"),
+        (["--json-schema", '{"maximum": NaN}'], "not valid JSON"),
     ],
 )
 def test_a_bad_flag_is_refused_before_the_model_loads(ask, no_loading, arguments, phrase):
@@ -28,6 +33,7 @@ def test_a_bad_flag_is_refused_before_the_model_loads(ask, no_loading, arguments
     ("arguments", "status", "phrase"),
     [
         (["--backend", "cpuu"], 2, "Did you mean 'cpu'?"),
+        (["--backend", "CPU"], 2, "Did you mean 'cpu'?"),
         (["--preset", "exactly"], 2, "Did you mean 'exact'?"),
         (["--arch", "lama"], 2, "Did you mean 'llama'?"),
         (["--device", "9"], 2, "unknown device '9'"),
@@ -54,9 +60,21 @@ def test_a_misspelt_subcommand_gets_a_suggestion(run, words, meant):
     assert run(*words).failed(2, f"Did you mean `infer {meant}`?")
 
 
+def test_what_only_looks_like_a_slip_is_taken_as_typed(ask, spy):
+    calls = spy(infer.Model, "stream")
+    assert ask("--max-tokens", 1, "--system", "- Be brief.", "--fuse", "--", "true", "–raw").status == 0
+    assert [message["content"] for message in calls[0][1]] == ["- Be brief.", "true –raw"]
+
+
+def test_habits_from_other_programs_are_met_half_way(run, ask, gguf):
+    assert run("help").out == run("--help").out and run("help", "bench").out == run("bench", "--help").out
+    assert run(gguf, "Hi").failed(2, "put -m before it")
+    assert "For a chat, leave it out" in ask("chat", "--max-tokens", 1).err
+
+
 def test_an_empty_prompt_is_refused(ask, no_loading):
     assert ask("").failed(2, "the prompt is empty")
-    assert ask(stdin=b"\n").failed(2, "the prompt is empty")
+    assert ask(stdin=b" \r\n\n").failed(2, "the prompt is empty")
 
 
 def test_a_chat_has_no_json(ask, no_loading):

@@ -75,7 +75,11 @@ def test_help_imports_nothing_that_runs_a_model():
     script = "import sys, infer.cli; infer.cli.main(['--help']); print(*sys.modules, file=sys.stderr)"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert all(f"\n  {name} " in done.stdout for name in ("bench", "doctor", "inspect"))
-    assert not {"infer.loading", "numpy", "tokenizers", "jinja2", "huggingface_hub", "rich"} & set(done.stderr.split())
+    modules = set(done.stderr.split())
+    libraries = {name.partition(".")[0] for name in modules if not name.startswith(("infer", "_"))}
+    at_start = subprocess.check_output([sys.executable, "-c", "import sys; print(*sys.modules)"], text=True).split()
+    assert libraries - sys.stdlib_module_names - {name.partition(".")[0] for name in at_start} == {"click", "pluggy"}
+    assert not {"infer.loading", "infer.backend", "asyncio", "ctypes", "subprocess"} & modules
 
 
 @pytest.mark.parametrize("group", ["settings", "options"])

@@ -1,5 +1,6 @@
 """What only a real process shows: terminals, signals, pipes and encodings."""
 
+import json
 import os
 import re
 import select
@@ -82,6 +83,39 @@ def test_ctrl_c_ends_a_single_answer_with_130(command, endless):
         terminal.expect("xxx")
         terminal.type(CTRL_C)
         assert terminal.process.wait(60) == 130
+
+
+def test_sigterm_ends_a_chat_in_mid_reply(command, endless):
+    with Terminal([*command, *endless]) as terminal:
+        terminal.expect("\n> ")
+        terminal.type("Hello\n")
+        terminal.expect("xxx")
+        terminal.process.terminate()
+        assert terminal.process.wait(60) == 143
+
+
+def test_a_batch_that_runs_out_of_room_leaves_whole_lines(command, tmp_path):
+    import resource
+
+    output = tmp_path / "out.jsonl"
+    done = subprocess.run(
+        [*command, "batch", "--max-tokens", "1", "-o", output],
+        input=b'"a"\n' * 20,
+        capture_output=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)),
+    )
+    assert done.returncode == 1 and b"error: cannot write" in done.stderr
+    assert {len(json.loads(line)["token_ids"]) for line in output.read_text().splitlines()} == {1}
+
+
+def test_the_answer_comes_in_utf_8_whatever_the_locale_and_whatever_became_of_stderr(command):
+    reading, writing = os.pipe()
+    os.close(reading)
+    environment = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0", "PYTHONIOENCODING": ""}
+    flags = ["Hi", "--logit-bias", "127=1000", "--max-tokens", "2"]
+    done = subprocess.run([*command, *flags], stdout=PIPE, stderr=writing, env=environment)
+    os.close(writing)
+    assert (done.returncode, done.stdout.decode()) == (0, "\ufffd\ufffd\n")
 
 
 def test_a_closed_pipe_ends_quietly(command):

@@ -99,3 +99,29 @@ def test_f16_activations_are_never_narrowed_to_int8():
             return model.logits([3, 4, 5])
 
     assert np.array_equal(logits("f16"), logits("f32")) and not np.array_equal(logits("f16"), logits("int8"))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("p.toml", r'mmproj = "C:\Users\me.gguf"'),
+        ("p.toml", r'speculate = "C:\models\a.gguf"'),
+        ("p.toml", r'mmproj = "C:\temp\new.gguf"'),
+        ("p.json", r'{"mmproj": "C:\models\a.gguf"}'),
+        ("p.json", r'{"extends": "presets\base.json"}'),
+    ],
+)
+def test_a_backslash_in_a_path_is_never_lost_silently(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(infer.InferError, match="write each backslash twice"):
+        Preset.read(tmp_path / name)
+
+
+def test_a_backslash_in_single_quotes_stays_as_typed(tmp_path):
+    (tmp_path / "p.toml").write_text(r"mmproj = 'C:\temp\new.gguf'")
+    assert Preset.read(tmp_path / "p.toml").settings == {"mmproj": r"C:\temp\new.gguf"}
+
+
+def test_an_empty_preset_is_pointed_out(tmp_path, caplog):
+    (tmp_path / "p.json").write_text("\n")
+    assert Preset.read(tmp_path / "p.json").settings == {} and "is empty" in caplog.text

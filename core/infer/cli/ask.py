@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import logging
 import sys
 from collections.abc import Mapping
@@ -18,6 +17,7 @@ from infer.cli.help import MainCommand
 from infer.cli.output import note, show_json
 from infer.cli.prompt import read_prompt
 from infer.cli.reply import show_reply
+from infer.cli.slips import refuse_unless_prompt, warn_of_foreign_command
 from infer.errors import InferError, UsageError
 
 if TYPE_CHECKING:
@@ -55,8 +55,9 @@ def ask(
       infer --arch qwen3
     """
     if words and choice.model is None and choice.arch is None:
-        _refuse_misspelt_command(words[0], choice.plugins.commands.names)
+        refuse_unless_prompt(words[0], choice.plugins.commands.names)
     source = choice.source()
+    warn_of_foreign_command(words)
     if raw and system is not None:
         raise UsageError("--system needs the chat template, which --raw skips. Leave out one of them.")
     prompt = read_prompt(words, files) if words or files or not sys.stdin.isatty() else None
@@ -83,11 +84,6 @@ def ask(
             show_json(_record(model, conversation.start(prompt), load_s))
         else:
             show_reply(conversation.start(prompt), model.context, [])
-
-
-def _refuse_misspelt_command(word: str, commands: list[str]) -> None:
-    if word not in commands and (close := difflib.get_close_matches(word.lower(), commands, n=1, cutoff=0.7)):
-        raise UsageError(f"unknown command {word!r}. Did you mean `infer {close[0]}`? A prompt needs a model: add -m.")
 
 
 def _record(model: Model, stream: Stream, load_s: float) -> dict[str, object]:

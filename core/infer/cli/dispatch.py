@@ -11,10 +11,13 @@ from infer.cli.ask import ask
 from infer.cli.failures import report
 from infer.cli.output import console, note
 from infer.cli.signals import Signals
+from infer.cli.slips import refuse_flags_in_prompt
 from infer.plugins import Plugins
 
 
 def dispatch(arguments: Sequence[str], signals: Signals) -> int:
+    if len(arguments) <= 2 and list(arguments[:1]) == ["help"]:
+        arguments = [*arguments[1:], "--help"]
     words, first, debug = _scan(arguments)
     with console(debug=debug):
         try:
@@ -24,6 +27,7 @@ def dispatch(arguments: Sequence[str], signals: Signals) -> int:
                 name = f"infer {command.name}"
             else:
                 command, name = ask, "infer"
+                refuse_flags_in_prompt(words, ask)
             with command.make_context(name, words, obj=plugins, help_option_names=["-h", "--help"]) as context:
                 command.invoke(context)
             sys.stdout.flush()

@@ -39,6 +39,8 @@ def profile(
     from infer.inside.profile import profile, trace_events
     from infer.placement.devices import choose_device
 
+    if trace == "-":
+        raise UsageError("--trace takes a file, since stdout has the figures. Give a path, such as trace.json.")
     model, _ = choice.load()
     with model:
         engine, program = model._engine, model._engine.local.only("a profile")
