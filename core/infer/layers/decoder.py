@@ -126,7 +126,7 @@ def by_layer(values: dict[str, Any], name: str) -> list[Any]:
     sizes = values.get(name)
     if not isinstance(sizes, list) or not sizes or any(type(each) is not int for each in sizes):
         return []
-    values[name] = max(sizes) or None or None
+    values[name] = max(sizes) or None
     return sizes
 
 

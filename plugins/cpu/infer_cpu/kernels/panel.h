@@ -40,7 +40,8 @@ INLINE size_t chunk_index(int rows, int row, unsigned chunk) {
     return ((size_t)(chunk / SLICE) * rows + row) * SLICE + chunk % SLICE;
 }
 
-/* Decode is bound by how many cache misses are in flight. */
+/* Decode is bound by how many cache misses are in flight. L2 has room for more of them than L1, so that is as far
+   as weights are prefetched. */
 INLINE void prefetch(const uint8_t *p, int bytes) {
-    UNROLL for (int offset = 0; offset < bytes; offset += 64) __builtin_prefetch(p + offset);
+    UNROLL for (int offset = 0; offset < bytes; offset += 64) __builtin_prefetch(p + offset, 0, 2);
 }
