@@ -16,9 +16,13 @@ from typing import Any, BinaryIO
 
 from infer.errors import InferError, UsageError
 
-NOT_TEXT = re.compile("[\0\udc80-\udcff]")
-"""What is left of bytes that are no text."""
+STRAY_BYTE = re.compile("[\0\udc80-\udcff]")
+"""What is left of a byte that is no text."""
 BACKSLASHES = "In double quotes, write each backslash twice."
+
+
+class NotText(InferError):
+    pass
 
 
 def read_file(path: str | os.PathLike[str], *, strict: bool = True) -> str:
@@ -32,23 +36,23 @@ def read_file(path: str | os.PathLike[str], *, strict: bool = True) -> str:
 
 
 def read_stream(stream: BinaryIO, name: str, *, strict: bool = True) -> str:
-    """With no BOM, no CR and no final line ends. Unless `strict`, a line may hold what is `NOT_TEXT`."""
-
-    def not_text(place: str = "") -> InferError:
-        return InferError(f"{name} is not text in UTF-8, or in UTF-16 with a BOM{place}. Save it as UTF-8.")
-
+    """With no BOM, no CR and no final line ends. Unless `strict`, a line may hold a `STRAY_BYTE`."""
     start = stream.readline(256)
     encoding = "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     if b"\0" in start and encoding != "utf-16":  # It may be a model, which is better not read to its end.
-        raise not_text()
+        raise _not_text(name)
     try:
         text = io.TextIOWrapper(io.BytesIO(start + stream.read()), encoding, "surrogateescape").read()
     except UnicodeDecodeError as error:
-        raise not_text() from error
-    if strict and (fault := NOT_TEXT.search(text)):
+        raise _not_text(name) from error
+    if strict and (fault := STRAY_BYTE.search(text)):
         line = 1 + text.count("\n", 0, fault.start())
-        raise not_text(f": see line {line}")
+        raise _not_text(name, f": see line {line}")
     return text.rstrip("\n")
+
+
+def _not_text(name: str, place: str = "") -> NotText:
+    return NotText(f"{name} is not text in UTF-8, or in UTF-16 with a BOM{place}. Save it as UTF-8.")
 
 
 def parse_json(text: str, *, nan: float | None = math.nan) -> Any:

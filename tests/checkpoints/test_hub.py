@@ -2,6 +2,8 @@
 
 import errno
 import os
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -106,6 +108,27 @@ def test_another_programs_copy_is_used_when_the_hub_is_down(hub, caplog):
     hub.refusals["listing"] = (503, {})
     assert fetch("org/repo") == folder
     assert "could not check org/repo" in caplog.text
+
+
+def test_a_model_outlasts_the_download_of_another_from_a_later_commit(hub, caplog):
+    hub.files = dict.fromkeys(QUANTS, b"GGUF")
+    first = fetch("org/repo", "Q8_0")
+    hub.commit = "b" * 40
+    fetch("org/repo", "BF16")
+    hub.refusals["listing"] = (503, {})
+    assert fetch("org/repo", "Q8_0") == first and "could not check org/repo" in caplog.text
+    first.with_name(Path(SPLIT[1]).name).unlink()
+    with pytest.raises(InferError, match="status 503"):
+        fetch("org/repo", "Q8_0")
+
+
+def test_a_damaged_copy_says_what_to_delete(hub, opened):
+    folder = fetch("org/repo")
+    os.truncate(folder / "two.safetensors", 20)
+    with pytest.raises(InferError, match=f"first delete {re.escape(str(folder.parents[1]))}"):
+        opened("org/repo")
+    shutil.rmtree(folder.parents[1])
+    assert opened("org/repo").tensors.keys() == {"a", "b"}
 
 
 def test_another_programs_update_is_followed(hub):

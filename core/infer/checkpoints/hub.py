@@ -117,7 +117,7 @@ def _fetch(repo: str, gather: _Gather) -> Path:
     try:
         snapshot, files = _look_up(repo)
     except InferError:
-        if cached and not listing and (path := _use_unlisted(cached, gather)):
+        if cached and (path := _use_unchecked(cached, listing, gather)):
             return path
         raise
     path = gather(snapshot, list(files), snapshot.download)
@@ -125,15 +125,15 @@ def _fetch(repo: str, gather: _Gather) -> Path:
     return path
 
 
-def _use_unlisted(cached: _Snapshot, gather: _Gather) -> Path | None:
-    """Without the hub, a copy that another program cached can only be judged by its own files."""
-    files = [file.relative_to(cached.folder).as_posix() for file in cached.folder.rglob("*")]
-    try:
-        path = gather(cached, files, cached.require)
-    except InferError:
-        return None
-    log.warning("could not check %s with the hub, so using %s as it is.", cached.repo, path)
-    return path
+def _use_unchecked(cached: _Snapshot, listing: Sequence[str] | None, gather: _Gather) -> Path | None:
+    """Without the hub, a copy from another commit will do. One that has no listing is judged by its own files."""
+    for snapshot in (cached, *cached.others()):
+        files = listing or [file.relative_to(snapshot.folder).as_posix() for file in snapshot.folder.rglob("*")]
+        with contextlib.suppress(InferError):
+            path = gather(snapshot, files, snapshot.require)
+            log.warning("could not check %s with the hub, so using %s as it is.", cached.repo, path)
+            return path
+    return None
 
 
 def _gather(
@@ -201,24 +201,29 @@ class _Snapshot:
     @classmethod
     def current(cls, repo: str) -> _Snapshot | None:
         try:
-            commit = (_cache_folder(repo) / "refs" / "main").read_text().strip()
+            commit = (cache_folder(repo) / "refs" / "main").read_text().strip()
         except (OSError, ValueError):
             return None
         return cls(repo, commit) if _COMMIT.fullmatch(commit) else None
 
     @property
     def folder(self) -> Path:
-        return _cache_folder(self.repo) / "snapshots" / self.commit
+        return cache_folder(self.repo) / "snapshots" / self.commit
+
+    def others(self) -> list[_Snapshot]:
+        """The latest download first."""
+        folders = [folder for folder in self.folder.parent.glob("*") if folder.is_dir() and folder != self.folder]
+        return [_Snapshot(self.repo, folder.name) for folder in sorted(folders, key=os.path.getmtime, reverse=True)]
 
     def saved_listing(self) -> list[str] | None:
         with contextlib.suppress(InferError):
-            match read_json(_cache_folder(self.repo) / "infer-listing.json"):
+            match read_json(cache_folder(self.repo) / "infer-listing.json"):
                 case {"commit": self.commit, "files": [*files]}:
                     return [str(file) for file in files]
         return None
 
     def make_current(self, files: Sequence[str]) -> None:
-        root = _cache_folder(self.repo)
+        root = cache_folder(self.repo)
         records = {"infer-listing.json": json.dumps({"commit": self.commit, "files": files}), "refs/main": self.commit}
         try:
             (root / "refs").mkdir(parents=True, exist_ok=True)
@@ -249,7 +254,7 @@ class _Snapshot:
             return Path(hf_hub_download(self.repo, file, revision=self.commit))
 
 
-def _cache_folder(repo: str) -> Path:
+def cache_folder(repo: str) -> Path:
     from huggingface_hub import constants
 
     return Path(constants.HF_HUB_CACHE).absolute() / f"models--{repo.replace('/', '--')}"

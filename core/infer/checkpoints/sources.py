@@ -43,8 +43,13 @@ def open_checkpoint(
     try:
         model = parse_source(source)
         path = hub.fetch(*model, weights=weights) if isinstance(model, HubId) else model
-        reader = _reader_for(path, readers)
-        return reader.read(path, formats) if weights else reader.describe(path)
+        try:
+            reader = _reader_for(path, readers)
+            return reader.read(path, formats) if weights else reader.describe(path)
+        except InferError as error:
+            if isinstance(model, HubId) and "Download" in str(error):  # Another try would find the same copy.
+                raise InferError(f"{error} For that, first delete {hub.cache_folder(model.repo)}.") from error
+            raise
     except OSError as error:
         raise InferError(f"cannot read {source}: {error.strerror}. Check the path and its permissions.") from error
 

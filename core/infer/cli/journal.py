@@ -14,7 +14,7 @@ from typing import Any
 from infer.cli.prompt import filled_lines
 from infer.cli.records import Record
 from infer.errors import InferError
-from infer.user_files import read_file, replacing, writing
+from infer.user_files import NotText, read_file, replacing, writing
 
 
 class Journal:
@@ -59,8 +59,10 @@ class Journal:
             return
         if not self._path.is_file():
             raise InferError(f"{self._path} is not a plain file. Name one, or leave out --output to use stdout.")
-        if not (lines := [line for _, line in filled_lines(self._text())]):
-            return
+        try:
+            lines = [line for _, line in filled_lines(read_file(self._path))]
+        except NotText:
+            raise self._foreign() from None
         for line in lines:
             try:
                 result = json.loads(line)
@@ -71,12 +73,6 @@ class Journal:
             if not _is_result(result):
                 raise self._foreign()
             yield result
-
-    def _text(self) -> str:
-        try:
-            return read_file(self._path)
-        except InferError as error:
-            raise error if isinstance(error.__cause__, OSError) else self._foreign() from None
 
     def _foreign(self) -> InferError:
         return InferError(

@@ -68,20 +68,31 @@ def console(*, debug: bool) -> Iterator[None]:
         # Files and pipes get what we read from them, and not the code page that Windows would give them.
         is_chosen = sys.stdout.isatty() or os.environ.get("PYTHONIOENCODING")
         sys.stdout.reconfigure(encoding=None if is_chosen else "utf-8", errors="replace")
-    log, handler = logging.getLogger("infer"), _Notes(debug=debug)
-    usual = logging.lastResort, warnings.showwarning
-    logging.lastResort, warnings.showwarning = _Notes(logging.WARNING, debug=debug), _note_warning
-    log.addHandler(handler)
     try:
-        yield
+        with _warnings_as_notes(debug=debug):
+            yield
     finally:
-        log.removeHandler(handler)
-        logging.lastResort, warnings.showwarning = usual
         for stream in (sys.stdout, sys.stderr):
             try:
                 stream.flush()
             except OSError:  # It has been dealt with, and Python would report it on its way out.
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+@contextmanager
+def _warnings_as_notes(*, debug: bool) -> Iterator[None]:
+    """Those of libraries too, which may quote a model's file."""
+    log, handler, usual = logging.getLogger("infer"), _Notes(debug=debug), logging.lastResort
+    log.addHandler(handler)
+    logging.lastResort = _Notes(logging.WARNING, debug=debug)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+            warnings.filterwarnings("ignore", module=r"PIL\.")  # Where they matter, an error says the same.
+            yield
+    finally:
+        log.removeHandler(handler)
+        logging.lastResort = usual
 
 
 class _Notes(logging.Handler):
@@ -93,14 +104,11 @@ class _Notes(logging.Handler):
         note(f"{record.levelname.lower()}: {self.format(record) if self._debug else record.getMessage()}")
 
 
-def _note_warning(message: Warning | str, *_: object, **__: object) -> None:
-    note(f"warning: {message}")
-
-
 def _write(stream: TextIO, text: str, style: str = "{}") -> None:
+    # Text from a model or its file must not steer a terminal, even one that a progress bar stands in for.
+    is_terminal = getattr(stream, "rich_proxied_file", stream).isatty()
     try:
-        # Text from a model or its file must not steer a terminal.
-        stream.write(style.format(_CONTROLS.sub("", text)) if stream.isatty() else text)
+        stream.write(style.format(_CONTROLS.sub("", text)) if is_terminal else text)
         stream.flush()
     except OSError as error:
         if sys.platform == "win32" and error.errno == errno.EINVAL:  # Its word for a pipe with no reader.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from infer.cli.failures import explain
 from infer.cli.prompt import filled_lines, name_of, read_text
 from infer.errors import UsageError
-from infer.user_files import NOT_TEXT, parse_json
+from infer.user_files import STRAY_BYTE, parse_json
 
 Record = dict[str, Any]
 
@@ -35,7 +35,7 @@ class Line(NamedTuple):
 
     def _record(self) -> Record:
         """A line that is only a string is a prompt."""
-        if NOT_TEXT.search(self.text):
+        if STRAY_BYTE.search(self.text):
             raise UsageError("it has bytes that are not text. Save the file as UTF-8.")
         if not self.text.startswith(("{", '"')):
             raise UsageError('it is not a JSON object. Give one to a line, such as {"prompt": "Hello"}.')

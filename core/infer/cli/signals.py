@@ -56,10 +56,11 @@ class Signals:
 
     def _retry(self, lost: sys.UnraisableHookArgs) -> None:
         """Python drops what is raised inside a finaliser, so a signal that lands in one is sent again."""
-        if not isinstance(lost.exc_value, KeyboardInterrupt):
-            return self._usual_hook(lost)
-        self._retries.append(threading.Timer(0.01, _thread.interrupt_main, [self._last]))
-        self._retries[-1].start()
+        if isinstance(lost.exc_value, KeyboardInterrupt):
+            self._retries.append(threading.Timer(0.01, _thread.interrupt_main, [self._last]))
+            self._retries[-1].start()
+        else:
+            self._usual_hook(lost)
 
     def _stop_retrying(self) -> None:
         sys.unraisablehook = self._usual_hook
