@@ -17,7 +17,7 @@ from infer.cli import main
 from manual import PAGES, blocks_of
 from oracle_cases import MODELS, edited_folder, edited_gguf
 
-SLOW = re.compile(r"--backend vulkan|--ray local|infer (matrix|tune)")
+SLOW = re.compile(r"--backend vulkan|--ray local|admin|infer (matrix|tune)")
 NEEDS_A_CLUSTER = "--ray auto"
 CONTEXT = 512
 """A model with random weights writes until its context is full."""
