@@ -80,7 +80,10 @@ class BufferPool:
         try:
             memory = self._allocate(nbytes)
         except MemoryError:
-            raise self._shortage(nbytes, label, "the device has no more") from None
+            if self.held == self.in_use:
+                raise self._shortage(nbytes, label, "the device has no more") from None
+            self.trim()
+            return self.acquire(nbytes, label)
         self._hold(nbytes)
         return self._lease(memory, nbytes, label, reusable=True)
 

@@ -32,6 +32,20 @@ def test_a_released_buffer_is_dead_even_when_its_memory_is_leased_again(pool):
     assert pool.in_use == 8
 
 
+def test_a_full_device_is_given_back_what_is_idle_before_it_is_called_full():
+    def allocate(nbytes):
+        if pool.held + nbytes > 100:
+            raise MemoryError
+        return HostMemory.allocate(nbytes)
+
+    pool = BufferPool(allocate)
+    pool.release(pool.acquire(60, "old cache"))
+    pool.acquire(70, "new cache")
+    assert (pool.in_use, pool.held) == (70, 70)
+    with pytest.raises(OutOfMemory, match="the device has no more"):
+        pool.acquire(40, "more")
+
+
 def test_another_pools_buffer_is_refused(pool):
     with pytest.raises(PoolError, match="not of this pool"):
         pool.release(BufferPool(HostMemory.allocate).acquire(8, "a"))
