@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 import mmap
 import os
+import struct
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +19,7 @@ from numpy.typing import NDArray
 __all__ = ["HostMemory", "core_count", "memory_size"]
 
 HUGE_PAGE = 2 << 20
+_RELATION_CORE = 0
 
 
 class HostMemory:
@@ -55,8 +59,8 @@ def memory_size(root: Path = Path("/")) -> int | None:
     """Bytes of memory that this process may use, within its container's limit."""
     limits = [int(text) for (text,) in _cgroup(root, "memory", "memory.max") if text.isdigit()]
     limits += [int(text) for (text,) in _cgroup(root, "memory", "memory.limit_in_bytes")]
-    with contextlib.suppress(AttributeError, OSError, ValueError):  # Windows has no sysconf.
-        limits.append(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE)
+    with contextlib.suppress(OSError, ValueError):
+        limits.append(_physical_memory())
     return min(limits, default=None)
 
 
@@ -69,7 +73,34 @@ def core_count(root: Path = Path("/"), allowed: set[int] | None = None) -> int:
     quotas = [text.split() for (text,) in _cgroup(root, "cpu", "cpu.max")]
     quotas += _cgroup(root, "cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
     shares = [math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdigit()]
-    return max(1, min([len(cores), *shares]))
+    return max(1, min([len(cores), _fast_cores() or len(cores), *shares]))
+
+
+def _physical_memory() -> int:
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX: its own size, and then the total.
+        if not ctypes.windll.kernel32.GlobalMemoryStatusEx(status):
+            raise ctypes.WinError()
+        return int(status[1])
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _fast_cores() -> int:
+    """On Windows the physical cores, and on macOS those of the fastest kind. Elsewhere, or if it is not told, 0."""
+    if sys.platform == "win32":
+        query, size = ctypes.windll.kernel32.GetLogicalProcessorInformationEx, ctypes.c_uint32()
+        query(_RELATION_CORE, None, ctypes.byref(size))
+        records = ctypes.create_string_buffer(size.value)
+        count, offset, end = 0, 0, size.value if query(_RELATION_CORE, records, ctypes.byref(size)) else 0
+        while offset < end:  # A record for each core, with its length in its second word.
+            count, offset = count + 1, offset + struct.unpack_from("II", records, offset)[1]
+        return count
+    if sys.platform == "darwin":
+        query, cores, size = ctypes.CDLL(None).sysctlbyname, ctypes.c_int(), ctypes.c_size_t(4)
+        for name in (b"hw.perflevel0.physicalcpu", b"hw.physicalcpu"):
+            if query(name, ctypes.byref(cores), ctypes.byref(size), None, ctypes.c_size_t(0)) == 0:
+                return cores.value
+    return 0
 
 
 def _cgroup(root: Path, controller: str, *files: str) -> Iterator[list[str]]:

@@ -3,8 +3,10 @@
 import logging
 import platform
 import re
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -131,6 +133,32 @@ def test_cc_names_the_compiler_with_its_flags_or_is_passed_over_with_a_warning(e
     monkeypatch.setenv("CC", "absent")
     assert find_compilers()[0].command == (named[0],)
     assert "CC names absent" in warnings(caplog)[0]
+
+
+def test_cc_may_be_a_path_with_spaces_or_on_windows_with_backslashes(empty_path, monkeypatch):
+    monkeypatch.setenv("CC", spaced := str(script(empty_path / "my cc", "")))
+    assert find_compilers()[0].command == (spaced,)
+    with monkeypatch.context() as patch:
+        patch.setattr(compilers, "sys", SimpleNamespace(platform="win32"))
+        assert compilers._words(r'"C:\Program Files\cc.exe" -IC:\new') == [r"C:\Program Files\cc.exe", r"-IC:\new"]
+
+
+@pytest.mark.parametrize(
+    ("system", "status", "first"), [("win32", 0, "zig"), ("darwin", 2, "zig"), ("darwin", 0, "cc")]
+)
+def test_compilers_that_are_of_no_use_on_a_system_are_left_alone(system, status, first, empty_path, monkeypatch):
+    programs = {"cc": "/usr/bin/cc", "xcode-select": script(empty_path / "select", f"exit {status}"), "zig": "/zig"}
+    monkeypatch.setattr(compilers, "sys", SimpleNamespace(platform=system))
+    monkeypatch.setattr(compilers, "shutil", SimpleNamespace(which=lambda name, path=None: programs.get(name)))
+    assert find_compilers()[0].command[0] == programs[first]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "kill"])
+def test_a_compiler_that_is_stopped_is_not_called_broken(number, empty_path, caplog):
+    script(empty_path / "cc", f"kill -{int(number)} $$")
+    with pytest.raises(KeyboardInterrupt):
+        CpuBackend().devices()
+    assert not warnings(caplog)
 
 
 def test_without_any_working_compiler_the_error_says_what_to_do(empty_path, monkeypatch):

@@ -32,6 +32,8 @@ _VECTORIZE = ("-ftree-vectorize", "-fno-trapping-math")
 _SHARED_LIBRARY = ("-shared", "-fPIC", "-fvisibility=hidden")
 # Zig would spend ten seconds on building its own runtime library, of which Linux needs nothing.
 _ZIG_FLAGS = ("-rtlib=none",) if sys.platform == "linux" else ()
+_CONTROL_C_EXIT = 0xC000013A  # On Windows.
+_INTERRUPTED = {_CONTROL_C_EXIT, *(-each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP"))}
 
 
 class CompileError(InferError):
@@ -78,7 +80,7 @@ class Compiler:
             text=True,
             errors="replace",
         )
-        if done.returncode == -signal.SIGINT:  # Ctrl-C reaches the compiler too, which is not at fault.
+        if done.returncode in _INTERRUPTED:  # What stops this process reaches the compiler too, which is not at fault.
             raise KeyboardInterrupt
         if done.returncode or not library.exists():
             lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
@@ -120,18 +122,38 @@ def _loadable(library: Path, compiler: Compiler) -> Path:
 
 def find_compilers() -> list[Compiler]:
     found = []
-    try:
-        named = shlex.split(os.environ.get("CC", ""))
-    except ValueError:  # Unbalanced quotes, so it can only be one name.
-        named = [os.environ["CC"]]
-    if named:
+    if named := _words(os.environ.get("CC", "")):
         if program := shutil.which(named[0]):
             found.append(Compiler((program, *named[1:])))
         else:
             log.warning("CC names %s, which is not on the PATH, so another C compiler is used.", named[0])
-    if not found and (program := next(filter(None, map(shutil.which, ("cc", "gcc", "clang"))), None)):
+    if not found and (program := _system_compiler()):
         found.append(Compiler((program,)))
     return found + ([zig] if (zig := find_zig()) else [])
+
+
+def _words(command: str) -> list[str]:
+    if shutil.which(command):  # A path, which may have spaces.
+        return [command]
+    try:
+        return shlex.split(command.replace("\\", "\\\\") if sys.platform == "win32" else command)
+    except ValueError:  # Unbalanced quotes, so it can only be one name.
+        return [command]
+
+
+def _system_compiler() -> str | None:
+    if sys.platform == "win32":  # MinGW's gcc does not align AVX vectors on the stack, and MSVC's clang lacks pthreads.
+        return None
+    found = list(filter(None, map(shutil.which, ("cc", "gcc", "clang"))))
+    if sys.platform == "darwin" and not _has_developer_tools():
+        found = [program for program in found if not program.startswith("/usr/bin/")]
+    return next(iter(found), None)
+
+
+def _has_developer_tools() -> bool:
+    """Without them, the compilers of macOS are stubs that open a dialog."""
+    program = shutil.which("xcode-select")
+    return program is not None and subprocess.run([program, "--print-path"], capture_output=True).returncode == 0
 
 
 def find_zig() -> Compiler | None:

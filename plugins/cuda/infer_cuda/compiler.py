@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
@@ -10,6 +9,7 @@ from typing import Any
 
 from infer.cache import cached_file, fingerprint
 from infer.errors import InferError
+from infer.host import core_count
 
 _HEADERS = ("ptx.cuh", "warp.cuh")
 _OPTIONS = ("--fmad=false", "--std=c++17", "--diag-suppress=177,550")  # Tracing leaves unused values behind.
@@ -25,7 +25,7 @@ class Compiler:
 
     def cubins(self, sources: Sequence[tuple[str, str]]) -> list[bytes]:
         """The code for each name and source, from the cache where it can be."""
-        with ThreadPoolExecutor(os.cpu_count()) as threads:
+        with ThreadPoolExecutor(core_count()) as threads:
             return list(threads.map(lambda named: self._cached(*named), sources))
 
     def compile(self, name: str, source: str, *options: str) -> tuple[bytes, str]:

@@ -66,7 +66,7 @@ def _load() -> tuple[Any, Any]:
         raise Unavailable(f"the package wgpu is not installed. {_INSTALL}")
     resources = Path(package.origin).with_name("resources")
     try:
-        ffi = _declarations((resources / "combined_header.h").read_text())
+        ffi = _declarations((resources / "combined_header.h").read_text("utf-8"))
         path = os.environ.get("WGPU_LIB_PATH") or next(resources.glob("*wgpu_native-release.*"), None)
         lib = ffi.dlopen(str(path or find_library("wgpu_native") or "wgpu_native"))
         version = lib.wgpuGetVersion() >> 24
