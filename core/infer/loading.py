@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Any
 
@@ -68,27 +69,39 @@ def assemble(
     plugins: Plugins, source: Source, traced: Traced, settings: Settings, start: Callable[[Traced | None], Engine]
 ) -> Model:
     """All that stands around an engine. `start` is told of the draft model."""
-    tower = _tower_of(plugins, source, traced, settings)
-    draft = draft_of(plugins, traced, settings)
-    # A large vocabulary takes as long as the weights do, and its library lets other threads run meanwhile.
-    with ThreadPoolExecutor(1) as background:
-        reading = background.submit(_tokenizer_of, traced.checkpoint)
-        engine = start(draft)
-        try:
+    with ExitStack() as held:
+        held.callback(_closing_files(traced))
+        tower = _tower_of(plugins, source, traced, settings, held.enter_context(ExitStack()))
+        if draft := draft_of(plugins, traced, settings):
+            held.callback(_closing_files(draft))
+        # A large vocabulary takes as long as the weights do, and its library lets other threads run meanwhile.
+        with ThreadPoolExecutor(1) as background:
+            reading = background.submit(_tokenizer_of, traced.checkpoint)
+            engine = held.enter_context(closing(start(draft)))
             tokenizer, guest = reading.result(), partial(start_guest, plugins, engine, settings)
-            drafter: Drafter | None = NGrams() if settings.speculate == "ngram" else None
-            if draft:
-                _check_same_tokens(tokenizer, _tokenizer_of(draft.checkpoint), settings.speculate)
-                helper = guest(draft, engine.chunk, min(engine.context, draft.config.context))
-                drafter = DraftModel(engine, helper, min(traced.config.vocab, draft.config.vocab))
-        except BaseException:
-            engine.close()
-            raise
-    vision = traced.architecture.vision
-    sight = Sight(vision, engine, tower, guest, settings.image_tokens) if vision and tower else None
-    prompts = Prompts(traced.architecture.name, traced.config.vocab, engine.context, tokenizer, sight)
-    batcher = Batcher(engine, settings, Speculator(drafter) if drafter else None)
-    return Model(batcher, prompts, settings, published_defaults(traced.checkpoint.generation))
+        drafter: Drafter | None = NGrams() if settings.speculate == "ngram" else None
+        if draft:
+            _check_same_tokens(tokenizer, _tokenizer_of(draft.checkpoint), settings.speculate)
+            helper = guest(draft, engine.chunk, min(engine.context, draft.config.context))
+            drafter = DraftModel(engine, helper, min(traced.config.vocab, draft.config.vocab))
+        vision = traced.architecture.vision
+        sight = Sight(vision, engine, tower, guest, settings.image_tokens) if vision and tower else None
+        prompts = Prompts(traced.architecture.name, traced.config.vocab, engine.context, tokenizer, sight)
+        batcher = Batcher(engine, settings, Speculator(drafter) if drafter else None)
+        return Model(batcher, prompts, settings, published_defaults(traced.checkpoint.generation), held.pop_all().close)
+
+
+def _closing_files(model: Traced) -> Callable[[], None]:
+    """Windows lets nobody replace a file that is mapped. One that is still being read goes with its last reader."""
+    origins = (origin for tensor in model.checkpoint.tensors.values() for origin in tensor.origins)
+    files = {origin.source for origin in origins if isinstance(origin.source, mmap.mmap)}
+
+    def close() -> None:
+        for file in files:
+            with suppress(BufferError):
+                file.close()
+
+    return close
 
 
 def prepared(
@@ -144,13 +157,20 @@ def fit_chunk(settings: Settings, traced: Traced) -> Settings:
     return Settings.model_construct(set(settings.model_fields_set), **dict(settings, prefill_chunk=chunk))
 
 
-def _tower_of(plugins: Plugins, source: Source, traced: Traced, settings: Settings) -> Callable[[], Traced] | None:
+def _tower_of(
+    plugins: Plugins, source: Source, traced: Traced, settings: Settings, files: ExitStack
+) -> Callable[[], Traced] | None:
     """A tower that is named, or is the model's own, is checked now. One beside it is looked for when it is used."""
     if (vision := traced.architecture.vision) is None:
         if settings.mmproj is not None:
             raise InferError(f"a {traced.architecture.name} model takes no images here. Leave out mmproj.")
         return None
-    find = partial(trace_tower, plugins, source, traced, vision, settings.mmproj)
+
+    def find() -> Traced:
+        found = trace_tower(plugins, source, traced, vision, settings.mmproj)
+        files.callback(_closing_files(found))
+        return found
+
     if settings.mmproj is None and not vision.has_tower(traced.checkpoint):
         return find
     tower = find()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
@@ -33,7 +33,16 @@ _IMAGES_IN_A_CHAT = 'in a chat, images go in a message, as parts such as {"type"
 class Model:
     """Made by `infer.load`. It is a context manager. Calls from several threads run together, in the same steps."""
 
-    def __init__(self, batcher: Batcher, prompts: Prompts, settings: Settings, defaults: Mapping[str, object]) -> None:
+    def __init__(
+        self,
+        batcher: Batcher,
+        prompts: Prompts,
+        settings: Settings,
+        defaults: Mapping[str, object],
+        release: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`release` lets go of what it holds besides its engine."""
+        self._release = release
         self._batcher, self._engine, self._prompts, self._defaults = batcher, batcher.engine, prompts, defaults
         self.arch, self.context, self.vocab_size, self.settings = prompts.arch, prompts.context, prompts.vocab, settings
         self.placement = list(self._engine.portions)
@@ -153,8 +162,9 @@ class Model:
                 self.tokenizer.masks()
 
     def close(self) -> None:
-        """Free the device. A step that is running on another thread ends first."""
+        """Free the device and the files. A step that is running on another thread ends first."""
         self._engine.close()
+        self._release()
 
     def __enter__(self) -> Self:
         return self

@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 
 from devices import missing, require
 from infer.gpu.driver import Dispatch
-from infer_vulkan.backend import VulkanBackend
+from infer_vulkan.backend import find_adapters
 
 
 @pytest.fixture(scope="session")
@@ -19,7 +20,8 @@ def info():
 
 @pytest.fixture(scope="session")
 def adapter(info):
-    return VulkanBackend().adapters[int(info.id)]
+    with ExitStack() as cleanup:
+        yield find_adapters(cleanup)[int(info.id)]
 
 
 @pytest.fixture(scope="session")

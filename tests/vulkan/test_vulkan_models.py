@@ -37,9 +37,8 @@ queue.Barrier.record = lambda self, commands: None
 """
 OPEN = """
 from infer_vulkan.backend import VulkanBackend
-from infer_vulkan.driver import VulkanDriver
 
-driver = VulkanDriver(VulkanBackend().adapters[int(info.id)], info)
+driver = VulkanBackend().connect(info)
 memory = driver.allocate(16)
 memory.write(memory.read(16))
 memory.read(16)

@@ -72,7 +72,9 @@ class Recording:
 
 class OpenClDriver:
     def __init__(self, info: DeviceInfo) -> None:
-        self._info, device = info, find_devices()[info.id]
+        self._info, device = info, find_devices().get(info.id)
+        if device is None or device.name.strip() != info.name:
+            raise Unavailable(f"the OpenCL device {info.name} is no longer there. See `infer doctor`.")
         try:
             importlib.import_module("pyopencl.invoker")  # Every kernel object needs it, and it opens a database.
         except (OSError, sqlite3.Error) as error:

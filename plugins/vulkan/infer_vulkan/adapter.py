@@ -18,7 +18,8 @@ _SIZE_CONTROL, _COOPERATIVE_MATRIX = "VK_EXT_subgroup_size_control", "VK_KHR_coo
 _DOT, _FLOAT16 = "VK_KHR_shader_integer_dot_product", "VK_KHR_shader_float16_int8"
 _MEMORY_MODEL, _DRIVER = "VK_KHR_vulkan_memory_model", "VK_KHR_driver_properties"
 _PORTABILITY_LIST, _PORTABILITY_SUBSET = "VK_KHR_portability_enumeration", "VK_KHR_portability_subset"
-_CORE_SINCE = {_SIZE_CONTROL: V1_3, _DOT: V1_3, _FLOAT16: V1_2, _MEMORY_MODEL: V1_2, _DRIVER: V1_2}
+_BUFFER_SIZE = "VK_KHR_maintenance4"
+_CORE_SINCE = {_SIZE_CONTROL: V1_3, _DOT: V1_3, _BUFFER_SIZE: V1_3, _FLOAT16: V1_2, _MEMORY_MODEL: V1_2, _DRIVER: V1_2}
 _SWITCHES = {  # Each extension's struct of features, and those in it that must be on.
     _SIZE_CONTROL: (vk.VkPhysicalDeviceSubgroupSizeControlFeatures, ("subgroupSizeControl", "computeFullSubgroups")),
     _DOT: (vk.VkPhysicalDeviceShaderIntegerDotProductFeatures, ("shaderIntegerDotProduct",)),
@@ -40,7 +41,7 @@ _COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
 
 
 class Instance:
-    """It lasts for as long as any of its adapters."""
+    """It lasts until it is closed, or else for as long as any of its adapters. Drivers keep threads for it."""
 
     def __init__(self) -> None:
         # MoltenVK's devices are listed only for those who ask for drivers that do not conform in full.
@@ -53,7 +54,7 @@ class Instance:
         handle = ffi.new("VkInstance *")
         check(lib.vkCreateInstance(ffi.addressof(description), NULL, handle))
         self.handle = handle[0]
-        weakref.finalize(self, lib.vkDestroyInstance, self.handle, NULL)
+        self.close = weakref.finalize(self, lib.vkDestroyInstance, self.handle, NULL)
 
     def adapters(self) -> list[Adapter]:
         """Those with Vulkan 1.1 and a queue for compute."""
@@ -67,6 +68,7 @@ class Adapter:
         self._instance, self._handle = instance, handle
         self.properties = ffi.new("VkPhysicalDeviceProperties *")
         lib.vkGetPhysicalDeviceProperties(handle, self.properties)
+        self.name = text(self.properties.deviceName)
         self.memory = ffi.new("VkPhysicalDeviceMemoryProperties *")
         lib.vkGetPhysicalDeviceMemoryProperties(handle, self.memory)
         self._extensions = _extensions(lib.vkEnumerateDeviceExtensionProperties, handle)
@@ -90,7 +92,7 @@ class Adapter:
     def identity(self) -> str:
         """All that compiled code depends on."""
         device, uuid = self.properties, bytes(self.properties.pipelineCacheUUID).hex()
-        return f"{text(device.deviceName)} {device.vendorID} {device.deviceID} {device.driverVersion} {uuid}"
+        return f"{self.name} {device.vendorID} {device.deviceID} {device.driverVersion} {uuid}"
 
     @property
     def sets_subgroup_size(self) -> bool:
@@ -105,7 +107,6 @@ class Adapter:
         subgroup, most_subgroups = self._subgroups(software) if SUBGROUPS in features else (0, 0)
         # lavapipe lists its matrices for subgroups of 16 too, and then crashes on them.
         tile = self._tile() if MATRIX in features and (subgroup == 8 if software else subgroup) else None
-        allocation = self._query(vk.VkPhysicalDeviceMaintenance3Properties()).maxMemoryAllocationSize
         bindings = min(
             limits.maxPerStageDescriptorStorageBuffers,
             limits.maxDescriptorSetStorageBuffers,
@@ -114,14 +115,14 @@ class Adapter:
         return DeviceInfo(
             "vulkan",
             id,
-            text(self.properties.deviceName),
+            self.name,
             "software" if software else "gpu",
             frozenset(features - {name for name, there in ((SUBGROUPS, subgroup), (MATRIX, tile)) if not there}),
             self.memory.memoryHeaps[self.heap].size,
             _PRIORITIES.get(self.properties.deviceType, 200),
             self._driver(),
             Limits(
-                binding=min(limits.maxStorageBufferRange, allocation, LARGEST_BINDING) // 256 * 256,
+                binding=min(limits.maxStorageBufferRange, self._largest_buffer(), LARGEST_BINDING) // 256 * 256,
                 bindings=bindings - 1 if software else bindings,  # One may go to the `LoopAlarm`.
                 groups=min(limits.maxComputeWorkGroupCount),
                 workgroup=min(workgroup, subgroup * most_subgroups) if subgroup else workgroup,
@@ -165,6 +166,12 @@ class Adapter:
         head = vk.VkPhysicalDeviceProperties2()
         lib.vkGetPhysicalDeviceProperties2(self._handle, chain(head, [struct]))
         return struct
+
+    def _largest_buffer(self) -> int:
+        sizes = [self._query(vk.VkPhysicalDeviceMaintenance3Properties()).maxMemoryAllocationSize]
+        if self._has(_BUFFER_SIZE):
+            sizes.append(self._query(vk.VkPhysicalDeviceMaintenance4Properties()).maxBufferSize)
+        return int(min(sizes))
 
     def _driver(self) -> str:
         if not self._has(_DRIVER):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING
 
 from infer.backend import Device, DeviceInfo, Unavailable
@@ -11,39 +11,54 @@ from infer.errors import InferError
 if TYPE_CHECKING:
     from infer.settings import Settings
     from infer_vulkan.adapter import Adapter
+    from infer_vulkan.driver import VulkanDriver
 
 _GET_A_DRIVER = "Install the GPU's Vulkan driver (mesa-vulkan-drivers or the vendor's on Linux, MoltenVK on macOS)."
+_GET_A_LOADER = (
+    "On Linux install libvulkan1, and on Windows the GPU's driver. On macOS install the Vulkan SDK, or add the folder "
+    "of Homebrew's vulkan-loader to DYLD_LIBRARY_PATH."
+)
 
 
 class VulkanBackend:
     name = "vulkan"
 
-    @cached_property
-    def adapters(self) -> list[Adapter]:
-        try:
-            import vulkan
-        except ImportError:
-            raise Unavailable("the vulkan package is missing. Run: pip install 'infer-framework[vulkan]'") from None
-        except OSError:
-            raise Unavailable(f"there is no Vulkan loader (libvulkan). {_GET_A_DRIVER}") from None
-        if not hasattr(vulkan.lib, "vkEnumerateInstanceVersion"):
-            raise Unavailable(f"the Vulkan loader is older than version 1.1. {_GET_A_DRIVER}")
-        from infer_vulkan.adapter import Instance
-
-        try:
-            adapters = Instance().adapters()
-        except InferError as error:
-            raise Unavailable(f"Vulkan has no working driver: {error}. {_GET_A_DRIVER}") from None
-        if not adapters:
-            raise Unavailable(f"no device has Vulkan 1.1 and a queue for compute. {_GET_A_DRIVER}")
-        return adapters
-
     def devices(self) -> list[DeviceInfo]:
-        return [adapter.describe(str(index)) for index, adapter in enumerate(self.adapters)]
+        with ExitStack() as cleanup:
+            return [adapter.describe(str(index)) for index, adapter in enumerate(find_adapters(cleanup))]
 
     def open(self, device: DeviceInfo, settings: Settings) -> Device:
-        adapter = self.adapters[int(device.id)]
         from infer.gpu import GpuDevice
-        from infer_vulkan.driver import VulkanDriver
 
-        return GpuDevice(device, VulkanDriver(adapter, device), settings)
+        return GpuDevice(device, self.connect(device), settings)
+
+    def connect(self, device: DeviceInfo) -> VulkanDriver:
+        """The driver has an instance of its own, so that nothing of Vulkan's outlasts it."""
+        with ExitStack() as cleanup:
+            for index, adapter in enumerate(find_adapters(cleanup)):
+                if (str(index), adapter.name) == (device.id, device.name):
+                    from infer_vulkan.driver import VulkanDriver
+
+                    return VulkanDriver(adapter, device, cleanup.pop_all().close)
+        raise Unavailable(f"the Vulkan device {device.name} is no longer there. See `infer doctor`.")
+
+
+def find_adapters(cleanup: ExitStack) -> list[Adapter]:
+    """At least one. They are good until `cleanup` is closed."""
+    try:
+        import vulkan
+    except ImportError:
+        raise Unavailable("the vulkan package is missing. Run: pip install 'infer-framework[vulkan]'") from None
+    except OSError:
+        raise Unavailable(f"there is no Vulkan loader (libvulkan). {_GET_A_LOADER}") from None
+    if not hasattr(vulkan.lib, "vkEnumerateInstanceVersion"):
+        raise Unavailable(f"the Vulkan loader is older than version 1.1. {_GET_A_LOADER}")
+    from infer_vulkan.adapter import Instance
+
+    try:
+        adapters = cleanup.enter_context(closing(Instance())).adapters()
+    except InferError as error:
+        raise Unavailable(f"Vulkan has no working driver: {error}. {_GET_A_DRIVER}") from None
+    if not adapters:
+        raise Unavailable(f"no device has Vulkan 1.1 and a queue for compute. {_GET_A_DRIVER}")
+    return adapters

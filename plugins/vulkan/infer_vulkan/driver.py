@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -26,11 +26,13 @@ from infer_vulkan.recording import Recording
 
 
 class VulkanDriver:
-    def __init__(self, adapter: Adapter, info: DeviceInfo) -> None:
-        self.quirks, self.free_memory = Quirks(), adapter.free_memory
+    def __init__(self, adapter: Adapter, info: DeviceInfo, on_close: Callable[[], object] = lambda: None) -> None:
+        """`on_close` is called once the device is destroyed, or has failed to open."""
+        self.quirks, self._adapter = Quirks(), adapter
         self._alarm: LoopAlarm | None = None
         self._recordings: weakref.WeakSet[ExitStack] = weakref.WeakSet()
         with ExitStack() as cleanup:
+            cleanup.callback(on_close)
             device = adapter.create_device(info.features)
             cleanup.callback(lib.vkDestroyDevice, device, NULL)
             self._heap, self._pipelines = Heap(device, adapter), Pipelines(device, adapter)
@@ -57,6 +59,10 @@ class VulkanDriver:
     def allocate(self, nbytes: int) -> VulkanMemory:
         self._queue.check_usable()
         return VulkanMemory(self._heap, self._queue, nbytes, self._alarm.check if self._alarm else None)
+
+    def free_memory(self) -> int | None:
+        self._queue.check_usable()
+        return self._adapter.free_memory()
 
     def record(self, dispatches: Sequence[Dispatch]) -> Recording:
         self._queue.check_usable()

@@ -44,9 +44,9 @@ class Pipelines:
         self._cleanup = ExitStack()
 
     def compile(self, kernels: Sequence[tuple[Kernel, bytes]]) -> list[Pipeline]:
+        jobs = [(kernel, code, self._layout(len(kernel.parameters))) for kernel, code in kernels]
         with ThreadPoolExecutor(core_count()) as threads:
-            jobs = [threads.submit(self._pipeline, k, code, self._layout(len(k.parameters))) for k, code in kernels]
-            return [job.result() for job in jobs]
+            return list(threads.map(lambda job: self._pipeline(*job), jobs))  # A fault or Ctrl-C cancels the rest.
 
     def close(self) -> None:
         self._cleanup.close()

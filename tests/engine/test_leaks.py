@@ -1,0 +1,42 @@
+"""Loading and closing, and loads that stop half way, leave nothing behind. Each backend has a process of its own."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import infer
+import leaks
+from devices import GPU_BACKENDS, usable
+from random_models import write_model
+
+pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it reads /proc and glibc's heap")
+
+EVERY_BACKEND = [pytest.param(name, 50, marks=pytest.mark.thorough) for name in ("reference", "cpu", *GPU_BACKENDS)]
+
+
+@pytest.mark.parametrize(("backend", "loads"), [("cpu", 10), ("vulkan", 2), *EVERY_BACKEND])
+def test_loads_leave_no_memory_thread_or_file(backend, loads):
+    with usable(backend):
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        gains = json.loads(
+            subprocess.check_output([sys.executable, leaks.__file__, backend, str(loads)], env=environment)
+        )
+    assert (gains["threads"], gains["files"]) == (0, 0)
+    # Allocators and caches settle, and lavapipe keeps a few kilobytes each time that it is loaded.
+    assert gains["mappings"] < 25
+    assert gains["objects"] < 500
+    assert gains["heap bytes"] < 2**18 + loads * 2**15
+
+
+def test_a_closed_model_has_let_go_of_its_file_and_keeps_its_tokenizer(tmp_path):
+    path = write_model(tmp_path / "model.gguf")
+    with infer.load(path, "cpu", repack=False) as model:
+        model.generate("Hi", max_tokens=2)
+        assert str(path) in Path("/proc/self/maps").read_text()
+    assert str(path) not in Path("/proc/self/maps").read_text()
+    assert model.tokenizer.decode(model.tokenizer.encode("Hi there")) == "Hi there"
