@@ -1,13 +1,10 @@
 """Sound files come from the `gguf` package. Unsound ones are packed by hand, from the specification."""
 
-import contextlib
 import struct
 
 import gguf
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from infer.checkpoints.gguf import Strings
 from infer.checkpoints.gguf_writer import write_gguf
@@ -223,22 +220,3 @@ def test_an_unsound_file_is_refused_with_its_cause(opened, tmp_path, cause):
     (tmp_path / "bad.gguf").write_bytes(FAULTS[cause])
     with pytest.raises(InferError, match=rf"bad\.gguf .*{cause}"):
         opened(tmp_path / "bad.gguf")
-
-
-@settings(derandomize=True, deadline=None, database=None, max_examples=200)
-@given(st.dictionaries(st.integers(0, 230), st.integers(0, 255), min_size=1, max_size=3))
-def test_a_corrupt_header_opens_or_is_refused(opened, tmp_path_factory, changes):
-    data = bytearray(
-        packed(
-            key(b"tokens", "IIQ", 9, 8, 2) + text(b"a") + text(b"bc"),
-            key(b"scores", "IIQ2f", 9, 6, 2, 0.5, 1.5),
-            entries=[entry(b"a", [32, 2], ggml_id=8), entry(b"b", [4], offset=96)],
-        )
-    )
-    for position, byte in changes.items():
-        data[position] = byte
-    (path := tmp_path_factory.mktemp("corrupt") / "model.gguf").write_bytes(data)
-    with contextlib.suppress(InferError):
-        checkpoint = opened(path)
-        assert all(tensor.decode().shape == tensor.shape for tensor in checkpoint.tensors.values())
-        assert all(len(list(v)) == len(v) for v in checkpoint.metadata.values() if isinstance(v, Strings))

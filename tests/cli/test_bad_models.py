@@ -73,6 +73,7 @@ DOUBLING = {"type": "Replace", "pattern": {"String": "i"}, "content": "ii"}
     [
         ({"config": {"eos_token_id": "2"}}, "eos_token_id to '2', which is not an integer"),
         ({"generation_config": {"vocab_size": 2**40}}, "1,099,511,627,776 tokens, and the limit"),
+        ({"tokenizer_config": {"bos_token": "\ud800"}}, "not Unicode"),
         ({"tokenizer": {"model": None}}, "a key 'model' is missing"),
         ({"tokenizer": {"added_tokens": [{"id": 2**31, "content": "x"}]}}, "token id 2147483648"),
         ({"tokenizer": {"normalizer": {"type": "Sequence", "normalizers": [DOUBLING] * 40}}}, "far longer"),

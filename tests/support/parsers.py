@@ -59,7 +59,7 @@ class Parser:
 def _gguf(file: Path) -> None:
     """What opens can be read to its end."""
     checkpoint = GGUFReader().read(file, PLUGINS.formats.all)
-    assert all(tensor.data.size == tensor.nbytes for tensor in checkpoint.tensors.values())
+    assert all(tensor.decode().shape == tensor.shape for tensor in checkpoint.tensors.values())
     assert all(len(list(value)) == len(value) for value in checkpoint.metadata.values() if isinstance(value, Strings))
 
 

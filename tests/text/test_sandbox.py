@@ -106,6 +106,7 @@ def test_a_template_is_stopped_when_its_time_is_up(source, monkeypatch):
         "{% include 'config.json' %}",
         "{{ 1" + " + 1" * 9999 + " }}",
         "a" * (2**19 + 1),
+        "{{ a }}" * 2**15,
     ],
     ids=lambda source: source[:60],
 )

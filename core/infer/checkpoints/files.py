@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import errno
 import itertools
 import json
 import math
@@ -48,7 +49,10 @@ def map_file(path: Path) -> MappedFile:
                 raise InferError(f"{path} is empty. Download it again.")
             data = MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
-        raise InferError(f"cannot read {path}: {error.strerror}. Check its permissions and its disk.") from error
+        cure = (
+            "Raise the limit on address space" if error.errno == errno.ENOMEM else "Check its permissions and its disk"
+        )
+        raise InferError(f"cannot read {path}: {error.strerror}. {cure}.") from error
     data.version = f"{stat.st_dev} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
     refuse_stand_in(path, data[:256])
     return data

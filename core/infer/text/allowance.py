@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 SECONDS = 2.0
 SECONDS_A_MESSAGE = 0.01
+"""Times one more for each 500 messages, since some templates go through them all at each one."""
 LARGEST = 1 << 20
 """The size of a value, beyond eight times that of the conversation. A character counts 1, and an item `_ITEM` more."""
 TOTAL = 1 << 24
@@ -35,7 +36,7 @@ class Allowance:
         self._known: dict[int, tuple[int, object]] = {}
         size = self.size_of(given)
         self._largest, self._left = LARGEST + 8 * size, TOTAL + 32 * size * messages
-        self._seconds = SECONDS + SECONDS_A_MESSAGE * messages + size / TOTAL
+        self._seconds = SECONDS + SECONDS_A_MESSAGE * messages * (1 + messages / 500) + size / TOTAL
         self._soonest, self._end = time.monotonic() + self._seconds, time.thread_time() + self._seconds
 
     def check(self, size: int = 0) -> None:
@@ -63,7 +64,7 @@ class Allowance:
 
     def size_of(self, value: Any) -> int:
         """About the length of its text, in which a part that is shared counts each time."""
-        if isinstance(value, str | range):
+        if isinstance(value, (str, range)):
             return len(value)
         if isinstance(value, int):
             return value.bit_length() // 3 if value.bit_length() <= _NUMBER_BITS else _ENDLESS

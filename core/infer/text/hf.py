@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,8 @@ from infer.text.vocabulary import Vocabulary, cached_definition
 
 log = logging.getLogger("infer")
 
+_MAX_NAMES = 1 << 12
+
 
 @dataclass(frozen=True)
 class Files:
@@ -31,9 +34,10 @@ class Files:
     @classmethod
     def of(cls, folder: Path) -> Files:
         settings = _json(folder / "tokenizer_config.json")
-        return cls(
-            folder, settings, _special_tokens(_json(folder / "special_tokens_map.json")) | _special_tokens(settings)
-        )
+        names = _special_tokens(_json(folder / "special_tokens_map.json")) | _special_tokens(settings)
+        if len(names) > _MAX_NAMES or re.search("[\ud800-\udfff]", "".join(names.values())):
+            raise damaged(folder, f"its tokenizer names over {_MAX_NAMES:,} special tokens, or one that is not Unicode")
+        return cls(folder, settings, names)
 
     def definition(self) -> Definition:
         """The settings may add tokens, and whatever they name as BOS, EOS and so on is special."""
@@ -52,8 +56,8 @@ class Files:
         if (default := self.folder / "chat_template.jinja").exists():
             files["default"] = default
         if files:
-            return {name: _text(file) for name, file in files.items()}
-        stored = self.settings.get("chat_template") or _json(self.folder / "chat_template.json").get("chat_template")
+            return {name: _template_in(file) for name, file in files.items()}
+        stored = self.settings.get("chat_template") or _template_in(self.folder / "chat_template.json")
         if isinstance(stored, list):
             return {str(entry.get("name")): entry.get("template") for entry in stored if isinstance(entry, dict)}
         return stored if isinstance(stored, dict) else {"default": stored}
@@ -140,12 +144,14 @@ def _json(file: Path) -> dict[str, Any]:
     return read_json(file) if file.exists() else {}
 
 
-def _text(file: Path) -> str:
-    """A template's source. One that cannot be read counts as absent, so that raw completion still works."""
+def _template_in(file: Path) -> object:
+    """One that cannot be read counts as absent, so that raw completion still works."""
     try:
+        if file.suffix == ".json":
+            return _json(file).get("chat_template")
         return read_bytes(file).decode("utf-8-sig").replace("\r\n", "\n")
     except UnicodeError:
         log.warning("cannot read the chat template %s: it is not UTF-8. Download it again.", file)
     except InferError as error:
         log.warning("cannot read the chat template: %s", error)
-    return ""
+    return None

@@ -23,8 +23,9 @@ from infer.checkpoints.base import clipped
 from infer.errors import InferError
 from infer.text.allowance import Allowance, Overdrawn
 
-MAX_SOURCE = 1 << 19
-"""Characters."""
+MAX_CHARACTERS = 1 << 19
+MAX_WORDS = 1 << 17
+"""As Jinja cuts a template up. Compiling takes a time that goes by these."""
 
 _UNBOUNDED = frozenset(
     ("encode", "expandtabs", "to_bytes", "translate", "striptags", "pprint", "urlize", "wordwrap", "fromkeys")
@@ -38,11 +39,9 @@ class Template:
 
     def __init__(self, source: str, model: Path) -> None:
         self._name, self._sandbox = f"the chat template of {model}", _Sandbox()
-        if len(source) > MAX_SOURCE:
-            raise InferError(
-                f"{self._name} has {len(source):,} characters, and the limit is {MAX_SOURCE:,}. {_WAY_OUT}"
-            )
         try:
+            if len(source) > MAX_WORDS and (len(source) > MAX_CHARACTERS or self._sandbox.words_in(source) > MAX_WORDS):
+                raise Overdrawn(f"it passes the limit of {MAX_CHARACTERS:,} characters, or of {MAX_WORDS:,} words")
             with self._sandbox.within(Allowance(source)):  # Jinja works out constants as it compiles.
                 tree = _Metering().visit(self._sandbox.parse(source))
                 self._template = self._sandbox.from_string(tree.set_environment(self._sandbox))
@@ -86,6 +85,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         finally:
             del self._run.allowance
 
+    def words_in(self, source: str) -> int:
+        return sum(1 for _ in self.lex(source))
+
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         return not (attr in _UNBOUNDED and callable(value)) and super().is_safe_attribute(obj, attr, value)
 
@@ -112,7 +114,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def call_test(self, *args: Any, **keywords: Any) -> Any:
         return self._allowance.charged(super().call_test(*args, **keywords))
 
-    def concat(self, texts: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(self, texts: Iterable[str]) -> str:
         return self._allowance.charged(self._allowance.joined(texts))
 
     @property
@@ -164,11 +166,18 @@ class _Metering(NodeTransformer):
                 loop.test = loop.test and self._charged(loop.test)
         is_sliced = isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)
         is_built = isinstance(node, nodes.List | nodes.Dict | nodes.Tuple) and getattr(node, "ctx", "load") == "load"
-        is_dear = isinstance(node, nodes.Concat | nodes.Compare) or (isinstance(node, nodes.Test) and node.args)
+        is_dear = isinstance(node, nodes.Concat) or _searches(node)
         return self._charged(node) if is_sliced or is_built or is_dear else node
 
     def _charged(self, node: nodes.Node) -> nodes.Expr:
         return nodes.Filter(node, self.FILTER, [], [], None, None, lineno=node.lineno or 1)
+
+
+def _searches(node: nodes.Node) -> bool:
+    """Whether it is a comparison or a test that may go through a large value."""
+    if isinstance(node, nodes.Compare):
+        return any(each.op in ("in", "notin") or not isinstance(each.expr, nodes.Const) for each in node.ops)
+    return isinstance(node, nodes.Test) and bool(node.args)
 
 
 class _Namespace(Namespace):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from infer.text.vocabulary import Vocabulary
@@ -17,15 +17,18 @@ from infer.text.vocabulary import Vocabulary
 class Shield:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary, self._seal = vocabulary, f"{secrets.randbits(96):029}"
-        names = vocabulary.special_names
+        self._names = frozenset(filter(None, vocabulary.special_names))
         # A template may complete a name, as `'<function=' + name + '>'` would.
-        self._suspects = re.compile(f"(?={_any_of(names)}|{_any_of(n[:-1] for n in names if len(n) > 3)}\\Z)(?s:.)")
-        self._controls = re.compile(f"({_any_of(names)})(?!{self._seal})")
+        self._stems = frozenset(name[:-1] for name in self._names if len(name) > 3)
+        self._lengths = sorted(set(map(len, self._names)), reverse=True)
+        # One pattern of all the names would take seconds to compile, in vocabularies with tokens for sound.
+        initials = "".join(map(re.escape, {name[0] for name in self._names}))
+        self._initials = re.compile(f"[{initials}]" if initials else "(?!)")
 
     def sealed(self, value: Any, spared: tuple[str, ...] = ()) -> Any:
         """A copy, with a seal on each name in any of its strings, other than the `spared` ones."""
         if isinstance(value, str):
-            return self._suspects.sub(lambda at: at[0] + self._seal * (not value.startswith(spared, at.start())), value)
+            return self._initials.sub(lambda initial: self._sealed_initial(initial, spared), value)
         if isinstance(value, Mapping):
             return {self.sealed(key): self.sealed(item) for key, item in value.items()}
         return [self.sealed(item) for item in value] if isinstance(value, list | tuple) else value
@@ -36,7 +39,7 @@ class Shield:
     def encode(self, text: str) -> list[int]:
         """Only a stretch between control tokens that has a seal in it is encoded apart from the rest."""
         vocabulary, ids, plain = self._vocabulary, [], ""
-        for stretch in self._controls.split(text) if self._seal in text else [text]:
+        for stretch in self._stretches(text) if self._seal in text else [text]:
             if self._seal in stretch:
                 ids += vocabulary.encode(plain)
                 ids += vocabulary.encode_literal(self.unsealed(stretch), is_first=not ids)
@@ -45,9 +48,22 @@ class Shield:
                 plain += stretch
         return ids + vocabulary.encode(plain)
 
+    def _sealed_initial(self, initial: re.Match[str], spared: tuple[str, ...]) -> str:
+        text, at = initial.string, initial.start()
+        is_stem = len(text) - at < self._lengths[0] and text[at:] in self._stems
+        is_suspect = is_stem or any(self._ends_of_names(text, at))
+        return initial[0] + self._seal * (is_suspect and not text.startswith(spared, at))
 
-def _any_of(names: Iterable[str]) -> str:
-    """A pattern that takes the longest, and looks at the first character before it tries them all."""
-    ordered = sorted(filter(None, names), key=len, reverse=True)
-    initials = "".join({re.escape(name[0]) for name in ordered})
-    return f"(?=[{initials}])(?:{'|'.join(map(re.escape, ordered))})" if ordered else "(?!)"
+    def _stretches(self, text: str) -> Iterator[str]:
+        """The control tokens that have no seal, and what lies between them."""
+        start = 0
+        for at in (initial.start() for initial in self._initials.finditer(text)):
+            ends = (end for end in self._ends_of_names(text, at) if not text.startswith(self._seal, end))
+            if at >= start and (end := next(ends, None)):
+                yield from (text[start:at], text[at:end])
+                start = end
+        yield text[start:]
+
+    def _ends_of_names(self, text: str, at: int) -> Iterator[int]:
+        """Of those that start here, the longest first."""
+        return (at + n for n in self._lengths if at + n <= len(text) and text[at : at + n] in self._names)

@@ -14,10 +14,10 @@ from infer.checkpoints.base import Checkpoint
 from infer.checkpoints.gguf_header import Strings
 from infer.errors import InferError, NoTokenizer
 from infer.text import gguf, hf
+from infer.text.definition import Definition
 from infer.text.gguf import ROLES, USUAL_ENDS, Kind
 from infer.text.splits import DIGIT, GPT2, SPLITS
 from infer.text.tokenizer import Tokenizer
-from infer.text.vocabulary import Definition
 
 log = logging.getLogger("infer")
 
