@@ -20,7 +20,7 @@ from pathlib import Path
 from infer.backend import Unavailable
 from infer.cache import cached_file, fingerprint
 from infer.errors import InferError
-from infer_cpu.isa import Isa
+from infer_cpu.isa import PLAIN, Isa
 from infer_cpu.native import SHARED, SOURCES
 
 log = logging.getLogger("infer")
@@ -70,10 +70,20 @@ class Compiler:
     def _compile(self, text: str, flags: Sequence[str], library: Path) -> None:
         source = library.with_name("kernel.c")
         source.write_text(text, encoding="utf-8")
+        inputs: Sequence[str | Path] = (*flags, "-I", SOURCES, source)
+        if self.is_zig and sys.platform == "win32":
+            if not (library.parents[1] / "zig").exists():
+                log.warning("Zig is building its C runtime. That takes a minute or two, and happens once.")
+            # Linked in the same step, each instruction set would get a runtime of its own.
+            self._run([*inputs, "-c"], compiled := source.with_suffix(".obj"))
+            inputs = (*_FLAGS, *_SHARED_LIBRARY, f"-mcpu={PLAIN.zig_cpu}", compiled)
+        self._run([*inputs, "-lm", "-lpthread"], library)
+
+    def _run(self, arguments: Sequence[str | Path], output: Path) -> None:
         # Zig builds its own support libraries once, and keeps them beside ours.
-        zig_caches = {"ZIG_GLOBAL_CACHE_DIR": library.parents[1] / "zig", "ZIG_LOCAL_CACHE_DIR": library.parent}
+        zig_caches = {"ZIG_GLOBAL_CACHE_DIR": output.parents[1] / "zig", "ZIG_LOCAL_CACHE_DIR": output.parent}
         done = subprocess.run(
-            [*self.command, *flags, "-I", SOURCES, source, "-o", library, "-lm", "-lpthread"],
+            [*self.command, *arguments, "-o", output],
             env=os.environ | {name: str(path) for name, path in zig_caches.items()},
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -82,7 +92,7 @@ class Compiler:
         )
         if done.returncode in _INTERRUPTED:  # What stops this process reaches the compiler too, which is not at fault.
             raise KeyboardInterrupt
-        if done.returncode or not library.exists():
+        if done.returncode or not output.exists():
             lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
             reason = next((line for line in lines if "error" in line), lines[-1])
             raise CompileError(f"{self.name} cannot compile a kernel: {reason}")
