@@ -81,7 +81,9 @@ def test_a_missing_misshapen_or_extra_tensor_is_named(tmp_path, name, shape):
         infer.load(path, "reference")
 
 
-@pytest.mark.parametrize("values", [np.ones(7), np.zeros(8), np.ones((2, 4)), np.full(8, np.nan)])
+@pytest.mark.parametrize(
+    "values", [np.ones(7), np.zeros(8), np.ones((2, 4)), np.full(8, np.nan), np.ones(0), np.ones(2**17)]
+)
 def test_wrong_rotary_divisors_are_refused(tmp_path, values):
     path = write_model(tmp_path / "m.gguf", tensors={"f": float_tensor("rope_freqs.weight", values)})
     with pytest.raises(infer.InferError, match=r"rotary|rope"):

@@ -20,7 +20,9 @@ SECONDS = 0.04
 
 class Bursts:
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._steps = engine, 1
+        self._engine = engine
+        self._steps = self._agreed = 1
+        """In the next burst if it has room, and in the last."""
 
     def draft(self, jobs: Sequence[Job]) -> None:
         """Ask room for a burst, if all the jobs are decoding and a device can choose their tokens."""
@@ -37,6 +39,7 @@ class Bursts:
         more = min(len(turn.job.draft) for turn in turns)
         for turn in turns:
             del turn.job.draft[more:]
+        self._agreed = 1 + more
         return more > 0
 
     def start(self, turns: Sequence[Turn], feeds: Sequence[Feed]) -> Callable[[], Any]:
@@ -54,6 +57,6 @@ class Bursts:
         return results
 
     def time(self, feeds: Sequence[Feed], seconds: float) -> None:
-        """A batch took so long. One that had a prompt in it says nothing of the next."""
-        if all(len(feed.tokens) == feed.wanted for feed in feeds):
-            self._steps = min(int(SECONDS * feeds[0].wanted / max(seconds, 1e-6)), MOST_STEPS)
+        """The last batch took so long. One that had a prompt in it says nothing of the next."""
+        was_decode = all(len(feed.tokens) == self._agreed for feed in feeds)
+        self._steps = min(int(SECONDS * self._agreed / max(seconds, 1e-6)), MOST_STEPS) if was_decode else 1

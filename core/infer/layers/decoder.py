@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Collection
 from typing import Any, ClassVar, Literal, Self
@@ -18,6 +19,7 @@ from infer.layers.rotary import Rope
 from infer.weights import Joined, Misfit, Reordering
 
 DIVISORS = "rope_freqs.weight"
+_MOST_PAIRS = 2**16
 
 _ARITHMETIC = (
     *("per_layer_config", "final_logit_softcapping", "attn_logit_softcapping", "attention.sliding_window"),
@@ -57,7 +59,11 @@ class DecoderConfig(Config):
         values = super().gather(checkpoint)
         values["rope"] = Rope.gather(values, partial=cls.partial_rotary)
         if DIVISORS in checkpoint.tensors:  # How the converter stores scaling that GGUF has no keys for.
+            if not 0 < (pairs := math.prod(checkpoint.tensors[DIVISORS].shape)) <= _MOST_PAIRS:
+                raise checkpoint.unusable(f"its tensor {DIVISORS} has {pairs:,} values, which fits no head")
             values["rope"]["divisors"] = checkpoint.tensors[DIVISORS].decode().tolist()
+        if type(length := values.get("attention.value_length", 1)) is not int or length < 1:
+            raise checkpoint.unusable(f"its attention.value_length is {length!r:.80}, which is not a size")
         if type(blocks := values.get("block_count")) is type(drafts := values.get("nextn_predict_layers")) is int:
             values["block_count"] = blocks - drafts
         return values | {"pooling": Pooling.gather(checkpoint, values, cls.implied_pooling)}
