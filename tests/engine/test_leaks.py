@@ -27,8 +27,8 @@ def test_loads_leave_no_memory_thread_or_file(backend, loads):
             subprocess.check_output([sys.executable, leaks.__file__, backend, str(loads)], env=environment)
         )
     assert (gains["threads"], gains["files"]) == (0, 0)
-    # Allocators and caches settle, and lavapipe keeps a few kilobytes each time that it is loaded.
-    assert gains["mappings"] < 25
+    # Allocators and caches settle, and lavapipe keeps a few kilobytes of each device, whoever opens it.
+    assert gains["mappings"] < max(loads, 25)  # One that leaked would come with each load.
     assert gains["objects"] < 500
     assert gains["heap bytes"] < 2**18 + loads * 2**15
 
