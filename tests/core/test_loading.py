@@ -161,3 +161,10 @@ def test_a_folder_with_no_weights_says_so():
 def test_importing_the_package_imports_nothing_heavy():
     code = "import infer, sys; assert not {'numpy', 'pydantic', 'tokenizers', 'pluggy'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("length", ["x", 0])
+def test_a_length_of_values_that_is_no_size_is_refused(tmp_path, length):
+    path = write_model(tmp_path / "m.gguf", metadata={"llama.attention.value_length": length})
+    with pytest.raises(infer.InferError, match="value_length"):
+        infer.load(path, "reference")
