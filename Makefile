@@ -20,7 +20,8 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 conformance: $(INSTALLED)
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal --thorough tests/conformance tests/architectures tests/gpu tests/examples tests/docs
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal --thorough \
+		tests/conformance tests/architectures tests/gpu tests/cpu tests/examples tests/docs tests/engine/test_leaks.py
 
 installs: $(INSTALLED)
 	INFER_TEST_PYTHONS="$(PYTHONS)" $(BIN)/pytest --thorough tests/installs
