@@ -4,11 +4,10 @@ import json
 import os
 import subprocess
 import time
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from http.client import HTTPConnection
 from importlib.util import find_spec
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -17,6 +16,7 @@ from benchmarks.nodes import cluster
 from benchmarks.processes import INFER
 from benchmarks.server import serving
 from devices import missing
+from http_replies import receive
 
 FLAGS = ("--backend", "cpu", "--preset", "exact")
 
@@ -37,13 +37,7 @@ class Client:
         connection.request("GET" if body is None else "POST", path, body and json.dumps(body), {"x-api-key": "key"})
         return connection
 
-    @staticmethod
-    def receive(connection):
-        with closing(connection):
-            response = connection.getresponse()
-            text = response.read().decode()
-        parsed = json.loads(text) if response.headers["Content-Type"] == "application/json" else None
-        return SimpleNamespace(status=response.status, text=text, json=parsed)
+    receive = staticmethod(receive)
 
     def call(self, path, body=None):
         return self.receive(self.send(path, body))

@@ -4,9 +4,8 @@ import json
 import signal
 import threading
 import time
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from http.client import HTTPConnection
-from types import SimpleNamespace
 
 import anthropic
 import openai
@@ -14,6 +13,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import infer
+from http_replies import receive
 from infer.cli.choice import ModelChoice
 from infer.engine.engine import Engine
 from infer.engine.sampling import Sampler
@@ -48,13 +48,7 @@ class Served:
         connection.request("GET" if body is None else "POST", path, data, self._headers if headers is None else headers)
         return connection
 
-    @staticmethod
-    def receive(connection):
-        with closing(connection):
-            response = connection.getresponse()
-            text = response.read().decode()
-        parsed = json.loads(text) if response.headers["Content-Type"] == "application/json" else None
-        return SimpleNamespace(status=response.status, headers=response.headers, text=text, json=parsed)
+    receive = staticmethod(receive)
 
     def call(self, path, body=None, headers=None):
         return self.receive(self.send(path, body, headers))

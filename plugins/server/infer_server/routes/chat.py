@@ -15,7 +15,7 @@ from infer_server.bodies import Cacheable, Detail, Items, Shape, Some, Unused, o
 from infer_server.exchange import Current, new_id
 from infer_server.problems import Json, Problem
 from infer_server.routes import conversation
-from infer_server.routes.choices import ChoicesBody, ChoicesWriter, Effort, Refusal, finite
+from infer_server.routes.choices import ChoicesBody, ChoicesWriter, Effort, Hosting, Refusal, finite
 from infer_server.service import Runner
 
 router = APIRouter()
@@ -112,7 +112,7 @@ class AllowedChoice(Shape):
     allowed_tools: AllowedTools
 
 
-class ChatBody(ChoicesBody):
+class ChatBody(ChoicesBody, Hosting):
     messages: Some[Message]
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
@@ -127,12 +127,6 @@ class ChatBody(ChoicesBody):
     verbosity: Literal["medium"] | None = None
     metadata: Unused = None
     prediction: Unused = None
-    prompt_cache_key: Unused = None
-    prompt_cache_options: Unused = None
-    prompt_cache_retention: Unused = None
-    safety_identifier: Unused = None
-    service_tier: Unused = None
-    store: Unused = None
 
     def tool_options(self) -> Json:
         tools, choice = [tool.plain() for tool in self.tools], self.tool_choice

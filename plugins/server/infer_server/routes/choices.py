@@ -52,6 +52,17 @@ class SchemaFormat(Shape):
         return self.json_schema.schema_
 
 
+class Hosting(Shape):
+    """How OpenAI's own service is to cache, bill and store a chat."""
+
+    prompt_cache_key: Unused = None
+    prompt_cache_options: Unused = None
+    prompt_cache_retention: Unused = None
+    safety_identifier: Unused = None
+    service_tier: Unused = None
+    store: Unused = None
+
+
 class StreamOptions(Shape):
     include_usage: bool = False
     continuous_usage_stats: Unused = None

@@ -12,7 +12,7 @@ from infer_server.exchange import Current
 from infer_server.problems import Json
 from infer_server.routes import conversation
 from infer_server.routes.chat import Function
-from infer_server.routes.choices import Effort, NamedSchema, PlainFormat, Refusal
+from infer_server.routes.choices import Effort, Hosting, NamedSchema, PlainFormat, Refusal
 from infer_server.routes.responses_writer import ResponseWriter
 
 router = APIRouter()
@@ -154,7 +154,7 @@ Included = Literal[
 """Details of items that no output has here."""
 
 
-class ResponsesBody(Sampled):
+class ResponsesBody(Sampled, Hosting):
     input: Annotated[Input, BeforeValidator(_as_items)]
     instructions: str | None = None
     max_output_tokens: int | None = None
@@ -170,13 +170,7 @@ class ResponsesBody(Sampled):
     top_logprobs: Literal[0] = 0
     truncation: Literal["disabled"] = "disabled"
     max_tool_calls: Unused = None  # It counts built-in tools only.
-    prompt_cache_key: Unused = None
-    prompt_cache_options: Unused = None
-    prompt_cache_retention: Unused = None
-    safety_identifier: Unused = None
-    service_tier: Unused = None
     storage_routing: Unused = None
-    store: Unused = None
     stream_options: Unused = None
     user: Unused = None
 
