@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -164,6 +165,7 @@ class Model:
     def close(self) -> None:
         """Free the device and the files. A step that is running on another thread ends first."""
         self._engine.close()
+        self._prompts = replace(self._prompts, sight=None)  # It reads the files, so they could not be closed.
         self._release()
 
     def __enter__(self) -> Self:

@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ import pytest
 import infer
 import leaks
 from devices import GPU_BACKENDS, usable
-from random_models import write_model
+from oracle_cases import MODELS, images_of
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it reads /proc and glibc's heap")
 
@@ -33,10 +34,11 @@ def test_loads_leave_no_memory_thread_or_file(backend, loads):
     assert gains["heap bytes"] < 2**18 + loads * 2**15
 
 
-def test_a_closed_model_has_let_go_of_its_file_and_keeps_its_tokenizer(tmp_path):
-    path = write_model(tmp_path / "model.gguf")
-    with infer.load(path, "cpu", repack=False) as model:
-        model.generate("Hi", max_tokens=2)
-        assert str(path) in Path("/proc/self/maps").read_text()
-    assert str(path) not in Path("/proc/self/maps").read_text()
-    assert model.tokenizer.decode(model.tokenizer.encode("Hi there")) == "Hi there"
+@pytest.mark.parametrize(("case", "backend"), [("llama", "cpu"), ("qwen35", "reference"), ("qwen3vl", "reference")])
+def test_a_closed_model_has_let_go_of_its_files_and_keeps_its_tokenizer(case, backend, tmp_path):
+    folder = shutil.copytree(MODELS / case, tmp_path / case)
+    with infer.load(folder / "model.gguf", backend, repack=False) as model:
+        model.generate("Hi", images=images_of(case), max_tokens=2)
+        assert str(folder) in Path("/proc/self/maps").read_text()
+    assert str(folder) not in Path("/proc/self/maps").read_text()
+    assert model.tokenizer.decode(model.tokenizer.encode("Hi there")).strip() == "Hi there"
