@@ -1,6 +1,7 @@
 """What a decode step costs a GPU besides its arithmetic: launches, bytes, and waits for the host."""
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import numpy as np
 import pytest
@@ -8,7 +9,8 @@ import pytest
 import infer
 from backends import engine_of, logits_in_steps
 from benchmarks.launches import Step
-from devices import usually_on
+from devices import GPU_BACKENDS, usually_on
+from infer.buffers import BufferPool, OutOfMemory
 from infer.engine import bursts
 from infer.graph.program import Program
 from infer.graph.relay import Relay
@@ -32,8 +34,17 @@ def test_published_shapes_decode_in_few_launches_and_move_little_but_weights(sha
     assert 1 <= step.traffic <= 1.1
 
 
-@usually_on("vulkan", "cuda")
-@pytest.mark.parametrize("case", ["qwen35moe", pytest.param("gemma4", marks=pytest.mark.thorough)])
+USUAL = [("vulkan", "qwen35moe"), ("cuda", "qwen35moe"), ("opencl", "gemma2")]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "case"),
+    [
+        pytest.param(*each, marks=() if each in USUAL else pytest.mark.thorough)
+        for each in product(GPU_BACKENDS, ["qwen35moe", "gemma2", "gemma4"])
+    ],
+    indirect=["gpu"],
+)
 def test_merged_launches_give_the_bits_of_separate_ones(gpu, case):
     with infer.load(MODELS / case / "model.gguf", gpu, prefill_chunk=1) as model:
         program = engine_of(model).program
@@ -82,6 +93,28 @@ def test_replies_that_need_the_host_at_every_token_take_single_steps(vulkan, rep
     with infer.load(MODELS / "llama/model.gguf", vulkan, prefill_chunk=64, prefix_cache=0) as model:
         for options in ({"presence_penalty": 1}, {"logprobs": 1}, {"regex": "[ab]{9}"}, {"temperature": 1, "seed": 1}):
             assert replies(lambda o=options: model.generate([5], max_tokens=5, **o).token_ids)[1] == []
+
+
+def test_the_last_token_of_a_prompt_is_in_no_burst(vulkan, replies):
+    with infer.load(MODELS / "llama/model.gguf", vulkan, prefill_chunk=64, prefix_cache=0) as model:
+        steps, engine = [], engine_of(model)
+        engine.room = lambda depth: steps.append(depth) or (1 if len(steps) <= 2 else 64)
+        _, lengths = replies(
+            lambda: steps.clear() or model.generate([5, 6, 7], max_tokens=9, ignore_eos=True).token_ids
+        )
+    assert lengths == [8]
+
+
+def test_a_device_with_no_memory_for_a_burst_takes_single_steps(vulkan, replies, monkeypatch):
+    def full(pool, nbytes, label, acquire=BufferPool.acquire):
+        if label == "a log of picks":
+            raise OutOfMemory(label)
+        return acquire(pool, nbytes, label)
+
+    monkeypatch.setattr(BufferPool, "acquire", full)
+    with infer.load(MODELS / "llama/model.gguf", vulkan, prefill_chunk=64, prefix_cache=0) as model:
+        tokens, lengths = replies(lambda: model.generate([5], max_tokens=9, ignore_eos=True).token_ids)
+    assert (len(tokens), lengths) == (9, [])
 
 
 @pytest.mark.parametrize("case", ["qwen35", "gemma3"])

@@ -41,14 +41,15 @@ def entry_point(kernel: Kernel) -> str:
     return "infer_" + re.sub(r"\W", "_", kernel.name, flags=re.ASCII)
 
 
-def _closed(branch: If) -> If:
-    """A branch that has a barrier, made to end in one. The whole workgroup takes such a branch, so this is valid.
+def _fenced(branch: If) -> If:
+    """A branch that has a barrier, made to begin and end with one. A whole workgroup takes it, so this is valid.
 
-    Otherwise pocl 3 sends every invocation the way that the first one goes, from the last barrier to the branch's end.
+    Otherwise pocl 3 sends every invocation the way that the first one goes, before its first barrier or after its last.
     """
-    if any(isinstance(each, Barrier) for each in walk(branch.body)) and not isinstance(branch.body[-1], Barrier):
-        return If(branch.condition, [*branch.body, Barrier()])
-    return branch
+    if not any(isinstance(each, Barrier) for each in walk(branch.body)):
+        return branch
+    first, last = ([] if isinstance(branch.body[end], Barrier) else [Barrier()] for end in (0, -1))
+    return If(branch.condition, [*first, *branch.body, *last])
 
 
 class OpenClC(Printer):
@@ -110,7 +111,7 @@ class OpenClC(Printer):
         return for_load4 + super().declaration(memory)
 
     def lines(self, statements: Sequence[Statement]) -> Iterator[str]:
-        return super().lines([_closed(each) if isinstance(each, If) else each for each in statements])
+        return super().lines([_fenced(each) if isinstance(each, If) else each for each in statements])
 
     def loop(self, loop: Loop) -> str:
         if any(isinstance(each, Barrier) for each in walk(loop.body)):
