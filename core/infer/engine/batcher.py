@@ -121,9 +121,13 @@ class Batcher:
         while self._arrived:
             scheduler.waiting.append(self._arrived.popleft())
         free = [job for job in scheduler.running if not (job.is_over or job in scheduler.busy)]
-        (self.speculator or self._bursts).draft(free)
         depth = max((len(job.tokens) for job in (*scheduler.running, *self._next_up())), default=0)
-        turns = deque(scheduler.plan(self.engine.room(depth), self.engine.program.depth))
+        rows = self.engine.room(depth)
+        if self.speculator:
+            self.speculator.draft(free)
+        else:
+            self._bursts.draft(free, rows)
+        turns = deque(scheduler.plan(rows, self.engine.program.depth))
         self._flights.append(flight := _Flight(turns, started))
         if not all(self._has_images(turn) for turn in turns):
             self._look_alone()

@@ -24,13 +24,13 @@ class Bursts:
         self._steps = self._agreed = 1
         """In the next burst if it has room, and in the last."""
 
-    def draft(self, jobs: Sequence[Job]) -> None:
-        """Ask room for a burst, if all the jobs are decoding and a device can choose their tokens."""
+    def draft(self, jobs: Sequence[Job], rows: int) -> None:
+        """Ask for a burst of at most so many rows, if all the jobs are decoding and a device can choose for them."""
         engine = self._engine
         if not (jobs and self._steps > 1 and engine.can_burst(len(jobs))):
             return
-        if all(job.table and job.table.length == len(job.tokens) - 1 and job.draws(engine.width, 1) for job in jobs):
-            more = min(self._steps - 1, engine.chunk // len(jobs) - 1, *(job.most_draft for job in jobs))
+        if all(_is_decoding(job) and job.draws(engine.width, 1) for job in jobs):
+            more = min(self._steps - 1, rows // len(jobs) - 1, *(job.most_draft for job in jobs))
             for job in jobs:
                 job.draft = [0] * more
 
@@ -60,3 +60,8 @@ class Bursts:
         """The last batch took so long. One that had a prompt in it says nothing of the next."""
         was_decode = all(len(feed.tokens) == self._agreed for feed in feeds)
         self._steps = min(int(SECONDS * self._agreed / max(seconds, 1e-6)), MOST_STEPS) if was_decode else 1
+
+
+def _is_decoding(job: Job) -> bool:
+    """The last token of a prompt is not decoded: it may be an image's, and its time is the prefill's."""
+    return job.table is not None and job.prompt_tokens <= job.table.length == len(job.tokens) - 1

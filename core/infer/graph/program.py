@@ -97,7 +97,7 @@ class Program:
         return lambda: answers
 
     def can_burst(self, rows: int) -> bool:
-        return bool(self._relay) and not self._watcher and rows <= self.lowered.head.max_rows
+        return bool(self._relay and not self._watcher and rows <= self.lowered.head.max_rows and self._relay.ready())
 
     def start_burst(
         self, bodies: Sequence[NDArray[np.int32]], head: NDArray[np.int32], draws: Sequence[Draws]

@@ -10,11 +10,12 @@ table, and adds both to a log that is read once, after the last step. Its own ta
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import numpy as np
 
 from infer.backend import Part
-from infer.buffers import Buffer
+from infer.buffers import Buffer, OutOfMemory
 from infer.graph.holding import Holding
 from infer.graph.runnable import Floats
 from infer.kernels import Launch, PerRows
@@ -33,9 +34,8 @@ class Relay:
         assert holding.lowered.outline.picks
         self._holding, self._picks = holding, holding.buffer(holding.lowered.outline.picks)
         self._kernel, self._most_rows = _kernel(schedule), holding.lowered.head.max_rows
-        self._sizes = 4 * (2 + _FIELDS * self._most_rows), 4 * MOST_STEPS * self._most_rows * _ENTRY
         self._buffers: list[Buffer] = []
-        """The table and the log, from their first use."""
+        """The table and the log, from the first time that they are `ready`."""
         self._recording: tuple[Buffer, Callable[[], None]] | None = None
 
     @classmethod
@@ -48,11 +48,17 @@ class Relay:
         fits = 4 * MOST_STEPS * lowered.head.max_rows * _ENTRY <= holding.device.info.limits.binding
         return cls(holding, code.schedule) if isinstance(code, Kernel) and fits else None
 
+    def ready(self) -> bool:
+        """Whether there is memory for its buffers. A full device does without, and takes single steps."""
+        sizes = 4 * (2 + _FIELDS * self._most_rows), 4 * MOST_STEPS * self._most_rows * _ENTRY
+        with suppress(OutOfMemory):
+            for nbytes in sizes[len(self._buffers) :]:
+                self._buffers.append(self._holding.device.pool.acquire(nbytes, "a log of picks"))
+        return len(self._buffers) == len(sizes)
+
     def hand_on(self, step: int, draws: Sequence[Draws]) -> None:
         """Call it when that step has been submitted, and the table of the next, if there is one, has been written."""
         device, body = self._holding.device, self._holding.buffer("body")
-        for nbytes in self._sizes[len(self._buffers) :]:
-            self._buffers.append(device.pool.acquire(nbytes, "a log of picks"))
         table, log = self._buffers
         if not self._recording or self._recording[0] is not body:  # A step table moves when it grows.
             launch = Launch(self._kernel, (table, self._picks, body, log), (1, PerRows()))
