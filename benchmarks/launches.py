@@ -39,7 +39,10 @@ class Step:
     launches: dict[str, int]
     """The most in a layer of each kind."""
     traffic: float
-    """Bytes of every buffer that is read or written, over those of the file's weights and the cache that are needed."""
+    """Bytes of every buffer that is read or written, over those of the file's weights and the cache that are needed.
+
+    A launch counts each buffer once. Its workgroups all read the same few rows, which a card's cache is taken to hold.
+    """
 
     @classmethod
     def of(cls, shape: str, format: str = "Q4_K_M") -> Step:
