@@ -73,9 +73,9 @@ def their_logits(model: Path, ids: list[int], threads: int, peer: Path, source: 
 @click.command(cls=command.Command, help=__doc__)
 @command.models
 @command.peer
-@click.option("--peer-source", type=command.FOLDER, required=True, help="llama.cpp's source, for its headers.")
-@click.option("--text", type=command.FILE, help="Text to read, in place of a part of Python's language reference.")
-@click.option("-n", "--tokens", type=command.COUNT, default=1024, help="Most tokens of it to read.")
+@command.peer_source
+@command.text
+@command.text_tokens
 @command.threads
 @command.json_path
 def main(

@@ -50,9 +50,9 @@ class Result:
 @click.option("--source", help="The same model as a Hugging Face folder or a hub id, for infer to start from.")
 @click.option("--format", "formats", multiple=True, default=["Q4_0"], help="May be repeated.")
 @command.peer
-@click.option("--peer-source", type=command.FOLDER, required=True, help="llama.cpp's source, for its headers.")
-@click.option("--text", type=command.FILE, help="Text to read, in place of a part of Python's language reference.")
-@click.option("-n", "--tokens", type=command.COUNT, default=1024, help="Most tokens of it to read.")
+@command.peer_source
+@command.text
+@command.text_tokens
 @command.threads
 @command.json_path
 def main(

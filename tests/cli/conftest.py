@@ -3,34 +3,15 @@ import json
 import os
 import sys
 import textwrap
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
 import infer.loading
 from infer.cli import main
+from results import Result
 
 LLAMA = Path(__file__).parents[1] / "oracle" / "models" / "llama"
-
-
-@dataclass
-class Result:
-    status: int
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        assert self.status == 0, self.err
-        return json.loads(self.out)
-
-    def failed(self, status, *phrases):
-        """With one message that has the phrases, and no result."""
-        assert (self.status, self.out) == (status, ""), self.err
-        assert self.err.startswith("error: ") and self.err.count("\n") == 1, self.err
-        assert all(phrase in self.err for phrase in phrases), self.err
-        return True
 
 
 @pytest.fixture

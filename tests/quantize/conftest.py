@@ -1,29 +1,8 @@
-import json
-from dataclasses import dataclass
-
 import pytest
 
 from infer.cli import main
 from infer.plugins import Plugins
-
-
-@dataclass
-class Result:
-    status: int
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        assert self.status == 0, self.err
-        return json.loads(self.out)
-
-    def failed(self, status, *phrases):
-        """With one error, last, that has the phrases."""
-        last = self.err.splitlines()[-1]
-        assert (self.status, self.err.count("error: ")) == (status, 1), self.err
-        assert last.startswith("error: ") and all(phrase in last for phrase in phrases), self.err
-        return True
+from results import Result
 
 
 @pytest.fixture(scope="session")
