@@ -40,6 +40,9 @@ INLINE size_t chunk_index(int rows, int row, unsigned chunk) {
     return ((size_t)(chunk / SLICE) * rows + row) * SLICE + chunk % SLICE;
 }
 
+/* How far ahead each of TILES streams is prefetched. Narrower vectors take longer to get there. */
+#define STREAMS_AHEAD (LANES > 8 ? AHEAD : AHEAD / 2)
+
 /* Decode is bound by how many cache misses are in flight. L2 has room for more of them than L1, so that is as far
    as weights are prefetched. */
 INLINE void prefetch(const uint8_t *p, int bytes) {

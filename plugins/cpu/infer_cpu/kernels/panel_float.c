@@ -23,7 +23,7 @@ static void widen_slice(const Panel *p, int start, int columns, Products *restri
 #else
 INLINE vf read_column(const uint8_t *tile, int column) {
     const uint8_t *weights = tile + column * BLOCK_BYTES;
-    if (column * BLOCK_BYTES % 64 == 0) prefetch(weights + AHEAD, 64);
+    if (column * BLOCK_BYTES % 64 == 0) prefetch(weights + STREAMS_AHEAD, 64);
     return LOAD_WEIGHTS(weights);
 }
 

@@ -10,10 +10,10 @@ INLINE void few_tokens(int tall, int streams, const Panel *p, Products *out) {
     for (int tile = 0; tile < TILES; tile += streams) {
         vf totals[TALL][TILES] = {0};
         for (unsigned chunk = 0; chunk < (unsigned)panel.columns / CHUNK; chunk++) {
-            /* Hints help any processor where unpacking, and not memory, is the limit. */
+            /* Unpacking fills the window of instructions, so that no processor looks far enough ahead by itself. */
             UNROLL for (int t = 0; t < streams; t++)
-                if (BITS <= 2 || (streams == 1 && BITS < 8) || !STREAMS_UNAIDED)
-                    prefetch_chunk(panel.tiles[tile + t], chunk, streams == 1 ? 3 * AHEAD : AHEAD);
+                if (BITS < 8 || !STREAMS_UNAIDED)
+                    prefetch_chunk(panel.tiles[tile + t], chunk, streams == 1 ? 3 * AHEAD : STREAMS_AHEAD);
             const Chunk *x = (const Chunk *)panel.input + chunk_index(panel.rows, panel.first, chunk);
             multiply(tall, streams, totals, x, NULL, panel.tiles, tile, chunk);
         }
