@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import itertools
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -44,7 +43,10 @@ class Ceilings:
 
 
 class Machine:
-    """Finds the fastest way to read once. Its ceilings are then quick to measure again: on a shared host they drift."""
+    """Finds once how far ahead to prefetch. Its ceilings are then quick to measure again.
+
+    On a shared host they drift, and so does the best number of streams.
+    """
 
     def __init__(self, threads: int, nbytes: int = _BYTES) -> None:
         self._isa = ISAS[CpuBackend().devices()[0].id]
@@ -53,14 +55,14 @@ class Machine:
         self._memory = HostMemory.allocate(nbytes, huge_pages=True).array
         self._memory.fill(1)  # Pages that were never written are all the same page.
         self._shares = np.array_split(self._memory.reshape(-1, 64), threads)  # In whole cache lines.
-        self._way = min(itertools.product(_STREAMS, _AHEAD), key=lambda way: self._read_s(*way))
+        self._ways = [(streams, min(_AHEAD, key=partial(self._read_s, streams))) for streams in _STREAMS]
 
     def ceilings(self) -> Ceilings:
         library, threads = self._library, len(self._shares)
         multiply_adds = threads * _STEPS * ctypes.c_int.in_dll(library, "multiply_adds_per_step").value
         multiply_s = _best_s([partial(library.multiply_bytes, _STEPS)] * threads)
-        bytes_per_s = self._memory.nbytes / self._read_s(*self._way)
-        return Ceilings(bytes_per_s, *self._way, multiply_adds / multiply_s, self._isa.name)
+        read_s, way = min((self._read_s(*way), way) for way in self._ways)
+        return Ceilings(self._memory.nbytes / read_s, *way, multiply_adds / multiply_s, self._isa.name)
 
     def _read_s(self, streams: int, ahead: int) -> float:
         read = self._library.read_streams
