@@ -105,4 +105,4 @@ def test_real_models_answer(backend, file):
     except infer.backend.Unavailable as error:
         missing(str(error))
     with model:
-        assert "Paris" in model.generate("Question: What is the capital of France?\nAnswer:", max_tokens=8).text
+        assert model.generate("Monday, Tuesday, Wednesday,", max_tokens=3, temperature=0).text == " Thursday, Friday"
