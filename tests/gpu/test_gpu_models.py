@@ -105,4 +105,5 @@ def test_real_models_answer(backend, file):
     except infer.backend.Unavailable as error:
         missing(str(error))
     with model:
-        assert model.generate("Monday, Tuesday, Wednesday,", max_tokens=3, temperature=0).text == " Thursday, Friday"
+        reply = model.generate("January, February, March, April, May,", max_tokens=3, temperature=0)
+    assert reply.text == " June, July"  # Each leads by 1.5 nats or more in float32, so rounding cannot decide it.
