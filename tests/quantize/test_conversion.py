@@ -91,7 +91,7 @@ def test_the_file_answers_as_transformers_does(quantize, out, case):
     ],
 )
 def test_a_setting_that_gguf_cannot_state_is_refused_by_name(quantize, out, tmp_path, case, keys, named):
-    assert quantize(edited_folder(case, tmp_path / "hf", **keys), "Q8_0").failed_midway(
+    assert quantize(edited_folder(case, tmp_path / "hf", **keys), "Q8_0").ends_in_error(
         1, "as GGUF", named, "--quantize"
     )
     assert not list(out.parent.iterdir())
@@ -127,7 +127,7 @@ def edit_tokenizer(folder, change):
     ],
 )
 def test_a_tokenizer_that_gguf_cannot_hold_is_refused(quantize, tmp_path, change, named):
-    assert quantize(edit_tokenizer(edited_folder("llama", tmp_path / "hf"), change), "Q8_0").failed_midway(1, named)
+    assert quantize(edit_tokenizer(edited_folder("llama", tmp_path / "hf"), change), "Q8_0").ends_in_error(1, named)
 
 
 def test_an_implied_first_space_is_kept(quantize, out, tmp_path):
@@ -162,7 +162,7 @@ def test_an_end_token_of_the_generation_config_still_ends_a_reply(quantize, out,
     assert quantize(folder, "Q8_0").status == 0
     assert {381, 383} <= infer.load_tokenizer(out).end_ids
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [10, 11, 12]}))
-    assert quantize(folder, "Q8_0", "--force").failed_midway(1, "more end tokens")
+    assert quantize(folder, "Q8_0", "--force").ends_in_error(1, "more end tokens")
 
 
 class ScaledConfig(nn.DecoderConfig):

@@ -37,7 +37,7 @@ def test_the_manifest_lists_every_file_and_any_shard_leads_to_it(quantize, run, 
     flip_a_bit(files[0], at=0)
     files[1].unlink()
     result = run("verify", files[0], "--json")
-    assert result.failed_midway(1, files[0].name, "does not match", "1 more")
+    assert result.ends_in_error(1, files[0].name, "does not match", "1 more")
     assert list(statuses(result).values()) == ["changed", "missing", *["ok"] * (len(files) - 2)]
 
 
@@ -63,14 +63,14 @@ def test_a_manifest_is_read_however_it_was_typed(run, tmp_path, line):
 
 
 def test_a_model_that_was_linked_renamed_or_deleted(run, out, tmp_path):
-    assert run("verify", out.parent).failed_midway(1, "holds no model")
+    assert run("verify", out.parent).ends_in_error(1, "holds no model")
     out.write_text("m")
     (manifest := out.with_name("m.gguf.sha256")).write_text(sums(out))
     (link := tmp_path / "link.gguf").symlink_to(out)
     assert statuses(run("verify", link, "--json")) == {"m.gguf": "ok"}
     manifest.rename(out.with_name("n.GGUF.sha256"))
     renamed = out.rename(out.with_name("n.GGUF"))
-    assert run("verify", renamed).failed_midway(1, "lists m.gguf, and not n.GGUF")
+    assert run("verify", renamed).ends_in_error(1, "lists m.gguf, and not n.GGUF")
     renamed.unlink()
     assert statuses(run("verify", out.parent, "--json")) == {"m.gguf": "missing"}
 
@@ -81,7 +81,7 @@ def test_a_shared_manifest_is_read_only_for_the_model(run, tmp_path):
     (tmp_path / "SHA256SUMS").write_text(sums(tmp_path / "a.gguf", tmp_path / "b.gguf"))
     flip_a_bit(tmp_path / "b.gguf")
     assert run("verify", tmp_path / "a.gguf").status == 0
-    assert run("verify", tmp_path / "b.gguf").failed_midway(1, "does not match")
+    assert run("verify", tmp_path / "b.gguf").ends_in_error(1, "does not match")
 
 
 def test_a_folder_fails_if_a_file_that_it_loads_has_no_hash(run, tmp_path):
@@ -90,16 +90,16 @@ def test_a_folder_fails_if_a_file_that_it_loads_has_no_hash(run, tmp_path):
     (folder / "SHA256SUMS").write_text(sums(*files))
     assert statuses(run("verify", folder, "--json")) == {file.name: "ok" for file in files}
     (folder / "SHA256SUMS").write_text(sums(folder / "config.json"))
-    assert run("verify", folder).failed_midway(1, "model.safetensors has no hash")
+    assert run("verify", folder).ends_in_error(1, "model.safetensors has no hash")
 
 
 def test_what_cannot_be_checked_fails(run, tmp_path):
     (model := tmp_path / "a.gguf").write_text("a")
-    assert run("verify", model).failed_midway(1, "no manifest", "--hub")
-    assert run("verify", tmp_path / "b.gguf").failed_midway(1, "no such file")
+    assert run("verify", model).ends_in_error(1, "no manifest", "--hub")
+    assert run("verify", tmp_path / "b.gguf").ends_in_error(1, "no such file")
     for text, phrase in (("hello\n", "line 1"), ("", "lists no files"), (f"{'0' * 64}  ../x\n", "outside its folder")):
         (tmp_path / "a.gguf.sha256").write_text(text)
-        assert run("verify", tmp_path / "a.gguf.sha256").failed_midway(1, phrase)
+        assert run("verify", tmp_path / "a.gguf.sha256").ends_in_error(1, phrase)
 
 
 @pytest.fixture
@@ -125,7 +125,7 @@ def hub(tmp_path, monkeypatch):
 
 
 def test_a_download_is_checked_against_the_commit_that_it_came_from(hub, run, quantize):
-    assert run("verify", "org/repo").failed_midway(1, "has not been downloaded")
+    assert run("verify", "org/repo").ends_in_error(1, "has not been downloaded")
     assert quantize("org/repo", "Q8_0").status == 0
     folder, downloads = fetch("org/repo"), list(hub.downloads)
     assert statuses(run("verify", "org/repo", "--json")) == dict.fromkeys(downloads, "ok")
@@ -135,7 +135,7 @@ def test_a_download_is_checked_against_the_commit_that_it_came_from(hub, run, qu
     flip_a_bit(folder / "config.json")
     (folder / "tokenizer.json").unlink()
     result = run("verify", "org/repo", "--json")
-    assert result.failed_midway(1, "the hub's org/repo")
+    assert result.ends_in_error(1, "the hub's org/repo")
     faults = {name: status for name, status in statuses(result).items() if status != "ok"}
     assert faults == {"model.safetensors": "changed", "config.json": "changed", "tokenizer.json": "missing"}
     assert hub.downloads == downloads
@@ -143,19 +143,19 @@ def test_a_download_is_checked_against_the_commit_that_it_came_from(hub, run, qu
 
 def test_a_tag_chooses_the_files(hub, run):
     flip_a_bit(fetch("org/repo", "Q4_0"))
-    assert run("verify", "org/repo:Q8_0").failed_midway(1, "has not been downloaded")
+    assert run("verify", "org/repo:Q8_0").ends_in_error(1, "has not been downloaded")
     fetch("org/repo", "Q8_0")
     assert statuses(run("verify", "org/repo:Q8_0", "--json")) == {"m-Q8_0.gguf": "ok"}
-    assert run("verify", "org/repo:Q4_0").failed_midway(1, "does not match")
+    assert run("verify", "org/repo:Q4_0").ends_in_error(1, "does not match")
 
 
 def test_local_files_are_checked_against_a_repository(hub, run, tmp_path):
     (model := tmp_path / "m-Q8_0.gguf").write_bytes(b"8")
     assert run("verify", model, "--hub", "org/repo").status == 0
-    assert run("verify", edited_folder("llama", tmp_path / "hf", eps=1), "--hub", "org/repo").failed_midway(
+    assert run("verify", edited_folder("llama", tmp_path / "hf", eps=1), "--hub", "org/repo").ends_in_error(
         1, "config.json"
     )
-    assert run("verify", model.rename("other.gguf"), "--hub", "org/repo").failed_midway(1, "no file named other.gguf")
+    assert run("verify", model.rename("other.gguf"), "--hub", "org/repo").ends_in_error(1, "no file named other.gguf")
 
 
 def test_a_mirror_that_lists_no_hashes_is_asked_for_each_etag(hub, run, tmp_path):
@@ -165,4 +165,4 @@ def test_a_mirror_that_lists_no_hashes_is_asked_for_each_etag(hub, run, tmp_path
     hub.refusals[model.name] = 200, {"ETag": hashlib.sha256(b"4").hexdigest(), "X-Repo-Commit": hub.commit}
     assert run("verify", model, "--hub", "org/repo").status == 0
     hub.refusals[model.name] = 200, {"ETag": '"anything"', "X-Repo-Commit": hub.commit}
-    assert run("verify", model, "--hub", "org/repo").failed_midway(1, "no valid hash")
+    assert run("verify", model, "--hub", "org/repo").ends_in_error(1, "no valid hash")

@@ -109,7 +109,7 @@ def test_a_tower_that_is_not_beside_its_model_can_be_named(quantize, out, tmp_pa
     assert len(result.json["files"]) == 1 and "no vision tower is written" in result.err
     copy = quantize(source, "Q8_0", "--force", "--mmproj", tower).json["files"][1]["path"]
     assert formats_in(copy) == formats_in(tower)
-    assert quantize(LLAMA, "Q8_0", "--force", "--mmproj", tower).failed_midway(2, "takes no images")
+    assert quantize(LLAMA, "Q8_0", "--force", "--mmproj", tower).ends_in_error(2, "takes no images")
 
 
 def test_shards_are_within_their_size_and_make_the_same_model(quantize, out):
@@ -157,38 +157,38 @@ def test_an_embedding_model_reports_a_similarity(run, out):
     ],
 )
 def test_wrong_flags_are_refused_before_anything_is_written(quantize, out, flags, status, phrase):
-    assert quantize(LLAMA, *flags).failed_midway(status, phrase)
+    assert quantize(LLAMA, *flags).ends_in_error(status, phrase)
     assert not os.listdir(out.parent)
 
 
 def test_outputs_that_cannot_be(run, out):
-    assert run("quantize", LLAMA, out.with_suffix(".bin"), "--format", "Q8_0").failed_midway(2, "ends in .gguf")
-    assert run("quantize", LLAMA, out / "x.gguf", "--format", "Q8_0").failed_midway(1, "no folder")
+    assert run("quantize", LLAMA, out.with_suffix(".bin"), "--format", "Q8_0").ends_in_error(2, "ends in .gguf")
+    assert run("quantize", LLAMA, out / "x.gguf", "--format", "Q8_0").ends_in_error(1, "no folder")
     for name in ("m-00001-of-00002.gguf", "mmproj-m.gguf"):
-        assert run("quantize", LLAMA, out.with_name(name), "--format", "Q8_0").failed_midway(2, "plain name")
+        assert run("quantize", LLAMA, out.with_name(name), "--format", "Q8_0").ends_in_error(2, "plain name")
 
 
 def test_only_force_replaces_a_file_and_nothing_replaces_the_source(quantize, out, tmp_path):
     out.write_bytes(b"old")
-    assert quantize(LLAMA, "Q8_0").failed_midway(1, "exists", "--force")
+    assert quantize(LLAMA, "Q8_0").ends_in_error(1, "exists", "--force")
     assert out.read_bytes() == b"old"
     assert quantize(LLAMA, "Q8_0", "--force").status == 0
     before = out.read_bytes()
     (link := tmp_path / "link.gguf").symlink_to(out)
-    assert quantize(link, "Q4_0", "--force").failed_midway(2, "is the source")
+    assert quantize(link, "Q4_0", "--force").ends_in_error(2, "is the source")
     assert out.read_bytes() == before
 
 
 def test_the_sources_tower_is_not_replaced(quantize, out):
     out.write_bytes((MODELS / "qwen3vl" / "mmproj.gguf").read_bytes())
-    assert quantize(MODELS / "qwen3vl" / "model.gguf", "Q8_0", "--mmproj", out, "--force").failed_midway(
+    assert quantize(MODELS / "qwen3vl" / "model.gguf", "Q8_0", "--mmproj", out, "--force").ends_in_error(
         2, "is the source"
     )
 
 
 def test_an_earlier_output_goes_however_it_was_split(quantize, out):
     out.write_bytes(b"old")
-    assert quantize(LLAMA, "Q8_0", "--split", "40KiB").failed_midway(1, "m.gguf exists")
+    assert quantize(LLAMA, "Q8_0", "--split", "40KiB").ends_in_error(1, "m.gguf exists")
     (other := out.with_name("m-00001-of-00099.gguf")).write_bytes(b"in no manifest")
     for size in ("40KiB", "1GiB", "40KiB", "100KiB"):
         files = [Path(file["path"]) for file in quantize(LLAMA, "Q8_0", "--split", size, "--force").json["files"]]
@@ -211,7 +211,7 @@ def test_a_weight_that_cannot_be_written_is_named(quantize, out, tmp_path, name,
     values = np.ones((128, 64) if "up" in name else 64)
     values.flat[-1] = value
     source = write_model(tmp_path / "s.gguf", tensors={name: float_tensor(name, values)})
-    assert quantize(source, format).failed_midway(1, name, phrase)
+    assert quantize(source, format).ends_in_error(1, name, phrase)
     assert not os.listdir(out.parent)
 
 

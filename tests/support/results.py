@@ -17,10 +17,10 @@ class Result:
 
     def failed(self, status, *phrases):
         """With one message that has the phrases, and nothing else."""
-        assert self.out == "" and self.err.count("\n") == 1, self.err
-        return self.failed_midway(status, *phrases)
+        assert self.out == "" and self.err.startswith("error: ") and self.err.count("\n") == 1, self.err
+        return self.ends_in_error(status, *phrases)
 
-    def failed_midway(self, status, *phrases):
+    def ends_in_error(self, status, *phrases):
         """With one error that has the phrases, after any lines of progress."""
         last = self.err.splitlines()[-1]
         assert (self.status, self.err.count("error: ")) == (status, 1), self.err
