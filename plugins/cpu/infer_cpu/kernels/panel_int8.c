@@ -10,7 +10,7 @@ INLINE void few_tokens(int tall, int streams, const Panel *p, Products *out) {
     for (int tile = 0; tile < TILES; tile += streams) {
         vf totals[TALL][TILES] = {0};
         for (unsigned chunk = 0; chunk < (unsigned)panel.columns / CHUNK; chunk++) {
-            /* Unpacking fills the window of instructions, so that no processor looks far enough ahead by itself. */
+            /* Codes that need unpacking gain from hints even where whole bytes stream faster without. */
             UNROLL for (int t = 0; t < streams; t++)
                 if (BITS < 8 || !STREAMS_UNAIDED)
                     prefetch_chunk(panel.tiles[tile + t], chunk, streams == 1 ? 3 * AHEAD : STREAMS_AHEAD);
