@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Set
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from infer.errors import InferError, UsageError
 from infer.text.grammar import grammar_for
 from infer.text.splitting import Form, Splitter
+from infer.text.strict import StrictCalls, overruns
 from infer.text.vocabulary import Vocabulary
 
 
@@ -44,7 +45,7 @@ class Masks:
         opened = replace(form, thinking=None, tools=tools, calling=calling)
         matcher = self.matcher(opened, None, None, vocab, "the schema of a strict tool")
         if (opening := form.calling.opening) not in self._overruns:
-            self._overruns[opening] = _overruns(opening, self._speller.tokens)
+            self._overruns[opening] = overruns(opening, self._speller.tokens)
         return StrictCalls(matcher, splitter, self._overruns[opening], vocab)
 
     def _started(self, lark: str, name: str) -> LLMatcher:
@@ -80,36 +81,6 @@ class Matcher:
             raise InferError(
                 f"{self._name} could not be enforced to the end: {_reason(self._matcher.get_error())}. Simplify it."
             )
-
-
-class StrictCalls:
-    """Leaves reasoning and text free, and holds each call to a grammar from the end of its opening marker."""
-
-    def __init__(self, matcher: Matcher, splitter: Splitter, overruns: Mapping[str, list[int]], vocab: int) -> None:
-        self._matcher, self._splitter, self._overruns, self._vocab = matcher, splitter, overruns, vocab
-        self._is_used = False
-
-    def allowed(self) -> NDArray[np.bool_] | None:
-        if self._splitter.is_in_call:
-            return self._matcher.allowed()
-        banned = [id for start, ids in self._overruns.items() if self._splitter.held.endswith(start) for id in ids]
-        return np.isin(np.arange(self._vocab), banned, invert=True) if banned else None
-
-    def accept(self, token: int) -> None:
-        """The splitter has not seen the token yet."""
-        if self._splitter.is_in_call:
-            self._matcher.accept(token)
-        elif self._is_used:
-            self._matcher.reset()
-        self._is_used = self._splitter.is_in_call
-
-
-def _overruns(marker: str, tokens: Sequence[bytes]) -> dict[str, list[int]]:
-    """After each start of a marker, the tokens that finish it and go on, and so would begin a call unchecked."""
-    whole = marker.encode()
-    likely = [(id, piece[:-1]) for id, piece in enumerate(tokens) if whole[-1] in piece[:-1]]
-    starts = (marker[:size] for size in range(len(marker)))
-    return {start: [id for id, piece in likely if whole in start.encode() + piece] for start in starts}
 
 
 class _Speller:

@@ -1,0 +1,44 @@
+"""Holds the calls of strict tools to their schemas, amid text that is free."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infer.text.splitting import Splitter
+
+if TYPE_CHECKING:
+    from infer.text.masks import Matcher
+
+
+class StrictCalls:
+    """Leaves reasoning and text free, and holds each call to a grammar from the end of its opening marker."""
+
+    def __init__(self, matcher: Matcher, splitter: Splitter, overruns: Mapping[str, list[int]], vocab: int) -> None:
+        self._matcher, self._splitter, self._overruns, self._vocab = matcher, splitter, overruns, vocab
+        self._is_used = False
+
+    def allowed(self) -> NDArray[np.bool_] | None:
+        if self._splitter.is_in_call:
+            return self._matcher.allowed()
+        banned = [id for start, ids in self._overruns.items() if self._splitter.held.endswith(start) for id in ids]
+        return np.isin(np.arange(self._vocab), banned, invert=True) if banned else None
+
+    def accept(self, token: int) -> None:
+        """The splitter has not seen the token yet."""
+        if self._splitter.is_in_call:
+            self._matcher.accept(token)
+        elif self._is_used:
+            self._matcher.reset()
+        self._is_used = self._splitter.is_in_call
+
+
+def overruns(marker: str, tokens: Sequence[bytes]) -> dict[str, list[int]]:
+    """After each start of a marker, the tokens that finish it and go on, and so would begin a call unchecked."""
+    whole = marker.encode()
+    likely = [(id, piece[:-1]) for id, piece in enumerate(tokens) if whole[-1] in piece[:-1]]
+    starts = (marker[:size] for size in range(len(marker)))
+    return {start: [id for id, piece in likely if whole in start.encode() + piece] for start in starts}
