@@ -100,5 +100,5 @@ GEMMA4 = Architecture(
         "hidden_size_per_layer_input": 32,
         "vocab_size_per_layer_input": nn.TINY_DECODER["vocab_size"],
     },
-    default_model="ggml-org/gemma-4-E4B-it-GGUF:Q4_K_M",
+    default_model="ggml-org/gemma-4-E4B-it-GGUF:Q4_0",
 )
