@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import gguf
 import numpy as np
 import pytest
 
@@ -109,6 +110,31 @@ def test_sampling_defaults_are_kept(quantize, out, tmp_path):
     (folder / "generation_config.json").write_text(json.dumps({"do_sample": True, "temperature": 0.5, "top_k": 20}))
     assert quantize(folder, "Q8_0").status == 0
     assert opened(out).generation == {"temperature": 0.5, "top_k": 20}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"do_sample": False},
+        {"suppress_tokens": [3, 5]},
+        {"begin_suppress_tokens": [7], "bad_words_ids": [[8, 9]], "stop_strings": ["Ω"]},
+    ],
+    ids=str,
+)
+def test_other_generation_settings_are_kept_through_two_conversions(quantize, run, out, tmp_path, settings):
+    folder = edited_folder("llama", tmp_path / "hf")
+    (folder / "generation_config.json").write_text(json.dumps(settings | {"transformers_version": "5.0.0"}))
+    assert quantize(folder, "F16").status == 0
+    assert run("quantize", out, tmp_path / "again.gguf", "--format", "Q8_0", "--no-kl").status == 0
+    assert opened(out).generation == opened(tmp_path / "again.gguf").generation == settings
+
+
+def test_suppressed_tokens_have_the_key_and_type_that_llama_cpp_reads(quantize, out, tmp_path):
+    folder = edited_folder("llama", tmp_path / "hf")
+    (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": [3, 5]}))
+    assert quantize(folder, "F16").status == 0
+    field = gguf.GGUFReader(out).fields["tokenizer.ggml.suppress_tokens"]
+    assert (field.contents(), field.types[1]) == ([3, 5], gguf.GGUFValueType.INT32)
 
 
 def edit_tokenizer(folder, change):

@@ -58,14 +58,25 @@ def test_the_templates_end_of_turn_is_an_end(load, source):
     assert load(f"gemma4/{source}").end_ids == {GEMMA_EOS, GEMMA_END_OF_TURN}
 
 
-def test_every_file_of_a_folder_adds_its_ends(load, edited_folder):
+@pytest.mark.parametrize(
+    ("stated", "ends"), [([12, 13], {12, 13}), (12, {12}), (None, {10, 11, LLAMA_END_OF_TEXT})], ids=str
+)
+def test_the_generation_config_names_the_ends_or_else_every_file_does(load, edited_folder, stated, ends):
     folder = edited_folder(
         "llama",
         config={"eos_token_id": 10, "text_config": {"eos_token_id": 11}},
-        generation_config={"eos_token_id": [12, 13]},
+        generation_config={"eos_token_id": stated},
         tokenizer_config={"eos_token": {"content": "<|end_of_text|>"}},
     )
-    assert load(folder).end_ids == {10, 11, 12, 13, LLAMA_END_OF_TEXT, LLAMA_EOT}
+    assert load(folder).end_ids == {*ends, LLAMA_EOT}
+
+
+@pytest.mark.parametrize(("case", "count"), [("gemma4", 1), ("gemma3", 0)])
+def test_only_gemma4_gets_bos_against_the_word_of_its_files(load, edited_gguf, edited_folder, case, count):
+    file = edited_gguf(case, add_bos_token=False)
+    folder = edited_folder(case, tokenizer_config={"add_bos_token": False})
+    for tokenizer in (load(file), load(folder)):
+        assert tokenizer.encode("", add_special_tokens=True) == tokenizer.encode("<bos>") * count
 
 
 def test_gguf_has_three_kinds_of_end_and_the_usual_names(load, edited_gguf):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from infer.checkpoints.base import Checkpoint, StoredTensor
 from infer.checkpoints.files import check_extents, damaged
+from infer.checkpoints.generation import from_gguf
 from infer.checkpoints.gguf_header import MAGIC, Header, Strings, TensorEntry, read_header
 from infer.checkpoints.gguf_types import formats_by_type
 from infer.errors import InferError
@@ -20,14 +21,6 @@ if TYPE_CHECKING:
 __all__ = ["GGUFReader", "Strings", "group_models", "projectors_for", "shard_name"]
 
 _SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
-
-SAMPLING_KEYS = {
-    "general.sampling.temp": "temperature",
-    "general.sampling.top_k": "top_k",
-    "general.sampling.top_p": "top_p",
-    "general.sampling.min_p": "min_p",
-    "general.sampling.penalty_repeat": "repetition_penalty",
-}
 
 # Only for telling the user which format is missing; what is supported is up to the plugins.
 _GGML_NAMES = {
@@ -150,7 +143,7 @@ def _describe(header: Header) -> Checkpoint:
     architecture = metadata.get("general.architecture")
     if not isinstance(architecture, str):
         raise InferError(f"{header.path} is not a model: it names no general.architecture. Give a model's GGUF file.")
-    generation = {name: metadata[key] for key, name in SAMPLING_KEYS.items() if key in metadata}
+    generation = from_gguf(header.path, metadata)
     return Checkpoint(header.path, "gguf", architecture, metadata, {}, generation, header.number_types)
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from infer.checkpoints.base import Checkpoint, StoredTensor
 from infer.checkpoints.files import damaged, parse_json, read_bytes, read_json
+from infer.checkpoints.generation import from_model_config
 from infer.checkpoints.safetensors import read_safetensors
 from infer.errors import InferError
 
@@ -43,7 +44,9 @@ class HuggingFaceReader:
 
     def describe(self, path: Path) -> Checkpoint:
         """The settings alone, whatever the state of the weights. A tokenizer's own folder has none."""
-        config, generation = _settings(path / CONFIG), _settings(path / GENERATION_CONFIG)
+        config = _settings(path / CONFIG)
+        has_own_file = (path / GENERATION_CONFIG).exists()
+        generation = _settings(path / GENERATION_CONFIG) if has_own_file else from_model_config(config)
         model_type = config.get("model_type")
         return Checkpoint(path, "hf", model_type if isinstance(model_type, str) else "", config, {}, generation)
 

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from infer.checkpoints import Checkpoint, StoredTensor
-from infer.checkpoints.gguf import SAMPLING_KEYS, group_models, shard_name
+from infer.checkpoints.generation import to_gguf
+from infer.checkpoints.gguf import group_models, shard_name
 from infer.checkpoints.gguf_writer import size_of_file
 from infer.engine.options import published_defaults
 from infer.errors import InferError, UsageError, format_bytes
@@ -111,14 +112,7 @@ def _described(source: Source, model: Traced) -> dict[str, Any]:
     """What a Hugging Face folder says beside its config."""
     checkpoint = model.checkpoint
     name = checkpoint.path.resolve().name if os.path.exists(source) else os.path.basename(source)
-    defaults = published_defaults(checkpoint.generation)
-    if "temperature" not in defaults:  # In GGUF, a filter alone would turn sampling on.
-        defaults = {name: value for name, value in defaults.items() if name == "repetition_penalty"}
-    sampling = {
-        key: np.array(defaults[option], np.int32 if option == "top_k" else np.float32)[()]
-        for key, option in SAMPLING_KEYS.items()
-        if option in defaults
-    }
+    sampling = to_gguf(checkpoint.generation, published_defaults(checkpoint.generation))
     return {"general.type": "model", "general.name": name, **sampling, **tokenizer_keys(checkpoint, model.config.vocab)}
 
 

@@ -32,6 +32,11 @@ def added_token(id: int, content: str, *, special: bool) -> Definition:
     return {"id": id, "content": content, "special": special, **flags}
 
 
+def needs_bos(architecture: str) -> bool:
+    """Whether a model gets BOS whatever its files say. Gemma 4's first ones ask for none, and llama.cpp adds it too."""
+    return architecture.partition("_")[0] == "gemma4"
+
+
 def check_definition(definition: Definition) -> None:
     """Raises `ValueError`, or whatever a missing or mistyped key leads to."""
     model, added = definition["model"], definition["added_tokens"]

@@ -18,7 +18,7 @@ from infer.checkpoints.gguf import Strings
 from infer.errors import InferError, NoTokenizer
 from infer.text import merges
 from infer.text.chat import ChatTemplates
-from infer.text.definition import Definition, added_token
+from infer.text.definition import Definition, added_token, needs_bos
 from infer.text.splits import SPLITS, Split
 from infer.text.tokenizer import Tokenizer
 from infer.text.vocabulary import Vocabulary, cached_definition
@@ -103,6 +103,8 @@ def read(checkpoint: Checkpoint) -> Tokenizer:
             raise NoTokenizer(f"{path} has no tokenizer. {advice}")
         raise InferError(f"{path} has a tokenizer of the unknown kind {model!r:.80}. {advice}")
     adds_bos = fields.flag("add_bos_token", default=model != "gpt2" or _split(fields).adds_bos)
+    if needs_bos(checkpoint.architecture):
+        adds_bos = True
     adds_eos = fields.flag("add_eos_token", default=False)
 
     templates = {

@@ -5,17 +5,18 @@ from __future__ import annotations
 import json
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from infer.checkpoints.base import Checkpoint
 from infer.checkpoints.files import damaged, map_file, read_bytes, read_json
+from infer.checkpoints.huggingface import GENERATION_CONFIG
 from infer.errors import InferError, NoTokenizer
 from infer.text import merges
 from infer.text.chat import ChatTemplates
-from infer.text.definition import Definition, added_token
+from infer.text.definition import Definition, added_token, needs_bos
 from infer.text.tokenizer import Tokenizer
 from infer.text.vocabulary import Vocabulary, cached_definition
 
@@ -69,9 +70,9 @@ def read(checkpoint: Checkpoint) -> Tokenizer:
     inner = checkpoint.metadata.get("text_config")
     configs = (checkpoint.generation, checkpoint.metadata, inner if isinstance(inner, Mapping) else {})
 
-    def stated(key: str) -> list[int]:
+    def stated(key: str, sources: Sequence[Mapping[str, Any]] = configs) -> list[int]:
         """Configurations give a number, a list of them, or null."""
-        values = [config[key] for config in configs if config.get(key) is not None]
+        values = [config[key] for config in sources if config.get(key) is not None]
         numbers = [item for value in values for item in (value if isinstance(value, list) else [value])]
         if wrong := [item for item in numbers if item is not None and type(item) is not int]:
             raise damaged(folder, f"its config sets {key} to {wrong[0]!r}, which is not an integer")
@@ -85,9 +86,14 @@ def read(checkpoint: Checkpoint) -> Tokenizer:
         return [id for id in (named, *stated(f"{role}_id")) if id is not None and 0 <= id < vocabulary.size]
 
     bos, eos = ids("bos_token")[:1], ids("eos_token")
+    # transformers stops at no other token than those of generation_config.json. Without any, nothing would stop it.
+    own_settings = [checkpoint.generation] if (folder / GENERATION_CONFIG).exists() else []
+    ends = [id for id in stated("eos_token_id", own_settings) if 0 <= id < vocabulary.size]
     prefix, suffix = _post_processor_ids(vocabulary)
     if isinstance(adds := settings.get("add_bos_token"), bool):
         prefix = (prefix or bos) if adds else []
+    if needs_bos(checkpoint.architecture):
+        prefix = prefix or bos
     if isinstance(adds := settings.get("add_eos_token"), bool):
         suffix = (suffix or eos[:1]) if adds else []
     return Tokenizer(
@@ -96,7 +102,7 @@ def read(checkpoint: Checkpoint) -> Tokenizer:
         bos_id=next(iter(bos + prefix), None),
         prefix=prefix,
         suffix=suffix,
-        declared_ends=eos,
+        declared_ends=ends or eos,
     )
 
 
