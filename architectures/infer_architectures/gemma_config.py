@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, Literal, Self
 
@@ -13,13 +12,12 @@ from infer.checkpoints import Checkpoint
 from infer.config import Positive, key, size
 from infer.layers import DecoderConfig, Rope
 from infer.layers.decoder import DIVISORS
-
-log = logging.getLogger("infer")
+from infer_architectures.builtin_config import BuiltinConfig
 
 _CAPS = ("final_logit_softcapping", "attn_logit_softcapping")
 
 
-class Gemma3Config(DecoderConfig):
+class Gemma3Config(BuiltinConfig):
     # The configs of multimodal checkpoints leave out whatever equals these.
     hf_defaults: ClassVar[Mapping[str, Any]] = {
         "vocab_size": 262_208,
@@ -145,11 +143,12 @@ class GemmaEmbeddingConfig(Gemma3Config):
         config = super().read(checkpoint)
         dense = config.pooling.dense if config.pooling else ()
         will_run = not dense or dense[0].inputs == config.width  # If not, tracing says why.
-        if checkpoint.path.exists() and len(dense) < 2 and will_run:
-            log.warning(
-                "%s lacks one or both of the dense layers after pooling (dense_2 and dense_3), so its embeddings "
-                "differ from the published model's. Use a file that has them.",
-                checkpoint.path,
+        # A model that was trained without them says so in its modules.json. A GGUF file has no way to.
+        is_stated = bool(checkpoint.metadata.get("modules"))
+        if checkpoint.tensors and checkpoint.path.exists() and len(dense) < 2 and will_run and not is_stated:
+            raise checkpoint.unusable(
+                "it lacks one or both of the dense layers after pooling (dense_2 and dense_3 in GGUF, or those that "
+                "modules.json lists), without which its embeddings are not the published model's"
             )
         return config
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
@@ -9,12 +10,13 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import model_validator
 
 from infer import layers as nn
-from infer.architecture import Architecture, Misfit, Name, Weights
+from infer.architecture import Architecture, Misfit, Name, Tensors, Weights
 from infer.checkpoints import Checkpoint
 from infer.config import Positive, count, key, size
 from infer.layers import Step, Tensor, layer_name
-from infer.layers.decoder import DIVISORS
+from infer.layers.decoder import DIVISORS, renamed
 from infer.ops import Route
+from infer_architectures.builtin_config import BuiltinConfig
 
 _DEFAULTS = {
     "vocab_size": 65_536,
@@ -27,7 +29,7 @@ _DEFAULTS = {
 _MIXTURE_DEFAULTS = {"num_dense_layers": 2, "num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 1792}
 
 
-class Lfm2Config(nn.DecoderConfig):
+class Lfm2Config(BuiltinConfig):
     hf_defaults: ClassVar[Mapping[str, Any]] = _DEFAULTS | {"block_auto_adjust_ff_dim": True}
     hf_nullable: ClassVar[Collection[str]] = ("block_ffn_dim_multiplier",)
     unread_in_gguf: ClassVar[Collection[str]] = (*nn.DecoderConfig.unread_in_gguf, DIVISORS, "block_multiple_of")
@@ -124,6 +126,17 @@ _EXPERTS = nn.expert_names("feed_forward.") | {
     "expert_bias": Name("model.layers.{}.feed_forward.expert_bias", "blk.{}.exp_probs_b.bias", ("experts",), typical=0)
 }
 
+_MLX_MLP = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+
+
+def mixture_tensors(tensors: Tensors, config: Lfm2MoeConfig) -> Tensors:
+    """MLX gives the matrices of the dense layers the names that Llama has for them."""
+
+    def original(name: str) -> str:
+        return re.sub(r"(?<=\.feed_forward\.)(gate|up|down)_proj", lambda found: _MLX_MLP[found[0]], name)
+
+    return nn.mixture_tensors(renamed(tensors, original), config)
+
 
 def attention(x: Tensor, w: Weights, config: Lfm2Config) -> Tensor:
     q, k, v = (nn.heads(x @ weight, config.head_dim) for weight in (w.q, w.k, w.v))
@@ -168,7 +181,7 @@ LFM2MOE = replace(
     model_types=("lfm2_moe",),
     config=Lfm2MoeConfig,
     tensors=TENSORS | _EXPERTS,
-    arrange=nn.mixture_tensors,
+    arrange=mixture_tensors,
     tiny={**LFM2.tiny, **nn.TINY_MIXTURE, "num_dense_layers": 1},
     default_model="LiquidAI/LFM2-8B-A1B-GGUF:Q4_K_M",
 )

@@ -10,6 +10,7 @@ from infer.architecture import Architecture, Weights
 from infer.checkpoints import Checkpoint
 from infer.config import count, key, size
 from infer.layers import Step, Tensor
+from infer_architectures.builtin_config import BuiltinConfig
 
 _MIXTRAL = {
     "rope_theta": 1e6,
@@ -21,7 +22,7 @@ _MIXTRAL = {
 }
 
 
-class LlamaConfig(nn.MixtureConfig):
+class LlamaConfig(nn.MixtureConfig, BuiltinConfig):
     hf_defaults: ClassVar[Mapping[str, Any]] = {"vocab_size": 32_000}
     unread_in_gguf: ClassVar[Collection[str]] = (*nn.DecoderConfig.unread_in_gguf, "attention.sliding_window")
 

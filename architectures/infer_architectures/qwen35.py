@@ -18,10 +18,12 @@ from infer.graph.ir import State
 from infer.layers import Step, Tensor, layer_name
 from infer.layers.decoder import DIVISORS
 from infer.ops import DeltaNet
+from infer_architectures.builtin_config import BuiltinConfig
+from infer_architectures.qwen35_mlx import with_original_norms
 from infer_architectures.qwen_vision import TINY_TOWER, UNTAPPED_VISION
 
 
-class Qwen35Config(nn.DecoderConfig):
+class Qwen35Config(BuiltinConfig):
     hf_defaults: ClassVar[Mapping[str, Any]] = {
         "vocab_size": 248_320,
         "num_key_value_heads": 4,
@@ -206,7 +208,7 @@ QWEN35 = Architecture(
     config=Qwen35Config,
     tensors=TENSORS,
     forward=forward,
-    arrange=nn.decoder_tensors,
+    arrange=lambda tensors, config: nn.decoder_tensors(with_original_norms(tensors), config),
     vision=UNTAPPED_VISION,
     tiny=_TINY | {"vision_config": TINY_TOWER},
     default_model="unsloth/Qwen3.5-4B-GGUF:Q4_K_M",
@@ -217,7 +219,7 @@ QWEN35MOE = replace(
     model_types=("qwen3_5_moe", "qwen3_5_moe_text"),
     config=Qwen35MoeConfig,
     tensors=TENSORS | nn.expert_names() | _SHARED_EXPERT,
-    arrange=nn.mixture_tensors,
+    arrange=lambda tensors, config: nn.mixture_tensors(with_original_norms(tensors), config),
     tiny=_TINY | nn.TINY_MIXTURE | {"shared_expert_intermediate_size": 96},
     default_model="unsloth/Qwen3.5-35B-A3B-GGUF:Q4_K_M",
 )

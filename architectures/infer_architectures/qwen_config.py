@@ -10,9 +10,10 @@ from pydantic import model_validator
 from infer.config import count, key, size
 from infer.layers import DecoderConfig, MixtureConfig
 from infer.layers.decoder import DIVISORS
+from infer_architectures.builtin_config import BuiltinConfig
 
 
-class QwenConfig(DecoderConfig):
+class QwenConfig(BuiltinConfig):
     hf_defaults: ClassVar[Mapping[str, Any]] = {
         "vocab_size": 151_936,
         "max_position_embeddings": 32_768,

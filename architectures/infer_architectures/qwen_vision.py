@@ -16,10 +16,14 @@ from infer.checkpoints import Checkpoint, StoredTensor
 from infer.checkpoints.views import as_matrix, computed
 from infer.graph.ir import Given
 from infer.layers import Step, Tensor
+from infer.layers.decoder import renamed
 from infer.ops import Concatenate, Interpolate, Select
 from infer.weights import check_shape
 from infer_architectures.qwen_patches import cut_into_patches
 from infer_architectures.qwen_vision_config import TowerConfig, UntappedTowerConfig
+
+_TOWER = r"((model\.)?visual|vision_tower)\."
+"""How the names of the tower's tensors start: in transformers' files, and in MLX's."""
 
 
 def _names(entry: str, hf: str, gguf: str, *shape: str) -> dict[str, Name]:
@@ -82,15 +86,15 @@ def forward(w: Weights, config: TowerConfig, step: Step) -> Tensor:
 
 def tower_tensors(tensors: Tensors, config: TowerConfig) -> Tensors:
     """With a matrix for each frame of the patch convolution, and taps numbered in order and not by their layer."""
-    own = {
-        name.removeprefix("model."): t for name, t in tensors.items() if re.match(r"(model\.)?visual\.|v\.|mm\.", name)
-    }
+    own = {name: tensor for name, tensor in tensors.items() if re.match(rf"{_TOWER}|v\.|mm\.", name)}
+    own = dict(renamed(own, lambda name: re.sub(f"^{_TOWER}", "visual.", name)))
     taps = {f"v.deepstack.{layer}.": f"v.deepstack.{number}." for number, layer in enumerate(config.taps)}
     own = {
         re.sub(r"^v\.deepstack\.\d+\.", lambda old: taps.get(old[0], f"{old[0]}."), name): t for name, t in own.items()
     }
     if film := own.pop("visual.patch_embed.proj.weight", None):
-        check_shape(film, (config.width, 3, config.frames, config.patch, config.patch))
+        frames = config.frames, config.patch, config.patch
+        check_shape(film, (config.width, *frames, 3) if _has_channels_last(film) else (config.width, 3, *frames))
         shape = config.width, config.patch_values
         return own | {
             f"frame.{n}": computed(film, shape, partial(_frame, film, config, n)) for n in range(config.frames)
@@ -119,7 +123,15 @@ def _frame_name(number: int) -> str:
     return f"v.patch_embd.weight{f'.{number}' if number else ''}"
 
 
+def _has_channels_last(film: StoredTensor) -> bool:
+    """MLX's copies have the colours on the convolution's last axis."""
+    return film.name.startswith("vision_tower.") and film.shape[-1:] == (3,)
+
+
 def _frame(film: StoredTensor, config: TowerConfig, number: int) -> Any:
+    if _has_channels_last(film):
+        frames = film.data.reshape(config.width, config.frames, config.patch**2, 3, -1)
+        return np.ravel(frames[:, number].swapaxes(1, 2))
     return np.ravel(film.data.reshape(3 * config.width, config.frames, -1)[:, number])
 
 
@@ -143,6 +155,6 @@ VISION = Vision(
     prepare=cut_into_patches,
     placeholder="<|image_pad|>",
     markup="<|vision_start|><|image_pad|><|vision_end|>",
-    has_tower=lambda checkpoint: any(re.match(r"(model\.)?visual\.", name) for name in checkpoint.tensors),
+    has_tower=lambda checkpoint: any(re.match(_TOWER, name) for name in checkpoint.tensors),
 )
 UNTAPPED_VISION = replace(VISION, tower=replace(VISION.tower, config=UntappedTowerConfig))

@@ -18,6 +18,7 @@ __all__ = ["Config", "Positive", "count", "key", "size"]
 MAX_LAYERS = 2**12
 MAX_LISTED = 2**18
 """Items in the arrays of a GGUF file's settings."""
+_QUANTIZATION_KEYS = ("quantization_config", "quantization", "compression_config")
 
 Positive = Annotated[float, Field(ge=1e-12, le=1e12)]
 """A factor or a base, well within what float32 arithmetic can carry."""
@@ -59,6 +60,15 @@ class Config(BaseModel):
     tied: bool = key("tie_word_embeddings", default=False)
     """Whether the embedding table may serve as the head."""
     quantization_config: None = None
+    quantization: None = None
+    """MLX's name for the same."""
+    compression_config: None = None
+    """The name that compressed-tensors first had for it."""
+
+    @field_validator(*_QUANTIZATION_KEYS, mode="before")
+    @classmethod
+    def _empty_is_none(cls, settings: object) -> object:
+        return settings or None
 
     @field_validator("layers")
     @classmethod
@@ -117,6 +127,9 @@ class Config(BaseModel):
             return f"its config lacks {names[-1 if checkpoint.convention == 'gguf' else 0]}"
         if not name:
             return explain(problem)
+        if problem["type"] == "none_required" and name in _QUANTIZATION_KEYS:
+            kind = _quantization_kind(problem["input"])
+            return f"its weights are quantised as {kind} ({name}), and safetensors are read only as plain floats"
         if problem["type"] in ("none_required", "extra_forbidden"):
             return f"its config sets {name} to {problem['input']!r:.200}, which is not supported"
         return f"its config sets {name} to {problem['input']!r:.200}, but {explain(problem)}"
@@ -128,6 +141,15 @@ def keys_under(checkpoint: Checkpoint, prefix: str) -> dict[str, Any]:
     if (listed := sum(len(v) for v in found.values() if isinstance(v, np.ndarray | Strings))) > MAX_LISTED:
         raise checkpoint.unusable(f"its {prefix}* keys list {listed:,} items, and the limit is {MAX_LISTED:,}")
     return {name: _plain(value) for name, value in found.items()}
+
+
+def _quantization_kind(settings: object) -> str:
+    match settings:
+        case {"quant_method": str(method)}:
+            return method
+        case {"group_size": int(), "bits": int(bits)}:
+            return f"MLX's {bits} bits"
+    return repr(settings)[:100]
 
 
 def _plain(value: object) -> object:

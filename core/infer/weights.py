@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infer.checkpoints import StoredTensor
+from infer.checkpoints.opaque import Opaque
 from infer.checkpoints.views import as_matrix
 from infer.config import Config
 from infer.graph.ir import Constant, Graph, Origin, Weight, Wrapping, inputs_of
@@ -235,7 +236,9 @@ class Shelf:
 
 
 def check_shape(stored: StoredTensor, shape: tuple[int, ...]) -> None:
-    """Files differ in their axes of length 1."""
+    """Refuse a tensor that cannot give weights of this shape. Files differ in their axes of length 1."""
+    if isinstance(stored.format, Opaque):
+        raise Misfit(f"it stores the tensor {stored.name} as {stored.format.name}, which no installed plugin reads")
     if [n for n in stored.shape if n != 1] != [n for n in shape if n != 1]:
         raise Misfit(f"the tensor {stored.name} has the shape {list(stored.shape)}, and its config needs {list(shape)}")
 

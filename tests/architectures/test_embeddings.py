@@ -1,4 +1,5 @@
 import json
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -16,21 +17,36 @@ FILE = MODELS / CASE / "model.gguf"
 
 def test_the_first_token_sees_the_last(tmp_path):
     # Without its dense layers the model gives the mean of its tokens' states, which transformers has computed.
-    want, plain = (
-        expected(CASE),
-        edited_gguf(FILE, tmp_path / "m.gguf", {}, {"dense_2.weight": None, "dense_3.weight": None}),
-    )
+    want, plain = expected(CASE), edited_folder(CASE, tmp_path)
+    modules = json.loads((plain / "modules.json").read_text())
+    (plain / "modules.json").write_text(json.dumps([module for module in modules if "Dense" not in module["type"]]))
     with infer.load(plain, "reference", preset="exact") as model:
         (vector,) = model.embed([want["input_ids"]])
     mean = want["token_embeddings"].mean(axis=0)
     np.testing.assert_allclose(vector, mean / np.linalg.norm(mean), atol=1e-4)
 
 
-def test_a_file_without_its_dense_layers_says_so(tmp_path, caplog):
-    infer.load(FILE, "reference").close()
-    assert not caplog.text
-    infer.load(edited_gguf(FILE, tmp_path / "m.gguf", {}, {"dense_3.weight": None}), "reference").close()
-    assert "dense_2 and dense_3" in caplog.text
+def test_a_model_that_has_lost_its_dense_layers_is_refused(tmp_path):
+    folder = edited_folder(CASE, tmp_path / "hf")
+    (folder / "modules.json").unlink()
+    for source in (folder, edited_gguf(FILE, tmp_path / "m.gguf", {}, {"dense_3.weight": None})):
+        with pytest.raises(infer.InferError, match="dense_2 and dense_3"):
+            infer.load(source, "reference")
+
+
+@pytest.mark.parametrize(("name", "prompt"), [(None, "query: "), ("query", ""), ("query", "query: ")])
+def test_a_prompt_that_every_text_should_get_is_refused(tmp_path, name, prompt):
+    settings = {"prompts": {"query": prompt}, "default_prompt_name": name}
+    (edited_folder(CASE, tmp_path) / "config_sentence_transformers.json").write_text(json.dumps(settings))
+    with pytest.raises(infer.InferError, match="default_prompt_name") if name and prompt else nullcontext():
+        assert trace(Plugins(), tmp_path, None).graph.pools
+
+
+@pytest.mark.parametrize("kind", ["custom_st.Transformer", "pylate.models.Dense.Dense"])
+def test_a_stage_in_remote_code_is_not_taken_for_the_one_of_its_name(tmp_path, kind):
+    (edited_folder("qwen3", tmp_path) / "modules.json").write_text(json.dumps([{"type": kind, "path": ""}]))
+    with pytest.raises(infer.InferError, match=f"remote code .{kind}"):
+        infer.load(tmp_path, "reference")
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -62,6 +78,7 @@ def test_last_token_pooling_gives_the_state_that_the_head_would_take(tmp_path, c
         ("2_Dense/config.json", {"activation_function": "torch.nn.modules.activation.Tanh"}, "Tanh"),
         ("2_Dense/config.json", {"bias": True}, "2_Dense.linear.bias"),
         ("3_Dense/config.json", {"in_features": 64}, "dense layer 3"),
+        ("sentence_bert_config.json", {"do_lower_case": True}, "do_lower_case"),
     ],
 )
 def test_a_stage_that_is_not_understood_is_refused_by_name(tmp_path, file, change, phrase):

@@ -210,7 +210,7 @@ FAULTS = {
     "'a' and 'b' overlap": packed(entries=[entry(b"a", [16]), entry(b"b", [8], offset=32)]),
     "tensor 'w' appears twice": packed(entries=[entry(b"w", [8]), entry(b"w", [8], offset=32)]),
     "rows of 48, which Q8_0 blocks of 32": packed(entries=[entry(b"w", [48, 2], ggml_id=8)]),
-    "'w' in I64": packed(entries=[entry(b"w", [8], ggml_id=gguf.GGMLQuantizationType.I64)]),
+    "'w' in Q8_1": packed(entries=[entry(b"w", [32], ggml_id=gguf.GGMLQuantizationType.Q8_1)]),
     "ggml type 999": packed(entries=[entry(b"w", [8], ggml_id=999)]),
 }
 

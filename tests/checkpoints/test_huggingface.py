@@ -166,7 +166,7 @@ FAULTS = [
     ("Git LFS pointer", b"version https://git-lfs.github.com/spec/v1\n"),
     ("header claims", struct.pack("<Q", 2**60)),
     ("JSON is not valid", struct.pack("<Q", 2) + b"{\xff"),
-    ("'w' as 'I64'", save({"w": np.zeros(2, np.int64)})),
+    ("'w' as 'F3'", packed(("w", "F3", [1], [0, 4]))),
     ("lacks a valid", packed(("w", "F32", [1]))),
     ("lacks a valid", packed(("w", "F32", [-1, -1], [0, 4]))),
     ("lacks a valid", packed(("w", "F32", [1.0], [0, 4]))),

@@ -8,11 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from infer.checkpoints.adapters import refuse_gguf_adapter
 from infer.checkpoints.base import Checkpoint, StoredTensor
 from infer.checkpoints.files import check_extents, damaged
 from infer.checkpoints.generation import from_gguf
 from infer.checkpoints.gguf_header import MAGIC, Header, Strings, TensorEntry, read_header
 from infer.checkpoints.gguf_types import formats_by_type
+from infer.checkpoints.opaque import OPAQUE_TYPES
 from infer.errors import InferError
 
 if TYPE_CHECKING:
@@ -140,6 +142,7 @@ def _split_key(header: Header, name: str) -> int:
 
 def _describe(header: Header) -> Checkpoint:
     metadata = header.metadata
+    refuse_gguf_adapter(header.path, metadata)
     architecture = metadata.get("general.architecture")
     if not isinstance(architecture, str):
         raise InferError(f"{header.path} is not a model: it names no general.architecture. Give a model's GGUF file.")
@@ -148,9 +151,9 @@ def _describe(header: Header) -> Checkpoint:
 
 
 def _stored_tensor(header: Header, entry: TensorEntry, formats: Mapping[int, Format]) -> StoredTensor:
-    format = formats.get(entry.ggml_id)
+    kind = _GGML_NAMES.get(entry.ggml_id, "an unknown format")
+    format = formats.get(entry.ggml_id) or OPAQUE_TYPES.get(kind)
     if format is None:
-        kind = _GGML_NAMES.get(entry.ggml_id, "an unknown format")
         raise InferError(
             f"{header.path} stores tensor {entry.name!r:.200} in {kind} (ggml type {entry.ggml_id}), which no "
             "installed plugin reads. Use another quantisation of the model, or install a plugin for this one."

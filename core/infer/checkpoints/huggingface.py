@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, Any
 
+from infer.checkpoints.adapters import adapter_files, refuse_adapter_files, refuse_adapter_tensors
 from infer.checkpoints.base import Checkpoint, StoredTensor
 from infer.checkpoints.files import damaged, parse_json, read_bytes, read_json
 from infer.checkpoints.generation import from_model_config
@@ -22,6 +24,7 @@ GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 MODULES = "modules.json"
+EMBEDDING_FILES = ("config_sentence_transformers.json", "sentence_bert_config.json")
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -40,23 +43,29 @@ class HuggingFaceReader:
     name = "huggingface"
 
     def accepts(self, path: Path) -> bool:
-        return path.is_dir() and any((path / name).exists() for name in (CONFIG, WEIGHTS, INDEX, *TOKENIZER_FILES))
+        if not path.is_dir():
+            return False
+        has_model_file = any((path / name).exists() for name in (CONFIG, WEIGHTS, INDEX, *TOKENIZER_FILES))
+        return has_model_file or bool(adapter_files(os.listdir(path)))
 
     def describe(self, path: Path) -> Checkpoint:
         """The settings alone, whatever the state of the weights. A tokenizer's own folder has none."""
         config = _settings(path / CONFIG)
-        has_own_file = (path / GENERATION_CONFIG).exists()
+        has_own_file = os.path.lexists(path / GENERATION_CONFIG)
         generation = _settings(path / GENERATION_CONFIG) if has_own_file else from_model_config(config)
         model_type = config.get("model_type")
         return Checkpoint(path, "hf", model_type if isinstance(model_type, str) else "", config, {}, generation)
 
     def read(self, path: Path, formats: Sequence[Format]) -> Checkpoint:
+        refuse_adapter_files(path, os.listdir(path))
         if not (path / CONFIG).exists():
             raise InferError(f"{path} has no {CONFIG}. Download it from the model's repository into that folder.")
         checkpoint = self.describe(path)
         if not checkpoint.architecture:
             raise InferError(f"{path / CONFIG} names no model_type. Use the {CONFIG} that came with the model.")
+        _refuse_other_weights(path, checkpoint.metadata)
         modules, tensors = read_modules(path), _read_tensors(path, formats)
+        refuse_adapter_tensors(path, tensors)
         for number, module in enumerate(modules):
             if module["type"] == "Dense":
                 own = _read_tensors(path / module["path"], formats).items()
@@ -66,8 +75,11 @@ class HuggingFaceReader:
 
 
 def read_modules(folder: Path, *, configs: bool = True) -> list[dict[str, Any]]:
-    """The stages of a sentence-transformers model: each one's config, with its class as `type` and its `path`."""
-    if not (folder / MODULES).exists():
+    """The stages of a sentence-transformers model: each one's config, with its class as `type` and its `path`.
+
+    A class that is not one of the library's own keeps its module's name in front.
+    """
+    if not os.path.lexists(folder / MODULES):
         return []
     listed, modules = parse_json(folder / MODULES, read_bytes(folder / MODULES), MAX_SETTINGS), []
     if not isinstance(listed, list) or len(listed) > MAX_MODULES:
@@ -75,17 +87,41 @@ def read_modules(folder: Path, *, configs: bool = True) -> list[dict[str, Any]]:
     for module in listed:
         match module:
             case {"type": str(kind), "path": str(path)} if re.fullmatch(r"(\w[\w.-]*)?", path):
-                modules.append({"type": kind.rpartition(".")[2], "path": path})
+                is_standard = kind.startswith("sentence_transformers.")
+                modules.append({"type": kind.rpartition(".")[2] if is_standard else kind, "path": path})
             case _:
                 raise damaged(folder / MODULES, f"{module!r:.200} is not a module with a type and a folder of its own")
     for module in modules if configs else ():
         if module["type"] in ("Pooling", "Dense"):
             module.update(read_json(folder / module["path"] / CONFIG, MAX_SETTINGS) | module)
+        elif module["type"] == "Transformer":
+            module.update(_text_preparation(folder))
     return modules
 
 
 def _settings(file: Path) -> dict[str, Any]:
-    return read_json(file, MAX_SETTINGS) if file.exists() else {}
+    """A link that leads nowhere is a missing file, not a model without those settings."""
+    return read_json(file, MAX_SETTINGS) if os.path.lexists(file) else {}
+
+
+def _text_preparation(folder: Path) -> dict[str, Any]:
+    """What sentence-transformers does to every text before it is tokenized."""
+    whole, own = (_settings(folder / name) for name in EMBEDDING_FILES)
+    prompts = whole.get("prompts")
+    name = whole.get("default_prompt_name")
+    has_prompt = isinstance(prompts, dict) and isinstance(name, str) and prompts.get(name)
+    return {"default_prompt_name": name if has_prompt else None, "do_lower_case": own.get("do_lower_case") or False}
+
+
+def _refuse_other_weights(folder: Path, config: Mapping[str, Any]) -> None:
+    """A config may name the file that transformers takes in place of the usual one."""
+    usual = WEIGHTS if (folder / WEIGHTS).exists() else INDEX
+    named = config.get("transformers_weights")
+    if named not in (None, usual):
+        raise InferError(
+            f"{folder / CONFIG} names other weights, {named!r:.100} (transformers_weights). "
+            f"Name that file {WEIGHTS}, or {INDEX} if it is an index, and take the key out."
+        )
 
 
 def _image_processor(folder: Path) -> object:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from infer.checkpoints.base import StoredTensor
 from infer.checkpoints.files import check_extents, check_shape, damaged, incomplete, map_file, parse_json
+from infer.checkpoints.opaque import OPAQUE_TYPES
 from infer.errors import InferError
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ MAX_DIMENSIONS = 8
 def read_safetensors(path: Path, formats: Sequence[Format]) -> dict[str, StoredTensor]:
     data = map_file(path)
     start, table = _read_header(path, data)
-    by_dtype = {format.safetensors_dtype: format for format in formats}
+    by_dtype = OPAQUE_TYPES | {format.safetensors_dtype: format for format in formats if format.safetensors_dtype}
     tensors = {name: _stored_tensor(path, data, start, name, entry, by_dtype) for name, entry in table.items()}
     check_extents(path, len(data), tensors.values())
     if spare := len(data) - start - sum(tensor.nbytes for tensor in tensors.values()):
@@ -45,7 +46,7 @@ def _read_header(path: Path, data: mmap.mmap) -> tuple[int, dict[str, Any]]:
 
 
 def _stored_tensor(
-    path: Path, data: mmap.mmap, start: int, name: str, entry: Any, formats: Mapping[str | None, Format]
+    path: Path, data: mmap.mmap, start: int, name: str, entry: Any, formats: Mapping[str, Format]
 ) -> StoredTensor:
     match entry:
         case {"dtype": str(dtype), "shape": [*lengths], "data_offsets": [begin, end]} if len(

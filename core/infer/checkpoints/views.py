@@ -43,6 +43,21 @@ class _Derived(StoredTensor):
             self._held.clear()
 
 
+@dataclass(frozen=True, eq=False)
+class _Shifted(StoredTensor):
+    """Its bytes are the file's, and an amount is added as they are decoded."""
+
+    amount: float = field(kw_only=True)
+
+    def decode(self) -> NDArray[np.float32]:
+        return super().decode() + np.float32(self.amount)
+
+
+def shifted(constant: StoredTensor, amount: float) -> StoredTensor:
+    """A constant with an amount added to each value. It is not for matrices, whose bytes are read undecoded."""
+    return _Shifted(constant.name, constant.shape, constant.format, constant.source, constant.offset, amount=amount)
+
+
 def as_matrix(tensor: StoredTensor, columns: int) -> StoredTensor:
     return replace(tensor, shape=(math.prod(tensor.shape) // columns, columns))
 

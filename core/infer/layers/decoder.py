@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pydantic import model_validator
 
 from infer.architecture import Name, Tensors
-from infer.checkpoints import Checkpoint
+from infer.checkpoints import Checkpoint, StoredTensor
 from infer.config import Config, count, key, size
 from infer.layers.pooling import DENSE, Pooling
 from infer.layers.rotary import Rope
@@ -20,12 +20,17 @@ from infer.weights import Joined, Misfit, Reordering
 
 DIVISORS = "rope_freqs.weight"
 _MOST_PAIRS = 2**16
+_OTHER_PARTS = re.compile(
+    r"(model\.|language_model\.)?"
+    r"(visual|vision_tower|vision_embedder|audio_tower|multi_modal_projector|embed_vision|embed_audio|mtp)\."
+)
+"""The towers and the draft layers, on which the logits of a text do not depend."""
 
 _ARITHMETIC = (
     *("per_layer_config", "final_logit_softcapping", "attn_logit_softcapping", "attention.sliding_window"),
     *("logit_scale", "embedding_scale", "residual_scale", "swiglu_clamp", "swiglu_clamp_exp", "swiglu_clamp_shexp"),
     *("attention.rope_pattern", "attention.value_scale", "attention.output_scale", "attention.temperature_scale"),
-    "attention.scale",
+    *("attention.scale", "use_bidirectional_attention", "rope_traditional"),
 )
 """Keys that change the arithmetic in some families. They are refused in one that has no field for them."""
 
@@ -136,18 +141,31 @@ def by_layer(values: dict[str, Any], name: str) -> list[Any]:
     return sizes
 
 
+def renamed(tensors: Tensors, rename: Callable[[str], str]) -> Tensors:
+    """Tensors under new names, of which no two may be the same."""
+    result: dict[str, StoredTensor] = {}
+    for name, tensor in tensors.items():
+        earlier = result.setdefault(rename(name), tensor)
+        if earlier is not tensor:
+            raise Misfit(f"it has both the tensors {earlier.name} and {tensor.name}, which mean the same")
+    return result
+
+
 def decoder_tensors(tensors: Tensors, config: DecoderConfig) -> Tensors:
     """The text model's tensors, named as in a checkpoint that has nothing else."""
-    towers = r"(model\.)?(visual|vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio|mtp)\."
     drafts = range(config.layers, config.layers + config.draft_layers)
-    result = {}
+    own = {}
     for name, tensor in tensors.items():
         is_draft = (block := re.match(r"blk\.(\d{1,9})\.", name)) and int(block[1]) in drafts
-        if not (is_draft or re.match(towers, name) or name == DIVISORS or name.endswith(".rotary_emb.inv_freq")):
-            plain = name.replace("language_model.", "", 1)
-            is_bare = re.match(r"(layers|embed_tokens\w*|norm|embedding_norm|per_layer_\w*projection\w*)\.", plain)
-            result[f"model.{plain}" if is_bare else plain] = tensor
-    return result
+        if not (is_draft or _OTHER_PARTS.match(name) or name == DIVISORS or name.endswith(".rotary_emb.inv_freq")):
+            own[name] = tensor
+    return renamed(own, _text_model_name)
+
+
+def _text_model_name(name: str) -> str:
+    plain = name.replace("language_model.", "", 1)
+    is_bare = re.match(r"(layers|embed_tokens\w*|norm|embedding_norm|per_layer_\w*projection\w*)\.", plain)
+    return f"model.{plain}" if is_bare else plain
 
 
 TINY_DECODER = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any, Literal, Self
 
@@ -12,7 +13,7 @@ from infer.config import Positive, count, key
 from infer.graph.builder import Tensor
 from infer.graph.ir import Constant
 from infer.lang import Float
-from infer.layers.decoder import DecoderConfig, decoder_tensors, layer_name
+from infer.layers.decoder import DecoderConfig, decoder_tensors, layer_name, renamed
 from infer.layers.stacks import stack_experts
 from infer.ops import Experts, Mix, Route, elementwise
 
@@ -66,8 +67,14 @@ def expert_names(block: str = "mlp.", router: str = "gate") -> dict[str, Name]:
 
 def mixture_tensors(tensors: Tensors, config: MixtureConfig) -> Tensors:
     """As `decoder_tensors`, with the experts in stacks."""
-    named = {name.replace(".block_sparse_moe.", ".mlp."): t for name, t in decoder_tensors(tensors, config).items()}
+    named = renamed(decoder_tensors(tensors, config), _mixture_name)
     return stack_experts(named, config.experts, config.width, config.expert_width) if config.experts else named
+
+
+def _mixture_name(name: str) -> str:
+    """Mixtral has a name of its own for the block, and MLX for the stacks."""
+    name = name.replace(".block_sparse_moe.", ".mlp.")
+    return re.sub(r"\.(switch_mlp|experts\.switch_glu)\.(\w+)\.weight$", r".experts.\2", name)
 
 
 def route(logits: Tensor, config: MixtureConfig, bias: Constant | None = None) -> Tensor:

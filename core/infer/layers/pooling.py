@@ -41,6 +41,8 @@ class Pooling(BaseModel):
     pooling_mode: Literal["mean", "lasttoken"]
     dense: tuple[Dense, ...] = ()
     modules: tuple[Literal["Transformer", "Pooling", "Dense", "Normalize"], ...] = ()
+    default_prompt_name: None = None
+    do_lower_case: Literal[False] = False
 
     @staticmethod
     def gather(checkpoint: Checkpoint, values: Mapping[str, Any], implied: str | None = None) -> dict[str, Any] | None:
@@ -48,13 +50,19 @@ class Pooling(BaseModel):
         if checkpoint.convention == "gguf":
             stated = values.get("pooling_type")
             mode = _GGUF_MODES.get(stated, stated) if isinstance(stated, int) else stated
-            found = {"dense": _dense_tensors(checkpoint)}
+            found: dict[str, Any] = {"dense": _dense_tensors(checkpoint)}
         else:
             modules = checkpoint.metadata.get("modules", [])
             mode = "+".join(mode for module in modules if module["type"] == "Pooling" for mode in _modes(module))
             defaults = {"activation_function": "Tanh"}
             dense = [defaults | m | {"number": n} for n, m in enumerate(modules) if m["type"] == "Dense"]
             found = {"dense": dense, "modules": [module["type"] for module in modules]}
+            for module in modules:
+                if "." in module["type"]:
+                    raise checkpoint.unusable(
+                        f"its modules.json names remote code ({module['type']}), which is never run"
+                    )
+                found |= {name: module[name] for name in ("default_prompt_name", "do_lower_case") if name in module}
         return found | {"pooling_mode": mode or implied} if mode or implied else None
 
     def to_gguf(self) -> dict[str, int]:

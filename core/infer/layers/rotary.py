@@ -23,7 +23,6 @@ _FROM_GGUF = {
     "scaling.type": "rope_type",
     "scaling.factor": "factor",
     "scaling.original_context_length": "original_max_position_embeddings",
-    "scaling.yarn_attn_factor": "attention_factor",
     "scaling.yarn_beta_fast": "beta_fast",
     "scaling.yarn_beta_slow": "beta_slow",
     "scaling.yarn_truncate": "truncate",
@@ -31,7 +30,11 @@ _FROM_GGUF = {
 Count = Annotated[int, Field(ge=0)]
 _STILL = 1e30
 """The divisor of a pair that does not turn."""
-_NO_EFFECT = ("finetuned", "scaling.finetuned", "freq_base_swa", "dimension_count_swa")
+_NO_EFFECT = (
+    *("finetuned", "scaling.finetuned", "freq_base_swa", "dimension_count_swa"),
+    # transformers passes over the first, and llama.cpp over the second, which its converter makes of the first.
+    *("attn_factor", "scaling.yarn_attn_factor"),
+)
 
 
 class Rope(BaseModel):

@@ -34,6 +34,9 @@ def stack_experts(tensors: Tensors, count: int, width: int, inner: int) -> Tenso
     for name in [name for name in result if re.search(r"(experts\.gate_up_proj|ffn_gate_up_exps\.weight)$", name)]:
         fused, down_name = result.pop(name), name.replace("gate_up", "down")
         down = result.get(down_name)
+        for part in (name.replace("gate_up", "gate"), name.replace("gate_up", "up")):
+            if part in result:
+                raise Misfit(f"it has both the tensor {name} and {part}, which is half of it")
         is_turned = down and (fused.shape, down.shape) == ((count, width, 2 * inner), (count, inner, width))
         if down and is_turned and fused.format.weights == down.format.weights == 1:
             fused, result[down_name] = (_stack(list(map(transposed, _parts(each, count)))) for each in (fused, down))

@@ -1,0 +1,46 @@
+"""What the configs of the built-in families share: each runs its model as transformers' own class does."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from infer.checkpoints import Checkpoint
+from infer.checkpoints.files import read_bytes
+from infer.layers import DecoderConfig
+
+_MODEL_CLASSES = ("AutoModel", "AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForVision2Seq")
+
+
+class BuiltinConfig(DecoderConfig):
+    """Refuses a model that keeps its family's `model_type` and brings code of its own, which may compute anything."""
+
+    @classmethod
+    def gather(cls, checkpoint: Checkpoint) -> dict[str, Any]:
+        if code := _own_code(checkpoint):
+            raise checkpoint.unusable(
+                f"its config names remote code ({code}), which is never run and may change the model "
+                f"(if that is a plain {checkpoint.architecture}, take the key out of config.json)"
+            )
+        return super().gather(checkpoint)
+
+
+def _own_code(checkpoint: Checkpoint) -> str | None:
+    """The key that names it, with its value."""
+    if file := checkpoint.metadata.get("model_file"):  # MLX's way.
+        return f"model_file: {file!r:.100}"
+    classes = checkpoint.metadata.get("auto_map")
+    for role in _MODEL_CLASSES if isinstance(classes, dict) else ():
+        reference = classes.get(role)
+        if reference and not _is_left_over(checkpoint, str(reference)):
+            return f"auto_map: {reference!r:.100}"
+    return None
+
+
+def _is_left_over(checkpoint: Checkpoint, reference: str) -> bool:
+    """Whether it leads to no class: its file has none of that name, or has since moved into transformers."""
+    module, _, name = reference.partition(".")
+    file = checkpoint.path / f"{module}.py"
+    if module.isidentifier() and os.path.isfile(file):
+        return name.encode(errors="replace") not in read_bytes(file)
+    return module == f"modeling_{checkpoint.architecture}"
