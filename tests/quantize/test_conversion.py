@@ -6,6 +6,7 @@ from dataclasses import replace
 import gguf
 import numpy as np
 import pytest
+import tokenizers
 
 import infer
 from infer import hookimpl
@@ -167,12 +168,32 @@ def test_an_implied_first_space_is_kept(quantize, out, tmp_path):
     assert infer.load_tokenizer(out).encode("the end") == infer.load_tokenizer(folder).encode("the end")
 
 
-def test_a_space_that_only_the_start_of_a_text_gets_is_warned_of(quantize, out, tmp_path):
-    metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
+def assert_same_tokens(folder, out):
+    """As the `tokenizers` library makes them of the original."""
+    original, written = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")), infer.load_tokenizer(out)
+    original = original.compile() if hasattr(original, "compile") else original
+    for text in ("the end", " the end", "the <end_of_turn> end<end_of_turn>the"):
+        assert written.encode(text) == list(original.encode(text, add_special_tokens=False).ids), text
+
+
+@pytest.mark.parametrize("scheme", ["first", "always"])
+def test_which_texts_get_a_first_space_is_kept(quantize, out, tmp_path, scheme):
+    metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
     folder = edited_folder("gemma3", tmp_path / "hf")
     edit_tokenizer(folder, lambda tokenizer: tokenizer.update(normalizer=None, pre_tokenizer=metaspace))
-    assert "may differ by a space" in quantize(folder, "Q8_0").err
-    assert infer.load_tokenizer(out).encode("the end") == infer.load_tokenizer(folder).encode("the end")
+    assert quantize(folder, "Q8_0").status == 0
+    assert_same_tokens(folder, out)
+
+
+@pytest.mark.parametrize("flag", ["lstrip", "rstrip", "single_word"])
+def test_how_a_special_token_is_matched_is_kept(quantize, out, tmp_path, flag):
+    def set_flag(tokenizer):
+        (token,) = (added for added in tokenizer["added_tokens"] if added["content"] == "<end_of_turn>")
+        token[flag] = True
+
+    folder = edit_tokenizer(edited_folder("gemma3", tmp_path / "hf"), set_flag)
+    assert quantize(folder, "Q8_0").status == 0
+    assert_same_tokens(folder, out)
 
 
 def test_a_model_without_a_tokenizer_is_written_and_not_measured(run, out, tmp_path):

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -77,6 +78,17 @@ def test_only_gemma4_gets_bos_against_the_word_of_its_files(load, edited_gguf, e
     folder = edited_folder(case, tokenizer_config={"add_bos_token": False})
     for tokenizer in (load(file), load(folder)):
         assert tokenizer.encode("", add_special_tokens=True) == tokenizer.encode("<bos>") * count
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_on_windows_give_the_same_prompt(load, edited_folder, encoding):
+    folder, messages = edited_folder("qwen3"), [{"role": "user", "content": "Héllo"}]
+    template = json.loads((folder / "tokenizer_config.json").read_bytes())["chat_template"]
+    (folder / "chat_template.jinja").write_text("é\n" + template, "utf-8")
+    wanted = load(folder).encode_chat(messages)
+    for file in folder.glob("*.j*"):
+        file.write_text(file.read_text("utf-8"), encoding, newline="\r\n")
+    assert load(folder).encode_chat(messages) == wanted
 
 
 def test_gguf_has_three_kinds_of_end_and_the_usual_names(load, edited_gguf):

@@ -31,6 +31,9 @@ ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": 
 USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<eos>", "<end_of_turn>")
 """Conversion keeps only one of a model's end tokens. The others are known by their names."""
 
+MATCHING_FLAGS = ("lstrip", "rstrip", "single_word", "normalized")
+"""How an added token is found in a text. GGUF has no keys for them, so our own files list the ids that have each."""
+
 _TURN_MARKER = r"<\|\w+\|?>|<\w+\|>|<\w+_of_turn>"
 _WORDS = {
     str: "text",
@@ -173,6 +176,11 @@ def _define(fields: Fields, markers: list[str]) -> Definition:
         for token, id in vocab.items()
         if kinds[id] in (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
     ]
+    for flag in MATCHING_FLAGS:
+        listed = fields.get(f"added_tokens.{flag}", np.ndarray)
+        flagged = set() if listed is None else set(listed.tolist())
+        for token in added:
+            token[flag] = token["id"] in flagged
     return {"version": "1.0", "added_tokens": added, **definition}
 
 
@@ -199,12 +207,17 @@ def _sentencepiece(fields: Fields, vocab: dict[str, int], kinds: list[int]) -> D
     normalizers: list[Definition] = [{"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
     decoders: list[Definition] = [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}]
     decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
+    metaspace = None
     if fields.flag("add_space_prefix", default=is_scored):
-        normalizers.insert(0, {"type": "Prepend", "prepend": "▁"})
+        if scheme := fields.get("metaspace.prepend_scheme", str):  # Our own key, for which texts get the space.
+            metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+        else:
+            normalizers.insert(0, {"type": "Prepend", "prepend": "▁"})
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     unknown = next((token for token, id in vocab.items() if kinds[id] == Kind.UNKNOWN or token == "<unk>"), None)
     return {
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "pre_tokenizer": metaspace,
         "decoder": {"type": "Sequence", "decoders": decoders},
         "model": {"merges": pairs, "byte_fallback": Kind.BYTE in kinds, "unk_token": unknown, "fuse_unk": True},
     }

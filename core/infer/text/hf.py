@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import codecs
 import json
 import logging
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -54,7 +56,7 @@ class Files:
 
     def templates(self) -> dict[str, object]:
         files = {file.stem: file for file in self.folder.glob("additional_chat_templates/*.jinja")}
-        if (default := self.folder / "chat_template.jinja").exists():
+        if os.path.lexists(default := self.folder / "chat_template.jinja"):
             files["default"] = default
         if files:
             return {name: _template_in(file) for name, file in files.items()}
@@ -147,7 +149,7 @@ def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _json(file: Path) -> dict[str, Any]:
-    return read_json(file) if file.exists() else {}
+    return read_json(file) if os.path.lexists(file) else {}
 
 
 def _template_in(file: Path) -> object:
@@ -155,7 +157,9 @@ def _template_in(file: Path) -> object:
     try:
         if file.suffix == ".json":
             return _json(file).get("chat_template")
-        return read_bytes(file).decode("utf-8-sig").replace("\r\n", "\n")
+        data = read_bytes(file)
+        encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        return data.decode(encoding).replace("\r\n", "\n")
     except UnicodeError:
         log.warning("cannot read the chat template %s: it is not UTF-8. Download it again.", file)
     except InferError as error:

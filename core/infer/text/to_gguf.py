@@ -15,7 +15,7 @@ from infer.checkpoints.gguf_header import Strings
 from infer.errors import InferError, NoTokenizer
 from infer.text import gguf, hf
 from infer.text.definition import Definition
-from infer.text.gguf import ROLES, USUAL_ENDS, Kind
+from infer.text.gguf import MATCHING_FLAGS, ROLES, USUAL_ENDS, Kind
 from infer.text.splits import DIGIT, GPT2, SPLITS
 from infer.text.tokenizer import Tokenizer
 
@@ -47,13 +47,13 @@ def tokenizer_keys(checkpoint: Checkpoint, rows: int) -> Keys:
             raise _Inexpressible(f"it is of the kind {definition['model'].get('type')}, and only BPE is written")
         tokens, kinds = _tokens(definition, rows)
         shared = {"tokens": Strings.of(tokens), "token_type": kinds} | _special_ids(original, files.names, tokens)
+        shared |= _matching_flags(definition, rows)
         for own in (
             _byte_level(definition) if "ByteLevel" in str(definition.get("decoder")) else _pieces(definition, tokens)
         ):
             keys = {f"tokenizer.ggml.{key}": value for key, value in (own | shared).items()} | _templates(files)
             copy = gguf.read(replace(checkpoint, convention="gguf", metadata=keys, tensors={}))
             if (fault := _disagreement(original, copy, definition, kinds)) is None:
-                _warn_of_spaces(definition)
                 return keys
         raise _Inexpressible(fault)
     except _Inexpressible as problem:
@@ -80,6 +80,15 @@ def _tokens(definition: Definition, rows: int) -> tuple[list[str], Any]:
     if (unknown := model["vocab"].get(model.get("unk_token"))) is not None:
         kinds[unknown] = Kind.UNKNOWN
     return tokens, kinds
+
+
+def _matching_flags(definition: Definition, rows: int) -> Keys:
+    keys = {}
+    for flag in MATCHING_FLAGS:
+        ids = [added["id"] for added in definition["added_tokens"] if added.get(flag) and added["id"] < rows]
+        if ids and (flag != "normalized" or definition.get("normalizer")):
+            keys[f"added_tokens.{flag}"] = np.array(ids, np.int32)
+    return keys
 
 
 def _special_ids(tokenizer: Tokenizer, names: Mapping[str, str], tokens: list[str]) -> Keys:
@@ -133,9 +142,12 @@ def _patterns(stage: Definition) -> list[str]:
 def _pieces(definition: Definition, tokens: list[str]) -> Iterator[Keys]:
     """SentencePiece: by scores, which every reader knows, or failing that by the list of merges."""
     has_prefix = False
+    scheme: Keys = {}
     for stage in (*_stages(definition, "normalizer"), *_stages(definition, "pre_tokenizer")):
         if stage["type"] == "Metaspace" and stage["replacement"] == "▁" and not stage.get("split", True):
-            has_prefix |= stage.get("prepend_scheme") != "never"
+            if (when := stage.get("prepend_scheme", "always")) != "never":
+                has_prefix = True
+                scheme = {"metaspace.prepend_scheme": when}
         elif stage == _FIRST_SPACE:
             has_prefix = True
         elif stage != _SPACES and (stage["type"], stage.get("pattern")) != ("Split", {"String": " "}):
@@ -145,7 +157,7 @@ def _pieces(definition: Definition, tokens: list[str]) -> Iterator[Keys]:
     merges = _merges(definition)
     ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
     scores = -np.array([ranks.get(token, len(merges)) for token in tokens], np.float32)
-    yield {"model": "llama", "scores": scores, "add_space_prefix": has_prefix}
+    yield {"model": "llama", "scores": scores, "add_space_prefix": has_prefix} | scheme
     if not has_prefix:
         yield {"model": "gemma4", "scores": scores, "add_space_prefix": False, "merges": _listed_merges(definition)}
 
@@ -168,10 +180,11 @@ def _listed_merges(definition: Definition) -> Strings:
 
 
 def _disagreement(original: Tokenizer, copy: Tokenizer, definition: Definition, kinds: Any) -> str | None:
-    """Tries awkward text, every added token, and text that is made of the vocabulary's own tokens."""
+    """Tries awkward text, every special token alone and between words, and text made of the vocabulary's tokens."""
     sample = np.random.default_rng(0).permutation(np.flatnonzero(kinds == Kind.NORMAL))[:20_000].tolist()
     texts = [_TRIAL, *(f"a{original.decode(sample[at : at + 20])}" for at in range(0, len(sample), 20))]
-    texts += [added["content"] for added in definition["added_tokens"] if added["id"] < len(kinds) and added["special"]]
+    names = [added["content"] for added in definition["added_tokens"] if added["id"] < len(kinds) and added["special"]]
+    texts += [" a", *names, *(f"a {name} a{name}a" for name in names)]
     for text in texts:
         ids = original.encode(text, add_special_tokens=True)
         if ids != copy.encode(text, add_special_tokens=True):
@@ -188,12 +201,3 @@ def _rendered(tokenizer: Tokenizer) -> str | None:
         return tokenizer.render_chat(_CHAT)
     except InferError:  # It has no template, or one that is broken in the source too.
         return None
-
-
-def _warn_of_spaces(definition: Definition) -> None:
-    strips = any(added.get("lstrip") or added.get("rstrip") for added in definition["added_tokens"])
-    if strips or any(stage.get("prepend_scheme", "never") != "never" for stage in _stages(definition, "pre_tokenizer")):
-        log.warning(
-            "GGUF cannot say how this tokenizer treats a space at the start of a text or beside a special token. "
-            "There, the file's tokens may differ by a space."
-        )
