@@ -6,12 +6,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from infer.errors import InferError
 from infer.lang import Float, Int, Value, float_from_bits, float_from_half, lookup, to_float
 from infer.lang.ir import Let
 
@@ -130,7 +131,7 @@ class Format(ABC):
     def float_kind(self) -> FloatKind | None:
         """The standard float that this format is, if it is one."""
         if self.weights == 1 and self.nbytes in (2, 4):
-            block = _probe(self.nbytes)
+            block = _every_float(self.nbytes)
             kinds: tuple[FloatKind, ...] = ("f32",) if self.nbytes == 4 else ("f16", "bf16")
             with np.errstate(all="ignore"):
                 for kind in kinds:
@@ -192,7 +193,8 @@ class BlockFormat(Format):
     @cached_property
     def traits(self) -> Traits:
         """Found by running the description on sample blocks, so that it cannot disagree with a declaration."""
-        block, groups = _probe(self.nbytes), np.arange(self.weights // self.group, dtype=np.int32)
+        block = Block.of(sample_blocks(self.nbytes))
+        groups = np.arange(self.weights // self.group, dtype=np.int32)
         with np.errstate(all="ignore"):
             return Traits(
                 *(self.weights, self.group, self.bits, self.zero, self.table),
@@ -204,6 +206,23 @@ class BlockFormat(Format):
 
     def _has(self, factor: str) -> bool:
         return getattr(type(self), factor) is not getattr(BlockFormat, factor)
+
+
+@lru_cache(64)
+def check_description(format: Format) -> None:
+    """Kernels follow `value`, so a `decode` that is overridden, or inherited from an override, must agree with it."""
+    if type(format).decode is Format.decode:
+        return
+    blocks = sample_blocks(format.nbytes)
+    with np.errstate(all="ignore"):
+        decoded, described = format.decode(blocks.ravel()), Format.decode(format, blocks.ravel())
+        is_comparable = np.isfinite(described) & np.isfinite(decoded)
+        agrees = np.allclose(decoded[is_comparable], described[is_comparable], rtol=1e-5, atol=0)
+    if not agrees:
+        raise InferError(
+            f"the format {format.name} has a `decode` that disagrees with its description, which is what kernels "
+            "follow. Put the change in its `value`, `code` or scales."
+        )
 
 
 class _Index(Value):
@@ -233,14 +252,22 @@ def _index(run: Int, length: int, offset: int) -> Int:
     return _Index(run, length, offset) if isinstance(run, Value) and length > 1 else run * length + offset
 
 
-def _probe(nbytes: int) -> Block:
+def sample_blocks(nbytes: int) -> NDArray[np.uint8]:
     """Blocks of scrambled bytes, after one of each single value."""
     state = np.arange(1024 * nbytes, dtype=np.uint32)
     for _ in range(3):
         state = (state ^ state >> 15) * np.uint32(2654435761)
     blocks = (state >> 24).astype(np.uint8).reshape(1024, nbytes)
     blocks[:256] = np.arange(256)[:, None]
-    return Block.of(blocks)
+    return blocks
+
+
+def _every_float(nbytes: int) -> Block:
+    """Every value of two bytes. Of four, every value of the upper two, over zeros and over scrambled bits."""
+    upper = np.arange(1 << 16, dtype="<u4")
+    scrambled = upper * 40503 & 0xFFFF
+    floats = upper.astype("<u2") if nbytes == 2 else np.concatenate([upper << 16, upper << 16 | scrambled])
+    return Block.of(floats.view(np.uint8).reshape(-1, nbytes))
 
 
 def _float_kind(values: Float) -> FloatKind:

@@ -65,7 +65,7 @@ class Launch:
 class Candidate:
     name: str
     op: type[Op] | None
-    """The op that it runs, or None for any."""
+    """The op that it runs, and never a subclass of that. With None it runs any, through the op's own methods."""
     plan: Callable[[Site[Any]], Sequence[Launch]]
     rank: int = 0
     """The highest is tried first. Portable kernels have 0."""
@@ -82,6 +82,14 @@ class Candidate:
     """The same kernel on other schedules, each with a name of its own. Only `infer tune` tries them."""
     same_bits: bool = False
     """Of a variant: whether it gives exactly what its candidate does, and so may be used under `deterministic`."""
+    options: frozenset[str] = frozenset()
+    """The op's options that it handles, as `Op.options_in_use` names them. It gets no site that uses another."""
+
+    def is_written_for(self, site: Site[Any]) -> bool:
+        """Whether it is for exactly this op, with these options. It may still not accept the shapes."""
+        if self.op is None:
+            return True
+        return type(site.op) is self.op and site.op.options_in_use(site) <= self.options
 
 
 def portable(schedule: Schedule, name: str = "portable", rank: int = 0, needs: Iterable[str] = ()) -> Candidate:

@@ -7,10 +7,13 @@ So every width from 1 to 8 bits takes no more room than in the file, and comes o
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TypeGuard
 
-from infer.formats import BlockFormat, Format
+import numpy as np
+
+from infer.formats import Block, BlockFormat, Format, sample_blocks
 from infer.lang import Int
 
 CHUNK = 32
@@ -29,7 +32,16 @@ def packable(format: Format) -> TypeGuard[BlockFormat]:
         and all(isinstance(level, int) for level in (traits.zero, *levels))
         and max(levels) - min(levels) < 256
         and "wide" not in (traits.group_scale, traits.group_min)
+        and _codes_fit(format)
     )
+
+
+@functools.lru_cache(64)
+def _codes_fit(format: BlockFormat) -> bool:
+    """A subclass may widen its parent's codes and inherit its `bits`. Repacking would cut those codes short."""
+    blocks = Block.of(sample_blocks(format.nbytes)[::5])
+    codes = format.code(blocks, np.arange(format.weights, dtype=np.int32))
+    return bool(np.min(codes) >= 0 and np.max(codes) < 1 << format.bits)
 
 
 def planes(bits: int) -> list[tuple[int, int]]:

@@ -128,10 +128,18 @@ def _candidates(device: DeviceInfo) -> list[Candidate]:
     ]
     found += for_products([*products, *(varied(each, schedules.TILES) for each in tiled)])
 
-    route = Candidate("ranks", Route, partial(experts.route, schedule=plain), 10)
+    routing = frozenset({"sigmoid", "normalize", "eps", "scale", "bias"})
+    route = Candidate("ranks", Route, partial(experts.route, schedule=plain), 10, options=routing)
     found += [varied(each, schedules.workgroups(each, device)) for each in (route, _with_subgroups(route, wide))]
     convolve = partial(recurrent.convolve, schedule=plain)
-    runs = Candidate("runs", Convolve, convolve, 10, accepts=lambda site: site.op.taps <= recurrent.RUN)
+    runs = Candidate(
+        "runs",
+        Convolve,
+        convolve,
+        10,
+        accepts=lambda site: site.op.taps <= recurrent.RUN,
+        options=frozenset({"activation"}),
+    )
     found += [
         varied(runs, schedules.workgroups(runs, device)),
         Candidate(
@@ -143,7 +151,9 @@ def _candidates(device: DeviceInfo) -> list[Candidate]:
     # Storing a lone token's key in the same launch takes more bindings than the least devices have.
     for name, rank, may_store in (("flash", 12, True), ("flash, separate store", 10, False)):
         plan = partial(attention.flash_attention, schedule=plain, may_store=may_store, most_tokens=most_tokens)
-        flash = Candidate(name, Attend, plan, rank, accepts=attention.fits)
+        flash = Candidate(
+            name, Attend, plan, rank, accepts=attention.fits, options=frozenset({"rotary", "cap", "causal"})
+        )
         flashes = [flash, *([_with_subgroups(flash, wide)] if wide.subgroup <= PAGE else [])]
         found += [varied(each, schedules.ATTENTION) for each in flashes]
     return found
@@ -151,11 +161,13 @@ def _candidates(device: DeviceInfo) -> list[Candidate]:
 
 def for_products(candidates: Iterable[Candidate]) -> list[Candidate]:
     """Each of them, with its variants, for each of `PRODUCTS`."""
-    return [
-        replace(each, op=op, variants=tuple(replace(variant, op=op) for variant in each.variants))
-        for each in candidates
-        for op in PRODUCTS
-    ]
+
+    def written_for(op: type[Op], candidate: Candidate) -> Candidate:
+        options = frozenset({"first"} if op is Experts else ())
+        variants = tuple(written_for(op, variant) for variant in candidate.variants)
+        return replace(candidate, op=op, options=options, variants=variants)
+
+    return [written_for(op, candidate) for candidate in candidates for op in PRODUCTS]
 
 
 def _own_launches(site: Site[Op], schedule: Schedule) -> Sequence[Launch]:

@@ -10,7 +10,6 @@ from infer.backend import DeviceInfo, Limits
 from infer.errors import InferError
 from infer.kernels import Candidate, Launch, Site
 from infer.lang import Kernel
-from infer.ops import Op
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Choice:
 
 def accepting(site: Site[Any], candidates: Iterable[Candidate]) -> list[Candidate]:
     """The best first."""
-    willing = (each for each in candidates if isinstance(site.op, each.op or Op) and each.accepts(site))
+    willing = (each for each in candidates if each.is_written_for(site) and each.accepts(site))
     return sorted(willing, key=lambda candidate: (-candidate.rank, candidate.name))
 
 

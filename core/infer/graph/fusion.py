@@ -1,4 +1,7 @@
-"""Merges ops into fewer launches, so that architectures can be written plainly."""
+"""Merges ops into fewer launches, so that architectures can be written plainly.
+
+A rule matches an op's exact class, since a subclass may compute anything.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +42,7 @@ class _Flow:
         """The node that writes `source`, if it is such an op and nothing but one reader needs its result."""
         node = self._writer.get(source)
         alone = len(self.readers[source]) == 1 and source not in self._kept
-        return node if node and alone and isinstance(node.op, op) and len(node.outputs) == 1 else None
+        return node if node and alone and type(node.op) is op and len(node.outputs) == 1 else None
 
 
 Rule = Callable[[Node, _Flow], _Merge | None]
@@ -65,7 +68,7 @@ def _gate_and_up(node: Node, flow: _Flow) -> _Merge | None:
         return None
     for gated, plain in (node.inputs, node.inputs[::-1]):
         act, up = flow.feeder(gated, Elementwise), flow.feeder(plain, MatMul)
-        if act and up and isinstance(act.op, Elementwise) and act.op.formula in (silu, gelu):
+        if act and up and type(act.op) is Elementwise and act.op in (Elementwise(silu), Elementwise(gelu)):
             gate = flow.feeder(act.inputs[0], MatMul)
             if gate and gate.inputs[0] is up.inputs[0] and gated.width == plain.width:
                 fused = Node(GatedMatMul(act.op.formula), (*gate.inputs, up.inputs[1]), node.outputs)
@@ -75,10 +78,10 @@ def _gate_and_up(node: Node, flow: _Flow) -> _Merge | None:
 
 def _shared_input(node: Node, flow: _Flow, widest: int) -> _Merge | None:
     """x @ q, x @ k, x @ v"""
-    if not isinstance(node.op, MatMul):
+    if type(node.op) is not MatMul:
         return None
     x = node.inputs[0]
-    products = [reader for reader in flow.readers[x] if isinstance(reader.op, MatMul)]
+    products = [reader for reader in flow.readers[x] if type(reader.op) is MatMul]
     products = products[products.index(node) :][:widest]
     weights = (weight for product in products for weight in product.inputs[1:])
     outputs = tuple(output for product in products for output in product.outputs)
@@ -93,14 +96,14 @@ def _residual_and_norm(node: Node, flow: _Flow) -> _Merge | None:
     if any(source.width != total.width for source in node.inputs):
         return None
     for norm in flow.readers[total]:
-        if isinstance(norm.op, RmsNorm) and norm.inputs[1].width == total.width:
+        if type(norm.op) is RmsNorm and norm.inputs[1].width == total.width:
             return _Merge(Node(AddNorm(norm.op.eps), (*node.inputs, norm.inputs[1]), (total, *norm.outputs)), (norm,))
     return None
 
 
 def _norm_before_residual(node: Node, flow: _Flow) -> _Merge | None:
     """x = a + rms_norm(b), and rms_norm(x)"""
-    if isinstance(node.op, AddNorm) and (norm := flow.feeder(node.inputs[1], RmsNorm)):
+    if type(node.op) is AddNorm and len(node.inputs) == 3 and (norm := flow.feeder(node.inputs[1], RmsNorm)):
         (a, _, weight), (b, b_weight) = node.inputs, norm.inputs
         if norm.op == RmsNorm(node.op.eps) and b_weight.width == b.width:
             return _Merge(replace(node, inputs=(a, b, weight, b_weight)), (norm,))
@@ -109,12 +112,13 @@ def _norm_before_residual(node: Node, flow: _Flow) -> _Merge | None:
 
 def _chain(node: Node, flow: _Flow) -> _Merge | None:
     """f(g(x), y), where both go element by element. Of a longer chain, each pass joins the first two."""
-    if not isinstance(outer := node.op, Elementwise):
+    outer = node.op
+    if type(outer) is not Elementwise:
         return None
     for at, source in enumerate(node.inputs):
         if (fed := flow.feeder(source, Elementwise)) and not any(flow.feeder(x, Elementwise) for x in fed.inputs):
             inputs = (*node.inputs[:at], *fed.inputs, *node.inputs[at + 1 :])
-            if isinstance(fed.op, Elementwise) and len(inputs) <= _MOST_OPERANDS:
+            if type(fed.op) is Elementwise and len(inputs) <= _MOST_OPERANDS:
                 return _Merge(Node(Elementwise(Chain(outer, at, fed.op, len(fed.inputs))), inputs, node.outputs), [fed])
     return None
 
@@ -122,17 +126,17 @@ def _chain(node: Node, flow: _Flow) -> _Merge | None:
 def _norm_and_rope(node: Node, flow: _Flow) -> _Merge | None:
     """attend(rope(rms_norm(q)), rope(rms_norm(k)), v), with or without the norms: all on the way into the cache."""
     attend = node.op
-    if not isinstance(attend, Attend):
+    if type(attend) is not Attend or attend.rotary:
         return None
     q, k = (flow.feeder(source, Rotate) for source in node.inputs[:2])
-    if not (q and k and isinstance(q.op, Rotate) and q.op == k.op and q.op.head_dim == attend.head_dim):
+    if not (q and k and type(q.op) is Rotate and q.op == k.op and q.op.head_dim == attend.head_dim):
         return None
     if (angles := q.inputs[1]) is not k.inputs[1]:
         return None
     rotary, absorbed, inputs = Rotary(q.op), [q, k], (q.inputs[0], k.inputs[0], *node.inputs[2:], angles)
 
     q_norm, k_norm = (flow.feeder(source, RmsNorm) for source in inputs[:2])
-    if q_norm and k_norm and isinstance(q_norm.op, RmsNorm) and q_norm.op == k_norm.op:
+    if q_norm and k_norm and type(q_norm.op) is RmsNorm and q_norm.op == k_norm.op:
         weights = q_norm.inputs[1], k_norm.inputs[1]
         if all(weight.width == attend.head_dim for weight in weights):
             rotary, absorbed = Rotary(q.op, q_norm.op.eps), [q, k, q_norm, k_norm]

@@ -11,6 +11,7 @@ from functools import cached_property
 
 from infer.backend import Device
 from infer.errors import InferError, format_bytes
+from infer.formats import check_description
 from infer.graph.cut import cut_head
 from infer.graph.fusion import fuse
 from infer.graph.ir import Activation, Given, Graph, Node, Weight, inputs_of
@@ -113,6 +114,10 @@ class Outline:
         device = self.devices.get(self._device(node, self._tier(node)))
         if device is None or not device.info.is_remote or most >= op.count:
             return node
+        if type(op) is not Experts:  # A cache renumbers the experts, which a subclass may tell apart by number.
+            raise InferError(
+                f"the op {type(op).__name__} cannot use a cache of experts. Use offload=cpu, without expert_cache."
+            )
         stacks = {stack: stack.width // op.count for stack in node.inputs[2:] if isinstance(stack, Weight)}
         for stack, matrix in matrices_of([node], device).items():
             one = replace(matrix, rows=stacks[stack]).nbytes
@@ -143,6 +148,9 @@ class Outline:
             return most
 
         split = split_weights(graph, most_rows)
+        for node in split.nodes:
+            if numbers.get(node, AWAY) != AWAY:
+                _check_bindable(node, matrices[numbers[node]], self.devices[numbers[node]])
         device = AWAY
         for node in reversed(split.nodes):  # The pieces of a table come before the node that joins them.
             device = self._lookups.get(node.outputs[0], device)
@@ -187,11 +195,24 @@ class Outline:
 def matrices_of(nodes: Iterable[Node], device: Device) -> dict[Weight, Matrix]:
     nodes = list(nodes)
     multiplied = set(inputs_of((node for node in nodes if not isinstance(node.op, Embed | Interpolate)), Weight))
+    for weight in inputs_of(nodes, Weight):
+        check_description(weight.stored.format)
     return {
         weight: Matrix(rows, columns, device.layout(weight.stored.format, multiplied=weight in multiplied))
         for weight in inputs_of(nodes, Weight)
         for rows, columns in [weight.stored.shape]
     }
+
+
+def _check_bindable(node: Node, matrices: Mapping[Weight, Matrix], device: Device) -> None:
+    binding = device.info.limits.binding
+    for weight in inputs_of([node], Weight):
+        if matrices[weight].nbytes > binding:
+            raise InferError(
+                f"{weight.stored.name} takes {format_bytes(matrices[weight].nbytes)}, a buffer of {device.info.name} "
+                f"holds {format_bytes(binding)}, and the op {type(node.op).__name__} cannot take it in pieces. "
+                "Try --backend cpu."
+            )
 
 
 def rows_that_fit(device: Device, name: str, row_bytes: int) -> int:

@@ -42,18 +42,21 @@ def split_weights(graph: Graph, most_rows: Callable[[Node, Weight], int]) -> Gra
 
     for node in graph.nodes:
         too_large = any(isinstance(w, Weight) and w.width > most_rows(node, w) for w in node.inputs)
+        # The pieces of a subclass's result might not join up as its parent's do.
+        must_split = too_large and type(node.op) in (Embed, MatMul, Experts)
         match node.op, node.inputs:
-            case Embed() as op, (Weight() as table,) if too_large:
+            case Embed() as op, (Weight() as table,) if must_split:
                 runs = pieces(table, most_rows(node, table)).items()
                 join(Elementwise(operator.add), [add(replace(op, first=first), piece) for first, piece in runs])
-            case MatMul(), (Activation() as x, Weight() as weight) if too_large:
+            case MatMul(), (Activation() as x, Weight() as weight) if must_split:
                 join(
                     Concatenate(),
                     [add(MatMul(), x, piece) for piece in pieces(weight, most_rows(node, weight)).values()],
                 )
-            case Experts() as op, (_, _, Weight() as gate, Weight() as up, Weight() as down) if too_large:
+            case Experts() as op, (_, _, Weight() as gate, Weight() as up, Weight() as down) if must_split:
                 join(Elementwise(operator.add), some_experts(node, op, [gate, up, down]))
             case _:
                 nodes.append(node)
+                continue
         nodes[-1] = replace(nodes[-1], outputs=node.outputs)
     return replace(graph, nodes=tuple(nodes))

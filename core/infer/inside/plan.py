@@ -12,7 +12,6 @@ from infer.graph.choice import Choice, attempt
 from infer.graph.ir import Node
 from infer.graph.lowering import Lowered
 from infer.kernels import Candidate, Site
-from infer.ops import Op
 from infer.tensor import Matrix
 
 
@@ -67,7 +66,7 @@ def source_of(entry: Entry, device: Device) -> list[str]:
 
 def _reasons(site: Site[Any], choice: Choice, device: Device, candidates: Iterable[Candidate]) -> Iterator[str]:
     usual = choice.instead_of or choice.candidate
-    for_the_op = [each for each in candidates if isinstance(site.op, each.op or Op) and each.name != usual.name]
+    for_the_op = [each for each in candidates if each.is_written_for(site) and each.name != usual.name]
     if choice.instead_of:
         yield f"`infer tune` found it faster than {usual.name!r}"
     elif below := [each for each in for_the_op if each.rank <= usual.rank and each.accepts(site)]:

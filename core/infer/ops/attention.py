@@ -57,6 +57,14 @@ class Attend(Op):
     causal: bool = True
     """If not, a position also sees the later ones in its step."""
 
+    _definition = ("compute", "prepare")
+
+    def options_in_use(self, site: Site[Attend]) -> set[str]:
+        options = super().options_in_use(site)
+        if self.rotary and type(self.rotary.rotate) is not Rotate:
+            options.add(f"rotation by {type(self.rotary.rotate).__name__}")
+        return options
+
     @property
     def needs_whole_sequence(self) -> bool:
         return not self.causal

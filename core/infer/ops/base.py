@@ -5,11 +5,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any, TypeAlias
+from dataclasses import MISSING, fields, is_dataclass, replace
+from typing import Any, ClassVar, TypeAlias
 
 from numpy.typing import NDArray
 
+from infer.errors import InferError
 from infer.kernels import STEP, Launch, Operand, PerRows, Site
 from infer.lang import Array, Element, Kernel, Schedule, Value, minimum
 from infer.step import StepTable
@@ -22,7 +23,21 @@ _TWO_TILES = 141
 
 
 class Op(ABC):
-    """A frozen dataclass of an op's constants. Without pages or slots among its inputs, it treats each row alone."""
+    """A frozen dataclass of an op's constants. Without pages or slots among its inputs, it treats each row alone.
+
+    A subclass of an op is another op. It gets no tuned kernel or fusion of its parent's.
+    """
+
+    _definition: ClassVar[tuple[str, ...]] = ("compute",)
+    """The methods that NumPy runs and no kernel does."""
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        """A class that changes the definition does not inherit the kernel that was written for the old one."""
+        super().__init_subclass__(**keywords)
+        methods = {"launches", *cls._definition}
+        nearest = next(base for base in cls.__mro__ if methods & vars(base).keys())
+        if "launches" not in vars(nearest) and not getattr(cls.launches, "__isabstractmethod__", False):
+            cls.launches = _refuse_launches  # type: ignore[method-assign]
 
     @abstractmethod
     def widths(self, *inputs: int) -> tuple[int, ...]:
@@ -35,6 +50,13 @@ class Op(ABC):
     @abstractmethod
     def launches(self, site: Site[Any], schedule: Schedule) -> Sequence[Launch]:
         """The same in the kernel language, for any device."""
+
+    def options_in_use(self, site: Site[Any]) -> set[str]:
+        """The names of the fields that differ from their defaults, and of the optional inputs that are given."""
+        if not is_dataclass(self):
+            return set()
+        optional = (field for field in fields(self) if field.default is not MISSING)
+        return {field.name for field in optional if getattr(self, field.name) != field.default}
 
     def work(self, site: Site[Any], positions: int) -> int:
         """Multiply-adds for one row that looks back so far, if they are enough to matter."""
@@ -73,6 +95,13 @@ class Op(ABC):
     def shrunk(self, inputs: Sequence[Spec]) -> tuple[Op, Sequence[Spec]]:
         """A smaller problem for the same kernels, which is quick to check."""
         return self, [replace(s, rows=min(s.rows, _TWO_TILES)) if isinstance(s, Matrix) else s for s in inputs]
+
+
+def _refuse_launches(self: Op, site: Site[Any], schedule: Schedule) -> Sequence[Launch]:
+    raise InferError(
+        f"the op {type(self).__name__} changes the NumPy definition that it inherits, and has no kernel of its own. "
+        "Give it a `launches` method, or use --backend reference."
+    )
 
 
 class RowKernel(Kernel):

@@ -40,6 +40,9 @@ class Route(Op):
     def widths(self, *inputs: int) -> tuple[int, ...]:
         return (2 * self.chosen,)
 
+    def options_in_use(self, site: Site[Route]) -> set[str]:
+        return super().options_in_use(site) | ({"bias"} if len(site.inputs) > 1 else set())
+
     def compute(self, step: StepTable, *inputs: Floats) -> list[Floats]:
         logits, *bias = inputs
         powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
@@ -180,6 +183,9 @@ class Mix(Op):
 
     def widths(self, *inputs: int) -> tuple[int, ...]:
         return (inputs[0] // (inputs[1] // 2),)
+
+    def options_in_use(self, site: Site[Mix]) -> set[str]:
+        return super().options_in_use(site) | ({"factors"} if len(site.inputs) > 2 else set())
 
     def legal(self, index: int, values: Floats) -> Floats:
         return np.abs(values).round() % 3 if index == 1 else values

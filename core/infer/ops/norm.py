@@ -63,6 +63,9 @@ class AddNorm(Op):
     def widths(self, *inputs: int) -> tuple[int, ...]:
         return inputs[:2]
 
+    def options_in_use(self, site: Site[AddNorm]) -> set[str]:
+        return super().options_in_use(site) | ({"first_norm"} if len(site.inputs) > 3 else set())
+
     def compute(self, step: StepTable, *inputs: Floats) -> list[Floats]:
         a, b, weight, *first = inputs
         total = a + (normalize(b, first[0], self.eps) if first else b)

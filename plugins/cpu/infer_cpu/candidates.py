@@ -34,7 +34,7 @@ def candidates(isa: Isa) -> list[Candidate]:
         in_both_orders(native("panels", MatMul, matmul, accepts=_in_panels), isa.lanes),
         in_both_orders(native("gated panels", GatedMatMul, matmul, accepts=_gates_in_panels), isa.lanes),
         native("vector norm", RmsNorm, _rms_norm),
-        native("vector add and norm", AddNorm, _add_norm),
+        native("vector add and norm", AddNorm, _add_norm, options=frozenset({"first_norm"})),
         native("vector layer norm", LayerNorm, _layer_norm),
         native("vector rotation", Rotate, _rotate),
         *(
@@ -43,7 +43,14 @@ def candidates(isa: Isa) -> list[Candidate]:
         ),
         *expert_candidates(isa.lanes),
         *recurrent_candidates(isa.lanes),
-        native("flash attention", Attend, _attention, accepts=fills_a_vector, page_order="a key to a lane"),
+        native(
+            "flash attention",
+            Attend,
+            _attention,
+            accepts=fills_a_vector,
+            page_order="a key to a lane",
+            options=frozenset({"rotary", "cap", "causal"}),
+        ),
     ]
 
 

@@ -29,7 +29,10 @@ def expert_candidates(lanes: int) -> list[Candidate]:
         )
 
     plan = partial(_experts, lanes=lanes)
-    return [in_both_orders(Candidate("sorted experts", Experts, plan, rank=10, accepts=accepts, native=True), lanes)]
+    candidate = Candidate(
+        "sorted experts", Experts, plan, rank=10, accepts=accepts, native=True, options=frozenset({"first"})
+    )
+    return [in_both_orders(candidate, lanes)]
 
 
 def _experts(site: Site[Experts], lanes: int, one_stream: bool) -> list[Launch]:

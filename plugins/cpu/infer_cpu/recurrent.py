@@ -23,7 +23,7 @@ def recurrent_candidates(lanes: int) -> list[Candidate]:
 
     native = partial(Candidate, rank=10, native=True)
     return [
-        native("vector convolution", Convolve, _convolve, accepts=known_activation),
+        native("vector convolution", Convolve, _convolve, accepts=known_activation, options=frozenset({"activation"})),
         native("delta strips", DeltaNet, partial(_delta_net, lanes), accepts=whole_vectors, page_order="in strips"),
     ]
 
