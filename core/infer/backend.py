@@ -34,7 +34,7 @@ class Unavailable(InferError):
 
 
 class DeviceLost(InferError):
-    """The device was reset or removed. Nothing on it can be used again."""
+    """The device was reset or removed, or the weights on it are gone. Nothing on it can be used again."""
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,13 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
 
 from infer.errors import InferError
+from infer.forking import in_this_process
 
 __all__ = ["cache_dir", "cached_file", "fingerprint"]
 
@@ -78,8 +79,10 @@ def _add(folder: Path, name: str, build: Callable[[Path], object]) -> Path:
     with _blaming_the_place():
         folder.mkdir(parents=True, exist_ok=True)
         _sweep(folder)
-        workspace = tempfile.TemporaryDirectory(dir=folder, prefix=_WORKSPACE, ignore_cleanup_errors=True)
-    with workspace as scratch:
+        # Not a TemporaryDirectory, which a child that is forked meanwhile would remove when it exits.
+        scratch = tempfile.mkdtemp(dir=folder, prefix=_WORKSPACE)
+    with ExitStack() as cleanup:
+        cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
         draft = Path(scratch) / name
         try:
             build(draft)
@@ -128,6 +131,6 @@ def _sweep(folder: Path) -> None:
 def _temporary_cache(instead_of: Path, reason: str) -> Path:
     with _blaming_the_place():
         folder = tempfile.mkdtemp(prefix="infer-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    atexit.register(in_this_process(shutil.rmtree), folder, ignore_errors=True)
     log.warning("cannot write to the cache %s (%s), so loading is slower. Set INFER_CACHE_DIR.", instead_of, reason)
     return Path(folder)

@@ -12,17 +12,20 @@ from typing import Any
 
 from infer.backend import DeviceInfo
 from infer.checkpoints import Checkpoint, open_checkpoint
+from infer.checkpoints.mapped import unchanged
 from infer.engine.batcher import Batcher
 from infer.engine.draft_model import DraftModel
 from infer.engine.engine import Engine
 from infer.engine.options import published_defaults
 from infer.engine.speculation import Drafter, NGrams, Speculator
 from infer.errors import InferError, NoTokenizer
+from infer.forking import check_process
+from infer.graph.ir import Graph
 from infer.graph.lowering import Lowered
 from infer.graph.program import Program
 from infer.model import Model
 from infer.placement.budget import Need
-from infer.placement.devices import first_device, processor
+from infer.placement.devices import first_device, open_device, processor
 from infer.placement.fitting import Fitting
 from infer.placement.seat import Seat
 from infer.plugins import Plugins
@@ -49,11 +52,13 @@ def load(
 
     `settings` are the fields of `infer.Settings`, and take precedence over those of the preset: a name, or a file.
     """
+    check_process()
     return load_with(Plugins(), source, backend, arch, preset, settings)
 
 
 def load_tokenizer(source: Source) -> Tokenizer:
     """A model's tokenizer alone. No weights are read, and a file need have none."""
+    check_process()
     plugins = Plugins()
     return read_tokenizer(open_checkpoint(source, plugins.readers.all, plugins.formats.all, weights=False))
 
@@ -203,13 +208,22 @@ def start_guest(
     graph, settings = traced.graph, settings.model_copy(update={"prefill_chunk": rows})
     lowered = Seat(plugins, host.program.guest_device(is_large=graph.pools)).whole(graph, settings, vetted=True)
     info = processor(plugins) if graph.pools and settings.offload != "off" and _crowds(lowered, host) else None
-    if info:
-        unlimited = settings.model_copy(update={"memory_limit": None})
-        with ExitStack() as undo:
-            device = undo.enter_context(closing(plugins.backends[info.backend].open(info, unlimited)))
-            lowered = Seat(plugins, device).whole(graph, settings, vetted=True)
-            undo.pop_all()
-    return Engine(Program([lowered], host.program, has_own_device=bool(info)), context or rows, host)
+    with ExitStack() as undo:
+        with unchanged(traced.checkpoint.tensors.values()):
+            if info:
+                lowered = _on_own_device(plugins, info, graph, settings)
+            program = undo.enter_context(closing(Program([lowered], host.program, has_own_device=bool(info))))
+        undo.pop_all()
+    return Engine(program, context or rows, host)
+
+
+def _on_own_device(plugins: Plugins, info: DeviceInfo, graph: Graph, settings: Settings) -> Lowered:
+    unlimited = settings.model_copy(update={"memory_limit": None})
+    with ExitStack() as undo:
+        device = undo.enter_context(closing(open_device(plugins, info, unlimited)))
+        lowered = Seat(plugins, device).whole(graph, settings, vetted=True)
+        undo.pop_all()
+    return lowered
 
 
 def _crowds(guest: Lowered, host: Engine) -> bool:

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from infer.cache import cached_file, fingerprint, is_cached
 from infer.checkpoints import StoredTensor
-from infer.checkpoints.files import MappedFile, damaged
+from infer.checkpoints.files import damaged
+from infer.checkpoints.mapped import files_of, unchanged
 from infer.checkpoints.views import pieces
 from infer.errors import InferError
 from infer.formats import Block, BlockFormat, Format
@@ -37,10 +38,12 @@ def check_weights(graph: Graph, model: str | Path) -> None:
     size = sum(tensor.nbytes for tensor in tensors)
     if size > (memory_size() or size):
         return
-    key = fingerprint(*sorted({each.source.version for each in tensors if isinstance(each.source, MappedFile)}))
+    key = fingerprint(*sorted({file.version for file in files_of(tensors)}))
     if size >= _WORTH_REMEMBERING and is_cached("sound", key):
         return
-    if name := _first_unsound(tensors, inputs_of(graph.nodes, Constant)):
+    with unchanged(tensors):
+        name = _first_unsound(tensors, inputs_of(graph.nodes, Constant))
+    if name:
         raise damaged(Path(model), f"the tensor {name} has weights that are not finite (NaN or infinity)")
     if size >= _WORTH_REMEMBERING:
         with suppress(InferError):  # They are read again the next time.

@@ -7,7 +7,6 @@ import errno
 import itertools
 import json
 import math
-import mmap
 import os
 from collections import Counter
 from collections.abc import Iterable
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from infer.checkpoints.base import StoredTensor, clipped
+from infer.checkpoints.mapped import MappedFile
 from infer.errors import InferError, format_bytes
 
 MAX_JSON_BYTES = 100 << 20
@@ -34,26 +34,20 @@ def incomplete(path: Path, size: int, needed: int, claim: str) -> InferError:
     return InferError(f"{path} is incomplete: it has {has}, and {claim} {needs}. Download it again.")
 
 
-class MappedFile(mmap.mmap):
-    version: str
-    """Differs between files, and changes with a file's content."""
-
-
 def map_file(path: Path) -> MappedFile:
     """Map a file for reading, unless it is one of the things that a failed download leaves under a model's name."""
     try:
         if not path.is_file():
             raise InferError(f"{path} is missing. Download it, and keep all of a model's files in one folder.")
         with path.open("rb") as file:
-            if (stat := os.fstat(file.fileno())).st_size == 0:
+            if os.fstat(file.fileno()).st_size == 0:
                 raise InferError(f"{path} is empty. Download it again.")
-            data = MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ)
+            data = MappedFile.of(file, path)
     except OSError as error:
         cure = (
             "Raise the limit on address space" if error.errno == errno.ENOMEM else "Check its permissions and its disk"
         )
         raise InferError(f"cannot read {path}: {error.strerror}. {cure}.") from error
-    data.version = f"{stat.st_dev} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
     refuse_stand_in(path, data[:256])
     return data
 

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infer.checkpoints.files import check_shape, damaged, incomplete, map_file
+from infer.checkpoints.mapped import MappedFile
 from infer.errors import InferError, format_bytes
 
 MAGIC = b"GGUF"
@@ -34,7 +35,7 @@ _LENGTH = struct.Struct("<Q")
 
 
 class Strings(Sequence[str]):
-    """An array of text that stays in its file until it is used. Bytes that are not UTF-8 read as U+FFFD."""
+    """An array of text that is not decoded until it is used. Bytes that are not UTF-8 read as U+FFFD."""
 
     def __init__(self, raw: memoryview, count: int) -> None:
         self.raw = raw
@@ -108,6 +109,7 @@ def read_header(path: Path) -> Header:
     if type(alignment) is not int or alignment <= 0 or alignment % 8:
         raise damaged(path, f"general.alignment is {alignment!r}, which is not a positive multiple of 8")
     entries = [_read_entry(cursor, alignment) for _ in range(tensor_count)]
+    cursor.data.check()
     return Header(
         path, cursor.data, metadata, entries, cursor.position + -cursor.position % alignment, cursor.number_types
     )
@@ -142,7 +144,7 @@ class _Cursor:
     """Reads forward, and checks each length against the file before anything is allocated for it."""
 
     path: Path
-    data: mmap.mmap
+    data: MappedFile
     position: int = 0
     number_types: dict[str, str] = field(default_factory=dict)
     items: int = 0
@@ -156,7 +158,7 @@ class _Cursor:
         if end > len(self.data):
             raise incomplete(self.path, len(self.data), end, "its header alone needs at least")
         self.position = end
-        return memoryview(self.data)[start:end]
+        return memoryview(self.data[start:end])  # A copy, since the file may change while the metadata is in use.
 
     def unsigned(self, size: int) -> int:
         return int.from_bytes(self.take(size), "little")

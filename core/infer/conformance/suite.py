@@ -17,7 +17,7 @@ from infer.conformance.trial import Mismatch, Trial
 from infer.graph.choice import Choice, accepting, attempt
 from infer.kernels import Operand, Site
 from infer.loading import resolve_settings
-from infer.placement.devices import choose_device
+from infer.placement.devices import choose_device, open_device
 from infer.plugins import Plugins
 from infer.settings import Settings
 from infer.tensor import Matrix, Pages, Rows, Spec
@@ -100,7 +100,7 @@ class Suite:
         for format in dict.fromkeys(x.format for case in cases for x in case.inputs if isinstance(x, Weights)):
             check_format(format)
         candidates, lacking = self._plugins.kernels(info), dict[str, str]()
-        with closing(self._plugins.backends[info.backend].open(info, self._settings[0])) as device:
+        with closing(open_device(self._plugins, info, self._settings[0])) as device:
             runs: dict[tuple[int, int, str], tuple[Trial, Choice]] = {}
             for number, site in self._sites(device, cases):
                 trial = Trial(site, cases[number].pages)

@@ -20,6 +20,7 @@ from infer.engine.prefixes import PrefixCache
 from infer.engine.scheduler import Scheduler, Turn
 from infer.engine.speculation import Speculator
 from infer.errors import InferError
+from infer.forking import repair_after_fork
 from infer.settings import Settings
 
 
@@ -57,6 +58,15 @@ class Batcher:
         self._arrived: deque[Job] = deque()
         self._flights: deque[_Flight] = deque()
         self._changed, self._leading = threading.Condition(), threading.Lock()
+        repair_after_fork(self)
+
+    def after_fork(self) -> None:
+        """The parent's requests are answered in the parent, so the child spends no step on them."""
+        self._changed = threading.Condition()
+        self._leading = threading.Lock()
+        for job in (*self.scheduler.running, *self.scheduler.waiting, *self._arrived):
+            if not job.is_over:
+                job.fail(InferError("the request was made before this process was forked. Make it again here."))
 
     @property
     def load(self) -> Load:
@@ -91,13 +101,14 @@ class Batcher:
 
     def _lead(self) -> bool:
         """Take a step, unless another thread is doing so."""
+        leading = self._leading
         with uninterrupted():
-            if not self._leading.acquire(blocking=False):
+            if not leading.acquire(blocking=False):
                 return False
             try:
                 self.step()
             finally:
-                self._leading.release()
+                leading.release()
                 with self._changed:
                     self._changed.notify_all()
         return True

@@ -20,6 +20,7 @@ from infer.engine.media import Media
 from infer.engine.pages import PageAllocator, PageTable
 from infer.engine.sampling import Shortlist
 from infer.errors import InferError, UsageError
+from infer.forking import USE_SPAWN, check_process, keep_for_ever, repair_after_fork
 from infer.graph.program import Program
 from infer.graph.runnable import Answer, Floats, Head, Order, Runnable
 from infer.step import SLOTS, Draws, Move, Picks, Span, body_table, copy_table, head_table
@@ -65,10 +66,14 @@ class Engine:
         self.guests: weakref.WeakSet[Engine] = weakref.WeakSet()
         self.lock: threading.RLock = host.lock if host else threading.RLock()
         self._ended: deque[PageTable] = deque()
+        self._is_parents = False
+        """Whether the program belongs to the process that this one was forked from, and must be left alone."""
         if host:
             host.guests.add(self)
         else:
-            weakref.finalize(self, program.close).atexit = False
+            self._finalizer = weakref.finalize(self, program.close)
+            self._finalizer.atexit = False
+            repair_after_fork(self)
 
     @property
     def local(self) -> Program:
@@ -91,6 +96,7 @@ class Engine:
             raise InferError("the model is closed. Load it again.")
         if self.lost:
             raise DeviceLost(self.lost)
+        check_process()
 
     def room(self, depth: int) -> int:
         """The most tokens that a step may have, if its longest sequence already has `depth`."""
@@ -136,7 +142,21 @@ class Engine:
 
     def close(self) -> None:
         with self.lock:
-            self.program.close()
+            if not self._is_parents:
+                self.program.close()
+
+    def after_fork(self) -> None:
+        """The child goes on with a model that was idle on the processor. Any other is lost to it."""
+        reason = self._why_lost_to_a_child()
+        if reason:
+            self._finalizer.detach()
+            keep_for_ever(self.program)  # A driver's destructors would wait for threads that only the parent has.
+        lock = threading.RLock()
+        for engine in (self, *self.guests):
+            engine.lock = lock
+            if reason:
+                engine.lost = reason
+                engine._is_parents = True
 
     def start(self, batch: Sequence[Feed]) -> Callable[[], Any]:
         """The middle of `step`, for a caller whose `turn` it is, and who reserves and commits the pages.
@@ -180,6 +200,18 @@ class Engine:
             return self._results([(None, rows) for rows in picks], [feed.picks for feed in batch]), tokens
 
         return results
+
+    def _why_lost_to_a_child(self) -> str | None:
+        program = self.program
+        if not isinstance(program, Program) or any(each.info.is_remote for each in program.outline.devices.values()):
+            return f"a model on a GPU or a cluster cannot be used in a forked process. {USE_SPAWN}."
+        if not self.lock.acquire(blocking=False):
+            return (
+                "this process was forked while another thread was running the model, which is left in the middle of "
+                "a step. Load the model again here, or fork while it is idle."
+            )
+        self.lock.release()
+        return None
 
     def _reserve(self, batch: Sequence[Feed]) -> None:
         while True:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -18,10 +19,11 @@ def uninterrupted() -> Iterator[None]:
         yield
         return
     held: list[FrameType | None] = []
+    process = os.getpid()
 
     def hold(number: int, frame: FrameType | None) -> None:
         held.append(frame)
-        if len(held) > 1:
+        if len(held) > 1 or os.getpid() != process:  # In a child of another thread, the block never ends.
             held.clear()
             usual(number, frame)
 

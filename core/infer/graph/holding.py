@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from infer.backend import Part
 from infer.buffers import Buffer
+from infer.checkpoints import StoredTensor
 from infer.graph.ir import Node, Weight, inputs_of
 from infer.graph.lowering import Lowered
 from infer.graph.outline import Leg
@@ -18,7 +19,7 @@ from infer.graph.uploads import Bytes, ExpertCache, Streamer, host_copy
 from infer.kernels import STEP, Launch
 from infer.ops import Experts
 from infer.step import SLOTS
-from infer.tensor import PAGE
+from infer.tensor import PAGE, InPlace
 
 SPARE = 2**15
 """Bytes that the cache leaves for the step tables to grow into."""
@@ -42,6 +43,8 @@ class Holding:
         self._streamer, self._ahead = Streamer({}, {}), dict[Node, list[Weight]]()
         self._replays: dict[Hashable, list[Callable[[], None]]] = {}
         self._checked = -1
+        self.in_place: list[StoredTensor] = []
+        """The tensors that steps read from their files."""
 
     def fill(self) -> None:
         """If it fails, the caller closes it."""
@@ -52,6 +55,7 @@ class Holding:
         if resident := {weight: matrix for weight, matrix in own.items() if weight not in copies}:
             buffers = self.device.store([(weight.stored, matrix) for weight, matrix in resident.items()])
             self._owned.update(zip(resident, buffers, strict=True))
+        self.in_place = [self._whole(weight).stored for weight in own if self._stays_in_file(weight)]
         self._make_room_for(copies)
         for constant in lowered.constants:
             self._owned[constant] = pool.acquire(4 * constant.width, constant.name)
@@ -137,9 +141,20 @@ class Holding:
                 self._resize(holder, max(count, 1) * unit, keep=kept * unit)
         self.counts[kind] = count
 
+    def _whole(self, weight: Weight) -> Weight:
+        """All the experts, for the matrix of a cache of them."""
+        return self.lowered.outline.stacks.get(weight, weight)
+
+    def _stays_in_file(self, weight: Weight) -> bool:
+        """A mapped file costs a device nothing. The host's copy of a matrix in place is the file too."""
+        buffer = self._owned.get(weight)
+        if buffer and (self.device.info.is_remote or not buffer.nbytes):
+            return not buffer.nbytes
+        return isinstance(self.lowered.matrices[weight].layout, InPlace)
+
     def _host_copy(self, weight: Weight) -> Bytes:
         """Of a streamed matrix, or of all the experts behind a cache. It never takes more room than their slots."""
-        whole, matrix = self.lowered.outline.stacks.get(weight, weight), self.lowered.matrices[weight]
+        whole, matrix = self._whole(weight), self.lowered.matrices[weight]
         return host_copy(self.device, whole.stored, replace(matrix, rows=whole.width), matrix.rows)
 
     def _make_room_for(self, copies: Mapping[Weight, Bytes]) -> None:

@@ -10,7 +10,9 @@ from functools import cached_property, partial
 import numpy as np
 from numpy.typing import NDArray
 
-from infer.backend import Device
+from infer.backend import Device, DeviceLost
+from infer.checkpoints.mapped import FileChanged
+from infer.checkpoints.watch import FileWatch
 from infer.errors import UsageError
 from infer.graph.holding import Holding
 from infer.graph.ir import Activation, Node
@@ -70,6 +72,7 @@ class Program:
         try:
             for holding in self.holdings.values():
                 holding.fill()
+            self._files = FileWatch(tensor for each in self.holdings.values() for tensor in each.in_place)
             if len(self.holdings) == 1 and not host and AWAY not in self.outline.placement.tiers:
                 self._relay = Relay.of(holding)
         except BaseException:
@@ -81,6 +84,7 @@ class Program:
         return self.outline.devices[host] if is_large and host is not None else self.device
 
     def start(self, order: Order) -> Callable[[], list[Answer]]:
+        self._check_files()
         for name, row, values in order.given:
             self._give(name, row, values)
         if not order.heads:
@@ -94,6 +98,7 @@ class Program:
             if head.logits:
                 logits = self.read(self.graph.result, rows)
             answers.append((logits.copy() if logits is not None and len(order.heads) > 1 else logits, picks))
+        self._check_files()  # A file may have changed while the step read it.
         return lambda: answers
 
     def can_burst(self, rows: int) -> bool:
@@ -103,7 +108,8 @@ class Program:
         self, bodies: Sequence[NDArray[np.int32]], head: NDArray[np.int32], draws: Sequence[Draws]
     ) -> Callable[[], tuple[Floats, list[list[int]]]]:
         """Submit a step for each body, whose tokens the device chooses from the last one's picks."""
-        assert self._relay
+        relay = self._relay
+        assert relay
         (holding,), rows = self.holdings.values(), dict.fromkeys(("body", "head"), len(draws))
         holding.set_tables({"body": bodies[0], "head": head})
         for step in range(len(bodies)):
@@ -111,8 +117,14 @@ class Program:
                 holding.run(legs, rows)
             if step + 1 < len(bodies):
                 holding.set_tables({"body": bodies[step + 1]})
-            self._relay.hand_on(step, draws)
-        return partial(self._relay.read, len(bodies), len(draws))
+            relay.hand_on(step, draws)
+
+        def results() -> tuple[Floats, list[list[int]]]:
+            picks_and_tokens = relay.read(len(bodies), len(draws))
+            self._check_files()
+            return picks_and_tokens
+
+        return results
 
     def copy(self, table: NDArray[np.int32]) -> None:
         self.run(copies=table)
@@ -200,6 +212,13 @@ class Program:
                 guest.close()
             if self._host:
                 self._host.guests.discard(self)
+
+    def _check_files(self) -> None:
+        """Without its weights a program is as lost as without its device, and so is all that it has cached."""
+        try:
+            self._files.check()
+        except FileChanged as error:
+            raise DeviceLost(str(error)) from error
 
     def _holder(self, activation: Activation) -> Holding:
         return self.holdings[self.outline.device_of[self.outline.maker[activation]]]

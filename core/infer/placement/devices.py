@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import logging
+import os
 
-from infer.backend import Backend, DeviceInfo, Unavailable
+from infer.backend import Backend, Device, DeviceInfo, Unavailable
 from infer.errors import InferError, UsageError, unknown
+from infer.forking import USE_SPAWN, fork_unsafe
 from infer.plugins import Plugins
 from infer.settings import Settings, read_split
 
 log = logging.getLogger("infer")
+
+_started_drivers: dict[str, tuple[int, list[DeviceInfo]]] = {}
+"""By backend: the process that started its GPU driver, and the devices that it found. A forked child inherits this."""
 
 
 def first_device(plugins: Plugins, backend: str, settings: Settings) -> DeviceInfo:
@@ -53,6 +58,21 @@ def processor(plugins: Plugins) -> DeviceInfo | None:
     return min((device for device in _real_devices(plugins)[0] if device.kind == "cpu"), key=_rank, default=None)
 
 
+def open_device(plugins: Plugins, info: DeviceInfo, settings: Settings) -> Device:
+    if _inherited_devices(info.backend):
+        raise Unavailable(
+            f"the {info.backend} backend cannot be used in a process that was forked after its driver started. "
+            f"{USE_SPAWN}, or use the cpu backend."
+        )
+    return plugins.backends[info.backend].open(info, settings)
+
+
+def _inherited_devices(backend: str) -> list[DeviceInfo] | None:
+    """Those that an ancestor found. Their driver's threads are not in this process, so a call to it could hang."""
+    process, devices = _started_drivers.get(backend, (None, None))
+    return None if process == os.getpid() else devices
+
+
 def _rank(device: DeviceInfo) -> tuple[bool, bool, int, str, str]:
     return device.kind != "gpu", device.kind != "cpu", -device.priority, device.backend, device.id
 
@@ -70,8 +90,14 @@ def _real_devices(plugins: Plugins) -> tuple[list[DeviceInfo], list[str]]:
 
 def _devices_of(backend: Backend) -> list[DeviceInfo]:
     """At least one. A driver can fail in any way that it likes."""
+    if inherited := _inherited_devices(backend.name):
+        return list(inherited)
     try:
-        if devices := list(backend.devices()):
+        with fork_unsafe():
+            devices = list(backend.devices())
+            if any(device.is_remote for device in devices):
+                _started_drivers[backend.name] = os.getpid(), devices
+        if devices:
             return devices
         reason = "it finds no device"
     except InferError:

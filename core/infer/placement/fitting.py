@@ -10,12 +10,14 @@ from dataclasses import dataclass
 
 from infer.backend import DeviceInfo
 from infer.buffers import OutOfMemory
+from infer.checkpoints.mapped import unchanged
 from infer.errors import InferError, format_bytes
 from infer.graph.lowering import Lowered
 from infer.graph.outline import Outline
 from infer.graph.placement import Placement
 from infer.graph.program import Program
 from infer.placement.budget import Need, Room, context_in_buffers, context_in_memory
+from infer.placement.devices import open_device
 from infer.placement.planner import Tiers, plan
 from infer.placement.portion import Portion, portion_of
 from infer.placement.seat import Seat
@@ -103,9 +105,13 @@ class Fitting:
             parts, fit = self.choose()
         if tell:
             tell(fit)
-        for part in parts:
-            del self._seats[part.number]
-        return Program(parts), fit
+        with ExitStack() as undo:
+            with unchanged(self._traced.checkpoint.tensors.values()):
+                for part in parts:
+                    del self._seats[part.number]
+                program = undo.enter_context(closing(Program(parts)))
+            undo.pop_all()
+        return program, fit
 
     def choose(self) -> tuple[list[Lowered], Fit]:
         try:
@@ -266,7 +272,7 @@ class Fitting:
         if number not in self._seats:
             info, settings = self._infos[number], settings_on(self._infos, number, self._settings)
             with ExitStack() as undo:
-                device = undo.enter_context(closing(self._plugins.backends[info.backend].open(info, settings)))
+                device = undo.enter_context(closing(open_device(self._plugins, info, settings)))
                 self._rooms[number], self._seats[number] = Room.on(device), Seat(self._plugins, device)
                 undo.pop_all()
         return self._seats[number]

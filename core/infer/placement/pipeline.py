@@ -28,7 +28,7 @@ from infer.graph.program import Program
 from infer.graph.runnable import Answer, Capacity, Order
 from infer.loading import assemble, fit_chunk, resolve_settings, traced_as_set
 from infer.model import Model
-from infer.placement.devices import processor
+from infer.placement.devices import open_device, processor
 from infer.placement.fitting import Fit
 from infer.placement.planner import Tiers
 from infer.placement.stage import Baton, Loaded
@@ -182,4 +182,4 @@ class Pipeline:
     def _own_device(self) -> Device:
         if not (info := processor(self._plugins)):
             raise Unavailable("with stages, images and drafts need a backend for the processor. See `infer doctor`.")
-        return self._plugins.backends[info.backend].open(info, self._settings.model_copy(update={"memory_limit": None}))
+        return open_device(self._plugins, info, self._settings.model_copy(update={"memory_limit": None}))

@@ -9,6 +9,7 @@ from typing import Any
 import vulkan as vk
 
 from infer.backend import DeviceInfo, Limits
+from infer.forking import in_this_process
 from infer.gpu.driver import F16, INT8_DOT, LARGEST_BINDING, MATRIX, SUBGROUPS, WATCHDOG_WORK
 from infer_vulkan.api import NULL, Handle, chain, check, create, ffi, lib, listed, text
 
@@ -54,7 +55,7 @@ class Instance:
         handle = ffi.new("VkInstance *")
         check(lib.vkCreateInstance(ffi.addressof(description), NULL, handle))
         self.handle = handle[0]
-        self.close = weakref.finalize(self, lib.vkDestroyInstance, self.handle, NULL)
+        self.close = weakref.finalize(self, in_this_process(lib.vkDestroyInstance), self.handle, NULL)
 
     def adapters(self) -> list[Adapter]:
         """Those with Vulkan 1.1 and a queue for compute."""

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infer.backend import DeviceInfo
+from infer.forking import in_this_process
 from infer.gpu.driver import Dispatch
 from infer.lang import Kernel
 from infer_vulkan import spirv
@@ -44,7 +45,7 @@ class VulkanDriver:
             self.quirks = find_quirks(self._run_once)
             if self.quirks.cuts_loops:
                 self._alarm = LoopAlarm(self.allocate(16), info.driver)
-            self._close = weakref.finalize(self, cleanup.pop_all().close)
+            self._close = weakref.finalize(self, in_this_process(cleanup.pop_all().close))
 
     def source(self, kernel: Kernel) -> bytes:
         return to_spirv(self._fitted(kernel), self.quirks.replacements)
