@@ -30,7 +30,9 @@ def _own_code(checkpoint: Checkpoint) -> str | None:
     if file := checkpoint.metadata.get("model_file"):  # MLX's way.
         return f"model_file: {file!r:.100}"
     classes = checkpoint.metadata.get("auto_map")
-    for role in _MODEL_CLASSES if isinstance(classes, dict) else ():
+    if not isinstance(classes, dict):
+        return None
+    for role in _MODEL_CLASSES:
         reference = classes.get(role)
         if reference and not _is_left_over(checkpoint, str(reference)):
             return f"auto_map: {reference!r:.100}"

@@ -26,7 +26,7 @@ class LlamaConfig(nn.MixtureConfig, BuiltinConfig):
     hf_defaults: ClassVar[Mapping[str, Any]] = {"vocab_size": 32_000}
     unread_in_gguf: ClassVar[Collection[str]] = (*nn.DecoderConfig.unread_in_gguf, "attention.sliding_window")
 
-    experts: int = count("num_local_experts", "num_experts", "expert_count", default=0)
+    experts: int = count("num_local_experts", "num_experts", "expert_count", default=0)  # type: ignore[assignment]
     window: int | None = size("sliding_window", "attention.sliding_window", default=None)
     hidden_act: Literal["silu", "swish"] = key("hidden_act", "hidden_activation", default="silu")
 
