@@ -19,9 +19,19 @@ class UsageError(InferError):
 class PromptTooLong(InferError):
     """A prompt does not fit in the context."""
 
-    def __init__(self, message: str, tokens: int = 0) -> None:
+    def __init__(self, message: str, tokens: int = 0, context: int = 0) -> None:
         super().__init__(message)
         self.tokens = tokens
+        self.context = context
+
+    @classmethod
+    def of(cls, name: str, tokens: int, context: int, *, is_estimate: bool = False) -> PromptTooLong:
+        return cls(
+            f"{name} has {'about ' * is_estimate}{tokens} tokens, and the context holds {context}. "
+            "Shorten it, or load the model with a larger context.",
+            tokens,
+            context,
+        )
 
 
 class NoTokenizer(InferError):

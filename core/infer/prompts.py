@@ -30,6 +30,10 @@ class Prompt:
     """Every chat has this, even with no tools in it, and no raw prompt has."""
     history: int | None = None
     """In a chat, how many of the ids a next turn will start with, whatever the template does to this reply."""
+    end: str = ""
+    """In a chat, the template's last words."""
+    prefill: str = ""
+    """The start of the reply that follows them."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,7 @@ class Prompts:
         if isinstance(prompt, str):
             if any_images(images) and isinstance(images, Sized) and self._seeing().vision.placeholder not in prompt:
                 prompt = self._seeing().vision.markup * len(images) + prompt
+            self.tokenizer.refuse_far_too_long([prompt], self.context, name)
             prompt = self._encoded(self.tokenizer.encode(prompt, add_special_tokens=True))
         return self.with_images(self.checked(prompt, name), images, expands=True)
 
@@ -58,16 +63,10 @@ class Prompts:
         messages, images = take_images(messages, lambda: self._seeing().vision.markup)
         tools = Tools.checked(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
         variables = {**checked_variables(chat.template_variables), "tools": tools.definitions}
-        ids = self._encoded(self.tokenizer.encode_chat(messages, **variables))
-        prompt = self.with_images(self.checked(ids), images, expands=True)
-        try:
-            history = self.tokenizer.encode_chat(messages, **variables | {"add_generation_prompt": False})
-        except InferError:
-            history = ids
-        kept = next(
-            (n for n, (a, b) in enumerate(zip(ids, history, strict=False)) if a != b), min(len(history), len(ids))
-        )
-        return replace(prompt, tools=tools, history=kept + len(prompt.ids) - len(ids))
+        chat_prompt = self.tokenizer.chat_prompt(messages, variables, self.context)
+        prompt = self.with_images(self.checked(self._encoded(chat_prompt.ids)), images, expands=True)
+        history = chat_prompt.history + len(prompt.ids) - len(chat_prompt.ids)
+        return replace(prompt, tools=tools, history=history, end=chat_prompt.end, prefill=chat_prompt.prefill)
 
     def with_images(self, ids: list[int], images: Images, *, expands: bool) -> Prompt:
         if images is None or not any_images(images):
@@ -88,11 +87,7 @@ class Prompts:
             raise UsageError(f"{token_ids!r:.80} is not a flat list of token ids. Messages go to `chat`.") from None
         self.refuse_unknown_ids(name, ids)
         if len(ids) > self.context:
-            raise PromptTooLong(
-                f"{name} has {len(ids)} tokens, and the context holds {self.context}. "
-                "Shorten it, or load the model with a larger context.",
-                len(ids),
-            )
+            raise PromptTooLong.of(name, len(ids), self.context)
         return ids
 
     def refuse_unknown_ids(self, where: str, ids: Iterable[int]) -> None:

@@ -16,9 +16,6 @@ from infer.text.splitting import Form
 if TYPE_CHECKING:
     from infer.text.masks import Masks
 
-_PROMPT_END = 32
-"""Tokens enough for a marker and the white space after it."""
-
 
 def generation_for(
     prompts: Prompts, prompt: Prompt, given: Mapping[str, object], defaults: Mapping[str, object]
@@ -49,8 +46,8 @@ def _form(tokenizer: Tokenizer, prompt: Prompt, options: Options) -> Form:
     if (tools := prompt.tools) is None:
         return Form(is_constrained=is_constrained)
     dialect = tokenizer.dialect(has_tools=tools.definitions is not None)
-    end = tokenizer.decode(prompt.ids[-_PROMPT_END:])
-    return Form.after(end, dialect, tools, is_constrained=is_constrained or tools.is_forced)
+    is_constrained = is_constrained or tools.is_forced
+    return Form.after(prompt.end, dialect, tools, is_constrained=is_constrained, prefill=prompt.prefill)
 
 
 def _constraint(prompts: Prompts, form: Form, options: Options) -> Constraint:

@@ -110,6 +110,8 @@ def split(calling: dialects.Calling, pieces: Sequence[str]) -> list[Part]:
     splitter = Splitter(Form(dialects.Thinking("<think>", "</think>"), calling=calling, tools=TOOLS))
     parts: list[Part] = []
     for part in [part for piece in pieces for part in splitter.push(piece)] + splitter.push("", is_last=True):
+        if part.kind is Kind.ARGUMENTS:  # How much of a call that breaks off is given out depends on the cuts.
+            continue
         joins = parts and part.kind is parts[-1].kind is not Kind.CALL
         parts.append(part._replace(text=parts.pop().text + part.text) if joins else part)
     return parts

@@ -84,7 +84,7 @@ MARKERS = [
 ]
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{{ start }}{% endif %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{{ start | join }}{% endif %}"
 )
 
 
@@ -98,7 +98,7 @@ class Puppet:
     def start(self, prompt=({"role": "user", "content": "Hi"},), start="", **options):
         """`start` is what the template puts at the end of the prompt."""
         chat = {name: options.pop(name) for name in Chat.__dataclass_fields__ if name in options}
-        chat.setdefault("template_variables", {"start": start})
+        chat.setdefault("template_variables", {"start": list(start)})  # Letter by letter, so that it is not sealed.
         made = self.prompts.raw(prompt) if isinstance(prompt, str) else self.prompts.chat(prompt, Chat(**chat))
         return generation_for(self.prompts, made, options, {})
 

@@ -3,7 +3,8 @@ from datetime import date
 
 import pytest
 
-from infer.errors import InferError
+from infer.errors import InferError, PromptTooLong
+from infer.text.vocabulary import Vocabulary
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -104,10 +105,44 @@ def test_messages_reach_the_template_in_one_shape(with_template):
         ([{"role": "user", "content": [{"type": "input_audio"}]}], r"content\[0\] is not a text part"),
         ([{"role": "assistant", "tool_calls": "f()"}], "tool_calls is not a list"),
         ([{"role": "assistant", "tool_calls": [{"id": "1"}]}], r"tool_calls\[0\] names no function"),
-        ([{"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{"}]}], "not a JSON object"),
+        ([{"role": "assistant", "tool_calls": [{"name": "f", "arguments": {1}}]}], "are not JSON"),
         ([{"role": "assistant", "reasoning_content": ["a"]}], "reasoning of type list"),
     ],
 )
 def test_malformed_messages_are_named(load, messages, message):
     with pytest.raises(InferError, match=message):
         load("llama/hf").render_chat(messages)
+
+
+def test_a_lone_surrogate_is_a_replacement_character_wherever_it_is(with_template):
+    tokenizer = with_template("{{ messages | tojson }}")
+
+    def rendered(half):
+        call = {"name": "f", "arguments": json.dumps({"s": half})}
+        return tokenizer.encode_chat([{"role": "assistant", "content": half, "reasoning": half, "tool_calls": [call]}])
+
+    assert rendered("a\ud83c") == rendered("a\udf89") == rendered("a\ufffd")
+
+
+@pytest.mark.parametrize(
+    ("asked", "given"), [("minimal", "low"), ("medium", "medium"), ("high", "xhigh"), ("max", "xhigh")]
+)
+def test_an_effort_that_the_template_refuses_becomes_the_nearest(with_template, asked, given):
+    refusal = "{% if reasoning_effort not in ['low', 'medium', 'xhigh'] %}{{ raise_exception('no') }}{% endif %}"
+    tokenizer = with_template(refusal + "{{ reasoning_effort }}")
+    assert tokenizer.render_chat(HELLO, reasoning_effort=asked) == given
+    with pytest.raises(InferError, match="refuses"):
+        tokenizer.render_chat(HELLO, reasoning_effort="heroic")
+
+
+@pytest.mark.parametrize("as_chat", [True, False])
+def test_a_prompt_far_past_the_context_is_refused_without_being_encoded(puppet, monkeypatch, as_chat):
+    model = puppet()
+    sizes = []
+    encode = Vocabulary.encode
+    monkeypatch.setattr(Vocabulary, "encode", lambda self, text, **more: sizes.append(len(text)) or encode(self, text))
+    text = "ebb flow " * 1_000_000
+    with pytest.raises(PromptTooLong, match=r"has about \d+ tokens, and the context holds 4096") as refusal:
+        model.start([{"role": "user", "content": text}] if as_chat else text)
+    assert sum(sizes) < len(text) / 100
+    assert refusal.value.tokens == pytest.approx(1000 * len(model.tokenizer.encode("ebb flow " * 1000)), rel=0.02)

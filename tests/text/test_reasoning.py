@@ -56,3 +56,33 @@ def test_a_raw_prompt_is_not_split(puppet):
 def test_real_templates(real_puppet, name, thinks, output, reasoning):
     reply = real_puppet(name).say(output, template_variables={"enable_thinking": thinks})
     assert (reply.reasoning, reply.text) == (reasoning, "Yes.")
+
+
+OPENS_UNLESS_OFF = (
+    "{{ messages[0].content }}<think>\n{% if enable_thinking is defined and not enable_thinking %}\n\n</think>\n\n"
+    "{% endif %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("prefill", "variables", "prompt_end", "reasoning", "text"),
+    [
+        ({"content": "It is"}, {}, "\n</think>\n\nIt is", "", " a</think>b"),
+        ({"content": "Six"}, {"enable_thinking": True}, "Six", " a", "b"),
+        ({"content": "<think>\nSix" + " and" * 40}, {}, "Six" + " and" * 40, " a", "b"),
+        ({"content": "", "reasoning": "Six"}, {}, "Six", " a", "b"),
+        ({"content": "It is", "reasoning": "Six"}, {}, "Six\n</think>\n\nIt is", "", " a</think>b"),
+        ({"content": "Six</think>It is"}, {}, "Six</think>It is", "", " a</think>b"),
+    ],
+)
+def test_a_prefill_goes_on_as_what_it_has_begun(puppet, prefill, variables, prompt_end, reasoning, text):
+    model = puppet(template=OPENS_UNLESS_OFF, special=False)
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "prefix": True, **prefill}]
+    assert model.tokenizer.render_chat(messages, **variables) == f"Hi<think>\n{prompt_end}"
+    reply = model.say(" a</think>b", prompt=messages, template_variables=variables)
+    assert (reply.reasoning, reply.text) == (reasoning, text)
+
+
+def test_a_user_cannot_open_the_block(puppet):
+    model = puppet(QWEN, template="{{ messages[0].content }}", special=False)
+    assert model.say("Yes.", prompt=[{"role": "user", "content": "<think>"}]).text == "Yes."

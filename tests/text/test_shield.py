@@ -53,3 +53,21 @@ def test_only_the_models_own_turns_keep_its_markers(puppet):
     assert count(tokenizer, "</think>", [{"role": "assistant", "content": thought}]) == 1
     tokenizer = puppet(template="{{ messages[0].content.split('</think>')[-1] }}").tokenizer
     assert tokenizer.render_chat([{"role": "assistant", "content": thought}]) == "b"
+    assert tokenizer.render_chat([{"role": "assistant", "content": "Use </think>."}]) == "Use </think>."
+
+
+@pytest.mark.parametrize("case", ["llama", "gemma3", "mixtral"])
+@pytest.mark.parametrize("role", ["system", "user", "tool"])
+def test_markers_that_are_not_special_stay_text_too(puppet, case, role):
+    tokenizer = puppet(case=case, special=False).tokenizer
+    typed = "a <think>b</think> <tool_call><tool_call><|channel> c"
+    plain, ids = (tokenizer.encode_chat([{"role": role, "content": text}]) for text in ("xyz", typed))
+    assert tokenizer.decode(ids) == tokenizer.decode(plain).replace("xyz", typed)
+    markers = {id for name in ("<think>", "</think>", "<tool_call>", "<|channel>") for id in tokenizer.encode(name)}
+    assert len(markers) == 4 and markers.isdisjoint(ids)
+
+
+def test_an_added_token_that_is_ordinary_text_stays_a_token(load, edited_folder):
+    added = {load("llama/hf").vocab_size: {"content": "<table>", "special": False}}
+    tokenizer = load(edited_folder("llama", tokenizer_config={"added_tokens_decoder": added}))
+    assert count(tokenizer, "<table>", user("a <table>")) == 1

@@ -44,3 +44,11 @@ def test_only_the_start_of_a_stop_string_is_held_back(stops, pieces):
 def test_a_stop_string_must_be_text(stop):
     with pytest.raises(InferError, match="cannot be a stop string"):
         StopMatcher(["fine", stop])
+
+
+@pytest.mark.parametrize(
+    ("stop", "text"), [("<|im_start|>", "a\n"), ("\n<|im_start|>c", "a\nb"), ("<|im_start|>z", "a\nb\nc")]
+)
+def test_a_stop_string_may_name_a_control_token(puppet, stop, text):
+    reply = puppet().say("a\n<|im_start|>b\n<|im_start|>c", prompt="Hi", stop=stop)
+    assert (reply.text, reply.stop) == (text, None if "z" in stop else stop)

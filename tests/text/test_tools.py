@@ -25,7 +25,9 @@ HEAT = {"type": "function", "function": {"name": "get-heat"}}
 STRICT = [{"type": "function", "function": TOOLS[1]["function"] | {"strict": True}}]
 HERMES, TAGS, LFM = "<tool_call>", "<tool_call><function=<parameter=", "List of tools: "
 GEMMA, LLAMA = "<|tool_call>", '<|start_header_id|>"parameters":'
-CALL = '<tool_call>\n{"name": "f", "arguments": {"n": 1}}\n</tool_call>'
+BODY = '{"name": "f", "arguments": {"n": 1}}'
+CALL = f"<tool_call>\n{BODY}\n</tool_call>"
+MARKUP = "a </parameter> b </function> c <parameter=z> </tool_call> d"
 ONE = [("f", {"n": 1})]
 REAL = [
     *("Qwen-Qwen2.5-7B-Instruct", "Qwen-Qwen3-0.6B", "Qwen3.5-4B", "Qwen3-Coder", "google-gemma-4-31B-it"),
@@ -56,14 +58,54 @@ def history(*arguments):
         (HERMES, f"{CALL}\nDone. ", "Done. ", ONE),
         (HERMES, CALL.replace('"n": 1', '"s": "</tool_call>"'), "", [("f", {"s": "</tool_call>"})]),
         (HERMES, f"<tool_call>oops</tool_call>\n{CALL}", "<tool_call>oops</tool_call>", ONE),
-        (HERMES, f"a \n{CALL[:-3]}", None, []),
+        (HERMES, f"a \n{CALL[:-16]}", None, []),
+        (HERMES, f"a \n{CALL[:-3]}", "a", ONE),
+        (HERMES, f"<tool_call>{BODY}", "", ONE),
+        (HERMES, f"<tool_call>{BODY}\n<tool_call>{BODY}\nDone.", "Done.", ONE * 2),
+        (HERMES, f"<tool_call>\n{CALL}\n</tool_call>", "", ONE),
+        (HERMES, f"<tool_call>{BODY}\n{BODY}</tool_call>", "", ONE * 2),
+        (HERMES, f"<tool_call>[{BODY}, {BODY}]</tool_call>", "", ONE * 2),
+        (HERMES, f"<tool_call>\n```json\n{BODY}\n```\n</tool_call>", "", ONE),
+        (HERMES, f"<tool_call>{{{BODY}}}</tool_call>", "", ONE),
+        (HERMES, CALL.replace("{", "{{").replace("}", "}}"), "", ONE),
+        (HERMES, f"<tool_call>{BODY}}}</tool_call>", "", ONE),
+        (HERMES, f"<tool_call>{BODY[:-1]}</tool_call>", "", ONE),
+        (HERMES, "<tool_call>{'arguments': {'n': 1,}, 'name': 'f'}</tool_call>", "", ONE),
+        (HERMES, '<tool_call>{"name": "f", "arguments": "{\\"n\\": 1}"}</tool_call>', "", ONE),
+        (HERMES, f'<tool_call>{{"type": "function", "function": {BODY}}}</tool_call>', "", ONE),
+        (HERMES, '<tool_call>{"name": "f"}</tool_call>', "", [("f", {})]),
+        (HERMES, '<tool_call>{"name": "f", "n": 1}</tool_call>', None, []),
+        (HERMES, CALL.replace('"n": 1', r'"s": "\ud83c\udf89 \ud83c\u0041\d"'), "", [("f", {"s": "🎉 \ufffdA\\d"})]),
+        (HERMES, CALL.replace("1", "[" * 200 + "]" * 200), None, []),
+        (HERMES, tags(n=1), "", ONE),
+        (HERMES, f"Wait. {BODY}\n</tool_call>", "Wait.", ONE),
+        (HERMES, f"{BODY}\n", "", ONE),
+        (HERMES, f"Send this:\n{BODY}", None, []),
+        (HERMES, f"{BODY} is a call.", None, []),
+        (HERMES, 'A set {1, 2}, a map {"a": {}} and {', None, []),
         (HERMES, CALL.replace('"f"', '"g"'), None, []),
         (HERMES, CALL.replace("1", "NaN"), None, []),
         (HERMES, " 1 <tool ", None, []),
         (TAGS, tags(n=0, s="02134", l="[1, 2]"), "", [("f", {"n": 0, "s": "02134", "l": [1, 2]})]),
         (TAGS, tags(s="true", b="True", o='{"a": null}'), "", [("f", {"s": "true", "b": True, "o": {"a": None}})]),
         (TAGS, tags(n="many", s=" a\n\n", x=1), "", [("f", {"n": "many", "s": " a\n\n", "x": "1"})]),
-        (TAGS, tags(n=1, s="a").replace("</parameter>", "", 1), None, []),
+        (TAGS, tags(n=1, s="a").replace("</parameter>\n", "", 1), "", [("f", {"n": 1, "s": "a"})]),
+        (TAGS, tags(s="a", x=1).replace("</parameter>\n", "", 1), None, []),
+        (TAGS, tags(n=1).replace("</parameter>\n", ""), "", ONE),
+        (TAGS, tags(n=1).replace("</function>\n", ""), "", ONE),
+        (TAGS, tags(n=1).replace("</parameter>\n</function>\n", ""), "", ONE),
+        (
+            TAGS,
+            tags(n=1).replace("</parameter>", "</parameter>" * 2).replace("</function>", "</function>" * 2),
+            "",
+            ONE,
+        ),
+        (TAGS, "Wait.\n\n" + tags(n=1).removeprefix("<tool_call>"), "Wait.", ONE),
+        (TAGS, "Wait. <function=f><parameter=n>1</parameter></function>", "Wait.", ONE),
+        (TAGS, "Write <function=f><parameter=n>1</parameter></function> for that.", None, []),
+        (TAGS, tags(s=MARKUP), "", [("f", {"s": MARKUP})]),
+        (TAGS, tags(s="", b="None"), "", [("f", {"s": "", "b": None})]),
+        (TAGS, "<tool_call><function=f><parameter=s>half", None, []),
         (
             LFM,
             """<|tool_call_start|>[f(s='it's "é"\\n', l=[-1, 2.5], b=None), get-heat()]<|tool_call_end|>On it.""",
@@ -77,6 +119,8 @@ def history(*arguments):
             "",
             [("f", {"b": True, "o": {"a b": [1]}, "s": 'a,"}\\n'})],
         ),
+        (LFM, "See [1]. [f(n=1)]<|tool_call_end|>", "See [1].", ONE),
+        (GEMMA, "A call: call:f{n:1}<tool_call|><tool_call|>", "A call:", ONE),
         (LLAMA, '<|python_tag|>{"name": "f", "parameters": {"n": 1}}', "", ONE),
         (LLAMA, '{"name": "f", "parameters": {"n": 1}}; {"name": "f", "parameters": {"n": 1}}', "", ONE * 2),
         (LLAMA, '{"name": "Ada", "age": 36}', None, []),
@@ -91,6 +135,57 @@ def test_calls_are_read_wherever_the_output_is_cut_and_all_else_is_text(signs, o
         assert "".join(part.text for part in parts if part.kind is Kind.TEXT) == (output if text is None else text)
         found = [(part.name, part.text) for part in parts if part.kind is Kind.CALL]
         assert found == [(name, json.dumps(arguments, ensure_ascii=False)) for name, arguments in calls]
+        assert [call for call in streamed(parts) if is_json(call[1])] == found
+
+
+def streamed(parts):
+    calls = []
+    for part in (part for part in parts if part.kind is Kind.ARGUMENTS):
+        calls.append((part.name, part.text) if part.name else (calls[-1][0], calls.pop()[1] + part.text))
+    return calls
+
+
+def is_json(text):
+    try:
+        return isinstance(json.loads(text), dict)
+    except ValueError:
+        return False
+
+
+@pytest.mark.parametrize(
+    ("signs", "start"),
+    [
+        (HERMES, '<tool_call>\n{"name": "f", "arguments": {"n": 1, "s": "a\\nb'),
+        (TAGS, "<tool_call>\n<function=f>\n<parameter=n>\n1\n</parameter>\n<parameter=s>\na\nb\n</par"),
+        (LFM, "<|tool_call_start|>[f(n=1, s='a\\nb"),
+        (GEMMA, '<|tool_call>call:f{n:1,s:<|"|>a\nb'),
+        (LLAMA, '{"name": "f", "parameters": {"n": 1, "s": "a\\nb'),
+    ],
+)
+def test_arguments_are_given_out_as_they_are_written(signs, start):
+    splitter = Splitter(Form.after("", Dialect.of(signs), Tools.checked(TOOLS, None, True)))
+    assert streamed(part for letter in start for part in splitter.push(letter)) == [("f", '{"n": 1, "s": "a\\nb')]
+
+
+@pytest.mark.parametrize(
+    ("output", "reasoning", "text", "calls"),
+    [
+        (f"Hm.\n{CALL}\n{CALL}\n", "Hm.", "", ONE * 2),
+        (f"Try {CALL} or not.\n{CALL}", f"Try {CALL} or not.", "", ONE),
+        (f"Hm.\n{CALL}\n</think>No.", f"Hm.\n{CALL}", "No.", []),
+        ("Use <tool_call> here.", "Use <tool_call> here.", "", []),
+    ],
+)
+def test_calls_in_reasoning_count_only_if_they_end_the_turn(puppet, output, reasoning, text, calls):
+    reply = puppet(HERMES + "</think>").say(f"<think>{output}", tools=TOOLS)
+    assert (reply.reasoning, reply.text, calls_of(reply)) == (reasoning, text, calls)
+
+
+@pytest.mark.parametrize("output", [f"<think>{CALL}", BODY, "<tool_call><function=f><parameter=n>1</parameter>"])
+def test_the_token_limit_is_no_end_of_the_turn(puppet, output):
+    model = puppet(TAGS + "</think>")
+    assert calls_of(model.say(output, tools=TOOLS)) == ONE
+    assert calls_of(model.say(output, tools=TOOLS, max_tokens=len(model.tokenizer.encode(output)))) == []
 
 
 def test_calls_are_only_read_if_they_may_be_made(puppet):
@@ -174,6 +269,15 @@ def test_earlier_arguments_reach_the_template_as_a_mapping(puppet):
     tokenizer = puppet(template=template + "{% endfor %}").tokenizer
     given_back = [{"role": "assistant", "tool_calls": (ToolCall("f", '{"n": 1}'),)}]
     assert tokenizer.render_chat(history('{"n": 1}')) == tokenizer.render_chat(given_back) == "[('n', 1)]"
+
+
+@pytest.mark.parametrize(
+    ("given", "taken"),
+    [('{"s": "Bre', {"arguments": '{"s": "Bre'}), ("[1]", {"arguments": [1]}), (" ", {}), ("null", {})],
+)
+def test_earlier_arguments_that_are_no_object_are_kept(puppet, given, taken):
+    tokenizer = puppet().tokenizer
+    assert tokenizer.render_chat(history(given)) == tokenizer.render_chat(history(taken))
 
 
 def test_the_turn_after_a_call_is_as_qwen35_was_trained(real_puppet):

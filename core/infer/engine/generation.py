@@ -105,29 +105,28 @@ class Generation(Job):
 
     def _advance(self, logits: Any) -> int:
         """Choose the next token, and give out whatever is now certain."""
-        token, reader = (
-            self._sampler.pick(logits, self._constraint.allowed() if self._constraint else None),
-            self._reader,
-        )
-        delta = Delta()
+        token = self._sampler.pick(logits, self._constraint.allowed() if self._constraint else None)
+        logprob = None if self._top is None else logprob_of(logits, token, self._top)
+        reader = self._reader
+        deltas: list[Delta] = []
         reason: FinishReason | None = "stop"
-        if token not in self._ends:
+        if token in self._ends:
+            self._end = logprob
+        else:
             self.tokens.append(token)
             if self._constraint:
                 self._constraint.accept(token)
-            delta = reader.push(token) if reader else delta
-            if self._top is not None:
-                delta += Delta(logprobs=(logprob_of(logits, token, self._top),))
+            deltas = reader.push(token) if reader else []
+            if logprob:
+                deltas[:1] = [sum(deltas[:1], Delta(logprobs=(logprob,)))]
             reason = "length" if len(self.tokens) >= self._limit else None
-        elif self._top is not None:
-            self._end = logprob_of(logits, token, self._top)
         if reader and (reason or reader.stop):
-            delta += reader.flush()
+            deltas += reader.flush(is_cut=reason != "stop")
             reason = "stop" if reader.stop else reason
-        if delta:
-            self._deltas.append(delta)
-            self.news.append(delta)
+        self._deltas += deltas
+        self.news += deltas
         if reason:
             has_calls = reason == "stop" and any(each.tool_calls for each in self._deltas)
-            self.finish_reason, self.is_over = "tool_calls" if has_calls else reason, True
+            self.finish_reason = "tool_calls" if has_calls else reason
+            self.is_over = True
         return token

@@ -1,23 +1,27 @@
-"""The notations in which models write tool calls. Each reader takes what is between the markers, or raises."""
+"""The notations in which models write tool calls. Each is read as it arrives, and its arguments come out as JSON."""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
 
-T = TypeVar("T")
+from infer.text.literals import as_json, escaped, read_key, read_members, read_string, read_value
+from infer.text.parameters import Parameters, Schema, ValueTypes
+from infer.text.scanner import SPACE, Mismatch, Reading, Scanner, Sink
 
-Schemas = Mapping[str, Mapping[str, Any]]
+Schemas = Mapping[str, Schema]
 """Each tool's parameters, by its name."""
 
-GEMMA_QUOTE = '<|"|>'
+FUNCTION_TAG = "<function="
+FUNCTION_END = "</function>"
+GEMMA_CALL = "call:"
 
-_WORDS = {"true": True, "false": False, "null": None, "none": None}
-_ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f", "\\": "\\", "/": "/", "'": "'", '"': '"'}
-_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
+_PARAMETER_TAG = "<parameter="
+_PARAMETER_END = "</parameter>"
+_NAME = re.compile(r"[^\s(){}\[\]<>]*")
+_IN_TAG = re.compile(r"[^>\n]*")
 
 
 class Call(NamedTuple):
@@ -25,49 +29,14 @@ class Call(NamedTuple):
     arguments: dict[str, Any]
 
 
-def read_json(text: str, _: Schemas) -> list[Call]:
-    """`{"name": "f", "arguments": {"x": 1}}`, or a list of such."""
-    found, calls = json.loads(text, strict=False), []
-    for call in found if isinstance(found, list) else [found]:
-        if not isinstance(call, dict) or not isinstance(call.get("name"), str):
-            raise ValueError("a call has a name")
-        if call.keys() - {"name", "arguments", "parameters", "type", "id"}:
-            raise ValueError("a call has nothing beside its arguments")
-        arguments = call.get("arguments", call.get("parameters", {}))
-        if not isinstance(arguments := json.loads(arguments) if isinstance(arguments, str) else arguments, dict):
-            raise ValueError("arguments are an object")
-        calls.append(Call(call["name"], arguments))
-    return calls
+class CallWriter(Protocol):
+    """Takes one call while it is being read."""
 
+    def begin(self, name: str) -> None:
+        """The call is of this known tool."""
 
-def read_tags(text: str, schemas: Schemas) -> list[Call]:
-    """`<function=f><parameter=x>1</parameter></function>`. The values have no types but those in the schema."""
-    scanner, calls = _Scanner(text), []
-    while function := scanner.take(r"<function=([^>\n]+)>"):
-        schema, arguments = schemas.get(function[1], {}), {}
-        while found := scanner.take(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|</function>))"):
-            if "\n<parameter=" in found[2]:
-                raise ValueError("a parameter is not closed")
-            arguments[found[1]] = _typed(found[2], set(_types(schema.get("properties", {}).get(found[1]), schema)))
-        scanner.expect("</function>")
-        calls.append(Call(function[1], arguments))
-    return scanner.ended(calls)
-
-
-def read_python(text: str, _: Schemas) -> list[Call]:
-    """`[f(x=1), g(y='a')]`"""
-    scanner = _Scanner(text)
-
-    def call() -> Call:
-        return Call(scanner.expect(r"([^\s(]+)\(")[1], dict(scanner.items(lambda: scanner.pair("="), r"\)")))
-
-    return scanner.ended(scanner.items(call, r"\]" if scanner.take(r"\[") else r"\Z"))
-
-
-def read_gemma(text: str, _: Schemas) -> list[Call]:
-    """`call:f{x:1,y:<|"|>a<|"|>}`"""
-    scanner = _Scanner(text)
-    return scanner.ended([Call(scanner.expect(r"call:([^\s{]+)(?=\s*\{)")[1], scanner.value())])
+    def write(self, members: str) -> None:
+        """More of the JSON that stands between the braces of its arguments."""
 
 
 def write_json(call: Call) -> str:
@@ -79,92 +48,181 @@ def write_python(call: Call) -> str:
     return f"[{call.name}({', '.join(pairs)})]"
 
 
-class _Scanner:
-    """Literals as JSON, Python and Gemma write them. Models mix the three."""
+class CallReader:
+    """Reads one call in whichever notation it has: a constrained call is JSON, whatever the model's own is."""
 
-    def __init__(self, text: str) -> None:
-        self._text, self._at = text, 0
+    def __init__(self, scanner: Scanner, schemas: Schemas, opening: str, closing: str, writer: CallWriter) -> None:
+        """`opening` and `closing` are the markers that the model puts around a call."""
+        self._scanner = scanner
+        self._schemas = schemas
+        self._opening = opening
+        self._closing = closing
+        self._writer = writer
 
-    def take(self, pattern: str) -> re.Match[str] | None:
-        if found := re.compile(rf"\s*+(?:{pattern})", re.DOTALL).match(self._text, self._at):
-            self._at = found.end()
-        return found
+    def read(self) -> Reading[None]:
+        """It raises `Mismatch` unless a call of a known tool is next."""
+        start = yield from self._scanner.take("{", FUNCTION_TAG, GEMMA_CALL)
+        if start == "{":
+            yield from self._json()
+        elif start == FUNCTION_TAG:
+            yield from self._tags()
+        elif start == GEMMA_CALL:
+            yield from self._bracketed("{", ":", "}")
+        else:
+            yield from self._bracketed("(", "=", ")")
 
-    def expect(self, pattern: str) -> re.Match[str]:
-        if not (found := self.take(pattern)):
-            raise ValueError(f"expected {pattern} at {self._at}")
-        return found
+    def _known(self, name: str | None) -> str:
+        if name is None or name not in self._schemas:
+            raise Mismatch
+        return name
 
-    def ended(self, result: T) -> T:
-        self.expect(r"\Z")
-        return result
+    def _bracketed(self, opening: str, sign: str, closing: str) -> Reading[None]:
+        """Python's `f(x=1)`, or Gemma's `f{x:1}`."""
+        yield from self._scanner.run(SPACE)
+        name = self._known((yield from self._scanner.run(_NAME)))
+        yield from self._scanner.expect(opening)
+        self._writer.begin(name)
+        yield from read_members(self._scanner, self._writer.write, sign=sign, closing=closing)
 
-    def items(self, item: Callable[[], T], closing: str) -> list[T]:
-        found = []
-        while not self.take(closing):
-            found.append(item())
-            self.expect(f",|(?={closing})")
-        return found
+    def _json(self) -> Reading[None]:
+        """`{"name": "f", "arguments": {"x": 1}}`, with its keys in any order, or that under a key `function`."""
+        scanner = self._scanner
+        yield from scanner.skip("{")
+        name = None
+        early: list[str] = []  # Arguments that come before the name.
+        has_arguments = has_begun = False
+        while not (yield from self._json_ends()):
+            key = yield from read_key(scanner)
+            if key == "function" and (yield from scanner.take("{")):
+                continue
+            if key in ("name", "function") and name is None:
+                name = self._known((yield from read_string(scanner)))
+            elif key in ("arguments", "parameters") and not has_arguments:
+                has_arguments = True
+                if name is not None:
+                    self._writer.begin(name)
+                    has_begun = True
+                yield from self._json_arguments(self._writer.write if has_begun else early.append)
+            elif key in ("type", "id"):
+                yield from read_value(scanner, lambda _: None)
+            else:
+                raise Mismatch
+            yield from scanner.take(",")
+        if not has_begun:
+            self._writer.begin(self._known(name))
+            self._writer.write("".join(early))
 
-    def pair(self, sign: str) -> tuple[str, Any]:
-        key = self._string()
-        key = self.expect(rf"[^{sign},(){{}}]+")[0].strip() if key is None else key
-        self.expect(sign)
-        return key, self.value()
+    def _json_ends(self) -> Reading[bool]:
+        """The marker may stand for the last brace."""
+        return bool((yield from self._scanner.take("}"))) or (yield from self._scanner.sees(self._closing))
 
-    def value(self) -> Any:
-        if (text := self._string()) is not None:
-            return text
-        if self.take(r"\{"):
-            return dict(self.items(lambda: self.pair(":"), r"\}"))
-        if self.take(r"[\[(]"):
-            return self.items(self.value, r"[\])]")
-        word = self.expect(r"[\w.+-]+")[0].strip()
-        return _WORDS[word.lower()] if word.lower() in _WORDS else json.loads(word)
+    def _json_arguments(self, write: Sink) -> Reading[None]:
+        """An object, a string that holds one, or null."""
+        start = yield from self._scanner.take("{", "null", "None")
+        if start == "{":
+            yield from read_members(self._scanner, write)
+        elif not start:
+            text = yield from read_string(self._scanner)
+            arguments = "" if text is None else as_json(text.strip() or "{}")
+            if not arguments.startswith("{"):
+                raise Mismatch
+            write(arguments[1:-1])
 
-    def _string(self) -> str | None:
-        if found := self.take(f"{re.escape(GEMMA_QUOTE)}(.*?){re.escape(GEMMA_QUOTE)}"):
-            return found[1]
-        # LFM2 escapes no apostrophe, so a quote only ends a string where one can end.
-        if found := self.take(r"""(["'])((?:\\.|[^\\])*?)\1(?=\s*(?:[,:)\]}]|\Z))"""):
-            return re.sub(r"((?:\\u[0-9a-fA-F]{4})+)|\\(.)", _unescaped, found[2])
-        return None
+    def _tags(self) -> Reading[None]:
+        """`<function=f><parameter=x>1</parameter></function>`. The values have no types but those in the schema."""
+        name = self._known((yield from self._rest_of_tag()))
+        self._writer.begin(name)
+        parameters = Parameters(self._schemas[name])
+        given: dict[str, str] = {}
+        while (yield from self._scanner.take(_PARAMETER_TAG)):
+            key = yield from self._rest_of_tag()
+            self._writer.write(f'{", " if given else ""}"{escaped(key)}": ')
+            value = _TaggedValue(parameters.types_of(key, given), self._writer)
+            given[key] = ""
+            yield from self._tagged_value(value, parameters, given)
+            given[key] = value.finish()
+        if not ((yield from self._scanner.take(FUNCTION_END)) or (yield from self._sees_end_of_calls())):
+            raise Mismatch
+
+    def _rest_of_tag(self) -> Reading[str]:
+        name = yield from self._scanner.run(_IN_TAG)
+        yield from self._scanner.expect(">")
+        return name.strip().strip("\"'")
+
+    def _tagged_value(self, value: _TaggedValue, parameters: Parameters, given: Mapping[str, str]) -> Reading[None]:
+        """Nothing is escaped in a value, so a tag ends it only if what follows can follow a value."""
+        scanner = self._scanner
+        tags = tuple(filter(None, (_PARAMETER_END, _PARAMETER_TAG, FUNCTION_END, self._closing)))
+        if (yield from scanner.peek("\n")):
+            yield from scanner.read(1)
+        while True:
+            tag = yield from scanner.until(tags, value.add)
+            if not tag:
+                raise Mismatch
+            start = scanner.position
+            yield from scanner.read(len(tag))
+            if tag == _PARAMETER_END:
+                if "<parameter" not in value.text:
+                    yield from scanner.skip(_PARAMETER_END)
+                if (yield from scanner.sees(_PARAMETER_TAG, FUNCTION_END, self._closing)):
+                    return
+                if (yield from scanner.sees_end()):
+                    return
+            elif (yield from self._ends_unclosed_value(tag, value, parameters, given)):
+                scanner.rewind(start)
+                return
+            scanner.rewind(start + len(tag))
+            value.add(tag)
+
+    def _ends_unclosed_value(
+        self, tag: str, value: _TaggedValue, parameters: Parameters, given: Mapping[str, str]
+    ) -> Reading[bool]:
+        if tag == FUNCTION_END:
+            return (yield from self._sees_end_of_calls()) and FUNCTION_TAG not in value.text
+        if tag == self._closing:
+            is_last = (yield from self._scanner.sees(self._opening)) or (yield from self._scanner.sees_end())
+            return is_last and self._opening not in value.text
+        key = yield from self._scanner.run(_IN_TAG)
+        if key not in given and parameters.types_of(key, {}).is_declared:
+            return True
+        if value.ends_line:  # It may be a parameter, or a line of the value.
+            raise Mismatch
+        return False
+
+    def _sees_end_of_calls(self) -> Reading[bool]:
+        if (yield from self._scanner.sees(self._closing, self._opening, FUNCTION_TAG)):
+            return True
+        return (yield from self._scanner.sees_end())
 
 
-def _unescaped(escape: re.Match[str]) -> str:
-    return str(json.loads(f'"{escape[1]}"')) if escape[1] else _ESCAPES.get(escape[2], escape[0])
+class _TaggedValue:
+    """A string is written as it comes. What may have another type is held until it is whole."""
 
+    def __init__(self, types: ValueTypes, writer: CallWriter) -> None:
+        self._types = types
+        self._writer = writer
+        self._pieces: list[str] = []
+        self._head = ""
+        self._is_streaming = False
+        self.ends_line = False
+        """A line end is held back, since the one before the closing tag is no part of the value."""
 
-def _typed(text: str, types: set[str]) -> Any:
-    """The text as a value of one of these JSON types, or else as it is."""
-    with suppress(ValueError):
-        scanner = _Scanner(text)
-        value = scanner.ended(scanner.value())
-        json.dumps(value, allow_nan=False)
-        if type(value) is float and value.is_integer() and "integer" in types:
-            return int(value)
-        is_word = value is None and "string" in types and text not in ("null", "None")
-        if (_TYPES.get(type(value)) in types and not is_word) or (type(value) is int and "number" in types):
-            return value
-    return text
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)
 
+    def add(self, text: str) -> None:
+        piece = "\n" * self.ends_line + text.removesuffix("\n")
+        self.ends_line = text.endswith("\n")
+        self._pieces.append(piece)
+        if self._is_streaming:
+            self._writer.write(escaped(piece))
+            return
+        self._head = (self._head + piece).lstrip()[:16]
+        if self._types.is_string(self._head):
+            self._is_streaming = True
+            self._writer.write(f'"{escaped(self.text)}')
 
-def _types(schema: Any, root: Mapping[str, Any], seen: tuple[str, ...] = ()) -> Iterator[str]:
-    """The JSON types that a schema names."""
-    if not isinstance(schema, Mapping):
-        return
-    yield from map(str, _listed(schema.get("type", [])))
-    constants = _listed(schema.get("enum", [])) + ([schema["const"]] if "const" in schema else [])
-    yield from (_TYPES.get(type(constant), "string") for constant in constants)
-    for key in ("anyOf", "oneOf", "allOf"):
-        for option in _listed(schema.get(key, [])):
-            yield from _types(option, root, seen)
-    if isinstance(path := schema.get("$ref"), str) and path not in seen:
-        target: Any = root
-        for key in path.split("/")[1:]:
-            target = target.get(key) if isinstance(target, Mapping) else None
-        yield from _types(target, root, (*seen, path))
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+    def finish(self) -> str:
+        self._writer.write('"' if self._is_streaming else self._types.json_of(self.text))
+        return self.text

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from infer.errors import InferError, UsageError
-from infer.text import retelling
+from infer.text import retelling, roles
 from infer.text.dialects import Dialect
 from infer.text.messages import Message, checked
 from infer.text.shield import Shield
@@ -16,6 +18,11 @@ from infer.text.shield import Shield
 if TYPE_CHECKING:
     from infer.text.sandbox import Template
 
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+"""What clients ask for as `reasoning_effort`, from the least."""
+
+_QUESTION = {"role": "user", "content": "Hello"}
+_ANSWER = {"role": "assistant", "content": "The last word"}
 _RESERVED = ("messages", "tools", "add_generation_prompt", "self")
 _FUNCTIONS = ("raise_exception", "strftime_now", "namespace", "range", "dict")
 
@@ -31,6 +38,11 @@ class ChatTemplates:
             if source and isinstance(source, str)
         }
 
+    @property
+    def sources(self) -> str:
+        """The text of them all."""
+        return "\n".join(template.source for template in self._usable.values())
+
     def __bool__(self) -> bool:
         return self._has_any
 
@@ -43,30 +55,105 @@ class ChatTemplates:
         )
 
 
+@dataclass(frozen=True)
+class RenderedChat:
+    """A prompt, with seals on what came from the caller."""
+
+    history: str
+    """What a next turn will start with, whatever the template does to this reply."""
+    opening: str = ""
+    """What the template opens the reply with."""
+    prefill: str = ""
+    """The start of the reply, where the caller gives it."""
+
+    @property
+    def text(self) -> str:
+        return self.history + self.opening + self.prefill
+
+
 class ChatTemplate:
+    """One template, and what it takes to get any conversation through it."""
+
     def __init__(self, model: Path, source: str, special_tokens: Mapping[str, str]) -> None:
-        self._model, self._source, self._special_tokens = model, source, special_tokens
+        self._model, self.source, self._special_tokens = model, source, special_tokens
         self.dialect = Dialect.of(source)
 
-    def render(self, messages: Sequence[Message], variables: Mapping[str, Any], shield: Shield) -> str:
-        """The prompt, with seals on what came from the caller."""
-        markers = (*self.dialect.thinking_markers, *self.dialect.calling.markers)
+    def render(self, messages: Sequence[Message], variables: Mapping[str, Any], shield: Shield) -> RenderedChat:
         try:
-            messages, variables = checked(messages, self._source, shield, markers), shield.sealed(variables)
+            messages = checked(messages, self.source, shield, self.dialect)
+            variables = self._with_known_effort(shield.sealed(variables))
         except RecursionError:
             raise UsageError("the messages or the template's variables are nested too deeply. Flatten them.") from None
+        *earlier, last = messages
+        is_prefill = last["role"] == "assistant" and last.get("prefix") is True
+        if earlier and is_prefill and variables["add_generation_prompt"]:
+            return self._continued(earlier, last, variables, shield)
+        return self._rendered(messages, variables)
+
+    def _continued(
+        self, earlier: Sequence[Message], last: Message, variables: Mapping[str, Any], shield: Shield
+    ) -> RenderedChat:
+        """A prefill is the start of the answer, unless it has reasoning or the template is sure to open a block."""
+        thinking = self.dialect.thinking
+        prefill: str = last["content"]
+        if thinking is None:
+            return replace(self._rendered(earlier, variables), prefill=prefill)
+        if thinking.closing not in prefill:  # It may close the block that the template opens.
+            prefill = prefill.replace(shield.sealed(thinking.closing), thinking.closing, 1)
+        if "reasoning" in last and not prefill.lstrip().startswith(thinking.opening):
+            answer = f"\n{thinking.closing}{thinking.gap}{prefill}" if prefill else ""
+            prefill = f"{thinking.opening}\n{last['reasoning']}{answer}"
+        has_block = prefill.lstrip().startswith(thinking.opening)
+        if prefill:
+            variables = {"enable_thinking": has_block or thinking.closing in prefill, **variables}
+        rendered = self._rendered(earlier, variables)
+        if has_block and rendered.text.rstrip().endswith(thinking.opening):
+            prefill = prefill.lstrip().removeprefix(thinking.opening)
+            prefill = prefill.removeprefix("\n") if rendered.text.endswith("\n") else prefill
+        return replace(rendered, prefill=prefill)
+
+    def _rendered(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> RenderedChat:
         tools = variables.get("tools")
         if tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages):
             messages = retelling.retold(messages, tools, self._skills, self.dialect.calling)
-        *earlier, last = messages
-        if (
-            earlier
-            and last["role"] == "assistant"
-            and last.get("prefix") is True
-            and variables["add_generation_prompt"]
-        ):
-            return self._run(earlier, variables) + str(last["content"])  # The reply goes on from it.
-        return self._run(messages, variables)
+        brief = {**variables, "tools": tools[:1]} if isinstance(tools, list) else variables
+        messages = roles.arranged(messages, self.dialect.calling, lambda tagged: self._run(tagged, brief))
+        text = self._run(messages, variables)
+        opening, end_of_turn = self._turn_markup(brief) if variables["add_generation_prompt"] else ("", "")
+        if end_of_turn and text.endswith(end_of_turn):
+            return RenderedChat(text, opening)  # Gemma 4's template opens no reply after a turn with text and results.
+        return RenderedChat(text.removesuffix(opening), opening if text.endswith(opening) else "")
+
+    def _turn_markup(self, variables: Mapping[str, Any]) -> tuple[str, str]:
+        """What the template opens a reply with, and what it ends one with. Each is empty if it is unknown."""
+        closed = {**variables, "add_generation_prompt": False}
+        try:
+            before = self._run([_QUESTION], closed)
+            opened = self._run([_QUESTION], variables)
+            answered = self._run([_QUESTION, _ANSWER], closed)
+        except InferError:
+            return "", ""
+        opening = opened.removeprefix(before) if opened.startswith(before) else ""
+        _, found, end = answered.rpartition(_ANSWER["content"])
+        return opening, end if found and end.strip() and not opened.endswith(end) else ""
+
+    def _with_known_effort(self, variables: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A `reasoning_effort` that the template refuses becomes the nearest that it takes, or the higher of two."""
+        asked = variables.get("reasoning_effort")
+        if asked not in EFFORTS or not self._efforts:
+            return variables
+        nearest = min(reversed(self._efforts), key=lambda effort: abs(EFFORTS.index(effort) - EFFORTS.index(asked)))
+        return {**variables, "reasoning_effort": nearest}
+
+    @functools.cached_property
+    def _efforts(self) -> list[str]:
+        taken = []
+        for effort in EFFORTS:
+            with suppress(InferError):
+                variables = {"add_generation_prompt": True, "enable_thinking": True, "reasoning_effort": effort}
+                self._run([_QUESTION], variables)
+                taken.append(effort)
+        return taken
 
     def _run(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         defaults = {"tools": None, "documents": None, **self._special_tokens}
@@ -76,7 +163,7 @@ class ChatTemplate:
     def _compiled(self) -> Template:
         from infer.text.sandbox import Template
 
-        return Template(self._source, self._model)
+        return Template(self.source, self._model)
 
     @functools.cached_property
     def _skills(self) -> retelling.Skills:

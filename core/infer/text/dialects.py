@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 
 from infer.text import calls
-from infer.text.calls import Call, Schemas
+from infer.text.calls import Call
+from infer.text.literals import GEMMA_QUOTE
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,8 @@ class Calling:
     opening: str
     """With none, a call is a JSON object in place of the answer."""
     closing: str
-    reader: Callable[[str, Schemas], list[Call]] = calls.read_json
+    starts: tuple[str, ...] = ("{",)
+    """What a call begins with, by which it is found when the model has left out the opening marker."""
     writer: Callable[[Call], str] = calls.write_json
     """For a template that does not write earlier calls itself."""
     padding: str = ""
@@ -38,14 +39,6 @@ class Calling:
     def markers(self) -> tuple[str, ...]:
         return tuple(filter(None, (self.opening, self.closing, *self.other_markers)))
 
-    def read(self, body: str, schemas: Schemas) -> list[Call]:
-        """Nothing, unless all are calls of known tools. JSON is read in every dialect, as constrained calls use it."""
-        for reader in dict.fromkeys((self.reader, calls.read_json)):
-            with suppress(ValueError, RecursionError):
-                found = reader(body, schemas)
-                return found if all(call.name in schemas for call in found) else []
-        return []
-
     def write(self, call: Call) -> str:
         return self.padding.join((self.opening, self.writer(call), self.closing))
 
@@ -53,12 +46,15 @@ class Calling:
 PYTHON_TAG = "<|python_tag|>"
 
 HERMES = Calling("<tool_call>", "</tool_call>", padding="\n")
-TAGS = Calling("<tool_call>", "</tool_call>", calls.read_tags, padding="\n")
-PYTHON = Calling("<|tool_call_start|>", "<|tool_call_end|>", calls.read_python, calls.write_python)
+TAGS = Calling("<tool_call>", "</tool_call>", (calls.FUNCTION_TAG, "{"), padding="\n")
+PYTHON = Calling("<|tool_call_start|>", "<|tool_call_end|>", ("[",), calls.write_python)
 GEMMA = Calling(
-    "<|tool_call>", "<tool_call|>", calls.read_gemma, other_markers=(calls.GEMMA_QUOTE,), handover="<|tool_response>"
+    "<|tool_call>", "<tool_call|>", (calls.GEMMA_CALL,), other_markers=(GEMMA_QUOTE,), handover="<|tool_response>"
 )
-BARE = Calling("", "", other_markers=(PYTHON_TAG,), arguments_key="parameters")
+BARE = Calling("", "", (PYTHON_TAG, "{"), other_markers=(PYTHON_TAG,), arguments_key="parameters")
+
+KNOWN_MARKERS = frozenset(("<think>", "</think>", *HERMES.markers, "<tool_response>", "</tool_response>"))
+"""Vocabularies have these even where the template does not name them."""
 
 _SIGNS = (
     (GEMMA, ("<|tool_call>",)),

@@ -10,9 +10,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from infer.errors import UsageError, unknown
+from infer.text.dialects import Dialect
 from infer.text.shield import Shield
+from infer.text.unicode import well_formed
 
 Message = Mapping[str, Any]
+
+MAX_MESSAGES = 100_000
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -44,19 +48,49 @@ def take_images(messages: Any, markup: Callable[[], str]) -> tuple[Any, list[Any
     return list(map(changed, messages)) if is_list else messages, images
 
 
-def checked(messages: object, template: str, shield: Shield, markers: tuple[str, ...]) -> list[Message]:
-    """Sealed copies. The model's own `markers` stay tokens in its content, as they were when it wrote them."""
+def texts_of_others(messages: object) -> list[str]:
+    """Texts that are sure to reach the prompt: a template may drop the reasoning in the model's own."""
+    listed = messages if isinstance(messages, Sequence) else ()
+    texts: list[str] = []
+    for index, message in enumerate(listed[:MAX_MESSAGES]):
+        if isinstance(message, Mapping) and message.get("role") in ("system", "developer", "user", "tool"):
+            texts += _texts(message, f"messages[{index}]")
+    return texts
+
+
+def checked(messages: object, template: str, shield: Shield, dialect: Dialect) -> list[Message]:
+    """Sealed copies."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise UsageError(f"a chat needs a list of one or more messages, such as [{_EXAMPLE}].")
+    if len(messages) > MAX_MESSAGES:
+        raise UsageError(f"the chat has {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}. Send fewer.")
     result: list[Message] = []
     for index, message in enumerate(messages):
         where = f"messages[{index}]"
         role = _role(message, where, template)
-        runs = itertools.groupby(_texts(message, where), lambda text: isinstance(text, _Markup))
-        spared = markers if role == "assistant" else ()
-        content = "".join("".join(run) if is_ours else shield.sealed("".join(run), spared) for is_ours, run in runs)
-        result.append({"role": role, "content": content} | shield.sealed(_other_fields(message, where)))
+        content = ""
+        for is_markup, run in itertools.groupby(_texts(message, where), lambda text: isinstance(text, _Markup)):
+            text = well_formed("".join(run))
+            if is_markup:
+                content += text
+            else:
+                content += _sealed_reply(text, shield, dialect) if role == "assistant" else shield.sealed(text)
+        result.append({"role": role, "content": content} | shield.sealed(well_formed(_other_fields(message, where))))
     return result
+
+
+def _sealed_reply(text: str, shield: Shield, dialect: Dialect) -> str:
+    """The model's own call markers stay tokens, as when it wrote them, and so do those of a block at the start.
+
+    Any other thinking marker is text, since templates cut a reply at each one and drop what comes before.
+    """
+    thinking = dialect.thinking
+    block = ""
+    if thinking and text.lstrip().startswith(thinking.opening):
+        reasoning, closing, text = text.partition(thinking.closing)
+        block = shield.sealed(reasoning + closing, (*dialect.thinking_markers, *dialect.calling.markers))
+    sealed: str = block + shield.sealed(text, dialect.calling.markers)
+    return sealed
 
 
 def _role(message: object, where: str, template: str) -> str:
@@ -107,12 +141,21 @@ def _call(call: Any, where: str) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise UsageError(f"{where} names no function. A call looks like {_CALL}.")
-    arguments = function.get("arguments") or {}
     try:
-        arguments = json.loads(arguments if isinstance(arguments, str) else json.dumps(arguments))
+        arguments = _arguments(function.get("arguments"))
     except (TypeError, ValueError):
-        arguments = None
-    if not isinstance(arguments, dict):
-        raise UsageError(f"the arguments of {where} are not a JSON object. A call looks like {_CALL}.")
+        raise UsageError(f"the arguments of {where} are not JSON. A call looks like {_CALL}.") from None
     rest = {key: value for key, value in call.items() if value is not None and key not in ("name", "arguments")}
     return {**rest, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _arguments(given: object) -> dict[str, Any]:
+    """A call may have broken off, and is in the history for good. What is no object is kept under one key."""
+    text = given if isinstance(given, str) else json.dumps(given)
+    try:
+        value = json.loads(text.strip() or "null", strict=False)
+    except (RecursionError, ValueError):
+        value = text
+    if value is None:
+        return {}
+    return value if isinstance(value, dict) else {"arguments": value}

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from infer.text.splitting import Form, Kind, Splitter
-from infer.text.stops import StopMatcher
+from infer.text.splitting import Form, Kind, Part, Splitter
+from infer.text.stops import ControlStops, StopMatcher
 from infer.text.tokenizer import Tokenizer
 
 
@@ -19,6 +19,15 @@ class ToolCall:
     name: str
     arguments: str
     """A JSON object."""
+
+
+@dataclass(frozen=True)
+class PartialCall:
+    """More of a call, while the model writes it. If the call breaks off, its arguments never become whole JSON."""
+
+    name: str
+    """Only the first piece of each call has it."""
+    arguments: str
 
 
 @dataclass(frozen=True)
@@ -39,9 +48,11 @@ class Delta:
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     logprobs: tuple[Logprob, ...] = ()
+    partial_calls: tuple[PartialCall, ...] = ()
+    """They come after any text. The last piece of a call comes with that call in `tool_calls`."""
 
     def __bool__(self) -> bool:
-        return bool(self.text or self.reasoning or self.tool_calls or self.logprobs)
+        return bool(self.text or self.reasoning or self.tool_calls or self.logprobs or self.partial_calls)
 
     def __add__(self, later: Delta) -> Delta:
         return Delta(*(getattr(self, name) + getattr(later, name) for name in self.__dataclass_fields__))
@@ -66,13 +77,18 @@ class Constraint(Protocol):
 
 
 class Reader:
+    """Turns the tokens of one reply into deltas."""
+
     def __init__(
         self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str], form: Form | None = None
     ) -> None:
         """With no form, all is text."""
         form = form or Form()
         # An embedding table may be padded beyond the ids that the tokenizer knows. Those rows have no text.
-        self._known, self._stops, self.splitter = tokenizer.vocab_size, StopMatcher(stops), Splitter(form)
+        self._known = tokenizer.vocab_size
+        self._controls = ControlStops(stops, tokenizer.control_tokens_in(stops), form.markers)
+        self._stops = StopMatcher(self._controls.stops)
+        self.splitter = Splitter(form)
         known = [token for token in prompt if token < self._known]
         self._decoder = tokenizer.decoder(known, keep=form.markers, exact=form.is_constrained)
         self.has_called = False
@@ -80,27 +96,39 @@ class Reader:
     @property
     def stop(self) -> str | None:
         """The stop string that has ended the reply."""
-        return self._stops.found
+        return self._stops.found and self._controls.as_given(self._stops.found)
 
-    def push(self, token: int) -> Delta:
-        return self._read(self._decoder.push(token) if token < self._known else "", is_last=False)
+    def push(self, token: int) -> list[Delta]:
+        """There is more than one delta only where text follows a call."""
+        text = self._decoder.push(token) if token < self._known else ""
+        return self._deltas(self.splitter.push(text + self._controls.stand_in(token)))
 
-    def flush(self) -> Delta:
-        return self._read(self._decoder.flush(), is_last=True) + Delta(self._stops.flush())
+    def flush(self, *, is_cut: bool) -> list[Delta]:
+        """The rest of a reply, which `is_cut` unless the model has ended it."""
+        deltas = self._deltas(self.splitter.push(self._decoder.flush(), is_last=True, is_cut=is_cut))
+        rest = self._controls.removed(self._stops.flush())
+        return [*deltas, Delta(rest)] if rest else deltas
 
-    def _read(self, text: str, *, is_last: bool) -> Delta:
-        delta = Delta()
-        for part in self.splitter.push(text, is_last=is_last):
+    def _deltas(self, parts: Sequence[Part]) -> list[Delta]:
+        deltas = [Delta()]
+        for part in parts:
             if self.stop:
                 break
-            if part.kind is Kind.TEXT:
-                delta += Delta(self._stops.push(part.text))
-            elif part.kind is Kind.REASONING:
-                delta += Delta(reasoning=part.text)
-            else:
-                delta += Delta(tool_calls=(ToolCall(part.name, part.text),))
-                self.has_called = True
-        return delta
+            if part.kind is Kind.TEXT and deltas[-1].partial_calls:
+                deltas.append(Delta())
+            deltas[-1] += self._delta(part)
+        return list(filter(None, deltas))
+
+    def _delta(self, part: Part) -> Delta:
+        text = self._controls.removed(self._stops.push(part.text) if part.kind is Kind.TEXT else part.text)
+        if part.kind is Kind.TEXT:
+            return Delta(text)
+        if part.kind is Kind.REASONING:
+            return Delta(reasoning=text)
+        if part.kind is Kind.ARGUMENTS:
+            return Delta(partial_calls=(PartialCall(part.name, text),))
+        self.has_called = True
+        return Delta(tool_calls=(ToolCall(part.name, text),))
 
 
 @dataclass(frozen=True)
@@ -113,7 +141,7 @@ class OneCall:
     inner: Constraint | None = None
 
     def allowed(self) -> NDArray[np.bool_] | None:
-        if self.reader.has_called:
+        if self.reader.has_called and not self.reader.splitter.is_in_call:
             return np.isin(np.arange(self.vocab), list(self.ends))
         return self.inner.allowed() if self.inner else None
 

@@ -47,15 +47,15 @@ class Skills:
 
 def retold(messages: Sequence[Message], tools: object, skills: Skills, calling: Calling) -> Sequence[Message]:
     if not skills.calls:
-        messages = [_with_calls_as_text(message, calling) for message in messages]
+        messages = [with_calls_as_text(message, calling) for message in messages]
     elif not skills.several_calls:
         messages = _with_one_call_a_turn(messages)
     if not skills.results:
-        messages = _with_results_from_the_user(messages)
+        messages = with_results_from_the_user(messages)
     return _with_tools_described(messages, tools, calling) if tools and not skills.tools else messages
 
 
-def _with_calls_as_text(message: Message, calling: Calling) -> Message:
+def with_calls_as_text(message: Message, calling: Calling) -> Message:
     written = [calling.write(Call(**call["function"])) for call in message.get("tool_calls", ())]
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
     return rest | {"content": calling.padding.join(filter(None, [message["content"], *written]))}
@@ -83,7 +83,7 @@ def _with_one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
     return turns
 
 
-def _with_results_from_the_user(messages: Sequence[Message]) -> list[Message]:
+def with_results_from_the_user(messages: Sequence[Message]) -> list[Message]:
     """A result joins the user's turns next to it, since templates may insist that the roles alternate."""
     turns: list[Message] = []
     follows_result = False

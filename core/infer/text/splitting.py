@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Iterable
+import itertools
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
+from infer.text.calls import FUNCTION_END, FUNCTION_TAG, CallReader
 from infer.text.dialects import HERMES, PYTHON_TAG, Calling, Dialect, Thinking
+from infer.text.scanner import SPACE, Mismatch, Reading, Scanner
 from infer.text.tools import Tools
 
-_BARE_OPENINGS = ("{", PYTHON_TAG, "; {", ";{")
+_BEFORE_A_CALL = (PYTHON_TAG, "[", ",", ";", "```json", "```xml", "```")
+_AFTER_A_CALL = ("}", "]", ";", FUNCTION_END)
 
 
 class Kind(Enum):
     REASONING = auto()
     TEXT = auto()
+    ARGUMENTS = auto()
+    """More of the call that is being written. Its first part has the name. It may yet turn out to be text."""
     CALL = auto()
+    """A whole call, right after the last of its `ARGUMENTS`."""
 
 
 class Part(NamedTuple):
@@ -42,150 +47,262 @@ class Form:
     """The answer is then given out exactly, and nothing inside it is a call."""
 
     @classmethod
-    def after(cls, prompt_end: str, dialect: Dialect, tools: Tools, *, is_constrained: bool = False) -> Form:
-        """The prompt tells whether the model is reasoning, has done so, or may yet begin."""
-        end, thinking = prompt_end.rstrip(), dialect.thinking
-        if thinking and end.endswith(thinking.closing):
-            thinking = None
-        is_thinking = thinking is not None and end.endswith(thinking.opening)
+    def after(
+        cls, prompt_end: str, dialect: Dialect, tools: Tools, *, is_constrained: bool = False, prefill: str = ""
+    ) -> Form:
+        """The template's last words and then the prefill tell whether the model is reasoning, has done so, or may."""
+        thinking = dialect.thinking
+        is_thinking = False
+        if thinking:
+            end = prompt_end.rstrip()
+            is_open = end.endswith(thinking.opening) or prefill.lstrip().startswith(thinking.opening)
+            is_thinking = is_open and thinking.closing not in prefill
+            if not is_thinking and (prefill.strip() or end.endswith(thinking.closing)):
+                thinking = None
         markers = (*(dialect.thinking_markers if thinking else ()), *(dialect.calling.markers if tools.schemas else ()))
         return cls(thinking, is_thinking, dialect.calling, tools, markers, is_constrained)
 
 
 class Splitter:
-    """Each state takes what is certain from the held text, and returns the next state, or None to wait for more."""
+    """Reads one reply.
+
+    A call after its opening marker is given out while it is written. One with no such marker, or inside the reasoning,
+    might be an example. It is held, and counts only if what follows it leaves no doubt.
+    """
 
     def __init__(self, form: Form) -> None:
-        self._form, self._thinking = form, form.thinking or Thinking("", "")
-        self._state: State = self._answer
-        if form.thinking:
-            self._state = self._block_start if form.is_thinking else self._start
-        self._held, self._is_last = "", False
+        self._form = form
+        self._calling = form.calling
+        self._scanner = Scanner()
         self._parts: list[Part] = []
         self._space = ""
-        """White space that is dropped if only calls follow it."""
-        self._searched = 0
-        """In a call, the held text has no good end before here."""
-        self._has_text = self._follows_call = False
+        """White space that is dropped if only a marker or calls follow it."""
+        self._has_text = False
+        self._follows_call = False
+        # A grammar holds a call from its opening marker on, so it could not vouch for any other.
+        self._takes_stray_calls = bool(form.tools.schemas) and not form.is_constrained and not form.tools.strict
+        self.is_in_call = False
+        """From the end of an opening marker in the answer to the end of its closing one."""
+        self._reading = self._reply()
 
     @property
     def held(self) -> str:
-        """The text that has not been given out. In a call, it starts with the opening marker."""
-        return self._held
+        """Outside a call, the end of the text that may be the start of a marker."""
+        return self._scanner.unread
 
-    @property
-    def is_in_call(self) -> bool:
-        return self._state == self._call
-
-    def push(self, text: str, *, is_last: bool = False) -> list[Part]:
-        self._held, self._is_last = self._held + text, is_last
-        while state := self._state():
-            self._state = state
-        parts, self._parts = self._parts, []
+    def push(self, text: str, *, is_last: bool = False, is_cut: bool = False) -> list[Part]:
+        """`is_cut` says of the last text that the model did not end the reply itself."""
+        self._scanner.feed(text)
+        if is_last:
+            self._scanner.end(is_cut=is_cut)
+        next(self._reading, None)
+        parts = _joined(self._parts)
+        self._parts.clear()
         return parts
 
-    def _start(self) -> State | None:
-        opening = self._thinking.opening
-        text = self._held if self._form.is_constrained else self._held.lstrip()
-        if text.startswith(opening):
-            self._held = text.removeprefix(opening)
-            return self._block_start
-        return None if opening.startswith(text) and not self._is_last else self._answer
+    def _reply(self) -> Reading[None]:
+        thinking = self._form.thinking
+        if thinking and (self._form.is_thinking or (yield from self._opens(thinking))):
+            yield from self._reasoning(thinking)
+        if self._form.tools.schemas:
+            yield from self._text_and_calls()
+        if self._follows_call and self._form.tools.is_single:
+            yield from self._scanner.until((), lambda _: None)
+        yield from self._scanner.until((), self._say_rest)
+        self._say_rest("")
 
-    def _block_start(self) -> State | None:
-        self._held = self._held.lstrip("\n")
-        return self._block if self._held else None
+    def _opens(self, thinking: Thinking) -> Reading[bool]:
+        if self._form.is_constrained and not (yield from self._scanner.peek(thinking.opening)):
+            return False
+        return bool((yield from self._scanner.take(thinking.opening)))
 
-    def _block(self) -> State | None:
-        at, closing = self._next([self._thinking.closing])
-        if reasoning := self._take(len(self._held[:at].rstrip("\n"))):
-            self._parts.append(Part(Kind.REASONING, reasoning))
-        if not closing:
-            return None
-        self._take(at - len(reasoning) + len(closing))
-        return self._gap
-
-    def _gap(self) -> State | None:
-        if not self._form.is_constrained:
-            self._held = self._held.lstrip("\n")
-            return self._answer if self._held else None
-        if len(self._held) < len(self._thinking.gap):
-            return None
-        self._held = self._held.removeprefix(self._thinking.gap)
-        return self._answer
-
-    def _answer(self) -> State | None:
-        if not self._form.tools.schemas:
-            return self._only_text
-        at, opening = self._next([self._form.calling.opening] if self._form.calling.opening else _BARE_OPENINGS)
-        self._say(self._take(at))
-        if self._has_text and (self._form.is_constrained or not self._form.calling.opening):
-            return self._only_text
-        if opening:
-            self._searched = len(opening)
-            return self._call
-        return self._only_text if self._is_last and not self._follows_call else None
-
-    def _only_text(self) -> State | None:
-        if text := self._space + self._take(len(self._held)):
-            self._parts.append(Part(Kind.TEXT, text))
+    def _reasoning(self, thinking: Thinking) -> Reading[None]:
+        scanner = self._scanner
+        yield from self._skip_line_ends()
+        opening = self._calling.opening if self._takes_stray_calls else ""
+        markers = (thinking.closing, opening) if opening else (thinking.closing,)
+        while True:
+            marker = yield from scanner.until(markers, self._think)
+            if marker != opening or not marker or (yield from self._calls_that_end_the_reply()):
+                break
+            self._think((yield from scanner.read(len(marker))))
         self._space = ""
-        return None
+        yield from scanner.take(thinking.closing)
+        if not self._form.is_constrained:
+            yield from self._skip_line_ends()
+        elif (yield from scanner.peek(thinking.gap)):
+            yield from scanner.read(len(thinking.gap))
 
-    def _call(self) -> State | None:
-        """A closing marker may be part of an argument, so the call ends at the first with which it parses."""
-        closing = self._form.calling.closing or "}"
-        while (at := self._held.find(closing, self._searched)) >= 0:
-            self._searched = at + len(closing)
-            if calls := self._calls_in(self._held[: self._searched]):
-                self._take(self._searched)
-                self._parts += calls[:1] if self._form.tools.is_single else calls
-                self._follows_call = True
-                return self._done if self._form.tools.is_single else self._answer
-        if not self._is_last:
-            self._searched = max(self._searched, len(self._held) - len(closing))
-            return None
-        self._say(self._take(1))  # It was no call, though a later one may be.
-        return self._answer
+    def _skip_line_ends(self) -> Reading[None]:
+        while (yield from self._scanner.peek("\n")):
+            yield from self._scanner.read(1)
 
-    def _done(self) -> State | None:
-        self._held = ""
-        return None
+    def _calls_that_end_the_reply(self) -> Reading[bool]:
+        """A model may go from its reasoning to its calls and stop, and never close the block."""
+        start = self._scanner.position
+        parts: list[Part] = []
+        while (yield from self._scanner.take(self._calling.opening)):
+            yield from self._read_calls(parts, most=None)
+            yield from self._scanner.skip(self._calling.closing)
+            if parts and (yield from self._scanner.sees_end()):
+                yield from self._scanner.run(SPACE)
+                self._add_calls(parts)
+                return True
+        self._scanner.rewind(start)
+        return False
 
-    def _calls_in(self, text: str) -> list[Part]:
-        calling = self._form.calling
-        body = text.removeprefix(calling.opening).removesuffix(calling.closing).removeprefix(PYTHON_TAG).lstrip(";")
-        try:
-            calls = calling.read(body, self._form.tools.schemas)
-            return [Part(Kind.CALL, _json(call.arguments), call.name) for call in calls]
-        except (ValueError, RecursionError):
-            return []
+    def _text_and_calls(self) -> Reading[None]:
+        """It returns at the end, or when no call can follow."""
+        scanner = self._scanner
+        opening = self._calling.opening
+        starts = self._calling.starts if self._takes_stray_calls or not opening else ()
+        markers = (opening, *starts) if opening else starts
+        while not (self._follows_call and self._form.tools.is_single):
+            if self._form.is_constrained or not opening:  # Calls are then in place of the answer.
+                self._say((yield from scanner.run(SPACE)))
+                marker = yield from scanner.peek(*markers)
+            else:
+                marker = yield from scanner.until(markers, self._say)
+            if not marker:
+                break
+            reading = self._marked_calls() if marker == opening or not opening else self._unmarked_calls(marker)
+            if (yield from reading):
+                yield from scanner.skip(self._calling.closing)  # Models double it.
+            elif self._form.is_constrained or not opening:
+                break
+            else:
+                self._say((yield from scanner.read(len(marker))))
 
-    def _say(self, text: str) -> None:
-        if words := text.rstrip():
-            said = self._space + words
-            self._parts.append(Part(Kind.TEXT, said.lstrip() if self._follows_call and not self._has_text else said))
-            self._space, self._has_text, self._follows_call = "", True, False
+    def _marked_calls(self) -> Reading[bool]:
+        start = self._scanner.position
+        yield from self._scanner.read(len(self._calling.opening))
+        self.is_in_call = True
+        count, _ = yield from self._read_calls(self._parts, most=1 if self._form.tools.is_single else None)
+        self.is_in_call = False
+        if count:
+            self._follows_call = True
+        else:
+            self._scanner.rewind(start)
+        return count > 0
+
+    def _unmarked_calls(self, marker: str) -> Reading[bool]:
+        """The closing marker shows that they are meant. So does the end of a reply, if they cannot be mere JSON."""
+        start = self._scanner.position
+        parts: list[Part] = []
+        count, is_closed = yield from self._read_calls(parts, most=None)
+        stands_out = marker == FUNCTION_TAG or not self._has_text
+        if count and not is_closed and stands_out:
+            is_closed = (yield from self._scanner.sees(self._calling.opening)) or (yield from self._scanner.sees_end())
+        if is_closed:
+            self._add_calls(parts)
+        else:
+            self._scanner.rewind(start)
+        return is_closed
+
+    def _read_calls(self, parts: list[Part], most: int | None) -> Reading[tuple[int, bool]]:
+        """The calls within one pair of markers, from after the opening. How many, and whether the closing came."""
+        scanner = self._scanner
+        calling = self._calling
+        count = 0
+        while count != most:
+            start = scanner.position
+            writer = _PartWriter(parts)
+            try:
+                yield from scanner.skip(*_BEFORE_A_CALL, "" if count else calling.opening)
+                yield from CallReader(
+                    scanner, self._form.tools.schemas, calling.opening, calling.closing, writer
+                ).read()
+            except Mismatch:
+                writer.abandon()
+                scanner.rewind(start)
+                break
+            writer.finish()
+            count += 1
+            if (calling.closing or count != most) and (yield from self._closes()):
+                return count, True
+        return count, False
+
+    def _closes(self) -> Reading[bool]:
+        """Reads what models leave after a call, and the closing marker if that is next."""
+        scanner = self._scanner
+        yield from scanner.skip(*_AFTER_A_CALL)
+        start = scanner.position
+        yield from scanner.take("```")
+        if (yield from scanner.take(self._calling.closing)):
+            return True
+        yield from scanner.run(SPACE)
+        if scanner.unread and self._calling.closing.startswith(scanner.unread):  # The reply has ended inside it.
+            yield from scanner.read(len(scanner.unread))
+        else:
+            scanner.rewind(start)
+        return False
+
+    def _add_calls(self, parts: list[Part]) -> None:
+        if self._form.tools.is_single:
+            parts = parts[: [part.kind for part in parts].index(Kind.CALL) + 1]
+        self._parts += parts
+        self._follows_call = True
+
+    def _think(self, text: str) -> None:
+        words = text.rstrip("\n")
+        if words:
+            self._parts.append(Part(Kind.REASONING, self._space + words))
+            self._space = ""
         self._space += text[len(words) :]
 
-    def _next(self, markers: Iterable[str]) -> tuple[int, str]:
-        """The place of the first marker, and which it is; or else the place from which one may yet be completed."""
-        held, found = self._held, [(len(self._held), "")]
-        for marker in markers:
-            if (at := held.find(marker)) >= 0:
-                found.append((at, marker))
-            elif not self._is_last:
-                found += [(len(held) - size, "") for size in range(1, len(marker)) if held.endswith(marker[:size])]
-        return min(found)
+    def _say(self, text: str) -> None:
+        words = text.rstrip()
+        if words:
+            said = self._space + words
+            self._add_text(said.lstrip() if self._follows_call and not self._has_text else said)
+            self._space = ""
+            self._has_text = True
+            self._follows_call = False
+        self._space += text[len(words) :]
 
-    def _take(self, count: int) -> str:
-        taken, self._held = self._held[:count], self._held[count:]
-        return taken
+    def _say_rest(self, text: str) -> None:
+        """No call can follow, so white space is held only while it is all that has come after one."""
+        self._say(text)
+        if not self._follows_call:
+            self._add_text(self._space)
+            self._space = ""
+
+    def _add_text(self, text: str) -> None:
+        self._parts.append(Part(Kind.TEXT, text))
 
 
-State = Callable[[], "State | None"]
+class _PartWriter:
+    """Adds one call to a list of parts. The last brace waits for the end, so a call that breaks off is never JSON."""
+
+    def __init__(self, parts: list[Part]) -> None:
+        self._parts = parts
+        self._name = ""
+        self._pieces: list[str] = []
+
+    def begin(self, name: str) -> None:
+        self._name = name
+        self._parts.append(Part(Kind.ARGUMENTS, "{", name))
+
+    def write(self, members: str) -> None:
+        self._pieces.append(members)
+        self._parts.append(Part(Kind.ARGUMENTS, members))
+
+    def finish(self) -> None:
+        self._parts.append(Part(Kind.ARGUMENTS, "}"))
+        self._parts.append(Part(Kind.CALL, f"{{{''.join(self._pieces)}}}", self._name))
+
+    def abandon(self) -> None:
+        """Takes back what has not been given out yet."""
+        while self._name and self._parts and self._parts[-1].kind is Kind.ARGUMENTS:
+            if self._parts.pop().name:
+                break
 
 
-def _json(arguments: object) -> str:
-    """A lone surrogate keeps its escape, so that the result can be encoded."""
-    return json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode(errors="backslashreplace").decode()
+def _joined(parts: list[Part]) -> list[Part]:
+    """Neighbours of one kind become one part, and empty ones go. A part with a name starts a new one."""
+    starts = itertools.accumulate(bool(part.name) for part in parts)
+    joined = []
+    for (kind, _), group in itertools.groupby(zip(parts, starts, strict=True), lambda pair: (pair[0].kind, pair[1])):
+        run = [part for part, _ in group]
+        joined.append(Part(kind, "".join(part.text for part in run), run[0].name))
+    return [part for part in joined if part.text]

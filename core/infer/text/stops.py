@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from infer.errors import UsageError
 
@@ -45,3 +45,35 @@ class StopMatcher:
         """The text that is still held back when no more will come."""
         held, self._held = self._held, ""
         return held
+
+
+class ControlStops:
+    """Lets stop strings name control tokens, which a reply's text leaves out.
+
+    While stops are looked for, a lone surrogate stands in for each such token. No decoded text has one.
+    """
+
+    def __init__(self, stops: Sequence[str], controls: Mapping[str, int], visible: Collection[str]) -> None:
+        """`controls` has the ids of the control tokens that the stops name. The `visible` ones need no stand-in."""
+        names = sorted((name for name in controls if name not in visible), key=len, reverse=True)
+        stand_ins = dict(zip(names, map(chr, range(0xD800, 0xE000)), strict=False))
+        self._of_token = {controls[name]: stand_in for name, stand_in in stand_ins.items()}
+        self._removal = dict.fromkeys(map(ord, stand_ins.values()))
+        self._given = {}
+        for stop in stops:
+            rewritten = stop
+            for name, stand_in in stand_ins.items():
+                rewritten = rewritten.replace(name, stand_in)
+            self._given[rewritten] = stop
+        self.stops = list(dict.fromkeys([*stops, *self._given]))
+        """Each as it was given, since a model may spell a name out, and with stand-ins."""
+
+    def stand_in(self, token: int) -> str:
+        return self._of_token.get(token, "")
+
+    def removed(self, text: str) -> str:
+        """The text without stand-ins."""
+        return text.translate(self._removal) if self._removal else text
+
+    def as_given(self, stop: str) -> str:
+        return self._given.get(stop, stop)

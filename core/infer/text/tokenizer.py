@@ -3,20 +3,41 @@
 from __future__ import annotations
 
 import functools
-import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from infer.errors import InferError, UsageError
-from infer.text.chat import ChatTemplates
+from infer.errors import InferError, PromptTooLong, UsageError
+from infer.forking import ForkSafeLock
+from infer.text.chat import ChatTemplates, RenderedChat
 from infer.text.dialects import Dialect
-from infer.text.messages import Message
+from infer.text.messages import Message, texts_of_others
 from infer.text.shield import Shield
 from infer.text.stream import StreamDecoder
+from infer.text.unicode import well_formed
 from infer.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from infer.text.masks import Masks
+
+_PROMPT_END = 256
+"""Characters enough for a marker and the white space after it."""
+_SLICE = 1 << 16
+_TOKENS_OF_A_CUT = 16
+"""More than a cut through a word or a marker adds."""
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    """A conversation, ready to be answered."""
+
+    ids: list[int]
+    history: int
+    """How many of the ids a next turn will start with, whatever the template does to this reply."""
+    end: str
+    """The template's last words."""
+    prefill: str
+    """The start of the reply that follows them, where the caller gives it."""
 
 
 class Tokenizer:
@@ -36,9 +57,9 @@ class Tokenizer:
         self._vocabulary, self._templates = vocabulary, templates
         self._prefix, self._suffix, self._declared_ends = prefix, suffix, declared_ends
         self.bos_id = bos_id
-        self._shield = Shield(vocabulary)
+        self._shield = Shield(vocabulary, templates.sources)
         self._masks: Masks | None = None
-        self._lock = threading.Lock()
+        self._lock = ForkSafeLock()
 
     @property
     def vocab_size(self) -> int:
@@ -98,18 +119,51 @@ class Tokenizer:
 
     def render_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **variables: Any) -> str:
         """OpenAI-style messages through the chat template, which also sees `variables` such as `tools`."""
-        return self._shield.unsealed(self._sealed_chat(messages, add_generation_prompt, variables))
+        return self._shield.unsealed(self._rendered(messages, add_generation_prompt, variables).text)
 
     def encode_chat(
         self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **variables: Any
     ) -> list[int]:
-        """The ids of `render_chat`. The name of a control token stays text, unless the template itself wrote it.
+        """The ids of `render_chat`. The name of a marker token stays text, unless the template itself wrote it.
 
         A model that wants BOS gets one, whether or not its template writes it.
         """
-        return self._with_prefix(self._shield.encode(self._sealed_chat(messages, add_generation_prompt, variables)))
+        return self._with_prefix(self._shield.encode(self._rendered(messages, add_generation_prompt, variables).text))
 
-    def _sealed_chat(self, messages: Sequence[Message], add_generation_prompt: bool, variables: dict[str, Any]) -> str:
+    def chat_prompt(self, messages: Sequence[Message], variables: Mapping[str, Any], most_tokens: int) -> ChatPrompt:
+        """As `encode_chat`, with what a generation needs besides. It raises as `refuse_far_too_long` does."""
+        self.refuse_far_too_long(texts_of_others(messages), most_tokens)
+        rendered = self._rendered(messages, True, variables)
+        text = rendered.text
+        self.refuse_far_too_long([self._shield.unsealed(text)], most_tokens)
+        ids = self._with_prefix(self._shield.encode(text))
+        reply_start = self._shield.encode(rendered.opening + rendered.prefill)
+        end = text[: len(text) - len(rendered.prefill)][-_PROMPT_END:]
+        return ChatPrompt(ids, max(len(ids) - len(reply_start), 0), end, rendered.prefill)
+
+    def refuse_far_too_long(self, texts: Sequence[str], most_tokens: int, name: str = "the prompt") -> None:
+        """Raises `PromptTooLong` for texts that surely have more tokens, at a cost that goes by that number.
+
+        Encoding takes over a hundred bytes for each character, so long texts are first counted in slices.
+        """
+        length = sum(map(len, texts))
+        if length <= max(4 * most_tokens, _SLICE):
+            return
+        tokens = characters = 0
+        for piece in (text[at : at + _SLICE] for text in texts for at in range(0, len(text), _SLICE)):
+            tokens += max(len(self.encode(well_formed(piece))) - _TOKENS_OF_A_CUT, 0)
+            characters += len(piece)
+            if tokens > most_tokens:
+                raise PromptTooLong.of(name, tokens * length // characters, most_tokens, is_estimate=True)
+
+    def control_tokens_in(self, texts: Iterable[str]) -> dict[str, int]:
+        """The id of each control token that one of the texts names."""
+        named = (id for text in texts for id in self.encode(well_formed(text)) if id in self._vocabulary.special_ids)
+        return {self.token_bytes(id).decode(errors="replace"): id for id in named}
+
+    def _rendered(
+        self, messages: Sequence[Message], add_generation_prompt: bool, variables: Mapping[str, Any]
+    ) -> RenderedChat:
         template = self._templates.chosen(variables.get("tools") is not None)
         return template.render(messages, {"add_generation_prompt": add_generation_prompt, **variables}, self._shield)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from infer.errors import UsageError, unknown
 from infer.text.calls import Schemas
+from infer.text.unicode import well_formed
 
 _TOOL = '{"type": "function", "function": {"name": "add", "parameters": {"type": "object", "properties": {}}}}'
 _CHOICES = '"auto", "none", "required" or {"type": "function", "function": {"name": "add"}}'
@@ -56,7 +57,7 @@ class Tools:
 
 def _definition(tool: object, where: str) -> dict[str, Any]:
     try:
-        copy = json.loads(json.dumps(tool, allow_nan=False, ensure_ascii=False).encode())
+        copy = json.loads(well_formed(json.dumps(tool, allow_nan=False, ensure_ascii=False)))
     except (RecursionError, TypeError, ValueError) as error:
         raise UsageError(f"{where} is not JSON ({error}). A tool looks like {_TOOL}.") from None
     if not isinstance(copy, dict) or copy.get("type") != "function" or not isinstance(copy.get("function"), dict):

@@ -8,7 +8,6 @@ import json
 import operator
 import re
 import sys
-import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 from infer.cache import cached_file, fingerprint
 from infer.checkpoints.files import damaged
 from infer.errors import InferError, UsageError
+from infer.forking import ForkSafeLock
 from infer.text.definition import MAX_TOKENS, Definition, check_definition
 
 # Byte-level BPE writes a printable byte as the character of that code, and the other bytes in order from U+0100 on.
@@ -77,6 +77,8 @@ class Vocabulary:
         self.added_ids = frozenset[int](added)
         self.special_ids = frozenset[int](id for id, token in added.items() if token.special)
         self.special_names = [str(added[id].content) for id in self.special_ids]
+        self.unspecial_names = [str(added[id].content) for id in self.added_ids - self.special_ids]
+        """Of the added tokens that are not control tokens."""
         self.size: int = max(rows, library.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1)
         if self.size > MAX_TOKENS:
             raise damaged(source, f"its vocabulary has {self.size:,} tokens, and the limit is {MAX_TOKENS:,}")
@@ -86,7 +88,7 @@ class Vocabulary:
             else functools.partial(_decoded_piece, library)
         )
         self._library = library
-        self._lock = threading.Lock()
+        self._lock = ForkSafeLock()
 
     def encode(self, text: str, *, parse_special: bool = True, post_process: bool = False) -> list[int]:
         if not isinstance(text, str):
