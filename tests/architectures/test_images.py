@@ -100,6 +100,18 @@ def test_images_of_any_size_fit_the_limit_and_a_larger_one_changes_no_other():
     assert pool.held == 0
 
 
+def test_images_beyond_the_context_are_not_decoded():
+    with infer.load(FOLDER / "model.gguf", "reference", context=64) as model:
+        images = [noise(256, 256), noise(64, 64), b"never read"]
+        with pytest.raises(infer.InferError, match="up to image 2 of 3 have 68 tokens"):
+            model.generate("A", images=images)
+
+
+def test_prompts_that_have_the_same_file_share_its_picture(model):
+    first, second = (model._prompts.sight.prepare([way])[0] for way in (IMAGE, IMAGE.read_bytes()))
+    assert first is second
+
+
 def test_a_chat_puts_each_image_where_its_part_is(model):
     images, spot = [noise(64, 96), IMAGE], "<|vision_start|><|image_pad|><|vision_end|>"
     parts = [

@@ -1,16 +1,13 @@
 """Whatever is wrong with a model's files, the command says so once and fails."""
 
 import dataclasses
-import io
 import struct
 import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
 
 from infer.checkpoints.gguf import GGUFReader
-from infer.vision import images
 from infer_cpu import compiler
 from infer_quants import infer_formats
 from oracle_cases import MODELS, edited_folder, edited_gguf
@@ -133,7 +130,7 @@ def png_header(width, height):
         (b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         (png_header(8, 8)[:20], "cannot read"),
         (png_header(8, 8), "truncated"),
-        (png_header(9000, 9000), "too many pixels (9,000 × 9,000)"),
+        (png_header(20000, 20000), "too many pixels (20,000 × 20,000)"),
         (png_header(1, 10**7), "65,536 a side"),
         (png_header(10**5, 10**5), "too many pixels"),
     ],
@@ -142,9 +139,3 @@ def png_header(width, height):
 def test_a_bad_image_is_named(ask_of, tmp_path, data, cause):
     (tmp_path / "bad.png").write_bytes(data)
     assert ask_of(MODELS / "qwen3vl/model.gguf", "--image", tmp_path / "bad.png").failed(1, "bad.png", cause)
-
-
-def test_a_photograph_past_the_limit_is_decoded_at_half_its_size(monkeypatch):
-    monkeypatch.setattr(images, "MAX_PIXELS", 64 * 64)
-    Image.new("RGB", (128, 96)).save(file := io.BytesIO(), "JPEG")
-    assert images.open_image(file.getvalue()).size == (64, 48)

@@ -1,6 +1,7 @@
 import base64
 import io
 import socket
+from urllib.parse import quote
 
 import pytest
 from PIL import Image
@@ -67,3 +68,17 @@ def test_images_are_limited_before_they_are_decoded(serve):
     for urls, status, words in cases:
         reply = ask(server, *urls)
         assert reply.status == status and words in reply.json["error"]["message"]
+
+
+def test_an_image_is_taken_in_any_form_of_data_url_and_as_bare_base64(serve):
+    server = serve("qwen3vl")
+    urls = [f"data:image/png;base64,{DATA}", f"DATA:;a=b;Base64,{DATA}\n", f"data:,{quote(FILE.read_bytes())}", DATA]
+    first, *others = (ask(server, url).json["choices"][0]["message"]["content"] for url in urls)
+    assert others == [first] * 3
+
+
+@pytest.mark.parametrize("bad", [DATA[:400], "data:,text", "data:,<html>", "data:;base64,*", "cat.png"], ids=range(5))
+def test_the_image_at_fault_is_named_in_the_words_that_agents_look_for(serve, bad):
+    reply = ask(serve("qwen3vl"), DATA, bad, DATA)
+    message = reply.json["error"]["message"]
+    assert reply.status == 400 and "Could not process image" in message and "image 2 of 3" in message

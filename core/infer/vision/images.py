@@ -1,103 +1,132 @@
-"""Opens what users give as an image."""
+"""Opens what users give as an image, within limits, and says which image is at fault when it cannot."""
 
 from __future__ import annotations
 
-import base64
-import io
 import os
 import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
 from itertools import islice
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from infer.checkpoints.files import refuse_stand_in
 from infer.errors import InferError, UsageError, format_bytes
+from infer.vision.data_urls import decode_inline, is_inline
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+    from infer.vision.decoding import Header
+
 MAX_BYTES = 256 << 20
-MAX_PIXELS = 1 << 26
+MAX_PIXELS = 1 << 28
 MAX_SIDE = 1 << 16
+MAX_MEMORY = 1 << 30
+
+WANTED_PIXELS = 1 << 24
+"""The most that Qwen's processors keep of an image, for callers that have no model to ask."""
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "ICO", "JPEG2000")
 """Pillow has many more, some of which start other programs."""
 
 
-def open_image(source: object) -> Image:
-    """A path, a data URL, a file's bytes or a PIL image: upright, in RGB, and on white where it is transparent."""
-    try:
-        from PIL import Image, ImageOps, UnidentifiedImageError
-    except ImportError:
-        raise InferError("images need Pillow. Install it, or infer's extra `vision`.") from None
-
-    is_path = isinstance(source, os.PathLike) or (isinstance(source, str) and not source.startswith("data:"))
-    name = f"the image {source}" if is_path else "an image"
-    try:
-        if isinstance(source, Image.Image):
-            return _in_rgb(ImageOps.exif_transpose(source))
-        Image.init()
-        file = io.BytesIO(_content(source, name))
-        with Image.open(file, formats=[each for each in _FORMATS if each in Image.OPEN]) as image:
-            _check_size(image, name)
-            ImageOps.exif_transpose(image, in_place=True)
-            return _in_rgb(image)
-    except InferError:
-        raise
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise InferError(f"{name} has too many pixels: the limit is {MAX_PIXELS:,}. Scale it down.") from None
-    except UnidentifiedImageError:
-        raise InferError(f"cannot read {name}: it is cut short, or not in a known format. Save it as PNG.") from None
-    except Exception as error:  # A decoder reports damage with whatever exception it likes.
-        reason = str(getattr(error, "strerror", None) or error).rstrip(".")
-        raise InferError(f"cannot read {name}: {reason}. Check the file, or save it again.") from error
+class ImageError(InferError):
+    """An image cannot be read, or is past a limit."""
 
 
-def _check_size(image: Image, name: str) -> None:
-    """By its header alone. A JPEG that is too large is decoded at half its size, still more than models see."""
-    size = f"{image.width:,} × {image.height:,}"
-    if image.width * image.height > MAX_PIXELS:
-        image.draft(None, (image.width // 2, image.height // 2))
-    if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
-        raise InferError(
-            f"{name} has too many pixels ({size}): the limit is {MAX_PIXELS:,}, and {MAX_SIDE:,} a side. Scale it down."
+class ImageTooLarge(ImageError):
+    """An image is past a limit."""
+
+
+def name_of(source: object, number: int = 1, count: int = 1) -> str:
+    """What errors call an image, which is the `number`th of `count`."""
+    if isinstance(source, os.PathLike) or (isinstance(source, str) and not is_inline(source)):
+        return f"the image {source!s:.300}"
+    return "an image" if count == 1 else f"image {number} of {count}"
+
+
+def open_image(source: object, name: str | None = None, wanted_pixels: int = WANTED_PIXELS) -> Image:
+    """A path, a data URL, a file's bytes or a PIL image: upright, in RGB, and on white where it is transparent.
+
+    An image far larger than `wanted_pixels` shrinks by a whole factor.
+    """
+    name = name or name_of(source)
+    _require_pillow()
+    from PIL.Image import Image
+
+    from infer.vision.decoding import to_rgb
+
+    with _explained(name):
+        if isinstance(source, Image):
+            if not source.width or not source.height:
+                raise ImageError(f"{name} has no pixels. Give another.")
+            return to_rgb(source, wanted_pixels)
+        with checked_header(read_file(source, name), name, wanted_pixels).image as image:
+            return to_rgb(image, wanted_pixels)
+
+
+def read_file(source: object, name: str, max_bytes: int = MAX_BYTES) -> bytes:
+    """The bytes of an image that is given as a path, inline in a string, or as bytes."""
+    with _explained(name):
+        data = _bytes_of(source, name)
+    if not data:
+        raise ImageError(f"{name} is empty. Save or download it again.")
+    if len(data) > max_bytes:
+        raise ImageTooLarge(
+            f"{name} is larger than the limit of {format_bytes(max_bytes)}. Compress it, or scale it down."
         )
-
-
-def _content(source: object, name: str) -> bytes:
-    if not (data := _bytes_of(source)):
-        raise InferError(f"{name} is empty. Save or download it again.")
-    if len(data) > MAX_BYTES:
-        raise InferError(f"{name} is larger than the limit of {format_bytes(MAX_BYTES)}. Scale it down.")
-    refuse_stand_in(name, data[:256])
     return data
 
 
-def _bytes_of(source: object) -> bytes:
-    if isinstance(source, bytes):
-        return source
+def checked_header(
+    data: bytes, name: str, wanted_pixels: int, formats: Sequence[str] = _FORMATS, max_memory: int = MAX_MEMORY
+) -> Header:
+    """Refuses, before any pixel is decoded, a file that would cost too much."""
+    _require_pillow()
+    from infer.vision.decoding import read_header
+
+    refuse_stand_in(name, data[:256])
+    with _explained(name):
+        header = read_header(data, formats, wanted_pixels)
+    if header is None:
+        raise ImageError(f"cannot read {name}: it is not in a known format. Save it as PNG or JPEG.")
+    width, height = header.size
+    too_many = f"{name} has too many pixels ({width:,} × {height:,})"
+    if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
+        raise ImageTooLarge(f"{too_many}: the limit is {MAX_PIXELS:,}, and {MAX_SIDE:,} a side. Scale it down.")
+    if header.memory > max_memory:
+        raise ImageTooLarge(
+            f"{too_many}: decoding it takes {format_bytes(header.memory)}, and the limit is "
+            f"{format_bytes(max_memory)}. Scale it down, or save it as a JPEG that is not progressive."
+        )
+    return header
+
+
+def _require_pillow() -> None:
+    if not find_spec("PIL"):
+        raise InferError("images need Pillow. Install it, or infer's extra `vision`.")
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InferError:
+        raise
+    except Exception as error:  # A decoder reports damage with whatever exception it likes.
+        reason = str(getattr(error, "strerror", None) or error).rstrip(".") or type(error).__name__
+        raise ImageError(f"cannot read {name}: {reason}. Check the file, or save it again.") from error
+
+
+def _bytes_of(source: object, name: str) -> bytes:
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source)
     if not isinstance(source, str | os.PathLike):
         raise UsageError(f"{source!r:.80} is not an image. Give a path, a data URL or a PIL image.")
-    if isinstance(source, str) and (url := re.match(r"data:[^,]*;base64,", source)):
-        return base64.b64decode(source[url.end() :])
-    if isinstance(source, str) and re.match(r"data:|\w{2,}://", source):
-        raise UsageError(f"cannot use {source:.80}: images are never downloaded. Give a path or a base64 data URL.")
+    if isinstance(source, str) and is_inline(source):
+        return decode_inline(source)
+    if isinstance(source, str) and re.match(r"\s*\w{2,}://", source):
+        raise UsageError(f"cannot use {name}: images are never downloaded. Give a path or a data URL.")
     with open(os.path.expanduser(source), "rb") as file:
         return b"".join(islice(iter(lambda: file.read(1 << 20), b""), (MAX_BYTES >> 20) + 1))
-
-
-def _in_rgb(image: Image) -> Image:
-    from PIL import Image
-
-    if not image.width or not image.height:
-        raise InferError("an image has no pixels. Give another.")
-    if image.mode.startswith(("I", "F")):  # Pillow would clip these to a byte.
-        values = np.nan_to_num(np.asarray(image, np.float32))
-        is_16_bit = image.mode.startswith("I;16") or values.max() > 255
-        white = 65535 if is_16_bit else 1 if image.mode == "F" and values.max() <= 1 else 255
-        image = Image.fromarray(np.clip(values * (255 / white), 0, 255).round().astype(np.uint8))
-    if image.has_transparency_data:
-        layer = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), layer)
-    return image.convert("RGB")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import logging
 import os
 import weakref
@@ -15,11 +16,12 @@ from infer.architecture import Vision
 from infer.buffers import OutOfMemory
 from infer.engine.engine import Engine, Feed
 from infer.engine.media import Media
-from infer.errors import InferError, UsageError
+from infer.errors import InferError, PromptTooLong, UsageError
+from infer.forking import ForkSafeLock
 from infer.graph.ir import Given, inputs_of
 from infer.ops import Floats
 from infer.soundness import check_weights
-from infer.vision.images import open_image
+from infer.vision.images import name_of, open_image, read_file
 from infer.vision.pictures import Picture, place
 
 if TYPE_CHECKING:
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("infer")
 
 _LEAST_PATCHES = 256
+_TOKEN_PIXELS = 32 * 32
 
 
 class Sight:
@@ -43,13 +46,41 @@ class Sight:
         self.vision, self._host, self._find, self._start = vision, host, functools.cache(find), start
         self._most_tokens = most_tokens
         self._engine: Engine | None = None
+        self._pictures = weakref.WeakValueDictionary[bytes, Picture]()
+        self._decoding = ForkSafeLock()
+        """One file is decoded at a time, so that requests do not add up their memory."""
         host.reclaimers.append(weakref.WeakMethod(self._unload))
 
     def prepare(self, images: Sequence[Any]) -> list[Picture]:
         if isinstance(images, str | bytes | os.PathLike) or not isinstance(images, Sequence):
             raise UsageError("images must be a list, even of one.")
-        opened = list(map(open_image, images))
-        return [self.vision.prepare(image, self._find().config, self._most_tokens) for image in opened]
+        pictures, tokens = [], 0
+        for number, source in enumerate(images, 1):
+            name = name_of(source, number, len(images))
+            pictures.append(self._picture(source, name))
+            tokens += len(pictures[-1].tokens)
+            if tokens > self._host.context and number < len(images):
+                raise PromptTooLong(
+                    f"the images up to {name} have {tokens} tokens, and the context holds {self._host.context}. "
+                    "Give fewer, lower image_tokens, or load the model with a larger context.",
+                    tokens,
+                )
+        return pictures
+
+    def _picture(self, source: object, name: str) -> Picture:
+        """Requests that run together with the same file, as the choices of one prompt do, share its picture."""
+        if not isinstance(source, str | bytes | os.PathLike):
+            return self._decoded(source, name)
+        data = read_file(source, name)
+        key = hashlib.sha256(data).digest()
+        with self._decoding:
+            picture = self._pictures.get(key) or self._decoded(data, name)
+            self._pictures[key] = picture
+        return picture
+
+    def _decoded(self, source: object, name: str) -> Picture:
+        image = open_image(source, name, self._most_tokens * _TOKEN_PIXELS)
+        return self.vision.prepare(image, self._find().config, self._most_tokens)
 
     def media(self, ids: Sequence[int], placeholder: int, pictures: Sequence[Picture]) -> Media:
         runs, coordinates = place(ids, placeholder, pictures)

@@ -56,6 +56,7 @@ def _limit(flag: str, about: str, metavar: str = "N") -> Callable[[Callback], Ca
 @_limit("--max-body", "Most bytes in a request.", "SIZE")
 @_limit("--max-images", "Most images in a request.")
 @_limit("--max-image-bytes", "Most bytes in an image.", "SIZE")
+@_limit("--max-image-memory", "Most memory for decoding an image.", "SIZE")
 @_limit("--max-pixels", "Most pixels in a request's images together.")
 @_limit("--drain-timeout", "How long requests may go on after an unload or SIGTERM.", "SECONDS")
 @deployment_flags

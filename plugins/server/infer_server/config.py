@@ -16,7 +16,9 @@ class Config:
     max_body: int = 32 * 2**20
     max_images: int = 16
     max_image_bytes: int = 16 * 2**20
-    max_pixels: int = 64_000_000
+    max_image_memory: int = 256 * 2**20
+    """What decoding one image may take."""
+    max_pixels: int = 256_000_000
     """Of all the images of a request together."""
     max_queue: int = 256
     drain_timeout: float = 60.0

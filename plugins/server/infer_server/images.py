@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import base64
-import io
-import re
 from collections.abc import Sequence
 
-from infer.errors import format_bytes
+from infer.errors import InferError
 from infer.prompts import Messages
+from infer.vision.data_urls import is_inline
+from infer.vision.images import ImageError, ImageTooLarge, checked_header, name_of, read_file
 from infer_server.config import Config
 from infer_server.problems import Problem
 
-_DATA_URL = re.compile(r"data:[\w/.+-]*;base64,")
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_WANTED_PIXELS = 1 << 22
+"""What a model keeps of an image under the default `image_tokens`."""
 
 
 def images_in(messages: Messages) -> list[str]:
@@ -23,35 +23,33 @@ def images_in(messages: Messages) -> list[str]:
 
 
 def check_images(urls: Sequence[str], config: Config) -> None:
+    try:
+        _check(urls, config)
+    except ImageError as error:
+        raise Problem.of(error) from None
+    except InferError as error:
+        raise Problem.of(ImageError(str(error))) from None
+
+
+def _check(urls: Sequence[str], config: Config) -> None:
     if len(urls) > config.max_images:
-        raise Problem(413, f"the request has {len(urls)} images, and the limit is {config.max_images}. Send fewer.")
-    if (pixels := sum(_pixels_of(_file_in(url, config.max_image_bytes)) for url in urls)) > config.max_pixels:
-        raise Problem(413, f"the images have {pixels} pixels, and the limit is {config.max_pixels}. Scale them down.")
+        raise ImageTooLarge(f"the request has {len(urls)} images, and the limit is {config.max_images}. Send fewer.")
+    pixels = 0
+    for number, url in enumerate(urls, 1):
+        name = name_of(b"", number, len(urls))
+        pixels += _decoded_pixels(url, name, config)
+        if pixels > config.max_pixels:
+            raise ImageTooLarge(
+                f"{name} brings the request to {pixels} pixels, and the limit is {config.max_pixels}. "
+                "Scale the images down, or send fewer."
+            )
 
 
-def _file_in(url: str, most: int) -> bytes:
-    if not (head := _DATA_URL.match(url)):
-        raise Problem(400, f"cannot use the image {url!r:.80}: the server fetches nothing. Send a base64 data URL.")
-    try:
-        data = base64.b64decode(re.sub(r"[\r\n]", "", url[head.end() :]), validate=True)
-    except ValueError:
-        raise Problem(400, "an image is not valid base64. Encode it again.") from None
-    if len(data) > most:
-        sizes = f"{format_bytes(len(data))}, and the limit is {format_bytes(most)}"
-        raise Problem(413, f"an image has {sizes}. Compress it, or scale it down.")
-    return data
-
-
-def _pixels_of(data: bytes) -> int:
-    """By its header alone."""
-    try:
-        from PIL import Image
-    except ImportError:
-        raise Problem(400, "this server takes no images: it lacks infer's extra `vision`. Leave them out.") from None
-    try:
-        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
-            return image.width * image.height
-    except Image.DecompressionBombError:
-        raise Problem(413, "an image has too many pixels to be opened. Scale it down.") from None
-    except Exception:  # A decoder reports damage with whatever exception it likes.
-        raise Problem(400, f"cannot read an image. Send one of: {', '.join(_FORMATS)}.") from None
+def _decoded_pixels(url: str, name: str, config: Config) -> int:
+    """By the header alone. A JPEG that is decoded to a smaller size counts as that."""
+    if not is_inline(url):
+        raise ImageError(f"cannot use {name}, {url!r:.80}: the server fetches nothing. Send a base64 data URL.")
+    data = read_file(url, name, config.max_image_bytes)
+    header = checked_header(data, name, _WANTED_PIXELS, _FORMATS, config.max_image_memory)
+    with header.image as image:
+        return max(image.width * image.height, header.memory // 4)

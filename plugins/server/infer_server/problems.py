@@ -8,6 +8,7 @@ from typing import Any
 from infer.backend import DeviceLost
 from infer.buffers import OutOfMemory
 from infer.errors import InferError, PromptTooLong
+from infer.vision.images import ImageError, ImageTooLarge
 
 log = logging.getLogger("infer")
 
@@ -31,6 +32,8 @@ class Problem(Exception):
                 return cls(503, str(error))
             case PromptTooLong():
                 return cls(400, str(error), "context_length_exceeded")
+            case ImageError():  # On these words, Claude Code takes the image out of its history.
+                return cls(413 if isinstance(error, ImageTooLarge) else 400, f"Could not process image: {error}")
             case InferError():
                 return cls(400, str(error))
         log.error("a request failed with an unexpected %s: %s", type(error).__name__, error, exc_info=error)
