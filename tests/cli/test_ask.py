@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from infer import Model, Tokenizer
+from infer import Model
 
 
 def test_json_has_the_oracles_greedy_tokens_and_the_promised_keys(run, llama):
@@ -26,7 +26,7 @@ def test_only_the_answer_goes_to_stdout(ask, endless):
 
 
 def test_the_system_message_and_joined_words_go_through_the_template(ask, spy):
-    chats = spy(Tokenizer, "encode_chat")
+    chats = spy(Model, "stream")
     ask("Who", "built", "--system", "Be brief.", r"C:\new?", "--max-tokens", 1)
     assert chats[0][1] == [
         {"role": "system", "content": "Be brief."},
@@ -95,8 +95,15 @@ def test_words_files_and_stdin_add_up_in_order(prompt_of, tmp_path):
     assert prompt_of("--file", tmp_path / "a", "one", "--file", "-", stdin=b"three") == "one\n\ntwo\n\nthree"
 
 
-def test_stdin_is_left_alone_when_there_is_a_prompt(prompt_of):
-    assert prompt_of("one", stdin=b"two") == "one"
+def test_piped_stdin_follows_the_words_and_the_files(prompt_of, tmp_path):
+    (tmp_path / "a").write_text("two\n")
+    assert prompt_of("one", stdin=b"three\n") == "one\n\nthree"
+    assert prompt_of("one", "-f", tmp_path / "a", stdin=b"three") == "one\n\ntwo\n\nthree"
+    assert prompt_of("one", "-f", "-", "-f", tmp_path / "a", stdin=b"three") == "one\n\nthree\n\ntwo"
+
+
+def test_an_empty_pipe_and_a_terminal_add_nothing(prompt_of):
+    assert prompt_of("one", stdin=b"\r\n \n") == prompt_of("one", typed="two") == "one"
 
 
 def test_after_two_dashes_all_is_prompt(prompt_of):

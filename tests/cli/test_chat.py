@@ -1,12 +1,12 @@
 import pytest
 
-from infer import Tokenizer
+from infer import Model
 
 
 @pytest.fixture
 def chat(ask, spy):
     """Types lines to a model that always answers `xx`. Gives the result, and the contents of the last prompt."""
-    chats = spy(Tokenizer, "encode_chat")
+    chats = spy(Model, "stream")
 
     def chat(lines, *flags):
         result = ask("--logit-bias", "87=1000", "--max-tokens", 2, *flags, typed="\n".join(lines) + "\n")

@@ -35,7 +35,14 @@ def test_each_line_of_a_file_or_a_pipe_is_a_text(embed, tmp_path, encoding):
 
 
 def test_a_text_that_is_too_long_is_named_before_any_is_printed(embed):
-    assert embed("--context", 16, stdin=f"a\n\n{TEXTS[0]}".encode()).failed(1, "line 3 of stdin", "16")
+    result = embed("--context", 16, stdin=f"a\n\n{TEXTS[0]}".encode())
+    assert result.ends_in_error(1, "line 3 of stdin", "16") and result.out == ""
+
+
+def test_blank_lines_that_move_a_vector_to_another_row_are_named(embed):
+    result = embed(stdin=b"\na\n \nb\n\n \n")
+    assert "stdin is blank at lines 1, 3. " in result.err and len(lines_of(result)) == 2
+    assert embed(stdin=b"a\nb\n\n \n").err == ""
 
 
 def test_nothing_to_embed_is_wrong_usage(embed):

@@ -39,7 +39,6 @@ def test_a_bad_flag_is_refused_before_the_model_loads(ask, no_loading, arguments
         (["--device", "9"], 2, "unknown device '9'"),
         (["--logit-bias", "99999=1"], 2, "token id 99999"),
         (["--arch", "qwen3"], 1, "is a llama model, not qwen3"),
-        (["-m", "./absent.gguf"], 1, "no such file or folder: absent.gguf"),
         (["--context", "4"], 1, "the context holds 4"),
         (["--memory-limit", "1KiB"], 1, "the model needs"),
         (["--file", "absent.txt"], 1, "cannot read absent.txt"),
@@ -48,6 +47,37 @@ def test_a_bad_flag_is_refused_before_the_model_loads(ask, no_loading, arguments
 )
 def test_a_failure_is_one_message(ask, arguments, status, phrase):
     assert ask("Hi", *arguments).failed(status, phrase)
+
+
+def test_a_missing_model_is_one_message(run):
+    assert run("Hi", "-m", "./absent.gguf").failed(1, "no such file or folder: absent.gguf")
+
+
+@pytest.mark.parametrize(
+    ("line", "flag"),
+    [
+        ("Hi -m a --model=b", "-m/--model"),
+        ("-ma bench -mb", "-m/--model"),
+        ("serve -m a -m b", "-m/--model"),
+        ("batch -f a -f b", "-f/--file"),
+        ("batch a -o b -o c", "-o/--output"),
+        ("score --file a --file b", "-f/--file"),
+        ("quantize a b.gguf --format Q4_0 --file c --file d", "--file"),
+        ("Hi --system a --system b", "--system"),
+        ("Hi --preset exact --preset strict", "--preset"),
+        ("Hi --mmproj a --mmproj b", "--mmproj"),
+        ("Hi --json-schema {} --json-schema a.json", "--json-schema"),
+        ("probe --ids 1 --ids 2", "--ids"),
+        ("diff --against a.npz --against b.npz", "--against"),
+    ],
+)
+def test_a_second_input_never_displaces_the_first(run, line, flag):
+    assert run(*line.split()).failed(2, f"{flag} is given 2 times")
+
+
+def test_the_same_input_may_be_named_twice_and_a_later_number_overrides(ask, gguf):
+    flags = ["-m", gguf, "--max-tokens", 9, "--max-tokens", 1, "--stop", "-m", "--json"]
+    assert ask(*flags, "--", "-m", "other").json["usage"]["completion_tokens"] == 1
 
 
 @pytest.mark.parametrize("command", [["Hello there"], [], ["bench"], ["inspect"], ["--", "doctor"]])
@@ -89,8 +119,8 @@ def test_undecodable_text_is_refused(ask, no_loading, tmp_path, data):
 
 
 def test_an_undecodable_argument_is_refused(ask):
-    result = ask("caf\udce9")
-    assert result.status and result.failed(result.status, "not valid Unicode")
+    assert ask("caf\udce9").failed(2, "the prompt is not valid Unicode")
+    assert ask("Hi", "--system", "caf\udce9").failed(2, "--system is not valid Unicode")
 
 
 @pytest.mark.parametrize("where", ["metadata", "middle", "last tensor"])

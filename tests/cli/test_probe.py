@@ -28,3 +28,10 @@ def test_mistakes(ask, tmp_path):
     assert ask("probe", "--ids", "1,x").failed(2, "token ids")
     assert ask("probe", "--ids", "1", "text").failed(2, "Leave out one")
     assert ask("probe", "--ids", "1", "-o", tmp_path / "no" / "a.npz").failed(1, "cannot write")
+
+
+def test_piped_text_is_added_and_an_earlier_output_is_replaced(ask, tmp_path):
+    (tmp_path / "a.npz").write_text("old")
+    ask("probe", "--raw", "one", "-o", tmp_path / "a.npz", stdin=b"two")
+    with np.load(tmp_path / "a.npz") as saved:
+        assert saved["input_ids"].tolist() == ask("probe", "--raw", "one\n\ntwo", "--json").json["token_ids"]

@@ -32,3 +32,27 @@ def test_reasoning_goes_to_stderr(run, edited, monkeypatch, is_terminal):
     result = run("Hi", "-m", folder, "--backend", "reference", "--logit-bias", "87=1000", "--max-tokens", 2)
     assert result.out == "\n"
     assert result.err.startswith("\x1b[2mx\x1b[22m" * 2 + "\n" if is_terminal else "xx\n")
+
+
+LONG_STRING = '{"type": "string", "minLength": 50}'
+
+
+@pytest.mark.parametrize(
+    ("flags", "phrases"),
+    [
+        (["--json-schema", LONG_STRING, "--max-tokens", 3], ["its JSON", "--max-tokens"]),
+        (["--json-schema", LONG_STRING, "--max-tokens", 3, "--json"], ["its JSON", "--max-tokens"]),
+        (["--json-schema", LONG_STRING, "--context", 6], ["its JSON", "--context"]),
+        (["--json-schema", '{"const": 123456789}', "--max-tokens", 2], ["its JSON"]),
+        (["--regex", "a{50}", "--max-tokens", 3], ["the regex"]),
+    ],
+)
+def test_a_reply_that_is_cut_short_of_its_constraint_is_shown_and_fails(ask, flags, phrases):
+    result = ask("--raw", "Hi", *flags)
+    assert result.ends_in_error(1, *phrases) and result.out.strip()
+
+
+def test_json_that_ends_at_the_limit_is_whole(ask):
+    flags = ["--raw", "Hi", "--json-schema", '{"const": "yes"}', "--json"]
+    record = ask(*flags, "--max-tokens", len(ask(*flags).json["token_ids"])).json
+    assert record["text"] == '"yes"'

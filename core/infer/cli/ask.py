@@ -15,8 +15,8 @@ from infer.cli.choice import ModelChoice, model_flags
 from infer.cli.flags import json_flag, option_flags
 from infer.cli.help import MainCommand
 from infer.cli.output import note, show_json
-from infer.cli.prompt import read_prompt
-from infer.cli.reply import show_reply
+from infer.cli.prompt import read_prompt, refuse_stray_bytes
+from infer.cli.reply import report_cut, show_reply
 from infer.cli.slips import refuse_unless_prompt, warn_of_foreign_command
 from infer.errors import InferError, UsageError
 
@@ -48,7 +48,7 @@ def ask(
     raw: bool,
     as_json: bool,
 ) -> None:
-    """Answer a prompt with a language model. With no prompt, read piped stdin, or on a terminal open a chat.
+    """Answer a prompt with a language model. Piped stdin is added to it. With no prompt, open a chat.
 
     \b
       infer -m HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?"
@@ -60,7 +60,8 @@ def ask(
     warn_of_foreign_command(words)
     if raw and system is not None:
         raise UsageError("--system needs the chat template, which --raw skips. Leave out one of them.")
-    prompt = read_prompt(words, files) if words or files or not sys.stdin.isatty() else None
+    refuse_stray_bytes("--system", system or "")
+    prompt = read_prompt(words, files, images) if words or files or not sys.stdin.isatty() else None
     if prompt is None and as_json:
         raise UsageError("--json is for one answer, not a chat. Give a prompt.")
 
@@ -80,10 +81,13 @@ def ask(
         if prompt is None:
             note(f"{source} on {model.backend}, {model.device}. Ctrl-C stops a reply, and {END_OF_INPUT} leaves.")
             chat(conversation)
-        elif as_json:
-            show_json(_record(model, conversation.start(prompt), load_s))
+            return
+        stream = conversation.start(prompt)
+        if as_json:
+            show_json(_record(model, stream, load_s))
         else:
-            show_reply(conversation.start(prompt), model.context, [])
+            show_reply(stream, [])
+        report_cut(stream.finish(), options, model.context)
 
 
 def _record(model: Model, stream: Stream, load_s: float) -> dict[str, object]:

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from infer.cli.output import note
-from infer.cli.reply import note_speed, show_reply
+from infer.cli.prompt import refuse_stray_bytes
+from infer.cli.reply import note_speed, report_cut, show_reply
 from infer.cli.signals import Terminated
 from infer.errors import InferError, PromptTooLong
 
@@ -96,10 +97,12 @@ def _read_line() -> str:
 
 
 def _take_turn(conversation: Conversation, text: str) -> None:
+    refuse_stray_bytes("that line", text)
     stream = conversation.start(text)
     pieces: list[str] = []
     try:
-        show_reply(stream, conversation.model.context, pieces)
+        show_reply(stream, pieces)
+        report_cut(stream.finish(), conversation.options, conversation.model.context)
     except Terminated:
         raise
     except KeyboardInterrupt:

@@ -13,6 +13,7 @@ from infer.cli.choice import ModelChoice, model_flags
 from infer.cli.flags import count_flag, json_flag
 from infer.cli.help import Command
 from infer.cli.output import note, show, show_json, show_table
+from infer.cli.prompt import read_piped
 from infer.cli.subject import Subject, subject_flags
 from infer.errors import UsageError
 
@@ -71,6 +72,7 @@ def diff(
         saved, label, sides = Saved.read(against), against, []
         subject, choice = replace(subject, given=saved.token_ids), _with_fusion_off(choice)
     else:
+        subject = replace(subject, given=subject.given or read_piped(subject.images) or None)
         saved, other = None, _baseline(choice, against, against_preset)
         with other.load(sound=False)[0] as model:
             subject = _with_tokens(subject, model)

@@ -13,13 +13,14 @@ from infer.cli.output import console, note
 from infer.cli.signals import Signals
 from infer.cli.slips import refuse_flags_in_prompt
 from infer.plugins import Plugins
+from infer.user_files import tracking_inputs
 
 
 def dispatch(arguments: Sequence[str], signals: Signals) -> int:
     if len(arguments) <= 2 and list(arguments[:1]) == ["help"]:
         arguments = [*arguments[1:], "--help"]
     words, first, debug = _scan(arguments)
-    with console(debug=debug):
+    with console(debug=debug), tracking_inputs():
         try:
             plugins = Plugins()
             if first is not None and words[first] in plugins.commands.names:

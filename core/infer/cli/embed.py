@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 import sys
+from collections.abc import Set
 
 import click
 
 from infer.cli.choice import ModelChoice, model_flags
 from infer.cli.flags import json_flag
 from infer.cli.help import Command
-from infer.cli.output import show_json
+from infer.cli.output import line_numbers, show_json
 from infer.cli.prompt import filled_lines, name_of, read_text
 from infer.errors import InferError, UsageError
+
+log = logging.getLogger("infer")
 
 _AT_A_TIME = 64
 
@@ -30,7 +34,9 @@ def embed(*, texts: tuple[str, ...], choice: ModelChoice, files: tuple[str, ...]
     named = {f"argument {number}": text for number, text in enumerate(texts, 1)}
     places, inputs = list(named), list(named.values())
     for file in files if texts or files or sys.stdin.isatty() else ("-",):
-        for number, line in filled_lines(read_text(file)):
+        lines = dict(filled_lines(read_text(file)))
+        _warn_of_blank_lines(file, lines.keys())
+        for number, line in lines.items():
             places.append(f"line {number} of {name_of(file)}")
             inputs.append(line)
     if not inputs:
@@ -49,3 +55,14 @@ def embed(*, texts: tuple[str, ...], choice: ModelChoice, files: tuple[str, ...]
             show_json(list(vectors))
         for vector in vectors:
             show_json(vector)
+
+
+def _warn_of_blank_lines(file: str, filled: Set[int]) -> None:
+    """A blank line before a text moves that text's vector up by a row."""
+    blanks = [number for number in range(1, max(filled, default=0)) if number not in filled]
+    if blanks:
+        log.warning(
+            "%s is blank at %s. A blank line gets no vector, so later vectors are not on their texts' rows.",
+            name_of(file),
+            line_numbers(blanks),
+        )

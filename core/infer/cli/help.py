@@ -1,10 +1,12 @@
-"""Help pages, with the flags in sections."""
+"""The class of every command: help pages with the flags in sections, and no input that a second flag displaces."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import click
+
+from infer.cli.slips import refuse_repeated_inputs
 
 __all__ = ["Command"]
 
@@ -18,6 +20,10 @@ class Flag(click.Option):
 
 
 class Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        refuse_repeated_inputs(args, ctx)
+        return super().parse_args(ctx, args)
+
     def sections(self, context: click.Context) -> dict[str, list[tuple[str, str]]]:
         sections: dict[str, list[tuple[str, str]]] = {"Options": []}
         for flag in self.get_params(context):

@@ -18,6 +18,7 @@ from infer.errors import InferError
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # All but tab and line feed.
 _DIM = "\x1b[2m{}\x1b[22m"
+_MOST_NAMED = 50
 
 
 def show(text: str = "", end: str = "\n") -> None:
@@ -42,6 +43,13 @@ def show_table(rows: Iterable[Sequence[object]], *, indent: int = 0, numbers: bo
     for row in cells:
         padded = ((str.rjust if numbers and i >= labels else str.ljust)(cell, widths[i]) for i, cell in enumerate(row))
         show(" " * indent + "  ".join(padded).rstrip())
+
+
+def line_numbers(numbers: Sequence[int]) -> str:
+    """Lines as a message names them: `line 3`, or `lines 3, 7`."""
+    named = ", ".join(map(str, numbers[:_MOST_NAMED]))
+    rest = f" and {len(numbers) - _MOST_NAMED} more" if len(numbers) > _MOST_NAMED else ""
+    return f"line {named}" if len(numbers) == 1 else f"lines {named}{rest}"
 
 
 def note(text: str = "", end: str = "\n") -> None:

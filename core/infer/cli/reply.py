@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import logging
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Literal
 
 from infer.cli.output import note, note_dimly, show
+from infer.errors import InferError, UsageError
+from infer.user_files import parse_json
 
 if TYPE_CHECKING:
+    from infer.engine.generation import Completion
     from infer.engine.stream import Stream
 
 log = logging.getLogger("infer")
 
+Constraint = Literal["json_schema", "regex"]
 
-def show_reply(stream: Stream, context: int, pieces: list[str]) -> None:
+
+def show_reply(stream: Stream, pieces: list[str]) -> None:
     """The answer on stdout; reasoning and speed on stderr. `pieces` gathers the answer, so it outlasts a Ctrl-C."""
     is_reasoning = False
     try:
@@ -33,9 +39,41 @@ def show_reply(stream: Stream, context: int, pieces: list[str]) -> None:
             note()
         if pieces or stream.completion:
             show()
-    if (done := stream.completion) and done.usage.prompt_tokens + done.usage.completion_tokens >= context:
-        log.warning("the reply stops here because the context of %d tokens is full. --context sets it.", context)
     note_speed(stream)
+
+
+def report_cut(reply: Completion, options: Mapping[str, object], context: int) -> None:
+    """Fail if a limit cut a reply short of its schema or regex. Warn of any other cut that was not asked for."""
+    if reply.finish_reason != "length":
+        return
+    is_full = reply.usage.prompt_tokens + reply.usage.completion_tokens >= context
+    if is_full:
+        cause = f"the context of {context} tokens is full. --context sets it."
+    else:
+        cause = f"it has reached the limit of {reply.usage.completion_tokens} tokens. --max-tokens sets it."
+    constraint = constraint_in(options)
+    if is_incomplete(reply.text, constraint):
+        wanted = "its match of the regex" if constraint == "regex" else "its JSON"
+        raise InferError(f"the reply stops before {wanted} is complete, because {cause}")
+    if is_full or options.get("max_tokens") is None:
+        log.warning("the reply stops here because %s", cause)
+
+
+def constraint_in(options: Mapping[str, object]) -> Constraint | None:
+    """The option that decides the whole reply's form, if one does."""
+    if options.get("regex") is not None:
+        return "regex"
+    return None if options.get("json_schema") is None else "json_schema"
+
+
+def is_incomplete(text: str, constraint: Constraint | None) -> bool:
+    """Whether a text that a limit has cut may fall short of its constraint."""
+    if constraint != "json_schema":
+        return constraint is not None
+    try:
+        return type(parse_json(text)) in (int, float)  # A number may lack digits.
+    except UsageError:
+        return True
 
 
 def note_speed(stream: Stream) -> None:

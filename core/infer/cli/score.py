@@ -14,7 +14,7 @@ from infer.cli.flags import json_flag
 from infer.cli.help import Command
 from infer.cli.output import note, show, show_json, show_table
 from infer.cli.progress import progress
-from infer.cli.prompt import read_prompt
+from infer.cli.prompt import read_text, without_blank_ends
 from infer.cli.records import Record, read_lines
 from infer.errors import InferError, UsageError
 
@@ -84,7 +84,10 @@ def perplexity(
     """
     if not (sources or files) and sys.stdin.isatty():
         raise UsageError("there is no text. Name a file, or pipe it in.")
-    text = read_prompt((), (*sources, *files))
+    texts = [without_blank_ends(read_text(file)) for file in (*sources, *files) or ["-"]]
+    text = "\n\n".join(filter(None, texts))
+    if not text:
+        raise UsageError("the text is empty. Name a file that has some, or pipe it in.")
     with choice.load()[0] as model:
         tokenizer, total = model.tokenizer, 0.0
         if (size := window or min(_WINDOW, model.context)) > model.context or size < 2:

@@ -1,11 +1,13 @@
-"""Slips on a command line that would otherwise pass for part of the prompt."""
+"""Slips on a command line that would otherwise pass unseen."""
 
 from __future__ import annotations
 
+import copy
 import difflib
 import itertools
 import logging
 import os
+import re
 from collections.abc import Sequence
 
 import click
@@ -15,6 +17,27 @@ from infer.errors import UsageError
 log = logging.getLogger("infer")
 
 _TYPESET_DASHES = "‐‑–—−"
+_INPUT_METAVAR = re.compile(r"MODEL|FILE|TEXT|KEY|REPO|STAGE|…")
+"""How help shows a flag that takes an input or a list. For a number or a choice, a later flag overrides an earlier."""
+
+
+def refuse_repeated_inputs(words: Sequence[str], context: click.Context) -> None:
+    """Refuse two values for a flag that takes one input, of which `click` would keep only the last."""
+    parser = context.command.make_parser(context)
+    options = [flag for flag in context.command.params if isinstance(flag, click.Option)]
+    singles = [flag for flag in options if not flag.multiple and _INPUT_METAVAR.search(flag.metavar or "")]
+    for flag in singles:
+        repeatable = copy.copy(flag)
+        repeatable.multiple = True
+        repeatable.add_to_parser(parser, context)
+    given, _, _ = parser.parse_args(list(words))
+    for flag in singles:
+        values = given.get(flag.name or "", [])
+        if len(set(values)) > 1:
+            raise UsageError(
+                f"{'/'.join(flag.opts)} is given {len(values)} times, and `{context.command_path}` takes one. "
+                "Leave out the others."
+            )
 
 
 def refuse_flags_in_prompt(words: Sequence[str], command: click.Command) -> None:

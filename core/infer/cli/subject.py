@@ -47,7 +47,7 @@ def subject_flags(command: Callback) -> Callback:
         words, files, ids, images, raw = map(values.pop, ("words", "files", "ids", "images", "raw"))
         if ids is not None and (words or files):
             raise UsageError("--ids takes the place of a prompt. Leave out one of them.")
-        given = _ids(ids) if ids is not None else read_prompt(words, files) if words or files else None
+        given = _ids(ids) if ids is not None else read_prompt(words, files, images) if words or files else None
         command(subject=Subject(given, images, raw), **values)
 
     return gather

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import logging
+import os
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -39,7 +40,7 @@ class Saved:
     @staticmethod
     def read(path: str) -> Saved:
         try:
-            with open(path, "rb") as file:
+            with open(os.path.expanduser(path), "rb") as file:
                 arrays = {name: np.asarray(array) for name, array in np.lib.npyio.NpzFile(file).items()}
         except OSError as error:
             raise InferError(f"cannot read {path}: {error.strerror or error}. Check the path.") from None
