@@ -3,7 +3,6 @@ import json
 import pytest
 
 import infer
-from infer.cli.journal import Journal
 
 REQUESTS = [
     {"id": "a", "prompt": "Café\u2028?"},
@@ -87,57 +86,7 @@ def test_one_json_value_over_many_lines_is_not_taken_for_its_strings(batch, no_l
     assert batch(stdin=json.dumps(["a", "b"], indent=1).encode()).failed(2, "stdin is one JSON value over many lines")
 
 
-def test_results_that_an_editor_has_saved_again_are_kept(batch, tmp_path, request):
-    output = tmp_path / "out.jsonl"
-    batch("-o", output, stdin=TEXT.encode())
-    before = output.read_text()
-    output.write_text(before, "utf-16", newline="\r\n")
-    request.getfixturevalue("no_loading")
-    assert batch("-o", output, stdin=TEXT.encode()).status == 0 and output.read_text() == before
-
-
-def test_a_batch_with_no_result_leaves_no_file(batch, tmp_path):
-    assert batch("-o", tmp_path / "out.jsonl", "-m", "absent.gguf", stdin=b'"a"').failed(1, "absent.gguf")
-    assert not list(tmp_path.iterdir())
-
-
-def test_a_stopped_run_goes_on_where_it_was(batch, tmp_path, spy, monkeypatch):
-    output, add = tmp_path / "out.jsonl", Journal.add
-
-    def stop_after_two(journal, result):
-        add(journal, result)
-        if len(journal.results) == 2:
-            with output.open("a") as file:
-                file.write('{"line": 4, "text": "ha')
-            raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Journal, "add", stop_after_two)
-        assert batch("-o", output, stdin=TEXT.encode()).status == 130
-    calls = spy(infer.Model, "generate"), spy(infer.Model, "chat")
-    result = batch("-o", output, stdin=TEXT.encode())
-    assert (result.status, result.out, sum(map(len, calls))) == (0, "", 3)
-    assert tokens(output.read_text()) == tokens(batch(stdin=TEXT.encode()).out)
-
-
-def test_a_mended_line_is_run_again_and_a_finished_batch_loads_nothing(batch, tmp_path, request):
-    output = tmp_path / "out.jsonl"
-    assert batch("-o", output, stdin=b'"a"\n{"b"\n"c"').status == 1
-    assert "2 of 3 requests are answered" in batch("-o", output, stdin=b'"a"\n"b"\n"c"').err
-    assert [(each["line"], "error" in each) for each in results(output.read_text())] == [
-        (1, False),
-        (2, False),
-        (3, False),
-    ]
-    request.getfixturevalue("no_loading")
-    assert batch("-o", output, stdin=b'"a"\n"b"\n"c"').status == 0
-
-
-def test_a_file_with_anything_else_in_it_is_left_alone(batch, tmp_path):
-    output, notes = tmp_path / "out.jsonl", tmp_path / "notes"
-    batch("-o", output, stdin=b'"a"')
-    notes.write_text('{"request": "GET /a", "error": "500"}\n')
-    for file, flags, stdin in [(output, [], b'"b"'), (output, ["--preset", "exact"], b'"a"'), (notes, [notes], b"")]:
-        before = file.read_bytes()
-        assert batch("-o", file, *flags, stdin=stdin).failed(1, "another file")
-        assert file.read_bytes() == before
+def test_replies_that_are_cut_short_of_their_schema_are_named(batch):
+    schemas = [{"const": 1}, {"type": "string", "minLength": 50}, None]
+    result = batch(stdin="\n".join(json.dumps({"prompt": "a", "json_schema": each}) for each in schemas).encode())
+    assert result.status == 0 and "short of its schema or regex at line 2." in result.err

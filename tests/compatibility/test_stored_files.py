@@ -14,6 +14,11 @@ from oracle_cases import MODELS, assert_close, expected
 
 MODEL = "model-00001-of-00002.gguf"
 """The oracle's `qwen3`, in Q8_0."""
+BATCH = ["batch", "requests.jsonl", "-m", MODEL, "--backend", "cpu", "--preset", "exact", "--temperature", "0"]
+
+
+def read_results(name):
+    return [json.loads(line) for line in Path(name).read_text().splitlines()]
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +51,27 @@ def test_a_batch_goes_on_from_its_results(capsys):
     assert main(["batch", "requests.jsonl", "-o", str(results), "-m", MODEL, *flags]) == 0
     *kept, added = map(json.loads, results.read_text().splitlines())
     assert kept == before and (added["line"], len(added["token_ids"])) == (3, 4)
+    assert "2 of 3 requests are answered" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flags", [["--quantize", "Q4_0"], ["--kv-dtype", "q8"]])
+def test_results_of_the_first_version_are_not_taken_for_those_of_other_settings(flags):
+    before = Path("results.jsonl").read_bytes()
+    assert main([*BATCH, "-o", "results.jsonl", *flags]) == 1
+    assert Path("results.jsonl").read_bytes() == before
+
+
+def test_an_edit_costs_one_result_of_the_first_version():
+    first, second = read_results("results.jsonl")
+    Path("requests.jsonl").write_text(Path("requests.jsonl").read_text().replace("Hello", "Goodbye"))
+    assert main([*BATCH, "-o", "results.jsonl"]) == 0
+    assert read_results("results.jsonl")[1] == second and read_results("results.jsonl.unused") == [first]
+
+
+def test_a_batch_goes_on_from_results_of_the_second_version_and_its_unused_ones(capsys):
+    (first,), (second,) = read_results("results-2.jsonl"), read_results("results-2.jsonl.unused")
+    assert main([*BATCH, "-o", "results-2.jsonl"]) == 0
+    assert read_results("results-2.jsonl")[:2] == [first, second]
     assert "2 of 3 requests are answered" in capsys.readouterr().err
 
 

@@ -5,80 +5,168 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+import threading
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from infer.cli.locking import locked
 from infer.cli.prompt import filled_lines
 from infer.cli.records import Record
 from infer.errors import InferError
-from infer.user_files import NotText, read_file, replacing, writing
+from infer.user_files import STRAY_BYTE, NotText, read_file, replacing, writing
+
+Digests = Mapping[int, Sequence[str]]
+"""For each line's number, the digests by which its result may be stored."""
+
+_LINE_START = '{"line": '
+_WAY_OUT = "Name another file, or delete it."
+
+
+@contextmanager
+def open_journal(name: str) -> Iterator[Journal]:
+    """The journal in a file that no other run may use meanwhile. Nothing is read yet."""
+    path = Path(os.path.expanduser(name))
+    if os.path.exists(path) and not path.is_file():
+        raise InferError(f"{path} is not a plain file. Name one, or leave out --output to use stdout.")
+    if path.is_symlink():
+        path = Path(os.path.realpath(path))
+    with locked(path):
+        yield Journal(path)
 
 
 class Journal:
-    """Results are added as they come, and put in order at the end. Each has its line's number, and its `request`."""
+    """Results are added as they come, and put in order at the end.
 
-    def __init__(self, path: str, requests: Mapping[int, str]) -> None:
-        """`requests` has a digest for each line. Results that a run before has left for them are kept."""
-        self._path, self.results = Path(os.path.expanduser(path)), dict[int, Record]()
-        is_new = not os.path.lexists(self._path)
-        lines = defaultdict[str, list[int]](list)
-        for number, digest in requests.items():
-            lines[digest].append(number)
-        for result in self._earlier():
-            if "error" not in result:
-                if not lines.get(digest := str(result["request"])):
-                    raise self._foreign()
-                number = lines[digest].pop(0)
-                self.results[number] = result | {"line": number}
-        self.tidy()
-        if is_new:  # It can be written, and stays away until there is a result.
-            self._path.unlink()
+    A finished result that answers no present request moves to a second file, and comes back when its request does.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.unused_path = path.with_name(f"{path.name}.unused")
+        self.results: dict[int, Record] = {}
+        """The result of each line that has one."""
+        self.set_aside = 0
+        """How many results `resume` last moved to the second file."""
+        self._lock = threading.Lock()
+
+    def resume(self, digests: Digests, made_with: Record, context: int | None = None) -> None:
+        """Take up the stored results that answer these lines. A file of another run is refused, and left alone.
+
+        A reply that was cut because memory allowed only a short context counts only if this `context` is the same.
+        """
+        stored = _read_results(self.path)
+        unused = _read_results(self.unused_path)
+        for result in stored:
+            self._check_made_with(result.get("made_with", made_with), made_with)
+        candidates = [result for result in stored + unused if result.get("made_with", made_with) == made_with]
+        self._check_same_batch(stored, candidates, digests)
+
+        chosen = _assign([each for each in candidates if each.get("short_context") in (None, context)], digests)
+        taken = set(map(id, chosen.values()))
+        leaving = [result for result in stored if id(result) not in taken]
+        staying_unused = [result for result in unused if id(result) not in taken]
+        self.results = {number: result | {"line": number} for number, result in chosen.items()}
+        self.set_aside = len(leaving)
+
+        # In this order, each result is in one of the files wherever the process stops.
+        if leaving:
+            _write_results(self.unused_path, unused + leaving)
+        if self.results or self.path.exists():
+            self.tidy()
+        if len(staying_unused) < len(unused):
+            self._write_unused(staying_unused + leaving)
 
     def add(self, result: Record) -> None:
-        """The line is added whole, or not at all."""
-        self.results[result["line"]] = result
-        with writing(self._path):
-            size = self._path.stat().st_size if self._path.exists() else 0
+        """Append a result as a whole line, or not at all. Any thread may call it."""
+        with self._lock, writing(self.path):
+            self.results[result["line"]] = result
+            size = self.path.stat().st_size if self.path.exists() else 0
             try:
-                with self._path.open("ab") as file:
+                with self.path.open("ab") as file:
                     file.write(_line(result))
             except OSError:
                 with suppress(OSError):
-                    os.truncate(self._path, size)
+                    os.truncate(self.path, size)
                 raise
 
     def tidy(self) -> None:
-        with replacing(self._path) as file:
-            file.writelines(_line(self.results[number]) for number in sorted(self.results))
+        """Write the file again, in the order of the requests."""
+        _write_results(self.path, (self.results[number] for number in sorted(self.results)))
 
-    def _earlier(self) -> Iterator[Record]:
-        if not os.path.exists(self._path):
+    def _write_unused(self, results: Sequence[Record]) -> None:
+        if results:
+            _write_results(self.unused_path, results)
+        else:
+            with writing(self.unused_path):
+                self.unused_path.unlink()
+
+    def _check_made_with(self, theirs: Record, ours: Record) -> None:
+        for name in (*ours, *theirs):
+            if theirs.get(name) == ours.get(name):
+                continue
+            if name == "model":
+                cause = "another model, or of this one before its files changed"
+            else:
+                cause = f"a run whose {name} was {theirs.get(name, 'the default')}"
+                cause += f", not {ours.get(name, 'the default')}"
+            raise InferError(f"{self.path} holds results of {cause}. {_WAY_OUT}")
+
+    def _check_same_batch(self, stored: Sequence[Record], candidates: Sequence[Record], digests: Digests) -> None:
+        """A file that answers none of the requests was named by mistake, unless its only request has been edited."""
+        wanted = {digest for each in digests.values() for digest in each}
+        if any(result["request"] in wanted for result in candidates):
             return
-        if not self._path.is_file():
-            raise InferError(f"{self._path} is not a plain file. Name one, or leave out --output to use stdout.")
-        try:
-            lines = [line for _, line in filled_lines(read_file(self._path))]
-        except NotText:
-            raise self._foreign() from None
-        for line in lines:
-            try:
-                result = json.loads(line)
-            except (ValueError, RecursionError):
-                if line is lines[-1] and '{"line": '.startswith(line[:9]):  # The run before was killed as it wrote.
-                    return
-                raise self._foreign() from None
-            if not _is_result(result):
-                raise self._foreign()
-            yield result
+        if any("made_with" not in result for result in stored):
+            raise InferError(
+                f"{self.path} holds results of an earlier release, which count only for the same requests, flags and "
+                f"name of the model, and never under --quantize, which it did not record. {_WAY_OUT}"
+            )
+        if len(stored) > 1:
+            raise InferError(f"{self.path} holds results of other requests, images or generation options. {_WAY_OUT}")
 
-    def _foreign(self) -> InferError:
-        return InferError(
-            f"{self._path} holds something other than results of these requests, with this model and these flags. "
-            "Name another file, or delete it."
-        )
+
+def _assign(results: Iterable[Record], digests: Digests) -> dict[int, Record]:
+    """Give each line a result with one of its digests. Equal requests each get their own, since they may sample."""
+    waiting = defaultdict[str, deque[Record]](deque)
+    for result in results:
+        waiting[result["request"]].append(result)
+    chosen = {}
+    for number, names in digests.items():
+        queue = next((waiting[name] for name in names if waiting.get(name)), None)
+        if queue:
+            chosen[number] = queue.popleft()
+    return chosen
+
+
+def _read_results(path: Path) -> list[Record]:
+    """The finished results in a file, without failures, which are run again."""
+    if not os.path.exists(path):
+        return []
+    try:
+        lines = list(filled_lines(read_file(path, strict=False).rstrip("\0")))  # A power cut may leave zeros.
+    except NotText:
+        raise InferError(f"{path} holds something other than a batch's results. {_WAY_OUT}") from None
+    results = []
+    for number, line in lines:
+        try:
+            result = json.loads(line)
+        except (ValueError, RecursionError):
+            if number == lines[-1][0] and _LINE_START.startswith(line[: len(_LINE_START)]):
+                break  # The run before was killed as it wrote.
+            result = None
+        if not _is_result(result) or STRAY_BYTE.search(line):
+            raise InferError(f"line {number} of {path} is not a batch's result. Name another file, or mend that line.")
+        if "error" not in result:
+            results.append(result)
+    return results
+
+
+def _write_results(path: Path, results: Iterable[Record]) -> None:
+    with replacing(path) as file:
+        file.writelines(map(_line, results))
 
 
 def _line(result: Record) -> bytes:
@@ -87,6 +175,8 @@ def _line(result: Record) -> bytes:
 
 def _is_result(value: Any) -> bool:
     match value:
-        case {"line": int(), "request": str(digest)}:
+        case {"line": int(), "request": str(), "made_with": made_with}:
+            return isinstance(made_with, dict)
+        case {"line": int(), "request": str(digest)}:  # The format's first version.
             return re.fullmatch("[0-9a-f]{16}", digest) is not None
     return False

@@ -46,6 +46,7 @@ def probe(
     With no --stage: the embedding, each layer's output, and the logits. With one, kernels are not fused unless --fuse
     is given, since most stages lie inside fused kernels.
     """
+    from infer.cli.model_files import protect_inputs
     from infer.graph.stages import stages_of
     from infer.inside.probe import probe
 
@@ -57,7 +58,9 @@ def probe(
     if subject.given is None:
         if sys.stdin.isatty():
             raise UsageError("there is nothing to look at. Give a prompt, or --ids.")
-        subject = replace(subject, given=read_prompt((), ()))
+        subject = replace(subject, given=read_prompt((), (), subject.images))
+    if output is not None:
+        protect_inputs(choice, [output], subject.images)
     settings = {"fuse": False, **choice.settings} if stages else choice.settings
     with replace(choice, settings=settings).load(sound=False)[0] as model:
         found = probe(model._engine, subject.prompt(model), stages or None, decode=decode, **selections)

@@ -35,12 +35,15 @@ def profile(
     It runs a step of prefill and a step of decode, on random tokens. Bandwidth stands beside the fastest that this
     device reads memory, measured in the same run.
     """
+    from infer.cli.model_files import protect_inputs
     from infer.inside.ceiling import read_ceiling
     from infer.inside.profile import profile, trace_events
     from infer.placement.devices import choose_device
 
     if trace == "-":
         raise UsageError("--trace takes a file, since stdout has the figures. Give a path, such as trace.json.")
+    if trace is not None:
+        protect_inputs(choice, [trace])
     model, _ = choice.load()
     with model:
         engine, program = model._engine, model._engine.local.only("a profile")

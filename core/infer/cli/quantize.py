@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from infer.cli.choice import ModelChoice
 from infer.cli.flags import json_flag, setting_flags
 from infer.cli.help import Command
 from infer.cli.output import note, show, show_json, show_table
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 @click.option("--tokens", metavar="N", type=click.IntRange(min=2), default=2048, help="Most tokens of it to read.")
 @click.option("--backend", metavar="NAME", default="auto", help="Where to measure. Default: the best GPU, or the CPU.")
 @click.option("--arch", metavar="NAME", help="The architecture, if several could run the model.")
-@click.option("--preset", metavar="NAME", default="exact", help="The settings to measure with. Default: exact.")
+@click.option("--preset", metavar="NAME|FILE", default="exact", help="Settings to measure with. Default: exact.")
 @setting_flags
 @json_flag
 @click.pass_obj
@@ -61,6 +62,7 @@ def quantize(
 
     SOURCE is a GGUF file, a Hugging Face folder or a hub id. A manifest for `infer verify` goes beside the result.
     """
+    from infer.cli.model_files import protect_inputs
     from infer.host import core_count
     from infer.loading import load_with, resolve_settings
     from infer.placement.devices import choose_device
@@ -81,6 +83,8 @@ def quantize(
     mmproj, threads = resolved.mmproj, resolved.threads or core_count()
     plan = plan_for(plugins, source, out, format, arch=arch, pure=pure, split=limit, mmproj=mmproj, threads=threads)
     check_room(plan, force=force)
+    outputs = [*(each.path for each in plan.files), plan.manifest]
+    protect_inputs(ModelChoice(plugins, source, backend, arch, preset, settings), outputs)
     with progress("tensors", sum(len(each.tensors) for each in plan.files)) as advance:
         facts = _facts(plan, write(plugins, plan, advance))
 

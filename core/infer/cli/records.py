@@ -25,7 +25,7 @@ class Line(NamedTuple):
 
         result: Record = {"line": self.number}
         try:
-            request = {name: value for name, value in self._record().items() if value is not None}
+            request = self.fields()
             result |= {name: request.pop(name) for name in _IDS if name in request}
             return result | answer(request)
         except DeviceLost:
@@ -33,14 +33,16 @@ class Line(NamedTuple):
         except Exception as error:
             return result | {"error": explain(error)}
 
-    def _record(self) -> Record:
-        """A line that is only a string is a prompt."""
+    def fields(self) -> Record:
+        """The fields that are not null. A line that is only a string is a prompt."""
         if STRAY_BYTE.search(self.text):
             raise UsageError("it has bytes that are not text. Save the file as UTF-8.")
         if not self.text.startswith(("{", '"')):
             raise UsageError('it is not a JSON object. Give one to a line, such as {"prompt": "Hello"}.')
         value = parse_json(self.text, nan=None)  # That is how pandas writes a null.
-        return {"prompt": value} if isinstance(value, str) else value
+        if isinstance(value, str):
+            return {"prompt": value}
+        return {name: each for name, each in value.items() if each is not None}
 
 
 def read_lines(file: str) -> list[Line]:
