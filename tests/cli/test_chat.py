@@ -11,7 +11,8 @@ def chat(ask, spy):
     def chat(lines, *flags):
         result = ask("--logit-bias", "87=1000", "--max-tokens", 2, *flags, typed="\n".join(lines) + "\n")
         assert result.status == 0, result.err
-        return result, [message["content"] for message in chats[-1][1]] if chats else None
+        prompt = chats[-1][1]
+        return result, None if isinstance(prompt, str) else [message["content"] for message in prompt]
 
     return chat
 
