@@ -97,7 +97,7 @@ def test_a_stop_string_does_not_cut_json(puppet):
     [
         ({"json_schema": "{"}, "not valid JSON"),
         ({"json_schema": [1]}, "JSON object"),
-        ({"json_schema": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
+        ({"json_schema": {"type": "array", "contains": {}, "x-guidance": {"lenient": True}}}, "contains"),
         ({"json_schema": {"type": "string", "format": "colour"}}, "format: colour"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
         ({"json_schema": {"$ref": "#/nowhere"}}, "nowhere"),

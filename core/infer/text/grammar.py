@@ -9,21 +9,27 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
+from infer.text.schemas.compiler import DISTINCT, JsonRules
 from infer.text.splitting import Form
 
-# One way to lay JSON out leaves a model no white space to get lost in. This also replaces a schema's own wishes,
-# which could have llguidance pass over what it cannot enforce.
-_LAYOUT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
 _ANYTHING = "(?s:.*)"
 
 
-def grammar_for(form: Form, schema: Mapping[str, Any] | None, regex: str | None, controls: Mapping[str, int]) -> str:
-    """`controls` has the ids of those of the form's markers that are control tokens, and so match no text."""
-    rules: dict[str, str] = {}
-    answers = []
-    if schema is not None:
-        rules["json"] = _json(schema)
-        answers.append("json")
+def schemas_of(form: Form, schema: Mapping[str, Any] | None) -> dict[str, Mapping[str, Any]]:
+    """The schemas that a reply may have to fit, each under the name that `grammar_for` gives its rule."""
+    tools = {f"arguments{index}": _closed(each) for index, each in enumerate(form.tools.schemas.values())}
+    return {**tools} if schema is None else {"json": schema, **tools}
+
+
+def grammar_for(
+    form: Form, json_rules: JsonRules, regex: str | None, controls: Mapping[str, int], probe: int | None = None
+) -> str:
+    """`controls` has the ids of those of the form's markers that are control tokens, and so match no text.
+
+    `probe` is a token that the grammar then allows wherever items must be distinct.
+    """
+    rules = json_rules.rules | {DISTINCT: '""' if probe is None else f"<[{probe}]>?"}
+    answers = ["json"] if "json" in rules else []
     if regex is not None:
         rules["MATCH"] = _regex(regex)
         answers.append("MATCH")
@@ -48,16 +54,15 @@ def grammar_for(form: Form, schema: Mapping[str, Any] | None, regex: str | None,
 
 
 def _calls(form: Form, controls: Mapping[str, int]) -> dict[str, str]:
-    """JSON between the dialect's markers. Each tool's schema is a grammar of its own, so its references hold."""
-    calling, rules, options = form.calling, {}, []
-    for index, (name, schema) in enumerate(form.tools.schemas.items()):
-        rules[f"arguments{index}"] = _json(_closed(schema))
+    """JSON between the dialect's markers."""
+    calling, options = form.calling, []
+    for index, name in enumerate(form.tools.schemas):
         head = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{calling.arguments_key}": '
         options.append(f"{_literal(head, {})} arguments{index}")
     opening = _literal(calling.opening + calling.padding, controls)
     closing = _literal("}" + calling.padding + calling.closing, controls)
     more = f" ({_literal(calling.padding, {})} call)*" if calling.opening and not form.tools.is_single else ""
-    return rules | {"call": f"{opening} ({' | '.join(options)}) {closing}", "calls": f"call{more}"}
+    return {"call": f"{opening} ({' | '.join(options)}) {closing}", "calls": f"call{more}"}
 
 
 def _closed(schema: Mapping[str, Any]) -> dict[str, Any]:
@@ -66,10 +71,6 @@ def _closed(schema: Mapping[str, Any]) -> dict[str, Any]:
     lists_all = not is_composed and set(schema.get("required", ())) <= schema.get("properties", {}).keys()
     is_free = schema.get("type") == "object" and "properties" not in schema
     return {"type": "object", **({"additionalProperties": False} if lists_all and not is_free else {}), **schema}
-
-
-def _json(schema: Mapping[str, Any]) -> str:
-    return f"%json {json.dumps({**schema, **_LAYOUT})}"
 
 
 def _regex(pattern: str) -> str:

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import functools
-import re
-from collections.abc import Mapping, Set
+import json
+from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from infer.errors import InferError, UsageError
-from infer.text.grammar import grammar_for
+from infer.text.grammar import grammar_for, schemas_of
+from infer.text.grammar_cache import MAX_TOKENS, Compiled, GrammarCache
+from infer.text.schemas.bytewise import FIRST_CONTROL, PROBE, byte_tokenizer, new_matcher, reason_for
+from infer.text.schemas.compiler import compile_schemas
+from infer.text.schemas.distinct import DistinctItems, TokenIndex
+from infer.text.schemas.limits import SchemaError, check_size
 from infer.text.splitting import Form, Splitter
 from infer.text.strict import StrictCalls, overruns
 from infer.text.vocabulary import Vocabulary
@@ -26,6 +31,8 @@ class Masks:
     def __init__(self, vocabulary: Vocabulary, ends: Set[int]) -> None:
         self._vocabulary, self._speller = vocabulary, _Speller(vocabulary, ends)
         self._tokenizer = LLTokenizer(TokenizerWrapper(self._speller), eos_token=sorted(ends))
+        self._byte_tokenizer = byte_tokenizer()
+        self._cache = GrammarCache()
         self._overruns: dict[str, dict[str, list[int]]] = {}
 
     def matcher(
@@ -34,9 +41,17 @@ class Masks:
         """`vocab` is the model's number of logits, and `name` is what the user calls the constraint."""
         ids = {marker: self._vocabulary.id_of(marker) for marker in form.markers}
         controls = {marker: id for marker, id in ids.items() if id is not None and id in self._vocabulary.special_ids}
-        if form.thinking:  # An answer that cannot even begin should not come to light after the reasoning.
-            self._started(grammar_for(replace(form, thinking=None), schema, regex, controls), name)
-        return Matcher(self._started(grammar_for(form, schema, regex, controls), name), vocab, name)
+        schemas = schemas_of(form, schema)
+        compile = functools.partial(self._compile, form, schemas, regex, controls)
+        try:
+            check_size([*schemas.values(), regex])
+            layout = repr(replace(form, tools=replace(form.tools, definitions=None, schemas={})))
+            compiled = self._cache.get(json.dumps([layout, [*form.tools.schemas], schemas, regex]), compile)
+        except SchemaError as error:
+            raise UsageError(f"{name} cannot be enforced: {error}. Change that part, or leave it out.") from None
+        bytewise_ids = {id: bytewise_id for bytewise_id, id in enumerate(controls.values(), FIRST_CONTROL)}
+        index = self._token_index if compiled.bytewise else None
+        return Matcher(compiled, compile, index, bytewise_ids, vocab, name)
 
     def strict_calls(self, form: Form, splitter: Splitter, vocab: int) -> StrictCalls:
         """The arguments of a tool that is not strict may be any object."""
@@ -48,39 +63,107 @@ class Masks:
             self._overruns[opening] = overruns(opening, self._speller.tokens)
         return StrictCalls(matcher, splitter, self._overruns[opening], vocab)
 
-    def _started(self, lark: str, name: str) -> LLMatcher:
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
-        matcher.compute_bitmask()  # Some faults only show here.
-        if problems := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
-            raise UsageError(f"{name} cannot be enforced: {_reason(problems[0])}. Change that part, or leave it out.")
-        return matcher
+    def _compile(
+        self, form: Form, schemas: Mapping[str, Mapping[str, Any]], regex: str | None, controls: Mapping[str, int]
+    ) -> Compiled:
+        rules = compile_schemas(schemas, self._byte_tokenizer)
+        if form.thinking and regex is not None:  # One that nothing fits should not come to light after the reasoning.
+            _started(self._tokenizer, grammar_for(replace(form, thinking=None), rules, regex, controls))
+        tokens = _started(self._tokenizer, grammar_for(form, rules, regex, controls))
+        if not rules.has_sets:
+            return Compiled(tokens, None)
+        bytewise_controls = {marker: id for id, marker in enumerate(controls, FIRST_CONTROL)}
+        return Compiled(
+            tokens, _started(self._byte_tokenizer, grammar_for(form, rules, regex, bytewise_controls, PROBE))
+        )
+
+    @functools.cached_property
+    def _token_index(self) -> TokenIndex:
+        return TokenIndex(self._speller.tokens)
+
+
+def _started(tokenizer: LLTokenizer, lark: str) -> LLMatcher:
+    matcher = new_matcher(tokenizer, lark)
+    matcher.compute_bitmask()  # Some faults only show here.
+    if problems := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
+        raise SchemaError(reason_for(problems[0]))
+    return matcher
 
 
 class Matcher:
     """The constraint of one reply."""
 
-    def __init__(self, matcher: LLMatcher, vocab: int, name: str) -> None:
-        self._matcher, self._vocab, self._name = matcher, vocab, name
+    def __init__(
+        self,
+        compiled: Compiled,
+        compile: Callable[[], Compiled],
+        index: TokenIndex | None,
+        bytewise_ids: Mapping[int, int],
+        vocab: int,
+        name: str,
+    ) -> None:
+        """`compile` makes a grammar that is shared with no other reply. `index` is needed if it has sets."""
+        self._compiled = compiled
+        self._compile: Callable[[], Compiled] | None = compile
+        self._index = index
+        self._bytewise_ids = bytewise_ids
+        self._vocab = vocab
+        self._name = name
+        self.reset()
 
     def allowed(self) -> NDArray[np.bool_]:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
-        return np.unpackbits(bits, count=self._vocab, bitorder="little").view(np.bool_)
+        allowed = np.unpackbits(bits, count=self._vocab, bitorder="little").view(np.bool_)
+        if self._distinct and not self._error():
+            self._distinct.forbid(allowed)
+        if self._error():
+            self._recover()
+            return self.allowed()
+        if not allowed.any():
+            raise self._failure("a set needs another item, and every one that fits is already in it")
+        return allowed
 
     def accept(self, token: int) -> None:
-        self._matcher.consume_token(token)
-        self._check()
+        self._tokens.append(token)
+        self._compiled.tokens_served += 1
+        self._consume(token)
+        if self._error():
+            self._recover()
 
     def reset(self) -> None:
-        self._matcher.reset()
+        self._tokens: list[int] = []
+        self._matcher = self._compiled.tokens.deep_copy()
+        self._distinct = None
+        if self._compiled.bytewise and self._index:
+            self._distinct = DistinctItems(self._compiled.bytewise.deep_copy(), self._index, self._bytewise_ids)
 
-    def _check(self) -> None:
-        """A matcher that has failed allows the end, which would pass half an answer off as whole."""
-        if self._matcher.is_error():
-            raise InferError(
-                f"{self._name} could not be enforced to the end: {_reason(self._matcher.get_error())}. Simplify it."
-            )
+    def _consume(self, token: int) -> None:
+        if self._matcher.consume_token(token) and self._distinct:
+            self._distinct.accept(token)
+
+    def _error(self) -> str:
+        return self._matcher.get_error() or (self._distinct.matcher.get_error() if self._distinct else "")
+
+    def _recover(self) -> None:
+        """Other replies may have used up the lexer that they share with this one, so it starts again with its own.
+
+        If that fails too, so does the reply: a failed matcher allows the end, which would pass half an answer off
+        as whole.
+        """
+        self._compiled.tokens_served = MAX_TOKENS
+        if self._compile:
+            self._compiled = self._compile()
+            self._compile = None
+            tokens = self._tokens
+            self.reset()
+            self._tokens = tokens
+            for token in tokens:
+                self._consume(token)
+        if error := self._error():
+            raise self._failure(reason_for(error))
+
+    def _failure(self, reason: str) -> InferError:
+        return InferError(f"{self._name} could not be enforced to the end: {reason}. Simplify it.")
 
 
 class _Speller:
@@ -108,12 +191,3 @@ class _Speller:
     @functools.cached_property
     def _ids(self) -> dict[bytes, int]:
         return {piece: id for id, piece in enumerate(self.tokens) if id not in self._controls}
-
-
-def _reason(error: str) -> str:
-    """llguidance's message on one line, without its pointers into our grammar."""
-    if error.startswith("NoExtension"):
-        return "no text that this model can write fits it"
-    if found := re.search(r"^error: (.*)", error, re.MULTILINE):
-        return found[1]
-    return re.sub(r"^at \d+\(\d+\): |\. Enable .*", "", error.partition("\n")[0])[:300].rstrip(".")

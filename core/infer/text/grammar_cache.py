@@ -1,0 +1,49 @@
+"""Keeps a model's latest compiled grammars, so that the choices of a request and its repeats compile once."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from llguidance import LLMatcher
+
+MAX_GRAMMARS = 8
+MAX_TOKENS = 1 << 16
+"""Copies of a matcher share a lexer that grows with use, so a grammar is compiled anew after so many tokens."""
+
+
+@dataclass
+class Compiled:
+    """Matchers that have read nothing. Each reply takes copies."""
+
+    tokens: LLMatcher
+    bytewise: LLMatcher | None
+    """Only a grammar with sets has this, for `DistinctItems`."""
+    tokens_served: int = 0
+
+
+@dataclass
+class _Entry:
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    compiled: Compiled | None = None
+
+
+class GrammarCache:
+    """Safe to call from several threads. One waits only for the grammar that it wants."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._entries: OrderedDict[str, _Entry] = OrderedDict()
+
+    def get(self, key: str, compile: Callable[[], Compiled]) -> Compiled:
+        with self._lock:
+            entry = self._entries.setdefault(key, _Entry())
+            self._entries.move_to_end(key)
+            if len(self._entries) > MAX_GRAMMARS:
+                self._entries.popitem(last=False)
+        with entry.lock:
+            if entry.compiled is None or entry.compiled.tokens_served >= MAX_TOKENS:
+                entry.compiled = compile()
+            return entry.compiled
