@@ -16,7 +16,6 @@ from infer.checkpoints.mapped import unchanged
 from infer.engine.batcher import Batcher
 from infer.engine.draft_model import DraftModel
 from infer.engine.engine import Engine
-from infer.engine.options import published_defaults
 from infer.engine.speculation import Drafter, NGrams, Speculator
 from infer.errors import InferError, NoTokenizer
 from infer.forking import check_process
@@ -93,7 +92,7 @@ def assemble(
         sight = Sight(vision, engine, tower, guest, settings.image_tokens) if vision and tower else None
         prompts = Prompts(traced.architecture.name, traced.config.vocab, engine.context, tokenizer, sight)
         batcher = Batcher(engine, settings, Speculator(drafter) if drafter else None)
-        return Model(batcher, prompts, settings, published_defaults(traced.checkpoint.generation), held.pop_all().close)
+        return Model(batcher, prompts, settings, traced.checkpoint.generation, held.pop_all().close)
 
 
 def _closing_files(model: Traced) -> Callable[[], None]:

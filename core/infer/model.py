@@ -13,8 +13,10 @@ from numpy.typing import NDArray
 from infer.engine.batcher import Batcher, Load
 from infer.engine.embedding import embed
 from infer.engine.generation import Completion, Generation
+from infer.engine.options import published_defaults
 from infer.engine.scoring import Logits, Score
 from infer.engine.stream import Stream
+from infer.engine.token_rules import TokenRules
 from infer.engine.warming import warm_up
 from infer.errors import InferError, NoTokenizer, UsageError
 from infer.inside.probe import Probe, probe
@@ -39,12 +41,14 @@ class Model:
         batcher: Batcher,
         prompts: Prompts,
         settings: Settings,
-        defaults: Mapping[str, object],
+        generation: Mapping[str, object],
         release: Callable[[], None] = lambda: None,
     ) -> None:
-        """`release` lets go of what it holds besides its engine."""
+        """`generation` has the publisher's settings. `release` lets go of what it holds besides its engine."""
         self._release = release
-        self._batcher, self._engine, self._prompts, self._defaults = batcher, batcher.engine, prompts, defaults
+        self._batcher, self._engine, self._prompts = batcher, batcher.engine, prompts
+        self._defaults = published_defaults(generation)
+        self._rules = TokenRules.published(generation)
         self.arch, self.context, self.vocab_size, self.settings = prompts.arch, prompts.context, prompts.vocab, settings
         self.placement = list(self._engine.portions)
         """What each device has of it. `backend` and `device` are the first's."""
@@ -96,13 +100,14 @@ class Model:
         self._batcher.finish([job := Logits(prompt.ids, self.vocab_size, prompt.media)])
         return job.result
 
-    def score(self, prompt: Text, continuations: Iterable[Text]) -> list[NDArray[np.float32]]:
+    def score(self, prompt: Text, continuations: Iterable[Text], *, cache_scope: str = "") -> list[NDArray[np.float32]]:
         """For each continuation, the log-probability of each of its tokens. Text is encoded by itself."""
-        return [
-            np.array([each.logprob for each in found], np.float32) for found in self.logprobs(prompt, continuations)
-        ]
+        scored = self.logprobs(prompt, continuations, cache_scope=cache_scope)
+        return [np.array([each.logprob for each in found], np.float32) for found in scored]
 
-    def logprobs(self, prompt: Text, continuations: Iterable[Text], top: int = 0) -> list[list[Logprob]]:
+    def logprobs(
+        self, prompt: Text, continuations: Iterable[Text], top: int = 0, *, cache_scope: str = ""
+    ) -> list[list[Logprob]]:
         """As `score`, with each token's id and the `top` likeliest in its place."""
         self._check_writer()
         if not (ids := self._prompts.raw(prompt).ids):
@@ -111,11 +116,14 @@ class Model:
             raise UsageError(f"top cannot be {top!r}: it should be a count.")
         jobs = []
         for number, given in enumerate(_listed("continuations", continuations), 1):
+            if isinstance(given, str):
+                self.tokenizer.refuse_far_too_long([given], self.context, f"continuation {number}")
             more = self._prompts.checked(
                 self.tokenizer.encode(given) if isinstance(given, str) else given, f"continuation {number}"
             )
             self._prompts.checked(ids + more, f"the prompt with continuation {number}")
             jobs.append(Score(ids, more, top))
+            jobs[-1].cache_scope = _checked_scope(cache_scope)
         self._batcher.finish(jobs)
         return [job.result for job in jobs]
 
@@ -186,7 +194,10 @@ class Model:
             raise UsageError(f"{min(for_chat)} is for a chat. Give messages, or leave it out.")
         prompt = self._prompts.chat(given, Chat(**for_chat)) if as_chat else self._prompts.raw(given, images)
         rest = {name: value for name, value in options.items() if name not in Chat.__dataclass_fields__}
-        return generation_for(self._prompts, prompt, rest, self._defaults)
+        scope = _checked_scope(rest.pop("cache_scope", None))
+        generation = generation_for(self._prompts, prompt, rest, self._defaults, self._rules)
+        generation.cache_scope = scope
+        return generation
 
     def _prompt(self, given: Any, images: Images) -> Prompt:
         self._engine.check_health()
@@ -200,6 +211,12 @@ class Model:
         self._engine.check_health()
         if self.embeds:
             raise InferError(f"this {self.arch} model gives embeddings, not text. Use `infer embed`, or model.embed.")
+
+
+def _checked_scope(scope: object) -> str:
+    if not isinstance(scope, str | None):
+        raise UsageError(f"cache_scope cannot be {scope!r:.80}: it should be a string, such as the name of a user.")
+    return scope or ""
 
 
 def _listed(name: str, items: Iterable[Any]) -> list[Any]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from infer.engine.generation import Generation
 from infer.engine.options import Options, resolve
+from infer.engine.token_rules import ReplyRules, TokenRules
 from infer.errors import UsageError
 from infer.prompts import Prompt, Prompts
 from infer.text import Tokenizer
@@ -18,8 +19,13 @@ if TYPE_CHECKING:
 
 
 def generation_for(
-    prompts: Prompts, prompt: Prompt, given: Mapping[str, object], defaults: Mapping[str, object]
+    prompts: Prompts,
+    prompt: Prompt,
+    given: Mapping[str, object],
+    defaults: Mapping[str, object],
+    rules: TokenRules | None = None,
 ) -> Generation:
+    """`defaults` and `rules` are the publisher's."""
     options, tokenizer = resolve(given, defaults), prompts.tokenizer
     if not prompt.ids:
         raise UsageError("the prompt is empty, and the model has no token to start from. Give some text.")
@@ -35,10 +41,21 @@ def generation_for(
         constraint = _strict_calls(prompts, form, reader) if form.tools.strict else None
         if form.tools.is_single and ends:
             constraint = OneCall(reader, ends, prompts.vocab, constraint)
-    generation = Generation(prompt.ids, options, prompts.context, reader, ends, constraint, prompt.media)
+    reply_rules = None
+    if rules:
+        reply_rules = ReplyRules(rules, len(prompt.ids), tokenizer.end_ids, prompts.vocab)
+        options = _with_bias(options, reply_rules.bias)
+        if form.is_constrained or form.tools.strict:  # The rest could forbid all that the grammar allows.
+            reply_rules = None
+    generation = Generation(prompt.ids, options, prompts.context, reader, ends, constraint, prompt.media, reply_rules)
     if prompt.history is not None:
         generation.marks = {min(prompt.history, len(prompt.ids) - 1)}
     return generation
+
+
+def _with_bias(options: Options, bias: Mapping[int, float]) -> Options:
+    total = options.logit_bias | {token: options.logit_bias.get(token, 0.0) + more for token, more in bias.items()}
+    return options.model_copy(update={"logit_bias": total})
 
 
 def _form(tokenizer: Tokenizer, prompt: Prompt, options: Options) -> Form:

@@ -86,3 +86,15 @@ def test_memory_stops_growing_at_the_budget(case):
             held.append(pool.held)
         assert model.generate(random_ids(100, seed=59), max_tokens=1).usage.cached_tokens == 99
     assert held[20] == held[-1]
+
+
+def test_scopes_share_nothing_and_lose_nothing(model):
+    prompt = list(range(1, 100))
+    scopes = ("alice", "bob", "", "alice", "bob", None)
+    replies = [model.generate(prompt, max_tokens=2, cache_scope=scope) for scope in scopes]
+    assert [reply.usage.cached_tokens for reply in replies] == [0, 0, 0, 98, 98, 98]
+    assert all(reply == replies[0] for reply in replies)
+    model.score(prompt[::-1], [[1]], cache_scope="alice")
+    assert [
+        model.generate(prompt[::-1], max_tokens=1, cache_scope=each).usage.cached_tokens for each in ("", "alice")
+    ] == [0, 98]

@@ -103,17 +103,24 @@ def test_logits_with_no_best_token_are_an_error(logits, message):
         picks(logits, 1)
 
 
+SAMPLED = {"do_sample": True, "temperature": 0.6, "top_k": 0}
+
+
 @pytest.mark.parametrize(
     ("published", "chosen", "wanted"),
     [
         ({}, {}, {}),
         ({}, {"top_k": 5}, {"temperature": 1, "top_k": 5}),
-        ({"do_sample": True}, {}, {"temperature": 1}),
+        ({"do_sample": True}, {}, {"temperature": 1, "top_k": 50}),
+        ({"do_sample": True, "top_k": None}, {}, {"temperature": 1}),
+        ({"temperature": 0.6, "top_k": 5}, {}, {"top_k": 5}),
+        ({"stop_strings": "END"}, {}, {"stop": ("END",)}),
+        ({"stop_strings": ["END"]}, {"regex": "a"}, {"regex": "a"}),
         ({"do_sample": False, "temperature": 0.6, "top_k": 5}, {}, {"top_k": 5}),
-        ({"temperature": 0.6, "top_p": 0.9}, {"top_p": 0.5}, {"temperature": 0.6, "top_p": 0.5}),
-        ({"temperature": 0.6}, {"temperature": 0}, {}),
-        ({"temperature": 0.6}, {"temperature": None}, {"temperature": 0.6}),
-        ({"temperature": 0.6, "top_k": -1}, {}, {"temperature": 0.6}),
+        (SAMPLED | {"top_p": 0.9}, {"top_p": 0.5}, {"temperature": 0.6, "top_p": 0.5}),
+        (SAMPLED, {"temperature": 0}, {}),
+        (SAMPLED, {"temperature": None}, {"temperature": 0.6}),
+        (SAMPLED | {"top_k": -1}, {}, {"temperature": 0.6}),
         ({"top_p": 7, "top_k": np.arange(2), "min_p": "x", "repetition_penalty": 2}, {}, {"repetition_penalty": 2}),
     ],
 )

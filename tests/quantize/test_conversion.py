@@ -110,7 +110,7 @@ def test_sampling_defaults_are_kept(quantize, out, tmp_path):
     folder = edited_folder("llama", tmp_path / "hf")
     (folder / "generation_config.json").write_text(json.dumps({"do_sample": True, "temperature": 0.5, "top_k": 20}))
     assert quantize(folder, "Q8_0").status == 0
-    assert opened(out).generation == {"temperature": 0.5, "top_k": 20}
+    assert opened(out).generation == {"do_sample": True, "temperature": 0.5, "top_k": 20}
 
 
 @pytest.mark.parametrize(

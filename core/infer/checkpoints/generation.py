@@ -57,6 +57,8 @@ def from_gguf(path: Path, metadata: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(temperature, int | float) and temperature <= 0:  # llama.cpp's way to say greedy.
         del generation["temperature"]
         generation["do_sample"] = False
+    elif generation.keys() & {"temperature", "top_k", "top_p", "min_p"}:
+        generation = {"do_sample": True, "top_k": 0} | generation
     if _SUPPRESSED in metadata:
         ids = metadata[_SUPPRESSED]
         if not isinstance(ids, np.ndarray) or ids.dtype.kind not in "iu":

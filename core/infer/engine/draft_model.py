@@ -26,6 +26,8 @@ class DraftModel:
     def propose(self, wishes: Sequence[tuple[Job, int]]) -> list[list[int]]:
         context = self._batcher.engine.context
         requests = [Generation(self._known(job.tokens), greedy(count), context) for job, count in wishes]
+        for request, (job, _) in zip(requests, wishes, strict=True):
+            request.cache_scope = job.cache_scope
         try:
             self._batcher.finish(requests)
         except DeviceLost:

@@ -12,6 +12,7 @@ from infer.engine.media import Media
 from infer.engine.options import Options
 from infer.engine.sampling import Sampler
 from infer.engine.scoring import logprob_of
+from infer.engine.token_rules import ReplyRules
 from infer.step import Draws, Picks
 from infer.text.reply import Constraint, Delta, Logprob, Reader, ToolCall
 
@@ -52,13 +53,17 @@ class Generation(Job):
         ends: Collection[int] = (),
         constraint: Constraint | None = None,
         media: Media | None = None,
+        rules: ReplyRules | None = None,
     ) -> None:
         """With no reader there are ids only."""
         super().__init__(prompt, media)
         self._limit = context if options.max_tokens is None else min(context, len(prompt) + options.max_tokens)
         self._sampler, self._top = Sampler(options, prompt), options.logprobs
         self._reader, self._ends, self._constraint = reader, ends, constraint
-        self._needs_logits = bool(constraint) or self._top is not None
+        self._rules = rules
+        self.options = options
+        self.reasoning_tokens = 0
+        """So many of the new tokens belong to the block of reasoning."""
         self.news: deque[Delta] = deque()
         """For a stream to take."""
         self._deltas: list[Delta] = []
@@ -73,6 +78,14 @@ class Generation(Job):
     @property
     def most_draft(self) -> int:
         return self._limit - len(self.tokens) - 1
+
+    @property
+    def _needs_logits(self) -> bool:
+        return bool(self._constraint) or self._top is not None or self._has_rules
+
+    @property
+    def _has_rules(self) -> bool:
+        return self._rules is not None and self._rules.need_logits(len(self.tokens))
 
     def picks(self, vocab: int) -> Sequence[Picks]:
         return () if self._needs_logits else self._sampler.picks(vocab, self.draft)
@@ -105,7 +118,8 @@ class Generation(Job):
 
     def _advance(self, logits: Any) -> int:
         """Choose the next token, and give out whatever is now certain."""
-        token = self._sampler.pick(logits, self._constraint.allowed() if self._constraint else None)
+        ruled = self._rules.applied(logits, self.tokens) if self._rules and self._has_rules else logits
+        token = self._sampler.pick(ruled, self._constraint.allowed() if self._constraint else None)
         logprob = None if self._top is None else logprob_of(logits, token, self._top)
         reader = self._reader
         deltas: list[Delta] = []
@@ -116,7 +130,10 @@ class Generation(Job):
             self.tokens.append(token)
             if self._constraint:
                 self._constraint.accept(token)
+            was_reasoning = bool(reader and reader.splitter.is_reasoning)
             deltas = reader.push(token) if reader else []
+            if was_reasoning or (reader and reader.splitter.is_reasoning):
+                self.reasoning_tokens = len(self.tokens) - self.prompt_tokens
             if logprob:
                 deltas[:1] = [sum(deltas[:1], Delta(logprobs=(logprob,)))]
             reason = "length" if len(self.tokens) >= self._limit else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -38,6 +39,8 @@ class Job(ABC):
         self.tokens, self.media, self.prompt_tokens = list(tokens), media, len(tokens)
         self.uses_cache = True
         """Whether it may start from the prefix cache, and leave its own state there."""
+        self.cache_scope = ""
+        """It shares cached prefixes only with jobs of the same scope."""
         self.marks = {len(tokens) - 1}
         """Positions from which a later request is likely to go on differently."""
         self.draft: list[int] = []
@@ -75,12 +78,15 @@ class Job(ABC):
 
     @property
     def keys(self) -> NDArray[np.int64]:
-        """What the prefix cache knows each token by."""
+        """What the prefix cache knows each token by. The first key stands for the scope too, so scopes share none."""
         if len(self._keys) < len(self.tokens):
             is_new = not len(self._keys)
             self._keys = np.concatenate([self._keys, np.array(self.tokens[len(self._keys) :], np.int64)])
             if is_new and self.media:
                 self.media.keys(self._keys)
+            if is_new and self.cache_scope:
+                named = self._keys[:1].tobytes() + self.cache_scope.encode(errors="surrogatepass")
+                self._keys[0] = int.from_bytes(hashlib.sha256(named).digest()[:8], signed=True)
         return self._keys
 
     def raise_error(self) -> None:

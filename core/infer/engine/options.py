@@ -16,7 +16,10 @@ from infer.settings import Integer, UserModel
 log = logging.getLogger("infer")
 
 _FILTERS = ("top_k", "top_p", "min_p")
-_PUBLISHED = ("temperature", *_FILTERS, "repetition_penalty")
+_PUBLISHED = {name: name for name in ("temperature", *_FILTERS, "repetition_penalty")} | {"stop_strings": "stop"}
+"""The options that a publisher can set, by their keys."""
+_USUAL_TOP_K = 50
+"""What transformers takes when a publisher turns sampling on and names none."""
 _Penalty = Annotated[float, Field(ge=-1e30, le=1e30)]
 
 
@@ -74,24 +77,25 @@ def greedy(max_tokens: int) -> Options:
 
 
 def published_defaults(generation: Mapping[str, object]) -> dict[str, object]:
-    """The options among a publisher's generation settings."""
+    """The options among a publisher's generation settings. As in transformers, only `do_sample` turns sampling on."""
     defaults: dict[str, object] = {}
-    for name in _PUBLISHED:
-        if (value := generation.get(name)) is not None:
+    for key, name in _PUBLISHED.items():
+        if (value := generation.get(key)) is not None:
             try:
                 is_off = isinstance(value, int | float) and value == -1
                 defaults[name] = getattr(Options.check("option", {name: 0 if is_off else value}), name)
             except UsageError as error:
                 log.warning("one of the model's sampling defaults is passed over: %s", error)
-    if generation.get("do_sample") is False:
+    if not generation.get("do_sample"):
         defaults.pop("temperature", None)
-    elif generation.get("do_sample") or defaults.keys() & _FILTERS:
-        defaults.setdefault("temperature", 1.0)
-    return defaults
+        return defaults
+    return {"temperature": 1.0, **({} if "top_k" in generation else {"top_k": _USUAL_TOP_K}), **defaults}
 
 
 def resolve(given: Mapping[str, object], defaults: Mapping[str, object]) -> Options:
     """The user's options over the model's. Whoever sets a filter wants sampling, so the temperature is then 1."""
     chosen = Options.check("option", given).model_dump(exclude_unset=True)
     sampling = {"temperature": 1.0} if chosen.keys() & _FILTERS else {}
+    if "regex" in chosen:  # The model's stop strings could cut the match short.
+        defaults = {name: value for name, value in defaults.items() if name != "stop"}
     return Options.check("option", {**sampling, **defaults, **chosen})

@@ -17,6 +17,9 @@ class Stream(Iterator[str]):
     def __init__(self, batcher: Batcher, generation: Generation) -> None:
         self.timings, self.prompt_tokens = generation.timings, generation.prompt_tokens
         self._generation = generation
+        self.options = generation.options
+        """Those of the caller over the model's own."""
+        self.image_tokens = sum(len(run) for run, _ in generation.media.given) if generation.media else 0
         self.deltas: Iterator[Delta] = _deltas(batcher, generation)
         """In place of the text alone: reasoning, tool calls and log-probabilities too."""
 
@@ -33,6 +36,10 @@ class Stream(Iterator[str]):
     @property
     def cached_tokens(self) -> int:
         return self._generation.cached_tokens or 0
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._generation.reasoning_tokens
 
     def finish(self) -> Completion:
         """Run to the end."""

@@ -86,8 +86,8 @@ class ChatTemplate:
             raise UsageError("the messages or the template's variables are nested too deeply. Flatten them.") from None
         *earlier, last = messages
         is_prefill = last["role"] == "assistant" and last.get("prefix") is True
-        if earlier and is_prefill and variables["add_generation_prompt"]:
-            return self._continued(earlier, last, variables, shield)
+        if is_prefill and "tool_calls" not in last and variables["add_generation_prompt"]:
+            return self._continued(earlier or [{"role": "user", "content": ""}], last, variables, shield)
         return self._rendered(messages, variables)
 
     def _continued(

@@ -147,7 +147,7 @@ class Tokenizer:
         Encoding takes over a hundred bytes for each character, so long texts are first counted in slices.
         """
         length = sum(map(len, texts))
-        if length <= max(4 * most_tokens, _SLICE):
+        if length <= 4 * max(most_tokens, _SLICE):
             return
         tokens = characters = 0
         for piece in (text[at : at + _SLICE] for text in texts for at in range(0, len(text), _SLICE)):
