@@ -11,7 +11,20 @@ from infer.graph.ir import Node
 from infer.kernels import Candidate, Operand, Site
 from infer.lang import where
 from infer.loading import assemble, prepared, start_engine
-from infer.ops import AddNorm, Attend, Elementwise, Embed, Experts, MatMul, RmsNorm, Rotary, Rotate, Route, RowKernel
+from infer.ops import (
+    AddNorm,
+    Attend,
+    Elementwise,
+    Embed,
+    Experts,
+    MatMul,
+    Op,
+    RmsNorm,
+    Rotary,
+    Rotate,
+    Route,
+    RowKernel,
+)
 from infer.packing import packable
 from infer.plugins import Plugins
 from infer.settings import Settings
@@ -92,6 +105,21 @@ def test_a_subclass_with_a_new_definition_and_no_kernel_is_refused_by_name(file)
     assert np.isfinite(logits_with(file, RmsNorm, halve, "reference")).all()
     with pytest.raises(infer.InferError, match=r"Halved .* no kernel of its own"):
         logits_with(file, RmsNorm, halve, "cpu")
+
+
+def test_an_abstract_base_may_bring_the_kernel_for_its_subclasses():
+    class Base(Op):
+        def launches(self, site, schedule):
+            return ["the shared kernel"]
+
+    class Identity(Base):
+        def widths(self, *inputs):
+            return inputs
+
+        def compute(self, step, *inputs):
+            return inputs
+
+    assert Identity().launches(None, Schedule()) == ["the shared kernel"]
 
 
 @pytest.mark.parametrize("kind", [MatMul, Embed])

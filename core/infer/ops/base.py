@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -36,7 +37,8 @@ class Op(ABC):
         super().__init_subclass__(**keywords)
         methods = {"launches", *cls._definition}
         nearest = next(base for base in cls.__mro__ if methods & vars(base).keys())
-        if "launches" not in vars(nearest) and not getattr(cls.launches, "__isabstractmethod__", False):
+        parents = (base for base in cls.__mro__[1:] if issubclass(base, Op) and not inspect.isabstract(base))
+        if "launches" not in vars(nearest) and any(parent.launches is cls.launches for parent in parents):
             cls.launches = _refuse_launches  # type: ignore[method-assign]
 
     @abstractmethod

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import os
 import textwrap
+import threading
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -20,6 +22,14 @@ from infer.step import StepTable
 from infer.tensor import PAGE, InPlace, Layout, Matrix, Pages, Rows, Slots, Spec
 
 DEFINITION = Candidate("definition", None, lambda site: [Launch(site, (*site.inputs, *site.outputs))])
+
+# OpenBLAS stops its threads before a fork, and a product that is under way in the parent then never ends.
+# So a fork waits for the op that is running.
+_COMPUTING = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_COMPUTING.acquire, after_in_parent=_COMPUTING.release, after_in_child=_COMPUTING.release
+    )
 
 
 class ReferenceBackend:
@@ -74,7 +84,8 @@ class ReferenceDevice:
         # Only a selection reads beyond the step's own rows.
         rows = None if isinstance(site.op, Select) else step.rows
         inputs = [self._view(b, operand.spec, rows) for b, operand in zip(buffers, site.inputs, strict=False)]
-        results = site.op.compute(step, *inputs)
+        with _COMPUTING:
+            results = site.op.compute(step, *inputs)
         for buffer, operand, result in zip(buffers[len(inputs) :], site.outputs, results, strict=True):
             self._view(buffer, operand.spec, step.rows)[:] = result
 
