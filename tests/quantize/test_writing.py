@@ -16,7 +16,7 @@ from infer.quantize import writing
 from infer.quantize.cost import sample_text
 from infer.quantize.plan import plan_for
 from infer_quants.simple import Q4_0
-from oracle_cases import MODELS, assert_close, check_case, edited_gguf, expected, log_softmax
+from oracle_cases import MODELS, assert_close, check_case, edited_folder, edited_gguf, expected, log_softmax
 from random_models import FORMATS, Shape, float_tensor, write_model
 
 LLAMA = MODELS / "llama" / "model.gguf"
@@ -177,6 +177,36 @@ def test_only_force_replaces_a_file_and_nothing_replaces_the_source(quantize, ou
     (link := tmp_path / "link.gguf").symlink_to(out)
     assert quantize(link, "Q4_0", "--force").ends_in_error(2, "is the source")
     assert out.read_bytes() == before
+
+
+@pytest.mark.parametrize("written", ["m.gguf", "m.gguf.sha256"])
+@pytest.mark.parametrize("read", ["model.safetensors", "config.json", "2_Dense/model.safetensors"])
+def test_no_file_that_a_folder_links_to_is_replaced(quantize, out, tmp_path, read, written):
+    link = edited_folder("embeddinggemma", tmp_path / "hf") / read
+    before = link.read_bytes()
+    link.symlink_to(link.rename(out.with_name(written)))
+    assert quantize(tmp_path / "hf", "Q8_0", "--force").ends_in_error(2, "is the source")
+    assert link.read_bytes() == before
+
+
+def test_an_earlier_output_in_the_sources_folder_is_replaced(run, tmp_path):
+    folder = edited_folder("llama", tmp_path)
+    for format in ("Q8_0", "Q4_0"):
+        assert run("quantize", folder, folder / "m.gguf", "--format", format, "--no-kl", "--force").status == 0
+        assert format in formats_in(folder / "m.gguf").values()
+
+
+@pytest.mark.parametrize("written", ["m.gguf", "m.gguf.sha256"])
+def test_the_text_to_measure_on_is_not_replaced(run, out, written):
+    (text := out.with_name(written)).write_text("Some words")
+    assert run("quantize", LLAMA, out, "--format", "Q8_0", "--file", text, "--force").ends_in_error(2, "an input")
+    assert text.read_text() == "Some words"
+
+
+def test_shards_that_are_joined_under_their_own_name_can_still_be_verified(quantize, run, out):
+    shards = [file["path"] for file in quantize(LLAMA, "Q8_0", "--split", "40KiB").json["files"]]
+    assert quantize(shards[0], "Q4_0", "--split", "1GiB", "--force").status == 0
+    assert run("verify", shards[0]).status == run("verify", out).status == 0
 
 
 def test_the_sources_tower_is_not_replaced(quantize, out):

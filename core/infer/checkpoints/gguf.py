@@ -20,7 +20,7 @@ from infer.errors import InferError
 if TYPE_CHECKING:
     from infer.formats import Format
 
-__all__ = ["GGUFReader", "Strings", "group_models", "projectors_for", "shard_name"]
+__all__ = ["GGUFReader", "Strings", "group_models", "projectors_for", "shard_name", "shards_of"]
 
 _SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 
@@ -94,6 +94,12 @@ def shard_name(whole: str, number: int, count: int) -> str:
     """Numbers start at 1."""
     stem, _, suffix = whole.rpartition(".")
     return f"{stem}-{number:05d}-of-{count:05d}.{suffix}"
+
+
+def shards_of(file: Path) -> list[Path]:
+    """All the files of the model that a GGUF file is part of, going by its name."""
+    shard = _SHARD.fullmatch(file.name)
+    return [file.with_name(name) for name in _shard_names(shard)] if shard else [file]
 
 
 def _base(file: str) -> str:

@@ -13,7 +13,7 @@ import numpy as np
 
 from infer.checkpoints import Checkpoint, StoredTensor
 from infer.checkpoints.generation import to_gguf
-from infer.checkpoints.gguf import group_models, shard_name
+from infer.checkpoints.gguf import shard_name, shards_of
 from infer.checkpoints.gguf_writer import size_of_file
 from infer.engine.options import published_defaults
 from infer.errors import InferError, UsageError, format_bytes
@@ -99,7 +99,11 @@ def plan_for(
 
 
 def _files_of(source: Path) -> list[Path]:
-    return [source, *(source.with_name(name) for names in group_models([source.name]).values() for name in names)]
+    """Of a folder, all that a reader may open: what lies in it or a level below, but for earlier outputs."""
+    if not source.is_dir():
+        return shards_of(source)
+    files = (*source.glob("*"), *source.glob("*/*"))
+    return [file for file in files if file.suffix.lower() not in (".gguf", ".sha256")]
 
 
 def _carried_over(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -12,12 +12,14 @@ from pathlib import Path
 from infer.checkpoints.gguf import group_models
 from infer.checkpoints.gguf_writer import write_to
 from infer.checkpoints.manifest import manifest_text, read_manifest, sha256_of
+from infer.checkpoints.mapped import unchanged
 from infer.engine.interrupts import uninterrupted
 from infer.errors import InferError, UsageError, format_bytes
 from infer.plugins import Plugins
 from infer.quantize.plan import File, Plan
 from infer.quantize.sameness import difference
 from infer.tracing import Traced, trace, trace_tower
+from infer.user_files import refuse_overwriting
 
 
 def check_name(out: Path) -> None:
@@ -33,11 +35,12 @@ def check_name(out: Path) -> None:
 
 
 def check_room(plan: Plan, *, force: bool) -> None:
-    """With `force`, files are replaced, unless they are the source's."""
+    """With `force`, files are replaced, unless the command reads them."""
     folder = plan.out.parent
     for path in filter(os.path.lexists, (*(file.path for file in plan.files), *_superseded(plan), plan.manifest)):
         if _is_source(path, plan):
             raise UsageError(f"{path} is the source, which is never written over. Name another output.")
+        refuse_overwriting(path, ())  # The text to measure on, and the preset.
         if not force:
             raise InferError(f"{path} exists. Name another output, or add --force to replace it.")
     if (size := sum(file.size for file in plan.files)) > (free := shutil.disk_usage(folder).free):
@@ -54,14 +57,15 @@ def write(plugins: Plugins, plan: Plan, advance: Callable[[int], None] = lambda 
         with tempfile.TemporaryDirectory(dir=folder, prefix=".writing-") as scratch:
             drafts = {file.path: Path(scratch, file.path.name) for file in plan.files}
             for file in plan.files:
-                with drafts[file.path].open("wb") as stream:
+                with unchanged(file.tensors), drafts[file.path].open("wb") as stream:
                     write_to(stream, file.metadata, file.tensors, advance=advance)
                     stream.flush()
                     os.fsync(stream.fileno())
             _check_by_loading(plugins, plan, drafts)
             hashes = {path: sha256_of(draft) for path, draft in drafts.items()}
             drafts[plan.manifest] = Path(scratch, plan.manifest.name)
-            drafts[plan.manifest].write_bytes(manifest_text({path.name: each for path, each in hashes.items()}))
+            listed = {path.name: each for path, each in hashes.items()}
+            drafts[plan.manifest].write_bytes(manifest_text(listed | _source_hashes(plan)))
             with uninterrupted():
                 superseded = _superseded(plan)
                 for path, draft in reversed(drafts.items()):  # The file that users name comes last.
@@ -83,6 +87,14 @@ def _superseded(plan: Plan) -> list[Path]:
         names += [name for name in read_manifest(plan.manifest) if plan.out.stem in group_models([name])]
     there = [path for path in map(plan.out.with_name, names) if path.is_file() and not _is_source(path, plan)]
     return [path for path in there if not any(_is_same(path, file.path) for file in plan.files)]
+
+
+def _source_hashes(plan: Plan) -> dict[str, str]:
+    """What the manifest that is replaced says of the source. Shards have the manifest of their model's plain name."""
+    with suppress(InferError, OSError):
+        listed = read_manifest(plan.manifest)
+        return {name: digest for name, digest in listed.items() if _is_source(plan.out.parent / name, plan)}
+    return {}
 
 
 def _is_source(path: Path, plan: Plan) -> bool:
