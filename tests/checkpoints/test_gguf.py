@@ -110,7 +110,7 @@ def test_sampling_defaults_take_the_names_of_generation_config(opened, tmp_path)
         writer.add_sampling_penalty_repeat(1.25)
 
     expected = {"temperature": 0.5, "top_k": 20, "top_p": 0.75, "min_p": 0.125, "repetition_penalty": 1.25}
-    assert opened(write(tmp_path / "model.gguf", prepare=prepare)).generation == expected
+    assert opened(write(tmp_path / "model.gguf", prepare=prepare)).generation == expected | {"do_sample": True}
 
 
 @pytest.mark.parametrize("alignment", [16, 32, 64])
