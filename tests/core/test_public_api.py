@@ -23,8 +23,8 @@ from infer_server import infer_commands as server_commands
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
 MODULES = (
-    ". architecture backend buffers cache checkpoints cli.choice cli.help config conformance errors forking formats gpu "
-    "host kernels lang lang.ir lang.printer layers ops presets step tensor"
+    ". architecture backend buffers cache checkpoints cli.choice cli.help config conformance errors forking formats "
+    "gpu host kernels lang lang.ir lang.printer layers ops presets step tensor"
 )
 MADE_BY_US = re.compile("Array|Buffer|Model|Probe|Step|StepTable|Tensor|Tokenizer|Value|Variable")
 """Users never call their constructors."""

@@ -9,7 +9,7 @@ import pytest
 import infer
 from infer.graph.ir import Node
 from infer.kernels import Candidate, Operand, Site
-from infer.lang import where
+from infer.lang import Schedule, where
 from infer.loading import assemble, prepared, start_engine
 from infer.ops import (
     AddNorm,
