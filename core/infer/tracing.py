@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from infer.architecture import Architecture, Family, Vision
-from infer.checkpoints import Checkpoint, open_checkpoint
-from infer.checkpoints.sources import find_projectors
+from infer.checkpoints import Checkpoint
+from infer.checkpoints.sources import Source, open_checked
+from infer.checkpoints.towers import TowerCandidate, towers_for
 from infer.config import Config
 from infer.errors import InferError
 from infer.graph.ir import Given, Graph, Wrapping, inputs_of
 from infer.plugins import Plugins
 
-Source = str | os.PathLike[str]
+__all__ = ["Source", "Traced", "members", "trace", "trace_checkpoint", "trace_tower"]
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,26 @@ class Traced:
 
 
 def trace(plugins: Plugins, source: Source, arch: str | None) -> Traced:
+    """The model at a source. One on the hub is refused before its download, if its config or header shows a cause."""
     named = None if arch is None else plugins.architectures[arch]
-    checkpoint = _open(plugins, source)
-    architecture = next((each for each in members(plugins, named) if each.fits(checkpoint)), None) if named else None
-    if named and not architecture:
+
+    def architecture_for(checkpoint: Checkpoint) -> Architecture:
+        if named is None:
+            return _architecture_of(plugins, checkpoint)
+        for member in members(plugins, named):
+            if member.fits(checkpoint):
+                return member
         raise InferError(f"{source} is a {checkpoint.architecture} model, not {named.name}. Leave out --arch.")
-    return trace_checkpoint(plugins, checkpoint, architecture or _architecture_of(plugins, checkpoint))
+
+    def check(preview: Checkpoint) -> None:
+        architecture = architecture_for(preview)
+        if preview.convention == "gguf":
+            trace_checkpoint(plugins, preview, architecture)
+        else:  # Its tensors are not known yet.
+            architecture.config.read(preview)
+
+    checkpoint = _open(plugins, source, check)
+    return trace_checkpoint(plugins, checkpoint, architecture_for(checkpoint))
 
 
 def trace_checkpoint(plugins: Plugins, checkpoint: Checkpoint, architecture: Architecture) -> Traced:
@@ -45,7 +60,7 @@ def trace_checkpoint(plugins: Plugins, checkpoint: Checkpoint, architecture: Arc
 
 
 def trace_tower(plugins: Plugins, source: Source, model: Traced, vision: Vision, mmproj: str | None) -> Traced:
-    """The tower in the file that is named, or else the model's own, or else the first beside it that fits."""
+    """The tower in the file that is named, or else the model's own, or else the first beside it that is the model's."""
 
     def fitted(checkpoint: Checkpoint) -> Traced:
         config = vision.tower.config.read(checkpoint)
@@ -58,19 +73,29 @@ def trace_tower(plugins: Plugins, source: Source, model: Traced, vision: Vision,
             )
         return tower
 
-    def from_file(path: Source) -> Traced:
-        if not vision.tower.fits(checkpoint := _open(plugins, path)):
-            raise InferError(f"{path} is not a vision tower. Give the model's mmproj file.")
-        return fitted(checkpoint)
+    def checked(candidate: TowerCandidate, checkpoint: Checkpoint) -> Traced:
+        if not vision.tower.fits(checkpoint):
+            raise InferError(f"{candidate.source} is not a vision tower. Give the model's mmproj file.")
+        tower = fitted(checkpoint)
+        if not candidate.belongs(checkpoint):
+            raise InferError(
+                f"by its names, the vision tower {candidate.source} belongs to another model than "
+                f"{model.checkpoint.path}. Put the model's own mmproj file beside it, or name one with --mmproj."
+            )
+        return tower
+
+    def from_file(candidate: TowerCandidate) -> Traced:
+        check = partial(checked, candidate)
+        return check(_open(plugins, candidate.source, check))
 
     if mmproj is not None:
-        return from_file(mmproj)
+        return from_file(TowerCandidate(mmproj, belongs=lambda tower: True))
     if vision.has_tower(model.checkpoint):
         return fitted(model.checkpoint)
     failures = []
-    for path in find_projectors(source, model.checkpoint.path) if model.checkpoint.convention == "gguf" else ():
+    for candidate in towers_for(source, model.checkpoint) if model.checkpoint.convention == "gguf" else ():
         try:
-            return from_file(path)
+            return from_file(candidate)
         except InferError as error:
             failures.append(error)
     if failures:
@@ -87,8 +112,8 @@ def members(plugins: Plugins, named: Architecture | Family) -> Iterator[Architec
             yield each
 
 
-def _open(plugins: Plugins, source: Source) -> Checkpoint:
-    checkpoint = open_checkpoint(source, plugins.readers.all, plugins.formats.all)
+def _open(plugins: Plugins, source: Source, check: Callable[[Checkpoint], object]) -> Checkpoint:
+    checkpoint = open_checked(source, plugins.readers.all, plugins.formats.all, check)
     # If two formats answered to one type, the weights would be read by whichever came last.
     for used in {tensor.format.safetensors_dtype for tensor in checkpoint.tensors.values()} - {None}:
         rivals = [format.name for format in plugins.formats.all if format.safetensors_dtype == used]

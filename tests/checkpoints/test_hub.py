@@ -1,6 +1,8 @@
 """The real client, against a stand-in for the hub on loopback."""
 
 import errno
+import hashlib
+import json
 import os
 import re
 import shutil
@@ -9,12 +11,14 @@ import sys
 from pathlib import Path
 from unittest.mock import Mock
 
+import huggingface_hub
 import numpy as np
 import pytest
-from huggingface_hub import constants, snapshot_download
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 from safetensors.numpy import save
 
 from infer.checkpoints.hub import fetch
+from infer.checkpoints.verification import expected_of
 from infer.errors import InferError
 from mock_hub import Handler, serving
 
@@ -99,12 +103,117 @@ def test_a_full_disk_is_not_blamed_on_the_network(hub, monkeypatch, error):
 
 
 def test_other_programs_find_our_copy(hub):
-    assert str(fetch("org/repo")) == snapshot_download("org/repo", local_files_only=True)
+    assert str(fetch("org/repo")) == snapshot_download("org/repo", local_files_only=True, allow_patterns=[*SHARDED])
+
+
+needs_trees = pytest.mark.skipif(not hasattr(huggingface_hub, "get_cached_repo_tree"), reason="an older client")
+
+
+@needs_trees
+def test_the_client_reads_the_listing_that_we_saved(hub):
+    fetch("org/repo")
+    sizes = {file.path: file.size for file in huggingface_hub.get_cached_repo_tree("org/repo")}
+    assert sizes == {name: len(data) for name, data in hub.files.items()}
+
+
+@needs_trees
+def test_the_listing_that_the_client_saved_spares_us_the_network(hub):
+    hub.files = dict.fromkeys(QUANTS, b"GGUF")
+    tree = [{"type": "file", "path": name, "size": 4, "oid": "0" * 40} for name in QUANTS]
+    hub.refusals["listing"] = 200, {}, json.dumps(tree).encode()
+    folder = snapshot_download("org/repo", revision=hub.commit, allow_patterns="m-Q4_K_M.gguf")
+    requests = hub.requests
+    assert fetch("org/repo", None, hub.commit) == Path(folder, "m-Q4_K_M.gguf")
+    assert hub.requests == requests
+
+
+def test_a_copy_with_no_listing_outlasts_its_removal_from_the_hub(hub):
+    hub.files = dict.fromkeys(QUANTS, b"GGUF")
+    copy = Path(hf_hub_download("org/repo", "m-Q4_K_M.gguf", revision=hub.commit))
+    (copy.parents[2] / "refs").mkdir(exist_ok=True)
+    (copy.parents[2] / "refs" / "main").write_text(hub.commit)
+    hub.history[hub.commit] = hub.files
+    hub.commit, hub.files = "b" * 40, {"m-Q4_0.gguf": b"GGUF"}
+    assert fetch("org/repo", "Q4_K_M") == copy
+    requests = hub.requests
+    assert fetch("org/repo", "Q4_K_M") == copy
+    assert hub.requests == requests
+
+
+OLD = "b" * 40
+
+
+@pytest.fixture
+def revisions(hub, oracle_models):
+    """The newest commit has a Llama, and an older one a Qwen3."""
+    hub.files = {"m-Q8_0.gguf": (oracle_models / "llama" / "model.gguf").read_bytes()}
+    hub.history[OLD] = {"m-Q8_0.gguf": (oracle_models / "qwen3" / "model.gguf").read_bytes()}
+    hub.refs = dict.fromkeys(["v1.0", "refs/pr/7", "step/100", OLD[:7]], OLD)
+    return hub
+
+
+@pytest.mark.parametrize(
+    "ending", ["@v1.0", "@v1.0:Q8_0", ":Q8_0@v1.0", "@refs/pr/7", "@step/100", "@bbbbbbb", f"@{OLD}"]
+)
+def test_a_revision_is_downloaded_and_then_opens_offline_beside_main(revisions, opened, monkeypatch, caplog, ending):
+    assert opened("org/repo").architecture == "llama"
+    assert opened(f"org/repo{ending}").architecture == "qwen3"
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert opened(f"org/repo{ending}").architecture == "qwen3"
+    assert opened("org/repo").architecture == opened("org/repo@main").architecture == "llama"
+    assert "could not check" not in caplog.text
+
+
+@pytest.mark.parametrize("revision", ["v1.0", OLD])
+def test_one_revision_never_stands_in_for_another(revisions, opened, monkeypatch, revision):
+    newest = opened("org/repo").path
+    with monkeypatch.context() as patched, pytest.raises(InferError, match="HF_HUB_OFFLINE"):
+        patched.setattr(constants, "HF_HUB_OFFLINE", True)
+        opened(f"org/repo@{revision}")
+    opened(f"org/repo@{revision}")
+    newest.unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(InferError, match="HF_HUB_OFFLINE"):
+        opened("org/repo")
+
+
+def test_a_revision_is_verified_against_its_own_commit(revisions, opened):
+    path = opened("org/repo@v1.0").path
+    etag = hashlib.sha1(path.name.encode() + revisions.history[OLD][path.name]).hexdigest()
+    for source, repo in (("org/repo@v1.0", None), (str(path), "org/repo@v1.0")):
+        assert [(file.path, file.digest) for file in expected_of(source, repo)[1]] == [(path, etag)]
+
+
+def test_an_unknown_revision_is_named(hub, opened):
+    with pytest.raises(InferError, match="org/repo@v9: the repository has no such branch, tag or commit"):
+        opened("org/repo@v9")
+
+
+def test_a_mirror_that_gives_another_commit_than_the_one_named_is_refused(hub, opened):
+    hub.refs[OLD] = hub.commit
+    with pytest.raises(InferError, match=f"lists the commit {hub.commit} instead"):
+        opened(f"org/repo@{OLD}")
+
+
+def test_every_file_that_the_reader_heeds_is_downloaded(hub):
+    modules = [{"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}]
+    heeded = ["generation_config.json", "tokenizer_config.json", "chat_template.json", "preprocessor_config.json"]
+    heeded += ["additional_chat_templates/tool_use.jinja", "config_sentence_transformers.json", "1_Pooling/config.json"]
+    hub.files |= dict.fromkeys(heeded, b"{}") | {"modules.json": json.dumps(modules).encode()}
+    folder = fetch("org/repo")
+    assert all((folder / name).is_file() for name in heeded)
+
+
+def test_safetensors_with_a_shard_missing_are_not_downloaded(hub):
+    del hub.files["two.safetensors"]
+    with pytest.raises(InferError, match=r"lacks the shard 'two\.safetensors'"):
+        fetch("org/repo")
+    assert "one.safetensors" not in hub.downloads
 
 
 def test_another_programs_copy_is_used_when_the_hub_is_down(hub, caplog):
     folder = fetch("org/repo")
-    (folder.parents[1] / "infer-listing.json").unlink()
+    shutil.rmtree(folder.parents[1] / "trees")
     hub.refusals["listing"] = (503, {})
     assert fetch("org/repo") == folder
     assert "could not check org/repo" in caplog.text
@@ -148,6 +257,7 @@ def test_another_programs_update_is_followed(hub):
         (QUANTS, "Q8_0", SPLIT),
         (QUANTS, None, ["m-Q4_K_M.gguf"]),
         (["config.json", "mmproj-F16.gguf", *SPLIT], None, SPLIT),
+        (["model.safetensors", "m-Q4_0.gguf"], None, ["m-Q4_0.gguf"]),
         (["m-Q4_0.gguf", "big-m-Q4_0.gguf"], "m-Q4_0.gguf", ["m-Q4_0.gguf"]),
     ],
 )
@@ -167,7 +277,13 @@ def test_what_is_cached_does_not_sway_the_choice(hub, opened, oracle_models):
     ("files", "source", "cause"),
     [
         (QUANTS, "org/repo:Q4", "no GGUF models tagged Q4. .*m-Q8_0, m-BF16, m-Q4_K,"),
-        (["m-Q2_K.gguf", "m-Q6_K.gguf"], "org/repo", "org/repo:TAG.*m-Q2_K, m-Q6_K"),
+        (["a-Q2_K.gguf", "b-Q6_K.gguf"], "org/repo", "org/repo:TAG.*a-Q2_K, b-Q6_K"),
+        (SPLIT[:1], "org/repo", "lacks the shard 'Q8_0/m-Q8_0-00002-of-00002.gguf'"),
+        (["m.Q8_0.gguf.part1of2", "m.Q8_0.gguf.part2of2"], "org/repo", "join them"),
+        (["adapter_config.json", "adapter_model.safetensors"], "org/repo", "has an adapter"),
+        (["adapter_config.json", "config.json", "model.safetensors"], "org/repo", "has an adapter"),
+        (["m.gguf"], "https://huggingface.co/org/repo/blob/v2/m.gguf", "hub id instead: org/repo@v2:m$"),
+        (["m.gguf"], "org/repo@../../elsewhere", "no such file or folder"),
         (["a-Q2_K.gguf", "b-Q2_K.gguf"], "org/repo:Q2_K", "2 GGUF models tagged Q2_K.*a-Q2_K, b-Q2_K"),
         (["model.safetensors"], "org/repo:Q2_K", "has no GGUF model"),
         (["config.json", "pytorch_model.bin"], "org/repo", "only as a pickle"),

@@ -20,7 +20,7 @@ def models(tmp_path, monkeypatch, oracle_models):
 
 
 def test_a_folder_stands_for_its_one_gguf_model(opened, models):
-    for name in ("config.json", "mmproj-F16.gguf", "._tiny.gguf", "imatrix.gguf"):
+    for name in ("config.json", "mmproj-F16.gguf", "._tiny.gguf", "imatrix.gguf", "mtp-tiny.gguf"):
         (models / name).write_text("{}")
     assert opened("models").path == models / "tiny.gguf"
 
@@ -28,6 +28,12 @@ def test_a_folder_stands_for_its_one_gguf_model(opened, models):
 def test_a_folder_of_several_models_lists_them(opened, models):
     (models / "other.gguf").touch()
     with pytest.raises(InferError, match=r"2 GGUF models.*other\.gguf, tiny\.gguf"):
+        opened("models")
+
+
+def test_an_adapter_in_the_folder_is_not_passed_over(opened, models):
+    (models / "tiny-LoRA-F16.gguf").touch()
+    with pytest.raises(InferError, match=r"tiny-LoRA-F16\.gguf"):
         opened("models")
 
 

@@ -1,9 +1,14 @@
-"""`--arch` without `-m`, against a stand-in for the hub."""
+"""`--arch` without `-m`, against a stand-in for the hub, and the default models against the hub itself."""
+
+import os
 
 import numpy as np
 import pytest
+from huggingface_hub import constants
 
+from infer.checkpoints.hub_cache import Snapshot
 from infer.plugins import Plugins
+from infer.tracing import trace
 from mock_hub import serving
 from oracle_cases import MODELS, description, expected
 
@@ -18,6 +23,27 @@ def test_every_architecture_has_a_default_model():
     assert all("/" in each.default_model for each in Plugins().architectures.all)
 
 
+class Accepted(Exception):
+    """All that comes before a download has passed."""
+
+
+@pytest.mark.thorough
+@pytest.mark.skipif(not os.environ.get("INFER_TEST_HUB"), reason="set INFER_TEST_HUB=1 where the whole hub is in reach")
+@pytest.mark.parametrize("arch", Plugins().architectures.names)
+def test_the_default_model_is_published_and_its_header_is_accepted(arch, tmp_path, monkeypatch):
+    """Only the listing and the header are fetched."""
+
+    def download(snapshot, file):
+        raise Accepted(file)
+
+    plugins = Plugins()
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)  # A default must need no login.
+    monkeypatch.setattr(Snapshot, "download", download)
+    with pytest.raises(Accepted, match=r"\.gguf$"):
+        trace(plugins, plugins.architectures[arch].default_model, arch)
+
+
 def test_the_default_model_is_fetched_and_its_tower_only_for_an_image(run, tmp_path, monkeypatch):
     case, folder = "qwen35-vision", MODELS / "qwen35-vision"
     files = {"Qwen-Q4_K_M.gguf": "model.gguf", "Qwen-Q8_0.gguf": "model.gguf", "mmproj-F16.gguf": "mmproj.gguf"}
@@ -29,6 +55,13 @@ def test_the_default_model_is_fetched_and_its_tower_only_for_an_image(run, tmp_p
         reply = run("--arch", "qwen35", *GREEDY, "--image", folder / "image.png", description(case)["prompt"]).json
         assert reply["token_ids"] == expected(case)["greedy_ids"].tolist()
         assert hub.downloads == ["Qwen-Q4_K_M.gguf", "mmproj-F16.gguf"]
+
+
+def test_the_default_of_gemma4_is_found_among_its_drafts(run, tmp_path, monkeypatch):
+    names = [f"{kind}gemma-4-E4B-it-{tag}.gguf" for kind in ("", "mtp-", "mmproj-") for tag in ("BF16", "Q8_0", "Q4_0")]
+    with serving(dict.fromkeys(names, (MODELS / "gemma4/model.gguf").read_bytes()), tmp_path, monkeypatch) as hub:
+        assert run("--arch", "gemma4", *GREEDY, "Hello").json["arch"] == "gemma4"
+    assert hub.downloads == ["gemma-4-E4B-it-Q4_0.gguf"]
 
 
 def test_a_default_model_that_the_hub_refuses_points_to_the_flag(run, tmp_path, monkeypatch):

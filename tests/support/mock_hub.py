@@ -2,28 +2,51 @@
 
 import hashlib
 import json
+import re
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 from huggingface_hub import constants
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, path = self.server, self.path.partition("?")[0]
+        hub, path = self.server, unquote(self.path.partition("?")[0])
         hub.requests += 1
         hub.paths.append(path)
-        name = path.partition(f"/resolve/{hub.commit}/")[2]
+        commit, _, name = path.partition("/resolve/")[2].partition("/")
         if refusal := hub.refusals.get(name or "listing"):
             self.reply(*refusal)
         elif name:
-            hub.downloads += [name] if self.command == "GET" else []
-            etag = hashlib.sha1(name.encode() + hub.files[name]).hexdigest()
-            self.reply(200, {"ETag": etag, "X-Repo-Commit": hub.commit}, hub.files[name], name in hub.cut)
+            self.send_file(commit, name)
         else:
-            listing = {"id": "org/repo", "sha": hub.commit, "siblings": [{"rfilename": name} for name in hub.files]}
-            self.reply(200, {}, json.dumps(listing).encode())
+            self.send_listing(path.partition("/revision/")[2] or "main")
+
+    def files_at(self, commit):
+        return self.server.history.get(commit, self.server.files)
+
+    def send_listing(self, revision):
+        hub = self.server
+        commit = {"main": hub.commit, **hub.refs}.get(revision, revision)
+        if commit != hub.commit and commit not in hub.history:
+            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        siblings = [{"rfilename": name, "size": len(data)} for name, data in self.files_at(commit).items()]
+        self.reply(200, {}, json.dumps({"id": "org/repo", "sha": commit, "siblings": siblings}).encode())
+
+    def send_file(self, commit, name):
+        hub, data = self.server, self.files_at(commit)[name]
+        headers = {"ETag": hashlib.sha1(name.encode() + data).hexdigest(), "X-Repo-Commit": commit}
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if wanted and hub.heeds_ranges:
+            part = data[int(wanted[1]) : int(wanted[2]) + 1]
+            hub.ranged_bytes += len(part)
+            headers["Content-Range"] = f"bytes {wanted[1]}-{int(wanted[1]) + len(part) - 1}/{len(data)}"
+            return self.reply(206, headers, part)
+        if self.command == "GET" and not wanted:
+            hub.downloads.append(name)
+        self.reply(200, headers, data, name in hub.cut)
 
     do_HEAD = do_GET
 
@@ -33,7 +56,8 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(*header)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body[: len(body) // 2] if is_cut else body)
+            with suppress(ConnectionError):  # A client that wanted only a header hangs up.
+                self.wfile.write(body[: len(body) // 2] if is_cut else body)
 
     def log_message(self, *args):
         pass
@@ -45,6 +69,9 @@ def serving(files, tmp_path, monkeypatch):
         server.commit, server.files = "a" * 40, files
         server.refusals, server.downloads, server.paths, server.requests = {}, [], [], 0
         server.cut = set()  # Files whose download breaks off half way.
+        server.history = {}  # The files of other commits than the newest.
+        server.refs = {}  # The commits of other revisions than main.
+        server.heeds_ranges, server.ranged_bytes = True, 0
         server.url = f"http://127.0.0.1:{server.server_port}"
         for name, value in {
             "ENDPOINT": server.url,
@@ -58,5 +85,7 @@ def serving(files, tmp_path, monkeypatch):
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.chdir(tmp_path)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield server
-        server.shutdown()
+        try:
+            yield server
+        finally:
+            server.shutdown()

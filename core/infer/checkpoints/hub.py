@@ -1,27 +1,22 @@
-"""Models on the Hugging Face hub: which files they need, their download, and their reuse.
-
-The hub's cache shows which files have arrived, but not which exist, so we keep the repository's listing beside it. A
-later load then knows that its copy is complete without the network, and without the client, which is slow to import.
-"""
+"""Models on the Hugging Face hub: which files they need, their download, and their reuse without the network."""
 
 from __future__ import annotations
 
 import contextlib
-import json
 import logging
 import os
 import re
-import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
-from infer.checkpoints.files import read_json
-from infer.checkpoints.gguf import group_models, projectors_for
+from infer.checkpoints.adapters import refuse_adapter_files
+from infer.checkpoints.gguf_names import choose_gguf, ggufs_in, models_among, refuse_cut_files
+from infer.checkpoints.hub_cache import MAIN, Snapshot, cache_folder, look_up
 from infer.checkpoints.hub_errors import explained
 from infer.checkpoints.huggingface import (
     CONFIG,
+    EMBEDDING_FILES,
     GENERATION_CONFIG,
     INDEX,
     MODULES,
@@ -32,55 +27,89 @@ from infer.checkpoints.huggingface import (
     read_modules,
     refuse_pickles,
 )
+from infer.checkpoints.previews import Preview
 from infer.errors import InferError
 
 log = logging.getLogger("infer")
 
-DEFAULT_TAG = "Q4_K_M"
-
-_COMMIT = re.compile(r"[0-9a-f]{40}")
-_Gather = Callable[["_Snapshot", Sequence[str], Callable[[str], Path]], Path]
+_Get = Callable[[str], Path]
+"""Gives the path of one of a snapshot's files, perhaps after downloading it."""
 
 
-def fetch(repo: str, tag: str | None = None, *, weights: bool = True) -> Path:
-    """The model's folder or first GGUF file in the hub's cache, after downloading whatever it lacks."""
-    return _fetch(repo, partial(_gather, tag=tag, weights=weights))
+@dataclass(frozen=True)
+class HubId:
+    """A model on the hub, which is written `org/repo@revision:tag`."""
+
+    repo: str
+    tag: str | None = None
+    """Which of the repository's GGUF models."""
+    revision: str = MAIN
+    """A branch, a Git tag or a commit."""
+
+    @property
+    def repo_at_revision(self) -> str:
+        return self.repo if self.revision == MAIN else f"{self.repo}@{self.revision}"
+
+    def __str__(self) -> str:
+        return f"{self.repo_at_revision}:{self.tag}" if self.tag else self.repo_at_revision
 
 
-def fetch_projector(repo: str, model: str) -> Path:
-    """The vision tower that goes with one of a repository's GGUF models."""
+def fetch(
+    repo: str, tag: str | None = None, revision: str = MAIN, *, weights: bool = True, preview: Preview | None = None
+) -> Path:
+    """The model's folder or first GGUF file in the hub's cache, after downloading whatever it lacks.
 
-    def gather(snapshot: _Snapshot, files: Sequence[str], get: Callable[[str], Path]) -> Path:
-        if not (projectors := projectors_for(model, files)):
-            raise InferError(f"{repo} has no mmproj file, which images need. Name one with --mmproj.")
-        return get(projectors[0])
+    The `preview` may refuse the model before any of its weights are downloaded.
+    """
+    needs = _Needs(HubId(repo, tag, revision), weights)
+    cached = Snapshot.cached(repo, revision)
+    saved = cached.saved_listing() if cached else None
+    if cached and saved and (path := needs.complete_copy(cached, saved)):
+        return path
+    try:
+        snapshot, listing = look_up(repo, revision, needs.model.repo_at_revision)
+    except InferError:
+        if cached and (path := _use_unchecked(needs, cached, saved)):
+            return path
+        raise
+    if cached and not saved and cached != snapshot and (path := _adopt(needs, cached)):
+        return path
+    path = needs.gather(snapshot, listing, snapshot.download, preview)
+    if snapshot != cached or not saved:
+        snapshot.record(revision, listing)
+    return path
 
-    return _fetch(repo, gather)
+
+def origin_of(repo: str, file: Path) -> tuple[Snapshot, str]:
+    """For a file that `fetch` gave: the commit that it is from, and its name there."""
+    commit, *name = file.relative_to(cache_folder(repo) / "snapshots").parts
+    return Snapshot(repo, commit), "/".join(name)
 
 
 class PublishedHashes(Mapping[str, str]):
-    """Each file's SHA-256 or, if Git holds the file itself, its SHA-1 there. By default of the newest commit."""
+    """Each file's SHA-256 or, if Git holds the file itself, its SHA-1 there."""
 
-    def __init__(self, repo: str, commit: str | None = None) -> None:
+    def __init__(self, repo: str, revision: str = MAIN) -> None:
         from huggingface_hub import constants
 
         if constants.HF_HUB_OFFLINE:
             raise InferError(f"the hashes of {repo} are on the hub, and HF_HUB_OFFLINE is set. Unset it.")
-        self._snapshot, self._listed = _look_up(repo, commit, hashes=True)
+        self._snapshot, self._listing = look_up(repo, revision, f"the hashes of {repo}")
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._listed)
+        return iter(self._listing)
 
     def __len__(self) -> int:
-        return len(self._listed)
+        return len(self._listing)
 
     def __contains__(self, file: object) -> bool:
-        return file in self._listed
+        return file in self._listing
 
     def __getitem__(self, file: str) -> str:
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
-        repo, listed = self._snapshot.repo, self._listed[file]
+        repo = self._snapshot.repo
+        listed: str | None = self._listing[file].get("lfs_sha256") or self._listing[file]["blob_id"]
         with explained(f"the hash of {file} of {repo}"):
             # Mirrors list no hashes, but give each as its file's ETag.
             digest = listed or get_hf_file_metadata(hf_hub_url(repo, file, revision=self._snapshot.commit)).etag
@@ -89,184 +118,116 @@ class PublishedHashes(Mapping[str, str]):
         return digest
 
 
-def cached_copy(repo: str, tag: str | None) -> tuple[Path, PublishedHashes, list[str]]:
+def cached_copy(model: HubId) -> tuple[Path, PublishedHashes, list[str]]:
     """A downloaded model's folder, the hub's hashes at its commit, and the files that the model needs."""
-    absent = InferError(
-        f"{repo}{f':{tag}' if tag else ''} has not been downloaded, so there is nothing to check. Load it first."
-    )
-    if not (cached := _Snapshot.current(repo)):
+    absent = InferError(f"{model} has not been downloaded, so there is nothing to check. Load it first.")
+    cached = Snapshot.cached(model.repo, model.revision)
+    if not cached or not cached.folder.is_dir():
         raise absent
-    hashes, needed = PublishedHashes(repo, cached.commit), list[str]()
+    hashes = PublishedHashes(model.repo, cached.commit)
+    needed = []
 
     def note(file: str) -> Path:
         needed.append(file)
         return cached.place(file)
 
-    _gather(cached, list(hashes), note, tag, weights=True)
+    _Needs(model, weights=True).gather(cached, hashes, note)
     if not any(os.path.lexists(cached.folder / file) for file in needed):
         raise absent
     return cached.folder, hashes, needed
 
 
-def _fetch(repo: str, gather: _Gather) -> Path:
-    cached = _Snapshot.current(repo)
-    listing = cached.saved_listing() if cached else None
-    if cached and listing:
+@dataclass(frozen=True)
+class _Needs:
+    """Works out from a listing which files a model needs. Without `weights`, those of its settings and tokenizer."""
+
+    model: HubId
+    weights: bool
+
+    def complete_copy(self, snapshot: Snapshot, files: Collection[str]) -> Path | None:
+        """The model's path, if the cache has all of it."""
         with contextlib.suppress(InferError):
-            return gather(cached, listing, cached.require)
+            return self.gather(snapshot, files, snapshot.require)
+        return None
+
+    def gather(self, snapshot: Snapshot, files: Collection[str], get: _Get, preview: Preview | None = None) -> Path:
+        """Call `get` on each file that is needed, and give the path to open."""
+        has_safetensors = CONFIG in files and (WEIGHTS in files or INDEX in files)
+        if self.model.tag or (not has_safetensors and models_among(ggufs_in(files))):
+            return self._gather_gguf(snapshot, files, get, preview)
+        if self.weights:
+            self._check_listing(files)
+        self._gather_folder(snapshot, files, get, preview)
+        return snapshot.folder
+
+    def _gather_gguf(self, snapshot: Snapshot, files: Collection[str], get: _Get, preview: Preview | None) -> Path:
+        shards = choose_gguf(self.model.repo_at_revision, files, self.model.tag).files
+        if not self.weights:
+            return get(shards[0])
+        self._check_shards(shards, files)
+        if preview and not all(map(snapshot.has, shards)):
+            preview.check_gguf(snapshot, shards)
+        paths = [get(shard) for shard in shards]
+        return paths[0]
+
+    def _check_listing(self, files: Collection[str]) -> None:
+        """Refuse a repository that the names of its files show not to be a whole model."""
+        repo = self.model.repo_at_revision
+        refuse_adapter_files(repo, files)
+        if WEIGHTS not in files and INDEX not in files:
+            refuse_cut_files(repo, files)
+            refuse_pickles(repo, files)
+            raise InferError(f"{repo} has no {WEIGHTS}, {INDEX} or GGUF model. Choose a repository that has.")
+        if CONFIG not in files:
+            raise InferError(f"{repo} has no {CONFIG}, so it is not a whole language model. Choose another repository.")
+
+    def _check_shards(self, shards: Collection[str], files: Collection[str]) -> None:
+        """Refuse a model whose upload is unfinished, before the shards that are there are downloaded."""
+        for shard in shards:
+            if shard not in files:
+                raise InferError(f"{self.model.repo_at_revision} lacks the shard {shard!r}. Choose another model.")
+
+    def _gather_folder(self, snapshot: Snapshot, files: Collection[str], get: _Get, preview: Preview | None) -> None:
+        def get_listed(*names: str) -> None:
+            for name in names:
+                if name in files:
+                    get(name)
+
+        templates = [file for file in files if re.fullmatch(r"additional_chat_templates/[^/]+\.jinja", file)]
+        get_listed(CONFIG, GENERATION_CONFIG)
+        if not self.weights:
+            get_listed(*TOKENIZER_FILES, *templates)
+            return
+        get_listed(MODULES, *EMBEDDING_FILES, *PROCESSOR_FILES)
+        stages = [module["path"] for module in read_modules(snapshot.folder, configs=False) if module["path"]]
+        get_listed(*(f"{stage}/{CONFIG}" for stage in stages))
+        if preview:
+            preview.check_folder(snapshot)
+        get_listed(*TOKENIZER_FILES, *templates)
+        shards = [WEIGHTS] if WEIGHTS in files else sorted(set(read_index(get(INDEX)).values()))
+        self._check_shards(shards, files)
+        get_listed(*shards, *(f"{stage}/{WEIGHTS}" for stage in stages))
+
+
+def _adopt(needs: _Needs, cached: Snapshot) -> Path | None:
+    """A copy that came without a listing may be complete at its own commit, whatever has been published since."""
+    if not cached.folder.is_dir():
+        return None
     try:
-        snapshot, files = _look_up(repo)
-    except InferError:
-        if cached and (path := _use_unchecked(cached, listing, gather)):
-            return path
-        raise
-    path = gather(snapshot, list(files), snapshot.download)
-    snapshot.make_current(list(files))
+        _, listing = look_up(cached.repo, cached.commit, cached.repo)
+    except InferError:  # Publishers rewrite their history.
+        return None
+    path = needs.complete_copy(cached, listing)
+    if path:
+        cached.record(needs.model.revision, listing)
     return path
 
 
-def _use_unchecked(cached: _Snapshot, listing: Sequence[str] | None, gather: _Gather) -> Path | None:
-    """Without the hub, a copy from another commit will do. One that has no listing is judged by its own files."""
-    for snapshot in (cached, *cached.others()):
-        files = listing or [file.relative_to(snapshot.folder).as_posix() for file in snapshot.folder.rglob("*")]
-        with contextlib.suppress(InferError):
-            path = gather(snapshot, files, snapshot.require)
-            log.warning("could not check %s with the hub, so using %s as it is.", cached.repo, path)
+def _use_unchecked(needs: _Needs, cached: Snapshot, listing: Collection[str] | None) -> Path | None:
+    """Without the hub, an earlier commit of the main branch will do. With no listing, a copy's own files are one."""
+    earlier = cached.earlier() if needs.model.revision == MAIN else []
+    for snapshot in (cached, *earlier):
+        if path := needs.complete_copy(snapshot, listing or snapshot.own_files()):
+            log.warning("could not check %s with the hub, so using %s as it is.", needs.model.repo_at_revision, path)
             return path
     return None
-
-
-def _gather(
-    snapshot: _Snapshot, files: Sequence[str], get: Callable[[str], Path], tag: str | None, weights: bool
-) -> Path:
-    """Call `get` on each of a repository's files that the model needs."""
-    repo, models = snapshot.repo, group_models(files)
-    has_safetensors = WEIGHTS in files or INDEX in files
-    if tag or (models and not has_safetensors):
-        first, *rest = _choose_gguf(repo, models, tag)
-        path = get(first)
-        for shard in rest if weights else ():
-            get(shard)
-        return path
-
-    if weights and not has_safetensors:
-        refuse_pickles(repo, files)
-        raise InferError(f"{repo} has no {WEIGHTS}, {INDEX} or GGUF model. Choose a repository that has.")
-    if weights and CONFIG not in files:
-        raise InferError(f"{repo} has no {CONFIG}, so it is not a whole language model. Choose another repository.")
-    for file in files:
-        if file in (CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES) or file.startswith("additional_chat_templates/"):
-            get(file)
-    if weights:
-        for shard in [WEIGHTS] if WEIGHTS in files else sorted(set(read_index(get(INDEX)).values())):
-            get(shard)
-        for file in {MODULES, *PROCESSOR_FILES}.intersection(files):
-            get(file)
-        folders = [module["path"] for module in read_modules(snapshot.folder, configs=False) if module["path"]]
-        for file in {f"{folder}/{name}" for folder in folders for name in (CONFIG, WEIGHTS)}.intersection(files):
-            get(file)
-    return snapshot.folder
-
-
-def _choose_gguf(repo: str, models: Mapping[str, list[str]], tag: str | None) -> list[str]:
-    """The shards of the model that has the tag as its whole name or, failing that, as whole words in its name."""
-    if not models:
-        raise InferError(
-            f"{repo} has no GGUF model, so :{tag} selects nothing. Leave it out, or give a GGUF repository."
-        )
-    if not tag and len(models) == 1:
-        return next(iter(models.values()))
-    wanted = tag or DEFAULT_TAG
-    word = re.escape(wanted.lower().removesuffix(".gguf"))
-    # An underscore does not end a word, or Q4_K would be found in Q4_K_M.
-    for pattern in (rf"(^|/){word}$", rf"(^|[-._/]){word}($|[-./])"):
-        if matches := [name for name in models if re.search(pattern, name.lower())]:
-            break
-    if len(matches) == 1:
-        return models[matches[0]]
-    choices = ", ".join(name.rpartition("/")[2] for name in matches or models)
-    raise InferError(
-        f"{repo} has {len(matches) or 'no'} GGUF models tagged {wanted}. "
-        f"Write {repo}:TAG, where TAG is one of these or its ending: {choices}."
-    )
-
-
-@dataclass(frozen=True)
-class _Snapshot:
-    """One commit of a repository, in the hub's own cache layout, so that other programs share its files."""
-
-    repo: str
-    commit: str
-
-    @classmethod
-    def current(cls, repo: str) -> _Snapshot | None:
-        try:
-            commit = (cache_folder(repo) / "refs" / "main").read_text().strip()
-        except (OSError, ValueError):
-            return None
-        return cls(repo, commit) if _COMMIT.fullmatch(commit) else None
-
-    @property
-    def folder(self) -> Path:
-        return cache_folder(self.repo) / "snapshots" / self.commit
-
-    def others(self) -> list[_Snapshot]:
-        """The latest download first."""
-        folders = [folder for folder in self.folder.parent.glob("*") if folder.is_dir() and folder != self.folder]
-        return [_Snapshot(self.repo, folder.name) for folder in sorted(folders, key=os.path.getmtime, reverse=True)]
-
-    def saved_listing(self) -> list[str] | None:
-        with contextlib.suppress(InferError):
-            match read_json(cache_folder(self.repo) / "infer-listing.json"):
-                case {"commit": self.commit, "files": [*files]}:
-                    return [str(file) for file in files]
-        return None
-
-    def make_current(self, files: Sequence[str]) -> None:
-        root = cache_folder(self.repo)
-        records = {"infer-listing.json": json.dumps({"commit": self.commit, "files": files}), "refs/main": self.commit}
-        try:
-            (root / "refs").mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=root) as scratch:
-                for name, text in records.items():
-                    draft = Path(scratch) / "draft"
-                    draft.write_text(text)
-                    draft.replace(root / name)
-        except OSError as error:
-            log.warning("cannot write to %s (%s), so the next load asks the hub again.", root, error.strerror)
-
-    def place(self, file: str) -> Path:
-        """Where a file goes. Its name comes from the repository, and the client's progress bar shows it as it is."""
-        if not file.isprintable() or re.search(r"(^|/)(\.\.)?(/|$)|[\\:]", file):
-            raise InferError(f"{self.repo} names the file {file!r}, which is not a valid name. Choose another model.")
-        return self.folder / file
-
-    def require(self, file: str) -> Path:
-        if not os.path.isfile(path := self.place(file)):
-            raise InferError(f"{file} of {self.repo} is not in the cache. Download it.")
-        return path
-
-    def download(self, file: str) -> Path:
-        from huggingface_hub import hf_hub_download
-
-        self.place(file)
-        with explained(f"{file} of {self.repo}"):
-            return Path(hf_hub_download(self.repo, file, revision=self.commit))
-
-
-def cache_folder(repo: str) -> Path:
-    from huggingface_hub import constants
-
-    return Path(constants.HF_HUB_CACHE).absolute() / f"models--{repo.replace('/', '--')}"
-
-
-def _look_up(repo: str, commit: str | None = None, *, hashes: bool = False) -> tuple[_Snapshot, dict[str, str | None]]:
-    """A commit of the repository, by default the newest, and its files, with the hashes that the listing has."""
-    from huggingface_hub import HfApi, constants
-
-    with explained(f"the hashes of {repo}" if hashes else repo):
-        info = HfApi().model_info(repo, revision=commit, files_metadata=hashes, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-        files = {file.rfilename: file.lfs.sha256 if file.lfs else file.blob_id for file in info.siblings or ()}
-        if not _COMMIT.fullmatch(info.sha or ""):
-            raise ValueError("its listing is not valid")
-    return _Snapshot(repo, str(info.sha)), files

@@ -54,7 +54,9 @@ def _explain_refusal(error: HfHubHTTPError) -> str:
         return "the hub has disabled that repository. Choose another."
     if code == "EgressLimitReached" or status == 429:
         return "you have reached a limit of the hub's on downloads. Try again later, or run `hf auth login`."
-    if code in ("EntryNotFound", "RevisionNotFound"):
+    if code == "RevisionNotFound":
+        return "the repository has no such branch, tag or commit. Check the revision on its page."
+    if code == "EntryNotFound":
         return "the repository does not have it, or no longer. Choose another model, or a newer copy."
     if code == "GatedRepo" or status == 403:
         return "the hub denies access. If the model is gated, accept its terms on its page, then run `hf auth login`."

@@ -4,64 +4,69 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
+from urllib.parse import unquote
 
 from infer.checkpoints import hub
 from infer.checkpoints.base import Checkpoint, CheckpointReader
 from infer.checkpoints.files import map_file
-from infer.checkpoints.gguf import group_models, projectors_for
+from infer.checkpoints.gguf_names import ggufs_in, models_among
+from infer.checkpoints.hub import HubId
+from infer.checkpoints.hub_cache import MAIN, cache_folder
 from infer.checkpoints.huggingface import INDEX, WEIGHTS, read_index, refuse_pickles
+from infer.checkpoints.previews import Preview
 from infer.errors import InferError, UsageError
 
 if TYPE_CHECKING:
     from infer.formats import Format
 
-_HUB_ID = re.compile(r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(:(?P<tag>[\w.-]+))?", re.ASCII)
+_REPO = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
+_REVISION = r"\w[\w.+-]*(/\w[\w.+-]*)*"
+"""It names a file in the cache, so no part of it starts with a dot."""
+_TAG = r"(?P<tag>[^@:]+)"
+_HUB_IDS = (
+    re.compile(rf"{_REPO}(@(?P<revision>{_REVISION}))?(:{_TAG})?", re.ASCII),
+    re.compile(rf"{_REPO}:{_TAG}@(?P<revision>{_REVISION})", re.ASCII),
+)
 _HUB_ADDRESS = re.compile(
-    r"(hf://|(https?://)?(www\.)?(huggingface|hf)\.co/)(?P<repo>[\w.-]+/[\w.-]+)"
+    rf"(hf://|(https?://)?(www\.)?(huggingface|hf)\.co/){_REPO}"
+    r"((@|/tree/|/blob/|/resolve/)(?P<revision>refs/pr/\d+|[\w.+%-]+))?"
     r"(:(?P<tag>[\w.-]+)|/(.*/)?(?P<file>[\w.-]+?)(-\d{5}-of-\d{5})?\.gguf)?"
 )
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".json", ".bin", ".pt", ".pth")
-_SOURCES = "a GGUF file, a Hugging Face folder, or a hub id such as org/repo or org/repo:Q4_K_M"
+_SOURCES = "a GGUF file, a Hugging Face folder, or a hub id such as org/repo, org/repo:Q4_K_M or org/repo@revision"
 
-
-class HubId(NamedTuple):
-    repo: str
-    tag: str | None
+Source = str | os.PathLike[str]
 
 
 def open_checkpoint(
-    source: str | os.PathLike[str],
-    readers: Iterable[CheckpointReader],
-    formats: Sequence[Format],
-    *,
-    weights: bool = True,
+    source: Source, readers: Iterable[CheckpointReader], formats: Sequence[Format], *, weights: bool = True
 ) -> Checkpoint:
     """Open a file, a folder or a hub id. With `weights=False`, only the settings and the tokenizer are wanted."""
-    try:
-        model = parse_source(source)
-        path = hub.fetch(*model, weights=weights) if isinstance(model, HubId) else model
-        try:
-            reader = _reader_for(path, readers)
-            return reader.read(path, formats) if weights else reader.describe(path)
-        except InferError as error:
-            if isinstance(model, HubId) and "Download" in str(error):  # Another try would find the same copy.
-                raise InferError(f"{error} For that, first delete {hub.cache_folder(model.repo)}.") from error
-            raise
-    except OSError as error:
-        raise InferError(f"cannot read {source}: {error.strerror}. Check the path and its permissions.") from error
+    return _open(source, readers, formats, weights, None)
 
 
-def find_projectors(source: str | os.PathLike[str], model: Path) -> list[Path]:
-    """The vision towers that may go with the GGUF file that a source led to, the likeliest first."""
-    if isinstance(source, str) and not os.path.exists(source) and (hub_id := _HUB_ID.fullmatch(source)):
-        return [hub.fetch_projector(hub_id["repo"], model.name)]
-    return [model.with_name(name) for name in projectors_for(model.name, os.listdir(model.parent))]
+def open_checked(
+    source: Source,
+    readers: Iterable[CheckpointReader],
+    formats: Sequence[Format],
+    check: Callable[[Checkpoint], object],
+) -> Checkpoint:
+    """Open a source with its weights. If they must be downloaded, `check` first sees what is known without them."""
+    return _open(source, readers, formats, True, Preview(formats, check))
 
 
-def parse_source(source: str | os.PathLike[str]) -> Path | HubId:
+def parse_hub_id(text: str) -> HubId | None:
+    """What a text says, if it has the form `org/repo@revision:tag`. Both endings are optional, in either order."""
+    for form in _HUB_IDS:
+        if parts := form.fullmatch(text):
+            return HubId(parts["repo"], parts["tag"], parts["revision"] or MAIN)
+    return None
+
+
+def parse_source(source: Source) -> Path | HubId:
     """The model's file or folder, if it is local. Nothing is downloaded."""
     if not isinstance(source, str | os.PathLike):
         raise UsageError(f"{source!r} does not name a model. Give {_SOURCES}.")
@@ -74,25 +79,53 @@ def parse_source(source: str | os.PathLike[str]) -> Path | HubId:
     if path.exists():
         return _folder_of(path) if path.suffix == ".safetensors" else path
     if address := _HUB_ADDRESS.match(text):
-        tag = address["tag"] or address["file"]
-        raise InferError(f"{text} is a web address. Give the hub id instead: {address['repo']}{f':{tag}' * bool(tag)}")
-    hub_id = _HUB_ID.fullmatch(text) if isinstance(source, str) else None
-    if not hub_id or (not hub_id["tag"] and text.lower().endswith(_FILE_SUFFIXES)):
+        meant = HubId(address["repo"], address["tag"] or address["file"], unquote(address["revision"] or MAIN))
+        raise InferError(f"{text} is a web address. Give the hub id instead: {meant}")
+    hub_id = parse_hub_id(text) if isinstance(source, str) else None
+    if not hub_id or (not hub_id.tag and text.lower().endswith(_FILE_SUFFIXES)):
         raise InferError(f"no such file or folder: {path}. Give {_SOURCES}.")
-    if Path(hub_id["owner"]).is_dir():
+    owner = hub_id.repo.partition("/")[0]
+    if Path(owner).is_dir():
         raise InferError(
             f"no such file or folder: {path}. Check the path. "
-            f"If you meant a model on the hub, run from a place that has no folder named {hub_id['owner']}."
+            f"If you meant a model on the hub, run from a place that has no folder named {owner}."
         )
-    return HubId(hub_id["repo"], hub_id["tag"])
+    return hub_id
+
+
+def _open(
+    source: Source,
+    readers: Iterable[CheckpointReader],
+    formats: Sequence[Format],
+    weights: bool,
+    preview: Preview | None,
+) -> Checkpoint:
+    try:
+        model = parse_source(source)
+        if isinstance(model, HubId):
+            path = hub.fetch(model.repo, model.tag, model.revision, weights=weights, preview=preview)
+        else:
+            path = model
+        try:
+            reader = _reader_for(path, readers)
+            return reader.read(path, formats) if weights else reader.describe(path)
+        except InferError as error:
+            if isinstance(model, HubId) and "Download" in str(error):  # Another try would find the same copy.
+                raise InferError(f"{error} For that, first delete {cache_folder(model.repo)}.") from error
+            raise
+    except OSError as error:
+        raise InferError(f"cannot read {source}: {error.strerror}. Check the path and its permissions.") from error
 
 
 def _model_in(folder: Path) -> Path:
     """The folder itself, unless its only weights are GGUF, beside which publishers often leave a `config.json`."""
-    files = [file.name for file in folder.iterdir()]
-    firsts = [shards[0] for shards in group_models(files).values()]
-    if not firsts or WEIGHTS in files or INDEX in files:
+    files = os.listdir(folder)
+    ggufs = ggufs_in(files)
+    models = models_among(ggufs)
+    if not models or WEIGHTS in files or INDEX in files:
         return folder
+    # Someone who put an adapter beside a model may expect it to be applied.
+    firsts = [each.files[0] for each in ggufs if each in models or each.is_adapter]
     if len(firsts) > 1:
         raise InferError(f"{folder} holds {len(firsts)} GGUF models. Give the path of one: {', '.join(firsts)}.")
     return folder / firsts[0]

@@ -12,9 +12,10 @@ from typing import Literal
 
 from infer.checkpoints import hub
 from infer.checkpoints.gguf import group_models
+from infer.checkpoints.hub import HubId
 from infer.checkpoints.huggingface import CONFIG, INDEX, TOKENIZER_FILES, WEIGHTS, read_index
 from infer.checkpoints.manifest import is_manifest, read_manifest
-from infer.checkpoints.sources import HubId, parse_source
+from infer.checkpoints.sources import parse_hub_id, parse_source
 from infer.errors import InferError, UsageError
 
 _GIT_HASH = 40
@@ -66,14 +67,18 @@ def _all_in(manifest: Path) -> tuple[str, list[Expected]]:
 
 
 def _in_cache(model: HubId) -> tuple[str, list[Expected]]:
-    folder, hashes, needed = hub.cached_copy(model.repo, model.tag)
+    folder, hashes, needed = hub.cached_copy(model)
     others = _other_models(hashes, needed)
     present = [name for name in hashes if (folder / name).exists() and name not in others]
-    return f"the hub's {model.repo}", _expected(folder, [*needed, *present], hashes)
+    return f"the hub's {model.repo_at_revision}", _expected(folder, [*needed, *present], hashes)
 
 
 def _by_hub(model: Path, repo: str) -> tuple[str, list[Expected]]:
-    (folder, needed), hashes = _parts(model), hub.PublishedHashes(repo)
+    published = parse_hub_id(repo)
+    if published is None or published.tag:
+        raise UsageError(f"{repo!r} does not name a repository. Give --hub as ORG/REPO or ORG/REPO@REVISION.")
+    folder, needed = _parts(model)
+    hashes = hub.PublishedHashes(published.repo, published.revision)
     theirs = {name: name for name in hashes}
     if model.is_dir():
         needed += [name for name in hashes if (folder / name).is_file()]

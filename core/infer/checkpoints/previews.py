@@ -1,0 +1,108 @@
+"""A model on the hub as a checkpoint before its weights are downloaded, so that it can be refused in time."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infer.checkpoints.base import Checkpoint, StoredTensor
+from infer.checkpoints.gguf import GGUFReader, _stored_tensor
+from infer.checkpoints.gguf_header import Header, read_header
+from infer.checkpoints.gguf_types import formats_by_type
+from infer.checkpoints.hub_cache import Snapshot
+from infer.checkpoints.huggingface import HuggingFaceReader, read_modules
+from infer.errors import InferError
+
+if TYPE_CHECKING:
+    from infer.formats import Format
+
+_FIRST_READ = 64 << 10
+"""Bytes. That is enough for the header of a later shard; one with a large vocabulary has some megabytes."""
+_GROWTH = 4
+_LARGEST_CONSTANT = 1 << 20
+"""Bytes. A config may be read partly from a tensor, such as RoPE's divisors."""
+
+
+class _NeedsDownload(Exception):
+    """The verdict depends on bytes that cannot be had by themselves, so it is left to the load."""
+
+
+@dataclass(frozen=True, eq=False)
+class _RemoteTensor(StoredTensor):
+    """A tensor whose bytes are still on the hub."""
+
+    read_range: Callable[[int, int], tuple[bytes, int] | None] = field(kw_only=True, repr=False)
+
+    @property
+    def data(self) -> NDArray[np.uint8]:
+        is_small = 0 < self.nbytes <= _LARGEST_CONSTANT
+        reply = self.read_range(self.offset, self.offset + self.nbytes) if is_small else None
+        if reply is None or len(reply[0]) != self.nbytes:
+            raise _NeedsDownload
+        return np.frombuffer(reply[0], np.uint8)
+
+
+@dataclass(frozen=True)
+class Preview:
+    """Hands a checkpoint that is yet to be downloaded to `check`, which raises if the model could not be run."""
+
+    formats: Sequence[Format]
+    check: Callable[[Checkpoint], object]
+
+    def check_folder(self, snapshot: Snapshot) -> None:
+        """The settings of a Hugging Face folder must be in the cache. The checkpoint has no tensors."""
+        checkpoint = HuggingFaceReader().describe(snapshot.folder)
+        metadata = {**checkpoint.metadata, "modules": read_modules(snapshot.folder)}
+        self.check(replace(checkpoint, path=Path(snapshot.repo), metadata=metadata))
+
+    def check_gguf(self, snapshot: Snapshot, shards: Sequence[str]) -> None:
+        """Only the shards' headers are fetched. The checkpoint has all of its tensors, but not their bytes."""
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            try:
+                self.check(self._read_gguf(snapshot, shards, Path(scratch)))
+            except _NeedsDownload:
+                return
+            except InferError as error:
+                raise InferError(str(error).replace(scratch, snapshot.repo)) from error
+
+    def _read_gguf(self, snapshot: Snapshot, shards: Sequence[str], scratch: Path) -> Checkpoint:
+        headers = [_fetch_header(snapshot, shard, scratch) for shard in shards]
+        described = GGUFReader().describe(headers[0].path)
+        formats = formats_by_type(headers, self.formats)
+        tensors = {}
+        for shard, header in zip(shards, headers, strict=True):
+            read_range = partial(snapshot.read_range, shard)
+            for entry in header.entries:
+                stored = _stored_tensor(header, entry, formats)
+                remote = _RemoteTensor(
+                    entry.name, entry.shape, stored.format, b"", stored.offset, read_range=read_range
+                )
+                tensors[entry.name] = remote
+        return replace(described, tensors=tensors)
+
+
+def _fetch_header(snapshot: Snapshot, file: str, scratch: Path) -> Header:
+    """A header does not state its length, so ever more of the file is fetched until it is all there."""
+    length = _FIRST_READ
+    while True:
+        reply = snapshot.read_range(file, 0, length)
+        if reply is None:
+            raise _NeedsDownload
+        start, size = reply
+        path = scratch / file
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(start)
+        try:
+            # A type with several layouts is told by the sizes, so the header's data must have the file's length.
+            return replace(read_header(path), data=cast(Any, range(size)))
+        except InferError as error:
+            if len(start) < length or f"{path} is incomplete" not in str(error):
+                raise
+        length *= _GROWTH

@@ -1,0 +1,163 @@
+"""Which `mmproj` file holds a GGUF model's vision tower.
+
+Every fine-tune of a model has a tower of the same shape, so only names can tell whose it is: the file's, and the one in
+its metadata. Publishers and users change either of them, so one that agrees with the model's is enough.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from infer.checkpoints import hub
+from infer.checkpoints.base import Checkpoint
+from infer.checkpoints.gguf import GGUFReader
+from infer.checkpoints.gguf_names import GGUFName, ggufs_in, identity_of, models_among, quantization_in
+from infer.checkpoints.hub import HubId
+from infer.checkpoints.sources import Source, parse_source
+from infer.errors import InferError
+
+_PUBLISHER = re.compile(r"^[^\W_][\w-]*?[_/](?=[a-z])", re.IGNORECASE)
+"""Some put the original's owner in front, as in `Qwen_Qwen3-VL-4B`."""
+_NO_NAME = re.compile(r"[0-9a-f]{40}|vision|clip")
+"""The converter names a model after its folder, which in the hub's cache is a commit."""
+
+
+@dataclass(frozen=True)
+class TowerCandidate:
+    """A file that may hold a model's vision tower."""
+
+    source: Source
+    belongs: Callable[[Checkpoint], bool]
+    """Given the opened file, whether it may be taken for the model's."""
+
+
+def towers_for(source: Source, model: Checkpoint) -> list[TowerCandidate]:
+    """The towers in the folder or the repository of the GGUF model that a source led to, the likeliest first."""
+    origin = parse_source(source)
+    try:
+        return _on_hub(origin.repo, model) if isinstance(origin, HubId) else _on_disk(model)
+    except OSError as error:
+        raise InferError(
+            f"cannot look for a vision tower in {error.filename}: {error.strerror}. Name one with --mmproj."
+        ) from error
+
+
+def _on_disk(model: Checkpoint) -> list[TowerCandidate]:
+    folder = model.path.absolute().parent
+    files = os.listdir(folder)
+    name = model.path.name
+    if quantization_in(folder.name) and not identity_of(folder.name):  # A repository with a folder per quantisation.
+        name = f"{folder.name}/{name}"
+        files = [*os.listdir(folder.parent), *(f"{folder.name}/{file}" for file in files)]
+        folder = folder.parent
+    ggufs = ggufs_in(files)
+    own = _entry_of(name)
+    names = _names_of(own, model)
+
+    def belongs(tower: GGUFName, opened: Checkpoint) -> bool:
+        if _agree(_names_of(tower, opened), names):
+            return True
+        if _stated_name(opened) and names:
+            return False
+        neighbours = list(_names_of_neighbours(folder, ggufs, own, model.architecture))
+        if _identities(tower.stem) and names:  # It may be named after the file that the model was quantised from.
+            return any(_agree([tower.stem], other) and _agree(names, other) for other in neighbours)
+        return all(_agree(names, other) for other in neighbours)  # With nothing to compare, it must have no rival.
+
+    return [TowerCandidate(folder / each.files[0], partial(belongs, each)) for each in _ranked(ggufs, own)]
+
+
+def _on_hub(repo: str, model: Checkpoint) -> list[TowerCandidate]:
+    """The tower comes from the model's own commit. Publishing it there is a statement too, so less is asked of it."""
+    snapshot, name = hub.origin_of(repo, model.path)
+    ggufs = ggufs_in(snapshot.saved_listing() or snapshot.own_files())
+    own = _entry_of(name)
+    names = [*_names_of(own, model), repo.partition("/")[2]]
+    others = [each for each in models_among(ggufs) if each.name != own.name]
+
+    def is_anothers(tower: GGUFName) -> bool:
+        is_apart = bool(tower.folder) and not name.startswith(f"{tower.folder}/") and bool(identity_of(tower.folder))
+        if is_apart and any(f"{each.folder}/".startswith(f"{tower.folder}/") for each in others):
+            return True
+        return not _agree([tower.stem], [own.stem]) and _agree([tower.stem], [each.stem for each in others])
+
+    def belongs(tower: GGUFName, opened: Checkpoint) -> bool:
+        if is_anothers(tower):
+            return False
+        if not _identities(tower.stem):
+            return not _stated_name(opened) or _agree([_stated_name(opened)], names) or _is_one_model(own, others)
+        # A fine-tune is often published with the tower of its base model, whose name is a part of its own.
+        relatives = [*names, str(model.metadata.get("general.base_model.0.name", ""))]
+        wholes = {identity_of(each) for each in relatives}
+        parts = {part for each in _names_of(tower, opened) for part in _identities(each)}
+        return any(part in whole for part in parts for whole in wholes)
+
+    def candidate(tower: GGUFName) -> TowerCandidate:
+        return TowerCandidate(str(HubId(repo, tower.name, snapshot.commit)), partial(belongs, tower))
+
+    return [candidate(tower) for tower in sorted(_ranked(ggufs, own), key=is_anothers)]
+
+
+def _ranked(ggufs: Sequence[GGUFName], model: GGUFName) -> list[GGUFName]:
+    """The towers: first those named after the model, then those named after none. Among equals, a 16-bit one."""
+
+    def demerit(tower: GGUFName) -> tuple[bool, bool, bool, bool]:
+        is_named_alike = _agree([tower.stem], [model.stem])
+        has_16_bits = quantization_in(tower.stem) in ("f16", "bf16")
+        return not is_named_alike, bool(_identities(tower.stem)), tower.folder != model.folder, not has_16_bits
+
+    return sorted((each for each in ggufs if each.is_tower), key=demerit)
+
+
+def _names_of_neighbours(
+    folder: Path, ggufs: Sequence[GGUFName], own: GGUFName, architecture: str
+) -> Iterator[list[str]]:
+    """The names of each other model of an architecture in a folder."""
+    for other in models_among(ggufs):
+        if other.name != own.name:
+            with suppress(InferError):  # A file that does not open has no claim to a tower.
+                described = GGUFReader().describe(folder / other.files[0])
+                if described.architecture == architecture:
+                    yield _names_of(other, described)
+
+
+def _entry_of(file: str) -> GGUFName:
+    """A model's file need not have the suffix."""
+    return next(iter(ggufs_in([file])), GGUFName(file, (file,)))
+
+
+def _is_one_model(own: GGUFName, others: Collection[GGUFName]) -> bool:
+    return all(each.identity in own.identity or own.identity in each.identity for each in others)
+
+
+def _stated_name(checkpoint: Checkpoint) -> str:
+    """The name in a file's metadata, unless it says nothing."""
+    name = checkpoint.metadata.get("general.name")
+    return name if isinstance(name, str) and len(name) < 256 and _identities(name) else ""
+
+
+def _names_of(file: GGUFName, checkpoint: Checkpoint) -> list[str]:
+    return [name for name in (file.stem, _stated_name(checkpoint)) if _identities(name)]
+
+
+def _identities(name: str) -> set[str]:
+    """The models that a name may stand for: with what looks like a publisher in front, and without it."""
+    whole = identity_of(name)
+    if not whole or _NO_NAME.fullmatch(whole):
+        return set()
+    return {whole, identity_of(_PUBLISHER.sub("", re.sub(r"(?i)^mmproj[-_.]", "", name)))} - {""}
+
+
+def _agree(names: Collection[str], others: Collection[str]) -> bool:
+    """Whether any two stand for one model. Two that differ in their publishers do not."""
+    return any(
+        identity_of(name) in _identities(other) or identity_of(other) in _identities(name)
+        for name in names
+        for other in others
+    )
