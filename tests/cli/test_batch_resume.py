@@ -92,6 +92,13 @@ def test_a_request_is_the_same_however_it_is_written(batch):
     assert marks() == [1, 2]
 
 
+def test_the_order_of_a_messages_keys_is_not_part_of_the_request(batch):
+    batch([{"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}]}]}])
+    mark()
+    batch([{"messages": [{"content": [{"text": "a", "type": "text"}], "role": "user"}]}])
+    assert marks() == [1]
+
+
 def test_the_order_of_a_schemas_properties_is_part_of_the_request(batch):
     def request(names):
         return {"prompt": "a", "json_schema": {"properties": {name: {} for name in names}}}
@@ -219,6 +226,12 @@ def test_a_run_that_was_killed_as_it_wrote_goes_on(batch, tail):
     mark()
     OUTPUT.write_text(OUTPUT.read_text() + tail)
     assert batch("abc").status == 0 and marks() == [1, 2, None]
+
+
+def test_a_whole_result_that_an_edit_has_broken_is_named_and_not_dropped(batch):
+    batch("ab")
+    OUTPUT.write_text(OUTPUT.read_text().removesuffix("}\n") + ",}\n")
+    assert batch("ab").failed(1, "line 2 of out.jsonl", "mend that line")
 
 
 def test_an_interruption_loses_no_result_that_has_come(batch, monkeypatch):

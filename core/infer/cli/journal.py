@@ -154,14 +154,20 @@ def _read_results(path: Path) -> list[Record]:
         try:
             result = json.loads(line)
         except (ValueError, RecursionError):
-            if number == lines[-1][0] and _LINE_START.startswith(line[: len(_LINE_START)]):
-                break  # The run before was killed as it wrote.
+            if number == lines[-1][0] and _is_torn(line, path):
+                break
             result = None
         if not _is_result(result) or STRAY_BYTE.search(line):
             raise InferError(f"line {number} of {path} is not a batch's result. Name another file, or mend that line.")
         if "error" not in result:
             results.append(result)
     return results
+
+
+def _is_torn(last_line: str, path: Path) -> bool:
+    """Whether a run was killed as it wrote the line. One that has its end was finished, and damaged later."""
+    has_end = last_line.rstrip().endswith("}") and b"\n" in path.read_bytes()[-2:]
+    return _LINE_START.startswith(last_line[: len(_LINE_START)]) and not has_end
 
 
 def _write_results(path: Path, results: Iterable[Record]) -> None:

@@ -62,10 +62,11 @@ class Provenance:
             fields = line.fields()
             given = {name: fields.pop(name) for name in Options.model_fields if name in fields}
             options = resolve({**self._flags, **given}, self._files.defaults).model_dump(exclude_defaults=True)
-            fields["messages"], images = take_images(fields.get("messages"), lambda: "\0")
+            messages, images = take_images(fields.get("messages"), lambda: "\0")
+            fields["messages"] = _in_one_order(messages)
             paths = tuple(image for image in images if isinstance(image, str) and not is_inline(image))
             contents = [_image_digest(image) if image in paths else image for image in images]
-            # Only the outermost keys are sorted: the order within a schema or a tool reaches the model.
+            # Not all keys are sorted: the order within a schema or a tool reaches the model.
             text = json.dumps([sorted(fields.items()), sorted(options.items()), contents])
         except (InferError, RecursionError):  # The line fails when it is run, and a failure is never reused.
             return Request(line, fingerprint(ascii(line.text)))
@@ -107,6 +108,15 @@ class Provenance:
 def _content_digest(files: Mapping[str, Path]) -> str:
     digests = {path: file_digest(path) for path in set(files.values())}
     return fingerprint(json.dumps({role: digests[path] for role, path in files.items()}, sort_keys=True))
+
+
+def _in_one_order(value: object) -> object:
+    """Messages, with the keys of each message and of each part of its content sorted."""
+    if isinstance(value, list):
+        return list(map(_in_one_order, value))
+    if isinstance(value, dict):
+        return {key: _in_one_order(value[key]) if key == "content" else value[key] for key in sorted(value)}
+    return value
 
 
 def _image_digest(source: str) -> str | None:
