@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from llguidance import regex_to_lark
 
+from infer.text.schemas.bytewise import NO_FORCING
 from infer.text.schemas.compiler import DISTINCT, JsonRules
 from infer.text.splitting import Form
 
 _ANYTHING = "(?s:.*)"
+_MAX_FORCED = 1 << 16
 
 
 def schemas_of(form: Form, schema: Mapping[str, Any] | None) -> dict[str, Mapping[str, Any]]:
@@ -50,7 +53,14 @@ def grammar_for(
             rules["DIRECT"] = f"MATCH & ~{_regex(re.escape(thinking.opening) + _ANYTHING)}"
         direct = "answer" if regex is None else "DIRECT"
         rules["start"] = block if form.is_thinking else f"{direct} | {_literal(thinking.opening, controls)} {block}"
-    return "\n".join(f"{name}: {body}" for name, body in rules.items())
+    # llguidance runs ahead through forced text to spell it in the tokenizer's own tokens, and knows no limit in that.
+    may_force = max(json_rules.longest_run, _longest_run(regex or "")) <= _MAX_FORCED
+    return ("" if may_force else NO_FORCING) + "\n".join(f"{name}: {body}" for name, body in rules.items())
+
+
+def _longest_run(regex: str) -> float:
+    """No less than the text in a row that a regular expression can leave no choice in."""
+    return len(regex) * math.prod(max(float(count), 1) for count in re.findall(r"\{\s*([0-9]+)", regex))
 
 
 def _calls(form: Form, controls: Mapping[str, int]) -> dict[str, str]:

@@ -141,15 +141,35 @@ class Algebra:
         branches = node["oneOf"]
         discriminator = node.get("discriminator")
         tag = discriminator.get("propertyName") if isinstance(discriminator, dict) else None
-        are_distinct = _are_distinct_texts(branches)
+        distinct_tag = self._distinct_tag(branches)
+        are_distinct = distinct_tag is not None or _are_distinct_texts(branches)
         found = []
         for index, branch in enumerate(branches):
             own = self._intersect(shapes, branch, path)
-            if isinstance(tag, str):  # A reader picks the branch by its tag, even if the tag has a default.
-                own = [shape.meeting({"required": [tag]}) if tag in shape.listed else shape for shape in own]
+            # A reader picks the branch by its tag, so that is written even if it has a default.
+            for name in (tag, distinct_tag):
+                if isinstance(name, str):
+                    own = [shape.meeting({"required": [name]}) if name in shape.listed else shape for shape in own]
             others = [] if are_distinct else branches[:index] + branches[index + 1 :]
             found += self._subtract_all(own, others, path, "oneOf")
         return found
+
+    def _distinct_tag(self, branches: list[Schema]) -> str | None:
+        """A property that has a constant of its own in each branch. No two branches then need comparing."""
+        tables = []
+        for branch in branches:
+            if isinstance(branch, dict) and branch.keys() == {"$ref"}:
+                self._document.check(branch)
+                branch = self._document.resolve(branch)
+            if not isinstance(branch, dict) or branch.get("type") != "object" or "nullable" in branch:
+                return None
+            self._document.check(branch)
+            tables.append(branch.get("properties", {}))
+        for name in tables[0] if len(tables) > 1 else ():
+            self._budget.spend(len(tables))
+            if _are_distinct_texts([table.get(name, True) for table in tables]):
+                return str(name)
+        return None
 
     def _derive(self, purpose: str, source: object, schema: Node) -> Node:
         """One schema for each source and purpose, so that a recursive schema comes to finitely many terms."""
@@ -339,7 +359,7 @@ def _distinct(shapes: list[Shape]) -> list[Shape]:
 
 
 def _are_distinct_texts(branches: list[Schema]) -> bool:
-    """A long `oneOf` is often an enum whose values have titles, and then no two branches need comparing."""
+    """Whether each schema allows one string, and no two allow the same."""
     texts = [
         branch.get("const") if isinstance(branch, dict) and "nullable" not in branch else None for branch in branches
     ]

@@ -11,6 +11,8 @@ PROBE = 255
 """A token that matches no text. UTF-8 has no such byte."""
 FIRST_CONTROL = 257
 """The tokens from this one on stand for a model's control tokens."""
+NO_FORCING = '%llguidance {"no_forcing": true}\n'
+"""Starts a grammar in which llguidance does not run ahead through text that leaves no choice, however long it is."""
 
 _END = 256
 _TOKENS = 320
@@ -19,10 +21,11 @@ _TOKENS = 320
 def new_matcher(tokenizer: LLTokenizer, lark: str) -> LLMatcher:
     """llguidance's own limits are raised to what an object of 10,000 optional properties needs."""
     limits = LLParserLimits(
-        max_items_in_row=100_000,
-        step_max_items=1_000_000,
-        initial_lexer_fuel=5_000_000,
-        step_lexer_fuel=2_000_000,
+        max_items_in_row=40_000,
+        step_max_items=200_000,
+        initial_lexer_fuel=2_000_000,
+        step_lexer_fuel=1_000_000,
+        precompute_large_lexemes=False,
         verbose_errors=False,
     )
     return LLMatcher(tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
@@ -43,6 +46,8 @@ def reason_for(error: str) -> str:
     """llguidance's message on one line, without its pointers into our grammar."""
     if error.startswith("NoExtension"):
         return "no text that this model can write fits it"
+    if error.startswith("fuel exhausted"):
+        return "its patterns, with their lengths and formats, are too complex"
     if found := re.search(r"^error: (.*)", error, re.MULTILINE):
         return found[1]
     return re.sub(r"^at \d+\(\d+\): |\. Enable .*", "", error.partition("\n")[0])[:300].rstrip(".")

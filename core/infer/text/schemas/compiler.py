@@ -24,6 +24,8 @@ DISTINCT = "distinct"
 """A rule that the caller defines. It follows the opening and each item of a set, and likewise an object's keys."""
 
 _COLON = '": "'
+_STEPS_FOR_MULTIPLES = 2_000
+"""Each becomes a grammar of its own inside llguidance."""
 _MAX_OVERLAPPING = 4
 """With more patterns than this in `patternProperties`, a name that is not listed may match only one."""
 
@@ -34,6 +36,8 @@ class JsonRules:
     """By name, with one for each schema. There is one layout, which leaves a model no white space to get lost in."""
     has_sets: bool
     """Whether the rules use `DISTINCT`."""
+    longest_run: int
+    """Roughly, the most text in a row that the rules can leave no choice in."""
 
 
 def compile_schemas(schemas: Mapping[str, Node], byte_tokenizer: LLTokenizer) -> JsonRules:
@@ -52,7 +56,9 @@ def compile_schemas(schemas: Mapping[str, Node], byte_tokenizer: LLTokenizer) ->
     reached = rules.reached_from(roots.values())
     symbols = dict.fromkeys(symbol for each in reached.values() for alternative in each for symbol in alternative)
     bodies = {name: " | ".join(map(" ".join, alternatives)) for name, alternatives in reached.items()}
-    return JsonRules(roots | bodies | terminals.definitions(symbols), DISTINCT in symbols)
+    return JsonRules(
+        roots | bodies | terminals.definitions(symbols), DISTINCT in symbols, rules.longest_run(terminals.length)
+    )
 
 
 class _Writer:
@@ -93,6 +99,7 @@ class _Writer:
                 return self._strings.terminal(shape)
             case "number":
                 self._budget.spend(20 + len(shape.choices or ()))
+                self._budget.spend(_STEPS_FOR_MULTIPLES if shape.values("multipleOf") else 0)
                 return number_symbol(shape, self._terminals)
             case "null" | "boolean":
                 return self._terminals.any_of(map(json_literal, shape.choices or ()))

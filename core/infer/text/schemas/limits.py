@@ -1,8 +1,10 @@
-"""What the schemas of one request may cost. The limits count work, so they are the same on every machine."""
+"""What the schemas of one request may cost."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from infer.errors import UsageError
 
@@ -11,10 +13,12 @@ MAX_VALUES = 100_000
 MAX_NESTING = 128
 MAX_PATTERN = 20_000
 MAX_STEPS = 2_000_000
-MAX_SYMBOLS = 200_000
+MAX_SYMBOLS = 150_000
 """In all the rules of a grammar."""
-MAX_RULE_DEPTH = 1_000
+MAX_RULE_DEPTH = 500
 """llguidance compiles a rule inside the rule that first names it, on the stack of the thread that asked."""
+MAX_COUNTED = 2_000
+"""An object's optional properties, times the number of them that `minProperties` or `maxProperties` has to count."""
 MAX_COUNT = 1 << 30
 """llguidance counts repeats in 32 bits, and no reply is this long."""
 
@@ -24,7 +28,7 @@ class SchemaError(UsageError):
 
 
 class Budget:
-    """Bounds the work on schemas that are small and yet multiply out. A step is a few microseconds."""
+    """Bounds the work on schemas that are small and yet multiply out. A step is about two microseconds."""
 
     def __init__(self) -> None:
         self._steps = 0
@@ -33,6 +37,13 @@ class Budget:
         self._steps += steps
         if self._steps > MAX_STEPS:
             raise SchemaError(f"its unions and patterns take more than the limit of {MAX_STEPS:,} steps to compile")
+
+    @contextmanager
+    def timed(self) -> Iterator[None]:
+        """Charges for work inside llguidance, which does not say how much it did, by this thread's processor time."""
+        start = time.thread_time()
+        yield
+        self.spend(int((time.thread_time() - start) / 2e-6))
 
 
 def check_size(schemas: Iterable[object]) -> None:

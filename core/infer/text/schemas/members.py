@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from infer.text.schemas.limits import Budget
+from infer.text.schemas.limits import MAX_COUNTED, Budget, SchemaError
 from infer.text.schemas.rules import Alternative, Rules
 from infer.text.schemas.searches import repeated
 
@@ -37,6 +37,14 @@ class Members:
 
     def between(self, least: int, most: float) -> Iterator[Alternative]:
         """The ways to write so many members."""
+        required = self._required(0, self._listed)
+        optional = self._listed - required
+        counted = min((most if most < self._capacity(0, len(self._members)) else least) - required, optional)
+        if counted > 1 and counted * optional > MAX_COUNTED:
+            raise SchemaError(
+                f"minProperties or maxProperties counts {counted} of {optional} optional properties, "
+                f"and the limit for their product is {MAX_COUNTED:,}"
+            )
         return self._ways(0, len(self._members), least, most)
 
     def _ways(self, start: int, end: int, least: float, most: float) -> Iterator[Alternative]:

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from infer.text.schemas.limits import MAX_RULE_DEPTH, MAX_SYMBOLS, SchemaError
 
 Alternative = tuple[str, ...]
 """Symbols in a row. Each is Lark: a rule's name with or without a count, a terminal, or a literal."""
 
-_RULE = re.compile(r"r\d+")
+_RULE = re.compile(r"(r\d+)(?:\{(\d+))?")
+"""A rule's name, and the least count of it."""
 
 
 class Rules:
     def __init__(self) -> None:
         self._alternatives: dict[str, list[Alternative]] = {}
         self._symbols = 0
+        self._finished: list[tuple[str, Alternative]] = []
+        """After pruning, each alternative that is left. It comes after some alternative of each rule that it uses."""
 
     def new(self, *alternatives: Alternative) -> str:
         name = f"r{len(self._alternatives)}"
@@ -40,14 +43,26 @@ class Rules:
         for entry, names in missing.items():
             for name in names:
                 users[name].append(entry)
-        finished = [name for (name, _), names in missing.items() if not names]
-        while finished:
-            name = finished.pop()
+        self._finished = [entry for entry, names in missing.items() if not names]
+        for name, _ in self._finished:
             for entry in users.pop(name, ()):
                 missing[entry].remove(name)
                 if not missing[entry]:
-                    finished.append(entry[0])
+                    self._finished.append(entry)
         self._alternatives = {name: [each for each in rules[name] if not missing[name, each]] for name in rules}
+
+    def longest_run(self, length_of: Callable[[str], int]) -> int:
+        """Roughly, the most text in a row that the pruned rules can leave no choice in."""
+        lengths: dict[str, int] = {}
+        longest = 0
+        for name, alternative in self._finished:
+            length = 0
+            for symbol in alternative:
+                rule = _RULE.match(symbol)
+                length += lengths[rule[1]] * int(rule[2] or 1) if rule else length_of(symbol)
+            lengths.setdefault(name, length)
+            longest = max(longest, length)
+        return longest
 
     def is_empty(self, name: str) -> bool:
         return not self._alternatives[name]
@@ -68,4 +83,4 @@ class Rules:
 
 
 def _rules_in(alternatives: Iterable[Alternative]) -> Iterator[str]:
-    return (found[0] for symbols in alternatives for symbol in symbols if (found := _RULE.match(symbol)))
+    return (found[1] for symbols in alternatives for symbol in symbols if (found := _RULE.match(symbol)))

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 from collections.abc import Iterable, Sequence
 
 from llguidance import LLMatcher, LLTokenizer
 
-from infer.text.schemas.bytewise import new_matcher, next_bytes, reason_for
+from infer.text.schemas.bytewise import NO_FORCING, new_matcher, next_bytes, reason_for
 from infer.text.schemas.limits import Budget, SchemaError
 
 EMPTY = '""'
 
-_NAME = re.compile(r'"(?:[^"\\]|\\.)*+"|/(?:[^/\\]|\\.)++/|(T\d+)')
-"""A terminal's name, outside strings and regular expressions."""
+_SYMBOL = re.compile(r'("(?:[^"\\]|\\.)*+"|/(?:[^/\\]|\\.)++/|T\d+)(?:\{(\d+))?')
+"""A string, a regular expression or a terminal's name, and the least count of it."""
 _MAX_DEPTH = 200
-_STEPS_TO_COMPILE = 200
+_MATCHERS_KEPT = 16
 
 
 def literal(text: str) -> str:
@@ -39,7 +40,9 @@ class Terminals:
         self._bodies: dict[str, str] = {}
         self._uses: dict[str, list[str]] = {}
         self._depths: dict[str, int] = {}
-        self._matchers: dict[str, LLMatcher] = {}
+        self._lengths: dict[str, int] = {}
+        self._first_bytes: dict[str, bytes] = {}
+        self._matcher = functools.lru_cache(_MATCHERS_KEPT)(self._compile)
 
     def define(self, body: str) -> str:
         self._budget.spend(1 + len(body) // 64)
@@ -49,11 +52,18 @@ class Terminals:
             name = f"T{len(self._names)}"
             self._names[body] = name
             self._bodies[name] = body
-            self._uses[name] = [used for used in _NAME.findall(body) if used]
+            symbols = _SYMBOL.findall(body)
+            self._uses[name] = [symbol for symbol, _ in symbols if symbol in self._bodies]
+            lengths = [self.length(symbol) * max(int(count or 1), 1) for symbol, count in symbols]
+            self._lengths[name] = max(lengths) if body.startswith(f"{symbols[0][0]} | ") else sum(lengths)
             self._depths[name] = 1 + max((self._depths[used] for used in self._uses[name]), default=0)
             if self._depths[name] > _MAX_DEPTH:
                 raise SchemaError(f"a pattern's groups and assertions are more than the limit of {_MAX_DEPTH} deep")
         return self._names[body]
+
+    def length(self, symbol: str) -> int:
+        """Roughly, the most text in a row that a terminal or a literal can leave no choice in."""
+        return self._lengths.get(symbol, len(symbol))
 
     def any_of(self, terminals: Iterable[str | None]) -> str | None:
         distinct = dict.fromkeys(filter(None, terminals))
@@ -72,13 +82,22 @@ class Terminals:
 
     def first_bytes(self, terminal: str) -> bytes:
         """The bytes that a match can start with. There are none if the terminal matches nothing."""
-        return next_bytes(self._matcher(terminal))
+        if terminal not in self._first_bytes:
+            with self._budget.timed():
+                self._first_bytes[terminal] = next_bytes(self._matcher(terminal))
+        return self._first_bytes[terminal]
 
     def matches(self, terminal: str | None, text: str) -> bool:
         """`text` is a JSON string, so it is the start of no longer match."""
+        if terminal is None:
+            return False
         data = text.encode()
-        self._budget.spend(4 + len(data) // 4)
-        return terminal is not None and self._matcher(terminal).validate_tokens(list(data)) == len(data)
+        with self._budget.timed():
+            matcher = self._matcher(terminal)
+            is_match = matcher.validate_tokens(list(data)) == len(data)
+        if matcher.is_error():
+            raise SchemaError(reason_for(matcher.get_error()))
+        return is_match
 
     def definitions(self, terminals: Iterable[str]) -> dict[str, str]:
         """These terminals, and those that they use."""
@@ -91,13 +110,11 @@ class Terminals:
                 waiting += self._uses[name]
         return found
 
-    def _matcher(self, terminal: str) -> LLMatcher:
-        if terminal not in self._matchers:
-            rules = {"start": terminal} | self.definitions([terminal])
-            lark = "\n".join(f"{name}: {body}" for name, body in rules.items())
-            self._budget.spend(_STEPS_TO_COMPILE + len(lark) // 4)
-            matcher = new_matcher(self._tokenizer, lark)
-            if matcher.is_error():
-                raise SchemaError(reason_for(matcher.get_error()))
-            self._matchers[terminal] = matcher
-        return self._matchers[terminal]
+    def _compile(self, terminal: str) -> LLMatcher:
+        rules = {"start": terminal} | self.definitions([terminal])
+        matcher = new_matcher(
+            self._tokenizer, NO_FORCING + "\n".join(f"{name}: {body}" for name, body in rules.items())
+        )
+        if matcher.is_error():
+            raise SchemaError(reason_for(matcher.get_error()))
+        return matcher
