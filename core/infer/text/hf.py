@@ -15,6 +15,7 @@ from typing import Any
 from infer.checkpoints.base import Checkpoint
 from infer.checkpoints.files import damaged, map_file, read_bytes, read_json
 from infer.checkpoints.huggingface import GENERATION_CONFIG
+from infer.checkpoints.mapped import FileChanged
 from infer.errors import InferError, NoTokenizer
 from infer.text import merges
 from infer.text.chat import ChatTemplates
@@ -119,6 +120,8 @@ def _definition(files: Files) -> Path:
         model = (definition := files.definition())["model"]
         if "merges" in model and not (model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")):
             model["merges"] = merges.pruned(model["merges"], len(model["vocab"]))
+        if read_bytes(file) != data[:]:  # It would be cached under the old content's name.
+            raise FileChanged(file)
         return definition
 
     with map_file(file) as data, memoryview(data) as content:
