@@ -129,17 +129,18 @@ class Snapshot:
 
     def read_range(self, file: str, start: int, stop: int) -> tuple[bytes, int] | None:
         """Some bytes of a file on the hub, and the file's size. None, if they cannot be had without all before them."""
-        from huggingface_hub import constants, get_session, hf_hub_url, utils
+        from huggingface_hub import constants, get_session, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
         self.place(file)
         with explained(f"{file} of {self.repo}"):
             url = hf_hub_url(self.repo, file, revision=self.commit)
-            headers = utils.build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+            headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
             timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
             with get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=timeout) as reply:
                 if reply.status_code == 416:  # The file is shorter, which its reader will say.
                     return None
-                utils.hf_raise_for_status(reply)
+                hf_raise_for_status(reply)
                 is_partial = reply.status_code == 206
                 size = reply.headers.get("Content-Range" if is_partial else "Content-Length", "").rpartition("/")[2]
                 if not size.isdigit() or (start and not is_partial):
