@@ -129,6 +129,17 @@ def test_the_tokenizers_locks_are_free_in_a_child(file):
     assert outcomes(file, program) == ["same"]
 
 
+def test_a_child_compiles_a_grammar_that_its_parent_was_compiling(file):
+    program = """
+        from infer.text.grammar_cache import GrammarCache
+        grammars = GrammarCache()
+
+        with paused(lambda pause: grammars.get("key", pause)):
+            in_child(lambda: grammars.get("key", inherited))
+    """
+    assert outcomes(file, program) == ["same"]
+
+
 def test_a_child_forked_while_another_model_loads_can_load_and_spares_the_cache(file):
     program = """
         import infer_cpu.device

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 
 from llguidance import LLMatcher
 
+from infer.forking import repair_after_fork
+
 MAX_GRAMMARS = 8
 MAX_TOKENS = 1 << 16
 """Copies of a matcher share a lexer that grows with use, so a grammar is compiled anew after so many tokens."""
@@ -36,6 +38,12 @@ class GrammarCache:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._entries: OrderedDict[str, _Entry] = OrderedDict()
+        repair_after_fork(self)
+
+    def after_fork(self) -> None:
+        """A child starts with no grammars, since an entry's lock or its shared lexer may have been in use."""
+        self._lock = threading.Lock()
+        self._entries = OrderedDict()
 
     def get(self, key: str, compile: Callable[[], Compiled]) -> Compiled:
         with self._lock:
