@@ -37,7 +37,8 @@ class Server:
 @contextmanager
 def serving(*flags: object) -> Iterator[Server]:
     """`infer serve` on a free port of loopback. Whatever it says once it is ready is passed on to stderr."""
-    words, environment = [INFER, "serve", "--port", "0", *map(str, flags)], {**os.environ, "INFER_API_KEY": ""}
+    words = [INFER, "serve", "--port", "0", *map(str, flags)]
+    environment = {name: value for name, value in os.environ.items() if name != "INFER_API_KEY"}
     with (
         subprocess.Popen(words, env=environment, stderr=subprocess.PIPE, text=True) as process,
         ThreadPoolExecutor(1) as relay,

@@ -159,3 +159,49 @@ def test_the_only_model_answers_to_any_name_and_gives_its_own(server):
         server.openai.models.retrieve("tiny").context == server.anthropic.models.retrieve("a").max_input_tokens == 2048
     )
     assert server.openai.chat.completions.create(model="gpt-4o", messages=HELLO, max_tokens=1).model == "tiny"
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({"repeat_penalty": 3}, {"repetition_penalty": 3}),
+        ({"max_tokens": None, "n_predict": 2}, {"max_tokens": 2}),
+        ({"logit_bias": [[5, 100], [6, False]]}, {"logit_bias": {"5": 100}}),
+        ({"guided_choice": ["a.b"]}, {"regex": r"a\.b"}),
+        ({"structured_outputs": {"json": {"const": 1}}}, {"json_schema": {"const": 1}}),
+        ({"response_format": {"type": "json_object", "schema": {"const": 1}}}, {"json_schema": {"const": 1}}),
+        ({"think": False}, {"reasoning_effort": "none"}),
+    ],
+)
+def test_another_engines_name_for_an_option_is_that_option(agent, theirs, ours):
+    def answer(options):
+        request = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 12} | options
+        reply = agent.call("/v1/chat/completions", request).json
+        return reply["choices"], reply["usage"]["total_tokens"]
+
+    assert answer(theirs) == answer(ours) != answer({})
+
+
+def test_an_unknown_field_is_logged_once_and_passed_over(agent, caplog):
+    request = {"messages": [{"role": "user", "content": "Hi", "mood": 1}], "max_tokens": 1, "temprature": 1}
+    assert [agent.call("/v1/chat/completions", request).status for _ in range(2)] == [200, 200]
+    assert caplog.text.count("'temprature'") == caplog.text.count("'mood'") == 1
+
+
+def test_half_a_character_is_a_replacement_character(agent, script):
+    prompts = script("")
+    for half in ("\ud83c", "\ufffd"):
+        assert agent.call("/v1/completions", {"prompt": f"a{half}", "stop": half, "user": half}).status == 200
+    assert prompts[0] == prompts[1]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_functions_are_answered_in_their_own_form(agent, script, stream):
+    prompts = script('<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>')
+    earlier = {"role": "assistant", "function_call": {"name": "f", "arguments": '{"a": '}}
+    request = {"model": "", "messages": [earlier, {"role": "function", "name": "f", "content": "No."}]}
+    reply = agent.openai.chat.completions.create(**request, functions=[{"name": "f"}], stream=stream)
+    choices = [chunk.choices[0] for chunk in reply] if stream else reply.choices
+    calls = filter(None, ((each.delta if stream else each.message).function_call for each in choices))
+    assert ("".join(call.arguments for call in calls), choices[-1].finish_reason) == ('{"a": 1}', "function_call")
+    assert '{"arguments": "{\\"a\\": "}}</tool_call>|tool: No.|' in prompts[-1]

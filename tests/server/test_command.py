@@ -7,7 +7,10 @@ import pytest
 
 from benchmarks.server import serving
 from benchmarks.soak import soak
+from infer import InferError
 from infer.cli import main
+from infer_server.config import Config
+from infer_server.serving import bind, run
 from oracle_cases import MODELS
 
 MODEL = MODELS / "qwen3/hf"
@@ -38,6 +41,19 @@ def test_without_the_extra_it_says_how_to_install_it(monkeypatch, capsys):
 def test_flags_that_make_no_sense_are_refused(monkeypatch, capsys, flags, words):
     monkeypatch.delenv("INFER_API_KEY", raising=False)
     assert main(["serve", *flags]) == 2 and words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("key", ["", " \n"])
+def test_an_empty_key_in_the_environment_is_refused(monkeypatch, capsys, key):
+    monkeypatch.setenv("INFER_API_KEY", key)
+    assert main(["serve", "-m", "absent.gguf"]) == 2 and "INFER_API_KEY is empty" in capsys.readouterr().err
+
+
+def test_a_port_that_is_taken_while_the_model_loads_is_reported():
+    with bind("127.0.0.1", 0) as ours, bind(*ours.getsockname()) as rival:
+        rival.listen()
+        with pytest.raises(InferError, match="cannot listen on 127"):
+            run(None, Config(), ours)
 
 
 def test_a_port_in_use_is_reported_before_the_model_is_opened(capsys):

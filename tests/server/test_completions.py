@@ -96,3 +96,16 @@ def test_embeddings_are_the_oracles(serve):
     np.testing.assert_allclose(short["data"][0]["embedding"], first / np.linalg.norm(first), atol=1e-4)
     for path, body in (("embeddings", {"input": "a", "dimensions": 9999}), ("completions", {"prompt": "a"})):
         assert server.call(f"/v1/{path}", body).status == 400
+
+
+@pytest.mark.parametrize(
+    ("case", "marker"), [("qwen3", "<|im_end|>"), ("llama", "<|eot_id|>"), ("gemma3", "<end_of_turn>")]
+)
+def test_echoed_offsets_point_into_the_text(serve, case, marker):
+    prompt = f"Grass?{marker}is green{marker}"
+    request = {"prompt": prompt, "echo": True, "logprobs": 0, "max_tokens": 1, "ignore_eos": True}
+    columns = serve(case).call("/v1/completions", request).json["choices"][0]["logprobs"]
+    places = list(zip(columns["tokens"], columns["text_offset"], strict=True))
+    assert [offset for token, offset in places[:-1] if token == marker] == [6, len(prompt) - len(marker)]
+    assert all(prompt[offset:].lstrip().startswith(token.strip()) for token, offset in places[1:-1])
+    assert (places[0][1], places[-1][1]) == (0, len(prompt))

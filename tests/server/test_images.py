@@ -42,8 +42,10 @@ def test_every_api_takes_an_image_as_data_and_in_no_other_way(serve):
                 for kind in ("image", "image_url")
                 for key in ("image", "image_url", "url", "path")
             ]
-            for part in (place, *parts, {"type": "image_url", "image_url": url, "image": place}):
+            for part in (place, *parts):
                 assert ask(server, part).status == 400
+            reply = ask(server, {"type": "image_url", "image_url": url, "image": place + ".absent"})
+            assert reply.json["choices"][0]["message"]["content"] == wanted
             assert (
                 server.call("/v1/responses", {"input": chat({"type": "input_image", "image_url": place})}).status == 400
             )

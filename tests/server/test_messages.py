@@ -83,10 +83,50 @@ def test_redacted_thinking_is_dropped_and_a_failed_call_says_so(agent, script):
 
 
 @both_ways
-def test_thinking_can_be_omitted(agent, script, stream):
-    script("<think>Hm.</think>Yes.")
-    (block,) = create(agent, stream, thinking={"type": "adaptive", "display": "omitted"}).content
-    assert block.text == "Yes."
+def test_thinking_that_is_omitted_still_comes_back_to_the_model(agent, script, stream):
+    prompts = script("<think>Hm.</think>Yes.")
+    reply = create(agent, stream, thinking={"type": "adaptive", "display": "omitted"})
+    thought, said = reply.content
+    assert (thought.thinking, said.text, reply.usage.output_tokens_details.thinking_tokens) == ("", "Yes.", 3)
+    create(agent, messages=[*HELLO, {"role": "assistant", "content": reply.content}, *HELLO])
+    assert "|assistant: <think>Hm.</think>Yes.|" in prompts[-1]
+
+
+def test_old_thinking_is_cleared_on_request(agent, script):
+    prompts = script("")
+    messages = [*HELLO]
+    for thought in ("One.", "Two."):
+        messages += [{"role": "assistant", "content": [{"type": "thinking", "thinking": thought}]}, *HELLO]
+    edit = {"type": "clear_thinking_20251015", "keep": {"type": "thinking_turns", "value": 1}}
+    request = {"model": "", "messages": messages, "max_tokens": 1}
+    (applied,) = agent.anthropic.beta.messages.create(
+        **request, context_management={"edits": [edit]}
+    ).context_management.applied_edits
+    assert (applied.cleared_thinking_turns, applied.cleared_input_tokens) == (1, 4)
+    assert "One." not in prompts[-1] and "Two." in prompts[-1]
+
+
+def test_every_block_with_text_reaches_the_model(agent, script):
+    prompts = script("")
+    document = {"type": "document", "title": "T1", "source": {"type": "text", "media_type": "text/plain", "data": "T2"}}
+    found = {"type": "search_result", "title": "T3", "source": "T4", "content": [{"type": "text", "text": "T5"}]}
+    search = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {"query": "T6"}}
+    result = {"type": "tool_result", "tool_use_id": "c", "content": [{"type": "tool_reference", "tool_name": "T7"}]}
+    added = {"type": "tool_definition", "definition": {"name": "T8", "input_schema": {}, "input_examples": [{"T9": 1}]}}
+    changes = [
+        {"type": "tool_addition", "tool": added},
+        {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "add"}},
+    ]
+    messages = [
+        {"role": "user", "content": [document, found]},
+        {"role": "system", "content": "Passing.", "clear_at": "next_user_message"},
+        {"role": "assistant", "content": [search]},
+        {"role": "user", "content": [result]},
+        {"role": "system", "content": [{"type": "text", "text": "T0"}, *changes], "output_config": {"effort": "low"}},
+    ]
+    create(agent, messages=messages, tools=TOOLS)
+    assert all(f"T{n}" in prompts[-1] for n in range(10))
+    assert "Passing." not in prompts[-1] and '"add"' not in prompts[-1]
 
 
 def test_a_format_and_a_tool_choice_are_enforced(server):

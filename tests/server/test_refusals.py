@@ -6,6 +6,8 @@ HELLO = [{"role": "user", "content": "Hello"}]
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 BEGUN = [*HELLO, {"role": "assistant", "content": "The"}]
 F = {"type": "function", "name": "f"}
+COMPACT = {"type": "compact_20260112", "trigger": {"type": "input_tokens", "value": 1}}
+PDF = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": ""}}
 SOUND = {
     CHAT: {"messages": HELLO, "max_tokens": 1},
     COMPLETIONS: {"prompt": "a", "max_tokens": 1},
@@ -44,7 +46,12 @@ def message_of(reply, path, status=400):
         (CHAT, {"n": 0}, "n cannot be 0"),
         (CHAT, {"logit_bias": {"99999": 1}}, "99999"),
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),
-        (CHAT, {"functions": []}, "functions is not supported"),
+        (CHAT, {"grammar": "root ::= 'a'"}, "grammar is not supported"),
+        (CHAT, {"typical_p": 0.5}, "typical_p is not supported"),
+        (CHAT, {"repeat_penalty": 2, "repeat_last_n": 64}, "repeat_last_n is not supported"),
+        (CHAT, {"repeat_penalty": 2, "repetition_penalty": 3}, "two values"),
+        (CHAT, {"add_generation_prompt": False}, "add_generation_prompt"),
+        (CHAT, {"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0]"),
         (CHAT, {"modalities": ["audio"]}, "modalities[0]"),
         (CHAT, {"web_search_options": {}}, "web_search_options is not supported"),
         (CHAT, {"tool_choice": "required"}, "no tools"),
@@ -58,13 +65,14 @@ def message_of(reply, path, status=400):
         (COMPLETIONS, {"suffix": "b"}, "suffix"),
         (COMPLETIONS, {"best_of": 3}, "best_of"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id is not supported"),
-        (RESPONSES, {"truncation": "auto"}, "truncation"),
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0]"),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "msg_1"}]}, "nothing is stored"),
+        (RESPONSES, {"include": ["message.output_text.logprobs"]}, "logprobs"),
+        (RESPONSES, {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice"),
         (RESPONSES, {"tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [F]}}, "'f', which is not in"),
-        (RESPONSES, {"tools": [F | {"allowed_callers": ["programmatic"]}]}, "allowed_callers[0]"),
+        (RESPONSES, {"tools": [F | {"allowed_callers": ["programmatic"]}]}, "tools[0].allowed_callers"),
         (MESSAGES, {"max_tokens": None}, "max_tokens is missing"),
-        (MESSAGES, {"messages": BEGUN[1:]}, "continued with no user's message"),
-        (MESSAGES, {"messages": BEGUN, "thinking": {"type": "adaptive"}}, "continued with thinking"),
+        (MESSAGES, {"context_management": {"edits": [COMPACT]}}, "edits[0] is due"),
+        (MESSAGES, {"messages": [{"role": "user", "content": [PDF]}]}, "content[0].source has the type 'base64'"),
         (MESSAGES, {"messages": BEGUN, "regex": "a"}, "continued with a format"),
         (MESSAGES, {"container": "a"}, "container is not supported"),
         ("/score", {"continuations": "b"}, "continuations cannot"),
@@ -78,8 +86,30 @@ def test_what_is_wrong_or_unsupported_is_refused_by_name(server, path, change, w
 
 @pytest.mark.parametrize("path", SOUND)
 def test_a_body_that_is_not_a_json_object_is_refused(server, path):
-    for body in (b"", b"{", b"\xff", b"[]", b"1", b'{"model": NaN}', b'{"model": "\\ud800"}', b"[" * 10**5):
+    for body in (b"", b"{", b"\xff", b"[]", b"1", b'{"model": NaN}', b"[" * 10**5):
         message_of(server.call(path, body), path)
+
+
+@pytest.mark.parametrize(
+    ("path", "change", "param"),
+    [
+        (CHAT, {"temperature": -1}, "temperature"),
+        (CHAT, {"max_tokens": None, "max_completion_tokens": -5}, "max_completion_tokens"),
+        (CHAT, {"messages": [{"role": "king", "content": "a"}]}, "messages"),
+        (CHAT, {"messages": [{"role": "user", "content": "a b " * 3000}]}, "messages"),
+        (
+            CHAT,
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}},
+            "response_format",
+        ),
+        (CHAT, {"tools": [{"function": {"name": "f"}}] * 2}, "tools"),
+        (RESPONSES, {"input": "a b " * 3000, "stream": True}, "input"),
+        (RESPONSES, {"max_output_tokens": -5}, "max_output_tokens"),
+        (COMPLETIONS, {"prompt": ["a", "a b " * 3000]}, "prompt"),
+    ],
+)
+def test_an_error_names_the_field_as_the_request_does(server, path, change, param):
+    assert server.call(path, SOUND[path] | change).json["error"]["param"] == param
 
 
 def test_null_and_what_cannot_change_the_answer_are_accepted(server):
@@ -97,6 +127,13 @@ def test_null_and_what_cannot_change_the_answer_are_accepted(server):
         (RESPONSES, {"max_tool_calls": 1, "include": ["web_search_call.results"], "reasoning": {"mode": "standard"}}),
         (RESPONSES, {"tools": [{"type": "function", "name": "f", "allowed_callers": ["direct"], "async": False}]}),
         (MESSAGES, {"diagnostics": {}, "tools": [{"name": "f", "input_schema": {}, "allowed_callers": ["direct"]}]}),
+        (CHAT, {"typical_p": 1, "mirostat": 0, "repeat_last_n": 64, "num_ctx": 8192, "verbosity": "low"}),
+        (CHAT, {"tools": [{"type": "web_search"}], "user": {"id": 1}, "reasoning": {"effort": "low"}}),
+        (RESPONSES, {"client_metadata": {}, "truncation": "auto", "tools": [{"type": "web_search"}]}),
+        (MESSAGES, {"messages": BEGUN[1:]}),
+        (MESSAGES, {"messages": BEGUN, "thinking": {"type": "adaptive"}}),
+        (MESSAGES, {"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}}),
+        (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "web_search", "max_uses": 8}]}),
         (MESSAGES, {"stop_sequences": [], "tools": [{"name": "f", "input_schema": {}, "strict": True}]}),
     ],
 )
@@ -158,6 +195,11 @@ def test_a_prompt_longer_than_the_context_is_refused_with_both_sizes(serve, agen
         messages = [{"role": "user", "content": "a" * 200}]
         for path, key in ((CHAT, "messages"), (RESPONSES, "input"), (MESSAGES, "messages")):
             assert "holds 128" in message_of(server.call(path, SOUND[path] | {key: messages, "stream": stream}), path)
+    assert "maximum context length is 128 tokens" in message_of(server.call(CHAT, {"messages": messages}), CHAT)
+    too_long = message_of(server.call(MESSAGES, SOUND[MESSAGES] | {"messages": messages}), MESSAGES)
+    count = server.call(f"{MESSAGES}/count_tokens", {"messages": messages}).json["input_tokens"]
+    assert too_long.startswith(f"prompt is too long: {count} tokens > 128 maximum")
+    assert "prompt[1] has" in message_of(server.call(COMPLETIONS, {"prompt": ["a", "a" * 200]}), COMPLETIONS)
 
     reply = server.call(COMPLETIONS, {"prompt": [1] * 120, "max_tokens": 10**6, "ignore_eos": True}).json
     assert (reply["choices"][0]["finish_reason"], reply["usage"]["completion_tokens"]) == ("length", 8)

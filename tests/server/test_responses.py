@@ -74,3 +74,39 @@ def test_only_an_allowed_tool_is_called(server, stream):
         choice = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": name}]}
         reply = respond(server, stream, input="Hi", tools=tools, tool_choice=choice, parallel_tool_calls=False)
         assert [call.name for call in reply.output] == [name]
+
+
+@both_ways
+def test_a_tool_in_a_namespace_is_called_and_taken_back_with_it(agent, script, stream):
+    tools = [*TOOLS, {"type": "namespace", "name": "maths", "description": "Sums.", "tools": TOOLS}]
+    prompts = script(CALL.replace("add", "maths__add") + CALL)
+    calls = respond(agent, stream, input="Hi", tools=tools).output
+    assert [(call.namespace, call.name) for call in calls] == [("maths", "add"), (None, "add")]
+    respond(agent, input=[call.model_dump(exclude_none=True) for call in calls], tools=tools)
+    assert "Sums." in prompts[-1] and CALL.replace("add", "maths__add") + CALL in prompts[-1]
+
+
+@pytest.mark.parametrize("key", ["input", "patch"])
+def test_a_custom_tool_gets_its_text(agent, script, key):
+    text = 'a "b"\n\\c'
+    tools = [
+        {"type": "custom", "name": "edit", "format": {"type": "grammar", "syntax": "lark", "definition": "start:"}}
+    ]
+    prompts = script(f"<tool_call>{json.dumps({'name': 'edit', 'arguments': {key: text}})}</tool_call>")
+    (call,) = respond(agent, input="Hi", tools=tools).output
+    events = list(agent.openai.responses.create(model="", input="Hi", tools=tools, stream=True))
+    streamed = "".join(event.delta for event in events if event.type == "response.custom_tool_call_input.delta")
+    assert (call.type, call.input, streamed, events[-1].response.output[0].input) == ("custom_tool_call", *[text] * 3)
+    result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "Done."}
+    respond(agent, input=[call.model_dump(exclude_none=True), result], tools=tools)
+    assert "start:" in prompts[-1] and json.dumps({"input": text}) + "}</tool_call>|tool: Done.|" in prompts[-1]
+
+
+def test_reasoning_comes_back_from_its_encrypted_content_alone(agent, script):
+    prompts = script("<think>Hm.</think>Yes.")
+    reply = respond(agent, input="Hi", include=["reasoning.encrypted_content"], prompt_cache_key="k")
+    assert (reply.temperature, reply.top_p, reply.prompt_cache_key) == (0, 1, "k")
+    assert reply.completed_at >= reply.created_at
+    thought = {"type": "reasoning", "summary": [], "encrypted_content": reply.output[0].encrypted_content}
+    respond(agent, input=[thought, {"role": "user", "content": "So?"}])
+    assert "<think>Hm.</think>" in prompts[-1]

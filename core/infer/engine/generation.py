@@ -62,8 +62,6 @@ class Generation(Job):
         self._reader, self._ends, self._constraint = reader, ends, constraint
         self._rules = rules
         self.options = options
-        self.reasoning_tokens = 0
-        """So many of the new tokens belong to the block of reasoning."""
         self.news: deque[Delta] = deque()
         """For a stream to take."""
         self._deltas: list[Delta] = []
@@ -130,10 +128,7 @@ class Generation(Job):
             self.tokens.append(token)
             if self._constraint:
                 self._constraint.accept(token)
-            was_reasoning = bool(reader and reader.splitter.is_reasoning)
             deltas = reader.push(token) if reader else []
-            if was_reasoning or (reader and reader.splitter.is_reasoning):
-                self.reasoning_tokens = len(self.tokens) - self.prompt_tokens
             if logprob:
                 deltas[:1] = [sum(deltas[:1], Delta(logprobs=(logprob,)))]
             reason = "length" if len(self.tokens) >= self._limit else None

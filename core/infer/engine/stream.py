@@ -37,10 +37,6 @@ class Stream(Iterator[str]):
     def cached_tokens(self) -> int:
         return self._generation.cached_tokens or 0
 
-    @property
-    def reasoning_tokens(self) -> int:
-        return self._generation.reasoning_tokens
-
     def finish(self) -> Completion:
         """Run to the end."""
         for _ in self.deltas:

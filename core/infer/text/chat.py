@@ -104,9 +104,10 @@ class ChatTemplate:
             answer = f"\n{thinking.closing}{thinking.gap}{prefill}" if prefill else ""
             prefill = f"{thinking.opening}\n{last['reasoning']}{answer}"
         has_block = prefill.lstrip().startswith(thinking.opening)
-        if prefill:
-            variables = {"enable_thinking": has_block or thinking.closing in prefill, **variables}
+        has_reasoning = has_block or thinking.closing in prefill
         rendered = self._rendered(earlier, variables)
+        if prefill and rendered.text.rstrip().endswith(thinking.closing if has_reasoning else thinking.opening):
+            rendered = self._rendered(earlier, {"enable_thinking": has_reasoning, **variables})
         if has_block and rendered.text.rstrip().endswith(thinking.opening):
             prefill = prefill.lstrip().removeprefix(thinking.opening)
             prefill = prefill.removeprefix("\n") if rendered.text.endswith("\n") else prefill

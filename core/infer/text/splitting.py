@@ -83,7 +83,6 @@ class Splitter:
         self._takes_stray_calls = bool(form.tools.schemas) and not form.is_constrained and not form.tools.strict
         self.is_in_call = False
         """From the end of an opening marker in the answer to the end of its closing one."""
-        self.is_reasoning = form.is_thinking
         self._reading = self._reply()
 
     @property
@@ -119,7 +118,6 @@ class Splitter:
 
     def _reasoning(self, thinking: Thinking) -> Reading[None]:
         scanner = self._scanner
-        self.is_reasoning = True
         yield from self._skip_line_ends()
         opening = self._calling.opening if self._takes_stray_calls else ""
         markers = (thinking.closing, opening) if opening else (thinking.closing,)
@@ -130,7 +128,6 @@ class Splitter:
             self._think((yield from scanner.read(len(marker))))
         self._space = ""
         yield from scanner.take(thinking.closing)
-        self.is_reasoning = False
         if not self._form.is_constrained:
             yield from self._skip_line_ends()
         elif (yield from scanner.peek(thinking.gap)):

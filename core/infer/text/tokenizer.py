@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -150,11 +150,15 @@ class Tokenizer:
         if length <= 4 * max(most_tokens, _SLICE):
             return
         tokens = characters = 0
-        for piece in (text[at : at + _SLICE] for text in texts for at in range(0, len(text), _SLICE)):
-            tokens += max(len(self.encode(well_formed(piece))) - _TOKENS_OF_A_CUT, 0)
+        for piece in (piece for text in texts for piece in _slices(text)):
+            tokens += max(len(self.encode(piece)) - _TOKENS_OF_A_CUT, 0)
             characters += len(piece)
             if tokens > most_tokens:
                 raise PromptTooLong.of(name, tokens * length // characters, most_tokens, is_estimate=True)
+
+    def count_roughly(self, text: str) -> int:
+        """How many tokens a text has, within a few for each slice, in little memory."""
+        return sum(len(self.encode(piece)) for piece in _slices(text))
 
     def control_tokens_in(self, texts: Iterable[str]) -> dict[str, int]:
         """The id of each control token that one of the texts names."""
@@ -189,3 +193,7 @@ class Tokenizer:
             return []
         special = [id for id in ids if id in self._vocabulary.special_ids]
         return special[:1] or [id for id in ids[:1] if id in self._vocabulary.added_ids]
+
+
+def _slices(text: str) -> Iterator[str]:
+    return (well_formed(text[at : at + _SLICE]) for at in range(0, len(text), _SLICE))

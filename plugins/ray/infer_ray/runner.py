@@ -47,8 +47,12 @@ class PooledRunner:
         with closing(run):
             yield run
 
-    async def logprobs(self, prompt: Text, continuations: Sequence[Text], top: int) -> list[list[Logprob]]:
-        return await self.pool.ask(marks_of(prompt), lambda runner: runner.logprobs(prompt, continuations, top))
+    async def logprobs(
+        self, prompt: Text, continuations: Sequence[Text], top: int, cache_scope: str
+    ) -> list[list[Logprob]]:
+        return await self.pool.ask(
+            marks_of(prompt), lambda runner: runner.logprobs(prompt, continuations, top, cache_scope)
+        )
 
     async def embed(self, texts: Sequence[Text]) -> NDArray[np.float32]:
         return await self.pool.ask((), lambda runner: runner.embed(texts))

@@ -18,6 +18,7 @@ from infer_server.service import Models
 def create_app(models: Models, config: Config) -> FastAPI:
     app, metrics = FastAPI(openapi_url=None, redirect_slashes=False), Metrics(models)
     app.state.models, app.state.config, app.state.metrics = models, config, metrics
+    app.state.reported = set()
     for module in (chat, completions, responses, messages, embeddings, tokens, status, page):
         app.include_router(module.router)
     if config.model_dirs:

@@ -1,14 +1,18 @@
-"""What the bodies of requests have in common. A field that is not declared is refused, so none is ever ignored."""
+"""What the bodies of requests have in common.
+
+A field that would change the answer and cannot be honoured is refused by name. An unknown one is passed over.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, Literal, Self, TypeVar
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import from_json
 
 from infer.settings import explain
+from infer_server import other_engines
 from infer_server.problems import Json, Problem
 
 T = TypeVar("T")
@@ -30,14 +34,18 @@ def _as_stops(value: object) -> object:
     return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
 
 
+def _with_direct(callers: list[str]) -> list[str]:
+    if "direct" not in callers:
+        raise ValueError("it should include 'direct', since no code is run here")
+    return callers
+
+
 Text = str | Items[int]
 Texts = Annotated[Some[Text], Field(max_length=2048), BeforeValidator(_as_texts)]
 """A text, its token ids, or a list of such."""
 Stops = Annotated[Items[Annotated[str, Field(max_length=1024)]], Field(max_length=64), BeforeValidator(_as_stops)]
-Detail = Literal["auto", "low", "high", "original"]
-"""Of an image. It is a hint at the cost, and the model's own settings decide."""
-Callers = Annotated[Items[Literal["direct"]], Field(min_length=1)]
-"""Of a tool. Only the model itself can call one: no code is run here."""
+Callers = Annotated[Items[str], AfterValidator(_with_direct)]
+"""Of a tool."""
 
 
 def or_text(kind: str) -> BeforeValidator:
@@ -48,12 +56,29 @@ def or_text(kind: str) -> BeforeValidator:
 class Shape(BaseModel):
     """An object in a request. Null stands for the default."""
 
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="allow", strict=True, frozen=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, given: object) -> object:
         return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+    def passed_over(self) -> Iterator[str]:
+        """What this object and those in it have that has no effect here."""
+        yield from (f"the unknown field {name!r:.80}" for name in self.model_extra or ())
+        for value in vars(self).values():
+            for item in value if isinstance(value, list) else [value]:
+                if isinstance(item, Shape):
+                    yield from item.passed_over()
+
+
+class HostedTool(Shape):
+    """A tool that is built into a hosted service. A reply that never calls it is a valid one."""
+
+    type: str
+
+    def passed_over(self) -> Iterator[str]:
+        yield f"the hosted tool {self.type!r:.80}"
 
 
 class Cacheable(Shape):
@@ -64,14 +89,39 @@ class Cacheable(Shape):
 
 
 class Body(Shape):
+    """A whole request."""
+
+    unsupported: ClassVar[Mapping[str, Collection[object]]] = {}
+    """Fields that are refused, unless they have one of the values that change nothing."""
+    names_of_inputs: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    """For each word that the model's errors have for an input, the fields that it may have come from."""
+
     model: str | None = None
+    # Each says whose prompt it is.
+    user: Any = None
+    safety_identifier: Any = None
+    prompt_cache_key: Any = None
+    cache_salt: Any = None
+
+    def owners(self) -> list[object]:
+        """With the key, these decide which requests share cached prefixes."""
+        return [self.user, self.safety_identifier, self.prompt_cache_key, self.cache_salt]
+
+    def field_at_fault(self, message: str) -> str | None:
+        """The field that an error of the model's is about: the first that its words lead to."""
+        for word in re.findall(r"\w+", message[:200]):
+            for name in (*self.names_of_inputs.get(word, ()), word):
+                if name in self.model_fields_set and name != "model":
+                    return name
+        return None
 
     @classmethod
-    def parse(cls, data: bytes) -> Self:
-        try:
-            given = from_json(data, allow_inf_nan=False)
-        except ValueError as error:
-            raise Problem(400, f"the body is not valid JSON: {error}.") from None
+    def parse(cls, given: object) -> Self:
+        if isinstance(given, dict):
+            given = other_engines.in_our_terms(given, cls.model_fields)
+            for name in sorted(given.keys() & cls.unsupported.keys() - cls.model_fields.keys()):
+                if given.pop(name) not in cls.unsupported[name]:
+                    raise Problem(400, f"{name} is not supported. Leave it out.", "unsupported_parameter", name)
         try:
             return cls.model_validate(given)
         except ValidationError as error:
@@ -85,6 +135,20 @@ class Body(Shape):
 class Sampled(Body):
     """The options that have the same names here as in Python."""
 
+    unsupported = other_engines.UNSUPPORTED
+    names_of_inputs = {
+        "prompt": ("messages", "input"),
+        "messages": ("input",),
+        "image": ("messages", "input"),
+        "max_tokens": ("max_completion_tokens", "max_output_tokens"),
+        "stop": ("stop_sequences",),
+        "json_schema": ("response_format", "text", "output_config", "output_format"),
+        "tool": ("tools", "functions"),
+        "tools": ("functions",),
+        "strict": ("tools",),
+        "template_variables": ("chat_template_kwargs",),
+    }
+
     stream: bool = False
     temperature: float | None = None
     top_p: float | None = None
@@ -93,14 +157,14 @@ class Sampled(Body):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: Annotated[dict[str, float], BeforeValidator(other_engines.logit_bias_as_mapping)] | None = None
     seed: int | None = None
     ignore_eos: bool | None = None
-    json_schema: Json | None = None
+    json_schema: Json | str | None = None
     regex: str | None = None
 
     def options(self, **more: object) -> Json:
-        own = {name: getattr(self, name) for name in Sampled.model_fields.keys() - {"model", "stream"}}
+        own = {name: getattr(self, name) for name in Sampled.model_fields.keys() - {*Body.model_fields, "stream"}}
         more = {name: value for name, value in more.items() if value is not None}
         if twice := [name for name in more if own.get(name) is not None]:
             raise Problem(400, f"{twice[0]} and the format of the response are both set. Give one.", param=twice[0])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
@@ -48,7 +49,7 @@ def _limit(flag: str, about: str, metavar: str = "N") -> Callable[[Callback], Ca
 @click.option("--host", metavar="HOST", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), metavar="N", default=8000, help="Default: 8000. 0 is any.")
 @click.option("--name", metavar="NAME", help="What clients call the model. Default: its hub id, or its file's name.")
-@_access("--api-key", metavar="KEY", envvar="INFER_API_KEY", about="Clients must send it. Default: $INFER_API_KEY.")
+@_access("--api-key", metavar="KEY", about="Clients must send it. Default: $INFER_API_KEY.")
 @_access("--allow-host", "hosts", metavar="NAME", multiple=True, about="A name of this server. May be repeated.")
 @_access("--admin", is_flag=True, about="Let clients load and unload models. Needs a key and --model-dir.")
 @_access("--model-dir", "model_dirs", type=_FOLDER, multiple=True, about="Where they may load from. May be repeated.")
@@ -58,6 +59,7 @@ def _limit(flag: str, about: str, metavar: str = "N") -> Callable[[Callback], Ca
 @_limit("--max-image-bytes", "Most bytes in an image.", "SIZE")
 @_limit("--max-image-memory", "Most memory for decoding an image.", "SIZE")
 @_limit("--max-pixels", "Most pixels in a request's images together.")
+@_limit("--max-logprobs", "Most log-probabilities in the answer to a request.")
 @_limit("--drain-timeout", "How long requests may go on after an unload or SIGTERM.", "SECONDS")
 @deployment_flags
 def serve(
@@ -67,15 +69,16 @@ def serve(
     host: str,
     port: int,
     name: str | None,
+    api_key: str | None,
     admin: bool,
     **rest: Any,
 ) -> None:
     """Serve a model over HTTP, with OpenAI's and Anthropic's APIs."""
     if lacking := [module for module in _EXTRA if not find_spec(module)]:
         raise InferError(f"the server needs {lacking[0]}. Install it with: pip install 'infer-framework[server]'")
-    config = Config(hosts=(*rest.pop("hosts"), host), **rest)
-    if config.api_key == "":
-        raise UsageError("--api-key is empty. Give a key, or leave the flag out.")
+    if api_key is None:  # Click would take an empty variable for none.
+        api_key = os.environ.get("INFER_API_KEY")
+    config = Config(api_key, hosts=(*rest.pop("hosts"), host), **rest)
     if admin and not (config.api_key and config.model_dirs):
         raise UsageError("--admin needs --api-key, and --model-dir for a folder that models may be loaded from.")
     if config.model_dirs and not admin:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from infer.errors import UsageError
+
 
 @dataclass(frozen=True)
 class Config:
@@ -21,4 +23,10 @@ class Config:
     max_pixels: int = 256_000_000
     """Of all the images of a request together."""
     max_queue: int = 256
+    max_logprobs: int = 2_000_000
+    """Of all the choices of a request together, with those of the likeliest tokens in each place."""
     drain_timeout: float = 60.0
+
+    def __post_init__(self) -> None:
+        if self.api_key is not None and not self.api_key.strip():
+            raise UsageError("the API key in --api-key or INFER_API_KEY is empty. Give a key, or set neither.")

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
+import itertools
+import json
+import logging
 import time
+import traceback
 import uuid
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack
-from typing import Annotated, Protocol, TypeVar
+from typing import Annotated, Any, Protocol, TypeVar
 
 from fastapi import Depends, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic_core import to_json
 
-from infer import Completion
+from infer import InferError
 from infer.prompts import Messages
 from infer.text.reply import Delta
 from infer_server.bodies import Body
@@ -21,21 +26,33 @@ from infer_server.config import Config
 from infer_server.images import check_images, images_in
 from infer_server.metrics import Metrics
 from infer_server.problems import Json, Problem, no_such_model
-from infer_server.service import Models, Run, Runner, Status, Task
+from infer_server.service import Models, News, Reply, Run, Runner, Status, Task
+from infer_server.uploads import Upload
+
+log = logging.getLogger("infer")
 
 B = TypeVar("B", bound=Body)
+T = TypeVar("T")
+
+SILENCE_S = 10.0
+"""The longest that a stream says nothing. Clients and proxies give up on one that is idle."""
+_MOST_REPORTED = 200
+_BUNDLE = 1 << 16
 
 
 class Writer(Protocol):
     """Puts replies in one API's form: whole, or as server-sent events. `index` is that of the task."""
 
-    def whole(self, completions: Sequence[Completion]) -> Json: ...
+    def whole(self, replies: Sequence[Reply]) -> Json: ...
 
-    def start(self) -> Iterable[bytes]: ...
+    def start(self, run: Run) -> Iterable[bytes]: ...
+
+    def keep_alive(self) -> Iterable[bytes]:
+        """Events that say only that the server is there. They may come before the start."""
 
     def add(self, index: int, delta: Delta) -> Iterable[bytes]: ...
 
-    def finish(self, index: int, completion: Completion) -> Iterable[bytes]: ...
+    def finish(self, index: int, reply: Reply) -> Iterable[bytes]: ...
 
     def fail(self, problem: Problem) -> Iterable[bytes]: ...
 
@@ -47,10 +64,21 @@ class Exchange:
         self.models: Models = request.app.state.models
         self.config: Config = request.app.state.config
         self.metrics: Metrics = request.app.state.metrics
-        self._request, self._borrowed, self._started = request, borrowed, time.perf_counter()
+        self.cache_scope = ""
+        """Once the body has been read, it stands for the key and for whom the body names."""
+        self._request = request
+        self._upload: Upload = request.state.upload
+        self._body: Body | None = None
+        self._borrowed = borrowed
+        self._started = time.perf_counter()
+        self._last_sent = self._started
+        self._awaited: asyncio.Future[Any] | None = None
 
-    def read(self, kind: type[B]) -> B:
-        return kind.parse(self._request.state.body)
+    async def read(self, kind: type[B]) -> B:
+        return await asyncio.to_thread(self._read, kind)
+
+    def problem_of(self, error: Exception) -> Problem:
+        return Problem.of(error, self._body.field_at_fault(str(error)) if self._body else None)
 
     def find(self, name: str | None) -> Status:
         """A server whose one model cannot change answers to any name, as many clients have theirs built in."""
@@ -67,7 +95,10 @@ class Exchange:
         return await self._borrowed.enter_async_context(self.models.lease(self.find(name).name, places))
 
     async def prepare(self, runner: Runner, tasks: Sequence[Task]) -> Run:
-        return await self._borrowed.enter_async_context(runner.prepare(tasks))
+        scoped = [Task(task.prompt, {**task.options, "cache_scope": self.cache_scope}) for task in tasks]
+        run = await self._borrowed.enter_async_context(runner.prepare(scoped))
+        self.end_upload()
+        return run
 
     async def prepare_chat(self, runner: Runner, messages: Messages, options: Sequence[Json]) -> Run:
         """A reply for each set of options. Each holds its own copy of the images, so each counts."""
@@ -75,46 +106,121 @@ class Exchange:
             await asyncio.to_thread(check_images, urls, self.config)
         return await self.prepare(runner, [Task(messages, each) for each in options])
 
-    async def answer(self, runner: Runner, run: Run, writer: Writer, *, stream: bool) -> Response:
-        if stream:
-            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(self._events(runner.name, run, writer), 200, headers, "text/event-stream")
-        done: dict[int, Completion] = {}
-        async for news in run.news(with_deltas=False):
-            done |= {index: part for index, part in news if isinstance(part, Completion)}
-        for completion in done.values():
-            self.metrics.count_tokens(runner.name, completion.usage)
-        return json_response(await asyncio.to_thread(writer.whole, [done[index] for index in sorted(done)]))
+    def end_upload(self) -> None:
+        """The body has been turned into tokens, so another large one may come in."""
+        self._upload.release()
 
-    async def _events(self, model: str, run: Run, writer: Writer) -> AsyncIterator[bytes]:
-        yield b"".join(writer.start())
-        is_first = True
+    async def answer(self, runner: Runner, preparing: Awaitable[Run], writer: Writer, *, stream: bool) -> Response:
+        """A fault that `preparing` finds gets its own status, unless it is so slow that the stream has had to begin."""
+        if stream:
+            prepared = self._start(preparing)
+            await self._ends_in_time(prepared)
+            if prepared.done():
+                prepared.result()
+            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+            return StreamingResponse(self._events(runner.name, prepared, writer), 200, headers, "text/event-stream")
+        run = await preparing
+        done: dict[int, Reply] = {}
+        async for news in run.news(with_deltas=False):
+            done |= {index: part for index, part in news if isinstance(part, Reply)}
+        for reply in done.values():
+            self.metrics.count_tokens(runner.name, reply.usage)
+        return await asyncio.to_thread(lambda: json_response(writer.whole([done[index] for index in sorted(done)])))
+
+    async def stop_waiting(self) -> None:
+        """Cancels whatever a stream is waiting for."""
+        if self._awaited:
+            self._awaited.cancel()
+            await asyncio.gather(self._awaited, return_exceptions=True)
+
+    def _read(self, kind: type[B]) -> B:
+        body = kind.parse(self._upload.take_json())
+        self._body = body
+        owners = sorted({json.dumps(owner, sort_keys=True) for owner in body.owners() if owner not in (None, "")})
+        self.cache_scope = hashlib.sha256(json.dumps([self._request.state.key, owners]).encode()).hexdigest()
+        reported: set[str] = self._request.app.state.reported
+        for what in body.passed_over():
+            if what not in reported and len(reported) < _MOST_REPORTED:
+                reported.add(what)
+                log.warning("a request to %s has %s, which is passed over.", self._request.scope["route"].path, what)
+        return body
+
+    def _start(self, work: Awaitable[T]) -> asyncio.Future[T]:
+        """Runs it beside the stream, one at a time."""
+        self._awaited = future = asyncio.ensure_future(work)
+        return future
+
+    async def _ends_in_time(self, future: asyncio.Future[T]) -> bool:
+        """Waits for it until the stream has been silent for too long."""
+        patience = self._last_sent + SILENCE_S - time.perf_counter()
+        if patience > 0:
+            await asyncio.wait([future], timeout=patience)
+        return patience > 0 and future.done()
+
+    async def _events(self, model: str, prepared: asyncio.Future[Run], writer: Writer) -> AsyncIterator[bytes]:
         try:
-            async for news in run.news(with_deltas=True):
-                if is_first:
+            while not await self._ends_in_time(prepared):
+                yield self._keep_alive(writer)
+            run = prepared.result()
+            updates = run.news(with_deltas=True)
+            events = writer.start(run)
+            for count in itertools.count():
+                for data in _bundled(events):
+                    self._last_sent = time.perf_counter()
+                    yield data
+                coming = self._start(anext(updates, None))
+                while not await self._ends_in_time(coming):
+                    yield self._keep_alive(writer)
+                news = coming.result()
+                if news is None:
+                    break
+                if count == 0:
                     self.metrics.count_first_token(model, self._started)
-                events, is_first = list[bytes](), False
-                for index, part in news:
-                    if isinstance(part, Completion):
-                        self.metrics.count_tokens(model, part.usage)
-                        events += writer.finish(index, part)
-                    else:
-                        events += writer.add(index, part)
-                yield b"".join(events)
+                events = itertools.chain.from_iterable(self._events_of(model, each, writer) for each in news)
         except Exception as error:  # The status has been sent, so the stream itself must say so.
-            yield b"".join(writer.fail(Problem.of(error)))
+            yield b"".join(writer.fail(self.problem_of(error)))
+
+    def _keep_alive(self, writer: Writer) -> bytes:
+        self._last_sent = time.perf_counter()
+        return b"".join(writer.keep_alive())
+
+    def _events_of(self, model: str, news: News, writer: Writer) -> Iterable[bytes]:
+        index, part = news
+        if isinstance(part, Delta):
+            return writer.add(index, part)
+        self.metrics.count_tokens(model, part.usage)
+        return writer.finish(index, part)
+
+
+def _bundled(events: Iterable[bytes]) -> Iterator[bytes]:
+    """Events go out together, in writes of a bounded size."""
+    data = bytearray()
+    for each in events:
+        data += each
+        if len(data) >= _BUNDLE:
+            yield bytes(data)
+            data.clear()
+    if data:
+        yield bytes(data)
 
 
 async def _exchange(request: Request) -> AsyncIterator[Exchange]:
     async with AsyncExitStack() as borrowed:
-        yield Exchange(request, borrowed)
+        exchange = Exchange(request, borrowed)
+        try:
+            yield exchange
+        except InferError as error:
+            traceback.clear_frames(error.__traceback__)
+            raise exchange.problem_of(error) from None
+        finally:
+            await exchange.stop_waiting()
 
 
 Current = Annotated[Exchange, Depends(_exchange)]
 
 
-def json_response(value: Json, status: int = 200) -> Response:
-    return Response(to_json(value, inf_nan_mode="null"), status, media_type="application/json")
+def json_response(value: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(to_json(value, inf_nan_mode="null"), status, headers, media_type="application/json")
 
 
 def event(data: Json, name: str | None = None) -> bytes:

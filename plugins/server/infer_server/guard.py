@@ -6,21 +6,21 @@ import asyncio
 import hmac
 import ipaddress
 import time
+import traceback
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from infer.errors import format_bytes
 from infer_server.config import Config
+from infer_server.exchange import json_response
 from infer_server.metrics import Metrics
 from infer_server.problems import Problem
+from infer_server.uploads import LARGE_AT_ONCE, Upload
 
 _OPEN = ("/", "/chat.js", "/chat.css", "/health")
 """These need no key. The page asks for it."""
-_BODY_TIMEOUT_S = 120
 _HUNG_UP = 499  # As nginx counts it.
 
 
@@ -28,14 +28,15 @@ class Guard:
     def __init__(self, app: ASGIApp, config: Config, metrics: Metrics) -> None:
         self._app, self._config, self._metrics = app, config, metrics
         self._hosts = {name.lower() for name in config.hosts}
+        self._turns = asyncio.Semaphore(LARGE_AT_ONCE)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, answer, started = Request(scope, receive), _Answer(send), time.perf_counter()
+        request.state.upload = upload = Upload(self._turns)
         try:
             self._check_site(request.headers)
-            if scope["path"] not in _OPEN:
-                self._check_key(request.headers)
-            request.state.body = await self._body(request)
+            request.state.key = "" if scope["path"] in _OPEN else self._checked_key(request.headers)
+            await upload.receive(request, self._config.max_body)
             await self._run_until_hung_up(scope, receive, answer)
         except ClientDisconnect:
             pass
@@ -45,7 +46,12 @@ class Guard:
             problem = Problem.of(error)
             is_anthropic = scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
             body = problem.for_anthropic() if is_anthropic else problem.for_openai()
-            await JSONResponse(body, problem.status, problem.headers)(scope, receive, answer)
+            # Its frames hold the request's text, and would wait for the collector of cycles.
+            traceback.clear_frames(error.__traceback__)
+            upload.release()
+            await json_response(body, problem.status, problem.headers)(scope, receive, answer)
+        finally:
+            upload.release()
         route = getattr(scope.get("route"), "path", "other")
         self._metrics.count_request(route, answer.status if answer.is_whole else _HUNG_UP, started)
 
@@ -61,29 +67,17 @@ class Guard:
             if name == "localhost" or _is_address(name) or name not in self._hosts:
                 raise Problem(403, f"pages from {origin!r:.200} may not use this server. Call it from a program.")
 
-    def _check_key(self, headers: Headers) -> None:
-        if not (key := self._config.api_key):
-            return
+    def _checked_key(self, headers: Headers) -> str:
+        """The client's key. A server that has none takes any, and still keeps their cached prompts apart."""
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        if self._config.api_key is None:
+            return " ".join(sorted(set(offered))).strip()
+        key = self._config.api_key.strip()  # No header can have white space at its ends.
         if not any(hmac.compare_digest(each.encode("latin-1"), key.encode()) for each in offered):
             advice = "Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
             raise Problem(401, f"the API key is missing or wrong. {advice}", "invalid_api_key")
-
-    async def _body(self, request: Request) -> bytes:
-        most, body = self._config.max_body, bytearray()
-        too_large = f"the request has more than {format_bytes(most)}. Send less, or raise --max-body."
-        if int(request.headers.get("content-length", 0)) > most:
-            raise Problem(413, too_large)
-        try:
-            async with asyncio.timeout(_BODY_TIMEOUT_S):
-                async for chunk in request.stream():
-                    body += chunk
-                    if len(body) > most:
-                        raise Problem(413, too_large)
-        except TimeoutError:
-            raise Problem(408, f"the request did not arrive within {_BODY_TIMEOUT_S} s. Send it again.") from None
-        return bytes(body)
+        return key
 
     async def _run_until_hung_up(self, scope: Scope, receive: Receive, answer: _Answer) -> None:
         """The route is cancelled when its client leaves, whatever it is doing. After the body, that is all to hear."""

@@ -24,18 +24,20 @@ class Problem(Exception):
         self.status, self.message, self.code, self.param = status, message, code, param
 
     @classmethod
-    def of(cls, error: Exception) -> Problem:
+    def of(cls, error: Exception, param: str | None = None) -> Problem:
+        """`param` is the field at fault, if the error is the client's."""
         match error:
             case Problem():
                 return error
             case DeviceLost() | OutOfMemory():
                 return cls(503, str(error))
             case PromptTooLong():
-                return cls(400, str(error), "context_length_exceeded")
+                return ContextOverflow(error, param)
             case ImageError():  # On these words, Claude Code takes the image out of its history.
-                return cls(413 if isinstance(error, ImageTooLarge) else 400, f"Could not process image: {error}")
+                status = 413 if isinstance(error, ImageTooLarge) else 400
+                return cls(status, f"Could not process image: {error}", "invalid_image", param)
             case InferError():
-                return cls(400, str(error))
+                return cls(400, str(error), None, param)
         log.error("a request failed with an unexpected %s: %s", type(error).__name__, error, exc_info=error)
         return cls(500, f"the server failed with an unexpected {type(error).__name__}. Its log says more.")
 
@@ -52,6 +54,21 @@ class Problem(Exception):
         # On this code, the client's tool runner goes on without a thread, and sends the whole conversation.
         more = {"details": {"error_code": "thread_unsupported_request"}} if self.param == "thread" else {}
         return {"type": "error", "error": {"type": kind, "message": self.message, **more}}
+
+
+class ContextOverflow(Problem):
+    """Agents know by each API's own words that they should shorten their history."""
+
+    def __init__(self, error: PromptTooLong, param: str | None) -> None:
+        message = (
+            f"This model's maximum context length is {error.context} tokens. However, your messages resulted in "
+            f"{error.tokens} tokens. The input exceeds the context window: {error}"
+        )
+        super().__init__(400, message, "context_length_exceeded", param)
+        self._in_anthropics_words = f"prompt is too long: {error.tokens} tokens > {error.context} maximum; {error}"
+
+    def for_anthropic(self) -> Json:
+        return Problem(self.status, self._in_anthropics_words).for_anthropic()
 
 
 def no_such_model(name: str, known: list[str]) -> Problem:

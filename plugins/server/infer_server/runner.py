@@ -19,7 +19,7 @@ from infer.engine.stream import Stream
 from infer.model import Text
 from infer_server.mailbox import Mailbox
 from infer_server.problems import Problem
-from infer_server.service import News, Status, Task
+from infer_server.service import MAX_PROMPT_TOKENS, News, Reply, Status, Task
 
 T = TypeVar("T")
 
@@ -48,15 +48,25 @@ class LocalRunner:
 
     @asynccontextmanager
     async def prepare(self, tasks: Sequence[Task]) -> AsyncIterator[LocalRun]:
-        run = LocalRun(self, [await self._call(self._preparers, partial(self._stream, task)) for task in tasks])
+        streams: list[Stream] = []
+        for task in tasks:
+            streams.append(await self._call(self._preparers, partial(self._stream, task)))
+            if task.prompt is tasks[-1].prompt and streams[-1].prompt_tokens * len(tasks) > MAX_PROMPT_TOKENS:
+                raise Problem(413, f"the choices have over {MAX_PROMPT_TOKENS:,} prompt tokens. Lower n.", param="n")
+        run = LocalRun(self, streams)
         try:
             yield run
         finally:
             run.stop()
             self._open.difference_update(run.readers)
 
-    async def logprobs(self, prompt: Text, continuations: Sequence[Text], top: int) -> list[list[Logprob]]:
-        calls = (partial(self._model.logprobs, prompt, group, top) for group in _groups(continuations))
+    async def logprobs(
+        self, prompt: Text, continuations: Sequence[Text], top: int, cache_scope: str
+    ) -> list[list[Logprob]]:
+        calls = (
+            partial(self._model.logprobs, prompt, group, top, cache_scope=cache_scope)
+            for group in _groups(continuations)
+        )
         return [found for call in calls for found in await self._call(self._workers, call)]
 
     async def embed(self, texts: Sequence[Text]) -> NDArray[np.float32]:
@@ -134,9 +144,19 @@ class LocalRun:
                     if with_deltas:
                         put((index, delta))
             if completion := stream.completion:  # If not, it was stopped, and nobody is listening.
-                put((index, completion))
+                put((index, _reply(completion, stream, self._runner.tokenizer)))
         except Exception as error:
             put(error)
+
+
+def _reply(completion: Completion, stream: Stream, tokenizer: Tokenizer) -> Reply:
+    return Reply(
+        **vars(completion),
+        reasoning_tokens=min(tokenizer.count_roughly(completion.reasoning), len(completion.token_ids)),
+        image_tokens=stream.image_tokens,
+        temperature=stream.options.temperature,
+        top_p=stream.options.top_p,
+    )
 
 
 def _groups(texts: Sequence[Text]) -> Iterator[Sequence[Text]]:

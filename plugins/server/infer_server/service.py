@@ -17,6 +17,9 @@ from infer.model import Text
 from infer.prompts import Messages
 from infer.text.reply import Delta
 
+MAX_PROMPT_TOKENS = 1 << 22
+"""Of all the texts or choices of a request together."""
+
 
 @dataclass(frozen=True)
 class Task:
@@ -26,7 +29,18 @@ class Task:
     options: Mapping[str, Any]
 
 
-News = tuple[int, Delta | Completion]
+@dataclass(frozen=True, kw_only=True)
+class Reply(Completion):
+    """A completion, with what else the APIs report of one."""
+
+    reasoning_tokens: int
+    """Those of the reasoning's text, without its markers."""
+    image_tokens: int
+    temperature: float
+    top_p: float
+
+
+News = tuple[int, Delta | Reply]
 """A task's place in its run, and part of its reply or, last, the whole."""
 
 
@@ -110,7 +124,9 @@ class Runner(Protocol):
     def prepare(self, tasks: Sequence[Task]) -> AbstractAsyncContextManager[Run]:
         """Entering raises whatever is wrong with a task. Leaving stops them all."""
 
-    async def logprobs(self, prompt: Text, continuations: Sequence[Text], top: int) -> list[list[Logprob]]: ...
+    async def logprobs(
+        self, prompt: Text, continuations: Sequence[Text], top: int, cache_scope: str
+    ) -> list[list[Logprob]]: ...
 
     async def embed(self, texts: Sequence[Text]) -> NDArray[np.float32]: ...
 

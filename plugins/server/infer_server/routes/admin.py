@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fastapi import APIRouter, Response
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from infer.cli.deployment import MOST_REPLICAS
 from infer.presets import is_file
@@ -20,23 +20,31 @@ from infer_server.service import Loading, Variant, name_of
 router = APIRouter(prefix="/admin/models")
 
 
-class UnloadBody(Body):
+class AdminBody(Body):
+    """Only this server has these routes, so an unknown field is a slip."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+class UnloadBody(AdminBody):
     model: str
 
 
 class VariantBody(Shape):
+    model_config = ConfigDict(extra="forbid")
+
     backend: str | None = None
     preset: str | None = None
     settings: Json = Field({})
 
 
-class LoadBody(Body, VariantBody):
+class LoadBody(AdminBody, VariantBody):
     model: str
     name: str | None = Field(None, min_length=1, max_length=200)
     replicas: int | None = Field(None, ge=1, le=MOST_REPLICAS)
 
 
-class ScaleBody(Body):
+class ScaleBody(AdminBody):
     model: str
     replicas: int | None = Field(None, ge=1, le=MOST_REPLICAS)
     add: VariantBody | None = None
@@ -45,7 +53,8 @@ class ScaleBody(Body):
 
 @router.post("/load")
 async def load(exchange: Current) -> Response:
-    body, folders = exchange.read(LoadBody), exchange.config.model_dirs
+    body = await exchange.read(LoadBody)
+    folders = exchange.config.model_dirs
     path = _inside(folders, body.model)
     loading = Loading(body.name or name_of(path), path, _variant(folders, body), body.replicas)
     await asyncio.shield(exchange.models.load(loading))
@@ -54,14 +63,14 @@ async def load(exchange: Current) -> Response:
 
 @router.post("/unload")
 async def unload(exchange: Current) -> Response:
-    body = exchange.read(UnloadBody)
+    body = await exchange.read(UnloadBody)
     await asyncio.shield(exchange.models.unload(body.model))
     return json_response({"id": body.model, "object": "model", "deleted": True})
 
 
 @router.post("/scale")
 async def scale(exchange: Current) -> Response:
-    body = exchange.read(ScaleBody)
+    body = await exchange.read(ScaleBody)
     replicas = exchange.models.replicas(body.model)
     match body.replicas, body.add, body.remove:
         case int(count), None, None:

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
-from typing import Annotated, Literal
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Response
-from pydantic import Field
+from pydantic import Discriminator, Field, Tag
 
-from infer import Completion, Logprob, ToolCall
-from infer.text.reply import Delta
-from infer_server.bodies import Cacheable, Detail, Items, Shape, Some, Unused, or_text
+from infer import Logprob, ToolCall
+from infer.text.reply import Delta, PartialCall
+from infer_server.bodies import Cacheable, HostedTool, Items, Shape, Some, Unused, or_text
 from infer_server.exchange import Current, new_id
 from infer_server.problems import Json, Problem
 from infer_server.routes import conversation
 from infer_server.routes.choices import ChoicesBody, ChoicesWriter, Effort, Hosting, Refusal, finite
-from infer_server.service import Runner
+from infer_server.service import Reply, Runner
 
 router = APIRouter()
 
@@ -31,7 +32,7 @@ class TextPart(Cacheable):
 
 class ImageUrl(Shape):
     url: str
-    detail: Detail = "auto"
+    detail: Unused = None
 
 
 class ImagePart(Cacheable):
@@ -47,7 +48,7 @@ Parts = Annotated[Items[Annotated[TextPart | ImagePart | Refusal, Field(discrimi
 
 class CalledFunction(Shape):
     name: str
-    arguments: str
+    arguments: str | Json = ""
     parsed_arguments: Unused = None
 
 
@@ -68,6 +69,7 @@ class Message(Cacheable):
     thinking: str | None = None
     tool_calls: Items[Call] = Field([])
     tool_call_id: str | None = None
+    function_call: CalledFunction | None = None
     prefix: bool | None = None
     # Clients send back the messages that they were given, with whatever their library has added.
     annotations: Unused = None
@@ -77,13 +79,14 @@ class Message(Cacheable):
     def plain(self) -> Json:
         kept = {"role", "name", "reasoning_content", "reasoning", "thinking", "tool_call_id", "prefix"}
         message = self.model_dump(include=kept, exclude_none=True)
-        if self.content is not None:
-            message["content"] = [part.plain() for part in self.content]
+        if self.role == "function":
+            message["role"] = "tool"
+        if self.content is not None or self.role in ("tool", "function"):
+            message["content"] = [part.plain() for part in self.content or ()]
         if self.refusal:
             message.setdefault("content", []).append(conversation.text_part(self.refusal))
-        calls = [
-            conversation.tool_call(each.id, each.function.name, each.function.arguments) for each in self.tool_calls
-        ]
+        called = [Call(function=self.function_call)] if self.function_call else self.tool_calls
+        calls = [conversation.tool_call(each.id, each.function.name, each.function.arguments) for each in called]
         return message | ({"tool_calls": calls} if calls else {})
 
 
@@ -93,13 +96,28 @@ class Function(Shape):
     parameters: Json | None = None
     strict: bool | None = None
 
+    def plain(self) -> Json:
+        return conversation.tool(self.name, self.description, self.parameters, self.strict)
+
 
 class Tool(Cacheable):
-    type: Literal["function"]
+    type: Literal["function"] = "function"
     function: Function
 
-    def plain(self) -> Json:
-        return conversation.tool(**dict(self.function))
+
+def _kind_of_tool(tool: Any) -> str:
+    """A custom tool is the client's own, and is refused here, since a streamed choice has no way to call one."""
+    kind = tool.get("type") if isinstance(tool, dict) else None
+    return "function" if kind in (None, "function", "custom") else "hosted"
+
+
+Tools = Items[
+    Annotated[Annotated[Tool, Tag("function")] | Annotated[HostedTool, Tag("hosted")], Discriminator(_kind_of_tool)]
+]
+
+
+def functions_among(tools: Sequence[Tool | HostedTool]) -> list[Json]:
+    return [tool.function.plain() for tool in tools if isinstance(tool, Tool)]
 
 
 class AllowedTools(Shape):
@@ -112,45 +130,111 @@ class AllowedChoice(Shape):
     allowed_tools: AllowedTools
 
 
+class Reasoning(Shape):
+    """OpenRouter's way to ask for it."""
+
+    effort: Effort | None = None
+    enabled: bool | None = None
+
+
+class Thinking(Shape):
+    """DeepSeek's and Anthropic's way."""
+
+    type: Literal["enabled", "adaptive", "disabled"]
+
+
 class ChatBody(ChoicesBody, Hosting):
+    unsupported = {**ChoicesBody.unsupported, "audio": (), "web_search_options": (), "moderation": (), "echo": (False,)}  # noqa: RUF012
+
     messages: Some[Message]
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=64)
-    tools: Items[Tool] = Field([])
-    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedChoice | None = None
+    tools: Tools = Field([])
+    functions: Items[Function] = Field([])
+    function_call: Literal["none", "auto"] | Function | None = None
+    tool_choice: Literal["none", "auto", "required", "any"] | Tool | AllowedChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: Effort | None = None
+    reasoning: Reasoning = Reasoning()
+    thinking: Thinking | None = None
+    think: bool | Effort | None = None
+    enable_thinking: bool | None = None
     chat_template_kwargs: Json = Field({})
     modalities: Items[Literal["text"]] | None = None
-    verbosity: Literal["medium"] | None = None
-    metadata: Unused = None
+    verbosity: Literal["low", "medium", "high"] | None = None
+    metadata: Any = None
     prediction: Unused = None
 
+    def owners(self) -> list[object]:
+        return [*super().owners(), self.metadata.get("user_id") if isinstance(self.metadata, dict) else None]
+
+    def chat(self) -> list[Json]:
+        *earlier, last = (message.plain() for message in self.messages)
+        if self.continue_final_message and last["role"] == "assistant":
+            return [*earlier, last | {"prefix": True}]
+        if not self.add_generation_prompt:
+            raise Problem(
+                400,
+                "add_generation_prompt can be false only where continue_final_message continues a reply.",
+                param="add_generation_prompt",
+            )
+        return [*earlier, last]
+
     def tool_options(self) -> Json:
-        tools, choice = [tool.plain() for tool in self.tools], self.tool_choice
-        if isinstance(choice, AllowedChoice):
-            names = [tool.function.name for tool in choice.allowed_tools.tools]
-            return {"tools": conversation.allowed(tools, names) or None, "tool_choice": choice.allowed_tools.mode}
-        return {"tools": tools or None, "tool_choice": choice.plain() if isinstance(choice, Tool) else choice}
+        """With `functions`, which is how the API began, a reply has one call at most."""
+        tools = functions_among(self.tools) + [function.plain() for function in self.functions]
+        given = self.tool_choice or self.function_call
+        choice: object = "required" if given == "any" else given
+        if isinstance(given, AllowedChoice):
+            tools = conversation.allowed(tools, [tool.function.name for tool in given.allowed_tools.tools])
+            choice = given.allowed_tools.mode
+        elif isinstance(given, Tool | Function):
+            choice = conversation.tool_named(given.function.name if isinstance(given, Tool) else given.name)
+        parallel = False if self.functions else self.parallel_tool_calls
+        return {"tools": tools or None, "tool_choice": choice, "parallel_tool_calls": parallel}
+
+    def template_variables(self) -> Json:
+        effort = self.reasoning_effort or self.reasoning.effort or (self.think if isinstance(self.think, str) else None)
+        switches = (
+            self.enable_thinking,
+            self.think,
+            self.reasoning.enabled,
+            self.thinking and self.thinking.type != "disabled",
+        )
+        thinks = next((switch for switch in switches if isinstance(switch, bool)), None)
+        hints = {
+            name: value
+            for name, value in (("enable_thinking", thinks), ("verbosity", self.verbosity))
+            if value is not None
+        }
+        return conversation.effort_variables(effort) | hints | self.chat_template_kwargs
 
 
 @router.post("/v1/chat/completions")
 async def chat(exchange: Current) -> Response:
-    body = exchange.read(ChatBody)
+    body = await exchange.read(ChatBody)
     if body.top_logprobs and not body.logprobs:
         raise Problem(400, "top_logprobs needs logprobs. Set that to true.", param="top_logprobs")
-    options = body.options_of_choices(
-        max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
-        logprobs=body.top_logprobs if body.logprobs else None,
-        **body.tool_options(),
-        parallel_tool_calls=body.parallel_tool_calls,
-        template_variables=conversation.effort_variables(body.reasoning_effort) | body.chat_template_kwargs,
-    )
     runner = await exchange.lease(body.model, body.n)
-    run = await exchange.prepare_chat(runner, [message.plain() for message in body.messages], options)
-    return await exchange.answer(runner, run, ChatWriter(body, runner), stream=body.stream)
+    max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+    if body.logprobs:
+        max_tokens = body.limit_under_logprobs(
+            max_tokens, body.top_logprobs, [0], runner.context, exchange.config.max_logprobs
+        )
+    options = body.options_of_choices(
+        max_tokens=max_tokens,
+        logprobs=body.top_logprobs if body.logprobs else None,
+        template_variables=body.template_variables(),
+        **body.tool_options(),
+    )
+    writer = ChatWriter(body, runner)
+    return await exchange.answer(
+        runner, exchange.prepare_chat(runner, body.chat(), options), writer, stream=body.stream
+    )
 
 
 class ChatWriter(ChoicesWriter):
@@ -158,26 +242,46 @@ class ChatWriter(ChoicesWriter):
 
     def __init__(self, body: ChatBody, runner: Runner) -> None:
         super().__init__(body, runner, body.n)
-        self._with_logprobs, self._calls = body.logprobs, Counter[int]()
+        self._with_logprobs = body.logprobs
+        self._has_functions = bool(body.functions)
+        self._metadata = body.metadata
+        self._calls = Counter[int]()
+        """How many each choice has begun."""
 
-    def choice(self, index: int, completion: Completion) -> Json:
-        message: Json = {"role": "assistant", "content": completion.text, "refusal": None}
-        if completion.reasoning:
-            message["reasoning_content"] = completion.reasoning
-        if completion.tool_calls:
-            message |= {"content": completion.text or None, "tool_calls": list(map(_call, completion.tool_calls))}
-        return {"message": message, "logprobs": self._logprobs(completion.logprobs) if self._with_logprobs else None}
+    def whole(self, replies: Sequence[Reply]) -> Json:
+        return super().whole(replies) | ({"metadata": self._metadata} if self._metadata else {})
+
+    def finish_reason(self, reply: Reply) -> str:
+        return "function_call" if self._has_functions and reply.finish_reason == "tool_calls" else reply.finish_reason
+
+    def choice(self, index: int, reply: Reply) -> Json:
+        message: Json = {"role": "assistant", "content": reply.text, "refusal": None, "annotations": []}
+        if reply.reasoning:
+            message["reasoning_content"] = reply.reasoning
+        if reply.tool_calls:
+            calls = list(map(_call, reply.tool_calls))
+            message["content"] = reply.text or None
+            message |= {"function_call": calls[0]["function"]} if self._has_functions else {"tool_calls": calls}
+        return {"message": message, "logprobs": self._logprobs(reply.logprobs) if self._with_logprobs else None}
 
     def opening(self, index: int) -> Json:
         return {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
+
+    def add(self, index: int, delta: Delta) -> Iterator[bytes]:
+        """A chunk has a piece of one call at most, which is what clients expect."""
+        yield from super().add(index, replace(delta, partial_calls=delta.partial_calls[:1]))
+        for call in delta.partial_calls[1:]:
+            yield from super().add(index, Delta(partial_calls=(call,)))
 
     def piece(self, index: int, delta: Delta) -> Json:
         piece: Json = {"content": delta.text} if delta.text else {}
         if delta.reasoning:
             piece["reasoning_content"] = delta.reasoning
-        if calls := delta.tool_calls:
-            piece["tool_calls"] = [{"index": n, **_call(call)} for n, call in enumerate(calls, self._calls[index])]
-            self._calls[index] += len(calls)
+        for partial in delta.partial_calls:
+            self._calls[index] += bool(partial.name)
+            call = _call(partial) if partial.name else {"function": {"arguments": partial.arguments}}
+            numbered = [{"index": self._calls[index] - 1, **call}]
+            piece |= {"function_call": call["function"]} if self._has_functions else {"tool_calls": numbered}
         return {"delta": piece, "logprobs": self._logprobs(delta.logprobs) if delta.logprobs else None}
 
     def _logprobs(self, logprobs: Sequence[Logprob]) -> Json:
@@ -192,5 +296,5 @@ class ChatWriter(ChoicesWriter):
         return {"token": self.name_of(token), "logprob": finite(logprob), "bytes": list(data)}
 
 
-def _call(call: ToolCall) -> Json:
+def _call(call: ToolCall | PartialCall) -> Json:
     return conversation.tool_call(new_id("call_"), call.name, call.arguments)

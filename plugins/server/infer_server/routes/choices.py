@@ -5,17 +5,19 @@ from __future__ import annotations
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from importlib.metadata import version
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from infer import Completion
 from infer.text.reply import Delta
 from infer_server.bodies import Sampled, Shape, Stops, Unused
 from infer_server.exchange import event, new_id
 from infer_server.problems import Json, Problem
 from infer_server.routes.conversation import ANY_OBJECT, text_part
-from infer_server.service import Runner
+from infer_server.service import Reply, Run, Runner
+
+_FINGERPRINT = f"infer-{version('infer-framework')}"
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -32,9 +34,11 @@ class Refusal(Shape):
 
 class PlainFormat(Shape):
     type: Literal["text", "json_object"]
+    schema_: Json = Field(default=ANY_OBJECT, alias="schema", exclude=True)
+    """llama.cpp takes one here."""
 
     def wanted(self) -> Json | None:
-        return ANY_OBJECT if self.type == "json_object" else None
+        return self.schema_ if self.type == "json_object" else None
 
 
 class NamedSchema(Shape):
@@ -55,10 +59,8 @@ class SchemaFormat(Shape):
 class Hosting(Shape):
     """How OpenAI's own service is to cache, bill and store a chat."""
 
-    prompt_cache_key: Unused = None
     prompt_cache_options: Unused = None
     prompt_cache_retention: Unused = None
-    safety_identifier: Unused = None
     service_tier: Unused = None
     store: Unused = None
 
@@ -74,7 +76,25 @@ class ChoicesBody(Sampled):
     stop: Stops | None = None
     response_format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] = PlainFormat(type="text")
     stream_options: StreamOptions = StreamOptions()
-    user: Unused = None
+
+    def limit_under_logprobs(
+        self, max_tokens: int | None, top: int, prompts: Sequence[int], context: int, most: int
+    ) -> int | None:
+        """The token limit under which the answer has at `most` so many log-probabilities, with `top` rivals each.
+
+        `prompts` has the length of each prompt that is echoed, or 0. A limit that the client has set is never changed.
+        """
+        room = (most // (self.n * (1 + max(top, 0))) - sum(prompts)) // len(prompts)
+        if min(context if max_tokens is None else max_tokens, context) <= room:
+            return max_tokens
+        if max_tokens is None and room > 0:
+            return room
+        raise Problem(
+            400,
+            f"the answer could have over {most:,} log-probabilities. Ask for fewer choices, tokens or logprobs, "
+            "or raise --max-logprobs.",
+            param="logprobs",
+        )
 
     def options_of_choices(self, **more: object) -> list[Json]:
         """With one seed for all, the choices would be the same."""
@@ -90,10 +110,11 @@ class ChoicesWriter(ABC):
     def __init__(self, body: ChoicesBody, runner: Runner, choices: int) -> None:
         self._n, self._with_usage, self._choices = body.n, body.stream_options.include_usage, choices
         self._head = {"id": new_id(self.prefix), "created": int(time.time()), "model": runner.name}
-        self._tokenizer, self._done = runner.tokenizer, dict[int, Completion]()
+        self._head |= {"system_fingerprint": _FINGERPRINT, "service_tier": "default"}
+        self._tokenizer, self._done = runner.tokenizer, dict[int, Reply]()
 
     @abstractmethod
-    def choice(self, index: int, completion: Completion) -> Json:
+    def choice(self, index: int, reply: Reply) -> Json:
         """A whole choice, but for its index and its reason to finish."""
 
     @abstractmethod
@@ -103,28 +124,35 @@ class ChoicesWriter(ABC):
     @abstractmethod
     def piece(self, index: int, delta: Delta) -> Json: ...
 
-    def closing(self, index: int, completion: Completion) -> Json:
+    def closing(self, index: int, reply: Reply) -> Json:
         """What a streamed choice ends with."""
         return self.piece(index, Delta())
 
-    def whole(self, completions: Sequence[Completion]) -> Json:
-        choices = [
-            {"index": index, **self.choice(index, completion), "finish_reason": completion.finish_reason}
-            for index, completion in enumerate(completions)
-        ]
-        return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage(completions)}
+    def finish_reason(self, reply: Reply) -> str:
+        return reply.finish_reason
 
-    def start(self) -> Iterator[bytes]:
+    def whole(self, replies: Sequence[Reply]) -> Json:
+        choices = [
+            {"index": index, **self.choice(index, reply), "finish_reason": self.finish_reason(reply)}
+            for index, reply in enumerate(replies)
+        ]
+        return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage(replies)}
+
+    def start(self, run: Run) -> Iterator[bytes]:
         for index in range(self._choices):
             if opening := self.opening(index):
                 yield self._chunk(index, opening)
 
-    def add(self, index: int, delta: Delta) -> Iterator[bytes]:
-        yield self._chunk(index, self.piece(index, delta))
+    def keep_alive(self) -> Iterator[bytes]:
+        yield b": keep-alive\n\n"
 
-    def finish(self, index: int, completion: Completion) -> Iterator[bytes]:
-        self._done[index] = completion
-        yield self._chunk(index, self.closing(index, completion), completion.finish_reason)
+    def add(self, index: int, delta: Delta) -> Iterator[bytes]:
+        if delta.text or delta.reasoning or delta.partial_calls or delta.logprobs:
+            yield self._chunk(index, self.piece(index, delta))
+
+    def finish(self, index: int, reply: Reply) -> Iterator[bytes]:
+        self._done[index] = reply
+        yield self._chunk(index, self.closing(index, reply), self.finish_reason(reply))
         if len(self._done) == self._choices:
             if self._with_usage:
                 usage = self._usage([self._done[each] for each in range(self._choices)])
@@ -147,15 +175,26 @@ class ChoicesWriter(ABC):
         usage = {"usage": None} if self._with_usage else {}
         return event({**self._head, "object": self.chunk_object, "choices": [choice], **usage})
 
-    def _usage(self, completions: Sequence[Completion]) -> Json:
+    def _usage(self, replies: Sequence[Reply]) -> Json:
         """A prompt counts once, however many choices it has."""
-        prompts = [completion.usage for completion in completions[:: self._n]]
-        read, written = sum(each.prompt_tokens for each in prompts), sum(len(each.token_ids) for each in completions)
+        prompts = replies[:: self._n]
+        read = sum(each.usage.prompt_tokens for each in prompts)
+        seen = sum(each.image_tokens for each in prompts)
+        written = sum(len(each.token_ids) for each in replies)
+        thought = sum(each.reasoning_tokens for each in replies)
+        cached = {"cached_tokens": sum(each.usage.cached_tokens for each in prompts), "cache_write_tokens": 0}
+        predicted = {"accepted_prediction_tokens": 0, "rejected_prediction_tokens": 0}
         return {
             "prompt_tokens": read,
             "completion_tokens": written,
             "total_tokens": read + written,
-            "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in prompts)},
+            "prompt_tokens_details": {**cached, "text_tokens": read - seen, "image_tokens": seen, "audio_tokens": 0},
+            "completion_tokens_details": {
+                "reasoning_tokens": thought,
+                "text_tokens": written - thought,
+                "audio_tokens": 0,
+                **predicted,
+            },
         }
 
 

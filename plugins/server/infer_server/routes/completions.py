@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from fastapi import APIRouter, Response
 
-from infer import Completion, Logprob
-from infer.model import Text
+from infer import Logprob, Tokenizer
+from infer.text import StreamDecoder
 from infer.text.reply import Delta
 from infer_server.bodies import Texts
-from infer_server.exchange import Current
+from infer_server.exchange import Current, Exchange
 from infer_server.problems import Json, Problem
 from infer_server.routes.choices import ChoicesBody, ChoicesWriter, finite
 from infer_server.routes.tokens import encode
-from infer_server.service import Runner, Task
+from infer_server.service import Reply, Run, Runner, Task
 
 router = APIRouter()
+
+_SPACE = re.compile(r"\s*")
 
 
 class CompletionsBody(ChoicesBody):
@@ -42,39 +45,57 @@ class Prompt:
 
 @router.post("/v1/completions")
 async def complete(exchange: Current) -> Response:
-    body = exchange.read(CompletionsBody)
+    body = await exchange.read(CompletionsBody)
     if body.best_of not in (None, body.n):
         raise Problem(400, "best_of is not supported. Ask for n choices, and pick among them.", param="best_of")
-    options = body.options_of_choices(max_tokens=body.max_tokens, logprobs=body.logprobs)
     runner = await exchange.lease(body.model, len(body.prompt) * body.n)
-    encoded = await encode(runner, body.prompt, add_special_tokens=body.add_special_tokens)
+    writer = CompletionsWriter(body, runner)
+    return await exchange.answer(runner, _prepare(exchange, body, runner, writer), writer, stream=body.stream)
+
+
+async def _prepare(exchange: Exchange, body: CompletionsBody, runner: Runner, writer: CompletionsWriter) -> Run:
+    encoded = await encode(runner, body.prompt, "prompt", add_special_tokens=body.add_special_tokens)
+    max_tokens: int | None = body.max_tokens
+    if body.logprobs is not None:
+        echoed = [len(ids) * body.echo for ids in encoded]
+        max_tokens = body.limit_under_logprobs(
+            max_tokens, body.logprobs, echoed, runner.context, exchange.config.max_logprobs
+        )
+    options = body.options_of_choices(max_tokens=max_tokens, logprobs=body.logprobs)
     run = await exchange.prepare(runner, [Task(ids, each) for ids in encoded for each in options])
-    prompts = [await _prompt(body, runner, given, ids) for given, ids in zip(body.prompt, encoded, strict=True)]
-    return await exchange.answer(runner, run, CompletionsWriter(body, runner, prompts), stream=body.stream)
-
-
-async def _prompt(body: CompletionsBody, runner: Runner, given: Text, ids: list[int]) -> Prompt:
-    text = given if isinstance(given, str) else await asyncio.to_thread(runner.tokenizer.decode, ids, True)
-    if not body.echo or body.logprobs is None:
-        return Prompt(text, ids)
-    (logprobs,) = await runner.logprobs(ids[:1], [ids[1:]], body.logprobs)
-    return Prompt(text, ids, logprobs)
+    for given, ids in zip(body.prompt, encoded, strict=True):
+        text = given if isinstance(given, str) else await asyncio.to_thread(runner.tokenizer.decode, ids, True)
+        logprobs: Sequence[Logprob] = ()
+        if body.echo and body.logprobs is not None:
+            (logprobs,) = await runner.logprobs(ids[:1], [ids[1:]], body.logprobs, exchange.cache_scope)
+        await asyncio.to_thread(writer.add_prompt, Prompt(text, ids, logprobs))
+    return run
 
 
 class CompletionsWriter(ChoicesWriter):
     prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
-    def __init__(self, body: CompletionsBody, runner: Runner, prompts: Sequence[Prompt]) -> None:
-        self._prompts = [prompt for prompt in prompts for _ in range(body.n)]
-        super().__init__(body, runner, len(self._prompts))
-        self._echo, self._with_logprobs = body.echo, body.logprobs is not None
-        # Offsets count characters from the start of the prompt, whether or not it is echoed.
-        self._offsets = [0 if body.echo else len(prompt.text) for prompt in self._prompts]
-        self._decoders = [runner.tokenizer.decoder(() if body.echo else prompt.ids) for prompt in self._prompts]
+    def __init__(self, body: CompletionsBody, runner: Runner) -> None:
+        super().__init__(body, runner, len(body.prompt) * body.n)
+        self._echo = body.echo
+        self._with_logprobs = body.logprobs is not None
+        self._echoes: list[Json | None] = []
+        self._offsets: list[int] = []
+        """Of each choice's next token. They count characters from the start of the prompt, echoed or not."""
+        self._decoders: list[StreamDecoder] = []
 
-    def choice(self, index: int, completion: Completion) -> Json:
+    def add_prompt(self, prompt: Prompt) -> None:
+        """Its choices come next, and share one echo."""
+        echo = None
+        if self._echo:
+            echo = {"text": prompt.text, "logprobs": self._echoed_columns(prompt) if self._with_logprobs else None}
+        self._echoes += [echo] * self._n
+        self._offsets += [len(prompt.text)] * self._n
+        self._decoders += [self._tokenizer.decoder(prompt.ids) for _ in range(self._n)]
+
+    def choice(self, index: int, reply: Reply) -> Json:
         opening = self.opening(index)
-        rest = self.piece(index, Delta(completion.text, logprobs=completion.logprobs) + _end_of(completion))
+        rest = self.piece(index, Delta(reply.text, logprobs=reply.logprobs) + _end_of(reply))
         if not opening:
             return rest
         columns = opening["logprobs"] and {
@@ -83,27 +104,30 @@ class CompletionsWriter(ChoicesWriter):
         return {"text": opening["text"] + rest["text"], "logprobs": columns}
 
     def opening(self, index: int) -> Json | None:
-        if not self._echo:
-            return None
-        prompt = self._prompts[index]
-        piece = self.piece(index, Delta(prompt.text, logprobs=(Logprob(prompt.ids[0], 0.0), *prompt.logprobs)))
-        if columns := piece["logprobs"]:  # Nothing predicts the first token.
-            columns["token_logprobs"][0] = columns["top_logprobs"][0] = None
-        return piece
+        return self._echoes[index]
 
     def piece(self, index: int, delta: Delta) -> Json:
         if not self._with_logprobs:
             return {"text": delta.text, "logprobs": None}
-        columns = {
-            "tokens": [self.name_of(each.token) for each in delta.logprobs],
-            "token_logprobs": [finite(each.logprob) for each in delta.logprobs],
-            "top_logprobs": [self._top(each) for each in delta.logprobs],
-            "text_offset": [self._advance(index, each.token) for each in delta.logprobs],
-        }
-        return {"text": delta.text, "logprobs": columns}
+        offsets = [self._advance(index, each.token) for each in delta.logprobs]
+        return {"text": delta.text, "logprobs": self._columns(delta.logprobs, offsets)}
 
-    def closing(self, index: int, completion: Completion) -> Json:
-        return self.piece(index, _end_of(completion))
+    def closing(self, index: int, reply: Reply) -> Json:
+        return self.piece(index, _end_of(reply))
+
+    def _echoed_columns(self, prompt: Prompt) -> Json:
+        offsets = list(_offsets_in(prompt.text, prompt.ids, self._tokenizer))
+        columns = self._columns([Logprob(prompt.ids[0], 0.0), *prompt.logprobs], offsets)
+        columns["token_logprobs"][0] = columns["top_logprobs"][0] = None  # Nothing predicts the first token.
+        return columns
+
+    def _columns(self, logprobs: Sequence[Logprob], offsets: list[int]) -> Json:
+        return {
+            "tokens": [self.name_of(each.token) for each in logprobs],
+            "token_logprobs": [finite(each.logprob) for each in logprobs],
+            "top_logprobs": list(map(self._top, logprobs)),
+            "text_offset": offsets,
+        }
 
     def _top(self, found: Logprob) -> dict[str, float]:
         """The likeliest, and always the token itself. Of two with one name, the likelier stays."""
@@ -119,6 +143,25 @@ class CompletionsWriter(ChoicesWriter):
         return offset
 
 
-def _end_of(completion: Completion) -> Delta:
+def _offsets_in(text: str, ids: Sequence[int], tokenizer: Tokenizer) -> Iterator[int]:
+    """Where each token starts in the text that it came from.
+
+    A control token takes room only where the text names it, which it does not for a BOS that was added. Tokenizers
+    also imply a space after one, or swallow those around it.
+    """
+    decoder = tokenizer.decoder()
+    offset = 0
+    for token in ids:
+        piece = decoder.push(token)
+        name = tokenizer.token_bytes(token).decode(errors="replace")
+        spellings = (piece, piece.lstrip(" ")) if piece else (name,)
+        past_space = _SPACE.match(text, offset).end()  # type: ignore[union-attr]
+        places = ((at, each) for at in (offset, past_space) for each in spellings if each and text.startswith(each, at))
+        start, spelling = next(places, (offset, piece))
+        yield start
+        offset = min(start + len(spelling), len(text))
+
+
+def _end_of(reply: Reply) -> Delta:
     """Harnesses ask for one new token and drop the last entry. If the end token had none, the prompt's would go."""
-    return Delta(logprobs=(completion.end,) if completion.end else ())
+    return Delta(logprobs=(reply.end,) if reply.end else ())

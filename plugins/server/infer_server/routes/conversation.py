@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import base64
+import json
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
 from infer_server.problems import Json, Problem
 
 ANY_OBJECT: Json = {"type": "object"}
+
+_OUR_REASONING = b"infer-reasoning-1:"
+_OUR_MARK = base64.b64encode(_OUR_REASONING).decode()
 
 
 def text_part(text: str) -> Json:
@@ -19,6 +25,44 @@ def image_part(url: str) -> Json:
 
 def paragraphs(texts: Iterable[str]) -> str:
     return "\n\n".join(filter(None, texts))
+
+
+def as_paragraphs(parts: list[Json]) -> list[Json]:
+    """A template joins parts with nothing between them, but each part of text is a paragraph."""
+    for part, following in pairwise(parts):
+        if part["type"] == following["type"] == "text":
+            part["text"] += "\n\n"
+    return parts
+
+
+def hosted_work(item: Json) -> str:
+    """What a hosted service's own tool did earlier in a chat, as text. What only that service can read is left out."""
+
+    def readable(value: object) -> object:
+        if isinstance(value, dict):
+            return {key: readable(each) for key, each in value.items() if not key.startswith("encrypted_")}
+        return list(map(readable, value)) if isinstance(value, list) else value
+
+    return as_text(readable(item))
+
+
+def as_text(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def packed(reasoning: str) -> str:
+    """Reasoning for a field that clients give back unread, since the server stores nothing. It is no secret."""
+    return base64.b64encode(_OUR_REASONING + reasoning.encode()).decode()
+
+
+def unpacked(field: object) -> str:
+    """What `packed` was given. A hosted service's own field has nothing that can be read here."""
+    if not isinstance(field, str) or not field.startswith(_OUR_MARK):
+        return ""
+    try:
+        return base64.b64decode(field).removeprefix(_OUR_REASONING).decode()
+    except ValueError:
+        raise Problem(400, "a signature or encrypted_content is damaged. Send it back as it came.") from None
 
 
 def tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:
@@ -39,7 +83,7 @@ def allowed(tools: Sequence[Json], names: Sequence[str]) -> list[Json]:
     return [each for each in tools if each["function"]["name"] in names]
 
 
-def tool_call(id: str | None, name: str, arguments: str) -> Json:
+def tool_call(id: str | None, name: str, arguments: str | Json) -> Json:
     return ({"id": id} if id else {}) | {"type": "function", "function": {"name": name, "arguments": arguments}}
 
 

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 
 from infer import Usage
-from infer_server.bodies import Body, Texts, Unused
+from infer_server.bodies import Body, Texts
 from infer_server.exchange import Current, json_response
 from infer_server.problems import Problem
 from infer_server.routes.tokens import encode
@@ -19,17 +19,22 @@ router = APIRouter()
 
 
 class EmbeddingsBody(Body):
+    unsupported = {"truncate_prompt_tokens": ()}  # noqa: RUF012
+
     input: Texts
+    add_special_tokens: bool = True
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1)
-    user: Unused = None
 
 
 @router.post("/v1/embeddings")
 async def embed(exchange: Current) -> Response:
-    body = exchange.read(EmbeddingsBody)
+    body = await exchange.read(EmbeddingsBody)
     runner = await exchange.lease(body.model)
-    texts = await encode(runner, body.input, add_special_tokens=True)
+    texts = await encode(runner, body.input, "input", add_special_tokens=body.add_special_tokens)
+    exchange.end_upload()
+    if [] in texts:
+        raise Problem(400, f"input[{texts.index([])}] has no tokens. Leave it out.", param="input")
     vectors = await runner.embed(texts)
     if (wanted := body.dimensions or vectors.shape[1]) > vectors.shape[1]:
         raise Problem(400, f"dimensions cannot be {wanted}: the model has {vectors.shape[1]}.", param="dimensions")

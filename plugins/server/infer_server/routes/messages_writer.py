@@ -6,90 +6,124 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from infer import Completion, ToolCall
 from infer.text.reply import Delta
 from infer_server.exchange import event, new_id
 from infer_server.problems import Json, Problem
+from infer_server.routes import conversation
+from infer_server.service import Reply, Run
+
+_USUAL = {
+    "cache_creation": {"ephemeral_1h_input_tokens": 0, "ephemeral_5m_input_tokens": 0},
+    "service_tier": "standard",
+    "speed": "standard",
+}
+"""The part of the usage that is the same for every message."""
 
 
 class MessageWriter:
-    def __init__(self, model: str, prompt_tokens: int, max_tokens: int, *, shows_thinking: bool) -> None:
+    """A message is a list of blocks, of which only the last can be open.
+
+    Thinking that is not to be shown goes into its block's signature, so that the model has it again in the next turn.
+    """
+
+    def __init__(self, model: str, max_tokens: int, edits: list[Json] | None, *, shows_thinking: bool) -> None:
+        """`edits` are those that `context_management` has made, if the request has that."""
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
-        self._prompt_tokens, self._max_tokens, self._shows_thinking = prompt_tokens, max_tokens, shows_thinking
-        self._index, self._open = -1, ""
+        self._max_tokens = max_tokens
+        self._edits = {} if edits is None else {"context_management": {"applied_edits": edits}}
+        self._shows_thinking = shows_thinking
+        self._index = -1
+        self._open = ""
+        """The type of the open block."""
+        self._hidden: list[str] = []
 
-    def whole(self, completions: Sequence[Completion]) -> Json:
-        (completion,) = completions
-        content = [_block(kind, text) for kind, text in self._texts(completion) if text]
-        content += [_tool_use(call, json.loads(call.arguments)) for call in completion.tool_calls]
-        return {**self._head, "content": content, **self._ending(completion), "usage": _usage(completion)}
+    def whole(self, replies: Sequence[Reply]) -> Json:
+        (reply,) = replies
+        content = []
+        if reply.reasoning:
+            shown, hidden = (reply.reasoning, "") if self._shows_thinking else ("", reply.reasoning)
+            content.append({"type": "thinking", "thinking": shown, "signature": conversation.packed(hidden)})
+        if reply.text:
+            content.append({"type": "text", "text": reply.text})
+        content += [_tool_use(call.name, json.loads(call.arguments)) for call in reply.tool_calls]
+        return {**self._head, "content": content, **self._ending(reply), "usage": _usage(reply) | _USUAL, **self._edits}
 
-    def start(self) -> Iterator[bytes]:
-        usage = {"input_tokens": self._prompt_tokens, "output_tokens": 0}
+    def start(self, run: Run) -> Iterator[bytes]:
+        cached = {"cache_read_input_tokens": 0, "cache_creation_input_tokens": 0}
+        usage = {"input_tokens": run.prompt_tokens[0], "output_tokens": 0, **cached, **_USUAL}
         message: Json = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield _event("message_start", message=message)
 
-    def add(self, index: int, delta: Delta) -> Iterator[bytes]:
-        for kind, text in self._texts(delta):
-            if text:
-                if self._open != kind:
-                    yield from self._begin(_block(kind, ""))
-                yield self._delta({"type": f"{kind}_delta", kind: text})
-        for call in delta.tool_calls:
-            yield from self._begin(_tool_use(call, {}))
-            yield self._delta({"type": "input_json_delta", "partial_json": call.arguments})
-            yield from self._end()
+    def keep_alive(self) -> Iterator[bytes]:
+        """Clients that time only the events of a message pass over a ping, so hidden thinking sends a delta too."""
+        if self._open == "thinking":
+            yield self._delta("thinking", thinking="")
+        yield _event("ping")
 
-    def finish(self, index: int, completion: Completion) -> Iterator[bytes]:
+    def add(self, index: int, delta: Delta) -> Iterator[bytes]:
+        if delta.reasoning:
+            if self._open != "thinking":
+                yield from self._begin({"type": "thinking", "thinking": "", "signature": ""})
+            if self._shows_thinking:
+                yield self._delta("thinking", thinking=delta.reasoning)
+            else:
+                self._hidden.append(delta.reasoning)
+        if delta.text:
+            if self._open != "text":
+                yield from self._begin({"type": "text", "text": ""})
+            yield self._delta("text", text=delta.text)
+        for call in delta.partial_calls:
+            if call.name:
+                yield from self._begin(_tool_use(call.name, {}))
+            yield self._delta("input_json", partial_json=call.arguments)
+
+    def finish(self, index: int, reply: Reply) -> Iterator[bytes]:
         yield from self._end()
-        yield _event("message_delta", delta=self._ending(completion), usage=_usage(completion))
+        yield _event("message_delta", delta=self._ending(reply), usage=_usage(reply), **self._edits)
         yield _event("message_stop")
 
     def fail(self, problem: Problem) -> Iterator[bytes]:
         yield event(problem.for_anthropic(), "error")
 
-    def _texts(self, reply: Delta | Completion) -> list[tuple[str, str]]:
-        return [("thinking", reply.reasoning if self._shows_thinking else ""), ("text", reply.text)]
-
     def _begin(self, block: Json) -> Iterator[bytes]:
         yield from self._end()
-        self._index, self._open = self._index + 1, block["type"]
+        self._index += 1
+        self._open = block["type"]
         yield _event("content_block_start", index=self._index, content_block=block)
 
-    def _delta(self, delta: Json) -> bytes:
-        return _event("content_block_delta", index=self._index, delta=delta)
+    def _delta(self, kind: str, **fields: str) -> bytes:
+        return _event("content_block_delta", index=self._index, delta={"type": f"{kind}_delta", **fields})
 
     def _end(self) -> Iterator[bytes]:
+        if self._open == "thinking":
+            yield self._delta("signature", signature=conversation.packed("".join(self._hidden)))
         if self._open:
             self._open = ""
             yield _event("content_block_stop", index=self._index)
 
-    def _ending(self, completion: Completion) -> Json:
-        is_cut_short = len(completion.token_ids) < self._max_tokens
+    def _ending(self, reply: Reply) -> Json:
+        is_cut_short = len(reply.token_ids) < self._max_tokens
         reasons = {
-            "stop": "stop_sequence" if completion.stop else "end_turn",
+            "stop": "stop_sequence" if reply.stop else "end_turn",
             "length": "model_context_window_exceeded" if is_cut_short else "max_tokens",
             "tool_calls": "tool_use",
         }
-        return {"stop_reason": reasons[completion.finish_reason], "stop_sequence": completion.stop}
+        return {"stop_reason": reasons[reply.finish_reason], "stop_sequence": reply.stop, "stop_details": None}
 
 
-def _block(kind: str, text: str) -> Json:
-    return {"type": kind, kind: text} | ({"signature": ""} if kind == "thinking" else {})
+def _tool_use(name: str, arguments: Json) -> Json:
+    return {"type": "tool_use", "id": new_id("toolu_"), "name": name, "input": arguments, "caller": {"type": "direct"}}
 
 
-def _tool_use(call: ToolCall, arguments: Json) -> Json:
-    return {"type": "tool_use", "id": new_id("toolu_"), "name": call.name, "input": arguments}
-
-
-def _usage(completion: Completion) -> Json:
+def _usage(reply: Reply) -> Json:
     """Here the cached tokens are not among the input tokens."""
-    usage = completion.usage
+    usage = reply.usage
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,
         "cache_read_input_tokens": usage.cached_tokens,
         "cache_creation_input_tokens": 0,
         "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"thinking_tokens": reply.reasoning_tokens},
     }
 
 

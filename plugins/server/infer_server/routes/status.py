@@ -35,7 +35,9 @@ async def metrics(exchange: Current) -> Response:
 
 @router.get("/v1/models")
 async def models(exchange: Current) -> Response:
-    return json_response({"object": "list", "data": list(map(card, exchange.models.statuses())), "has_more": False})
+    cards = list(map(card, exchange.models.statuses()))
+    ends = {"first_id": cards[0]["id"] if cards else None, "last_id": cards[-1]["id"] if cards else None}
+    return json_response({"object": "list", "data": cards, "has_more": False, **ends})
 
 
 @router.get("/v1/models/{name:path}")
@@ -52,6 +54,7 @@ def card(status: Status) -> Json:
         "created_at": datetime.fromtimestamp(status.created, UTC),
         "lifecycle": "active",
         "max_input_tokens": status.context,
+        "max_tokens": status.context,
     }
     pool = {"replicas": list(map(asdict, status.replicas))} if status.replicas else {}
     return {"id": status.name, **openai, **anthropic, "context": status.context, "healthy": status.healthy, **pool}
