@@ -99,8 +99,9 @@ class _Writer:
                 return self._strings.terminal(shape)
             case "number":
                 self._budget.spend(20 + len(shape.choices or ()))
-                self._budget.spend(_STEPS_FOR_MULTIPLES if shape.values("multipleOf") else 0)
-                return number_symbol(shape, self._terminals)
+                symbol = number_symbol(shape, self._terminals)
+                self._budget.spend(_STEPS_FOR_MULTIPLES if symbol and symbol.startswith("%json") else 0)
+                return symbol
             case "null" | "boolean":
                 return self._terminals.any_of(map(json_literal, shape.choices or ()))
         if shape.key not in self._containers:

@@ -21,8 +21,8 @@ from numpy.typing import NDArray
 
 from infer.text.schemas.bytewise import PROBE, next_bytes
 
-_LONGEST_FRACTION = 17
-"""Digits past these no longer tell one double from another."""
+_SPENT_FRACTION = re.compile(rb"-?(?=\d*\.)(?:[0.]*[1-9][\d.]{17}|[0.]{40})")
+"""More digits would no longer make this another double."""
 
 
 class TokenIndex:
@@ -114,7 +114,7 @@ class DistinctItems:
                 stack.pop()
             elif next(_rests_of_duplicates(found[0]), None) is None:
                 return True
-            elif b"." not in found[0].number or len(found[0].number) <= _LONGEST_FRACTION:
+            elif not _SPENT_FRACTION.match(found[0].number):
                 stack.append(self._successors(*found))
         return False
 
@@ -174,6 +174,9 @@ def _rests_of_duplicates(state: _State) -> Iterator[bytes]:
         if container.is_set and container.start is not None:
             prefix = text[container.start :]
             yield from (item[len(prefix) :] for item in container.starting_with(prefix))
+            is_whole = container is state.containers[-1] and not state.is_in_string and prefix.endswith((b"]", b"}"))
+            if is_whole and _with_sorted_keys(prefix) in container.seen:
+                yield b""
 
 
 def _spelling(number: bytes) -> bytes:

@@ -16,6 +16,7 @@ _INTEGER = "(0|[1-9][0-9]*)"
 _FRACTION = r"(\.[0-9]+)?"
 _EXPONENT = "([eE][+-]?[0-9]{1,2})?"
 """With a third digit, a number could be infinite to whoever reads it."""
+_MOST_FRACTIONS = 1000
 _LARGEST_MULTIPLE = 10**15
 
 
@@ -56,20 +57,21 @@ class Range:
 
 
 def number_symbol(shape: Shape, terminals: Terminals) -> str | None:
-    """A terminal, or for multiples llguidance's own `%json`, which alone can divide. None if no number fits."""
+    """A terminal, or for most multiples llguidance's own `%json`, which alone can divide. None if no number fits."""
     numbers = Range.of(shape)
     if shape.choices is not None:
         return terminals.any_of(json_literal(choice) for choice in shape.choices if choice in numbers)
     if not numbers.count:
         return None
-    if numbers.step not in (None, 1):
+    fraction = _fractions(numbers.step)
+    if fraction is None:
         return _multiples(numbers)
     zero = Decimal(0)
-    signed = []
+    signed: list[str | None] = []
     if numbers.high >= 0:
-        signed.append(_magnitudes(max(numbers.low, zero), numbers.high, numbers, terminals))
+        signed.append(_magnitudes(max(numbers.low, zero), numbers.high, fraction, terminals))
     if numbers.low < 0:
-        magnitudes = _magnitudes(max(numbers.high.copy_negate(), zero), numbers.low.copy_negate(), numbers, terminals)
+        magnitudes = _magnitudes(max(numbers.high.copy_negate(), zero), numbers.low.copy_negate(), fraction, terminals)
         signed.append(terminals.joined(literal("-"), magnitudes))
     return terminals.any_of(signed)
 
@@ -93,16 +95,30 @@ def _inclusive_bound(shape: Shape, keyword: str, exclusive: str, sign: int, step
     return max(bounds)
 
 
-def _magnitudes(low: Decimal, high: Decimal, numbers: Range, terminals: Terminals) -> str:
+def _fractions(step: Fraction | None) -> str | None:
+    """A regular expression for what may follow the whole part of a multiple. None if that depends on the whole part."""
+    if step is None:
+        return _FRACTION
+    if step == 1:
+        return ""
+    if step.numerator == 1 and str(step.denominator).rstrip("0") == "1":
+        return rf"(\.[0-9]{{1,{len(str(step.denominator)) - 1}}})?"
+    if step.numerator == 1 and step.denominator <= _MOST_FRACTIONS:
+        decimals = (_digits(Decimal(count) / step.denominator)[1] or "0" for count in range(step.denominator))
+        return rf"(\.({'|'.join(decimals)})0?)?"
+    return None
+
+
+def _magnitudes(low: Decimal, high: Decimal, fraction: str, terminals: Terminals) -> str:
     """The numbers from `low` to `high`, without their sign."""
-    if not low and high.is_infinite() and not numbers.step:
+    if not low and high.is_infinite() and fraction == _FRACTION:
         return terminals.define(f"/{_INTEGER}{_FRACTION}{_EXPONENT}/")
-    conditions = [f"/{_INTEGER}{'' if numbers.step else _FRACTION}/"]
+    conditions = [f"/{_INTEGER}{fraction}/"]
     if low:
         conditions.append(f"/{_at_least(low)}/")
     if high.is_finite():
-        whole, fraction = _digits(high)
-        exactly = rf"{whole}\.{fraction}0*" if fraction else rf"{whole}(\.0+)?"
+        whole, decimals = _digits(high)
+        exactly = rf"{whole}\.{decimals}0*" if decimals else rf"{whole}(\.0+)?"
         conditions.append(f"(~/{_at_least(high)}/ | /{exactly}/)")
     return terminals.define(" & ".join(conditions))
 
