@@ -247,7 +247,7 @@ def test_no_token_carries_the_start_of_a_strict_call_past_the_grammar(puppet_of,
 
 
 def test_strict_is_refused_only_where_it_cannot_hold(puppet):
-    odd = {"name": "f", "parameters": {"properties": {"l": {"type": "array", "uniqueItems": True}}}}
+    odd = {"name": "f", "parameters": {"properties": {"l": {"type": "array", "contains": {}}}}}
     assert calls_of(puppet().say(CALL, tools=[*STRICT, {"type": "function", "function": odd}])) == ONE
     with pytest.raises(UsageError, match="strict tool cannot be enforced"):
         puppet().start(tools=[{"type": "function", "function": odd | {"strict": True}}])
