@@ -382,6 +382,10 @@ def test_a_list_in_another_branch_may_repeat(writer):
     writer.check({"oneOf": branches}, [{"k": "list", "v": [True, True]}], [{"k": "set", "v": [True, True]}])
 
 
+def test_an_array_that_turns_out_to_be_a_list_may_repeat(writer):
+    writer.check({"anyOf": [set_of(INTEGER), {"type": "array", "items": FLAG}]}, [[True, False, True]], [[1, 1]])
+
+
 def test_a_set_that_runs_out_of_items_fails_the_reply(writer):
     with pytest.raises(InferError, match="already in it"):
         list(writer.samples(set_of(TEXT | {"pattern": "^[ab]$"}, minItems=3)))

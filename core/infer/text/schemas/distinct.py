@@ -152,9 +152,11 @@ class DistinctItems:
         *outer, inner = containers
         if inner.is_set and byte in (b":" if inner.is_object else b",]") and (item := text[inner.start :]):
             spellings = {item, _with_sorted_keys(item)}
-            if any(each in inner.starting_with(each) for each in spellings) and self._is_in_set(path[:-1]):
+            is_duplicate = not spellings.isdisjoint(inner.seen)
+            if is_duplicate and self._is_in_set(path[:-1]):
                 return None
-            inner = inner._replace(seen=tuple(sorted({*inner.seen, *spellings})), start=None)
+            # A duplicate gets here once the items have ruled out every branch of a union in which this was a set.
+            inner = _Container(inner.is_object, not is_duplicate, None, tuple(sorted({*inner.seen, *spellings})))
         if byte in b"]}":
             return _State(tuple(outer), text + byte) if outer else _State()
         if byte == b",":
