@@ -184,6 +184,18 @@ def test_a_decimal_is_only_its_digits(writer):
         assert abs(decimal.Decimal(json.loads(text))) < 1000
 
 
+def test_the_decimal_of_a_class_is_a_number(puppet_of):
+    price = pydantic.create_model("Price", amount=(decimal.Decimal, ...))
+    model = puppet_of("qwen3/hf")
+    assert model.say('{"amount": "1.50"}', json_schema=price).text == '{"amount": "1.50"}'
+    assert "free" not in model.say('{"amount": "free"}', json_schema=price, max_tokens=20).text
+
+
+def test_an_encoding_in_base64_is_enforced(writer):
+    schema = TEXT | {"contentEncoding": "base64"}
+    assert writer.takes_value(schema, "aGk=") and not writer.takes_value(schema, "hi!")
+
+
 # As Zod writes them
 
 DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}

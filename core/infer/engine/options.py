@@ -30,6 +30,10 @@ class _OnlyFields(GenerateJsonSchema):
         made = super().model_schema(schema)
         return {"additionalProperties": False} | made if "properties" in made else made
 
+    def decimal_schema(self, schema: Any) -> dict[str, Any]:
+        """Pydantic's own schema may allow any string."""
+        return super().decimal_schema(schema) | {"format": "decimal"}
+
 
 def _schema(value: object) -> object:
     """A schema of our own, in plain JSON values."""

@@ -18,7 +18,7 @@ KEYWORDS = {
     "null": frozenset[str](),
     "boolean": frozenset[str](),
     "number": frozenset({"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}),
-    "string": frozenset({"minLength", "maxLength", "pattern", "format"}),
+    "string": frozenset({"minLength", "maxLength", "pattern", "format", "contentEncoding"}),
     "array": frozenset({"minItems", "maxItems", "items", "prefixItems", "uniqueItems"}),
     "object": frozenset({"minProperties", "maxProperties", "properties", "required"})
     | {"patternProperties", "additionalProperties", "propertyNames"},

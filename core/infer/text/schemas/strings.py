@@ -76,6 +76,8 @@ class Strings:
             for pattern in shape.values("pattern")
         ]
         formats = [name for name in shape.values("format") if name not in FREE_FORMATS]
+        if "base64" in shape.values("contentEncoding") and not formats and not patterns:
+            formats.append("base64")
         if not (patterns or formats or shape.excluded_patterns or shape.excluded_texts):
             return sized
         if not patterns and (unknown := [name for name in formats if name not in FORMATS]):
