@@ -5,10 +5,10 @@ PYTHONS ?= 3.11 3.15
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed-$(EXTRAS)
 
-.PHONY: demo test lint conformance installs report
+.PHONY: demo test lint conformance installs agents report
 
 demo: $(VENV)/.installed
-	$(BIN)/infer -m HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?"
+	$(BIN)/infer -m HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?" </dev/null
 
 test: $(INSTALLED)
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
@@ -21,10 +21,17 @@ lint: $(INSTALLED)
 
 conformance: $(INSTALLED)
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal --thorough \
-		tests/conformance tests/architectures tests/gpu tests/cpu tests/examples tests/docs tests/engine/test_leaks.py
+		tests/conformance tests/architectures tests/gpu tests/cpu tests/examples tests/docs tests/engine/test_leaks.py \
+		tests/text
 
 installs: $(INSTALLED)
 	INFER_TEST_PYTHONS="$(PYTHONS)" $(BIN)/pytest --thorough tests/installs
+
+agents: $(INSTALLED)
+	npm install --silent --no-save --prefix $(VENV)/agents @openai/codex @anthropic-ai/claude-code
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/agents trl==1.20.0  # For its copies of the chat templates.
+	INFER_TEST_AGENTS=$(VENV)/agents/node_modules/.bin INFER_TEST_CHAT_TEMPLATES=$(VENV)/agents/trl/chat_templates \
+		$(BIN)/pytest --thorough tests/server/test_agents.py
 
 report: $(INSTALLED)
 	$(BIN)/python -m benchmarks.devices report.md

@@ -143,8 +143,10 @@ class GemmaEmbeddingConfig(Gemma3Config):
         config = super().read(checkpoint)
         dense = config.pooling.dense if config.pooling else ()
         will_run = not dense or dense[0].inputs == config.width  # If not, tracing says why.
-        # A model that was trained without them says so in its modules.json. A GGUF file has no way to.
-        is_stated = bool(checkpoint.metadata.get("modules"))
+        # A model that was trained without them says so in its modules.json. GGUF has no way to. But llama.cpp's
+        # converter, which drops them unless asked, writes a size label, and ours, which keeps them, writes none.
+        keys = checkpoint.metadata
+        is_stated = bool(keys.get("modules")) or (checkpoint.convention == "gguf" and "general.size_label" not in keys)
         if checkpoint.tensors and checkpoint.path.exists() and len(dense) < 2 and will_run and not is_stated:
             raise checkpoint.unusable(
                 "it lacks one or both of the dense layers after pooling (dense_2 and dense_3 in GGUF, or those that "

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from infer.kernels import Candidate
     from infer.presets import Preset
 
-API_VERSION = 1
+API_VERSION = 2
 """It rises when something is added for plugins, and nothing is ever taken away. A plugin's `INFER_API` is the version
 that it needs, 1 if it has none."""
 

@@ -47,7 +47,7 @@ def load(
     preset: str | os.PathLike[str] = "default",
     **settings: Any,
 ) -> Model:
-    """Load a GGUF file, a Hugging Face folder, or a hub id (`org/repo`, `org/repo:Q4_K_M`).
+    """Load a GGUF file, a Hugging Face folder, or a hub id (`org/repo`, `org/repo:Q4_K_M`, `org/repo@revision`).
 
     `settings` are the fields of `infer.Settings`, and take precedence over those of the preset: a name, or a file.
     """

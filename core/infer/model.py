@@ -117,7 +117,7 @@ class Model:
         jobs = []
         for number, given in enumerate(_listed("continuations", continuations), 1):
             if isinstance(given, str):
-                self.tokenizer.refuse_far_too_long([given], self.context, f"continuation {number}")
+                self.tokenizer.refuse_far_too_long(given, self.context, f"continuation {number}")
             more = self._prompts.checked(
                 self.tokenizer.encode(given) if isinstance(given, str) else given, f"continuation {number}"
             )

@@ -55,7 +55,7 @@ class Prompts:
         if isinstance(prompt, str):
             if any_images(images) and isinstance(images, Sized) and self._seeing().vision.placeholder not in prompt:
                 prompt = self._seeing().vision.markup * len(images) + prompt
-            self.tokenizer.refuse_far_too_long([prompt], self.context, name)
+            self.tokenizer.refuse_far_too_long(prompt, self.context, name)
             prompt = self._encoded(self.tokenizer.encode(prompt, add_special_tokens=True))
         return self.with_images(self.checked(prompt, name), images, expands=True)
 

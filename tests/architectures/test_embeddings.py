@@ -6,6 +6,7 @@ import pytest
 
 import infer
 from backends import BACKENDS
+from infer.cli import main
 from infer.plugins import Plugins
 from infer.tracing import trace
 from oracle_cases import MODELS, edited_folder, edited_gguf, expected
@@ -24,6 +25,9 @@ def test_the_first_token_sees_the_last(tmp_path):
         (vector,) = model.embed([want["input_ids"]])
     mean = want["token_embeddings"].mean(axis=0)
     np.testing.assert_allclose(vector, mean / np.linalg.norm(mean), atol=1e-4)
+    assert main(["quantize", str(plain), str(tmp_path / "plain.gguf"), "--format", "F32"]) == 0
+    with infer.load(tmp_path / "plain.gguf", "reference", preset="exact") as model:
+        np.testing.assert_allclose(model.embed([want["input_ids"]])[0], vector, atol=1e-4)
 
 
 def test_a_model_that_has_lost_its_dense_layers_is_refused(tmp_path):

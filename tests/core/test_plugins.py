@@ -188,9 +188,9 @@ def test_a_type_id_claimed_twice_is_an_error_only_for_files_that_use_it(file, tm
 @pytest.mark.parametrize(
     ("body", "words"),
     [
-        ("INFER_API = 2", "it needs plugin API 2, and this infer has 1; upgrade"),
+        ("INFER_API = 3", "it needs plugin API 3, and this infer has 2; upgrade"),
         ("from infer import not_yet\nINFER_API: int = 7", "it needs plugin API 7"),
-        ("INFER_API = '1.0'", "should be a version such as 1"),
+        ("INFER_API = '1.0'", "should be a version such as 2"),
     ],
 )
 def test_a_plugin_for_another_api_is_set_aside_with_the_reason(install, file, body, words):

@@ -20,7 +20,7 @@ from infer.errors import InferError
 if TYPE_CHECKING:
     from infer.formats import Format
 
-__all__ = ["GGUFReader", "Strings", "group_models", "projectors_for", "shard_name", "shards_of"]
+__all__ = ["GGUFReader", "Strings", "group_models", "shard_name", "shards_of"]
 
 _SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 
@@ -52,7 +52,7 @@ class GGUFReader:
         by_id = formats_by_type(headers, formats)
         tensors: dict[str, StoredTensor] = {}
         for header in headers:
-            stored = [_stored_tensor(header, entry, by_id) for entry in header.entries]
+            stored = [stored_tensor(header, entry, by_id) for entry in header.entries]
             for tensor in stored:
                 if tensors.setdefault(tensor.name, tensor) is not tensor:
                     raise damaged(header.path, f"tensor {tensor.name!r} appears twice")
@@ -76,18 +76,6 @@ def group_models(files: Iterable[str]) -> dict[str, list[str]]:
             if name not in models:
                 models[name] = _shard_names(shard) if shard else [file]
     return models
-
-
-def projectors_for(model: str, files: Iterable[str]) -> list[str]:
-    """The vision towers among some file names: first those named most like the model, and of those the 16-bit ones."""
-
-    def words(file: str) -> set[str]:
-        return {word for word in re.split(r"[-.]", _base(file)) if not re.fullmatch(r"(b?f|[a-z]*q)\d\w*", word)}
-
-    def merit(file: str) -> tuple[int, bool, str]:
-        return len(words(file) ^ words(model)), "f16" not in _base(file), file
-
-    return sorted((file for file in files if re.fullmatch(r"(?!\.).*mmproj.*\.gguf", _base(file))), key=merit)
 
 
 def shard_name(whole: str, number: int, count: int) -> str:
@@ -156,7 +144,7 @@ def _describe(header: Header) -> Checkpoint:
     return Checkpoint(header.path, "gguf", architecture, metadata, {}, generation, header.number_types)
 
 
-def _stored_tensor(header: Header, entry: TensorEntry, formats: Mapping[int, Format]) -> StoredTensor:
+def stored_tensor(header: Header, entry: TensorEntry, formats: Mapping[int, Format]) -> StoredTensor:
     kind = _GGML_NAMES.get(entry.ggml_id, "an unknown format")
     format = formats.get(entry.ggml_id) or OPAQUE_TYPES.get(kind)
     if format is None:

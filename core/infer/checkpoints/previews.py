@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infer.checkpoints.base import Checkpoint, StoredTensor
-from infer.checkpoints.gguf import GGUFReader, _stored_tensor
+from infer.checkpoints.gguf import GGUFReader, stored_tensor
 from infer.checkpoints.gguf_header import Header, read_header
 from infer.checkpoints.gguf_types import formats_by_type
 from infer.checkpoints.hub_cache import Snapshot
@@ -80,7 +80,7 @@ class Preview:
         for shard, header in zip(shards, headers, strict=True):
             read_range = partial(snapshot.read_range, shard)
             for entry in header.entries:
-                stored = _stored_tensor(header, entry, formats)
+                stored = stored_tensor(header, entry, formats)
                 remote = _RemoteTensor(
                     entry.name, entry.shape, stored.format, b"", stored.offset, read_range=read_range
                 )

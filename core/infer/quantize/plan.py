@@ -15,6 +15,7 @@ from infer.checkpoints import Checkpoint, StoredTensor
 from infer.checkpoints.generation import to_gguf
 from infer.checkpoints.gguf import shard_name, shards_of
 from infer.checkpoints.gguf_writer import size_of_file
+from infer.checkpoints.sources import parse_source
 from infer.engine.options import published_defaults
 from infer.errors import InferError, UsageError, format_bytes
 from infer.formats import Format
@@ -115,7 +116,8 @@ def _carried_over(checkpoint: Checkpoint) -> dict[str, Any]:
 def _described(source: Source, model: Traced) -> dict[str, Any]:
     """What a Hugging Face folder says beside its config."""
     checkpoint = model.checkpoint
-    name = checkpoint.path.resolve().name if os.path.exists(source) else os.path.basename(source)
+    origin = parse_source(source)
+    name = checkpoint.path.resolve().name if isinstance(origin, Path) else os.path.basename(origin.repo)
     sampling = to_gguf(checkpoint.generation, published_defaults(checkpoint.generation))
     return {"general.type": "model", "general.name": name, **sampling, **tokenizer_keys(checkpoint, model.config.vocab)}
 

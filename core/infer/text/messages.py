@@ -48,14 +48,16 @@ def take_images(messages: Any, markup: Callable[[], str]) -> tuple[Any, list[Any
     return list(map(changed, messages)) if is_list else messages, images
 
 
-def texts_of_others(messages: object) -> list[str]:
-    """Texts that are sure to reach the prompt: a template may drop the reasoning in the model's own."""
+def certain_text(messages: object) -> str:
+    """The contents that are sure to reach the prompt. A reply that opens with a marker may lose its reasoning."""
     listed = messages if isinstance(messages, Sequence) else ()
     texts: list[str] = []
     for index, message in enumerate(listed[:MAX_MESSAGES]):
-        if isinstance(message, Mapping) and message.get("role") in ("system", "developer", "user", "tool"):
-            texts += _texts(message, f"messages[{index}]")
-    return texts
+        if isinstance(message, Mapping) and message.get("role") in _ROLES:
+            own = _texts(message, f"messages[{index}]")
+            may_have_reasoning = message["role"] == "assistant" and any(re.match(r"\s*<", text) for text in own)
+            texts += () if may_have_reasoning else own
+    return "".join(texts)
 
 
 def checked(messages: object, template: str, shield: Shield, dialect: Dialect) -> list[Message]:

@@ -11,7 +11,7 @@ from infer.errors import InferError, PromptTooLong, UsageError
 from infer.forking import ForkSafeLock
 from infer.text.chat import ChatTemplates, RenderedChat
 from infer.text.dialects import Dialect
-from infer.text.messages import Message, texts_of_others
+from infer.text.messages import Message, certain_text
 from infer.text.shield import Shield
 from infer.text.stream import StreamDecoder
 from infer.text.unicode import well_formed
@@ -132,29 +132,33 @@ class Tokenizer:
 
     def chat_prompt(self, messages: Sequence[Message], variables: Mapping[str, Any], most_tokens: int) -> ChatPrompt:
         """As `encode_chat`, with what a generation needs besides. It raises as `refuse_far_too_long` does."""
-        self.refuse_far_too_long(texts_of_others(messages), most_tokens)
+        text = certain_text(messages)
+        self.refuse_far_too_long(text, most_tokens)
+        if isinstance(messages, list) and len(messages) > most_tokens:  # Each takes a token at least.
+            raise PromptTooLong.of(
+                "the prompt", len(messages) + self.count_roughly(text), most_tokens, is_estimate=True
+            )
         rendered = self._rendered(messages, True, variables)
         text = rendered.text
-        self.refuse_far_too_long([self._shield.unsealed(text)], most_tokens)
+        self.refuse_far_too_long(self._shield.unsealed(text), most_tokens)
         ids = self._with_prefix(self._shield.encode(text))
         reply_start = self._shield.encode(rendered.opening + rendered.prefill)
         end = text[: len(text) - len(rendered.prefill)][-_PROMPT_END:]
         return ChatPrompt(ids, max(len(ids) - len(reply_start), 0), end, rendered.prefill)
 
-    def refuse_far_too_long(self, texts: Sequence[str], most_tokens: int, name: str = "the prompt") -> None:
-        """Raises `PromptTooLong` for texts that surely have more tokens, at a cost that goes by that number.
+    def refuse_far_too_long(self, text: str, most_tokens: int, name: str = "the prompt") -> None:
+        """Raises `PromptTooLong` for a text that surely has more tokens, at a cost that goes by that number.
 
-        Encoding takes over a hundred bytes for each character, so long texts are first counted in slices.
+        Encoding takes over a hundred bytes for each character, so a long text is first counted in slices.
         """
-        length = sum(map(len, texts))
-        if length <= 4 * max(most_tokens, _SLICE):
+        if len(text) <= 4 * max(most_tokens, _SLICE):
             return
         tokens = characters = 0
-        for piece in (piece for text in texts for piece in _slices(text)):
+        for piece in _slices(text):
             tokens += max(len(self.encode(piece)) - _TOKENS_OF_A_CUT, 0)
             characters += len(piece)
             if tokens > most_tokens:
-                raise PromptTooLong.of(name, tokens * length // characters, most_tokens, is_estimate=True)
+                raise PromptTooLong.of(name, tokens * len(text) // characters, most_tokens, is_estimate=True)
 
     def count_roughly(self, text: str) -> int:
         """How many tokens a text has, within a few for each slice, in little memory."""

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any, overload
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @overload
@@ -13,7 +16,9 @@ def well_formed(value: object) -> Any: ...
 def well_formed(value: Any) -> Any:
     """A copy of a JSON value, with U+FFFD for each lone surrogate in any of its strings."""
     if isinstance(value, str):
-        return value if value.isascii() else value.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+        if value.isascii() or not _SURROGATE.search(value):
+            return value
+        return value.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
     if isinstance(value, Mapping):
         return {well_formed(key): well_formed(item) for key, item in value.items()}
     return [well_formed(item) for item in value] if isinstance(value, list | tuple) else value

@@ -8,7 +8,6 @@ import itertools
 import json
 import logging
 import time
-import traceback
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack
@@ -101,8 +100,8 @@ class Exchange:
         return run
 
     async def prepare_chat(self, runner: Runner, messages: Messages, options: Sequence[Json]) -> Run:
-        """A reply for each set of options. Each holds its own copy of the images, so each counts."""
-        if urls := images_in(messages) * len(options):
+        """A reply for each set of options."""
+        if urls := images_in(messages):
             await asyncio.to_thread(check_images, urls, self.config)
         return await self.prepare(runner, [Task(messages, each) for each in options])
 
@@ -210,7 +209,6 @@ async def _exchange(request: Request) -> AsyncIterator[Exchange]:
         try:
             yield exchange
         except InferError as error:
-            traceback.clear_frames(error.__traceback__)
             raise exchange.problem_of(error) from None
         finally:
             await exchange.stop_waiting()

@@ -6,7 +6,6 @@ import asyncio
 import hmac
 import ipaddress
 import time
-import traceback
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -17,7 +16,7 @@ from infer_server.config import Config
 from infer_server.exchange import json_response
 from infer_server.metrics import Metrics
 from infer_server.problems import Problem
-from infer_server.uploads import LARGE_AT_ONCE, Upload
+from infer_server.uploads import Turns, Upload
 
 _OPEN = ("/", "/chat.js", "/chat.css", "/health")
 """These need no key. The page asks for it."""
@@ -28,7 +27,7 @@ class Guard:
     def __init__(self, app: ASGIApp, config: Config, metrics: Metrics) -> None:
         self._app, self._config, self._metrics = app, config, metrics
         self._hosts = {name.lower() for name in config.hosts}
-        self._turns = asyncio.Semaphore(LARGE_AT_ONCE)
+        self._turns = Turns()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, answer, started = Request(scope, receive), _Answer(send), time.perf_counter()
@@ -46,12 +45,9 @@ class Guard:
             problem = Problem.of(error)
             is_anthropic = scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
             body = problem.for_anthropic() if is_anthropic else problem.for_openai()
-            # Its frames hold the request's text, and would wait for the collector of cycles.
-            traceback.clear_frames(error.__traceback__)
-            upload.release()
             await json_response(body, problem.status, problem.headers)(scope, receive, answer)
         finally:
-            upload.release()
+            asyncio.get_running_loop().call_soon(upload.close)  # By then these frames have let go too.
         route = getattr(scope.get("route"), "path", "other")
         self._metrics.count_request(route, answer.status if answer.is_whole else _HUNG_UP, started)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import json
 import re
 from typing import Any, NoReturn
@@ -15,10 +16,10 @@ from infer_server.problems import Problem
 
 SMALL = 1 << 20
 """A body of so many bytes never waits for a turn."""
-LARGE_AT_ONCE = 2
+HUGE = 8 << 20
 PAUSE_S = 20
 WHOLE_S = 120
-MAX_MEMBERS = 500_000
+MAX_MEMBERS = 250_000
 """Of objects, lists and fields together."""
 MAX_VALUES = 4_000_000
 
@@ -26,12 +27,23 @@ _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
+class Turns:
+    """How many bodies of each size may be in memory while they are read and checked."""
+
+    def __init__(self) -> None:
+        self._large = asyncio.Semaphore(2)
+        self._huge = asyncio.Semaphore(1)
+
+    def for_size(self, size: int) -> asyncio.Semaphore:
+        return self._huge if size > HUGE else self._large
+
+
 class Upload:
     """The body of one request. A large one takes a turn, from its first megabyte until it has become a prompt."""
 
-    def __init__(self, turns: asyncio.Semaphore) -> None:
+    def __init__(self, turns: Turns) -> None:
         self._turns = turns
-        self._has_turn = False
+        self._turn: asyncio.Semaphore | None = None
         self._data = bytearray()
 
     async def receive(self, request: Request, most: int) -> None:
@@ -46,8 +58,10 @@ class Upload:
                 self._data += chunk
                 if len(self._data) > most:
                     raise Problem(413, too_large)
-                if len(self._data) > SMALL and not self._has_turn:
-                    self._has_turn = await self._turns.acquire()
+                if len(self._data) > SMALL and not self._turn:
+                    turn = self._turns.for_size(int(request.headers.get("content-length", most)))
+                    await turn.acquire()
+                    self._turn = turn
                     deadline = clock() + WHOLE_S
         except TimeoutError:
             late = f"the request paused for {PAUSE_S} s, or did not arrive within {WHOLE_S} s. Send it again."
@@ -65,10 +79,17 @@ class Upload:
             raise Problem(400, f"the body is not valid JSON: {error}.") from None
 
     def release(self) -> None:
+        """Ends the turn."""
+        if self._turn:
+            self._turn.release()
+            self._turn = None
+
+    def close(self) -> None:
+        """The request is over. If it was large and has failed, its traceback's cycles still hold its text."""
         self._data = bytearray()
-        if self._has_turn:
-            self._has_turn = False
-            self._turns.release()
+        if self._turn:
+            gc.collect()
+        self.release()
 
 
 def _check_size(text: str) -> None:

@@ -45,7 +45,7 @@ async def tokenize(exchange: Current) -> Response:
     given = body.model_fields_set & (TokenizeBody.model_fields.keys() - Body.model_fields.keys())
     most = max(2 * runner.context, _MOST_TOKENISED)
     if body.prompt is not None and given <= {"prompt", "add_special_tokens"}:
-        await asyncio.to_thread(runner.tokenizer.refuse_far_too_long, [body.prompt], most)
+        await asyncio.to_thread(runner.tokenizer.refuse_far_too_long, body.prompt, most)
         ids = await asyncio.to_thread(runner.tokenizer.encode, body.prompt, body.add_special_tokens)
     elif body.messages and given <= {"messages", "tools", "chat_template_kwargs"}:
         variables = checked_variables(body.chat_template_kwargs) | {"tools": functions_among(body.tools) or None}
@@ -80,7 +80,7 @@ async def encode(runner: Runner, texts: Sequence[Text], field: str, *, add_speci
         for index, text in enumerate(texts):
             name = f"{field}[{index}]" if len(texts) > 1 else f"the {field}"
             if isinstance(text, str):
-                runner.tokenizer.refuse_far_too_long([text], runner.context, name)
+                runner.tokenizer.refuse_far_too_long(text, runner.context, name)
             ids = runner.tokenizer.encode(text, add_special_tokens) if isinstance(text, str) else text
             if len(ids) > runner.context:
                 raise PromptTooLong.of(name, len(ids), runner.context)
