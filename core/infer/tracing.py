@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,9 +12,10 @@ from infer.checkpoints import Checkpoint
 from infer.checkpoints.sources import Source, open_checked
 from infer.checkpoints.towers import TowerCandidate, towers_for
 from infer.config import Config
-from infer.errors import InferError
+from infer.errors import InferError, NoTokenizer
 from infer.graph.ir import Given, Graph, Wrapping, inputs_of
 from infer.plugins import Plugins
+from infer.text import read_tokenizer
 
 __all__ = ["Source", "Traced", "members", "trace", "trace_checkpoint", "trace_tower"]
 
@@ -42,6 +44,8 @@ def trace(plugins: Plugins, source: Source, arch: str | None) -> Traced:
         architecture = architecture_for(preview)
         if preview.convention == "gguf":
             trace_checkpoint(plugins, preview, architecture)
+            with suppress(NoTokenizer):  # Logits need none.
+                read_tokenizer(preview)
         else:  # Its tensors are not known yet.
             architecture.config.read(preview)
 

@@ -75,6 +75,10 @@ CHOICES = [
     (listing("Code-Assistant-Q4_K_M ggml-model-f16"), None, "Code-Assistant-Q4_K_M"),
     (listing("model-Q8_0 model-dflash-Q8_0 model-mtp-Q8_0"), "Q8_0", "model-Q8_0"),
     (listing("model-Q8_0 eagle3-m-Q8_0"), "Q8_0", "model-Q8_0"),
+    (listing("m-F16 m-LoRA-merged-Q4_K_M"), "Q4_K_M", "m-LoRA-merged-Q4_K_M"),
+    (listing("m-Q8_0 m-MTP-Q4_K_M"), "Q4_K_M", "m-MTP-Q4_K_M"),
+    (listing("m-q8_0 m-bf16_q8_0 m-f16_q8_0"), "q8_0", "m-q8_0"),
+    (listing("m-q8_0 m-bf16_q8_0 m-f16_q8_0"), "f16_q8_0", "m-f16_q8_0"),
     (listing("m-F16 m-LoRA-F16"), "F16", "m-F16"),
     (listing("m-Q8_0 old/m-Q8_0"), "Q8_0", "m-Q8_0"),
     (listing("m-Q8_0 old/m-Q8_0"), "old/m-Q8_0", "old/m-Q8_0"),
@@ -103,6 +107,7 @@ def test_the_repositorys_name_settles_which_model_is_its_own():
         (listing("m-Q8_0-v1 m-Q8_0-v2"), "Q8_0", ["m-Q8_0-v1", "m-Q8_0-v2"]),
         (listing("v1/m-Q8_0 v2/m-Q8_0"), "Q8_0", ["v1/m-Q8_0", "v2/m-Q8_0"]),
         (GGML_ORG, "Q5_0", ["g-it-BF16", "g-it-Q4_0", "g-it-Q8_0"]),
+        (listing("m-Q8_0 m-draft-Q4_0"), "Q4_0", ["m-Q8_0"]),
         (listing("m-BF16 m-IQ4_XS m-Q4_K_M"), "F16", ["m-BF16", "m-IQ4_XS", "m-Q4_K_M"]),
         (listing("m-Q4_K_M m-Q4_K_S"), "Q4_K", ["m-Q4_K_M", "m-Q4_K_S"]),
         (listing("m-PQ2_0 m-Q2_0_g64"), "Q2_0", ["m-PQ2_0", "m-Q2_0_g64"]),
@@ -120,3 +125,18 @@ def test_a_true_ambiguity_lists_choices_that_each_work_as_a_tag(files, tag, choi
 def test_a_file_that_was_cut_up_for_the_upload_is_explained(piece):
     with pytest.raises(InferError, match="join them"):
         choose_gguf("org/repo", ["m.Q4_K_M.gguf", piece], "Q8_0")
+
+
+@pytest.mark.parametrize(
+    ("name", "files", "tag", "meant"),
+    [
+        ("my-assistant", "my-assistant-Q4_K_M my-assistant-Q8_0 Base.F16", None, "my-assistant-Q4_K_M"),
+        ("my-assistant", "my-assistant-Q4_K_M Base.Q4_K_M", "Q4_K_M", "my-assistant-Q4_K_M"),
+        ("m-MTP", "m-Q8_0 mtp-m-Q8_0", "Q8_0", "m-Q8_0"),
+        ("m-8B", "m-8B-Q8_0 m-8B-Q4_0 m-0.6B-Q4_K_M", None, "m-8B-Q8_0"),
+        ("m-8B", "m-8B-F16 ggml-model-Q4_K_M", None, "ggml-model-Q4_K_M"),
+        ("m-lora", "m-lora-F16 unsloth.Q4_K_M", None, "unsloth.Q4_K_M"),
+    ],
+)
+def test_another_model_in_a_repository_is_not_taken_for_its_own(name, files, tag, meant):
+    assert choose_gguf(f"org/{name}-GGUF", listing(files), tag).name == meant

@@ -87,6 +87,8 @@ SPARE_TENSOR = {"extra.weight": (np.zeros(4, np.float32), None)}
         ({"general.architecture": "quokka"}, {}, None, "org/repo/m-00001-of-.* has the architecture 'quokka'"),
         ({"general.type": "adapter"}, {}, None, "is an adapter"),
         ({"qwen3.rope.scaling.type": "longrope"}, {}, None, "longrope"),
+        ({"tokenizer.ggml.pre": "nonesuch"}, {}, None, "nonesuch"),
+        ({"tokenizer.ggml.model": "rwkv"}, {}, None, "rwkv"),
         ({}, UNREAD_TYPE, None, "Q8_1"),
         ({}, SPARE_TENSOR, None, r"extra\.weight"),
         ({}, {}, "llama", "qwen3 model, not llama"),
@@ -130,3 +132,45 @@ def test_a_published_file_that_is_no_gguf_is_named(hub, data, cause):
     hub.files = {"m.gguf": data}
     with pytest.raises(InferError, match=f"org/repo/m.gguf is .*{cause}"):
         trace(PLUGINS, "org/repo", None)
+
+
+@pytest.mark.parametrize("module", ["modeling_qwen3", "own"])
+@pytest.mark.parametrize("has_class", [True, False])
+def test_remote_code_is_judged_as_on_disk(hub, module, has_class):
+    hub.files = files_of(MODELS / "qwen3" / "hf")
+    config = json.loads(hub.files["config.json"]) | {"auto_map": {"AutoModelForCausalLM": f"{module}.Mine"}}
+    hub.files |= {"config.json": json.dumps(config).encode(), f"{module}.py": b"class Mine: ..." if has_class else b"#"}
+    if has_class:
+        with pytest.raises(InferError, match=r"org/repo.*remote code"):
+            trace(PLUGINS, "org/repo", None)
+    else:
+        trace(PLUGINS, "org/repo", None)
+    assert ("model.safetensors" in hub.downloads) != has_class
+
+
+def with_adapter(hub, folder, files, name):
+    """Publishes the files with a LoRA under a name, and writes the same to a folder."""
+    table = json.dumps({"q_proj.lora_A.weight": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}}).encode()
+    hub.files = files | {name: len(table).to_bytes(8, "little") + table + bytes(4)}
+    for file, data in hub.files.items():
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        (folder / file).write_bytes(data)
+    return folder
+
+
+@pytest.mark.parametrize("name", ["0000100_adapters.safetensors", "lora.safetensors", "tuned.safetensors"])
+def test_an_adapter_beside_safetensors_is_refused_under_any_name(hub, tmp_path, name):
+    folder = with_adapter(hub, tmp_path / "made", files_of(MODELS / "qwen3" / "hf"), name)
+    for source in (folder, "org/repo"):
+        with pytest.raises(InferError, match=rf"has an adapter \({name}"):
+            trace(PLUGINS, source, None)
+    assert "model.safetensors" not in hub.downloads
+
+
+@pytest.mark.parametrize("name", ["adapters/adapters.safetensors", "adapter_model.safetensors"])
+def test_an_adapter_in_a_subfolder_or_beside_gguf_is_named(hub, tmp_path, caplog, name):
+    files = files_of(MODELS / "qwen3" / "hf") if "/" in name else {"m.gguf": FILES[0].read_bytes()}
+    for source in (with_adapter(hub, tmp_path / "made", files, name), "org/repo", "org/repo"):
+        caplog.clear()
+        trace(PLUGINS, source, None)
+        assert f"({name}) is not applied" in caplog.text

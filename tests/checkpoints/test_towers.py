@@ -41,16 +41,21 @@ OWN = [
     {"Seer-VL-4B-UD-Q4_K_XL": "", "mmproj-F16": "Seer VL 4B"},
     {"Q8_0/Seer-VL-4B-Q8_0": "Seer VL 4B", "mmproj-F16": "Seer VL 4B"},
     {"small": "Seer", "large": "Seer", "mmproj-large": "", "mmproj-small": ""},
+    {"Seer-VL-4B-1M-Q8_0": "Seer VL 4B 1M", "mmproj-F16": "Seer-Vl-4B"},
+    {"Seer-VL-4B-Medical-Q8_0": "Seer VL 4B Medical", "mmproj-Seer-VL-4B-F16": "Seer VL 4B"},
 ]
 ANOTHERS = [
     SEER | {"mmproj-SomeOther-Finetune-f16": "SomeOther Finetune"},
     SEER | {"mmproj-Seer-VL-4B-Medical-f16": "Seer VL 4B Medical"},
     SEER | {"Other-Q8_0": "Other", "mmproj-Other-F16": ""},
     SEER | {"Other-Q8_0": "Other", "mmproj-F16": "Other"},
+    SEER | {"mmproj-Medical_Seer-VL-4B-F16": "Medical_Seer VL 4B"},
+    {"Alice-Q8_0": "Merged", "Bob-Q8_0": "Merged", "mmproj-Bob-F16": "Merged"},
+    {"Alice-Q8_0": "Seer", "Bob-Vision-Q8_0": "Seer", "mmproj-Bob-Vision-F16": ""},
 ]
 
 
-@pytest.mark.parametrize("files", [*OWN, {"small": "Seer", "large": "Seer", "mmproj-large": ""}], ids=" ".join)
+@pytest.mark.parametrize("files", OWN, ids=" ".join)
 def test_the_models_own_tower_is_taken(tmp_path, files):
     written(tmp_path, files)
     model, *_, tower = files
@@ -63,7 +68,7 @@ def test_the_models_own_tower_is_taken(tmp_path, files):
         *ANOTHERS,
         SEER | {"mmproj-F16": "Seer VL 4B Thinking"},
         SEER | {"Other-Q8_0": "Other", "mmproj-F16": ""},
-        {"Seer-VL-4B-Medical-Q8_0": "Seer VL 4B Medical", "mmproj-Seer-VL-4B-F16": "Seer VL 4B"},
+        {"Seer-VL-4B-1M-Q8_0": "Seer VL 4B 1M", **SEER, "mmproj-F16": "Seer VL 4B"},
     ],
     ids=" ".join,
 )
@@ -80,7 +85,6 @@ def test_another_models_tower_is_taken_only_when_it_is_named(tmp_path, files):
     [
         *OWN,
         SEER | {"mmproj-F16": "Tmp Export"},
-        {"Seer-VL-4B-Medical-Q8_0": "Seer VL 4B Medical", "mmproj-Seer-VL-4B-F16": "Seer VL 4B"},
         {"4B/m-Q8_0": "", "2B/m-Q8_0": "", "2B/mmproj-F16": "", "4B/mmproj-F32": ""},
     ],
     ids=" ".join,

@@ -28,9 +28,11 @@ _COMPANION_WORDS = _ADAPTER_WORDS | {
     *("tokenizer", "vocab", "vocoder", "encoder", "audiodecoder", "vision"),
 }
 """They mark a file that serves a model, unless they are part of the name of the model itself."""
+_DRAFT_WORDS = frozenset({"draft", "drafter"})
+"""Such a file may be a whole small model, which no header tells from the model that it serves."""
 _METHOD_WORDS = frozenset({"ud", "i1", "i", "imat", "imatrix", "qat", "unquantized", "quantized", "mtp"})
 """They say how a file was made, and not which model it is."""
-_EMPTY_WORDS = _TOWER_WORDS | {"model", "gguf", "ggml", "hf"}
+_EMPTY_WORDS = _TOWER_WORDS | {"model", "gguf", "ggml", "hf", "unsloth"}
 
 _USUAL_TAGS = ("Q4_K_M", "Q8_0")
 """What llama.cpp takes when no tag is given, so that one download serves both programs."""
@@ -123,8 +125,11 @@ def ggufs_in(files: Iterable[str]) -> list[GGUFName]:
     return [GGUFName(name, min(by_count.values(), key=demerit)) for name, by_count in forms.items()]
 
 
-def models_among(ggufs: Iterable[GGUFName], tag: str = "") -> list[GGUFName]:
-    """Those that are not towers, importance matrices, drafts or adapters. A tag may ask for the last two by name."""
+def models_among(ggufs: Iterable[GGUFName], tag: str = "", home: str = "") -> list[GGUFName]:
+    """Those that are not towers, importance matrices, drafts or adapters. A tag may ask for the last two by name.
+
+    `home` is the name of their repository or folder, whose words mark nothing.
+    """
     candidates = [each for each in ggufs if not each.is_tower and not each.is_importance_matrix]
     if not candidates:
         return []
@@ -133,6 +138,7 @@ def models_among(ggufs: Iterable[GGUFName], tag: str = "") -> list[GGUFName]:
     allowed = set.intersection(*(each.companion_marks for each in candidates))
     if named:
         allowed |= set.intersection(*(each.companion_marks for each in named)) & _COMPANION_WORDS
+    allowed |= GGUFName(home, ()).companion_marks
     allowed |= {mark for word in words_of(tag) for mark in (word, f"{word}-")}
     return [each for each in candidates if each.companion_marks <= allowed]
 
@@ -141,7 +147,8 @@ def choose_gguf(repo: str, files: Collection[str], tag: str | None) -> GGUFName:
     """The GGUF in a repository's listing that a tag means, or with no tag the usual one. `repo` is its hub id."""
     ggufs = ggufs_in(files)
     is_default = tag is None or tag.lower() == "latest"
-    choices = _by_default(repo, models_among(ggufs)) if is_default else _by_tag(repo, ggufs, str(tag))
+    models = models_among(ggufs, home=_name_of_repo(repo))
+    choices = _by_default(repo, models) if is_default else _by_tag(repo, ggufs, str(tag))
     if len(choices) == 1:
         return choices[0]
     if not choices:
@@ -157,7 +164,7 @@ def choose_gguf(repo: str, files: Collection[str], tag: str | None) -> GGUFName:
     companions = [] if choices or is_default else [each for each in ggufs if _has_run(each.words, words_of(str(tag)))]
     if companions:
         found += f", only what seems to serve a model ({_as_tags(companions)})"
-    listed = _as_tags(choices or models_among(ggufs) or ggufs)
+    listed = _as_tags(choices or models or ggufs)
     raise InferError(f"{repo} has {found}. Write {repo}:TAG, where TAG is one of these or its ending: {listed}.")
 
 
@@ -172,18 +179,20 @@ def refuse_cut_files(repo: str, files: Iterable[str], tag: str = "") -> None:
 
 
 def _by_default(repo: str, models: Sequence[GGUFName]) -> list[GGUFName]:
-    if len(models) < 2:
-        return list(models)
-    usual = _tagged(repo, models, words_of(_USUAL_TAGS[0]))
+    own = list(models)
+    if any(each.identity == _identity_of_repo(repo) for each in models):
+        own = [each for each in models if each.identity in (_identity_of_repo(repo), "")]
+    if len(own) < 2:
+        return own
+    usual = _tagged(repo, own, words_of(_USUAL_TAGS[0]))
     if usual:
         return usual
     # Without that convention to go by, a quantisation is chosen only among files of one model.
-    own = [each for each in models if each.identity == _identity_of_repo(repo)] or models
     identities = {each.identity for each in own} - {""}
     shortest = min(identities, key=len, default="")
     quantizations = {quantization for each in own if (quantization := quantization_in(each.name))}
     if not quantizations or not all(identity.startswith(shortest) for identity in identities):
-        return list(own)
+        return own
     nearest = min(quantizations, key=_distance_from_four_bits)
     return _tagged(repo, own, words_of(_USUAL_TAGS[1])) or _tagged(repo, own, (nearest,))
 
@@ -196,8 +205,15 @@ def _by_tag(repo: str, ggufs: Sequence[GGUFName], tag: str) -> list[GGUFName]:
         [each for each in ggufs if each.name == name]
         or [each for each in ggufs if each.name.lower() == name.lower()]
         or _uppermost([each for each in ggufs if each.stem.lower() == name.lower()])
-        or _tagged(repo, models_among(ggufs, name), words_of(name))
+        or _tagged(repo, models_among(ggufs, name, _name_of_repo(repo)), words_of(name))
+        or _tagged(repo, [each for each in ggufs if _header_can_tell(each)], words_of(name))
     )
+
+
+def _header_can_tell(gguf: GGUFName) -> bool:
+    """Whether a supposed companion may be a model, as `m-LoRA-merged` is, and would be refused if it were not."""
+    is_surely_one = any(mark.endswith("-") or mark in _DRAFT_WORDS for mark in gguf.companion_marks)
+    return not (is_surely_one or gguf.is_tower or gguf.is_importance_matrix)
 
 
 def _tagged(repo: str, models: Sequence[GGUFName], wanted: tuple[str, ...]) -> list[GGUFName]:
@@ -210,12 +226,14 @@ def _tagged(repo: str, models: Sequence[GGUFName], wanted: tuple[str, ...]) -> l
 
 
 def _is_variant(model: GGUFName, plain: GGUFName) -> bool:
-    """Whether a name is another with a method's word in it (`m-UD-Q4_K_M`), or an ending after its quantisation."""
+    """Whether a name is another with a method (`m-UD-Q4_K_M`), a second format (`m-f16_q8_0`) or an ending."""
     own, other = words_of(model.stem), words_of(plain.stem)
     if len(own) <= len(other) or identity_of(model.folder) != identity_of(plain.folder):
         return False
     has_ending = own[: len(other)] == other and bool(other) and _is_quantization(other[-1])
-    return has_ending or (set(other) < set(own) and set(own) - set(other) <= _METHOD_WORDS)
+    added = set(own) - set(other) - _METHOD_WORDS
+    adds_formats = bool(quantization_in(plain.stem)) and all(map(_is_quantization, added))
+    return has_ending or (set(other) < set(own) and (not added or adds_formats))
 
 
 def _uppermost(ggufs: Sequence[GGUFName]) -> list[GGUFName]:
@@ -243,8 +261,12 @@ def _distance_from_four_bits(quantization: str) -> tuple[int, int, bool, str]:
     return abs(bits - 4), -bits, not quantization.startswith("q"), quantization
 
 
+def _name_of_repo(repo: str) -> str:
+    return repo.partition("@")[0].partition("/")[2]
+
+
 def _identity_of_repo(repo: str) -> str | None:
-    return identity_of(repo.partition("@")[0].partition("/")[2]) or None
+    return identity_of(_name_of_repo(repo)) or None
 
 
 def _as_tags(ggufs: Sequence[GGUFName]) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from infer.checkpoints.adapters import refuse_adapter_files
+from infer.checkpoints.adapters import refuse_adapter_files, spare_safetensors
 from infer.checkpoints.gguf_names import choose_gguf, ggufs_in, models_among, refuse_cut_files
 from infer.checkpoints.hub_cache import MAIN, Snapshot, cache_folder, look_up
 from infer.checkpoints.hub_errors import explained
@@ -23,6 +23,7 @@ from infer.checkpoints.huggingface import (
     PROCESSOR_FILES,
     TOKENIZER_FILES,
     WEIGHTS,
+    code_files,
     read_index,
     read_modules,
     refuse_pickles,
@@ -198,7 +199,7 @@ class _Needs:
         if not self.weights:
             get_listed(*TOKENIZER_FILES, *templates)
             return
-        get_listed(MODULES, *EMBEDDING_FILES, *PROCESSOR_FILES)
+        get_listed(MODULES, *EMBEDDING_FILES, *PROCESSOR_FILES, *code_files(snapshot.folder))
         stages = [module["path"] for module in read_modules(snapshot.folder, configs=False) if module["path"]]
         get_listed(*(f"{stage}/{CONFIG}" for stage in stages))
         if preview:
@@ -206,6 +207,8 @@ class _Needs:
         get_listed(*TOKENIZER_FILES, *templates)
         shards = [WEIGHTS] if WEIGHTS in files else sorted(set(read_index(get(INDEX)).values()))
         self._check_shards(shards, files)
+        if preview:
+            preview.check_spare_files(snapshot, spare_safetensors(files, shards))
         get_listed(*shards, *(f"{stage}/{WEIGHTS}" for stage in stages))
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, Any
 
-from infer.checkpoints.adapters import adapter_files, refuse_adapter_files, refuse_adapter_tensors
+from infer.checkpoints import adapters
 from infer.checkpoints.base import Checkpoint, StoredTensor
 from infer.checkpoints.files import damaged, parse_json, read_bytes, read_json
 from infer.checkpoints.generation import from_model_config
@@ -46,7 +47,7 @@ class HuggingFaceReader:
         if not path.is_dir():
             return False
         has_model_file = any((path / name).exists() for name in (CONFIG, WEIGHTS, INDEX, *TOKENIZER_FILES))
-        return has_model_file or bool(adapter_files(os.listdir(path)))
+        return has_model_file or bool(adapters.adapter_files(os.listdir(path)))
 
     def describe(self, path: Path) -> Checkpoint:
         """The settings alone, whatever the state of the weights. A tokenizer's own folder has none."""
@@ -57,7 +58,7 @@ class HuggingFaceReader:
         return Checkpoint(path, "hf", model_type if isinstance(model_type, str) else "", config, {}, generation)
 
     def read(self, path: Path, formats: Sequence[Format]) -> Checkpoint:
-        refuse_adapter_files(path, os.listdir(path))
+        adapters.refuse_adapter_files(path, os.listdir(path))
         if not (path / CONFIG).exists():
             raise InferError(f"{path} has no {CONFIG}. Download it from the model's repository into that folder.")
         checkpoint = self.describe(path)
@@ -65,7 +66,8 @@ class HuggingFaceReader:
             raise InferError(f"{path / CONFIG} names no model_type. Use the {CONFIG} that came with the model.")
         _refuse_other_weights(path, checkpoint.metadata)
         modules, tensors = read_modules(path), _read_tensors(path, formats)
-        refuse_adapter_tensors(path, tensors)
+        adapters.refuse_adapter_tensors(path, tensors)
+        _refuse_spare_adapters(path)
         for number, module in enumerate(modules):
             if module["type"] == "Dense":
                 own = _read_tensors(path / module["path"], formats).items()
@@ -97,6 +99,25 @@ def read_modules(folder: Path, *, configs: bool = True) -> list[dict[str, Any]]:
         elif module["type"] == "Transformer":
             module.update(_text_preparation(folder))
     return modules
+
+
+def code_files(folder: Path) -> list[str]:
+    """The files in which a config's `auto_map` places model classes. They are read, and never run."""
+    with suppress(InferError):  # A damaged config is reported when the model is opened.
+        classes = _settings(folder / CONFIG).get("auto_map")
+        if isinstance(classes, dict):
+            references = {str(reference) for role, reference in classes.items() if role.startswith("AutoModel")}
+            return sorted({f"{reference.partition('.')[0]}.py" for reference in references})
+    return []
+
+
+def _refuse_spare_adapters(folder: Path) -> None:
+    files = os.listdir(folder)
+    weights = read_index(folder / INDEX).values() if INDEX in files and WEIGHTS not in files else [WEIGHTS]
+    for name in adapters.spare_safetensors(files, weights):
+        if (folder / name).is_file():
+            with (folder / name).open("rb") as file:
+                adapters.refuse_adapter_header(folder, name, file.read(adapters.HEADER_SAMPLE))
 
 
 def _settings(file: Path) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from infer.checkpoints.adapters import HEADER_SAMPLE, refuse_adapter_header
 from infer.checkpoints.base import Checkpoint, StoredTensor
 from infer.checkpoints.gguf import GGUFReader, stored_tensor
 from infer.checkpoints.gguf_header import Header, read_header
@@ -60,7 +61,16 @@ class Preview:
         """The settings of a Hugging Face folder must be in the cache. The checkpoint has no tensors."""
         checkpoint = HuggingFaceReader().describe(snapshot.folder)
         metadata = {**checkpoint.metadata, "modules": read_modules(snapshot.folder)}
-        self.check(replace(checkpoint, path=Path(snapshot.repo), metadata=metadata))
+        try:
+            self.check(replace(checkpoint, metadata=metadata))
+        except InferError as error:
+            raise InferError(str(error).replace(str(snapshot.folder), snapshot.repo)) from error
+
+    def check_spare_files(self, snapshot: Snapshot, files: Sequence[str]) -> None:
+        """Refuse an adapter among the safetensors files that will not be downloaded."""
+        for file in files:
+            if reply := snapshot.read_range(file, 0, HEADER_SAMPLE):
+                refuse_adapter_header(snapshot.repo, file, reply[0])
 
     def check_gguf(self, snapshot: Snapshot, shards: Sequence[str]) -> None:
         """Only the shards' headers are fetched. The checkpoint has all of its tensors, but not their bytes."""

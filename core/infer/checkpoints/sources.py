@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from infer.checkpoints import hub
+from infer.checkpoints.adapters import warn_of_adapters
 from infer.checkpoints.base import Checkpoint, CheckpointReader
 from infer.checkpoints.files import map_file
 from infer.checkpoints.gguf_names import ggufs_in, models_among
@@ -108,20 +110,31 @@ def _open(
             path = model
         try:
             reader = _reader_for(path, readers)
-            return reader.read(path, formats) if weights else reader.describe(path)
+            checkpoint = reader.read(path, formats) if weights else reader.describe(path)
         except InferError as error:
             if isinstance(model, HubId) and "Download" in str(error):  # Another try would find the same copy.
                 raise InferError(f"{error} For that, first delete {cache_folder(model.repo)}.") from error
             raise
+        if weights and checkpoint.architecture != "clip":
+            warn_of_adapters(model, _files_near(model, path))
+        return checkpoint
     except OSError as error:
         raise InferError(f"cannot read {source}: {error.strerror}. Check the path and its permissions.") from error
+
+
+def _files_near(model: Path | HubId, path: Path) -> list[str]:
+    """Those in a model's repository, in its folder's subfolders, or beside its file."""
+    if isinstance(model, HubId):
+        return list(hub.origin_of(model.repo, path)[0].saved_listing() or ())
+    found = glob.glob("*/*", root_dir=path) if path.is_dir() else glob.glob("*", root_dir=path.parent)
+    return [file.replace(os.sep, "/") for file in found]
 
 
 def _model_in(folder: Path) -> Path:
     """The folder itself, unless its only weights are GGUF, beside which publishers often leave a `config.json`."""
     files = os.listdir(folder)
     ggufs = ggufs_in(files)
-    models = models_among(ggufs)
+    models = models_among(ggufs, home=folder.absolute().name)
     if not models or WEIGHTS in files or INDEX in files:
         return folder
     # Someone who put an adapter beside a model may expect it to be applied.

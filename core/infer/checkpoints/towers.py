@@ -1,7 +1,8 @@
 """Which `mmproj` file holds a GGUF model's vision tower.
 
 Every fine-tune of a model has a tower of the same shape, so only names can tell whose it is: the file's, and the one in
-its metadata. Publishers and users change either of them, so one that agrees with the model's is enough.
+its metadata. Publishers and users change either of them, so one that agrees with the model's is enough,
+unless the file is named after another model.
 """
 
 from __future__ import annotations
@@ -12,12 +13,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
 from infer.checkpoints import hub
 from infer.checkpoints.base import Checkpoint
 from infer.checkpoints.gguf import GGUFReader
-from infer.checkpoints.gguf_names import GGUFName, ggufs_in, identity_of, models_among, quantization_in
+from infer.checkpoints.gguf_names import GGUFName, ggufs_in, identity_of, models_among, quantization_in, words_of
 from infer.checkpoints.hub import HubId
 from infer.checkpoints.sources import Source, parse_source
 from infer.errors import InferError
@@ -61,14 +63,15 @@ def _on_disk(model: Checkpoint) -> list[TowerCandidate]:
     names = _names_of(own, model)
 
     def belongs(tower: GGUFName, opened: Checkpoint) -> bool:
-        if _agree(_names_of(tower, opened), names):
-            return True
-        if _stated_name(opened) and names:
+        if _is_named_after_another(tower, own, ggufs):
             return False
-        neighbours = list(_names_of_neighbours(folder, ggufs, own, model.architecture))
-        if _identities(tower.stem) and names:  # It may be named after the file that the model was quantised from.
-            return any(_agree([tower.stem], other) and _agree(names, other) for other in neighbours)
-        return all(_agree(names, other) for other in neighbours)  # With nothing to compare, it must have no rival.
+        its_names = _names_of(tower, opened)
+        if _wholes(its_names) & _wholes(names) or (_agree(its_names, names) and not _state_two_models(opened, model)):
+            return True
+        if names and not _wholes(its_names) <= _beginnings(names):
+            return False
+        # A base model's tower, or one with no name to compare, is taken only where the model has no rival.
+        return all(_agree(names, other) for other in _names_of_neighbours(folder, ggufs, own, model.architecture))
 
     return [TowerCandidate(folder / each.files[0], partial(belongs, each)) for each in _ranked(ggufs, own)]
 
@@ -85,7 +88,7 @@ def _on_hub(repo: str, model: Checkpoint) -> list[TowerCandidate]:
         is_apart = bool(tower.folder) and not name.startswith(f"{tower.folder}/") and bool(identity_of(tower.folder))
         if is_apart and any(f"{each.folder}/".startswith(f"{tower.folder}/") for each in others):
             return True
-        return not _agree([tower.stem], [own.stem]) and _agree([tower.stem], [each.stem for each in others])
+        return _is_named_after_another(tower, own, ggufs)
 
     def belongs(tower: GGUFName, opened: Checkpoint) -> bool:
         if is_anothers(tower):
@@ -95,7 +98,9 @@ def _on_hub(repo: str, model: Checkpoint) -> list[TowerCandidate]:
         # A fine-tune is often published with the tower of its base model, whose name is a part of its own.
         relatives = [*names, str(model.metadata.get("general.base_model.0.name", ""))]
         wholes = {identity_of(each) for each in relatives}
-        parts = {part for each in _names_of(tower, opened) for part in _identities(each)}
+        parts = _wholes(_names_of(tower, opened))
+        if not _state_two_models(opened, model):
+            parts |= {part for each in _names_of(tower, opened) for part in _identities(each)}
         return any(part in whole for part in parts for whole in wholes)
 
     def candidate(tower: GGUFName) -> TowerCandidate:
@@ -113,6 +118,14 @@ def _ranked(ggufs: Sequence[GGUFName], model: GGUFName) -> list[GGUFName]:
         return not is_named_alike, bool(_identities(tower.stem)), tower.folder != model.folder, not has_16_bits
 
     return sorted((each for each in ggufs if each.is_tower), key=demerit)
+
+
+def _is_named_after_another(tower: GGUFName, own: GGUFName, ggufs: Sequence[GGUFName]) -> bool:
+    """Whether its file is. That outweighs the metadata, whose name is often generic or the base model's."""
+    stems = [each.stem for each in ggufs if not each.is_tower and not each.is_importance_matrix]
+    if tower.identity != own.identity and tower.identity in _wholes(stems):
+        return True
+    return not _agree([tower.stem], [own.stem]) and _agree([tower.stem], stems)
 
 
 def _names_of_neighbours(
@@ -140,6 +153,21 @@ def _stated_name(checkpoint: Checkpoint) -> str:
     """The name in a file's metadata, unless it says nothing."""
     name = checkpoint.metadata.get("general.name")
     return name if isinstance(name, str) and len(name) < 256 and _identities(name) else ""
+
+
+def _state_two_models(tower: Checkpoint, model: Checkpoint) -> bool:
+    """Whether their metadata names differ. A word in front is then a fine-tune's, and not a publisher's."""
+    return len(_wholes([_stated_name(tower), _stated_name(model)])) == 2
+
+
+def _wholes(names: Collection[str]) -> set[str]:
+    """The models that names stand for, with nothing taken for a publisher but the owner in a hub id."""
+    return {identity_of(name.rpartition("/")[2]) for name in names if _identities(name)} - {""}
+
+
+def _beginnings(names: Collection[str]) -> set[str]:
+    """The models that the first words of each name stand for."""
+    return {start for name in names for start in accumulate(map(identity_of, words_of(name)))}
 
 
 def _names_of(file: GGUFName, checkpoint: Checkpoint) -> list[str]:
