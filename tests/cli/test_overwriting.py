@@ -96,3 +96,9 @@ def test_quantize_with_force(is_refused):
     assert is_refused(*start, "folder", "weights.gguf", protected="weights.gguf")
     Path("out.gguf.sha256").write_text("Some text")
     assert is_refused(*start, "folder", "out.gguf", "--file", "out.gguf.sha256", protected="out.gguf.sha256")
+
+
+def test_quantize_keeps_the_draft(is_refused):
+    shutil.copyfile(MODELS / "llama/model.gguf", "draft.gguf")
+    flags = ["--format", "Q4_0", "--force", "--speculate", "draft.gguf"]
+    assert is_refused("quantize", "folder", "draft.gguf", *flags, protected="draft.gguf")

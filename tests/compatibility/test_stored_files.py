@@ -45,19 +45,38 @@ def test_presets_in_toml_and_json_give_their_settings():
     assert (settings.context, settings.prefix_cache, settings.memory_limit) == (256, 2**20, 2**30)
 
 
+def answers(results):
+    return [{key: each[key] for key in each.keys() - {"request", "made_with"}} for each in results]
+
+
 def test_a_batch_goes_on_from_its_results(capsys):
     results, flags = Path("results.jsonl"), ["--backend", "cpu", "--preset", "exact", "--temperature", "0"]
     before = list(map(json.loads, results.read_text().splitlines()))
     assert main(["batch", "requests.jsonl", "-o", str(results), "-m", MODEL, *flags]) == 0
     *kept, added = map(json.loads, results.read_text().splitlines())
-    assert kept == before and (added["line"], len(added["token_ids"])) == (3, 4)
+    assert answers(kept) == answers(before) and (added["line"], len(added["token_ids"])) == (3, 4)
     assert "2 of 3 requests are answered" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("flags", [["--quantize", "Q4_0"], ["--kv-dtype", "q8"]])
-def test_results_of_the_first_version_are_not_taken_for_those_of_other_settings(flags):
+def test_results_of_the_first_version_are_tied_to_the_model_that_resumes_them(capsys):
+    Path("requests.jsonl").write_text("".join(Path("requests.jsonl").read_text().splitlines(keepends=True)[:2]))
+    assert main([*BATCH, "-o", "results.jsonl"]) == 0
+    Path(MODEL).unlink()
+    shutil.copyfile(MODELS / "qwen3/model.gguf", MODEL)
+    assert main([*BATCH, "-o", "results.jsonl"]) == 1
+    assert "results of another model" in capsys.readouterr().err
+
+
+def test_results_of_the_first_version_are_kept_and_made_again_under_quantize():
+    before = read_results("results.jsonl")
+    assert main([*BATCH, "-o", "results.jsonl", "--quantize", "Q4_0"]) == 0
+    assert read_results("results.jsonl.unused") == before
+    assert [each["made_with"]["quantize"] for each in read_results("results.jsonl")] == ["Q4_0"] * 3
+
+
+def test_results_of_the_first_version_are_not_taken_for_those_of_other_settings():
     before = Path("results.jsonl").read_bytes()
-    assert main([*BATCH, "-o", "results.jsonl", *flags]) == 1
+    assert main([*BATCH, "-o", "results.jsonl", "--kv-dtype", "q8"]) == 1
     assert Path("results.jsonl").read_bytes() == before
 
 
@@ -65,7 +84,8 @@ def test_an_edit_costs_one_result_of_the_first_version():
     first, second = read_results("results.jsonl")
     Path("requests.jsonl").write_text(Path("requests.jsonl").read_text().replace("Hello", "Goodbye"))
     assert main([*BATCH, "-o", "results.jsonl"]) == 0
-    assert read_results("results.jsonl")[1] == second and read_results("results.jsonl.unused") == [first]
+    assert answers(read_results("results.jsonl"))[1:2] == answers([second])
+    assert read_results("results.jsonl.unused") == [first]
 
 
 def test_a_batch_goes_on_from_results_of_the_second_version_and_its_unused_ones(capsys):

@@ -72,7 +72,7 @@ class BatchRun:
 
     def _resume(self, journal: Journal, context: int | None = None) -> None:
         digests = {
-            number: list(filter(None, [request.digest, self._provenance.version_1_digest(request.line)]))
+            number: [request.digest, self._provenance.version_1_digest(request.line)]
             for number, request in self._requests.items()
         }
         journal.resume(digests, self._made_with, context)
@@ -82,7 +82,7 @@ class BatchRun:
             note(f"{len(journal.results)} of {len(self._requests)} requests are answered in {journal.path} already.")
         if journal.set_aside:
             note(f"{journal.set_aside} of the results answer no present request, and move to {journal.unused_path}.")
-        if any("made_with" not in result for result in journal.results.values()):
+        if journal.adopted:
             log.warning(
                 "an earlier release stored some of them, and noted only the names of the model, the preset and any "
                 "images. If those files have changed since, or it ran with --quantize, start again in another file."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import re
 import threading
@@ -18,8 +19,10 @@ from infer.cli.records import Record
 from infer.errors import InferError
 from infer.user_files import STRAY_BYTE, NotText, read_file, replacing, writing
 
+log = logging.getLogger("infer")
+
 Digests = Mapping[int, Sequence[str]]
-"""For each line's number, the digests by which its result may be stored."""
+"""For each line's number, the digests by which its result may be stored. The first is the present form."""
 
 _LINE_START = '{"line": '
 _WAY_OUT = "Name another file, or delete it."
@@ -50,6 +53,8 @@ class Journal:
         """The result of each line that has one."""
         self.set_aside = 0
         """How many results `resume` last moved to the second file."""
+        self.adopted = 0
+        """How many results of the format's first version `resume` last took up, and tied to this run's model."""
         self._lock = threading.Lock()
 
     def resume(self, digests: Digests, made_with: Record, context: int | None = None) -> None:
@@ -63,12 +68,20 @@ class Journal:
             self._check_made_with(result.get("made_with", made_with), made_with)
         candidates = [result for result in stored + unused if result.get("made_with", made_with) == made_with]
         self._check_same_batch(stored, candidates, digests)
+        if "quantize" in made_with:
+            candidates = [result for result in candidates if "made_with" in result]
+            if any("made_with" not in result for result in stored):
+                log.warning("an earlier release did not record --quantize with its results, so they are made again.")
 
         chosen = _assign([each for each in candidates if each.get("short_context") in (None, context)], digests)
         taken = set(map(id, chosen.values()))
         leaving = [result for result in stored if id(result) not in taken]
         staying_unused = [result for result in unused if id(result) not in taken]
-        self.results = {number: result | {"line": number} for number, result in chosen.items()}
+        self.results = {
+            number: result | {"line": number, "request": digests[number][0], "made_with": made_with}
+            for number, result in chosen.items()
+        }
+        self.adopted = sum("made_with" not in result for result in chosen.values())
         self.set_aside = len(leaving)
 
         # In this order, each result is in one of the files wherever the process stops.
@@ -122,7 +135,7 @@ class Journal:
         if any("made_with" not in result for result in stored):
             raise InferError(
                 f"{self.path} holds results of an earlier release, which count only for the same requests, flags and "
-                f"name of the model, and never under --quantize, which it did not record. {_WAY_OUT}"
+                f"name of the model. {_WAY_OUT}"
             )
         if len(stored) > 1:
             raise InferError(f"{self.path} holds results of other requests, images or generation options. {_WAY_OUT}")

@@ -73,13 +73,8 @@ class Provenance:
         digest = fingerprint(text, self._tower if images else "")
         return Request(line, digest, options.get("max_tokens"), constraint_in(options), paths)
 
-    def version_1_digest(self, line: Line) -> str | None:
-        """The digest in the format's first version, which covers names and flags as they were typed.
-
-        It leaves out `quantize`, so under that setting it cannot show that a result is this model's, and there is none.
-        """
-        if self._files.settings.quantize:
-            return None
+    def version_1_digest(self, line: Line) -> str:
+        """The digest in the format's first version, which covers names and flags as they were typed, but `quantize`."""
         choice = self._files.choice
         settings = {name: value for name, value in choice.settings.items() if name in _VERSION_1_SETTINGS}
         common = json.dumps([choice.source(), choice.preset, settings, self._flags], sort_keys=True, default=str)
