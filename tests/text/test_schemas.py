@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import enum
 import fractions
 import ipaddress
 import itertools
@@ -9,6 +10,7 @@ import json
 import random
 import re
 import uuid
+import zoneinfo
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
@@ -503,3 +505,27 @@ def test_a_reply_that_fails_leaves_the_others_whole(writer):
     with pytest.raises(InferError):
         failing.accept(int(failing.allowed().argmin()))
     assert writer.takes_value(schema, "left")
+
+
+@pytest.mark.parametrize(
+    ("kind", "good", "bad"),
+    [
+        (dict[enum.IntEnum("Level", "LOW HIGH"), bool], {"2": True}, {"3": True}),
+        (zoneinfo.ZoneInfo, "UTC", "Mars/Gale"),
+    ],
+)
+def test_number_keys_and_time_zones_are_written_as_pydantic_reads_them(writer, kind, good, bad):
+    adapter = pydantic.TypeAdapter(kind)
+    schema = adapter.json_schema()
+    assert writer.takes_value(schema, good) and not writer.takes_value(schema, bad)
+    for text in (json.dumps(good), *writer.samples(schema)):
+        adapter.validate_json(text)
+
+
+@pytest.mark.parametrize(
+    ("format", "pattern", "good", "bad"),
+    [("base64url", r"^[\w-]*$", "aGk", "aGkhe"), ("duration", r"^P[\dA-Z.]+$", "PT1.5S", "P1S")],
+)
+def test_a_pattern_chooses_among_a_formats_dialects(writer, format, pattern, good, bad):
+    schema = TEXT | {"format": format, "pattern": pattern}
+    assert writer.takes_value(schema, good) and not writer.takes_value(schema, bad)

@@ -136,7 +136,7 @@ class _Writer:
     def _object(self, shape: Shape) -> Iterator[Alternative]:
         least, most = shape.counts("Properties")
         names_term = tuple(shape.values("propertyNames"))
-        name_shapes = [each for each in self._algebra.shapes(names_term) if each.kind == "string"]
+        name_shapes = self._name_shapes(names_term)
         any_name = self._terminals.any_of(map(self._strings.terminal, name_shapes))
         chosen = dict.fromkeys(name for each in name_shapes for name in self._strings.choices(each))
         names = shape.listed | chosen
@@ -153,6 +153,15 @@ class _Writer:
         others = [(name, *mark, _COLON, value) for name, value in self._unlisted(shape, unlisted, bool(names_term))]
         members = Members(self._rules, self._budget, listed, (self._rules.new(*others),) if others else None)
         return (('"{"', *(mark if others else ()), *inside, '"}"') for inside in members.between(least, most))
+
+    def _name_shapes(self, term: Term) -> list[Shape]:
+        """The names that `propertyNames` allows. pydantic refers to an enum of numbers there, and means their texts."""
+        shapes = self._algebra.shapes(term)
+        texts = [each for each in shapes if each.kind == "string"]
+        if texts or not any(isinstance(each, dict) and "$ref" in each for each in term):
+            return texts
+        numbers = [number for each in shapes if each.kind == "number" for number in each.choices or ()]
+        return [Shape("string", choices=tuple(map(json.dumps, numbers)))] if numbers else []
 
     def _unlisted(self, shape: Shape, names: str | None, may_be_empty: bool) -> Iterator[tuple[str, str]]:
         """For each set of patterns that a name which is not listed may match, those names and the rule of the value."""

@@ -5,6 +5,9 @@ Where validators differ, as on a leap second or the year 0, a pattern keeps to w
 
 from __future__ import annotations
 
+import zoneinfo
+from functools import cache
+
 _HEX = "[0-9a-fA-F]"
 
 _YEAR = r"(?:[1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
@@ -129,5 +132,17 @@ FORMATS = {
     "regex": _REGEX,
 }
 
+WIDER_FORMATS = {
+    "base64url": r"(?:[\w-]{4})*(?:[\w-][AQgw](?:==)?|[\w-]{2}[AEIMQUYcgkosw048]=?)?",
+    "duration": r"P(?:\d+W|(?=\d|T\d)(?:\d+Y)?(?:\d+M)?(?:\d+D)?(?:T(?=\d)(?:\d+H)?(?:\d+M)?(?:\d+(?:\.\d+)?S)?)?)",
+}
+"""What any validator takes. These hold beside a pattern, by which a schema says what its own validator does."""
+
 FREE_FORMATS = frozenset({"binary", "password", "path", "file-path", "directory-path", "unknown"})
 """These say what a string is for, and nothing of how it is written."""
+
+
+@cache
+def time_zones() -> list[str]:
+    """The values of pydantic's format `zoneinfo`: the zones that this machine knows."""
+    return sorted(zoneinfo.available_timezones() - {"localtime", "Factory"} | {"UTC"})

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable
 
-from infer.text.schemas.formats import FORMATS, FREE_FORMATS
+from infer.text.schemas.formats import FORMATS, FREE_FORMATS, WIDER_FORMATS, time_zones
 from infer.text.schemas.limits import Budget, SchemaError
 from infer.text.schemas.patterns import parse
 from infer.text.schemas.searches import Searches, repeated
@@ -80,14 +80,17 @@ class Strings:
             formats.append("base64")
         if not (patterns or formats or shape.excluded_patterns or shape.excluded_texts):
             return sized
-        if not patterns and (unknown := [name for name in formats if name not in FORMATS]):
+        if not patterns and (unknown := [name for name in formats if name not in (*FORMATS, "zoneinfo")]):
             raise SchemaError(f"it has no pattern for an unknown format: {unknown[0]:.80}")
 
         written = [self.matching(pattern) for pattern in patterns]
         if any(r"\s" in pattern.lower() for pattern in patterns):
             written.append(self.matching(_UNDISPUTED))
-        formatted = [self.matching(f"^(?:{FORMATS[name]})$") for name in formats if name in FORMATS]
-        # Zod names a format beside a pattern of its own, and for a local time or a bare base64url they disagree.
+        known = FORMATS | WIDER_FORMATS if patterns else FORMATS
+        formatted = [self.matching(f"^(?:{known[name]})$") for name in formats if name in known]
+        if "zoneinfo" in formats:
+            formatted.append(self.among(time_zones()))
+        # Zod names a format beside a pattern of its own, and for a local time they disagree.
         for wanted in (written + formatted, written) if written else (formatted,):
             terminal = terminals.all_of([*wanted, sized] if least or is_bounded or not wanted else wanted)
             for pattern in shape.excluded_patterns:
