@@ -29,6 +29,11 @@ def test_anthropics_user_is_an_owner(server):
     assert [bool(cached(server, "/v1/messages", owner)) for owner in owners] == [False, False, True]
 
 
+def test_a_value_counts_only_in_its_own_field(server):
+    owners = [{"user": "x"}, {"prompt_cache_key": "x"}, {"safety_identifier": "x"}]
+    assert [bool(cached(server, "/v1/completions", owner)) for owner in owners] == [False, False, True]
+
+
 def test_keys_are_kept_apart_even_by_a_server_that_takes_any(server):
     keys = [{"Authorization": "Bearer a"}, {"Authorization": "Bearer b"}, {"x-api-key": "a"}]
     assert [bool(cached(server, "/v1/completions", {}, key)) for key in keys] == [False, False, True]

@@ -60,7 +60,7 @@ def test_a_call_that_breaks_off_is_text_and_its_arguments_are_no_json(agent, scr
     script(START + '"}, "oops": 1}')
     with opened(agent, path) as response:
         lines = list(response)
-    assert '{"text": "one two"'.startswith("".join(map(arguments_in, lines)))
+    assert "".join(map(arguments_in, lines)) == '{"text": "one two", "text": null'
     assert b"<tool_call>" in b"".join(lines)
 
 

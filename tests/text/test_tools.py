@@ -5,6 +5,7 @@ import pytest
 from infer.errors import UsageError
 from infer.text.dialects import Dialect
 from infer.text.reply import ToolCall
+from infer.text.scanner import Scanner
 from infer.text.splitting import Form, Kind, Splitter
 from infer.text.tools import Tools
 
@@ -80,6 +81,14 @@ def history(*arguments):
         (HERMES, tags(n=1), "", ONE),
         (HERMES, f"Wait. {BODY}\n</tool_call>", "Wait.", ONE),
         (HERMES, f"{BODY}\n", "", ONE),
+        (HERMES, f"```json\n{BODY}\n```", "", ONE),
+        (HERMES, f"<tool_call>{BODY[:-1]}", "", ONE),
+        (HERMES, f"Use <tool_call> so:\n{CALL}", "Use <tool_call> so:", ONE),
+        (HERMES, f'A {{" sign.{CALL}', 'A {" sign.', ONE),
+        (HERMES, f'<tool_call>{{"name": "g", "arguments": {BODY}}}</tool_call>', None, []),
+        (HERMES, f'<tool_call>{{"name": "g", "s": "{CALL}"}}</tool_call>', None, []),
+        (HERMES, '{"name": "f", "id": 3}', None, []),
+        (HERMES, f"Like so:\n```json\n{BODY}\n```", None, []),
         (HERMES, f"Send this:\n{BODY}", None, []),
         (HERMES, f"{BODY} is a call.", None, []),
         (HERMES, 'A set {1, 2}, a map {"a": {}} and {', None, []),
@@ -104,6 +113,12 @@ def history(*arguments):
         (TAGS, "Wait. <function=f><parameter=n>1</parameter></function>", "Wait.", ONE),
         (TAGS, "Write <function=f><parameter=n>1</parameter></function> for that.", None, []),
         (TAGS, tags(s=MARKUP), "", [("f", {"s": MARKUP})]),
+        (TAGS, tags(s=f"a\n{tags(n=1)}\nb"), "", [("f", {"s": f"a\n{tags(n=1)}\nb"})]),
+        (TAGS, tags(s="a <parameter=n> b", n=1), "", [("f", {"s": "a <parameter=n> b", "n": 1})]),
+        (TAGS, tags(s="a\n</parameter>\n</function>\nb"), "", [("f", {"s": "a\n</parameter>\n</function>\nb"})]),
+        (TAGS, tags(s="a", n=1).replace("</parameter>", "</parameter>,", 1), None, []),
+        (TAGS, tags(n=1).replace("<function=f>", "<function=f>\n" * 2), "", ONE),
+        (TAGS, "A model would write <function=f>", None, []),
         (TAGS, tags(s="", b="None"), "", [("f", {"s": "", "b": None})]),
         (TAGS, "<tool_call><function=f><parameter=s>half", None, []),
         (
@@ -119,8 +134,10 @@ def history(*arguments):
             "",
             [("f", {"b": True, "o": {"a b": [1]}, "s": 'a,"}\\n'})],
         ),
+        (LFM, "<|tool_call_start|>[f(s='print('a')')]<|tool_call_end|>", None, []),
+        (LFM, '<|tool_call_start|>[f(s="""a"b\\x41""")]<|tool_call_end|>', "", [("f", {"s": 'a"bA'})]),
         (LFM, "See [1]. [f(n=1)]<|tool_call_end|>", "See [1].", ONE),
-        (GEMMA, "A call: call:f{n:1}<tool_call|><tool_call|>", "A call:", ONE),
+        (GEMMA, "My call: is call:f{n:1}<tool_call|><tool_call|>", "My call: is", ONE),
         (LLAMA, '<|python_tag|>{"name": "f", "parameters": {"n": 1}}', "", ONE),
         (LLAMA, '{"name": "f", "parameters": {"n": 1}}; {"name": "f", "parameters": {"n": 1}}', "", ONE * 2),
         (LLAMA, '{"name": "Ada", "age": 36}', None, []),
@@ -186,6 +203,27 @@ def test_the_token_limit_is_no_end_of_the_turn(puppet, output):
     model = puppet(TAGS + "</think>")
     assert calls_of(model.say(output, tools=TOOLS)) == ONE
     assert calls_of(model.say(output, tools=TOOLS, max_tokens=len(model.tokenizer.encode(output)))) == []
+
+
+@pytest.mark.parametrize("start", ['"s": "a', '"s": "a", "l": [1, {"k": ', '"n": 1, "l": [', '"l": [1, ', '"n": 1 '])
+def test_a_broken_call_is_void_even_to_a_parser_of_partial_json(start):
+    splitter = Splitter(Form.after("", Dialect.of(HERMES), Tools.checked(TOOLS, None, True)))
+    parts = splitter.push(f'<tool_call>{{"name": "f", "arguments": {{{start}') + splitter.push("?", is_last=True)
+    ((_, arguments),) = streamed(parts)
+    assert not is_json(arguments) and set(json.loads(arguments + "}").values()) == {None}
+
+
+@pytest.mark.parametrize("piece", ["{", '{"x ', "<tool_call>\n", BODY + "\n", "<think>" + CALL, "<function=f>"])
+def test_a_model_in_a_loop_is_read_in_linear_time(monkeypatch, piece):
+    def steps(count):
+        calls, peek = [], Scanner.peek
+        with monkeypatch.context() as patch:
+            patch.setattr(Scanner, "peek", lambda *arguments: calls.append(1) or peek(*arguments))
+            splitter = Splitter(Form.after("", Dialect.of(TAGS + "</think>"), Tools.checked(TOOLS, None, True)))
+            splitter.push(piece * count + "so", is_last=True)
+        return len(calls)
+
+    assert steps(200) < 12 * steps(20)
 
 
 def test_calls_are_only_read_if_they_may_be_made(puppet):

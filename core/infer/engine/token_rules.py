@@ -23,6 +23,7 @@ _NOT_APPLIED = {
     **dict.fromkeys(("penalty_alpha", "epsilon_cutoff", "eta_cutoff", "encoder_no_repeat_ngram_size"), 0),
     **dict.fromkeys(("token_healing", "mirostat", "xtc_probability"), 0),
     **dict.fromkeys(("top_h", "exponential_decay_length_penalty", "watermarking_config"), None),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id"), None),
 }
 """Ways to search or to sample that there are none of here, each with the value that turns it off."""
 

@@ -58,10 +58,13 @@ class CallReader:
         self._opening = opening
         self._closing = closing
         self._writer = writer
+        self.looks_like_a_call = False
+        """Whether the text has begun as a call does, even if it turns out to be none."""
 
     def read(self) -> Reading[None]:
         """It raises `Mismatch` unless a call of a known tool is next."""
         start = yield from self._scanner.take("{", FUNCTION_TAG, GEMMA_CALL)
+        self.looks_like_a_call = bool(start)
         if start == "{":
             yield from self._json()
         elif start == FUNCTION_TAG:
@@ -70,6 +73,8 @@ class CallReader:
             yield from self._bracketed("{", ":", "}")
         else:
             yield from self._bracketed("(", "=", ")")
+            if not ((yield from self._scanner.sees(",", "]")) or (yield from self._sees_end_of_calls())):
+                raise Mismatch  # A quote inside a string has been taken for its end.
 
     def _known(self, name: str | None) -> str:
         if name is None or name not in self._schemas:
@@ -79,9 +84,12 @@ class CallReader:
     def _bracketed(self, opening: str, sign: str, closing: str) -> Reading[None]:
         """Python's `f(x=1)`, or Gemma's `f{x:1}`."""
         yield from self._scanner.run(SPACE)
-        name = self._known((yield from self._scanner.run(_NAME)))
+        name = (yield from self._scanner.run(_NAME)).removeprefix(GEMMA_CALL)  # Models double it.
+        if not (name and (yield from self._scanner.peek(opening, f" {opening}"))):
+            raise Mismatch
+        self.looks_like_a_call = True
+        self._writer.begin(self._known(name))
         yield from self._scanner.expect(opening)
-        self._writer.begin(name)
         yield from read_members(self._scanner, self._writer.write, sign=sign, closing=closing)
 
     def _json(self) -> Reading[None]:
@@ -103,18 +111,24 @@ class CallReader:
                     self._writer.begin(name)
                     has_begun = True
                 yield from self._json_arguments(self._writer.write if has_begun else early.append)
-            elif key in ("type", "id"):
+            elif key == "id":
                 yield from read_value(scanner, lambda _: None)
-            else:
+            elif key != "type" or (yield from read_string(scanner)) != "function":
                 raise Mismatch
             yield from scanner.take(",")
+        if not has_arguments and not (
+            yield from (scanner.sees(self._closing) if self._closing else scanner.sees_end())
+        ):
+            raise Mismatch  # It may be mere data that has a name.
         if not has_begun:
             self._writer.begin(self._known(name))
             self._writer.write("".join(early))
 
     def _json_ends(self) -> Reading[bool]:
-        """The marker may stand for the last brace."""
-        return bool((yield from self._scanner.take("}"))) or (yield from self._scanner.sees(self._closing))
+        """The marker, or the end of the turn, may stand for the last brace."""
+        if (yield from self._scanner.take("}")) or (yield from self._scanner.sees(self._closing)):
+            return True
+        return (yield from self._scanner.sees_end())
 
     def _json_arguments(self, write: Sink) -> Reading[None]:
         """An object, a string that holds one, or null."""
@@ -132,6 +146,7 @@ class CallReader:
         """`<function=f><parameter=x>1</parameter></function>`. The values have no types but those in the schema."""
         name = self._known((yield from self._rest_of_tag()))
         self._writer.begin(name)
+        yield from self._scanner.skip(f"{FUNCTION_TAG}{name}>", _PARAMETER_END)
         parameters = Parameters(self._schemas[name])
         given: dict[str, str] = {}
         while (yield from self._scanner.take(_PARAMETER_TAG)):
@@ -141,7 +156,7 @@ class CallReader:
             given[key] = ""
             yield from self._tagged_value(value, parameters, given)
             given[key] = value.finish()
-        if not ((yield from self._scanner.take(FUNCTION_END)) or (yield from self._sees_end_of_calls())):
+        if not (given or (yield from self._scanner.sees(FUNCTION_END, self._closing))):
             raise Mismatch
 
     def _rest_of_tag(self) -> Reading[str]:
@@ -152,42 +167,59 @@ class CallReader:
     def _tagged_value(self, value: _TaggedValue, parameters: Parameters, given: Mapping[str, str]) -> Reading[None]:
         """Nothing is escaped in a value, so a tag ends it only if what follows can follow a value."""
         scanner = self._scanner
-        tags = tuple(filter(None, (_PARAMETER_END, _PARAMETER_TAG, FUNCTION_END, self._closing)))
+        tags = tuple(filter(None, (_PARAMETER_END, _PARAMETER_TAG, FUNCTION_TAG, FUNCTION_END, self._closing)))
         if (yield from scanner.peek("\n")):
             yield from scanner.read(1)
+        examples = 0  # Calls that the value quotes, and has not closed yet.
         while True:
             tag = yield from scanner.until(tags, value.add)
             if not tag:
                 raise Mismatch
             start = scanner.position
             yield from scanner.read(len(tag))
-            if tag == _PARAMETER_END:
-                if "<parameter" not in value.text:
-                    yield from scanner.skip(_PARAMETER_END)
-                if (yield from scanner.sees(_PARAMETER_TAG, FUNCTION_END, self._closing)):
-                    return
-                if (yield from scanner.sees_end()):
+            if tag == FUNCTION_TAG:
+                yield from scanner.run(_IN_TAG)
+                if (yield from scanner.take(">")) and (yield from scanner.sees(_PARAMETER_TAG, FUNCTION_END)):
+                    examples += 1
+            elif examples:
+                examples -= tag == FUNCTION_END
+            elif tag == _PARAMETER_END:
+                if (yield from self._ends_value(value)):
                     return
             elif (yield from self._ends_unclosed_value(tag, value, parameters, given)):
                 scanner.rewind(start)
                 return
             scanner.rewind(start + len(tag))
             value.add(tag)
+            value.tags.add(tag)
+
+    def _ends_value(self, value: _TaggedValue) -> Reading[bool]:
+        """Whether the `</parameter>` that has just been read is the value's own."""
+        if _PARAMETER_TAG not in value.tags:
+            yield from self._scanner.skip(_PARAMETER_END)
+        if (yield from self._scanner.sees(_PARAMETER_TAG)):
+            return True
+        start = self._scanner.position
+        yield from self._scanner.skip(FUNCTION_END, "```")
+        is_last = yield from self._sees_end_of_calls()
+        self._scanner.rewind(start)
+        return is_last
 
     def _ends_unclosed_value(
         self, tag: str, value: _TaggedValue, parameters: Parameters, given: Mapping[str, str]
     ) -> Reading[bool]:
+        """Whether a tag shows that `</parameter>` is missing. In a value that has tags of its own, none does."""
         if tag == FUNCTION_END:
-            return (yield from self._sees_end_of_calls()) and FUNCTION_TAG not in value.text
+            return not value.tags and (yield from self._sees_end_of_calls())
         if tag == self._closing:
             is_last = (yield from self._scanner.sees(self._opening)) or (yield from self._scanner.sees_end())
-            return is_last and self._opening not in value.text
+            return is_last and not value.tags
+        if not value.ends_line:
+            return False
         key = yield from self._scanner.run(_IN_TAG)
-        if key not in given and parameters.types_of(key, {}).is_declared:
-            return True
-        if value.ends_line:  # It may be a parameter, or a line of the value.
-            raise Mismatch
-        return False
+        if value.tags or key in given or not parameters.types_of(key, {}).is_declared:
+            raise Mismatch  # It may be a parameter, or a line of the value.
+        return True
 
     def _sees_end_of_calls(self) -> Reading[bool]:
         if (yield from self._scanner.sees(self._closing, self._opening, FUNCTION_TAG)):
@@ -204,6 +236,8 @@ class _TaggedValue:
         self._pieces: list[str] = []
         self._head = ""
         self._is_streaming = False
+        self.tags: set[str] = set()
+        """Those that are part of its text."""
         self.ends_line = False
         """A line end is held back, since the one before the closing tag is no part of the value."""
 

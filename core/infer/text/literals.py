@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
+import sys
 
 from infer.text.scanner import SPACE, Mismatch, Reading, Scanner, Sink, read_whole
 from infer.text.unicode import well_formed
@@ -12,7 +13,7 @@ from infer.text.unicode import well_formed
 GEMMA_QUOTE = '<|"|>'
 MAX_DEPTH = 100
 
-_QUOTES = (GEMMA_QUOTE, '"', "'")
+_QUOTES = (GEMMA_QUOTE, '"""', "'''", '"', "'")
 _WORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f", "\\": "\\", "/": "/", "'": "'", '"': '"'}
 _WORD = re.compile(r"[\w.+-]*")
@@ -30,6 +31,20 @@ def as_json(text: str) -> str:
 def escaped(text: str) -> str:
     """As it stands between the quotes of a JSON string."""
     return json.dumps(text, ensure_ascii=False)[1:-1]
+
+
+def voiding(members: str) -> str:
+    """What to add to the unfinished members of an object, so that each is null to a client that parses partial JSON."""
+    signs = re.sub(r'"(?:[^"\\]++|\\.)*+"', "0", members)
+    signs, quote, _ = signs.partition('"')
+    closings: list[str] = []
+    for sign in signs:
+        if sign in "[{":
+            closings.append("]" if sign == "[" else "}")
+        elif sign in "]}":
+            closings.pop()
+    ending = (quote or ("null" if members.endswith(" ") else "")) + "".join(reversed(closings))
+    return ending + "".join(f', "{escaped(key)}": null' for key in json.loads(f"{{{members}{ending}}}"))
 
 
 def read_value(scanner: Scanner, write: Sink, depth: int = 0) -> Reading[None]:
@@ -121,32 +136,34 @@ def _read_quoted(scanner: Scanner, quote: str, write: Sink) -> Reading[None]:
             raise Mismatch
         yield from scanner.read(len(mark))
         if mark == "\\":
-            write((yield from _read_escape(scanner)))
+            write((yield from _read_escape(scanner, is_python=quote != '"')))
         elif mark == GEMMA_QUOTE or (yield from scanner.sees(*",:)]}")) or (yield from scanner.sees_end()):
             return
         else:
             write(mark)
 
 
-def _read_escape(scanner: Scanner) -> Reading[str]:
+def _read_escape(scanner: Scanner, *, is_python: bool) -> Reading[str]:
     """What follows a backslash. One that escapes nothing stands for itself, as in a regular expression."""
-    first = yield from _read_code_unit(scanner, "u")
+    first = yield from _read_code(scanner, "u", 4)
+    if is_python:
+        first = first or (yield from _read_code(scanner, "x", 2)) or (yield from _read_code(scanner, "U", 8))
     if not first:
         letter = yield from scanner.read(1)
         return _ESCAPES.get(letter, "\\" + letter)
     start = scanner.position
-    second = (yield from _read_code_unit(scanner, "\\u")) if "\ud800" <= first <= "\udbff" else ""
+    second = (yield from _read_code(scanner, "\\u", 4)) if "\ud800" <= first <= "\udbff" else ""
     if "\udc00" <= second <= "\udfff":
         return well_formed(first + second)
     scanner.rewind(start)
     return well_formed(first)
 
 
-def _read_code_unit(scanner: Scanner, lead: str) -> Reading[str]:
+def _read_code(scanner: Scanner, lead: str, count: int) -> Reading[str]:
     start = scanner.position
     if (yield from scanner.peek(lead)):
-        digits = (yield from scanner.read(len(lead) + 4)).removeprefix(lead)
-        if re.fullmatch("[0-9a-fA-F]{4}", digits):
+        digits = (yield from scanner.read(len(lead) + count)).removeprefix(lead)
+        if re.fullmatch(f"[0-9a-fA-F]{{{count}}}", digits) and int(digits, 16) <= sys.maxunicode:
             return chr(int(digits, 16))
     scanner.rewind(start)
     return ""

@@ -116,6 +116,8 @@ class Reader:
                 break
             if part.kind is Kind.TEXT and deltas[-1].partial_calls:
                 deltas.append(Delta())
+            if part.kind is Kind.ARGUMENTS and part.name:  # No stop string reaches across a call.
+                deltas[-1] += Delta(self._controls.removed(self._stops.flush()))
             deltas[-1] += self._delta(part)
         return list(filter(None, deltas))
 

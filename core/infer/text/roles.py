@@ -1,12 +1,11 @@
 """Rearranges a conversation that a template would refuse, or would leave some text out of.
 
-A template is tried on a copy of the conversation that has a short number in place of each text. If one is missing, the
+A template is tried on a sample of the chat that has a short number in place of each text. If one is missing, the
 rewrites below are added in turn until none is, and then those that were not needed are taken back.
 """
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import itertools
 import re
@@ -26,11 +25,33 @@ _SYSTEM_ROLES = ("system", "developer")
 
 def arranged(messages: Messages, calling: Calling, render: Callable[[Messages], str]) -> Messages:
     """The messages with the fewest changes that make the template show every text; or as they are, if none do."""
+    return _rewritten(messages, _needed(_sample(messages), _rewrites(calling), render))
+
+
+def _sample(messages: Messages) -> Messages:
+    """A long chat without the rounds whose shape it has had before. A round starts at a turn of the assistant's."""
+    rounds: list[list[Message]] = [[]]
+    for message in messages:
+        if message["role"] == "assistant":
+            rounds.append([])
+        rounds[-1].append(message)
+    first_of_shape: dict[object, list[Message]] = {}
+    for each in rounds[:-2]:
+        first_of_shape.setdefault(tuple(map(_shape, each)), each)
+    return [message for each in (*first_of_shape.values(), *rounds[-2:]) for message in each]
+
+
+def _shape(message: Message) -> object:
+    id_lengths = tuple(len(str(call.get("id"))) for call in message.get("tool_calls", ()))
+    return message["role"], bool(message["content"].strip()), id_lengths
+
+
+def _needed(messages: Messages, rewrites: Sequence[Rewrite], render: Callable[[Messages], str]) -> list[Rewrite]:
     if _shows_all(messages, render):
-        return messages
+        return []
     needed: list[Rewrite] = []
     result = messages
-    for rewrite in _rewrites(calling):
+    for rewrite in rewrites:
         changed = rewrite(result)
         if changed != result:
             needed.append(rewrite)
@@ -38,14 +59,18 @@ def arranged(messages: Messages, calling: Calling, render: Callable[[Messages], 
             if _shows_all(result, render):
                 break
     else:
-        return messages
+        return []
     for index in reversed(range(len(needed) - 1)):
         fewer = needed[:index] + needed[index + 1 :]
-        simpler = functools.reduce(lambda so_far, rewrite: rewrite(so_far), fewer, messages)
-        if _shows_all(simpler, render):
+        if _shows_all(_rewritten(messages, fewer), render):
             needed = fewer
-            result = simpler
-    return result
+    return needed
+
+
+def _rewritten(messages: Messages, rewrites: Sequence[Rewrite]) -> Messages:
+    for rewrite in rewrites:
+        messages = rewrite(messages)
+    return messages
 
 
 def _rewrites(calling: Calling) -> list[Rewrite]:

@@ -19,6 +19,7 @@ Reading = Generator[None, None, T]
 Sink = Callable[[str], object]
 """Takes text piece by piece."""
 
+_MOST_SKIPPED = 4
 SPACE = re.compile(r"\s*")
 
 
@@ -35,7 +36,7 @@ class Scanner:
         self._text = ""
         self._at = 0
         self._has_ended = False
-        self._was_cut = False
+        self.was_cut = False
 
     def feed(self, text: str) -> None:
         if self._at:
@@ -47,7 +48,7 @@ class Scanner:
     def end(self, *, is_cut: bool = False) -> None:
         """No more will come. A text that `is_cut` would have gone on."""
         self._has_ended = True
-        self._was_cut = is_cut
+        self.was_cut = is_cut
 
     @property
     def unread(self) -> str:
@@ -109,9 +110,10 @@ class Scanner:
         return literal
 
     def skip(self, *literals: str) -> Reading[None]:
-        """Reads any number of the literals."""
-        while (yield from self.take(*literals)):
-            pass
+        """Reads a few of the literals. A longer run is a model in a loop."""
+        for _ in range(_MOST_SKIPPED):
+            if not (yield from self.take(*literals)):
+                return
 
     def sees(self, *literals: str) -> Reading[bool]:
         """Whether one of the literals is next, after any white space. The cursor stays."""
@@ -124,7 +126,7 @@ class Scanner:
         """Whether only white space is left of a text that was not cut. The cursor stays."""
         start = self.position
         yield from self.run(SPACE)
-        is_end = self._at == len(self._text) and not self._was_cut
+        is_end = self._at == len(self._text) and not self.was_cut
         self.rewind(start)
         return is_end
 

@@ -9,10 +9,12 @@ from typing import NamedTuple
 
 from infer.text.calls import FUNCTION_END, FUNCTION_TAG, CallReader
 from infer.text.dialects import HERMES, PYTHON_TAG, Calling, Dialect, Thinking
-from infer.text.scanner import SPACE, Mismatch, Reading, Scanner
+from infer.text.literals import voiding
+from infer.text.scanner import SPACE, Mismatch, Reading, Scanner, Sink
 from infer.text.tools import Tools
 
 _BEFORE_A_CALL = (PYTHON_TAG, "[", ",", ";", "```json", "```xml", "```")
+_FENCE = "```json"
 _AFTER_A_CALL = ("}", "]", ";", FUNCTION_END)
 
 
@@ -61,6 +63,18 @@ class Form:
                 thinking = None
         markers = (*(dialect.thinking_markers if thinking else ()), *(dialect.calling.markers if tools.schemas else ()))
         return cls(thinking, is_thinking, dialect.calling, tools, markers, is_constrained)
+
+
+@dataclass(frozen=True)
+class _Block:
+    """What came of reading the calls within one pair of markers."""
+
+    count: int
+    reach: int
+    """How far the text looked like calls."""
+    is_closed: bool = False
+    is_broken: bool = False
+    """Whether the last began as a call, and is none."""
 
 
 class Splitter:
@@ -123,9 +137,8 @@ class Splitter:
         markers = (thinking.closing, opening) if opening else (thinking.closing,)
         while True:
             marker = yield from scanner.until(markers, self._think)
-            if marker != opening or not marker or (yield from self._calls_that_end_the_reply()):
+            if marker != opening or not marker or (yield from self._calls_that_end_the_reply(thinking)):
                 break
-            self._think((yield from scanner.read(len(marker))))
         self._space = ""
         yield from scanner.take(thinking.closing)
         if not self._form.is_constrained:
@@ -137,90 +150,112 @@ class Splitter:
         while (yield from self._scanner.peek("\n")):
             yield from self._scanner.read(1)
 
-    def _calls_that_end_the_reply(self) -> Reading[bool]:
+    def _calls_that_end_the_reply(self, thinking: Thinking) -> Reading[bool]:
         """A model may go from its reasoning to its calls and stop, and never close the block."""
         start = self._scanner.position
         parts: list[Part] = []
         while (yield from self._scanner.take(self._calling.opening)):
-            yield from self._read_calls(parts, most=None)
+            block = yield from self._read_calls(parts, most=None)
+            if not block.count:
+                break
             yield from self._scanner.skip(self._calling.closing)
-            if parts and (yield from self._scanner.sees_end()):
+            if (yield from self._scanner.sees_end()):
                 yield from self._scanner.run(SPACE)
                 self._add_calls(parts)
                 return True
-        self._scanner.rewind(start)
+        yield from self._pass_over(start, self._scanner.position, thinking.closing, self._think)
         return False
 
     def _text_and_calls(self) -> Reading[None]:
         """It returns at the end, or when no call can follow."""
         scanner = self._scanner
         opening = self._calling.opening
-        starts = self._calling.starts if self._takes_stray_calls or not opening else ()
-        markers = (opening, *starts) if opening else starts
+        markers = self._calling.starts
+        if opening:
+            markers = (opening, *markers, _FENCE) if self._takes_stray_calls else (opening,)
+        replace_the_answer = self._form.is_constrained or not opening
         while not (self._follows_call and self._form.tools.is_single):
-            if self._form.is_constrained or not opening:  # Calls are then in place of the answer.
+            if replace_the_answer:
                 self._say((yield from scanner.run(SPACE)))
                 marker = yield from scanner.peek(*markers)
             else:
                 marker = yield from scanner.until(markers, self._say)
             if not marker:
                 break
-            reading = self._marked_calls() if marker == opening or not opening else self._unmarked_calls(marker)
-            if (yield from reading):
+            yield from self._marked_calls() if marker == opening or not opening else self._unmarked_calls(marker)
+            if self._follows_call:
                 yield from scanner.skip(self._calling.closing)  # Models double it.
-            elif self._form.is_constrained or not opening:
+            elif replace_the_answer:
                 break
-            else:
-                self._say((yield from scanner.read(len(marker))))
 
-    def _marked_calls(self) -> Reading[bool]:
-        start = self._scanner.position
-        yield from self._scanner.read(len(self._calling.opening))
+    def _marked_calls(self) -> Reading[None]:
+        scanner = self._scanner
+        start = scanner.position
+        yield from scanner.read(len(self._calling.opening))
         self.is_in_call = True
-        count, _ = yield from self._read_calls(self._parts, most=1 if self._form.tools.is_single else None)
+        block = yield from self._read_calls(self._parts, most=1 if self._form.tools.is_single else None)
         self.is_in_call = False
-        if count:
-            self._follows_call = True
-        else:
-            self._scanner.rewind(start)
-        return count > 0
+        self._follows_call = block.count > 0
+        if not block.count:
+            scanner.rewind(start)
+            self._say((yield from scanner.read(len(self._calling.opening))))
+        if block.is_broken and self._calling.opening:
+            yield from self._rest_of_broken_call()
 
-    def _unmarked_calls(self, marker: str) -> Reading[bool]:
+    def _rest_of_broken_call(self) -> Reading[None]:
+        """It is text up to its own closing marker. A call inside it is one that its arguments quote."""
+        depth = 1
+        while depth:
+            marker = yield from self._scanner.until((self._calling.opening, self._calling.closing), self._say)
+            if not marker:
+                return
+            depth += 1 if marker == self._calling.opening else -1
+            self._say((yield from self._scanner.read(len(marker))))
+
+    def _unmarked_calls(self, marker: str) -> Reading[None]:
         """The closing marker shows that they are meant. So does the end of a reply, if they cannot be mere JSON."""
-        start = self._scanner.position
+        scanner = self._scanner
+        start = scanner.position
         parts: list[Part] = []
-        count, is_closed = yield from self._read_calls(parts, most=None)
-        stands_out = marker == FUNCTION_TAG or not self._has_text
-        if count and not is_closed and stands_out:
-            is_closed = (yield from self._scanner.sees(self._calling.opening)) or (yield from self._scanner.sees_end())
-        if is_closed:
+        block = yield from self._read_calls(parts, most=None)
+        are_meant = block.is_closed
+        if block.count and not are_meant and (marker == FUNCTION_TAG or not self._has_text):
+            yield from scanner.take("```" if marker == _FENCE else "")
+            are_meant = (yield from scanner.sees(self._calling.opening)) or (yield from scanner.sees_end())
+        if are_meant:
             self._add_calls(parts)
         else:
-            self._scanner.rewind(start)
-        return is_closed
+            yield from self._pass_over(start, block.reach, self._calling.opening, self._say)
 
-    def _read_calls(self, parts: list[Part], most: int | None) -> Reading[tuple[int, bool]]:
-        """The calls within one pair of markers, from after the opening. How many, and whether the closing came."""
+    def _pass_over(self, start: int, end: int, marker: str, sink: Sink) -> Reading[None]:
+        """Gives out what was read in vain, up to any marker in it. So no text is tried again and again."""
+        self._scanner.rewind(start)
+        text = (yield from self._scanner.read(max(end - start, 1))).partition(marker)[0]
+        self._scanner.rewind(start + len(text))
+        sink(text)
+
+    def _read_calls(self, parts: list[Part], most: int | None) -> Reading[_Block]:
+        """The calls within one pair of markers, from after the opening one."""
         scanner = self._scanner
         calling = self._calling
         count = 0
         while count != most:
             start = scanner.position
             writer = _PartWriter(parts)
+            reader = CallReader(scanner, self._form.tools.schemas, calling.opening, calling.closing, writer)
             try:
                 yield from scanner.skip(*_BEFORE_A_CALL, "" if count else calling.opening)
-                yield from CallReader(
-                    scanner, self._form.tools.schemas, calling.opening, calling.closing, writer
-                ).read()
+                yield from reader.read()
             except Mismatch:
-                writer.abandon()
+                writer.abandon(is_cut=scanner.was_cut)
+                reach = scanner.position if reader.looks_like_a_call else start
                 scanner.rewind(start)
-                break
+                return _Block(count, reach, is_broken=reader.looks_like_a_call)
             writer.finish()
             count += 1
             if (calling.closing or count != most) and (yield from self._closes()):
-                return count, True
-        return count, False
+                return _Block(count, scanner.position, is_closed=True)
+        return _Block(count, scanner.position)
 
     def _closes(self) -> Reading[bool]:
         """Reads what models leave after a call, and the closing marker if that is next."""
@@ -291,11 +326,15 @@ class _PartWriter:
         self._parts.append(Part(Kind.ARGUMENTS, "}"))
         self._parts.append(Part(Kind.CALL, f"{{{''.join(self._pieces)}}}", self._name))
 
-    def abandon(self) -> None:
-        """Takes back what has not been given out yet."""
-        while self._name and self._parts and self._parts[-1].kind is Kind.ARGUMENTS:
-            if self._parts.pop().name:
-                break
+    def abandon(self, *, is_cut: bool) -> None:
+        """Takes the call back if none of it has gone out. Otherwise it is made void, unless a limit has cut it."""
+        if not self._name:
+            return
+        unsent = list(itertools.takewhile(lambda part: part.kind is Kind.ARGUMENTS, reversed(self._parts)))
+        if any(part.name for part in unsent):
+            del self._parts[-1 - [bool(part.name) for part in unsent].index(True) :]
+        elif not is_cut:
+            self.write(voiding("".join(self._pieces)))
 
 
 def _joined(parts: list[Part]) -> list[Part]:

@@ -69,6 +69,11 @@ def _definition(tool: object, where: str) -> dict[str, Any]:
         raise UsageError(f"{where} has a description that is not text. Give a string.")
     if not isinstance(function.get("strict", False), bool):
         raise UsageError(f"{where} cannot have strict {function['strict']!r:.80}: it should be true or false.")
+    if isinstance(parameters := function.get("parameters"), dict):  # Clients in Go write an empty list as null.
+        nullable = ("properties", "required")
+        function["parameters"] = {
+            key: value for key, value in parameters.items() if value is not None or key not in nullable
+        }
     if not _describes_object(function.get("parameters", {})):
         raise UsageError(
             f"{where} has parameters that are not the JSON schema of an object. A tool looks like {_TOOL}."

@@ -103,9 +103,9 @@ class Body(Shape):
     prompt_cache_key: Any = None
     cache_salt: Any = None
 
-    def owners(self) -> list[object]:
-        """With the key, these decide which requests share cached prefixes."""
-        return [self.user, self.safety_identifier, self.prompt_cache_key, self.cache_salt]
+    def users(self) -> list[object]:
+        """The values of the fields that name a user."""
+        return [self.user, self.safety_identifier]
 
     def field_at_fault(self, message: str) -> str | None:
         """The field that an error of the model's is about: the first that its words lead to."""

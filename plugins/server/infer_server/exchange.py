@@ -135,8 +135,9 @@ class Exchange:
     def _read(self, kind: type[B]) -> B:
         body = kind.parse(self._upload.take_json())
         self._body = body
-        owners = sorted({json.dumps(owner, sort_keys=True) for owner in body.owners() if owner not in (None, "")})
-        self.cache_scope = hashlib.sha256(json.dumps([self._request.state.key, owners]).encode()).hexdigest()
+        users = list(dict.fromkeys(json.dumps(user, sort_keys=True) for user in body.users() if user not in (None, "")))
+        scope = [self._request.state.key, users, body.prompt_cache_key, body.cache_salt]
+        self.cache_scope = hashlib.sha256(json.dumps(scope, sort_keys=True).encode()).hexdigest()
         reported: set[str] = self._request.app.state.reported
         for what in body.passed_over():
             if what not in reported and len(reported) < _MOST_REPORTED:

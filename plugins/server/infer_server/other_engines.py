@@ -36,6 +36,7 @@ UNSUPPORTED: Mapping[str, Collection[object]] = {
 def in_our_terms(given: Json, fields: Collection[str]) -> Json:
     """A body with each option under the name that its route has among its `fields`."""
     body = {name: value for name, value in given.items() if value is not None}
+    body |= {name: int(value) for name, value in body.items() if isinstance(value, float) and value.is_integer()}
     structured = body.get("structured_outputs")
     if isinstance(structured, dict) and structured.keys() <= {"json", "regex", "choice"}:
         body |= {f"guided_{kind}": value for kind, value in body.pop("structured_outputs").items() if value is not None}

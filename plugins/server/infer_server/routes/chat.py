@@ -169,8 +169,8 @@ class ChatBody(ChoicesBody, Hosting):
     metadata: Any = None
     prediction: Unused = None
 
-    def owners(self) -> list[object]:
-        return [*super().owners(), self.metadata.get("user_id") if isinstance(self.metadata, dict) else None]
+    def users(self) -> list[object]:
+        return [*super().users(), self.metadata.get("user_id") if isinstance(self.metadata, dict) else None]
 
     def chat(self) -> list[Json]:
         *earlier, last = (message.plain() for message in self.messages)

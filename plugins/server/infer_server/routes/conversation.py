@@ -43,7 +43,7 @@ def hosted_work(item: Json) -> str:
             return {key: readable(each) for key, each in value.items() if not key.startswith("encrypted_")}
         return list(map(readable, value)) if isinstance(value, list) else value
 
-    return as_text(readable(item))
+    return as_text(readable(item)).replace("<", "\\u003c")  # In the assistant's turn, a marker would be a token.
 
 
 def as_text(value: object) -> str:

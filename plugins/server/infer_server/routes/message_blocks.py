@@ -193,7 +193,10 @@ class Tool(Cacheable):
 
 
 def _kind_of_tool(tool: Any) -> str:
-    return "hosted" if isinstance(tool, dict) and tool.get("type") not in (None, "custom") else "own"
+    """Claude knows the schemas of some tools that the client runs. No other model does, so those are refused."""
+    kind = tool.get("type") if isinstance(tool, dict) else None
+    is_clients = kind in (None, "custom") or str(kind).startswith(("bash_", "text_editor_", "computer_", "memory_"))
+    return "own" if is_clients else "hosted"
 
 
 AnyTool = Annotated[Annotated[Tool, Tag("own")] | Annotated[HostedTool, Tag("hosted")], Discriminator(_kind_of_tool)]

@@ -68,8 +68,8 @@ class CountBody(Sampled):
     service_tier: Unused = None
     speed: Unused = None
 
-    def owners(self) -> list[object]:
-        return [*super().owners(), self.metadata.get("user_id")]
+    def users(self) -> list[object]:
+        return [*super().users(), self.metadata.get("user_id")]
 
     def chat(self) -> list[Json]:
         """Messages of one role that follow each other are one turn. A last one of the assistant's is continued."""

@@ -67,8 +67,8 @@ class ResponsesBody(Sampled, Hosting):
     storage_routing: Unused = None
     stream_options: Unused = None
 
-    def owners(self) -> list[object]:
-        return [*super().owners(), self.metadata.get("user_id")]
+    def users(self) -> list[object]:
+        return [*super().users(), self.metadata.get("user_id")]
 
     def toolbox(self) -> Toolbox:
         added = [tool for item in self.input if isinstance(item, MoreTools) for tool in item.tools]
