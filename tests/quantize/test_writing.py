@@ -305,3 +305,9 @@ def test_a_plugins_format_is_written_if_its_encode_is_right(out):
         plan_for(plugins, LLAMA, out, "Swapped")
     with pytest.raises(InferError, match="no ggml_id"):
         plan_for(plugins, LLAMA, out, "Nameless")
+
+
+def test_a_tower_that_is_named_after_the_source_is_copied_for_the_result(quantize, out):
+    source = edited_gguf(MODELS / "qwen3vl/model.gguf", out.with_name("big.gguf"))
+    edited_gguf(MODELS / "qwen3vl/mmproj.gguf", out.with_name("mmproj-big.gguf"))
+    assert quantize(source, "Q8_0").json["files"][1]["path"] == str(out.with_name(f"mmproj-{out.name}"))

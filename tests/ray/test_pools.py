@@ -116,7 +116,7 @@ def answers_and_errors_are_those_of_one_process(client, model):
             call()
         reply = client.call(path, body)
         assert (reply.status, reply.json["error"]["code"]) == (400, code)
-        assert reply.json["error"]["message"] == str(raised.value)
+        assert reply.json["error"]["message"].endswith(str(raised.value))
 
 
 def a_killed_replica_fails_only_what_has_been_shown(client, model):

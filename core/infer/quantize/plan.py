@@ -14,6 +14,7 @@ import numpy as np
 from infer.checkpoints import Checkpoint, StoredTensor
 from infer.checkpoints.generation import to_gguf
 from infer.checkpoints.gguf import shard_name, shards_of
+from infer.checkpoints.gguf_names import identity_of
 from infer.checkpoints.gguf_writer import size_of_file
 from infer.checkpoints.sources import parse_source
 from infer.engine.options import published_defaults
@@ -123,13 +124,14 @@ def _described(source: Source, model: Traced) -> dict[str, Any]:
 
 
 def _tower(plugins: Plugins, tower: Traced | None, out: Path) -> tuple[Traced, File] | None:
-    """It keeps its precision. One that has a file beside the output already is left there."""
+    """It keeps its precision. One that is beside the output already, under a name that fits it, is left there."""
     if tower is None:
         return None
+    path = tower.checkpoint.path
     if tower.checkpoint.convention == "hf":
         tower = as_gguf(plugins, tower)
         metadata = {**tower.checkpoint.metadata, "general.type": "mmproj"}
-    elif tower.checkpoint.path.parent.resolve() == out.parent.resolve():
+    elif path.parent.resolve() == out.parent.resolve() and identity_of(path.stem) in ("", identity_of(out.stem)):
         return None
     else:
         metadata = _carried_over(tower.checkpoint)
