@@ -21,8 +21,8 @@ from benchmarks.report import markdown
 from benchmarks.shapes import write_shape
 from infer.backend import DeviceInfo
 from infer.conformance.suite import Suite
-from infer.engine.bench import measure
 from infer.plugins import Plugins
+from infer.tools.bench import measure
 
 SMALL = [("qwen3-0.6b", "Q4_K_M"), ("qwen3-0.6b", "Q8_0")]
 LARGE = ("llama3.1-8b", "Q4_K_M")

@@ -13,11 +13,11 @@ from benchmarks.published import SHAPES
 from benchmarks.report import report
 from benchmarks.shapes import graph_of
 from infer.backend import DeviceInfo, Limits
+from infer.compiler.lowering import Lowered
+from infer.compiler.partitioning import PartitionedGraph
 from infer.gpu import GpuDevice, gpu_candidates
 from infer.gpu.driver import INT8_DOT, LARGEST_BINDING, SUBGROUPS, Driver
 from infer.graph.ir import Node
-from infer.graph.lowering import Lowered
-from infer.graph.outline import Outline
 from infer.kernels import Operand, Site
 from infer.ops import Angles, DeltaNet, Experts
 from infer.settings import Settings
@@ -31,7 +31,7 @@ _CARD = DeviceInfo("any", "0", "a card", "gpu", frozenset({INT8_DOT, SUBGROUPS})
 def plan(shape: str, format: str = "Q4_K_M", card: DeviceInfo = _CARD) -> Lowered:
     settings = Settings.model_validate({"prefill_chunk": 1})
     device = GpuDevice(card, cast(Driver, None), settings)  # Planning asks nothing of the driver.
-    return Lowered(Outline(graph_of(SHAPES[shape], format), {0: device}, settings), 0, gpu_candidates(card))
+    return Lowered(PartitionedGraph(graph_of(SHAPES[shape], format), {0: device}, settings), 0, gpu_candidates(card))
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def _launches(lowered: Lowered) -> dict[str, int]:
     """The first layer has the embedding too, and the last runs partly in the head. Angles serve all the layers."""
     layers, counts = defaultdict[int, list[Node]](list), defaultdict[int, int](int)
     for run in lowered.body.runs(lowered.body.nodes, 1):
-        layers[layer := lowered.outline.tier_of[run.nodes[-1]]] += run.nodes
+        layers[layer := lowered.partitioned.tier_of[run.nodes[-1]]] += run.nodes
         counts[layer] += 0 if isinstance(run.nodes[0].op, Angles) and len(run.nodes) == 1 else len(run.launches)
     most = defaultdict[str, int](int)
     for layer in list(layers)[1:-1]:

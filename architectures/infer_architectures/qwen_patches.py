@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from infer.vision.pictures import Picture
+from infer.architecture import Picture
 from infer_architectures.qwen_vision_config import TowerConfig
 
 if TYPE_CHECKING:

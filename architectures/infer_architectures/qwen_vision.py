@@ -14,7 +14,7 @@ from infer import layers as nn
 from infer.architecture import Architecture, Misfit, Name, Tensors, Vision, Weights
 from infer.checkpoints import Checkpoint, StoredTensor
 from infer.checkpoints.views import as_matrix, computed
-from infer.graph.ir import Given
+from infer.graph.ir import ExternalInput
 from infer.layers import Step, Tensor
 from infer.layers.decoder import renamed
 from infer.ops import Concatenate, Interpolate, Select
@@ -67,8 +67,8 @@ def forward(w: Weights, config: TowerConfig, step: Step) -> Tensor:
     def merged(x: Tensor) -> Tensor:
         return step.apply(Select(config.merge**2), x)[0]
 
-    pixels = step.given(Given("pixels", config.patch_values))
-    (x,) = step.apply(Interpolate(math.isqrt(config.places), config.width), Given("places", 2), w.places)
+    pixels = step.given(ExternalInput("pixels", config.patch_values))
+    (x,) = step.apply(Interpolate(math.isqrt(config.places), config.width), ExternalInput("places", 2), w.places)
     x += w.patch_bias
     for frame in range(config.frames):  # A still image is a film of equal frames.
         x += pixels @ w.at(frame).frame

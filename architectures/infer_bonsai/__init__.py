@@ -9,7 +9,7 @@ from infer.hookspecs import hookimpl
 
 if TYPE_CHECKING:
     from infer.architecture import Family, WeightTransform
-    from infer.conformance.cases import Case
+    from infer.ops.cases import Case
 
 
 @hookimpl

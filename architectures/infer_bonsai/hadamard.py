@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from infer.conformance.cases import Case
 from infer.kernels import Launch, Site
 from infer.lang import Float, Int, Kernel, Schedule
 from infer.ops import Floats, Op, RowKernel
+from infer.ops.cases import Case
 from infer.step import StepTable
 from infer.tensor import Rows, Vector
 
@@ -20,6 +20,8 @@ _RADIX = 8
 @dataclass(frozen=True)
 class Hadamard(Op):
     """(x, signs) to H(signs · x), on each run of `block` features. H is orthonormal, and its own inverse."""
+
+    input_names = ("x", "signs")
 
     block: int
     inverse: bool = False

@@ -14,10 +14,10 @@ from infer.errors import InferError
 if TYPE_CHECKING:
     from infer.engine.generation import Completion, Usage
     from infer.hookspecs import hookimpl
-    from infer.inside.probe import Probe
-    from infer.loading import load, load_tokenizer
-    from infer.model import Model
-    from infer.placement.portion import Portion
+    from infer.model.loading import load, load_tokenizer
+    from infer.model.model import Model
+    from infer.model.probe import Probe
+    from infer.runtime.portion import Portion
     from infer.settings import Settings
     from infer.text import Tokenizer
     from infer.text.reply import Logprob, ToolCall
@@ -45,11 +45,11 @@ _HOMES = {
     "Logprob": "text.reply",
     "ToolCall": "text.reply",
     "hookimpl": "hookspecs",
-    "load": "loading",
-    "load_tokenizer": "loading",
-    "Model": "model",
-    "Portion": "placement.portion",
-    "Probe": "inside.probe",
+    "load": "model.loading",
+    "load_tokenizer": "model.loading",
+    "Model": "model.model",
+    "Portion": "runtime.portion",
+    "Probe": "model.probe",
     "Settings": "settings",
     "Tokenizer": "text",
 }

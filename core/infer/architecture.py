@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from infer.checkpoints import Checkpoint, StoredTensor
 from infer.config import Config
 from infer.graph.builder import Step, Tensor
 from infer.graph.ir import Constant, Graph, State, Transform, Wrapping
-from infer.vision.pictures import Picture
-from infer.weights import Invent, Misfit, Name, Reordering, Shelf, Use, Weights
+from infer.ops import Floats
+from infer.weights import Invent, Misfit, Name, Reordering, Use, WeightLoader, Weights
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -78,15 +82,15 @@ class Architecture:
 
     def _run(
         self, checkpoint: Checkpoint, config: Config, wrappings: Mapping[str, Wrapping], invent: Invent | None
-    ) -> tuple[Graph, Shelf]:
+    ) -> tuple[Graph, WeightLoader]:
         try:
             tensors = self.arrange(checkpoint.tensors, config)
-            shelf, step = Shelf(self.tensors, tensors, checkpoint.convention, config, wrappings, invent), Step()
-            graph = step.graph(self.forward(Weights(shelf, config), config, step))
-            shelf.check_use(graph)
+            loader, step = WeightLoader(self.tensors, tensors, checkpoint.convention, config, wrappings, invent), Step()
+            graph = step.graph(self.forward(Weights(loader, config), config, step))
+            loader.check_use(graph)
         except Misfit as problem:
             raise checkpoint.unusable(str(problem) if checkpoint.tensors or invent else "it has no weights") from None
-        return graph, shelf
+        return graph, loader
 
 
 @dataclass(frozen=True)
@@ -100,11 +104,29 @@ class Family:
 
 
 @dataclass(frozen=True)
+class Picture:
+    """An image, ready for its tower. Coordinates are (time, row, column), from 0."""
+
+    given: Mapping[str, Floats]
+    """For each `ExternalInput` of the tower, a row for each patch."""
+    patches: NDArray[np.int32]
+    """The coordinates of each patch."""
+    tokens: NDArray[np.int32]
+    """The coordinates of each token, which is made from an equal run of patches."""
+
+    def digest(self) -> bytes:
+        digest = hashlib.sha256()
+        for values in (self.patches, *self.given.values()):
+            digest.update(np.ascontiguousarray(values).data)
+        return digest.digest()
+
+
+@dataclass(frozen=True)
 class Vision:
     """How a model sees. Each image goes through the tower, whose results stand in for placeholder tokens."""
 
     tower: Architecture
-    """Its result is, for each token of an image, its row of every `Given` of the text model, side by side."""
+    """Its result is, for each token of an image, its row of every `ExternalInput` of the text model, side by side."""
     prepare: Callable[[Image, Any, int], Picture]
     """(an RGB image, the tower's config, the most tokens that it may come to) to the tower's input."""
     placeholder: str

@@ -9,8 +9,9 @@ from infer.hookspecs import hookimpl
 
 if TYPE_CHECKING:
     from infer.checkpoints import CheckpointReader
-    from infer.conformance.cases import Case
+    from infer.engine.logits_processor import LogitsProcessor
     from infer.formats import Format
+    from infer.ops.cases import Case
 
 
 @hookimpl
@@ -26,3 +27,10 @@ def infer_ops(formats: Sequence[Format]) -> list[Case]:
     from infer.conformance.cases import format_cases, mixed_cases, plain_cases
 
     return [*plain_cases(), *mixed_cases(formats), *(case for format in formats for case in format_cases(format))]
+
+
+@hookimpl
+def infer_logits_processors() -> list[LogitsProcessor]:
+    from infer.engine.token_rules import PROCESSORS
+
+    return list(PROCESSORS)

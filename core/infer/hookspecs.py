@@ -15,7 +15,7 @@ when a model loads, never per token. A plugin's module should import nothing hea
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
 import pluggy
 
@@ -25,11 +25,14 @@ if TYPE_CHECKING:
     from infer.architecture import Architecture, Family, WeightTransform
     from infer.backend import Backend, DeviceInfo
     from infer.checkpoints import CheckpointReader
-    from infer.cluster import Cluster
-    from infer.conformance.cases import Case
+    from infer.compiler.passes import GraphPass
+    from infer.deployment import Cluster
+    from infer.engine.logits_processor import LogitsProcessor
     from infer.formats import Format
     from infer.kernels import Candidate
+    from infer.ops.cases import Case
     from infer.presets import Preset
+    from infer.text.dialects import Dialect
 
 API_VERSION = 2
 """It rises when something is added for plugins, and nothing is ever taken away. A plugin's `INFER_API` is the version
@@ -37,6 +40,16 @@ that it needs, 1 if it has none."""
 
 hookspec = pluggy.HookspecMarker("infer")
 hookimpl = pluggy.HookimplMarker("infer")
+
+
+class Routes(Protocol):
+    """Some routes of `infer serve`."""
+
+    @property
+    def name(self) -> str: ...
+
+    def router(self) -> Any:
+        """A `fastapi.APIRouter`. It is asked for when a server starts, so FastAPI need not be imported before."""
 
 
 @hookspec
@@ -63,6 +76,11 @@ def infer_ops(formats: Sequence[Format]) -> Sequence[Case]:
 
 
 @hookspec
+def infer_graph_passes() -> Sequence[GraphPass]:
+    """Rewrites of a graph, such as fusions. They run before kernels are chosen, by their `order` and then by name."""
+
+
+@hookspec
 def infer_architectures() -> Sequence[Architecture | Family]:
     """Model families: a config, a table of tensor names and a forward. One may bring ops of its own."""
 
@@ -86,6 +104,16 @@ def infer_checkpoint_readers() -> Sequence[CheckpointReader]:
 
 
 @hookspec
+def infer_dialects() -> Sequence[Dialect]:
+    """How model families write tool calls and reasoning. Each recognises the chat templates that it is for."""
+
+
+@hookspec
+def infer_logits_processors() -> Sequence[LogitsProcessor]:
+    """Changes to the logits before a token is chosen, such as a new way to sample. Each may bring options."""
+
+
+@hookspec
 def infer_presets() -> Sequence[Preset]:
     """Named sets of settings. `Preset.read` takes one from a TOML or JSON file."""
 
@@ -96,5 +124,10 @@ def infer_commands() -> Sequence[click.Command]:
 
 
 @hookspec
+def infer_routes() -> Sequence[Routes]:
+    """Routes that `infer serve` adds to its own, behind the same key and limits."""
+
+
+@hookspec
 def infer_clusters() -> Sequence[Cluster]:
-    """Ways to run models in other processes. `--ray` takes the one named `ray`. Their protocol is not public."""
+    """Ways to run models in other processes. Each brings the flags that choose it. Their protocol is provisional."""

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 __all__ = ["STEP", "Candidate", "Launch", "Operand", "PerRows", "Site", "portable"]
 
+T = TypeVar("T")
 OpT = TypeVar("OpT", bound="Op", covariant=True)
 SpecT = TypeVar("SpecT", bound=Spec, covariant=True)
 
@@ -30,16 +31,52 @@ class Operand(Generic[SpecT]):
 STEP = Operand("step", Table())
 
 
-@dataclass(frozen=True)
+class Operands(tuple[T, ...]):
+    """The inputs or the outputs of an op, in order, and by the names that the op gives them.
+
+    An optional one that is absent is None. A name that the op has marked with `*` gives all the remaining ones.
+    """
+
+    _names: tuple[str, ...]
+
+    @classmethod
+    def named(cls, operands: Iterable[T], names: tuple[str, ...]) -> Operands[T]:
+        result = cls(operands)
+        result._names = names
+        return result
+
+    def __getattr__(self, name: str) -> Any:
+        names = vars(self).get("_names", ())
+        if f"*{name}" in names:
+            return self[names.index(f"*{name}") :]
+        if name not in names:
+            raise AttributeError(f"the op has no operand named {name!r}. It has: {', '.join(names) or 'no names'}.")
+        index = names.index(name)
+        return self[index] if index < len(self) else None
+
+
+@dataclass(frozen=True, init=False)
 class Site(Generic[OpT]):
     """An op with its shapes and layouts. Every layer of a model has equal sites, so each is planned once."""
 
     op: OpT
-    inputs: tuple[Operand[Any], ...]
-    outputs: tuple[Operand[Any], ...]
+    inputs: Operands[Operand[Any]]
+    outputs: Operands[Operand[Any]]
     max_rows: int
     """No step that runs these launches has more rows."""
     settings: Settings
+
+    def __init__(
+        self,
+        op: OpT,
+        inputs: Iterable[Operand[Any]],
+        outputs: Iterable[Operand[Any]],
+        max_rows: int,
+        settings: Settings,
+    ) -> None:
+        inputs = Operands.named(inputs, op.input_names)
+        outputs = Operands.named(outputs, op.output_names)
+        vars(self).update(op=op, inputs=inputs, outputs=outputs, max_rows=max_rows, settings=settings)
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from importlib.metadata import entry_points
-from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import pluggy
@@ -21,11 +18,14 @@ if TYPE_CHECKING:
     from infer.architecture import Architecture, Family, WeightTransform
     from infer.backend import Backend, DeviceInfo
     from infer.checkpoints import CheckpointReader
-    from infer.cluster import Cluster
-    from infer.conformance.cases import Case
+    from infer.compiler.passes import GraphPass
+    from infer.deployment import Cluster
+    from infer.engine.logits_processor import LogitsProcessor
     from infer.formats import Format
     from infer.kernels import Candidate
+    from infer.ops.cases import Case
     from infer.presets import Preset
+    from infer.text.dialects import Dialect
 
 T = TypeVar("T")
 
@@ -74,7 +74,7 @@ class Plugins:
             try:
                 self._register(name, entry.load())
             except (Exception, SystemExit) as error:
-                self._fail(name, _stated_need(entry.module) or error)
+                self._fail(name, error)
         for name, plugin in (extra or {}).items():
             self.sources[name] = "this program"
             self._register(name, plugin)
@@ -110,6 +110,22 @@ class Plugins:
     @cached_property
     def clusters(self) -> Catalog[Cluster]:
         return Catalog("cluster", self._gather("infer_clusters"), self.failures)
+
+    @cached_property
+    def dialects(self) -> Catalog[Dialect]:
+        return Catalog("dialect", self._gather("infer_dialects"), self.failures)
+
+    @cached_property
+    def logits_processors(self) -> Catalog[LogitsProcessor]:
+        return Catalog("logits processor", self._gather("infer_logits_processors"), self.failures)
+
+    @cached_property
+    def graph_passes(self) -> Catalog[GraphPass]:
+        return Catalog("graph pass", self._gather("infer_graph_passes"), self.failures)
+
+    @cached_property
+    def routes(self) -> Catalog[hookspecs.Routes]:
+        return Catalog("set of routes", self._gather("infer_routes"), self.failures)
 
     def kernels(self, device: DeviceInfo) -> list[Candidate]:
         return [candidate for _, candidate in self._gather("infer_kernels", device=device)]
@@ -150,14 +166,3 @@ def _mismatch(needed: object) -> str | None:
     if needed > hookspecs.API_VERSION:
         return f"it needs plugin API {needed}, and this infer has {hookspecs.API_VERSION}; upgrade infer-framework"
     return None
-
-
-def _stated_need(module: str) -> str | None:
-    """A plugin for a later API may well fail to import before it can say so, so its text is searched."""
-    try:
-        spec = find_spec(module)
-        text = Path(spec.origin).read_text("utf-8") if spec and spec.origin else ""
-    except (Exception, SystemExit):
-        return None
-    stated = re.search(r"^INFER_API\b[^=\n]*= *(\d{1,9})\b", text, re.MULTILINE)
-    return stated and _mismatch(int(stated[1]))

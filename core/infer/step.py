@@ -62,7 +62,7 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Picks:
+class TopKRequest:
     """A wish for a row's `count` best tokens, after some logits are changed as `infer.ops.pick.adjusted` says."""
 
     count: int
@@ -72,7 +72,7 @@ class Picks:
 
 
 @dataclass(frozen=True)
-class Draws:
+class SamplingParams:
     """How a row's next tokens will be sampled, each from its `count` best."""
 
     count: int
@@ -162,7 +162,7 @@ def body_table(spans: Sequence[Span]) -> NDArray[np.int32]:
 
 
 def head_table(
-    sources: Sequence[int], picks: Sequence[Picks | None] = (), extents: Sequence[int] = ()
+    sources: Sequence[int], picks: Sequence[TopKRequest | None] = (), extents: Sequence[int] = ()
 ) -> NDArray[np.int32]:
     words, lists = [len(sources), 0], []
     end = HEADER + len(sources) * RECORD

@@ -179,3 +179,7 @@ class Table:
 
 
 Spec = Rows | Vector | Matrix | Pages | Slots | Scratch | Table
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)

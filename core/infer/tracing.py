@@ -13,7 +13,7 @@ from infer.checkpoints.sources import Source, open_checked
 from infer.checkpoints.towers import TowerCandidate, towers_for
 from infer.config import Config
 from infer.errors import InferError, NoTokenizer
-from infer.graph.ir import Given, Graph, Wrapping, inputs_of
+from infer.graph.ir import ExternalInput, Graph, Wrapping, inputs_of
 from infer.plugins import Plugins
 from infer.text import read_tokenizer
 
@@ -69,7 +69,10 @@ def trace_tower(plugins: Plugins, source: Source, model: Traced, vision: Vision,
     def fitted(checkpoint: Checkpoint) -> Traced:
         config = vision.tower.config.read(checkpoint)
         tower = Traced(checkpoint, vision.tower, config, vision.tower.trace(checkpoint, config))
-        gives, needs = tower.graph.result.width, sum(given.width for given in inputs_of(model.graph.nodes, Given))
+        gives, needs = (
+            tower.graph.result.width,
+            sum(given.width for given in inputs_of(model.graph.nodes, ExternalInput)),
+        )
         if gives != needs:
             raise InferError(
                 f"the vision tower in {checkpoint.path} gives {gives} values for a token, and {model.checkpoint.path} "

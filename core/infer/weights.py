@@ -98,8 +98,8 @@ Invent = Callable[[str, Name, tuple[int, ...]], StoredTensor]
 class Weights:
     """The tensors of the table, as attributes: `w.embed`, and `layer.q` for each layer in `w.layers`."""
 
-    def __init__(self, shelf: Shelf, sizes: Any, index: int = -1) -> None:
-        self._shelf, self._sizes, self.index = shelf, sizes, index
+    def __init__(self, loader: WeightLoader, sizes: Any, index: int = -1) -> None:
+        self._shelf, self._sizes, self.index = loader, sizes, index
 
     @property
     def layers(self) -> list[Weights]:
@@ -124,7 +124,7 @@ class Weights:
         return self._shelf.take(entry, self.index, self._sizes)
 
 
-class Shelf:
+class WeightLoader:
     def __init__(
         self,
         names: Mapping[str, Name],

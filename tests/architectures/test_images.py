@@ -7,9 +7,10 @@ from PIL import Image
 
 import infer
 from backends import BACKENDS, engine_of, logits_in_steps
+from infer.architecture import Picture
 from infer.layers import Rope
-from infer.vision.images import open_image
-from infer.vision.pictures import Picture, place
+from infer.model.vision.images import open_image
+from infer.model.vision.placeholders import place
 from oracle_cases import MODELS, assert_close, description, edited_gguf, expected
 
 CASE = "qwen3vl"
@@ -108,7 +109,7 @@ def test_images_beyond_the_context_are_not_decoded():
 
 
 def test_prompts_that_have_the_same_file_share_its_picture(model):
-    first, second = (model._prompts.sight.prepare([way])[0] for way in (IMAGE, IMAGE.read_bytes()))
+    first, second = (model._prompts.vision_encoder.prepare([way])[0] for way in (IMAGE, IMAGE.read_bytes()))
     assert first is second
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import infer
 from backends import BACKENDS, engine_of, logits_in_steps
-from infer.engine.engine import Feed
+from infer.engine.engine import BatchEntry
 from infer.plugins import Plugins
 from infer.step import SLOTS
 from infer.tracing import trace
@@ -35,7 +35,7 @@ def test_sequences_that_join_one_by_one_keep_their_own_state(backend, case):
         tables = [engine.pages.new_table() for _ in texts]
         for time in range(15):
             running = [n for n in range(4) if n <= time and tables[n].length < 12]
-            feeds = [Feed(tables[n], texts[n][tables[n].length :][: n + 1], 1) for n in running]
+            feeds = [BatchEntry(tables[n], texts[n][tables[n].length :][: n + 1], 1) for n in running]
             if feeds:
                 with engine.step(feeds) as logits:
                     for n, row in zip(running, logits, strict=True):

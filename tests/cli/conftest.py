@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-import infer.loading
+import infer.model.loading
 from infer.cli import main
 from results import Result
 
@@ -74,7 +74,7 @@ def spy(monkeypatch):
 
 @pytest.fixture
 def no_loading(monkeypatch):
-    monkeypatch.setattr(infer.loading, "load_with", lambda *_: pytest.fail("the model was loaded"))
+    monkeypatch.setattr(infer.model.loading, "load_with", lambda *_: pytest.fail("the model was loaded"))
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from PIL import Image
 
 import infer
 import infer.cli.file_digests
-import infer.loading
+import infer.model.loading
 from infer.cli.journal import Journal, open_journal
 from infer.cli.provenance import NEUTRAL_SETTINGS
 from oracle_cases import MODELS
@@ -169,13 +169,13 @@ def test_a_large_model_is_read_once_until_a_shard_changes(batch, monkeypatch):
 
 
 def test_a_model_that_is_replaced_as_it_loads_gives_no_result(batch, gguf, monkeypatch):
-    load_with = infer.loading.load_with
+    load_with = infer.model.loading.load_with
 
     def replace_and_load(*arguments):
         change_a_weight("model.gguf")
         return load_with(*arguments)
 
-    monkeypatch.setattr(infer.loading, "load_with", replace_and_load)
+    monkeypatch.setattr(infer.model.loading, "load_with", replace_and_load)
     assert batch("a", model=shutil.copyfile(gguf, "model.gguf")).failed(1, "changed as the batch started")
     assert not OUTPUT.exists()
 
@@ -201,9 +201,9 @@ def test_images_and_the_tower_count_by_content_and_only_where_they_are_used(batc
 
 def test_a_reply_that_memory_cut_short_is_kept_only_while_the_context_is_as_short(batch, monkeypatch):
     requests = ["a", {"prompt": [1, 2], "max_tokens": 8, "ignore_eos": True}]
-    assemble = infer.loading.Prompts
+    assemble = infer.model.loading.Prompts
     with monkeypatch.context() as patch:
-        patch.setattr(infer.loading, "Prompts", lambda *parts: replace(assemble(*parts), context=5))
+        patch.setattr(infer.model.loading, "Prompts", lambda *parts: replace(assemble(*parts), context=5))
         batch(requests)
         mark()
         batch(requests)

@@ -1,4 +1,4 @@
-import infer.engine.bench
+import infer.tools.bench
 from infer.engine.job import Timings
 
 
@@ -9,7 +9,7 @@ def test_it_reports_the_median_after_a_warm_up(ask, monkeypatch):
         calls.append(sizes)
         return Timings(100, seconds[0], 10, seconds.pop(0))
 
-    monkeypatch.setattr(infer.engine.bench, "measure", measure)
+    monkeypatch.setattr(infer.tools.bench, "measure", measure)
     record = ask("bench", "--depth", 3, "--batch", 2, "-r", 3, "--json").json
     assert calls == [{"prompt": 256, "tokens": 64, "depth": 3, "batch": 2}] * 4
     assert record.pop("load_s") > 0 and record == {"prefill_tokens_per_s": 50, "decode_tokens_per_s": 5}

@@ -1,6 +1,6 @@
 import pytest
 
-import infer.loading
+import infer.model.loading
 from infer.cli import main
 
 
@@ -139,7 +139,7 @@ def test_an_unexpected_exception_has_a_traceback_only_with_debug(run, monkeypatc
     def fail(*_):
         raise error
 
-    monkeypatch.setattr(infer.loading, "load_with", fail)
+    monkeypatch.setattr(infer.model.loading, "load_with", fail)
     assert run("Hi", "-m", "a").failed(1, phrase)
     for line in ("--debug Hi -m a", "Hi -m a --debug", "--debug bench -m a", "bench -m a --debug"):
         result = run(*line.split())

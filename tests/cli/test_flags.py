@@ -79,7 +79,7 @@ def test_help_imports_nothing_that_runs_a_model():
     libraries = {name.partition(".")[0] for name in modules if not name.startswith(("infer", "_"))}
     at_start = subprocess.check_output([sys.executable, "-c", "import sys; print(*sys.modules)"], text=True).split()
     assert libraries - sys.stdlib_module_names - {name.partition(".")[0] for name in at_start} == {"click", "pluggy"}
-    assert not {"infer.loading", "infer.backend", "asyncio", "ctypes", "subprocess"} & modules
+    assert not {"infer.model.loading", "infer.backend", "asyncio", "ctypes", "subprocess"} & modules
 
 
 @pytest.mark.parametrize("group", ["settings", "options"])

@@ -3,7 +3,7 @@ import json
 import pytest
 from gguf import GGUFReader
 
-from infer.graph.program import Program
+from infer.runtime.program import Program
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 
-import infer.loading
+import infer.model.loading
 from infer.cli.output import show
 
 STEERING = "\x1b]0;title\x07\x9b2J\r\x08!"
@@ -51,7 +51,7 @@ def test_nor_can_a_library_through_its_warnings(on_terminal, monkeypatch):
         logging.Logger("library").warning(STEERING)
         raise RuntimeError(STEERING)
 
-    monkeypatch.setattr(infer.loading, "load_with", load)
+    monkeypatch.setattr(infer.model.loading, "load_with", load)
     assert on_terminal("Hi", "-m", "a").startswith(2 * f"warning: {HARMLESS}\n" + "error: unexpected")
 
 

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-import infer.loading
+import infer.model.loading
 
 
 @pytest.fixture
@@ -12,7 +12,7 @@ def during_load(run, monkeypatch):
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
 
     def during_load(function):
-        monkeypatch.setattr(infer.loading, "load_with", lambda *_: function())
+        monkeypatch.setattr(infer.model.loading, "load_with", lambda *_: function())
         return run("Hi", "-m", "a")
 
     yield during_load

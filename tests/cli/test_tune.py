@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import infer
-import infer.graph.winners
-import infer.inside.tune
+import infer.compiler.tuning_cache
+import infer.tools.tune
 from devices import usable
 from oracle_cases import MODELS, assert_close, expected
 
@@ -47,8 +47,8 @@ def infer_kernels(device):
 
 
 @pytest.fixture(autouse=True)
-def winners(tmp_path, monkeypatch):
-    monkeypatch.setattr(infer.graph.winners, "cache_dir", lambda: tmp_path)
+def tuning_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(infer.compiler.tuning_cache, "cache_dir", lambda: tmp_path)
     return tmp_path / "tuning"
 
 
@@ -59,9 +59,9 @@ def clock(monkeypatch):
             names = {site: choice.candidate.name for site, choice in engine.program.lowered.choices.items()}
             return [replace(t, seconds=0.5 ** names[t.planned.site].count(word)) for t in real(engine, *arguments)]
 
-        monkeypatch.setattr(infer.inside.tune, "time_nodes", time_nodes)
+        monkeypatch.setattr(infer.tools.tune, "time_nodes", time_nodes)
 
-    real = infer.inside.tune.time_nodes
+    real = infer.tools.tune.time_nodes
     return clock
 
 
@@ -94,9 +94,9 @@ def test_deterministic_takes_only_winners_that_keep_the_bits(card):
     assert gates(card) == {"fast fast fast"}
 
 
-def test_a_damaged_file_of_winners_is_passed_over_with_a_warning(card, winners):
+def test_a_damaged_file_of_winners_is_passed_over_with_a_warning(card, tuning_cache):
     card("tune", "-r", 1)
-    next(winners.iterdir()).write_text("[1")
+    next(tuning_cache.iterdir()).write_text("[1")
     result = card("inspect", "--plan")
     assert result.status == 0 and "Run `infer tune` again" in result.err and "found it faster" not in result.out
 

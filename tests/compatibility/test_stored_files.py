@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import infer
-import infer.graph.winners
+import infer.compiler.tuning_cache
 from infer.cli import main
-from infer.graph.winners import Winners
+from infer.compiler.tuning_cache import TuningCache
 from oracle_cases import MODELS, assert_close, expected
 
 MODEL = "model-00001-of-00002.gguf"
@@ -102,11 +102,11 @@ def test_saved_states_are_a_baseline_that_only_their_own_model_meets():
 
 
 def test_tuning_results_are_read_and_outlast_the_next_tuning(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(infer.graph.winners, "cache_dir", lambda: tmp_path)
+    monkeypatch.setattr(infer.compiler.tuning_cache, "cache_dir", lambda: tmp_path)
     with infer.load(MODEL, "cpu", preset="exact") as model:
         device = model._engine.program.lowered.device
-        (path := Winners(device).path).parent.mkdir()
+        (path := TuningCache(device).path).parent.mkdir()
         shutil.copy("tuning.json", path)
-        Winners(device).keep({}, {})
+        TuningCache(device).keep({}, {})
     assert json.loads(path.read_bytes()) == json.loads(Path("tuning.json").read_bytes()) != {}
     assert not caplog.records

@@ -12,7 +12,7 @@ from infer.cli.matrix import matrix
 from infer.conformance.suite import Suite
 from infer.kernels import Candidate
 from infer.lang import Schedule, sqrt
-from infer.loading import load_with
+from infer.model.loading import load_with
 from infer.ops import RmsNorm, RowKernel
 from infer.plugins import Plugins
 from oracle_cases import MODELS, assert_close, expected
@@ -145,5 +145,5 @@ def test_a_native_kernel_is_checked_once_and_dropped_if_it_is_wrong(backend, fau
     want = expected("llama")
     with usable(backend):
         load()
-        monkeypatch.setattr("infer.conformance.trial.Trial", None)  # The verdict must now come from the cache.
+        monkeypatch.setattr("infer.compiler.trial.Trial", None)  # The verdict must now come from the cache.
         load()

@@ -16,7 +16,7 @@ from backends import engine_of
 from devices import require
 from infer.checkpoints import watch
 from infer.checkpoints.files import map_file
-from infer.graph.holding import Holding
+from infer.runtime.device_state import DeviceState
 from oracle_cases import MODELS
 from random_models import write_model
 
@@ -113,7 +113,7 @@ def test_repacked_weights_give_the_same_answers_or_an_error(tmp_path, name):
     folder = Path(shutil.copytree(MODELS / name / "hf", tmp_path / "model", copy_function=shutil.copyfile))
     with infer.load(folder, "cpu") as model:
         before = model.logits(IDS)
-        reads_the_file = any(each.in_place for each in engine_of(model).local.holdings.values())
+        reads_the_file = any(each.in_place for each in engine_of(model).local.device_states.values())
         empty(folder / "model.safetensors")
         if reads_the_file:
             assert_lost(model, folder / "model.safetensors")
@@ -153,28 +153,28 @@ def test_a_tower_that_changes_before_its_first_image_is_refused_and_text_goes_on
 @pytest.mark.parametrize("change", [overwrite, empty])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_change_in_the_middle_of_a_step_is_caught(file, monkeypatch, backend, change):
-    run = Holding.run
+    run = DeviceState.run
 
     def change_and_run(*arguments):
-        monkeypatch.setattr(Holding, "run", run)
+        monkeypatch.setattr(DeviceState, "run", run)
         change(file)
         run(*arguments)
 
     with infer.load(file, backend, repack=False, threads=3) as model:
-        monkeypatch.setattr(Holding, "run", change_and_run)
+        monkeypatch.setattr(DeviceState, "run", change_and_run)
         assert_lost(model, file)
 
 
 @pytest.mark.parametrize("settings", [{}, {"repack": False}, {"quantize": "Q8_0"}], ids=str)
 @pytest.mark.parametrize("change", [overwrite, empty])
 def test_a_change_while_loading_is_caught(file, monkeypatch, settings, change):
-    fill = Holding.fill
+    fill = DeviceState.fill
 
-    def change_and_fill(holding):
+    def change_and_fill(device_state):
         change(file)
-        fill(holding)
+        fill(device_state)
 
-    monkeypatch.setattr(Holding, "fill", change_and_fill)
+    monkeypatch.setattr(DeviceState, "fill", change_and_fill)
     with pytest.raises(infer.InferError, match=CHANGED):
         infer.load(file, "cpu", threads=3, **settings)
 

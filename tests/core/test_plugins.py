@@ -12,7 +12,7 @@ from backends import BACKENDS
 from infer.backend import DeviceInfo
 from infer.checkpoints import StoredTensor
 from infer.formats import BlockFormat
-from infer.loading import load_with
+from infer.model.loading import load_with
 from infer.ops import Op, RowKernel
 from infer.placement.devices import choose_device
 from infer.plugins import Plugins
@@ -189,7 +189,7 @@ def test_a_type_id_claimed_twice_is_an_error_only_for_files_that_use_it(file, tm
     ("body", "words"),
     [
         ("INFER_API = 3", "it needs plugin API 3, and this infer has 2; upgrade"),
-        ("from infer import not_yet\nINFER_API: int = 7", "it needs plugin API 7"),
+        ("from infer import not_yet\nINFER_API = 7", "cannot import name 'not_yet'"),
         ("INFER_API = '1.0'", "should be a version such as 2"),
     ],
 )

@@ -12,10 +12,10 @@ import pytest
 from infer.backend import Part
 from infer.cache import fingerprint
 from infer.checkpoints import StoredTensor
-from infer.graph.choice import choose
+from infer.compiler.choice import choose
 from infer.hookspecs import hookimpl
 from infer.kernels import STEP, Launch, Operand, Site
-from infer.loading import load_with
+from infer.model.loading import load_with
 from infer.plugins import Plugins
 from infer.settings import Settings
 from infer.step import Span, body_table

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from infer.engine.engine import Feed
+from infer.engine.engine import BatchEntry
 from random_models import Shape, random_ids, write_model
 from tests.cpu.rig import ALL_FORMATS, assert_same_bits
 
@@ -84,7 +84,9 @@ def test_sequences_that_share_a_step_get_the_logits_that_they_get_alone(target, 
         engine, expected = model._engine, np.array([model.logits(ids)[-1] for ids in sequences])
         tables = [stack.enter_context(engine.sequence()) for _ in sequences]
         for part in (slice(-1), slice(-1, None)):
-            with engine.step([Feed(table, ids[part]) for table, ids in zip(tables, sequences, strict=True)]) as rows:
+            with engine.step(
+                [BatchEntry(table, ids[part]) for table, ids in zip(tables, sequences, strict=True)]
+            ) as rows:
                 together = rows.copy()
     assert_same_bits(together, expected)
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from infer.backend import Part
-from infer.conformance.trial import FLOAT32, POISON
-from infer.graph.choice import choose
+from infer.compiler.choice import choose
+from infer.compiler.trial import FLOAT32, POISON
 from infer.kernels import STEP, Operand, Site
 from infer.lang import Element
 from infer.ops import Attend, Convolve, DeltaNet

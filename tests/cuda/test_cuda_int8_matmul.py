@@ -9,8 +9,8 @@ import pytest
 
 from cuda_sites import DECODE, PREFILL, down, product, silu
 from infer import ops
-from infer.conformance.trial import Trial
-from infer.graph.choice import choose
+from infer.compiler.choice import choose
+from infer.compiler.trial import Trial
 from infer.settings import Settings
 from infer_cuda.candidates import candidates
 

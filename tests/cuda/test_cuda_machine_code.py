@@ -29,12 +29,12 @@ from cuda_sites import (
 from devices import missing
 from infer import ops
 from infer.backend import Unavailable
+from infer.compiler.choice import accepting, choose
+from infer.compiler.lowering import Lowered
+from infer.compiler.partitioning import PartitionedGraph
 from infer.gpu.candidates import schedule_for
 from infer.gpu.layout import Packed, tuned_layout
-from infer.graph.choice import accepting, choose
-from infer.graph.lowering import Lowered
-from infer.graph.outline import Outline
-from infer.loading import trace
+from infer.model.loading import trace
 from infer.plugins import Plugins
 from infer.settings import Settings
 from infer.tensor import Rows, Slots, Vector
@@ -135,7 +135,7 @@ def test_every_candidate_of_every_op_compiles(nvrtc, card, architecture):
     (backend, info), settings = card, Settings(prefill_chunk=16)
     device = backend.open(info, settings)
     graph = trace(Plugins(), MODELS / "gemma3/model.gguf", None).graph
-    sites = [*Lowered(Outline(graph, {0: device}, settings), 0, candidates(info)).choices]
+    sites = [*Lowered(PartitionedGraph(graph, {0: device}, settings), 0, candidates(info)).choices]
     device.close()
     sites += [product(ops.MatMul(), 256, 16, (64, format)) for format in ("Q4_K", "BF16")]
     sites += [site(ops.Route(8), [Rows(256)], [16], 16), delta_net(16, 1, 1, 32)]

@@ -8,7 +8,7 @@ import pytest
 
 import infer
 from backends import BACKENDS, engine_of, logits_in_steps
-from infer.engine.engine import Feed
+from infer.engine.engine import BatchEntry
 from random_models import Shape, random_ids, write_model
 
 IDS = random_ids(600)  # More pages than the cache starts with.
@@ -67,7 +67,7 @@ def test_a_ragged_batch_equals_each_sequence_alone(load, whole):
             for index in draw.sample(sorted(tables), draw.randint(1, len(tables))):
                 start = tables[index].length
                 tokens = sequences[index][start : start + draw.choice([1, 1, 2, 17, 50])]
-                feeds.append(Feed(tables[index], tokens, draw.choice([0, 1, len(tokens)])))
+                feeds.append(BatchEntry(tables[index], tokens, draw.choice([0, 1, len(tokens)])))
                 wanted.append(alone[index][start + len(tokens) - feeds[-1].wanted : start + len(tokens)])
             with engine.step(feeds) as logits:
                 np.testing.assert_array_equal(logits, np.concatenate(wanted))

@@ -131,7 +131,7 @@ def test_a_recorded_program_notices_a_released_buffer(llama_file, backend):
     model = infer.load(llama_file, backend)
     model.logits([1])
     program = engine_of(model).program
-    owned = program.holdings[0]._owned
+    owned = program.device_states[0]._owned
     buffer = owned[program.lowered.constants[0]]
     program.device.pool.release(buffer)
     with pytest.raises(PoolError, match="after its release"):

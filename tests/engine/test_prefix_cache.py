@@ -3,7 +3,7 @@ from PIL import Image
 
 import infer
 from backends import engine_of
-from infer.vision.sight import Sight
+from infer.model.vision.encoder import VisionEncoder
 from oracle_cases import MODELS, edited_gguf
 from random_models import random_ids
 
@@ -67,8 +67,8 @@ def test_requests_that_arrive_together_read_their_common_start_once(case):
 
 
 def test_an_image_is_part_of_the_key_and_is_not_looked_at_twice(monkeypatch):
-    looks, encode = [], Sight._encode
-    monkeypatch.setattr(Sight, "_encode", lambda *arguments: looks.append(1) or encode(*arguments))
+    looks, encode = [], VisionEncoder._encode
+    monkeypatch.setattr(VisionEncoder, "_encode", lambda *arguments: looks.append(1) or encode(*arguments))
     red, blue = (Image.new("RGB", (96, 64), colour) for colour in ("red", "blue"))
     prompt = [*random_ids(20), 373, *random_ids(20)]
     with load("qwen3vl") as model:

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from infer.engine.job import Job
 from infer.engine.pages import PageAllocator, most_pages
-from infer.engine.prefixes import PrefixCache
+from infer.engine.prefix_cache import PrefixCache
 from infer.engine.scheduler import Scheduler
 from infer.step import SLOTS
 from infer.tensor import PAGE

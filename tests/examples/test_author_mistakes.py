@@ -10,7 +10,7 @@ import infer
 from infer import layers as nn
 from infer.conformance import Suite
 from infer.formats import KnownAnswer
-from infer.loading import load_with
+from infer.model.loading import load_with
 from infer.plugins import Plugins
 from infer_quants.simple import Q4_0
 from oracle_cases import MODELS

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-import infer.scaffold
+import infer.cli.scaffold
 
 ROOT = Path(__file__).parents[2]
-TEMPLATES = Path(infer.scaffold.__file__).parent / "templates"
+TEMPLATES = Path(infer.cli.scaffold.__file__).parent / "templates"
 PUBLIC = {
     "infer",
     *(f"infer.{name}" for name in ("architecture", "layers", "config", "formats", "backend", "buffers", "kernels")),

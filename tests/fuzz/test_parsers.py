@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from infer.text import dialects
-from infer.text.splitting import Kind
+from infer.text.reply_parser import Kind
 from parsers import CALLS, PARSERS, split
 
 SIGNS = [b"\0", b"\xff", b"\xff" * 8, b"9" * 12, b"-", b"../", b"\\", b'"', b"'", b"{", b"}", b"[", b",", b"\n", b"NaN"]

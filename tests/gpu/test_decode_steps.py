@@ -11,9 +11,9 @@ from backends import engine_of, logits_in_steps
 from benchmarks.launches import Step
 from devices import GPU_BACKENDS, usually_on
 from infer.buffers import BufferPool, OutOfMemory
-from infer.engine import bursts
-from infer.graph.program import Program
-from infer.graph.relay import Relay
+from infer.engine import multi_step as multi_step
+from infer.runtime.multi_step import TokenFeeder
+from infer.runtime.program import Program
 from oracle_cases import MODELS
 
 
@@ -57,15 +57,15 @@ def test_merged_launches_give_the_bits_of_separate_ones(gpu, case):
 @pytest.fixture
 def replies(monkeypatch):
     """Runs a function with no bursts and then with the longest. Gives its result, and the steps of each burst."""
-    lengths, start = [], Program.start_burst
-    monkeypatch.setattr(Program, "start_burst", lambda *given: lengths.append(len(given[1])) or start(*given))
+    lengths, start = [], Program.start_multi_step
+    monkeypatch.setattr(Program, "start_multi_step", lambda *given: lengths.append(len(given[1])) or start(*given))
 
     def both(function):
         lengths.clear()
-        monkeypatch.setattr(bursts, "SECONDS", 0)
+        monkeypatch.setattr(multi_step, "SECONDS", 0)
         expected = function()
         assert not lengths
-        monkeypatch.setattr(bursts, "SECONDS", 1e9)
+        monkeypatch.setattr(multi_step, "SECONDS", 1e9)
         assert function() == expected
         return expected, list(lengths)
 
@@ -119,7 +119,7 @@ def test_a_device_with_no_memory_for_a_burst_takes_single_steps(vulkan, replies,
 
 @pytest.mark.parametrize("case", ["qwen35", "gemma3"])
 def test_bursts_that_go_wrong_or_past_the_end_leave_no_trace(vulkan, replies, monkeypatch, case):
-    read = Relay.read
+    read = TokenFeeder.read
 
     def astray(*given):
         picks, tokens = read(*given)
@@ -136,7 +136,7 @@ def test_bursts_that_go_wrong_or_past_the_end_leave_no_trace(vulkan, replies, mo
             later = pool.map(lambda ids: model.generate(ids, max_tokens=9 + 4 * ids[-1], ignore_eos=True), prompts)
             return [each.token_ids for each in (first, cut, *later)]
 
-    monkeypatch.setattr(Relay, "read", astray)
+    monkeypatch.setattr(TokenFeeder, "read", astray)
     with infer.load(MODELS / case / "model.gguf", vulkan, preset="deterministic", prefill_chunk=64) as model:
         _, lengths = replies(conversation)
     assert 32 in lengths

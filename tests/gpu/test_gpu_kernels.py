@@ -10,9 +10,9 @@ from cuda_sites import DECODE, FEW, PREFILL, delta_net, down, experts, plain_att
 from devices import usable
 from infer import ops
 from infer.backend import DeviceInfo, Limits
-from infer.conformance.trial import Trial
+from infer.compiler.choice import Choice, attempt, choose
+from infer.compiler.trial import Trial
 from infer.gpu import gpu_candidates
-from infer.graph.choice import Choice, attempt, choose
 from infer.lang.ir import Let, walk
 from infer.placement.devices import choose_device
 from infer.plugins import Plugins

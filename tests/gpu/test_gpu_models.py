@@ -9,7 +9,7 @@ import pytest
 import infer
 from backends import engine_of, logits_in_steps
 from devices import missing, usually_on
-from infer.engine.engine import Feed
+from infer.engine.engine import BatchEntry
 from oracle_cases import MODELS, assert_close, check_case, sources
 from random_models import Shape, float_tensor, random_ids, write_model
 
@@ -44,7 +44,10 @@ def test_deterministic_logits_are_bit_identical_however_tokens_are_batched(gpu, 
         engine, rows = engine_of(model), []
         with engine.sequence() as ours, engine.sequence() as theirs:
             for start in range(0, 150, 30):
-                batch = [Feed(theirs, other[start // 10 : start // 10 + 3], 0), Feed(ours, ids[start : start + 30], 30)]
+                batch = [
+                    BatchEntry(theirs, other[start // 10 : start // 10 + 3], 0),
+                    BatchEntry(ours, ids[start : start + 30], 30),
+                ]
                 with engine.step(batch) as logits:
                     rows.append(logits.copy())
         assert np.array_equal(np.concatenate(rows), whole)

@@ -10,9 +10,9 @@ import infer
 from backends import engine_of, logits_in_steps
 from devices import usually_on
 from infer.backend import DeviceLost
-from infer.conformance.trial import Trial
-from infer.engine.engine import Feed
-from infer.graph.choice import choose
+from infer.compiler.choice import choose
+from infer.compiler.trial import Trial
+from infer.engine.engine import BatchEntry
 from infer.kernels import Operand, Site
 from infer.lang import Schedule
 from infer.lang.ir import Let, walk
@@ -147,7 +147,7 @@ def test_one_sequences_nan_stays_out_of_the_others_in_its_step(vulkan, tmp_path)
     with infer.load(path, vulkan, preset="exact") as model:
         engine, ids = engine_of(model), list(range(1, 12))
         with engine.sequence() as sick, engine.sequence() as well:
-            batch = [Feed(sick, [0, 0], 0), Feed(well, ids, len(ids))]
+            batch = [BatchEntry(sick, [0, 0], 0), BatchEntry(well, ids, len(ids))]
             with engine.step(batch) as logits:
                 together = logits.copy()
         assert_close(together, model.logits(ids))
@@ -172,7 +172,7 @@ def test_no_submission_passes_the_bound_at_any_depth(vulkan, tmp_path, monkeypat
         rows = engine.room(depth)
         with engine.sequence() as table:
             table.length = depth
-            with engine.step([Feed(table, random_ids(rows), 0)]):
+            with engine.step([BatchEntry(table, random_ids(rows), 0)]):
                 pass
 
     def per_row(launch):

@@ -25,9 +25,9 @@ from contextlib import closing
 
 from cuda_sites import delta_net, experts, site
 from infer import ops
-from infer.conformance.trial import Trial
+from infer.compiler.trial import Trial
 from infer.gpu import gpu_candidates
-from infer.graph.choice import choose
+from infer.compiler.choice import choose
 from infer.tensor import Rows, Slots, Vector
 from infer_opencl.backend import OpenClBackend
 

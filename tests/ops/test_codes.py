@@ -8,10 +8,10 @@ import pytest
 import infer
 from backends import engine_of, logits_in_steps
 from devices import usable
+from infer.compiler.choice import choose
+from infer.compiler.trial import FLOAT32, Trial
 from infer.conformance.suite import Suite
-from infer.conformance.trial import FLOAT32, Trial
-from infer.engine.engine import Feed
-from infer.graph.choice import choose
+from infer.engine.engine import BatchEntry
 from infer.kernels import Operand, Site
 from infer.lang import Value, round_to_int
 from infer.ops import Attend
@@ -99,7 +99,7 @@ def test_logits_stray_as_far_as_the_bits_imply_and_not_with_the_batch(path, exac
             assert np.array_equal(logits_in_steps(model, IDS, 61), whole)
             engine = engine_of(model)
             with engine.sequence() as ours, engine.sequence() as theirs:
-                batch = [Feed(theirs, IDS[:-8:-1], 0), Feed(ours, IDS, len(IDS))]
+                batch = [BatchEntry(theirs, IDS[:-8:-1], 0), BatchEntry(ours, IDS, len(IDS))]
                 with engine.step(batch) as logits:
                     assert np.array_equal(logits, whole)
 

@@ -7,7 +7,7 @@ import pytest
 import infer
 from backends import logits_in_steps
 from devices import usable
-from infer.loading import draft_of, prepared
+from infer.model.loading import draft_of, prepared
 from infer.placement.fitting import Fitting
 from infer.plugins import Plugins
 from oracle_cases import MODELS, expected, images_of

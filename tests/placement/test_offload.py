@@ -12,7 +12,7 @@ from devices import require
 from infer.buffers import OutOfMemory
 from infer.errors import UsageError
 from infer.gpu.device import GpuDevice
-from infer.loading import load_with
+from infer.model.loading import load_with
 from infer.placement.fitting import Fitting
 from infer.plugins import Plugins
 from oracle_cases import MODELS, assert_close, expected, images_of
@@ -146,7 +146,7 @@ def test_a_tower_runs_on_the_cpu_if_the_gpu_has_no_room_for_it(vulkan, chosen):
     limit = total_of(chosen("qwen3vl", vulkan, **settings))
     with infer.load(MODELS / "qwen3vl/model.gguf", vulkan, memory_limit=limit, **settings) as model:
         assert_close(model.logits(want["input_ids"].tolist(), images_of("qwen3vl")), want["logits"], "default")
-        (tower,) = engine_of(model).program.guests
+        (tower,) = engine_of(model).program.auxiliaries
         assert len(model.placement) == 1 and tower.device.info.kind == "cpu"
     assert tower.closed and not tower.device.pool.held
 

@@ -3,9 +3,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from infer.graph.placement import Placement
-from infer.graph.uploads import Lodgers
-from infer.placement.planner import Tiers, Wish, plan
+from infer.compiler.device_map import Placement
+from infer.placement.planner import PlacementRequest, Tiers, plan
+from infer.runtime.uploads import ExpertLru
 
 EXPERTS, SLOTS = 8, 30
 
@@ -36,7 +36,7 @@ def test_a_plan_fits_if_any_does_and_wastes_no_room(sizes, joined, mixtures, roo
     def fits(placement, device):
         return device == host or used(sizes, mixtures, placement, device) <= rooms[device]
 
-    found = plan(tiers, Wish(span, shares, host=host, offload=offload), fits)
+    found = plan(tiers, PlacementRequest(span, shares, host=host, offload=offload), fits)
     works = all(fits(found, device) for device in found.devices)
     assert list(found.tiers) == sorted(found.tiers) and len(found.tiers) == len(sizes) and found.tiers[0] == 0
     assert all(tier in cuts for tier in span[1:] if found.tiers[tier] != found.tiers[tier - 1])
@@ -64,18 +64,18 @@ def test_tiers_are_dealt_in_proportion_and_nobody_goes_without():
 @settings(deadline=None, derandomize=True)
 @given(slots=st.integers(1, 5), steps=st.lists(st.sets(st.integers(0, 7), min_size=1)))
 def test_every_wanted_expert_is_in_its_slot_once(slots, steps):
-    lodgers, held = Lodgers(slots), {}
+    lru, held = ExpertLru(slots), {}
     for wanted in steps:
-        hits, present, served = lodgers.hits, wanted & set(held.values()), []
-        for lodged in lodgers.passes(wanted, lambda expert, slot: held.update({slot: expert})):
+        hits, present, served = lru.hits, wanted & set(held.values()), []
+        for lodged in lru.passes(wanted, lambda expert, slot: held.update({slot: expert})):
             assert all(held[slot] == expert and slot < slots for expert, slot in lodged.items())
             served += lodged
-        assert sorted(served) == sorted(wanted) and lodgers.hits - hits == len(present)
-    assert lodgers.hits + lodgers.misses == sum(map(len, steps))
+        assert sorted(served) == sorted(wanted) and lru.hits - hits == len(present)
+    assert lru.hits + lru.misses == sum(map(len, steps))
 
 
 def test_the_least_recently_used_expert_gives_way():
-    lodgers, loads = Lodgers(2), []
+    lru, loads = ExpertLru(2), []
     for expert in (1, 2, 1, 3, 1, 2):
-        list(lodgers.passes([expert], lambda *load: loads.append(load)))
+        list(lru.passes([expert], lambda *load: loads.append(load)))
     assert loads == [(1, 0), (2, 1), (3, 1), (2, 1)]

@@ -4,8 +4,8 @@ import pytest
 import infer
 from infer.checkpoints import StoredTensor
 from infer.graph.ir import Weight, inputs_of
-from infer.quantize import encoding
-from infer.quantize.at_load import converted
+from infer.model.quantize import encoding
+from infer.model.quantize.at_load import converted
 from infer.tracing import trace
 from oracle_cases import MODELS, assert_close, edited_folder, expected, images_of
 from random_models import FORMATS, float_tensor

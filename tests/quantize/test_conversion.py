@@ -16,8 +16,8 @@ from infer.checkpoints.gguf import GGUFReader, Strings
 from infer.config import key
 from infer.errors import InferError
 from infer.layers.stacks import stack_experts
+from infer.model.quantize.conversion import as_gguf
 from infer.plugins import Plugins
-from infer.quantize.conversion import as_gguf
 from infer.tracing import trace
 from infer_quants import infer_formats
 from oracle_cases import MODELS, check_case, description, edited_folder

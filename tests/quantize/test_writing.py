@@ -12,9 +12,9 @@ from infer import hookimpl
 from infer.checkpoints.gguf import GGUFReader
 from infer.errors import InferError
 from infer.plugins import Plugins
-from infer.quantize import writing
-from infer.quantize.cost import sample_text
-from infer.quantize.plan import plan_for
+from infer.tools.quantize import writing
+from infer.tools.quantize.divergence import sample_text
+from infer.tools.quantize.plan import plan_for
 from infer_quants.simple import Q4_0
 from oracle_cases import MODELS, assert_close, check_case, edited_folder, edited_gguf, expected, log_softmax
 from random_models import FORMATS, Shape, float_tensor, write_model
@@ -299,7 +299,7 @@ class Formats:
 def test_a_plugins_format_is_written_if_its_encode_is_right(out):
     plugins = Plugins({"formats": Formats()})
     writing.write(plugins, plan_for(plugins, LLAMA, out, "Mended"))
-    with infer.loading.load_with(plugins, out, "reference", None, "exact", {}) as model:
+    with infer.model.loading.load_with(plugins, out, "reference", None, "exact", {}) as model:
         assert np.array_equal(model.logits([1, 2, 3]), logits_of(LLAMA, [1, 2, 3], quantize="Q4_0"))
     with pytest.raises(InferError, match="do not decode to the weights"):
         plan_for(plugins, LLAMA, out, "Swapped")

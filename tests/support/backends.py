@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import infer
-from infer.engine.engine import Engine, Feed
+from infer.engine.engine import BatchEntry, Engine
 
 BACKENDS = ["reference", "cpu"]
 
@@ -25,6 +25,6 @@ def logits_in_steps(
     media = model._prompts.with_images(list(ids), images, expands=False).media
     with engine.sequence() as table:
         while tokens := ids[table.length : table.length + (then if rows else first)]:
-            with engine.step([Feed(table, tokens, len(tokens), media=media)]) as logits:
+            with engine.step([BatchEntry(table, tokens, len(tokens), media=media)]) as logits:
                 rows.append(logits.copy())
     return np.concatenate(rows)

@@ -22,8 +22,8 @@ from infer.checkpoints.safetensors import read_safetensors
 from infer.errors import InferError
 from infer.plugins import Plugins
 from infer.text import dialects, read_tokenizer
+from infer.text.reply_parser import Kind, Part, ReplyFormat, ReplyParser
 from infer.text.sandbox import Template
-from infer.text.splitting import Form, Kind, Part, Splitter
 from infer.text.tools import Tools
 from infer.tracing import trace
 
@@ -107,9 +107,9 @@ def _template(file: Path) -> None:
 
 def split(calling: dialects.Calling, pieces: Sequence[str]) -> list[Part]:
     """With neighbouring texts joined."""
-    splitter = Splitter(Form(dialects.Thinking("<think>", "</think>"), calling=calling, tools=TOOLS))
+    parser = ReplyParser(ReplyFormat(dialects.Thinking("<think>", "</think>"), calling=calling, tools=TOOLS))
     parts: list[Part] = []
-    for part in [part for piece in pieces for part in splitter.push(piece)] + splitter.push("", is_last=True):
+    for part in [part for piece in pieces for part in parser.push(piece)] + parser.push("", is_last=True):
         if part.kind is Kind.ARGUMENTS:  # How much of a call that breaks off is given out depends on the cuts.
             continue
         joins = parts and part.kind is parts[-1].kind is not Kind.CALL

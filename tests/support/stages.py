@@ -3,8 +3,8 @@
 import pickle
 
 from infer.errors import InferError
-from infer.placement.pipeline import load_stages
-from infer.placement.stage import Stage
+from infer.model.pipeline import load_stages
+from infer.model.pipeline_stage import Stage
 from infer.plugins import Plugins
 
 

@@ -9,8 +9,8 @@ import pytest
 from infer.builtin import infer_checkpoint_readers
 from infer.checkpoints import open_checkpoint
 from infer.checkpoints.gguf_writer import write_gguf
-from infer.prompts import Prompts
-from infer.requests import generation_for
+from infer.model.prompts import Prompts
+from infer.model.requests import generation_for
 from infer.text import read_tokenizer
 from infer.text.reply import Chat
 from infer_quants import infer_formats

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 import infer
 from infer.errors import InferError, UsageError
-from infer.text.splitting import Form
+from infer.text.reply_parser import ReplyFormat
 
 QWEN, GEMMA = r"</think>\n\n", "<|channel>"
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
@@ -119,7 +119,7 @@ def test_what_cannot_be_enforced_is_refused_at_once(puppet, signs, options, mess
 
 def test_a_matcher_that_fails_later_fails_the_reply(puppet_of):
     tokenizer = puppet_of("llama/hf").tokenizer
-    matcher = tokenizer.masks().matcher(Form(), None, "a", tokenizer.vocab_size, "regex")
+    matcher = tokenizer.masks().matcher(ReplyFormat(), None, "a", tokenizer.vocab_size, "regex")
     for step in (lambda: matcher.accept(tokenizer.encode("b")[0]), matcher.allowed):
         with pytest.raises(InferError, match="regex could not be enforced to the end"):
             step()

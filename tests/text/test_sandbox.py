@@ -8,7 +8,7 @@ from jinja2.ext import loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from infer.errors import InferError
-from infer.text import allowance
+from infer.text import template_budget as allowance
 from infer.text.sandbox import Template
 
 HELLO = [{"role": "user", "content": "Hello"}]

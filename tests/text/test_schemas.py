@@ -23,7 +23,7 @@ from pydantic import BaseModel, Field
 
 from infer.errors import InferError, UsageError
 from infer.text import grammar_cache, masks
-from infer.text.splitting import Form
+from infer.text.reply_parser import ReplyFormat
 
 TEXT, FLAG, INTEGER = {"type": "string"}, {"type": "boolean"}, {"type": "integer"}
 
@@ -45,7 +45,7 @@ class Writer:
         self.ends = list(tokenizer.end_ids)
 
     def matcher(self, schema):
-        return self.tokenizer.masks().matcher(Form(), schema, None, len(self.pieces), "json_schema")
+        return self.tokenizer.masks().matcher(ReplyFormat(), schema, None, len(self.pieces), "json_schema")
 
     def takes(self, schema, text):
         """Whether the text can be written, each time with the longest token that is allowed."""
@@ -475,7 +475,7 @@ def test_large_schemas_are_taken(writer):
 def test_endless_forced_text_is_not_spelled_out_in_advance(writer):
     pattern = "^((a{1000}){1000}){1000}$"
     endless = [TEXT | {"pattern": pattern}, {"type": "array", "items": {"const": "a" * 9999}, "minItems": 10**6}]
-    by_regex = writer.tokenizer.masks().matcher(Form(), None, pattern, len(writer.pieces), "regex")
+    by_regex = writer.tokenizer.masks().matcher(ReplyFormat(), None, pattern, len(writer.pieces), "regex")
     for matcher in (*map(writer.matcher, endless), by_regex):
         assert 0 < matcher.allowed().sum() < 9
 

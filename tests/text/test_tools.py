@@ -5,8 +5,8 @@ import pytest
 from infer.errors import UsageError
 from infer.text.dialects import Dialect
 from infer.text.reply import ToolCall
+from infer.text.reply_parser import Kind, ReplyFormat, ReplyParser
 from infer.text.scanner import Scanner
-from infer.text.splitting import Form, Kind, Splitter
 from infer.text.tools import Tools
 
 PROPERTIES = {
@@ -145,10 +145,10 @@ def history(*arguments):
     ],
 )
 def test_calls_are_read_wherever_the_output_is_cut_and_all_else_is_text(signs, output, text, calls):
-    form = Form.after("", Dialect.of(signs), Tools.checked(TOOLS, None, True))
+    form = ReplyFormat.after("", Dialect.of(signs), Tools.checked(TOOLS, None, True))
     for pieces in [list(output), *([output[:cut], output[cut:]] for cut in range(len(output)))]:
-        splitter = Splitter(form)
-        parts = [part for piece in pieces for part in splitter.push(piece)] + splitter.push("", is_last=True)
+        parser = ReplyParser(form)
+        parts = [part for piece in pieces for part in parser.push(piece)] + parser.push("", is_last=True)
         assert "".join(part.text for part in parts if part.kind is Kind.TEXT) == (output if text is None else text)
         found = [(part.name, part.text) for part in parts if part.kind is Kind.CALL]
         assert found == [(name, json.dumps(arguments, ensure_ascii=False)) for name, arguments in calls]
@@ -180,8 +180,8 @@ def is_json(text):
     ],
 )
 def test_arguments_are_given_out_as_they_are_written(signs, start):
-    splitter = Splitter(Form.after("", Dialect.of(signs), Tools.checked(TOOLS, None, True)))
-    assert streamed(part for letter in start for part in splitter.push(letter)) == [("f", '{"n": 1, "s": "a\\nb')]
+    parser = ReplyParser(ReplyFormat.after("", Dialect.of(signs), Tools.checked(TOOLS, None, True)))
+    assert streamed(part for letter in start for part in parser.push(letter)) == [("f", '{"n": 1, "s": "a\\nb')]
 
 
 @pytest.mark.parametrize(
@@ -207,8 +207,8 @@ def test_the_token_limit_is_no_end_of_the_turn(puppet, output):
 
 @pytest.mark.parametrize("start", ['"s": "a', '"s": "a", "l": [1, {"k": ', '"n": 1, "l": [', '"l": [1, ', '"n": 1 '])
 def test_a_broken_call_is_void_even_to_a_parser_of_partial_json(start):
-    splitter = Splitter(Form.after("", Dialect.of(HERMES), Tools.checked(TOOLS, None, True)))
-    parts = splitter.push(f'<tool_call>{{"name": "f", "arguments": {{{start}') + splitter.push("?", is_last=True)
+    parser = ReplyParser(ReplyFormat.after("", Dialect.of(HERMES), Tools.checked(TOOLS, None, True)))
+    parts = parser.push(f'<tool_call>{{"name": "f", "arguments": {{{start}') + parser.push("?", is_last=True)
     ((_, arguments),) = streamed(parts)
     assert not is_json(arguments) and set(json.loads(arguments + "}").values()) == {None}
 
@@ -219,8 +219,8 @@ def test_a_model_in_a_loop_is_read_in_linear_time(monkeypatch, piece):
         calls, peek = [], Scanner.peek
         with monkeypatch.context() as patch:
             patch.setattr(Scanner, "peek", lambda *arguments: calls.append(1) or peek(*arguments))
-            splitter = Splitter(Form.after("", Dialect.of(TAGS + "</think>"), Tools.checked(TOOLS, None, True)))
-            splitter.push(piece * count + "so", is_last=True)
+            parser = ReplyParser(ReplyFormat.after("", Dialect.of(TAGS + "</think>"), Tools.checked(TOOLS, None, True)))
+            parser.push(piece * count + "so", is_last=True)
         return len(calls)
 
     assert steps(200) < 12 * steps(20)

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from infer.vision import decoding
-from infer.vision.data_urls import decode_inline, is_inline
-from infer.vision.images import ImageError, ImageTooLarge, checked_header, open_image
+from infer.model.vision import decoding
+from infer.model.vision.data_urls import decode_inline, is_inline
+from infer.model.vision.images import ImageError, ImageTooLarge, checked_header, open_image
 
 NOISE = Image.fromarray(np.random.default_rng(1).integers(0, 256, (20, 31, 3), np.uint8))
 
@@ -155,8 +155,8 @@ def test_a_jpeg_of_endless_scans_is_refused():
 def test_decoding_takes_little_more_memory_than_the_header_foretells(tmp_path, mode):
     Image.new(mode, (5000, 5000)).save(tmp_path / "large.png", compress_level=1)
     program = """if True:
-        import re, sys, infer.vision.decoding
-        from infer.vision.images import open_image
+        import re, sys, infer.model.vision.decoding
+        from infer.model.vision.images import open_image
         peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
         before = peak()
         open_image(sys.argv[1], wanted_pixels=1 << 20)

@@ -22,7 +22,7 @@ from infer.errors import InferError, UsageError
 
 if TYPE_CHECKING:
     from infer.engine.stream import Stream
-    from infer.model import Model
+    from infer.model.model import Model
 
 log = logging.getLogger("infer")
 
@@ -66,7 +66,7 @@ def ask(
         raise UsageError("--json is for one answer, not a chat. Give a prompt.")
 
     if images:
-        from infer.vision.images import open_image
+        from infer.model.vision.images import open_image
 
         pictures = list(map(open_image, images))  # A wrong path should not wait for the model.
 

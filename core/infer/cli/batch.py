@@ -14,7 +14,7 @@ from infer.cli.flags import option_flags
 from infer.cli.help import Command
 from infer.cli.journal import open_journal
 from infer.cli.records import read_lines
-from infer.cluster import Deployment
+from infer.deployment import Deployment
 from infer.errors import UsageError
 
 

@@ -17,10 +17,10 @@ from infer.cli.progress import progress
 from infer.cli.provenance import Provenance, Request
 from infer.cli.records import Line, Record
 from infer.cli.reply import is_incomplete
-from infer.cluster import Answerer, Deployment
+from infer.deployment import Answerer, Deployment
 from infer.engine.options import Options
 from infer.errors import InferError, UsageError, unknown
-from infer.model import Model
+from infer.model.model import Model
 from infer.text.reply import Chat
 
 log = logging.getLogger("infer")

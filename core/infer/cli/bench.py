@@ -28,7 +28,7 @@ def bench(
     """
     from statistics import median
 
-    from infer.engine.bench import measure
+    from infer.tools.bench import measure
 
     if not prompt and not tokens:
         raise UsageError("-p and -n are both 0, which leaves nothing to measure. Raise one of them.")

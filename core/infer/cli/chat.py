@@ -18,7 +18,7 @@ from infer.errors import InferError, PromptTooLong
 
 if TYPE_CHECKING:
     from infer.engine.stream import Stream
-    from infer.model import Model
+    from infer.model.model import Model
 
 log = logging.getLogger("infer")
 

@@ -16,7 +16,7 @@ from infer.errors import InferError, UsageError
 
 if TYPE_CHECKING:
     from infer.backend import DeviceInfo
-    from infer.model import Model
+    from infer.model.model import Model
     from infer.plugins import Plugins
     from infer.settings import Settings
     from infer.tracing import Traced
@@ -62,15 +62,15 @@ class ModelChoice:
     def trace(self) -> tuple[Traced, DeviceInfo, Settings]:
         """All that comes before a device is opened."""
         with self.opening() as source:
-            from infer.loading import prepared
+            from infer.model.loading import prepared
 
             return prepared(self.plugins, source, self.backend, self.arch, self.preset, self.settings)
 
     def load(self, *, sound: bool = True) -> tuple[Model, float]:
         """The model, and the seconds that it took. Unless it must be `sound`, its weights may be NaN."""
         with self.opening() as source, ExitStack() as undo:
-            from infer.loading import load_with
-            from infer.soundness import check_weights
+            from infer.model.loading import load_with
+            from infer.model.weight_check import check_weights
 
             started = time.perf_counter()
             model = load_with(self.plugins, source, self.backend, self.arch, self.preset, self.settings)

@@ -11,7 +11,7 @@ import click
 
 from infer.cli.flags import Callback
 from infer.cli.help import Flag
-from infer.cluster import Deployment
+from infer.deployment import Deployment
 from infer.errors import UsageError
 
 MOST_REPLICAS = 1024

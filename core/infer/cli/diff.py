@@ -18,8 +18,8 @@ from infer.cli.subject import Subject, subject_flags
 from infer.errors import UsageError
 
 if TYPE_CHECKING:
-    from infer.inside.diff import Gap
-    from infer.model import Model
+    from infer.model.model import Model
+    from infer.tools.diff import Gap
 
 _SHARED = ("context", "mmproj", "image_tokens", "threads")
 """The settings that the baseline takes too."""
@@ -61,8 +61,8 @@ def diff(
       infer diff -m model.gguf --backend cpu --against-preset exact
       infer diff -m folder --preset exact --against states.npz
     """
-    from infer.inside.diff import compare, record, usual_tolerance
-    from infer.inside.saved import Saved
+    from infer.tools.diff import compare, record, usual_tolerance
+    from infer.tools.saved_states import Saved
 
     if tolerance is not None and not math.isfinite(tolerance):
         raise UsageError(f"--tolerance cannot be {tolerance}: it should be a finite number.")
@@ -80,7 +80,7 @@ def diff(
         label, sides = f"{model.backend} under {other.preset}", [model.settings]
     with choice.load(sound=False)[0] as model:
         if saved:
-            baseline = saved.baseline(model._engine.local.outline)
+            baseline = saved.baseline(model._engine.local.partitioned)
         gaps = compare(model._engine, prompt := subject.prompt(model), baseline, decode)
 
     tolerance = usual_tolerance(model.settings, *sides) if tolerance is None else tolerance
@@ -121,7 +121,7 @@ def _baseline(choice: ModelChoice, backend: str | None, preset: str | None) -> M
 
 
 def _with_tokens(subject: Subject, model: Model) -> Subject:
-    from infer.inside.timing import random_tokens
+    from infer.tools.timing import random_tokens
 
     if subject.given is None and subject.images:
         raise UsageError("--image needs a prompt. Give one.")

@@ -46,16 +46,16 @@ def inspect(*, source: str | None, choice: ModelChoice, plan: bool, stage: str |
 
 def _survey(choice: ModelChoice) -> dict[str, Any]:
     from infer.buffers import OutOfMemory
-    from infer.loading import draft_of
-    from infer.placement.budget import Need, Room, layer_bytes
+    from infer.model.loading import draft_of
+    from infer.placement.budget import MemoryBudget, Need, layer_bytes
     from infer.placement.fitting import Fitting
-    from infer.placement.seat import Seat
-    from infer.placement.wishes import settings_on
+    from infer.placement.one_device import compile_on
+    from infer.placement.request import settings_on
 
     plugins, (traced, info, settings) = choice.plugins, choice.trace()
     longest = settings.context or traced.config.context
     with closing(plugins.backends[info.backend].open(info, settings_on([info], 0, settings))) as device:
-        lowered, room = Seat(plugins, device).whole(traced.graph, settings, vetted=False), Room.on(device)
+        lowered, room = compile_on(plugins, device, traced.graph, settings, vetted=False), MemoryBudget.on(device)
     with closing(Fitting(plugins, traced, info, settings, draft_of(plugins, traced, settings))) as fitting:
         try:
             _, fit = fitting.choose()

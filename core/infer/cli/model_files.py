@@ -15,7 +15,7 @@ from infer.checkpoints.mapped import files_of
 from infer.cli.choice import ModelChoice
 from infer.engine.options import published_defaults
 from infer.errors import InferError
-from infer.loading import draft_of
+from infer.model.loading import draft_of
 from infer.placement.devices import first_device
 from infer.preset_search import resolve_settings
 from infer.settings import Settings

@@ -28,8 +28,8 @@ def new_plugin(plugins: Plugins, *, kind: str, name: str, ggml_id: int | None) -
     It installs with pip and passes its own tests as it is. NAME is also what its backend, architecture or format is
     called.
     """
-    from infer.scaffold.names import Names, free_ggml_id
-    from infer.scaffold.package import render, write
+    from infer.cli.scaffold.names import Names, free_ggml_id
+    from infer.cli.scaffold.package import render, write
 
     if ggml_id is not None and kind != "format":
         raise UsageError("only a format has a --ggml-id. Leave it out.")

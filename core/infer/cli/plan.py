@@ -12,22 +12,22 @@ from infer.cli.output import note, show, show_json, show_table
 from infer.errors import UsageError, unknown
 
 if TYPE_CHECKING:
-    from infer.inside.plan import Entry
+    from infer.tools.kernel_plan import Entry
 
 
 def show_plan(choice: ModelChoice, stage: str | None, *, as_json: bool) -> None:
     """With a `stage`, only its part of the plan, and its kernels' code."""
-    from infer.inside.plan import plan_of, source_of
-    from infer.placement.seat import Seat
+    from infer.placement.one_device import compile_on
+    from infer.tools.kernel_plan import plan_of, source_of
 
     plugins, (traced, info, settings) = choice.plugins, choice.trace()
     with closing(plugins.backends[info.backend].open(info, settings)) as device:
-        lowered = Seat(plugins, device).whole(traced.graph, settings, vetted=True)
+        lowered = compile_on(plugins, device, traced.graph, settings, vetted=True)
         entries = plan_of(lowered, device, plugins.kernels(info))
         if stage is None:
             records = list(map(_record, entries))
         else:
-            making = _making(stage, entries, {each.role for each in lowered.outline.stages.values()})
+            making = _making(stage, entries, {each.role for each in lowered.partitioned.stages.values()})
             records = [_record(entry) | {"source": source_of(entry, device)} for entry in making]
     if as_json:
         return show_json(records)
@@ -54,7 +54,7 @@ def _making(pattern: str, entries: list[Entry], roles: set[str]) -> list[Entry]:
 
 
 def _record(entry: Entry) -> dict[str, Any]:
-    from infer.inside.plan import formats_of
+    from infer.tools.kernel_plan import formats_of
 
     return {
         "stages": ", ".join(entry.stages),

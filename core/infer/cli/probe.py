@@ -47,8 +47,8 @@ def probe(
     is given, since most stages lie inside fused kernels.
     """
     from infer.cli.model_files import protect_inputs
-    from infer.graph.stages import stages_of
-    from infer.inside.probe import probe
+    from infer.graph.names import stages_of
+    from infer.model.probe import probe
 
     if only_list:
         names = [stage.name for stage in stages_of(choice.trace()[0].graph).values()]

@@ -17,7 +17,7 @@ from infer.errors import UsageError
 from infer.user_files import replacing
 
 if TYPE_CHECKING:
-    from infer.inside.profile import Cost, Phase
+    from infer.tools.profile import Cost, Phase
 
 
 @click.command(cls=Command)
@@ -36,9 +36,9 @@ def profile(
     device reads memory, measured in the same run.
     """
     from infer.cli.model_files import protect_inputs
-    from infer.inside.ceiling import read_ceiling
-    from infer.inside.profile import profile, trace_events
     from infer.placement.devices import choose_device
+    from infer.tools.bandwidth import read_ceiling
+    from infer.tools.profile import profile, trace_events
 
     if trace == "-":
         raise UsageError("--trace takes a file, since stdout has the figures. Give a path, such as trace.json.")

@@ -17,8 +17,8 @@ from infer.cli.records import Line, Record
 from infer.cli.reply import Constraint, constraint_in
 from infer.engine.options import Options, resolve
 from infer.errors import InferError
+from infer.model.vision.data_urls import is_inline
 from infer.text.messages import take_images
-from infer.vision.data_urls import is_inline
 
 NEUTRAL_SETTINGS = frozenset(
     {"device", "memory_limit", "offload", "layer_split", "cpu_experts", "expert_cache", "limits"}

@@ -21,7 +21,7 @@ from infer.errors import InferError, NoTokenizer, UsageError, format_bytes
 
 if TYPE_CHECKING:
     from infer.plugins import Plugins
-    from infer.quantize.plan import Plan
+    from infer.tools.quantize.plan import Plan
 
 
 @click.command(cls=Command)
@@ -64,11 +64,11 @@ def quantize(
     """
     from infer.cli.model_files import protect_inputs
     from infer.host import core_count
-    from infer.loading import load_with, resolve_settings
+    from infer.model.loading import load_with, resolve_settings
     from infer.placement.devices import choose_device
-    from infer.quantize.cost import measure, sample_text
-    from infer.quantize.plan import plan_for
-    from infer.quantize.writing import check_name, check_room, write
+    from infer.tools.quantize.divergence import measure, sample_text
+    from infer.tools.quantize.plan import plan_for
+    from infer.tools.quantize.writing import check_name, check_room, write
 
     if file is not None and not kl:
         raise UsageError("--file is the text to measure on, and --no-kl measures nothing. Leave out one of them.")

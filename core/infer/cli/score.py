@@ -19,7 +19,7 @@ from infer.cli.records import Record, read_lines
 from infer.errors import InferError, UsageError
 
 if TYPE_CHECKING:
-    from infer.model import Model
+    from infer.model.model import Model
 
 _WINDOW = 2048
 

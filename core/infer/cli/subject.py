@@ -14,8 +14,8 @@ from infer.cli.prompt import read_prompt
 from infer.errors import UsageError
 
 if TYPE_CHECKING:
-    from infer.model import Model
-    from infer.prompts import Prompt
+    from infer.model.model import Model
+    from infer.model.prompts import Prompt
 
 
 @dataclass(frozen=True)

@@ -24,9 +24,9 @@ def tune(*, choice: ModelChoice, depth: int, repetitions: int, forget: bool, as_
     Later loads use them wherever an op has the same shapes and settings. Under `deterministic`, and on the CPU, only
     kernels that give the same bits compete.
     """
-    from infer.graph.winners import Winners
-    from infer.inside.plan import formats_of, plan_of
-    from infer.inside.tune import Tuner
+    from infer.compiler.tuning_cache import TuningCache
+    from infer.tools.kernel_plan import formats_of, plan_of
+    from infer.tools.tune import Tuner
 
     model, _ = replace(choice, settings={**choice.settings, "tuned": False}).load()
     with model:
@@ -35,7 +35,7 @@ def tune(*, choice: ModelChoice, depth: int, repetitions: int, forget: bool, as_
         tuner = Tuner(model._engine, candidates, model.vocab_size, min(depth, model.context // 2), repetitions)
         results = {} if forget else tuner.run(note)
         won = {site: result.choice.candidate for site, result in results.items() if result.speedup > 1}
-        (winners := Winners(program.device)).keep(tuner.usual, won)
+        (tuning_cache := TuningCache(program.device)).keep(tuner.usual, won)
         rows = [
             {
                 "stages": ", ".join(entry.stages),
@@ -57,4 +57,4 @@ def tune(*, choice: ModelChoice, depth: int, repetitions: int, forget: bool, as_
         show("No op of this model has a second kernel here, so there is nothing to tune.")
     else:
         show_table([list(rows[0]), *(list(row.values()) for row in rows)], numbers=True, labels=4)
-        show(f"\n{len(won)} of {len(rows)} changed. The winners are in {winners.path}.")
+        show(f"\n{len(won)} of {len(rows)} changed. The winners are in {tuning_cache.path}.")

@@ -6,8 +6,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from infer.conformance.cases import Case, Weights
     from infer.conformance.suite import Cell, Suite
+    from infer.ops.cases import Case, Weights
 
 __all__ = ["Case", "Cell", "Suite", "Weights"]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from infer.formats import Format
 from infer.ops import (
@@ -23,49 +23,18 @@ from infer.ops import (
     LayerNorm,
     MatMul,
     Mix,
-    Op,
     Overlay,
-    Pick,
     RmsNorm,
     Rotary,
     Rotate,
     Route,
     Select,
     Slice,
+    TopK,
 )
+from infer.ops.cases import Cached, Case, Weights
 from infer.ops.elementwise import exact_gelu, gelu, silu, soft_cap
 from infer.tensor import Rows, Slots, Vector
-
-
-@dataclass(frozen=True)
-class Weights:
-    rows: int
-    columns: int
-    format: Format
-    multiplied: bool = True
-    """If not, the device may hold it in another layout."""
-
-
-@dataclass(frozen=True)
-class Cached:
-    """Pages of keys or of values."""
-
-    width: int
-    head_dim: int
-    kv_dtype: str | None = None
-    """Default: each preset's."""
-
-
-@dataclass(frozen=True)
-class Case:
-    name: str
-    """The subject of its cell. Cases of one name share a cell."""
-    op: Op
-    inputs: tuple[Rows | Vector | Weights | Cached | Slots, ...]
-    max_rows: tuple[int, ...] = (5,)
-    """Buckets to try."""
-    pages: int = 1
-    """How far to fill the KV cache, if it has one."""
 
 
 def format_cases(format: Format) -> Iterator[Case]:
@@ -134,7 +103,7 @@ def plain_cases() -> Iterator[Case]:
     yield delta_net(DeltaNet(2, 4, 128, 128, tiled=True), 1, 67)
     yield delta_net(DeltaNet(2, 6, 16, 48, tiled=False), 7)
     yield delta_net(DeltaNet(1, 1, 5, 3, tiled=False), 7)
-    yield Case("pick", Pick(), (Rows(2081),))
+    yield Case("pick", TopK(), (Rows(2081),))
 
     def attention(name: str, op: Attend, pairs: int, *max_rows: int, kv_dtype: str | None = None) -> Case:
         q, kv = op.heads * op.head_dim, op.kv_heads * op.head_dim

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from infer.conformance.trial import Mismatch
+from infer.compiler.trial import Mismatch
 from infer.formats import Format
 
 ROUND_TRIP = 0.8

@@ -9,22 +9,21 @@ from pathlib import Path
 
 import numpy as np
 
-from infer.architecture import Architecture, Family, Name
+from infer.architecture import Architecture, Family, Name, Picture
 from infer.backend import DeviceInfo
 from infer.checkpoints import Checkpoint, StoredTensor
-from infer.conformance.trial import Mismatch
+from infer.compiler.trial import Mismatch
 from infer.engine.embedding import embed
-from infer.engine.engine import Engine, Feed
+from infer.engine.engine import BatchEntry, Engine
 from infer.engine.media import Media
-from infer.graph.ir import Given, inputs_of
-from infer.loading import fit_chunk, start_engine, start_guest
+from infer.graph.ir import ExternalInput, inputs_of
+from infer.model.loading import fit_chunk, start_auxiliary, start_engine
+from infer.model.vision.encoder import VisionEncoder
 from infer.ops import Floats
 from infer.plugins import Plugins
 from infer.settings import Settings
 from infer.synthetic import random_weights
 from infer.tracing import Traced, members, trace_checkpoint
-from infer.vision.pictures import Picture
-from infer.vision.sight import Sight
 
 PROMPT, DECODED = 70, 3
 # In standard deviations of the expected logits.
@@ -78,9 +77,11 @@ def results_on(plugins: Plugins, model: TinyModel, device: DeviceInfo, settings:
             return embed(engine, [tokens[:PROMPT], tokens[PROMPT:]])
         media, tower, vision = None, model.tower, model.text.architecture.vision
         if tower and vision:
-            sight = Sight(vision, engine, lambda: tower, partial(start_guest, plugins, engine, settings), PROMPT)
+            vision_encoder = VisionEncoder(
+                vision, engine, lambda: tower, partial(start_auxiliary, plugins, engine, settings), PROMPT
+            )
             picture = _random_picture(tower)
-            media = sight.media([0] * 3 + [1] * len(picture.tokens), 1, [picture])
+            media = vision_encoder.media([0] * 3 + [1] * len(picture.tokens), 1, [picture])
         return _logits(engine, tokens, media)
     finally:
         engine.close()
@@ -101,14 +102,14 @@ def _logits(engine: Engine, tokens: Sequence[int], media: Media | None) -> Float
     with engine.sequence() as table:
         while (start := table.length) < len(tokens):
             chunk = tokens[start : max(min(start + engine.room(start), PROMPT), start + 1)]
-            with engine.step([Feed(table, chunk, len(chunk), media=media)]) as logits:
+            with engine.step([BatchEntry(table, chunk, len(chunk), media=media)]) as logits:
                 rows.append(logits.copy())
     return np.concatenate(rows)
 
 
 def _random_picture(tower: Traced) -> Picture:
     """Made directly, so that conformance needs no image library."""
-    rng, givens = np.random.default_rng(2), inputs_of(tower.graph.nodes, Given)
+    rng, givens = np.random.default_rng(2), inputs_of(tower.graph.nodes, ExternalInput)
     patches, tokens = (np.indices((1, side, side), np.int32).reshape(3, -1).T for side in (10, 5))
     return Picture(
         {given.name: rng.random((len(patches), given.width), np.float32) for given in givens}, patches, tokens

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from infer.backend import Device, DeviceInfo, Unavailable
-from infer.conformance.cases import Cached, Case, Weights
+from infer.compiler.choice import Choice, accepting, attempt
+from infer.compiler.trial import Mismatch, Trial
 from infer.conformance.formats import check_format
 from infer.conformance.models import compare, results_on, tiny_model
-from infer.conformance.trial import Mismatch, Trial
-from infer.graph.choice import Choice, accepting, attempt
 from infer.kernels import Operand, Site
-from infer.loading import resolve_settings
+from infer.model.loading import resolve_settings
+from infer.ops.cases import Cached, Case, Weights
 from infer.placement.devices import choose_device, open_device
 from infer.plugins import Plugins
 from infer.settings import Settings

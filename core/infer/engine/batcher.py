@@ -12,12 +12,12 @@ from typing import Any
 
 from infer.backend import DeviceLost
 from infer.buffers import OutOfMemory
-from infer.engine.bursts import Bursts
-from infer.engine.engine import Engine, Feed
+from infer.engine.engine import BatchEntry, Engine
 from infer.engine.interrupts import uninterrupted
 from infer.engine.job import Job
-from infer.engine.prefixes import PrefixCache
-from infer.engine.scheduler import Scheduler, Turn
+from infer.engine.multi_step import MultiStepDecode
+from infer.engine.prefix_cache import PrefixCache
+from infer.engine.scheduler import ScheduledChunk, Scheduler
 from infer.engine.speculation import Speculator
 from infer.errors import InferError
 from infer.forking import repair_after_fork
@@ -42,9 +42,9 @@ class Load:
 class _Flight:
     """A batch whose results have not been taken."""
 
-    turns: deque[Turn]
+    turns: deque[ScheduledChunk]
     started: float
-    feeds: Sequence[Feed] = ()
+    feeds: Sequence[BatchEntry] = ()
     results: Callable[[], Any] = tuple
 
 
@@ -54,7 +54,7 @@ class Batcher:
         units = engine.program.capacity.unit_bytes
         self.scheduler = Scheduler(engine, PrefixCache(engine.pages, units, settings.prefix_cache), settings.sequences)
         engine.evict = self.scheduler.cache.evict
-        self._bursts = Bursts(engine)
+        self._multi_step = MultiStepDecode(engine)
         self._arrived: deque[Job] = deque()
         self._flights: deque[_Flight] = deque()
         self._changed, self._leading = threading.Condition(), threading.Lock()
@@ -137,7 +137,7 @@ class Batcher:
         if self.speculator:
             self.speculator.draft(free)
         else:
-            self._bursts.draft(free, rows)
+            self._multi_step.draft(free, rows)
         turns = deque(scheduler.plan(rows, self.engine.program.depth))
         self._flights.append(flight := _Flight(turns, started))
         if not all(self._has_images(turn) for turn in turns):
@@ -149,16 +149,16 @@ class Batcher:
         if not turns:
             self._flights.pop()
             return False
-        is_burst = not self.speculator and self._bursts.agree(turns)
+        is_burst = not self.speculator and self._multi_step.agree(turns)
         flight.feeds = list(map(self._feed, turns))
-        flight.results = self._bursts.start(turns, flight.feeds) if is_burst else self.engine.start(flight.feeds)
+        flight.results = self._multi_step.start(turns, flight.feeds) if is_burst else self.engine.start(flight.feeds)
         return True
 
-    def _abandon(self, turns: deque[Turn]) -> None:
+    def _abandon(self, turns: deque[ScheduledChunk]) -> None:
         while turns:
             self.scheduler.abandon(turns.pop())
 
-    def _has_images(self, turn: Turn) -> bool:
+    def _has_images(self, turn: ScheduledChunk) -> bool:
         """Runs the tower on those that the turn reaches. False if it has no room."""
         if turn.job.media:
             with _blamed_on(turn.job):
@@ -203,18 +203,18 @@ class Batcher:
             turns.popleft()
             counted.append((job.timings, was_prefill, turn.count if was_prefill else len(job.tokens) - known))
         seconds = time.perf_counter() - self._flights.popleft().started
-        self._bursts.time(flight.feeds, seconds)
+        self._multi_step.time(flight.feeds, seconds)
         for timings, was_prefill, count in counted:
             if was_prefill:
                 timings.prefill_tokens, timings.prefill_s = timings.prefill_tokens + count, timings.prefill_s + seconds
             else:
                 timings.decode_tokens, timings.decode_s = timings.decode_tokens + count, timings.decode_s + seconds
 
-    def _feed(self, turn: Turn) -> Feed:
+    def _feed(self, turn: ScheduledChunk) -> BatchEntry:
         job, start, end = turn.job, turn.table.length, turn.table.length + turn.count
         wanted = max(end - max(start, job.first_wanted), 0) + len(job.draft)
-        picks = job.picks(self.engine.width) if wanted and self.engine.can_pick else ()
-        return Feed(turn.table, job.tokens[start:end] + job.draft, wanted, picks, job.media)
+        picks = job.picks(self.engine.width) if wanted and self.engine.has_top_k else ()
+        return BatchEntry(turn.table, job.tokens[start:end] + job.draft, wanted, picks, job.media)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infer.buffers import OutOfMemory
-from infer.engine.engine import Engine, Feed
+from infer.engine.engine import BatchEntry, Engine
 from infer.engine.interrupts import uninterrupted
 from infer.errors import InferError
 
@@ -41,7 +41,9 @@ def _together(engine: Engine, group: Sequence[Sequence[int]]) -> NDArray[np.floa
     with uninterrupted(), engine.turn(), ExitStack() as held:
         tables = [held.enter_context(engine.sequence()) for _ in group]
         while len(group[0]) - (start := tables[0].length) > (room := engine.room(start)):
-            with engine.step([Feed(tables[0], group[0][start : start + room], 0)]):
+            with engine.step([BatchEntry(tables[0], group[0][start : start + room], 0)]):
                 pass
-        with engine.step([Feed(table, ids[table.length :]) for table, ids in zip(tables, group, strict=True)]) as rows:
+        with engine.step(
+            [BatchEntry(table, ids[table.length :]) for table, ids in zip(tables, group, strict=True)]
+        ) as rows:
             return np.array(rows)

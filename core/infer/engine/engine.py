@@ -15,29 +15,29 @@ import numpy as np
 
 from infer.backend import DeviceLost
 from infer.buffers import OutOfMemory
-from infer.engine.growth import Growth
+from infer.engine.kv_growth import Growth
 from infer.engine.media import Media
 from infer.engine.pages import PageAllocator, PageTable
-from infer.engine.sampling import Shortlist
+from infer.engine.sampling import TopKResult
 from infer.errors import InferError, UsageError
 from infer.forking import USE_SPAWN, check_process, keep_for_ever, repair_after_fork
-from infer.graph.program import Program
-from infer.graph.runnable import Answer, Floats, Head, Order, Runnable
-from infer.step import SLOTS, Draws, Move, Picks, Span, body_table, copy_table, head_table
+from infer.runtime.executor import Executor, Floats, HeadInputs, HeadOutput, StepInputs
+from infer.runtime.program import Program
+from infer.step import SLOTS, Move, SamplingParams, Span, TopKRequest, body_table, copy_table, head_table
 
 if TYPE_CHECKING:
-    from infer.placement.portion import Portion
+    from infer.runtime.portion import Portion
 
 
 @dataclass(frozen=True)
-class Feed:
+class BatchEntry:
     """The next tokens of one sequence, and for how many of the last of them logits are wanted."""
 
     table: PageTable
     tokens: Sequence[int]
     wanted: int = 1
-    picks: Sequence[Picks] = ()
-    """If the engine `can_pick`: for each of those rows, a wish for only its best tokens, as a `Shortlist`."""
+    picks: Sequence[TopKRequest] = ()
+    """If the engine `has_top_k`: for each of those rows, a wish for only its best tokens, as a `TopKResult`."""
     media: Media | None = None
     """Of the whole sequence."""
     stride: int = 1
@@ -48,11 +48,11 @@ class Engine:
     """Callers on any thread take turns, a step at a time."""
 
     def __init__(
-        self, program: Runnable, context: int, host: Engine | None = None, portions: Sequence[Portion] = ()
+        self, program: Executor, context: int, host: Engine | None = None, portions: Sequence[Portion] = ()
     ) -> None:
         """A `host` is the engine whose device it shares."""
         self.program, self.context, self._host, self.portions = program, context, host, portions
-        self.chunk, self.can_pick = program.capacity.body_buckets[-1], program.capacity.can_pick
+        self.chunk, self.has_top_k = program.capacity.body_buckets[-1], program.capacity.has_top_k
         self.width, self.pools = program.graph.result.width, program.graph.pools
         self.takes_whole_sequences = program.graph.needs_whole_sequence
         self.lost: str | None = None
@@ -63,13 +63,13 @@ class Engine:
         """Of its guests. Each gives back what memory it can, and says whether there was any."""
         self.evict: Callable[[], bool] = lambda: False
         """Drops an entry of the prefix cache, and says whether there was one."""
-        self.guests: weakref.WeakSet[Engine] = weakref.WeakSet()
+        self.auxiliaries: weakref.WeakSet[Engine] = weakref.WeakSet()
         self.lock: threading.RLock = host.lock if host else threading.RLock()
         self._ended: deque[PageTable] = deque()
         self._is_parents = False
         """Whether the program belongs to the process that this one was forked from, and must be left alone."""
         if host:
-            host.guests.add(self)
+            host.auxiliaries.add(self)
         else:
             self._finalizer = weakref.finalize(self, program.close)
             self._finalizer.atexit = False
@@ -103,7 +103,7 @@ class Engine:
         return self.program.most_rows(depth + self.chunk)
 
     @contextmanager
-    def step(self, batch: Sequence[Feed]) -> Iterator[Any]:
+    def step(self, batch: Sequence[BatchEntry]) -> Iterator[Any]:
         """Run at most `room` tokens. Gives each wanted row's logits or shortlist, good until the block ends."""
         with self.turn():
             self._reserve(batch)
@@ -152,18 +152,23 @@ class Engine:
             self._finalizer.detach()
             keep_for_ever(self.program)  # A driver's destructors would wait for threads that only the parent has.
         lock = threading.RLock()
-        for engine in (self, *self.guests):
+        for engine in (self, *self.auxiliaries):
             engine.lock = lock
             if reason:
                 engine.lost = reason
                 engine._is_parents = True
 
-    def start(self, batch: Sequence[Feed]) -> Callable[[], Any]:
+    def start(self, batch: Sequence[BatchEntry]) -> Callable[[], Any]:
         """The middle of `step`, for a caller whose `turn` it is, and who reserves and commits the pages.
 
         The function waits for the results. As many steps as the program's `depth` may be started before that.
         """
-        spans, given, wanted, first = [], list[tuple[str, int, Floats]](), list[tuple[int, Picks | None, int]](), 0
+        spans, given, wanted, first = (
+            [],
+            list[tuple[str, int, Floats]](),
+            list[tuple[int, TopKRequest | None, int]](),
+            0,
+        )
         for feed in batch:
             spans.append(_span(feed))
             if feed.media:
@@ -176,26 +181,28 @@ class Engine:
         most, heads, wishes = self.program.capacity.head_buckets[-1], [], []
         for start in range(0, len(wanted), most):
             rows, picks, extents = zip(*wanted[start : start + most], strict=True)
-            heads.append(Head(head_table(rows, picks, extents), logits=not all(picks), picks=any(picks)))
+            heads.append(HeadInputs(head_table(rows, picks, extents), logits=not all(picks), picks=any(picks)))
             wishes.append(picks)
-        answers = self.program.start(Order(body_table(spans), heads, given))
+        answers = self.program.start(StepInputs(body_table(spans), heads, given))
         return lambda: self._results(answers(), wishes)
 
-    def can_burst(self, rows: int) -> bool:
-        return isinstance(self.program, Program) and self.program.can_burst(rows)
+    def can_multi_step(self, rows: int) -> bool:
+        return isinstance(self.program, Program) and self.program.can_multi_step(rows)
 
-    def start_burst(
-        self, batch: Sequence[Feed], draws: Sequence[Draws]
-    ) -> Callable[[], tuple[list[Shortlist | Floats], list[list[int]]]]:
+    def start_multi_step(
+        self, batch: Sequence[BatchEntry], sampling_params: Sequence[SamplingParams]
+    ) -> Callable[[], tuple[list[TopKResult | Floats], list[list[int]]]]:
         """As `start`, with a step for each of the feeds' tokens. The device chooses all but the first of those itself.
 
         The function also gives each feed's choices, one from each step.
         """
         spans = list(map(_span, batch))
         bodies = [body_table([span.only(n) for span in spans]) for n in range(len(spans[0].tokens))]
-        wait = self.local.start_burst(bodies, head_table(range(len(batch)), [feed.picks[0] for feed in batch]), draws)
+        wait = self.local.start_multi_step(
+            bodies, head_table(range(len(batch)), [feed.picks[0] for feed in batch]), sampling_params
+        )
 
-        def results() -> tuple[list[Shortlist | Floats], list[list[int]]]:
+        def results() -> tuple[list[TopKResult | Floats], list[list[int]]]:
             picks, tokens = wait()
             return self._results([(None, rows) for rows in picks], [feed.picks for feed in batch]), tokens
 
@@ -203,7 +210,9 @@ class Engine:
 
     def _why_lost_to_a_child(self) -> str | None:
         program = self.program
-        if not isinstance(program, Program) or any(each.info.is_remote for each in program.outline.devices.values()):
+        if not isinstance(program, Program) or any(
+            each.info.is_remote for each in program.partitioned.devices.values()
+        ):
             return f"a model on a GPU or a cluster cannot be used in a forked process. {USE_SPAWN}."
         if not self.lock.acquire(blocking=False):
             return (
@@ -213,7 +222,7 @@ class Engine:
         self.lock.release()
         return None
 
-    def _reserve(self, batch: Sequence[Feed]) -> None:
+    def _reserve(self, batch: Sequence[BatchEntry]) -> None:
         while True:
             for feed in batch:
                 self.pages.reserve(feed.table, len(feed.tokens))
@@ -225,14 +234,14 @@ class Engine:
                 if not (self.evict() or self.reclaim()):
                     raise
 
-    def _results(self, answers: Sequence[Answer], wishes: Sequence[Sequence[Picks | None]]) -> Any:
+    def _results(self, answers: Sequence[HeadOutput], wishes: Sequence[Sequence[TopKRequest | None]]) -> Any:
         if any(map(any, wishes)):
             return [result for answer, picks in zip(answers, wishes, strict=True) for result in _picked(answer, picks)]
         parts = [logits for logits, _ in answers if logits is not None]
         return parts[0] if len(parts) == 1 else np.concatenate([np.empty((0, self.width), np.float32), *parts])
 
 
-def _span(feed: Feed) -> Span:
+def _span(feed: BatchEntry) -> Span:
     table, media = feed.table, feed.media
     if media is None:
         return Span(feed.tokens, table.length, table.pages, table.slot or 0)
@@ -240,12 +249,12 @@ def _span(feed: Feed) -> Span:
     return Span(feed.tokens, table.length, table.pages, table.slot or 0, coordinates, [run for run, _ in media.given])
 
 
-def _picked(answer: Answer, wishes: Sequence[Picks | None]) -> Iterator[Shortlist | Floats]:
+def _picked(answer: HeadOutput, wishes: Sequence[TopKRequest | None]) -> Iterator[TopKResult | Floats]:
     logits, picks = answer
     for row, wish in enumerate(wishes):
         if wish and picks is not None:
             tokens, scores = picks[row].reshape(2, -1)[:, : wish.count]
-            yield Shortlist(tokens.astype(np.intp), scores)
+            yield TopKResult(tokens.astype(np.intp), scores)
         else:
             assert logits is not None
             yield logits[row]

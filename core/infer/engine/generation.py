@@ -13,7 +13,7 @@ from infer.engine.options import Options
 from infer.engine.sampling import Sampler
 from infer.engine.scoring import logprob_of
 from infer.engine.token_rules import ReplyRules
-from infer.step import Draws, Picks
+from infer.step import SamplingParams, TopKRequest
 from infer.text.reply import Constraint, Delta, Logprob, Reader, ToolCall
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -85,11 +85,11 @@ class Generation(Job):
     def _has_rules(self) -> bool:
         return self._rules is not None and self._rules.need_logits(len(self.tokens))
 
-    def picks(self, vocab: int) -> Sequence[Picks]:
+    def picks(self, vocab: int) -> Sequence[TopKRequest]:
         return () if self._needs_logits else self._sampler.picks(vocab, self.draft)
 
-    def draws(self, vocab: int, steps: int) -> Draws | None:
-        return None if self._needs_logits else self._sampler.draws(vocab, steps)
+    def sampling_params(self, vocab: int, steps: int) -> SamplingParams | None:
+        return None if self._needs_logits else self._sampler.sampling_params(vocab, steps)
 
     def take(self, rows: Any) -> int:
         for accepted, guess in enumerate(self.draft):

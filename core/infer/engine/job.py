@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from infer.engine.media import Media
 from infer.engine.pages import PageTable
-from infer.step import Draws, Picks
+from infer.step import SamplingParams, TopKRequest
 
 
 @dataclass
@@ -63,11 +63,11 @@ class Job(ABC):
     def take(self, rows: Any) -> int:
         """Logits or shortlists from `first_wanted` on, and then of the draft. Returns how much of that was right."""
 
-    def picks(self, vocab: int) -> Sequence[Picks]:
+    def picks(self, vocab: int) -> Sequence[TopKRequest]:
         """For each of those rows, what a device should pick; or nothing, for the logits themselves."""
         return ()
 
-    def draws(self, vocab: int, steps: int) -> Draws | None:
+    def sampling_params(self, vocab: int, steps: int) -> SamplingParams | None:
         """How it will choose its next tokens from their picks, if a device could do the same."""
         return None
 

@@ -16,7 +16,7 @@ class Media:
     coordinates: NDArray[np.int32]
     """[token, (time, row, column)] of the first tokens. Later ones count on from the largest, on every axis."""
     given: Sequence[tuple[range, Callable[[], Mapping[str, Floats]]]]
-    """Runs of positions, each with the way to its rows of every `Given`. A run in the prefix cache is never asked."""
+    """Runs of positions, each with the way to its rows of every `ExternalInput`. A run in the prefix cache is never asked."""
     digests: Sequence[bytes] = ()
     """Of what each run is made from."""
 
@@ -31,7 +31,7 @@ class Media:
         return np.concatenate([known, (later + self.coordinates.max() + 1)[:, None].repeat(3, axis=1)])
 
     def rows_of(self, positions: range) -> Iterator[tuple[str, int, Floats]]:
-        """The name of a `Given`, how far into the positions some of its rows go, and those rows."""
+        """The name of a `ExternalInput`, how far into the positions some of its rows go, and those rows."""
         for run, values in self.given:
             if (first := max(run.start, positions.start)) < (end := min(run.stop, positions.stop)):
                 for name, rows in values().items():

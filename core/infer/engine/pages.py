@@ -9,16 +9,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from infer.step import SLOTS, Move
-from infer.tensor import PAGE
+from infer.tensor import PAGE, pages_for
 
 NO_PAGE = -1
 
 Place = tuple[int, int]
 """A kind of page or `SLOTS`, and a number."""
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE)
 
 
 def most_pages(window: int | None, context: int, chunk: int) -> int:

@@ -15,14 +15,14 @@ from numpy.typing import NDArray
 
 from infer.engine.options import Options
 from infer.errors import InferError
-from infer.ops.pick import FORBIDDEN, MOST_PICKS, NOT_FINITE, adjusted
-from infer.step import Draws, Picks
+from infer.ops.pick import FORBIDDEN, MAX_TOP_K, NOT_FINITE, adjusted
+from infer.step import SamplingParams, TopKRequest
 
 _RUN = 256
 
 
 @dataclass(frozen=True)
-class Shortlist:
+class TopKResult:
     """The best tokens of a row and their adjusted logits, best first, as the device picked them."""
 
     tokens: NDArray[np.intp]
@@ -43,9 +43,9 @@ class Sampler:
         if options.temperature:
             self._random = np.random.default_rng(None if options.seed is None else options.seed % 2**64)
 
-    def picks(self, vocab: int, draft: Sequence[int] = ()) -> list[Picks]:
+    def picks(self, vocab: int, draft: Sequence[int] = ()) -> list[TopKRequest]:
         """What a device should pick for the next token, and after each of a draft; or nothing, if all is needed."""
-        if (count := self._count(vocab)) > MOST_PICKS:
+        if (count := self._count(vocab)) > MAX_TOP_K:
             return []
         wishes, supposed = [self._wish(count)], self
         if draft and self._penalises:
@@ -56,22 +56,22 @@ class Sampler:
             wishes.append(supposed._wish(count))
         return wishes
 
-    def draws(self, vocab: int, steps: int) -> Draws | None:
+    def sampling_params(self, vocab: int, steps: int) -> SamplingParams | None:
         """What it will do with the next shortlists, unless a penalty makes each depend on the choice before it."""
         options, count = self._options, self._count(vocab)
-        if self._penalises or count > MOST_PICKS:
+        if self._penalises or count > MAX_TOP_K:
             return None
         numbers = copy.deepcopy(self._random).random(steps).tolist() if options.temperature else [0.0] * steps
-        return Draws(count, options.temperature, options.top_p, options.min_p, numbers)
+        return SamplingParams(count, options.temperature, options.top_p, options.min_p, numbers)
 
-    def pick(self, result: NDArray[np.float32] | Shortlist, allowed: NDArray[np.bool_] | None = None) -> int:
+    def pick(self, result: NDArray[np.float32] | TopKResult, allowed: NDArray[np.bool_] | None = None) -> int:
         """The next token, which is remembered for the penalties. The logits are left as they are."""
-        logits = result.logits if isinstance(result, Shortlist) else self._adjusted(result)
+        logits = result.logits if isinstance(result, TopKResult) else self._adjusted(result)
         if allowed is not None:
             logits = np.where(allowed, logits, -np.inf)
         best = int(logits.argmax())  # A NaN wins, so one check finds any.
         # A device has no infinities. It stands in for them with numbers that no model comes near.
-        if not abs(logits[best]) < (NOT_FINITE / 4 if isinstance(result, Shortlist) else math.inf):
+        if not abs(logits[best]) < (NOT_FINITE / 4 if isinstance(result, TopKResult) else math.inf):
             if logits[best] < 0:
                 raise InferError("no token can be chosen: all are forbidden. Take some out of logit_bias.")
             raise not_finite()
@@ -79,16 +79,16 @@ class Sampler:
             indices, weights = candidates(logits, self._options)
             totals = weights.cumsum(dtype=np.float64)
             best = int(indices[totals.searchsorted(self._random.random() * totals[-1], side="right")])
-        token = int(result.tokens[best]) if isinstance(result, Shortlist) else best
+        token = int(result.tokens[best]) if isinstance(result, TopKResult) else best
         self._note(token)
         return token
 
     def _count(self, vocab: int) -> int:
         return min(self._options.top_k or vocab, vocab) if self._options.temperature else 1
 
-    def _wish(self, count: int) -> Picks:
+    def _wish(self, count: int) -> TopKRequest:
         tokens, changes = self._adjustments()
-        return Picks(count, tokens, np.maximum(changes, FORBIDDEN).astype(np.float32))
+        return TopKRequest(count, tokens, np.maximum(changes, FORBIDDEN).astype(np.float32))
 
     def _note(self, token: int) -> None:
         if self._penalises:

@@ -15,16 +15,16 @@ from typing import Protocol
 
 from infer.buffers import OutOfMemory
 from infer.engine.job import Job
-from infer.engine.pages import PageAllocator, PageTable, pages_for
-from infer.engine.prefixes import Entry, PrefixCache, common_length
+from infer.engine.pages import PageAllocator, PageTable
+from infer.engine.prefix_cache import Entry, PrefixCache, common_length
 from infer.step import Move
-from infer.tensor import PAGE
+from infer.tensor import PAGE, pages_for
 
 _WORTH_A_MARK = 16
 """Fewer tokens are computed again in less time than the extra step takes."""
 
 
-class Room(Protocol):
+class KvMemory(Protocol):
     """What the scheduler needs of a device."""
 
     @property
@@ -39,7 +39,7 @@ class Room(Protocol):
 
 
 @dataclass
-class Turn:
+class ScheduledChunk:
     """A job's part in one step: `count` of its tokens from `table.length` on, and then its draft."""
 
     job: Job
@@ -50,7 +50,7 @@ class Turn:
 
 
 class Scheduler:
-    def __init__(self, room: Room, cache: PrefixCache, most_running: int) -> None:
+    def __init__(self, room: KvMemory, cache: PrefixCache, most_running: int) -> None:
         self._room, self._pages, self.cache, self._most_running = room, room.pages, cache, most_running
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
@@ -64,7 +64,7 @@ class Scheduler:
         """Whether a job has had to give way since the last one ended. None is let in meanwhile."""
         self._last_chance: Job | None = None
 
-    def plan(self, rows: int, steps: int = 1) -> list[Turn]:
+    def plan(self, rows: int, steps: int = 1) -> list[ScheduledChunk]:
         """At most `rows` tokens, with their pages reserved. It may be empty if a job has just been turned away.
 
         It leaves jobs for the others of so many `steps` that run at once.
@@ -88,11 +88,11 @@ class Scheduler:
                 is_next = count == len(job.tokens) - job.table.length == 1
                 job.draft = job.draft[: rows if is_next and not self._is_full else 0]
                 rows -= len(job.draft)
-                turns += self._reserve(Turn(job, job.table, count))
+                turns += self._reserve(ScheduledChunk(job, job.table, count))
         self.busy.update(turn.job for turn in turns)
         return turns
 
-    def settle(self, turn: Turn, accepted: int) -> None:
+    def settle(self, turn: ScheduledChunk, accepted: int) -> None:
         """The step has run, and so many tokens of the job's draft were right."""
         job, table, start = turn.job, turn.table, turn.table.length
         self.busy.discard(job)
@@ -109,7 +109,7 @@ class Scheduler:
             if saved := self._fork(table, table.length, to_extend=False):
                 self.cache.add(job.keys, saved)
 
-    def abandon(self, turn: Turn) -> None:
+    def abandon(self, turn: ScheduledChunk) -> None:
         """The step broke off, and may have left the job's state half written."""
         self.busy.discard(turn.job)
         if turn.before:
@@ -200,7 +200,7 @@ class Scheduler:
         self._pages.release(fork)
         return None
 
-    def _reserve(self, turn: Turn) -> list[Turn]:
+    def _reserve(self, turn: ScheduledChunk) -> list[ScheduledChunk]:
         """The turn, unless its own job has had to give way."""
         job, table = turn.job, turn.table
         if pages_for(table.length + turn.count + len(job.draft)) > len(table.pages):

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from infer.engine.logits_processor import LogitsProcessor
 from infer.errors import UsageError
 from infer.settings import UserModel
 
@@ -89,3 +90,6 @@ class ReplyRules:
         if len(tokens) == self._first:
             result[self._at_first] = -np.inf
         return result
+
+
+PROCESSORS: tuple[LogitsProcessor, ...] = ()

@@ -12,7 +12,7 @@ from infer.gpu import attention, experts, recurrent, schedules
 from infer.gpu.driver import BF16, F16, INT8_DOT, MATRIX, SUBGROUPS
 from infer.gpu.layout import HalfKind
 from infer.gpu.matrix_units import on_matrix_units
-from infer.gpu.matvec import Deal, matvec
+from infer.gpu.matvec import TileConfig, matvec
 from infer.gpu.products import Product, all_tuned, matrices_of, takes_int8
 from infer.gpu.schedules import varied
 from infer.gpu.tiled import TILE, tiled_float, tiled_int8
@@ -48,7 +48,7 @@ def many_tokens(site: Site[Any]) -> bool:
     return all_tuned(site) and site.max_rows > site.settings.matvec_rows and not site.settings.deterministic
 
 
-def in_rows(site: Site[Any], schedule: Schedule, deal: Deal, *, int8: bool) -> list[Launch]:
+def in_rows(site: Site[Any], schedule: Schedule, deal: TileConfig, *, int8: bool) -> list[Launch]:
     """Plans any of `PRODUCTS` on the kernel for a few tokens."""
     if not isinstance(site.op, Experts):
         return matvec(Product.of(site, 1 if site.max_rows == 1 else deal.tokens), schedule, deal, int8=int8)
@@ -74,7 +74,7 @@ def gpu_candidates(device: DeviceInfo, never: Collection[str] = ()) -> list[Cand
 
 def _candidates(device: DeviceInfo) -> list[Candidate]:
     plain, wide = (schedule_for(device, subgroups=subgroups) for subgroups in (False, True))
-    deal = Deal(workgroups=SOFTWARE_WORKGROUPS) if device.kind == "software" else Deal()
+    deal = TileConfig(workgroups=SOFTWARE_WORKGROUPS) if device.kind == "software" else TileConfig()
     any_op = Candidate("portable", None, partial(_own_launches, schedule=plain), slowness=32)
     found = [varied(each, schedules.workgroups(each, device)) for each in (any_op, _with_subgroups(any_op, wide))]
 

@@ -28,7 +28,7 @@ Totals = Sequence[Sequence[Variable]]
 
 
 @dataclass(frozen=True)
-class Deal:
+class TileConfig:
     """How a product is dealt to invocations."""
 
     rows: int = 4
@@ -41,7 +41,7 @@ class Deal:
     """That it takes to fill the device."""
 
 
-def matvec(product: Product, schedule: Schedule, deal: Deal, *, int8: bool) -> list[Launch]:
+def matvec(product: Product, schedule: Schedule, deal: TileConfig, *, int8: bool) -> list[Launch]:
     k, columns, tokens, run = RowKernel("matvec", schedule), product.columns, product.batching.size, _run(product)
     lanes = _lanes(columns // CHUNK, run, k, deal.lanes)
     int8 = int8 and any(isinstance(layout, Packed) for layout in product.layouts)

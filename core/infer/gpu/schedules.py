@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from infer.backend import DeviceInfo
-from infer.gpu.matvec import Deal
+from infer.gpu.matvec import TileConfig
 from infer.kernels import Candidate
 
 Schedules = dict[str, Mapping[str, Any]]
@@ -39,7 +39,7 @@ def workgroups(candidate: Candidate, device: DeviceInfo) -> Schedules:
     return {f"workgroups of {n}": {"schedule": replace(usual, workgroup=n)} for n in sizes if n != usual.workgroup}
 
 
-def deals(usual: Deal) -> Schedules:
+def deals(usual: TileConfig) -> Schedules:
     changes = {
         "2 rows together": {"rows": 2},
         "8 rows together": {"rows": 8},

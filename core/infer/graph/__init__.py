@@ -1,1 +1,1 @@
-"""From a forward to a program: build, cut, fuse, pick kernels, plan buffers, record."""
+"""The IR of a forward, and the symbolic tensors that build it."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from infer.graph.ir import Activation, Constant, Given, Graph, Input, Node, Transform, Weight
+from infer.graph.ir import Activation, Constant, ExternalInput, Graph, Input, Node, Transform, Weight
 from infer.ops import Elementwise, MatMul, Op
 
 T = TypeVar("T")
@@ -18,7 +18,7 @@ class Tensor:
     """A value for each token of the step. `shape` is one token's; changing it moves no data."""
 
     step: Step
-    activation: Activation | Given
+    activation: Activation | ExternalInput
     shape: tuple[int, ...]
 
     @property
@@ -73,7 +73,7 @@ class Step:
         self._nodes.append(Node(op, sources, outputs))
         return tuple(Tensor(self, output, (output.width,)) for output in outputs)
 
-    def given(self, given: Given) -> Tensor:
+    def given(self, given: ExternalInput) -> Tensor:
         return Tensor(self, given, (given.width,))
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:

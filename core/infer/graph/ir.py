@@ -89,15 +89,15 @@ class State:
 
 
 @dataclass(frozen=True)
-class Given:
+class ExternalInput:
     """Rows that the host writes before a step, such as an image's."""
 
     name: str
     width: int
 
 
-Input = Activation | Constant | Weight | Cache | State | Given
-InputT = TypeVar("InputT", Activation, Constant, Weight, Cache, State, Given)
+Input = Activation | Constant | Weight | Cache | State | ExternalInput
+InputT = TypeVar("InputT", Activation, Constant, Weight, Cache, State, ExternalInput)
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ import numpy as np
 
 from infer.checkpoints.views import stacked
 from infer.graph.builder import Step, Tensor
-from infer.graph.ir import Cache, Constant, Given, State, Weight
+from infer.graph.ir import Cache, Constant, ExternalInput, State, Weight
 from infer.ops import Attend, Convolve, Elementwise, Embed, LayerNorm, Overlay, RmsNorm, Slice, elementwise
 
 
@@ -20,7 +20,7 @@ def embed(step: Step, table: Weight) -> Tensor:
 
 def overlay(x: Tensor, name: str, *, adds: bool = False) -> Tensor:
     """For the tokens of an image, rows from its tower take the place of x, or are added to it."""
-    return x.apply(Overlay(adds), Given(name, x.width))
+    return x.apply(Overlay(adds), ExternalInput(name, x.width))
 
 
 def heads(x: Tensor, head_dim: int) -> Tensor:

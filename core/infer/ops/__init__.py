@@ -8,7 +8,7 @@ from infer.ops.experts import Experts, Mix, Route
 from infer.ops.gather import Average, Concatenate, Embed, Interpolate, Overlay, Select, Slice
 from infer.ops.matmul import GatedMatMul, MatMul
 from infer.ops.norm import AddNorm, LayerNorm, RmsNorm
-from infer.ops.pick import Pick
+from infer.ops.pick import TopK
 from infer.ops.recurrent import Convolve, DeltaNet
 from infer.ops.rope import Angles, Rotate
 
@@ -32,7 +32,6 @@ __all__ = [
     "Mix",
     "Op",
     "Overlay",
-    "Pick",
     "RmsNorm",
     "Rotary",
     "Rotate",
@@ -40,4 +39,5 @@ __all__ = [
     "RowKernel",
     "Select",
     "Slice",
+    "TopK",
 ]

@@ -43,6 +43,8 @@ class Attend(Op):
     An f16 cache saturates: it never holds an infinity. For a quantised one, see `infer.ops.codes`.
     """
 
+    input_names = ("q", "k", "v", "key_cache", "value_cache", "angles", "q_norm", "k_norm")
+
     heads: int
     kv_heads: int
     head_dim: int

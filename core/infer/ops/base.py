@@ -29,6 +29,9 @@ class Op(ABC):
     A subclass of an op is another op. It gets no tuned kernel or fusion of its parent's.
     """
 
+    input_names: ClassVar[tuple[str, ...]] = ("x",)
+    """What kernels call the inputs, as in `site.inputs.x`. Optional ones come last, or one with `*` takes the rest."""
+    output_names: ClassVar[tuple[str, ...]] = ("out",)
     _definition: ClassVar[tuple[str, ...]] = ("compute",)
     """The methods that NumPy runs and no kernel does."""
 

@@ -15,6 +15,8 @@ from infer.tensor import Pages
 class Copy(Op):
     """(pages or slots). It makes the step's moves of its kind, bit for bit, and has no output."""
 
+    input_names = ("cache",)
+
     kind: int
 
     def widths(self, *inputs: int) -> tuple[int, ...]:

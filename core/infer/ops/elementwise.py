@@ -68,6 +68,8 @@ class Chain:
 class Elementwise(Op):
     """`formula(*inputs, *constants)`. Inputs are activations, or vectors for every row. A width of 1 is repeated."""
 
+    input_names = ("*operands",)
+
     formula: Callable[..., Float]
     constants: tuple[float, ...] = ()
 

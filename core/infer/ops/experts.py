@@ -29,6 +29,8 @@ class Route(Op):
     Ties go to the lower number. Whatever the logits hold, the numbers are those of distinct experts.
     """
 
+    input_names = ("logits", "bias")
+
     chosen: int
     sigmoid: bool = False
     """Whether each score is the sigmoid of its logit, and not a softmax over all."""
@@ -101,6 +103,8 @@ class Experts(Op):
 
     Each matrix is a stack of `count` experts' rows. A choice of an expert that is not in the stack gives zeros.
     """
+
+    input_names = ("x", "routing", "gates", "ups", "downs")
 
     activation: Callable[[Float], Float]
     count: int
@@ -180,6 +184,8 @@ class Experts(Op):
 @dataclass(frozen=True)
 class Mix(Op):
     """(what `Experts` gives, routing) to the weighted sum, in order of rank. A third input has a factor per expert."""
+
+    input_names = ("expert_outputs", "routing", "expert_scales")
 
     def widths(self, *inputs: int) -> tuple[int, ...]:
         return (inputs[0] // (inputs[1] // 2),)

@@ -16,6 +16,8 @@ from infer.step import StepTable
 class Embed(Op):
     """Each token's row of a table, or zeros if the table is a piece that does not have it."""
 
+    input_names = ("table",)
+
     width: int
     first: int = 0
     """The token of the table's first row."""
@@ -118,6 +120,8 @@ class Slice(Op):
 class Overlay(Op):
     """(x, given). In the rows that the step marks, the given values take the place of x, or are added to it."""
 
+    input_names = ("x", "external")
+
     adds: bool
 
     def widths(self, *inputs: int) -> tuple[int, ...]:
@@ -142,6 +146,8 @@ class Overlay(Op):
 @dataclass(frozen=True)
 class Interpolate(Op):
     """(places, table). The table's rows form a square, which is read bilinearly at each (y, x), from 0 to side − 1."""
+
+    input_names = ("places", "table")
 
     side: int
     width: int
@@ -178,6 +184,8 @@ class Interpolate(Op):
 @dataclass(frozen=True)
 class Concatenate(Op):
     """Rows side by side."""
+
+    input_names = ("*parts",)
 
     def widths(self, *inputs: int) -> tuple[int, ...]:
         return (sum(inputs),)

@@ -37,6 +37,9 @@ class _Product(Op):
 class MatMul(_Product):
     """(x, *matrices) to a product with each. They share a launch, and each keeps its own format."""
 
+    input_names = ("x", "*weights")
+    output_names = ("*products",)
+
     def widths(self, *inputs: int) -> tuple[int, ...]:
         return inputs[1:]
 
@@ -60,6 +63,8 @@ class MatMul(_Product):
 @dataclass(frozen=True)
 class GatedMatMul(_Product):
     """(x, gate, up) to activation(x · gate) * (x · up)."""
+
+    input_names = ("x", "gate", "up")
 
     activation: Callable[[Float], Float]
 

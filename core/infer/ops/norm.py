@@ -33,6 +33,8 @@ def inverse_rms(k: Kernel, runs: Sequence[Callable[[Int], Float]], size: int, ep
 class RmsNorm(Op):
     """(x, weight). Each run of x that is as long as the weight is normalised by itself."""
 
+    input_names = ("x", "weight")
+
     eps: float
 
     def widths(self, *inputs: int) -> tuple[int, ...]:
@@ -57,6 +59,9 @@ class RmsNorm(Op):
 @dataclass(frozen=True)
 class AddNorm(Op):
     """(a, b, weight) to (a + b, its norm). Given a fourth input, b is first normalised with that weight."""
+
+    input_names = ("residual", "x", "weight", "x_weight")
+    output_names = ("total", "normed")
 
     eps: float
 
@@ -91,6 +96,8 @@ class AddNorm(Op):
 @dataclass(frozen=True)
 class LayerNorm(Op):
     """(x, weight, bias)"""
+
+    input_names = ("x", "weight", "bias")
 
     eps: float
 

@@ -13,7 +13,7 @@ from infer.ops.base import Floats, Op, RowKernel
 from infer.step import StepTable
 from infer.tensor import Scratch
 
-MOST_PICKS = 64
+MAX_TOP_K = 64
 FORBIDDEN, NOT_FINITE = -3.0e38, 3.0e38
 """Kernels cannot count on infinities, so these stand for minus infinity, and for plus infinity or NaN."""
 _TAKEN = -3.4e38
@@ -25,17 +25,19 @@ def adjusted(logit: Float, bias: Float, penalty: Float, cost: Float) -> Float:
 
 
 @dataclass(frozen=True)
-class Pick(Op):
+class TopK(Op):
     """Logits to MOST_PICKS token ids, then their adjusted logits: best first, with ties to the lower id.
 
     The step table says how many each row wants, and how its logits are to be adjusted. The rest of the row is zero.
     """
 
+    input_names = ("logits",)
+
     def widths(self, *inputs: int) -> tuple[int, ...]:
-        return (2 * MOST_PICKS,)
+        return (2 * MAX_TOP_K,)
 
     def compute(self, step: StepTable, *inputs: Floats) -> list[Floats]:
-        out = np.zeros((step.rows, 2, MOST_PICKS), np.float32)
+        out = np.zeros((step.rows, 2, MAX_TOP_K), np.float32)
         for row, logits in enumerate(inputs[0].copy()):
             tokens, *changes = step.adjustment(row, np.arange(step.adjustments(row)))
             with np.errstate(over="ignore"):
@@ -45,7 +47,7 @@ class Pick(Op):
             out[row, :, : len(best)] = best, logits[best]
         return [out.reshape(step.rows, -1)]
 
-    def launches(self, site: Site[Pick], schedule: Schedule) -> list[Launch]:
+    def launches(self, site: Site[TopK], schedule: Schedule) -> list[Launch]:
         """Workgroups adjust a slice each and note its best. Then one keeps taking the best slice's best."""
         vocab = site.inputs[0].spec.width
         size = max(8 * schedule.workgroup, 256)
@@ -78,7 +80,7 @@ class Pick(Op):
 
     def _rounds(
         self,
-        site: Site[Pick],
+        site: Site[TopK],
         schedule: Schedule,
         scores_operand: Operand[Scratch],
         tops_operand: Operand[Scratch],
@@ -108,15 +110,15 @@ class Pick(Op):
             index = first_equal(lambda i: scores[row, start + i], count, best)
             with k.when(k.local == index % k.workgroup):
                 scores[row, start + index] = _TAKEN
-                out[row, n], out[row, MOST_PICKS + n] = start + index, best
+                out[row, n], out[row, MAX_TOP_K + n] = start + index, best
             rest = largest(lambda i: scores[row, start + i], count)
             with k.when(k.local == which % k.workgroup):
                 tops[row, which] = rest
 
         with k.row() as row:
             wanted = minimum(k.step.picks(row), vocab)
-            for n in k.loop(wanted + k.local, MOST_PICKS, k.workgroup):
-                out[row, n], out[row, MOST_PICKS + n] = 0.0, 0.0
+            for n in k.loop(wanted + k.local, MAX_TOP_K, k.workgroup):
+                out[row, n], out[row, MAX_TOP_K + n] = 0.0, 0.0
             for n in k.loop(0, wanted):
                 take(row, n)
         return k.launch()

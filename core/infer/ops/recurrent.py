@@ -31,6 +31,8 @@ class Convolve(Op):
     The weights are [tap, channel] and the state is [taps − 1, channel], both from the oldest input.
     """
 
+    input_names = ("x", "taps", "state")
+
     taps: int
     activation: Callable[[Float], Float] | None = None
 
@@ -75,6 +77,8 @@ class DeltaNet(Op):
         S += k ⊗ sigmoid(b) · (v − Sᵀk)
         out = Sᵀq / √key_dim
     """
+
+    input_names = ("qkv", "a", "b", "rates", "time_biases", "state")
 
     key_heads: int
     value_heads: int

@@ -26,6 +26,8 @@ def _within_a_turn(angle: Float) -> Float:
 class Angles(Op):
     """Frequencies [pairs] to each row's cosines, then its sines."""
 
+    input_names = ("frequencies",)
+
     magnitude: float = 1.0
     axes: tuple[int, ...] = ()
     """For each pair, which of a token's coordinates turns it. With none, its position turns them all."""
@@ -55,6 +57,8 @@ class Angles(Op):
 @dataclass(frozen=True)
 class Rotate(Op):
     """(x, angles). Turns the leading pairs of each head, and passes the rest."""
+
+    input_names = ("x", "angles")
 
     head_dim: int
     adjacent: bool

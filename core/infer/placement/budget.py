@@ -6,12 +6,12 @@ import bisect
 from dataclasses import dataclass
 
 from infer.backend import Device, KnowsFreeMemory
-from infer.engine.pages import most_pages, pages_for
+from infer.compiler.lowering import Lowered
+from infer.engine.pages import most_pages
 from infer.errors import format_bytes
-from infer.graph.holding import SPARE
-from infer.graph.lowering import Lowered
+from infer.runtime.device_state import SPARE
 from infer.step import RECORD
-from infer.tensor import InPlace
+from infer.tensor import InPlace, pages_for
 
 _FOR_THE_DRIVER = 256 * 2**20
 
@@ -51,13 +51,13 @@ class Need:
 
 
 @dataclass(frozen=True)
-class Room:
+class MemoryBudget:
     nbytes: int | None
     """None, if it is not known."""
     reason: str
 
     @classmethod
-    def on(cls, device: Device) -> Room:
+    def on(cls, device: Device) -> MemoryBudget:
         info, limit = device.info, device.pool.limit
         memory, reason = info.memory, f"{info.name} has"
         free = device.free_memory() if info.kind == "gpu" and isinstance(device, KnowsFreeMemory) else None
@@ -79,7 +79,7 @@ def layer_bytes(lowered: Lowered, context: int) -> list[int]:
     return [most_pages(windows[cache.kind], context, chunk) * spec.page_bytes for cache, spec in lowered.pages.items()]
 
 
-def context_in_memory(lowered: Lowered, wanted: int, room: Room, reserved: int) -> int:
+def context_in_memory(lowered: Lowered, wanted: int, room: MemoryBudget, reserved: int) -> int:
     """The most tokens, up to those wanted, that fit beside some reserved bytes. It may be 0."""
 
     def is_too_long(context: int) -> bool:

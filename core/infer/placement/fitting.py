@@ -11,18 +11,26 @@ from dataclasses import dataclass
 from infer.backend import DeviceInfo
 from infer.buffers import OutOfMemory
 from infer.checkpoints.mapped import unchanged
+from infer.compiler.device_map import Placement
+from infer.compiler.kernel_selector import KernelSelector
+from infer.compiler.lowering import Lowered
+from infer.compiler.partitioning import PartitionedGraph
 from infer.errors import InferError, format_bytes
-from infer.graph.lowering import Lowered
-from infer.graph.outline import Outline
-from infer.graph.placement import Placement
-from infer.graph.program import Program
-from infer.placement.budget import Need, Room, context_in_buffers, context_in_memory
+from infer.placement.budget import MemoryBudget, Need, context_in_buffers, context_in_memory
 from infer.placement.devices import open_device
 from infer.placement.planner import Tiers, plan
-from infer.placement.portion import Portion, portion_of
-from infer.placement.seat import Seat
-from infer.placement.wishes import host_among, idle_settings, named_devices, settings_on, wish_for, with_helpers
+from infer.placement.portion import portion_of
+from infer.placement.request import (
+    host_among,
+    idle_settings,
+    named_devices,
+    placement_request,
+    settings_on,
+    with_helpers,
+)
 from infer.plugins import Plugins
+from infer.runtime.portion import Portion
+from infer.runtime.program import Program
 from infer.settings import Settings, read_split
 from infer.tracing import Traced
 
@@ -77,19 +85,19 @@ class Fitting:
         traced: Traced,
         first: DeviceInfo,
         settings: Settings,
-        guest: Traced | None = None,
+        auxiliary: Traced | None = None,
         span: range | None = None,
     ) -> None:
         """It leaves room on the first device for a guest's weights. With a `span`, it places only those tiers."""
-        self._plugins, self._traced, self._settings, self._guest = plugins, traced, settings, guest
+        self._plugins, self._traced, self._settings, self._guest = plugins, traced, settings, auxiliary
         self._tiers = Tiers.of(traced.graph)
         self._span = span or range(len(self._tiers.sizes))
         self._first = first
         self._infos = self._named = named_devices(plugins, first, settings)
-        self._seats: dict[int, Seat] = {}
-        self._rooms: dict[int, Room] = {}
+        self._selectors: dict[int, KernelSelector] = {}
+        self._rooms: dict[int, MemoryBudget] = {}
         self._reserved = 0
-        self._outline: Outline | None = None
+        self._outline: PartitionedGraph | None = None
         self._parts: dict[int, Lowered] = {}
 
     def room(self) -> int:
@@ -100,7 +108,7 @@ class Fitting:
         """`tell` hears of the choice before the weights are loaded."""
         self._span = span or self._span
         parts, fit = self.choose()
-        while [part for part in parts if self._seats[part.number].drops_kernels(part)]:
+        while [part for part in parts if self._selectors[part.number].drops_kernels(part)]:
             self._outline = None
             parts, fit = self.choose()
         if tell:
@@ -108,7 +116,7 @@ class Fitting:
         with ExitStack() as undo:
             with unchanged(self._traced.checkpoint.tensors.values()):
                 for part in parts:
-                    del self._seats[part.number]
+                    del self._selectors[part.number]
                 program = undo.enter_context(closing(Program(parts)))
             undo.pop_all()
         return program, fit
@@ -121,8 +129,8 @@ class Fitting:
 
     def close(self) -> None:
         with ExitStack() as each:
-            while self._seats:
-                each.callback(self._seats.popitem()[1].device.close)
+            while self._selectors:
+                each.callback(self._selectors.popitem()[1].device.close)
 
     def _choose_chunk(self) -> tuple[list[Lowered], Fit]:
         """As a last resort, the default number of tokens in a step is lowered."""
@@ -157,7 +165,7 @@ class Fitting:
 
         def planned(devices: Sequence[DeviceInfo], settings: Settings) -> Placement:
             self._infos = list(devices)
-            return plan(self._tiers, wish_for(self._tiers, self._span, devices, self._weight, settings), fits)
+            return plan(self._tiers, placement_request(self._tiers, self._span, devices, self._weight, settings), fits)
 
         # Other devices are not even looked for while the named ones will do.
         as_asked = planned(self._named, settings.model_copy(update={"offload": "off"}))
@@ -167,7 +175,7 @@ class Fitting:
 
         parts = [self._lowered(placement, number, settings) for number in placement.devices]
         context, reason = min((self._context(part) for part in parts), key=lambda found: found[0])
-        portions = [portion_of(part, context) for part in parts if part.legs]
+        portions = [portion_of(part, context) for part in parts if part.partitions]
         notes = list(idle_settings(self._tiers, self._named, settings))
         if placement != as_asked or len(portions) > 1:
             is_forced = placement != as_asked and not (settings.cpu_experts and placement.host_experts)
@@ -213,13 +221,19 @@ class Fitting:
             return bound, room.reason
         need = Need.of(lowered, is_set or 1)
         subject = f"with a context of {is_set} tokens, the model" if is_set else "the model"
-        part = f" for {portion_of(lowered, 1).holds} alone" if len(lowered.legs) < len(lowered.outline.legs) else ""
+        part = (
+            f" for {portion_of(lowered, 1).holds} alone"
+            if len(lowered.partitions) < len(lowered.partitioned.partitions)
+            else ""
+        )
         draft = f", its draft needs {format_bytes(reserved)}" if reserved else ""
         problem = f"{subject} needs {need}{part}{draft}, and {room.reason}"
-        raise _Shortage(problem, self._most_context(lowered.outline), weights_fit=room.holds(need.weights + reserved))
+        raise _Shortage(
+            problem, self._most_context(lowered.partitioned), weights_fit=room.holds(need.weights + reserved)
+        )
 
-    def _most_context(self, outline: Outline) -> int:
-        parts = (self._lowered(outline.placement, number, outline.settings) for number in outline.devices)
+    def _most_context(self, partitioned: PartitionedGraph) -> int:
+        parts = (self._lowered(partitioned.placement, number, partitioned.settings) for number in partitioned.devices)
         return min(
             context_in_memory(part, self._wanted, self._rooms[part.number], self._reserved * (part.number == 0))
             for part in parts
@@ -232,8 +246,8 @@ class Fitting:
         for advice, change in self._options(shortage):
             if any(getattr(self._settings, name) != value for name, value in change.items()):
                 settings = self._settings.model_copy(update=change)
-                guest = None if "speculate" in change else self._guest
-                other = Fitting(self._plugins, self._traced, self._first, settings, guest, self._span)
+                auxiliary = None if "speculate" in change else self._guest
+                other = Fitting(self._plugins, self._traced, self._first, settings, auxiliary, self._span)
                 with closing(other), suppress(InferError):
                     other._choose_chunk()
                     return advice
@@ -263,19 +277,22 @@ class Fitting:
         """The latest outline is kept, which is all that a model that fits at once ever has."""
         if not self._outline or (self._outline.placement, self._outline.settings) != (placement, settings):
             devices = {each: self._seat(each).device for each in placement.devices}
-            self._outline, self._parts = Outline(self._traced.graph, devices, settings, placement), {}
+            self._outline, self._parts = PartitionedGraph(self._traced.graph, devices, settings, placement), {}
         if number not in self._parts:
             self._parts[number] = self._seat(number).lower(self._outline, number)
         return self._parts[number]
 
-    def _seat(self, number: int) -> Seat:
-        if number not in self._seats:
+    def _seat(self, number: int) -> KernelSelector:
+        if number not in self._selectors:
             info, settings = self._infos[number], settings_on(self._infos, number, self._settings)
             with ExitStack() as undo:
                 device = undo.enter_context(closing(open_device(self._plugins, info, settings)))
-                self._rooms[number], self._seats[number] = Room.on(device), Seat(self._plugins, device)
+                self._rooms[number], self._selectors[number] = (
+                    MemoryBudget.on(device),
+                    KernelSelector(device, self._plugins.kernels(device.info)),
+                )
                 undo.pop_all()
-        return self._seats[number]
+        return self._selectors[number]
 
     def _weight(self, number: int) -> int:
         """A device's room. Those that do not tell count as equals."""

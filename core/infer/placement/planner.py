@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from infer.compiler.device_map import AWAY, Placement, cuts_of, tiers_of
 from infer.graph.ir import Graph, Weight, inputs_of
-from infer.graph.placement import AWAY, Placement, cuts_of, tiers_of
 from infer.ops import Embed, Experts
 
 Fits = Callable[[Placement, int], bool]
@@ -51,7 +51,7 @@ class Tiers:
 
 
 @dataclass(frozen=True)
-class Wish:
+class PlacementRequest:
     span: range
     """The tiers that this process runs."""
     shares: Sequence[tuple[int, int]]
@@ -64,7 +64,7 @@ class Wish:
     expert_cache: int | None = None
 
 
-def plan(tiers: Tiers, wish: Wish, fits: Fits) -> Placement:
+def plan(tiers: Tiers, wish: PlacementRequest, fits: Fits) -> Placement:
     """The fastest that fits, or else the one that asks the least of the devices."""
     planner = _Planner(tiers, wish, fits)
     for placement in planner.ladder():
@@ -74,7 +74,7 @@ def plan(tiers: Tiers, wish: Wish, fits: Fits) -> Placement:
 
 
 class _Planner:
-    def __init__(self, tiers: Tiers, wish: Wish, fits: Fits) -> None:
+    def __init__(self, tiers: Tiers, wish: PlacementRequest, fits: Fits) -> None:
         self._tiers, self._wish, self._fits = tiers, wish, fits
         self._mixtures = tiers.mixtures.intersection(wish.span)
         self._devices = [device for device, _ in wish.shares if device != wish.host]

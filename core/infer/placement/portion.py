@@ -4,29 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
-from infer.errors import format_bytes
-from infer.graph.lowering import Lowered
+from infer.compiler.lowering import Lowered
 from infer.ops import Embed, Experts
 from infer.placement.budget import Need
-
-
-@dataclass(frozen=True)
-class Portion:
-    """What one device has of a model. The bytes are for one sequence that fills the context."""
-
-    backend: str
-    device: str
-    holds: str
-    weight_bytes: int
-    """Without those that the CPU reads in place."""
-    cache_bytes: int
-    scratch_bytes: int
-
-    def __str__(self) -> str:
-        size = format_bytes(self.weight_bytes + self.cache_bytes + self.scratch_bytes)
-        return f"{self.backend} has {self.holds} ({size})"
+from infer.runtime.portion import Portion
 
 
 def portion_of(lowered: Lowered, context: int) -> Portion:
@@ -36,8 +18,8 @@ def portion_of(lowered: Lowered, context: int) -> Portion:
 
 
 def _parts(lowered: Lowered) -> Iterator[str]:
-    outline, nodes = lowered.outline, [*lowered.body.nodes, *lowered.head.nodes]
-    placement, head = outline.placement, len(outline.placement.tiers) - 1
+    partitioned, nodes = lowered.partitioned, [*lowered.body.nodes, *lowered.head.nodes]
+    placement, head = partitioned.placement, len(partitioned.placement.tiers) - 1
     own = {tier for tier, device in enumerate(placement.tiers) if device == lowered.number}
     if any(isinstance(node.op, Embed) for node in nodes):
         yield "the embeddings"
@@ -47,10 +29,10 @@ def _parts(lowered: Lowered) -> Iterator[str]:
         if head in tiers:
             yield "the head" + manner
     experts = [node for node in nodes if isinstance(node.op, Experts)]
-    if others := {outline.tier_of[node] for node in experts} - own:
+    if others := {partitioned.tier_of[node] for node in experts} - own:
         yield f"the experts of {_layers(others)}"
     if cached := [
-        node.op.count for node in experts if outline.has_cached_experts(node) and isinstance(node.op, Experts)
+        node.op.count for node in experts if partitioned.has_cached_experts(node) and isinstance(node.op, Experts)
     ]:
         yield f"a cache of {min(cached)} expert{'s' * (min(cached) > 1)} a layer"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from infer.text.stops import StopMatcher
@@ -10,11 +11,12 @@ from infer.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from infer.checkpoints.base import Checkpoint
+    from infer.text.dialects import Dialect
 
 __all__ = ["StopMatcher", "StreamDecoder", "Tokenizer", "read_tokenizer"]
 
 
-def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+def read_tokenizer(checkpoint: Checkpoint, dialects: Sequence[Dialect] = ()) -> Tokenizer:
     """The checkpoint's tokenizer, from its GGUF metadata or from the `tokenizer.json` in its folder."""
     from infer.text import gguf, hf
 

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from infer.errors import InferError, UsageError
-from infer.text import retelling, roles
+from infer.text import roles
+from infer.text import tool_fallback as retelling
 from infer.text.dialects import Dialect
+from infer.text.marker_escaping import MarkerEscaper
 from infer.text.messages import Message, checked
-from infer.text.shield import Shield
 
 if TYPE_CHECKING:
     from infer.text.sandbox import Template
@@ -78,7 +79,7 @@ class ChatTemplate:
         self._model, self.source, self._special_tokens = model, source, special_tokens
         self.dialect = Dialect.of(source)
 
-    def render(self, messages: Sequence[Message], variables: Mapping[str, Any], shield: Shield) -> RenderedChat:
+    def render(self, messages: Sequence[Message], variables: Mapping[str, Any], shield: MarkerEscaper) -> RenderedChat:
         try:
             messages = checked(messages, self.source, shield, self.dialect)
             variables = self._with_known_effort(shield.sealed(variables))
@@ -91,7 +92,7 @@ class ChatTemplate:
         return self._rendered(messages, variables)
 
     def _continued(
-        self, earlier: Sequence[Message], last: Message, variables: Mapping[str, Any], shield: Shield
+        self, earlier: Sequence[Message], last: Message, variables: Mapping[str, Any], shield: MarkerEscaper
     ) -> RenderedChat:
         """A prefill is the start of the answer, unless it has reasoning or the template is sure to open a block."""
         thinking = self.dialect.thinking
@@ -167,8 +168,8 @@ class ChatTemplate:
         return Template(self.source, self._model)
 
     @functools.cached_property
-    def _skills(self) -> retelling.Skills:
-        return retelling.Skills.probed(self._run)
+    def _skills(self) -> retelling.TemplateFeatures:
+        return retelling.TemplateFeatures.probed(self._run)
 
 
 def checked_variables(variables: object) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from infer.errors import InferError, NoTokenizer
 from infer.text import merges
 from infer.text.chat import ChatTemplates
 from infer.text.definition import Definition, added_token, needs_bos
-from infer.text.splits import SPLITS, Split
+from infer.text.pretokenizers import SPLITS, Split
 from infer.text.tokenizer import Tokenizer
 from infer.text.vocabulary import Vocabulary, cached_definition
 

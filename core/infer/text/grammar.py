@@ -10,22 +10,22 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
+from infer.text.reply_parser import ReplyFormat
 from infer.text.schemas.bytewise import NO_FORCING
 from infer.text.schemas.compiler import DISTINCT, JsonRules
-from infer.text.splitting import Form
 
 _ANYTHING = "(?s:.*)"
 _MAX_FORCED = 1 << 16
 
 
-def schemas_of(form: Form, schema: Mapping[str, Any] | None) -> dict[str, Mapping[str, Any]]:
+def schemas_of(form: ReplyFormat, schema: Mapping[str, Any] | None) -> dict[str, Mapping[str, Any]]:
     """The schemas that a reply may have to fit, each under the name that `grammar_for` gives its rule."""
     tools = {f"arguments{index}": _closed(each) for index, each in enumerate(form.tools.schemas.values())}
     return {**tools} if schema is None else {"json": schema, **tools}
 
 
 def grammar_for(
-    form: Form, json_rules: JsonRules, regex: str | None, controls: Mapping[str, int], probe: int | None = None
+    form: ReplyFormat, json_rules: JsonRules, regex: str | None, controls: Mapping[str, int], probe: int | None = None
 ) -> str:
     """`controls` has the ids of those of the form's markers that are control tokens, and so match no text.
 
@@ -63,7 +63,7 @@ def _longest_run(regex: str) -> float:
     return len(regex) * math.prod(max(float(count), 1) for count in re.findall(r"\{\s*([0-9]+)", regex))
 
 
-def _calls(form: Form, controls: Mapping[str, int]) -> dict[str, str]:
+def _calls(form: ReplyFormat, controls: Mapping[str, int]) -> dict[str, str]:
     """JSON between the dialect's markers."""
     calling, options = form.calling, []
     for index, name in enumerate(form.tools.schemas):

@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 from infer.errors import InferError, UsageError
 from infer.text.grammar import grammar_for, schemas_of
 from infer.text.grammar_cache import MAX_TOKENS, Compiled, GrammarCache
+from infer.text.reply_parser import ReplyFormat, ReplyParser
 from infer.text.schemas.bytewise import FIRST_CONTROL, PROBE, byte_tokenizer, new_matcher, reason_for
 from infer.text.schemas.compiler import compile_schemas
 from infer.text.schemas.distinct import DistinctItems, TokenIndex
 from infer.text.schemas.limits import SchemaError, check_size
-from infer.text.splitting import Form, Splitter
 from infer.text.strict import StrictCalls, overruns
 from infer.text.vocabulary import Vocabulary
 
@@ -36,7 +36,7 @@ class Masks:
         self._overruns: dict[str, dict[str, list[int]]] = {}
 
     def matcher(
-        self, form: Form, schema: Mapping[str, Any] | None, regex: str | None, vocab: int, name: str
+        self, form: ReplyFormat, schema: Mapping[str, Any] | None, regex: str | None, vocab: int, name: str
     ) -> Matcher:
         """`vocab` is the model's number of logits, and `name` is what the user calls the constraint."""
         ids = {marker: self._vocabulary.id_of(marker) for marker in form.markers}
@@ -53,7 +53,7 @@ class Masks:
         index = self._token_index if compiled.bytewise else None
         return Matcher(compiled, compile, index, bytewise_ids, vocab, name)
 
-    def strict_calls(self, form: Form, splitter: Splitter, vocab: int) -> StrictCalls:
+    def strict_calls(self, form: ReplyFormat, parser: ReplyParser, vocab: int) -> StrictCalls:
         """The arguments of a tool that is not strict may be any object."""
         schemas = {name: {"type": "object"} for name in form.tools.schemas} | dict(form.tools.strict)
         tools, calling = replace(form.tools, schemas=schemas), replace(form.calling, opening="")
@@ -61,10 +61,14 @@ class Masks:
         matcher = self.matcher(opened, None, None, vocab, "the schema of a strict tool")
         if (opening := form.calling.opening) not in self._overruns:
             self._overruns[opening] = overruns(opening, self._speller.tokens)
-        return StrictCalls(matcher, splitter, self._overruns[opening], vocab)
+        return StrictCalls(matcher, parser, self._overruns[opening], vocab)
 
     def _compile(
-        self, form: Form, schemas: Mapping[str, Mapping[str, Any]], regex: str | None, controls: Mapping[str, int]
+        self,
+        form: ReplyFormat,
+        schemas: Mapping[str, Mapping[str, Any]],
+        regex: str | None,
+        controls: Mapping[str, int],
     ) -> Compiled:
         rules = compile_schemas(schemas, self._byte_tokenizer)
         if form.thinking and regex is not None:  # One that nothing fits should not come to light after the reasoning.

@@ -11,7 +11,7 @@ from typing import Any
 
 from infer.errors import UsageError, unknown
 from infer.text.dialects import Dialect
-from infer.text.shield import Shield
+from infer.text.marker_escaping import MarkerEscaper
 from infer.text.unicode import well_formed
 
 Message = Mapping[str, Any]
@@ -60,7 +60,7 @@ def certain_text(messages: object) -> str:
     return "".join(texts)
 
 
-def checked(messages: object, template: str, shield: Shield, dialect: Dialect) -> list[Message]:
+def checked(messages: object, template: str, shield: MarkerEscaper, dialect: Dialect) -> list[Message]:
     """Sealed copies."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise UsageError(f"a chat needs a list of one or more messages, such as [{_EXAMPLE}].")
@@ -81,7 +81,7 @@ def checked(messages: object, template: str, shield: Shield, dialect: Dialect) -
     return result
 
 
-def _sealed_reply(text: str, shield: Shield, dialect: Dialect) -> str:
+def _sealed_reply(text: str, shield: MarkerEscaper, dialect: Dialect) -> str:
     """The model's own call markers stay tokens, as when it wrote them, and so do those of a block at the start.
 
     Any other thinking marker is text, since templates cut a reply at each one and drop what comes before.

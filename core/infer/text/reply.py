@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from infer.text.splitting import Form, Kind, Part, Splitter
+from infer.text.reply_parser import Kind, Part, ReplyFormat, ReplyParser
 from infer.text.stops import ControlStops, StopMatcher
 from infer.text.tokenizer import Tokenizer
 
@@ -80,15 +80,15 @@ class Reader:
     """Turns the tokens of one reply into deltas."""
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str], form: Form | None = None
+        self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str], form: ReplyFormat | None = None
     ) -> None:
         """With no form, all is text."""
-        form = form or Form()
+        form = form or ReplyFormat()
         # An embedding table may be padded beyond the ids that the tokenizer knows. Those rows have no text.
         self._known = tokenizer.vocab_size
         self._controls = ControlStops(stops, tokenizer.control_tokens_in(stops), form.markers)
         self._stops = StopMatcher(self._controls.stops)
-        self.splitter = Splitter(form)
+        self.parser = ReplyParser(form)
         known = [token for token in prompt if token < self._known]
         self._decoder = tokenizer.decoder(known, keep=form.markers, exact=form.is_constrained)
         self.has_called = False
@@ -101,11 +101,11 @@ class Reader:
     def push(self, token: int) -> list[Delta]:
         """There is more than one delta only where text follows a call."""
         text = self._decoder.push(token) if token < self._known else ""
-        return self._deltas(self.splitter.push(text + self._controls.stand_in(token)))
+        return self._deltas(self.parser.push(text + self._controls.stand_in(token)))
 
     def flush(self, *, is_cut: bool) -> list[Delta]:
         """The rest of a reply, which `is_cut` unless the model has ended it."""
-        deltas = self._deltas(self.splitter.push(self._decoder.flush(), is_last=True, is_cut=is_cut))
+        deltas = self._deltas(self.parser.push(self._decoder.flush(), is_last=True, is_cut=is_cut))
         rest = self._controls.removed(self._stops.flush())
         return [*deltas, Delta(rest)] if rest else deltas
 
@@ -143,7 +143,7 @@ class OneCall:
     inner: Constraint | None = None
 
     def allowed(self) -> NDArray[np.bool_] | None:
-        if self.reader.has_called and not self.reader.splitter.is_in_call:
+        if self.reader.has_called and not self.reader.parser.is_in_call:
             return np.isin(np.arange(self.vocab), list(self.ends))
         return self.inner.allowed() if self.inner else None
 

@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from infer.errors import InferError
-from infer.text import retelling
+from infer.text import tool_fallback as retelling
 from infer.text.dialects import Calling
 from infer.text.messages import Message
 

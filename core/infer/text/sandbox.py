@@ -21,7 +21,7 @@ from jinja2.visitor import NodeTransformer
 
 from infer.checkpoints.base import clipped
 from infer.errors import InferError
-from infer.text.allowance import Allowance, Overdrawn
+from infer.text.template_budget import Allowance, Overdrawn
 
 MAX_CHARACTERS = 1 << 19
 MAX_WORDS = 1 << 17

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from infer.text.splitting import Splitter
+from infer.text.reply_parser import ReplyParser
 
 if TYPE_CHECKING:
     from infer.text.masks import Matcher
@@ -17,23 +17,23 @@ if TYPE_CHECKING:
 class StrictCalls:
     """Leaves reasoning and text free, and holds each call to a grammar from the end of its opening marker."""
 
-    def __init__(self, matcher: Matcher, splitter: Splitter, overruns: Mapping[str, list[int]], vocab: int) -> None:
-        self._matcher, self._splitter, self._overruns, self._vocab = matcher, splitter, overruns, vocab
+    def __init__(self, matcher: Matcher, parser: ReplyParser, overruns: Mapping[str, list[int]], vocab: int) -> None:
+        self._matcher, self._parser, self._overruns, self._vocab = matcher, parser, overruns, vocab
         self._is_used = False
 
     def allowed(self) -> NDArray[np.bool_] | None:
-        if self._splitter.is_in_call:
+        if self._parser.is_in_call:
             return self._matcher.allowed()
-        banned = [id for start, ids in self._overruns.items() if self._splitter.held.endswith(start) for id in ids]
+        banned = [id for start, ids in self._overruns.items() if self._parser.held.endswith(start) for id in ids]
         return np.isin(np.arange(self._vocab), banned, invert=True) if banned else None
 
     def accept(self, token: int) -> None:
         """The splitter has not seen the token yet."""
-        if self._splitter.is_in_call:
+        if self._parser.is_in_call:
             self._matcher.accept(token)
         elif self._is_used:
             self._matcher.reset()
-        self._is_used = self._splitter.is_in_call
+        self._is_used = self._parser.is_in_call
 
 
 def overruns(marker: str, tokens: Sequence[bytes]) -> dict[str, list[int]]:

@@ -16,7 +16,7 @@ from infer.errors import InferError, NoTokenizer
 from infer.text import gguf, hf
 from infer.text.definition import Definition
 from infer.text.gguf import MATCHING_FLAGS, ROLES, USUAL_ENDS, Kind
-from infer.text.splits import DIGIT, GPT2, SPLITS
+from infer.text.pretokenizers import DIGIT, GPT2, SPLITS
 from infer.text.tokenizer import Tokenizer
 
 log = logging.getLogger("infer")

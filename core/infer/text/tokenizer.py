@@ -11,8 +11,8 @@ from infer.errors import InferError, PromptTooLong, UsageError
 from infer.forking import ForkSafeLock
 from infer.text.chat import ChatTemplates, RenderedChat
 from infer.text.dialects import Dialect
+from infer.text.marker_escaping import MarkerEscaper
 from infer.text.messages import Message, certain_text
-from infer.text.shield import Shield
 from infer.text.stream import StreamDecoder
 from infer.text.unicode import well_formed
 from infer.text.vocabulary import Vocabulary
@@ -57,7 +57,7 @@ class Tokenizer:
         self._vocabulary, self._templates = vocabulary, templates
         self._prefix, self._suffix, self._declared_ends = prefix, suffix, declared_ends
         self.bos_id = bos_id
-        self._shield = Shield(vocabulary, templates.sources)
+        self._shield = MarkerEscaper(vocabulary, templates.sources)
         self._masks: Masks | None = None
         self._lock = ForkSafeLock()
 

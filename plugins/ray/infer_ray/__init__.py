@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from infer.hookspecs import hookimpl
 
 if TYPE_CHECKING:
-    from infer.cluster import Cluster
+    from infer.deployment import Cluster
 
 
 @hookimpl

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 from infer import Completion, Model
 from infer.cli.choice import ModelChoice
 from infer.errors import UsageError
-from infer.model import Text
-from infer.prompts import Messages
+from infer.model.model import Text
+from infer.model.prompts import Messages
 from infer_ray.marks import marks_of
 from infer_ray.pool import Pool
 from infer_ray.site import Site

@@ -13,7 +13,7 @@ from infer_ray.environment import prepare
 
 if TYPE_CHECKING:
     from infer.cli.choice import ModelChoice
-    from infer.cluster import Answerer, Deployment
+    from infer.deployment import Answerer, Deployment
     from infer_ray.site import Site
     from infer_server.config import Config
     from infer_server.service import Models

@@ -6,7 +6,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 
-from infer.prompts import is_chat
+from infer.model.prompts import is_chat
 
 _LEAST_BYTES = 64
 _GROWTH = 32

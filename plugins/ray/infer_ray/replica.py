@@ -15,8 +15,8 @@ import ray
 from infer import Model
 from infer.engine.batcher import Load
 from infer.host import core_count
-from infer.loading import load_with
-from infer.placement.pipeline import load_stages
+from infer.model.loading import load_with
+from infer.model.pipeline import load_stages
 from infer.plugins import Plugins
 from infer_ray.faults import Carried, sending
 from infer_ray.recipe import Recipe

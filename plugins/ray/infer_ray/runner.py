@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from infer import Logprob, Tokenizer
 from infer.errors import NoTokenizer
-from infer.model import Text
+from infer.model.model import Text
 from infer_ray.marks import marks_of
 from infer_ray.pool import Pool
 from infer_ray.run import PooledRun

@@ -14,7 +14,7 @@ from ray._private import worker
 from ray.exceptions import AuthenticationError
 
 from infer.cli.choice import ModelChoice
-from infer.cluster import Deployment
+from infer.deployment import Deployment
 from infer.errors import InferError
 from infer.host import core_count
 from infer_ray.address import WAYS_OUT

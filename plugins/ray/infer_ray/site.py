@@ -9,7 +9,7 @@ import ray
 from ray._private.state import available_resources_per_node
 
 from infer.cli.choice import ModelChoice
-from infer.cluster import Deployment
+from infer.deployment import Deployment
 from infer.errors import InferError
 from infer.settings import read_split
 from infer_ray.devices import uses_gpu

@@ -9,7 +9,7 @@ from typing import Any
 import ray
 
 from infer.backend import DeviceLost
-from infer.placement.stage import Stage
+from infer.model.pipeline_stage import PipelineStage
 from infer_ray.faults import Lost, receiving, sending
 from infer_server.service import Process
 
@@ -19,7 +19,7 @@ class StageActor:
     """One thread works, so each caller's calls run in their order. Another answers probes, also in a long step."""
 
     def __init__(self) -> None:
-        self._stage = Stage()
+        self._stage = PipelineStage()
 
     def call(self, method: str, *arguments: Any) -> Any:
         with sending():

@@ -14,7 +14,7 @@ from infer.cli.choice import ModelChoice, model_flags
 from infer.cli.deployment import deployment_flags
 from infer.cli.flags import Callback
 from infer.cli.help import Command, Flag
-from infer.cluster import Deployment
+from infer.deployment import Deployment
 from infer.errors import InferError, UsageError, format_bytes
 from infer_server.config import Config
 

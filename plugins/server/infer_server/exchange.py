@@ -18,7 +18,7 @@ from fastapi.responses import StreamingResponse
 from pydantic_core import to_json
 
 from infer import InferError
-from infer.prompts import Messages
+from infer.model.prompts import Messages
 from infer.text.reply import Delta
 from infer_server.bodies import Body
 from infer_server.config import Config

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from infer.errors import InferError
-from infer.prompts import Messages
-from infer.vision.data_urls import is_inline
-from infer.vision.images import ImageError, ImageTooLarge, checked_header, name_of, read_file
+from infer.model.prompts import Messages
+from infer.model.vision.data_urls import is_inline
+from infer.model.vision.images import ImageError, ImageTooLarge, checked_header, name_of, read_file
 from infer_server.config import Config
 from infer_server.problems import Problem
 

@@ -8,7 +8,7 @@ from typing import Any
 from infer.backend import DeviceLost
 from infer.buffers import OutOfMemory
 from infer.errors import InferError, PromptTooLong
-from infer.vision.images import ImageError, ImageTooLarge
+from infer.model.vision.images import ImageError, ImageTooLarge
 
 log = logging.getLogger("infer")
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from infer import Completion, InferError, Logprob, Model, Tokenizer
 from infer.engine.stream import Stream
-from infer.model import Text
+from infer.model.model import Text
 from infer_server.mailbox import Mailbox
 from infer_server.problems import Problem
 from infer_server.service import MAX_PROMPT_TOKENS, News, Reply, Status, Task

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from infer import Completion, Logprob, Tokenizer
 from infer.engine.batcher import Load
-from infer.model import Text
-from infer.prompts import Messages
+from infer.model.model import Text
+from infer.model.prompts import Messages
 from infer.text.reply import Delta
 
 MAX_PROMPT_TOKENS = 1 << 22

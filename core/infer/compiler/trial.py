@@ -1,0 +1,238 @@
+"""Runs one site on a device, on random inputs and poisoned outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infer.backend import Device, Part
+from infer.buffers import Buffer
+from infer.checkpoints import StoredTensor
+from infer.kernels import STEP, Launch, Operand, Site
+from infer.lang import Element
+from infer.ops import Floats, Select, TopK
+from infer.ops.codes import encode
+from infer.ops.pick import MAX_TOP_K
+from infer.packing import CHUNK
+from infer.step import Span, StepTable, TopKRequest, body_table, head_table
+from infer.synthetic import random_weights
+from infer.tensor import PAGE, Codes, Matrix, Pages, Rows, Scratch, Slots, Vector, pages_for
+
+POISON = 0x7FC0FFFF
+"""A NaN as a float32, and as either of its halves."""
+
+# How far a result may be from the expected one, as a share of its size plus the root mean square of all.
+FLOAT32, HALF_CACHE, NARROW_ACTIVATIONS = 2e-4, 5e-3, 3e-2
+
+_KINDS, _SLOTS = 2, 3
+_NOISE = 4e-6
+"""More than backends' keys differ by before they are quantised, as a share of the largest in a run."""
+
+Results = list[list[Floats]]
+"""For each step, each output."""
+
+
+class Mismatch(Exception):
+    """A kernel's results are wrong."""
+
+
+@dataclass(frozen=True)
+class _Step:
+    table: NDArray[np.int32]
+    rows: dict[Operand[Any], Floats]
+
+
+class Trial:
+    def __init__(self, site: Site[Any], pages: int = 1) -> None:
+        """An op that keeps state is run until a sequence has more than so many `pages`."""
+        self.site, self._rng = site, np.random.default_rng(0)
+        self.matrices = {o: self._matrix(o.spec) for o in site.inputs if isinstance(o.spec, Matrix)}
+        self._vectors = {o: self._normal(o.spec.width) / 3 + 1 for o in site.inputs if isinstance(o.spec, Vector)}
+        self._caches = [operand for operand in site.inputs if isinstance(operand.spec, Pages)]
+        self._states = [operand for operand in site.inputs if isinstance(operand.spec, Slots)]
+        self._depths = pages * PAGE + 7 + site.max_rows, 3
+        self._page_count = sum(map(pages_for, self._depths))
+        tables = self._sequences() if self._caches or self._states else self._separate_steps()
+        self._steps = [_Step(table, self._activations()) for table in tables]
+        if self._caches and isinstance(codes := self._caches[0].spec.element, Codes):
+            for step in self._steps:
+                self._avoid_ties(step, codes)
+
+    @property
+    def tolerance(self) -> float:
+        if self.matrices and any(step.rows for step in self._steps) and self.site.settings.activations != "f32":
+            return NARROW_ACTIVATIONS
+        return HALF_CACHE if any(cache.spec.element is Element.F16 for cache in self._caches) else FLOAT32
+
+    @cached_property
+    def definition(self) -> Results:
+        fixed: dict[Operand[Any], Floats] = {o: stored.decode() for o, stored in self.matrices.items()} | self._vectors
+        for cache in self._caches:
+            fixed[cache] = np.zeros((self._page_count, PAGE), cache.spec.token)
+        fixed |= {state: np.full((_SLOTS, state.spec.width), np.nan, np.float32) for state in self._states}
+        results = []
+        for step in self._steps:
+            table = StepTable(step.table)
+            count = None if isinstance(self.site.op, Select) else table.rows
+            inputs = (fixed[o] if o in fixed else step.rows[o][:count] for o in self.site.inputs)
+            results.append(list(self.site.op.compute(table, *inputs)))
+        return results
+
+    def run(self, device: Device, launches: Sequence[Launch]) -> Results:
+        with ExitStack() as held:
+            buffers = self._buffers(device, launches, held)
+            bound = [
+                Launch(each.code, tuple(buffers[a] if isinstance(a, Operand) else a for a in each.arguments), each.grid)
+                for each in launches
+            ]
+            replay, results = device.record([Part(bound, buffers[STEP], self.site.max_rows)]), []
+            for step in self._steps:
+                for operand, buffer in buffers.items():
+                    if operand in step.rows:
+                        buffer.memory.write(step.rows[operand])
+                    elif isinstance(operand.spec, Rows | Scratch):
+                        _poison(buffer)
+                buffers[STEP].memory.write(step.table)
+                replay()
+                results.append([_written(buffers[o], o, StepTable(step.table).rows) for o in self.site.outputs])
+            return results
+
+    def check(self, actual: Results, expected: Results) -> None:
+        for step, outputs in enumerate(zip(actual, expected, strict=True)):
+            for operand, got, wanted in zip(self.site.outputs, *outputs, strict=True):
+                size = np.abs(wanted.astype(np.float64))
+                # A pick is a token id or one of the inputs, which may be a stand-in for infinity.
+                spread = 0 if isinstance(self.site.op, TopK) else np.sqrt(np.mean(size**2))
+                allowed = self.tolerance * (size + spread) if spread else 1e-6 * np.maximum(size, 1)
+                if (wrong := np.argwhere(~(np.abs(got - wanted.astype(np.float64)) <= allowed))).size:
+                    place = tuple(wrong[0].tolist())
+                    raise Mismatch(
+                        f"{operand.name}{list(place)} of step {step} is {got[place]:.6g}, not {wanted[place]:.6g} "
+                        f"({len(wrong)} of {got.size} values are wrong)"
+                    )
+
+    def _buffers(self, device: Device, launches: Sequence[Launch], held: ExitStack) -> dict[Operand[Any], Buffer]:
+        stored = device.store([(tensor, operand.spec) for operand, tensor in self.matrices.items()])
+        buffers: dict[Operand[Any], Buffer] = dict(zip(self.matrices, stored, strict=True))
+        for buffer in stored:
+            held.callback(device.pool.release, buffer)
+        used = (argument for each in launches for argument in each.arguments if isinstance(argument, Operand))
+        for operand in dict.fromkeys([STEP, *self.site.outputs, *used]):
+            if operand not in buffers:
+                buffers[operand] = buffer = held.enter_context(device.pool.lease(self._size(operand), operand.name))
+                _poison(buffer)
+                if operand in self._vectors:
+                    buffer.memory.write(self._vectors[operand])
+        return buffers
+
+    def _size(self, operand: Operand[Any]) -> int:
+        match operand.spec:
+            case Rows() | Scratch() as spec:
+                return spec.row_bytes * (self.site.max_rows + 1)  # The last row is a marker that nothing may touch.
+            case Vector(width):
+                return 4 * width
+            case Pages() as spec:
+                return self._page_count * spec.page_bytes
+            case Slots() as spec:
+                return _SLOTS * spec.slot_bytes
+        return max(step.table.nbytes for step in self._steps)
+
+    def _normal(self, *shape: int) -> Floats:
+        return self._rng.standard_normal(shape, np.float32)
+
+    def _matrix(self, spec: Matrix) -> StoredTensor:
+        shape, format = (spec.rows, spec.columns), spec.layout.format
+        data = random_weights(format, shape, spec.columns**-0.5, self._rng)
+        return StoredTensor("weights", shape, format, data.tobytes())
+
+    def _activations(self) -> dict[Operand[Any], Floats]:
+        # Wide-ranging values find overflows, but would turn a softmax into a step.
+        scale = 1 if self._caches else 6.0 ** int(self._rng.integers(-1, 3))
+        values = {}
+        for index, operand in enumerate(self.site.inputs):
+            if isinstance(operand.spec, Rows):
+                x = self._normal(self.site.max_rows, operand.spec.width) * scale
+                values[operand] = self.site.op.legal(index, _exact_in_int8(x) if self.matrices else x)
+        return values
+
+    def _avoid_ties(self, step: _Step, codes: Codes) -> None:
+        """Draw heads again until all backends must give them the same codes. No tolerance then has to cover a flip."""
+        given = {cache: np.empty(0, codes.dtype) for cache in self._caches} | self._vectors | step.rows
+        inputs = [given[operand] for operand in self.site.inputs]
+        while True:
+            _, keys = self.site.op.prepare(StepTable(step.table), *inputs)
+            ties = _near_a_tie(codes, keys), _near_a_tie(codes, inputs[2])
+            if not np.any(ties):
+                return
+            for x, tied in zip(inputs[1:3], ties, strict=True):
+                x.reshape(-1, codes.head_dim)[tied] = self._normal(int(tied.sum()), codes.head_dim)
+
+    def _separate_steps(self) -> Iterator[NDArray[np.int32]]:
+        """A full step, a short one, and a single row."""
+        most, rng = self.site.max_rows, self._rng
+        for rows in (most, max(most - 3, 1), 1):
+            if isinstance(self.site.op, Select | TopK):
+                sources, picks = rng.integers(0, most, rows), [self._picks(row) for row in range(rows)]
+                yield head_table(sources.tolist(), picks, (rng.integers(0, sources + 1) + 1).tolist())
+            else:
+                vocab = min((operand.spec.rows for operand in self.matrices), default=1)
+                tokens = [vocab - 1, *rng.integers(0, vocab, rows - 1).tolist()]
+                start, coordinates = int(rng.integers(0, 40_000)), rng.integers(0, 40_000, (rows, 3), np.int32)
+                pages, given = np.zeros((0, _KINDS), np.int32), [range(start + 1, start + 3)]
+                yield body_table([Span(tokens, start, pages, coordinates=coordinates, given=given)])
+
+    def _picks(self, row: int) -> TopKRequest:
+        vocab = self.site.inputs[0].spec.width
+        tokens = self._rng.permutation(vocab)[: vocab // 3].astype(np.int32)
+        changes: Floats = np.abs(self._normal(len(tokens), 3)) + 0.5
+        changes[::5] = -3e38, 1, 0
+        return TopKRequest(min((MAX_TOP_K, 1, 0, 5)[row % 4], vocab), tokens, changes)
+
+    def _sequences(self) -> Iterator[NDArray[np.int32]]:
+        """Two sequences on shuffled pages, which share some steps."""
+        order = self._rng.permutation(self._page_count).astype(np.int32).repeat(_KINDS).reshape(-1, _KINDS)
+        pages, lengths = np.split(order, [pages_for(self._depths[0])]), [0, 0]
+        while lengths != list(self._depths):
+            spans, room = [], self.site.max_rows
+            for which, most in ((1, min(room - 1, 2) if lengths[0] < self._depths[0] else room), (0, room)):
+                if (count := min(most, room, self._depths[which] - lengths[which])) > 0:
+                    spans.append(Span([0] * count, lengths[which], pages[which], slot=2 - which))
+                    lengths[which] += count
+                    room -= count
+            yield body_table(spans)
+
+
+def _exact_in_int8(x: Floats) -> Floats:
+    """Values that lose nothing when they are quantised, so that no rounding noise can hide a fault or pass for one."""
+    if x.shape[1] % CHUNK:
+        return x
+    chunks = x.reshape(-1, CHUNK)
+    scales = np.abs(chunks).max(axis=1, keepdims=True) / 127
+    exact: Floats = np.round(chunks / scales) * scales
+    return exact.reshape(x.shape)
+
+
+def _near_a_tie(codes: Codes, x: Floats) -> Floats:
+    """For each head: whether a value lies halfway between codes, or two of opposite signs vie to set a scale."""
+    steps = x.reshape(-1, codes.run) / encode(codes, x)["scale"].reshape(-1, 1)
+    distance = np.minimum(np.abs(steps % 1 - 0.5), np.abs(steps + codes.lowest))
+    return np.asarray((distance < _NOISE * -codes.lowest).reshape(-1, codes.head_dim).any(axis=1))
+
+
+def _poison(buffer: Buffer) -> None:
+    buffer.memory.write(np.full(buffer.nbytes // 4, POISON, np.uint32))
+
+
+def _written(buffer: Buffer, operand: Operand[Rows], rows: int) -> Floats:
+    words = buffer.memory.read(buffer.nbytes).view(np.uint32).reshape(-1, operand.spec.width)
+    if (missed := np.argwhere(words[:rows] == POISON)).size:
+        raise Mismatch(f"{operand.name}{missed[0].tolist()} is not written, or comes from memory that was not")
+    if (stray := np.argwhere(words[rows:] != POISON)).size:
+        raise Mismatch(f"row {rows + stray[0, 0]} of {operand.name} is written, in a step of {rows} rows")
+    return words[:rows].view(np.float32).copy()

@@ -1,0 +1,70 @@
+"""Keeps a program's KV cache and slots as large as the page allocator has promised, within the device's memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+from infer.buffers import OutOfMemory
+from infer.engine.pages import PageAllocator, most_pages
+from infer.errors import format_bytes
+from infer.runtime.executor import Executor
+from infer.step import SLOTS
+
+Counts = Mapping[int, int]
+"""For each kind of page, and for slots."""
+
+_FIRST_PAGES = 8
+
+
+class Growth:
+    """Growing copies the cache, so it takes spare room: it doubles, or else takes the most of that which fits."""
+
+    def __init__(self, program: Executor, pages: PageAllocator, context: int) -> None:
+        self._program, self._pages, self._units = program, pages, program.capacity.unit_bytes
+        windows, chunk = program.graph.windows, program.capacity.body_buckets[-1]
+        self._one_sequence = {SLOTS: 1} | {kind: most_pages(w, context, chunk) for kind, w in enumerate(windows)}
+
+    def grow(self) -> None:
+        needed, present = self._pages.extent, self._program.counts
+        if all(count <= present[kind] for kind, count in needed.items()):
+            return
+        self._pages.shrink()  # A step that ran out of memory may have left its demand behind.
+        for counts in filter(self._fits, self._choices(needed, dict(present))):
+            with suppress(OutOfMemory):
+                return self._resize(counts)
+        raise OutOfMemory(
+            f"out of memory: the KV cache would need {format_bytes(self._bytes(needed))}. Use a smaller context."
+        )
+
+    def shed(self) -> bool:
+        """Give back the spare room, if there is any."""
+        self._pages.shrink()
+        before = self._bytes(self._program.counts)
+        self._resize({kind: min(count, self._program.counts[kind]) for kind, count in self._pages.extent.items()})
+        return self._bytes(self._program.counts) < before
+
+    def _choices(self, needed: Counts, present: Counts) -> Iterator[Counts]:
+        """From the largest. The later ones take the spare room of the kinds that need not grow."""
+        spare = {kind: self._roomy(kind, count) - count for kind, count in needed.items() if count > present[kind]}
+        for least in ({kind: max(count, present[kind]) for kind, count in needed.items()}, dict(needed)):
+            for halvings in range(max(spare.values(), default=0).bit_length() + 1):
+                yield least | {kind: needed[kind] + (more >> halvings) for kind, more in spare.items()}
+
+    def _roomy(self, kind: int, needed: int) -> int:
+        """Not past what one full sequence needs, until it must."""
+        present, full = self._program.counts[kind], self._one_sequence[kind]
+        roomy = max(needed, present * 3 // 2 if kind == SLOTS else max(2 * present, _FIRST_PAGES))
+        return min(roomy, full) if needed <= full else roomy
+
+    def _fits(self, counts: Counts) -> bool:
+        return self._program.has_room(counts, all(count <= self._one_sequence[kind] for kind, count in counts.items()))
+
+    def _bytes(self, counts: Counts) -> int:
+        return sum(max(count, 1) * self._units[kind] for kind, count in counts.items())
+
+    def _resize(self, counts: Counts) -> None:
+        present = self._program.counts
+        for kind in sorted(counts, key=lambda kind: counts[kind] > present[kind]):
+            if counts[kind] != present[kind]:
+                self._program.resize_cache(kind, counts[kind])

@@ -1,0 +1,19 @@
+"""Runs each of a program's kernels once. Some drivers compile a kernel only when it is first launched."""
+
+from __future__ import annotations
+
+from infer.engine.engine import BatchEntry, Engine
+
+
+def warm_up(engine: Engine) -> None:
+    """A step for each bucket, with as few rows as reach it."""
+    capacity = engine.program.capacity
+    counts = {1, *(rows + 1 for rows in (*capacity.body_buckets[:-1], *capacity.head_buckets[:-1]))}
+    for count in (count for count in sorted(counts) if count <= min(engine.room(0), engine.context)):
+        wanted = 1 if engine.pools else min(count, capacity.head_buckets[-1])
+        with engine.turn(), engine.sequence() as table, engine.step([BatchEntry(table, [0] * count, wanted)]):
+            pass
+    if capacity.unit_bytes and not engine.pools:
+        with engine.turn():
+            engine.copy([(len(engine.program.graph.windows), 0, 0)])  # No cache is of this kind, so nothing moves.
+            engine.program.wait()

@@ -1,1 +1,0 @@
-"""Tools that look inside a forward: its values, its kernels and its time."""

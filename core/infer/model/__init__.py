@@ -1,0 +1,1 @@
+"""A model as users load and call it."""

@@ -1,0 +1,239 @@
+"""From a source and some names to a model: checkpoint, architecture, graph, device, program."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from typing import Any
+
+from infer.backend import DeviceInfo
+from infer.checkpoints import Checkpoint, open_checkpoint
+from infer.checkpoints.mapped import unchanged
+from infer.compiler.lowering import Lowered
+from infer.engine.batcher import Batcher
+from infer.engine.draft_model import DraftModel
+from infer.engine.engine import Engine
+from infer.engine.speculation import Drafter, NGrams, Speculator
+from infer.errors import InferError, NoTokenizer
+from infer.forking import check_process
+from infer.graph.ir import Graph
+from infer.model.model import Model
+from infer.model.prompts import Prompts
+from infer.model.quantize.at_load import converted
+from infer.model.vision.encoder import VisionEncoder
+from infer.placement.budget import Need
+from infer.placement.devices import first_device, open_device, processor
+from infer.placement.fitting import Fitting
+from infer.placement.one_device import compile_on
+from infer.plugins import Plugins
+from infer.preset_search import resolve_settings as resolve_settings
+from infer.runtime.program import Program
+from infer.settings import Settings
+from infer.text import Tokenizer, read_tokenizer
+from infer.tracing import Source, Traced, trace, trace_tower
+
+_LONGEST_WHOLE = 8192
+"""The default context of a model that takes a text in one step, if its own is longer."""
+
+
+def load(
+    source: Source,
+    backend: str = "auto",
+    arch: str | None = None,
+    preset: str | os.PathLike[str] = "default",
+    **settings: Any,
+) -> Model:
+    """Load a GGUF file, a Hugging Face folder, or a hub id (`org/repo`, `org/repo:Q4_K_M`, `org/repo@revision`).
+
+    `settings` are the fields of `infer.Settings`, and take precedence over those of the preset: a name, or a file.
+    """
+    check_process()
+    return load_with(Plugins(), source, backend, arch, preset, settings)
+
+
+def load_tokenizer(source: Source) -> Tokenizer:
+    """A model's tokenizer alone. No weights are read, and a file need have none."""
+    check_process()
+    plugins = Plugins()
+    checkpoint = open_checkpoint(source, plugins.readers.all, plugins.formats.all, weights=False)
+    return read_tokenizer(checkpoint, plugins.dialects.all)
+
+
+def load_with(
+    plugins: Plugins, source: Source, backend: str, arch: str | None, preset: Source, given: Mapping[str, object]
+) -> Model:
+    traced, info, settings = prepared(plugins, source, backend, arch, preset, given)
+    return assemble(plugins, source, traced, settings, partial(start_engine, plugins, traced, info, settings))
+
+
+def assemble(
+    plugins: Plugins, source: Source, traced: Traced, settings: Settings, start: Callable[[Traced | None], Engine]
+) -> Model:
+    """All that stands around an engine. `start` is told of the draft model."""
+    with ExitStack() as held:
+        held.callback(_closing_files(traced))
+        tower = _tower_of(plugins, source, traced, settings, held.enter_context(ExitStack()))
+        if draft := draft_of(plugins, traced, settings):
+            held.callback(_closing_files(draft))
+        # A large vocabulary takes as long as the weights do, and its library lets other threads run meanwhile.
+        with ThreadPoolExecutor(1) as background:
+            reading = background.submit(_tokenizer_of, plugins, traced.checkpoint)
+            engine = held.enter_context(closing(start(draft)))
+            tokenizer, auxiliary = reading.result(), partial(start_auxiliary, plugins, engine, settings)
+        drafter: Drafter | None = NGrams() if settings.speculate == "ngram" else None
+        if draft:
+            _check_same_tokens(tokenizer, _tokenizer_of(plugins, draft.checkpoint), settings.speculate)
+            helper = auxiliary(draft, engine.chunk, min(engine.context, draft.config.context))
+            drafter = DraftModel(engine, helper, min(traced.config.vocab, draft.config.vocab))
+        vision = traced.architecture.vision
+        vision_encoder = (
+            VisionEncoder(vision, engine, tower, auxiliary, settings.image_tokens) if vision and tower else None
+        )
+        prompts = Prompts(traced.architecture.name, traced.config.vocab, engine.context, tokenizer, vision_encoder)
+        batcher = Batcher(engine, settings, Speculator(drafter) if drafter else None)
+        return Model(batcher, prompts, settings, traced.checkpoint.generation, held.pop_all().close)
+
+
+def _closing_files(model: Traced) -> Callable[[], None]:
+    """Windows lets nobody replace a file that is mapped. One that is still being read goes with its last reader."""
+    origins = (origin for tensor in model.checkpoint.tensors.values() for origin in tensor.origins)
+    files = {origin.source for origin in origins if isinstance(origin.source, mmap.mmap)}
+
+    def close() -> None:
+        for file in files:
+            with suppress(BufferError):
+                file.close()
+
+    return close
+
+
+def prepared(
+    plugins: Plugins, source: Source, backend: str, arch: str | None, preset: Source, given: Mapping[str, object]
+) -> tuple[Traced, DeviceInfo, Settings]:
+    """What to run, where and how. No weight is read."""
+    settings = resolve_settings(plugins, preset, given)
+    info = first_device(plugins, backend, settings)
+    traced = traced_as_set(plugins, source, arch, settings)
+    return traced, info, fit_chunk(settings, traced)
+
+
+def traced_as_set(plugins: Plugins, source: Source, arch: str | None, settings: Settings) -> Traced:
+    """The model with its matrices in the format that the settings ask for."""
+    traced = trace(plugins, source, arch)
+    if settings.quantize:
+        traced = converted(plugins, traced, settings.quantize, settings.threads)
+    if settings.kernel_path == "dequantize":
+        traced = converted(plugins, traced, "F32" if settings.activations == "f32" else "F16", settings.threads)
+    return traced
+
+
+def draft_of(plugins: Plugins, model: Traced, settings: Settings) -> Traced | None:
+    if (source := settings.speculate) in ("off", "ngram"):
+        return None
+    try:
+        draft = trace(plugins, source, None)
+    except InferError as error:
+        raise InferError(f"speculate is off, ngram or a draft model: {error}") from error
+    if draft.graph.pools or model.graph.pools:
+        raise InferError(
+            f"{source} cannot draft for {model.checkpoint.path}: both must write text. Turn speculate off."
+        )
+    return draft
+
+
+def _check_same_tokens(ours: Tokenizer | NoTokenizer, theirs: Tokenizer | NoTokenizer, source: str) -> None:
+    if isinstance(ours, Tokenizer) and isinstance(theirs, Tokenizer):
+        # Models of one family differ in the special tokens and the padding at the end.
+        shared = min(ours.vocab_size, theirs.vocab_size) * 7 // 8
+        sample = range(shared // 8, shared, max(shared // 256, 1))
+        if ours.decode(sample) != theirs.decode(sample):
+            raise InferError(f"the draft model {source} has another vocabulary. Use a small model of the same family.")
+
+
+def fit_chunk(settings: Settings, traced: Traced) -> Settings:
+    """A step need hold no more than the context, and must hold all of it if tokens see later ones."""
+    if traced.graph.needs_whole_sequence:
+        chunk = settings.context or min(traced.config.context, _LONGEST_WHOLE)
+    else:
+        chunk = min(settings.prefill_chunk, settings.context or traced.config.context)
+    # Whether the user has set it is still to be seen.
+    return Settings.model_construct(set(settings.model_fields_set), **dict(settings, prefill_chunk=chunk))
+
+
+def _tower_of(
+    plugins: Plugins, source: Source, traced: Traced, settings: Settings, files: ExitStack
+) -> Callable[[], Traced] | None:
+    """A tower that is named, or is the model's own, is checked now. One beside it is looked for when it is used."""
+    if (vision := traced.architecture.vision) is None:
+        if settings.mmproj is not None:
+            raise InferError(f"a {traced.architecture.name} model takes no images here. Leave out mmproj.")
+        return None
+
+    def find() -> Traced:
+        found = trace_tower(plugins, source, traced, vision, settings.mmproj)
+        files.callback(_closing_files(found))
+        return found
+
+    if settings.mmproj is None and not vision.has_tower(traced.checkpoint):
+        return find
+    tower = find()
+    return lambda: tower
+
+
+def _tokenizer_of(plugins: Plugins, checkpoint: Checkpoint) -> Tokenizer | NoTokenizer:
+    try:
+        return read_tokenizer(checkpoint, plugins.dialects.all)
+    except NoTokenizer as error:  # Logits need none, so this is raised by whatever does.
+        return error.with_traceback(None)
+
+
+def start_engine(
+    plugins: Plugins, traced: Traced, info: DeviceInfo, settings: Settings, auxiliary: Traced | None = None
+) -> Engine:
+    """It leaves room for the weights of a guest."""
+    with closing(Fitting(plugins, traced, info, settings, auxiliary)) as fitting:
+        program, fit = fitting.start(lambda fit: fit.announce(traced.config.context))
+    return Engine(program, fit.context, portions=fit.portions)
+
+
+def start_auxiliary(
+    plugins: Plugins, host: Engine, settings: Settings, traced: Traced, rows: int, context: int | None = None
+) -> Engine:
+    """A second program on one of an engine's devices, for steps of up to so many rows.
+
+    No room was left for a vision tower, so it runs on the processor if a GPU cannot hold it.
+    """
+    graph, settings = traced.graph, settings.model_copy(update={"prefill_chunk": rows})
+    device = host.program.auxiliary_device(is_large=graph.pools)
+    lowered = compile_on(plugins, device, graph, settings, vetted=True)
+    info = processor(plugins) if graph.pools and settings.offload != "off" and _crowds(lowered, host) else None
+    with ExitStack() as undo:
+        with unchanged(traced.checkpoint.tensors.values()):
+            if info:
+                lowered = _on_own_device(plugins, info, graph, settings)
+            program = undo.enter_context(closing(Program([lowered], host.program, has_own_device=bool(info))))
+        undo.pop_all()
+    return Engine(program, context or rows, host)
+
+
+def _on_own_device(plugins: Plugins, info: DeviceInfo, graph: Graph, settings: Settings) -> Lowered:
+    unlimited = settings.model_copy(update={"memory_limit": None})
+    with ExitStack() as undo:
+        device = undo.enter_context(closing(open_device(plugins, info, unlimited)))
+        lowered = compile_on(plugins, device, graph, settings, vetted=True)
+        undo.pop_all()
+    return lowered
+
+
+def _crowds(auxiliary: Lowered, host: Engine) -> bool:
+    """Whether it is too large for its GPU, even once the host has given up its KV cache."""
+    info, first = auxiliary.device.info, host.portions[0]
+    room = auxiliary.device.pool.limit or (info.memory or 2**62) * 7 // 8
+    return (
+        info.is_remote
+        and first.weight_bytes + first.scratch_bytes + Need.of(auxiliary, auxiliary.body.max_rows).total > room
+    )

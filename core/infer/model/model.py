@@ -1,0 +1,225 @@
+"""A loaded model, as users call it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infer.engine.batcher import Batcher, Load
+from infer.engine.embedding import embed
+from infer.engine.generation import Completion, Generation
+from infer.engine.options import published_defaults
+from infer.engine.scoring import Logits, Score
+from infer.engine.stream import Stream
+from infer.engine.token_rules import TokenRules
+from infer.engine.warmup import warm_up
+from infer.errors import InferError, NoTokenizer, UsageError
+from infer.model.probe import Probe, probe
+from infer.model.prompts import Images, Messages, Prompt, Prompts, any_images, is_chat
+from infer.model.requests import generation_for
+from infer.model.selection import Selection
+from infer.settings import Settings
+from infer.text import Tokenizer
+from infer.text.reply import Chat, Logprob
+
+Text = str | Sequence[int]
+"""Or its token ids."""
+
+_IMAGES_IN_A_CHAT = 'in a chat, images go in a message, as parts such as {"type": "image", "image": "a.png"}.'
+
+
+class Model:
+    """Made by `infer.load`. It is a context manager. Calls from several threads run together, in the same steps."""
+
+    def __init__(
+        self,
+        batcher: Batcher,
+        prompts: Prompts,
+        settings: Settings,
+        generation: Mapping[str, object],
+        release: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`generation` has the publisher's settings. `release` lets go of what it holds besides its engine."""
+        self._release = release
+        self._batcher, self._engine, self._prompts = batcher, batcher.engine, prompts
+        self._defaults = published_defaults(generation)
+        self._rules = TokenRules.published(generation)
+        self.arch, self.context, self.vocab_size, self.settings = prompts.arch, prompts.context, prompts.vocab, settings
+        self.placement = list(self._engine.portions)
+        """What each device has of it. `backend` and `device` are the first's."""
+        self.backend, self.device = self.placement[0].backend, self.placement[0].device
+        self.embeds = self._engine.pools
+        """Whether it is an embedding model, which does nothing else."""
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._prompts.tokenizer
+
+    @property
+    def healthy(self) -> bool:
+        """False once the model is closed or its device is lost. Every call then fails, until it is loaded again."""
+        return not (self._engine.program.closed or self._engine.lost)
+
+    @property
+    def load(self) -> Load:
+        return self._batcher.load
+
+    def generate(self, prompt: Text, *, images: Images = None, **options: Any) -> Completion:
+        """Continue token ids, or raw text, which gets BOS if the model wants one and no template.
+
+        Each image goes where the prompt has a placeholder token. Text that has none gets them at its start.
+        """
+        return Stream(self._batcher, self._generation(prompt, images, options, as_chat=False)).finish()
+
+    def generate_batch(self, prompts: Iterable[Text | Messages], **options: Any) -> list[Completion]:
+        """As `generate` or `chat` for each, run together."""
+        jobs = [self._generation(each, None, options, as_chat=is_chat(each)) for each in _listed("prompts", prompts)]
+        self._batcher.finish(jobs)
+        return [completion for job in jobs if (completion := job.completion())]
+
+    def chat(self, messages: Messages, **options: Any) -> Completion:
+        """Answer OpenAI-style messages, through the model's chat template."""
+        return Stream(
+            self._batcher, self._generation(messages, options.pop("images", None), options, as_chat=True)
+        ).finish()
+
+    def stream(self, prompt_or_messages: Text | Messages, *, images: Images = None, **options: Any) -> Stream:
+        """As `generate` or `chat`, in pieces of text. Whatever is wrong with the request is raised here."""
+        generation = self._generation(prompt_or_messages, images, options, as_chat=is_chat(prompt_or_messages))
+        return Stream(self._batcher, generation)
+
+    def logits(self, token_ids: Sequence[int], images: Images = None) -> NDArray[np.float32]:
+        """float32 [len(token_ids), vocab]: at each position, the scores of the next token."""
+        self._check_writer()
+        prompt = self._prompts.with_images(self._prompts.checked(token_ids), images, expands=False)
+        self._batcher.finish([job := Logits(prompt.ids, self.vocab_size, prompt.media)])
+        return job.result
+
+    def score(self, prompt: Text, continuations: Iterable[Text], *, cache_scope: str = "") -> list[NDArray[np.float32]]:
+        """For each continuation, the log-probability of each of its tokens. Text is encoded by itself."""
+        scored = self.logprobs(prompt, continuations, cache_scope=cache_scope)
+        return [np.array([each.logprob for each in found], np.float32) for found in scored]
+
+    def logprobs(
+        self, prompt: Text, continuations: Iterable[Text], top: int = 0, *, cache_scope: str = ""
+    ) -> list[list[Logprob]]:
+        """As `score`, with each token's id and the `top` likeliest in its place."""
+        self._check_writer()
+        if not (ids := self._prompts.raw(prompt).ids):
+            raise UsageError("the prompt is empty, and the model has no token to start from. Give some text.")
+        if type(top) is not int or top < 0:
+            raise UsageError(f"top cannot be {top!r}: it should be a count.")
+        jobs = []
+        for number, given in enumerate(_listed("continuations", continuations), 1):
+            if isinstance(given, str):
+                self.tokenizer.refuse_far_too_long(given, self.context, f"continuation {number}")
+            more = self._prompts.checked(
+                self.tokenizer.encode(given) if isinstance(given, str) else given, f"continuation {number}"
+            )
+            self._prompts.checked(ids + more, f"the prompt with continuation {number}")
+            jobs.append(Score(ids, more, top))
+            jobs[-1].cache_scope = _checked_scope(cache_scope)
+        self._batcher.finish(jobs)
+        return [job.result for job in jobs]
+
+    def embed(self, texts_or_id_lists: Iterable[Text]) -> NDArray[np.float32]:
+        """float32 [texts, dimensions], each of unit length. A text gets the special tokens that the model wants."""
+        self._engine.check_health()
+        if not self.embeds:
+            raise InferError(f"this {self.arch} model writes text, and names no pooling. Use an embedding model.")
+        given = enumerate(_listed("texts", texts_or_id_lists), 1)
+        texts = [self._prompts.raw(text, name=f"text {number}").ids for number, text in given]
+        if [] in texts:
+            raise UsageError(f"text {texts.index([]) + 1} has no tokens. Leave it out.")
+        return embed(self._engine, texts)
+
+    @property
+    def stages(self) -> list[str]:
+        """The names that `probe` takes, in the order of the forward."""
+        return [stage.name for stage in self._engine.local.partitioned.stages.values()]
+
+    def probe(
+        self,
+        prompt: Text | Messages,
+        stages: str | Iterable[str] | None = None,
+        *,
+        layers: Selection = None,
+        tokens: Selection = None,
+        dims: Selection = None,
+        images: Images = None,
+    ) -> Probe:
+        """Values inside the forward: by default the embedding, each layer's output and the logits.
+
+        `stages` are names or patterns, such as `q` or `layers.3.*`. The selections are indices or slices.
+        """
+        return probe(self._engine, self._prompt(prompt, images), stages, layers, tokens, dims)
+
+    def warm_up(self) -> None:
+        """Compile and build now all that would otherwise wait for the first request to need it."""
+        for engine in (self._engine, *self._engine.auxiliaries):
+            if engine is self._engine or not engine.takes_whole_sequences:
+                warm_up(engine)
+        if self._prompts.vision_encoder:
+            self._prompts.vision_encoder.warm_up()
+        if not self.embeds:
+            with suppress(NoTokenizer):
+                self.tokenizer.masks()
+
+    def close(self) -> None:
+        """Free the device and the files. A step that is running on another thread ends first."""
+        self._engine.close()
+        self._prompts = replace(self._prompts, vision_encoder=None)  # It reads the files, so they could not be closed.
+        self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<infer.Model {self.arch} on {self.backend}: {self.device}>"
+
+    def _generation(self, given: Any, images: Images, options: Mapping[str, Any], *, as_chat: bool) -> Generation:
+        self._check_writer()
+        for_chat = {name: options[name] for name in Chat.__dataclass_fields__ if options.get(name) is not None}
+        if as_chat and any_images(images):
+            raise UsageError(_IMAGES_IN_A_CHAT)
+        if for_chat and not as_chat:
+            raise UsageError(f"{min(for_chat)} is for a chat. Give messages, or leave it out.")
+        prompt = self._prompts.chat(given, Chat(**for_chat)) if as_chat else self._prompts.raw(given, images)
+        rest = {name: value for name, value in options.items() if name not in Chat.__dataclass_fields__}
+        scope = _checked_scope(rest.pop("cache_scope", None))
+        generation = generation_for(self._prompts, prompt, rest, self._defaults, self._rules)
+        generation.cache_scope = scope
+        return generation
+
+    def _prompt(self, given: Any, images: Images) -> Prompt:
+        self._engine.check_health()
+        if not is_chat(given):
+            return self._prompts.raw(given, images)
+        if any_images(images):
+            raise UsageError(_IMAGES_IN_A_CHAT)
+        return self._prompts.chat(given, Chat())
+
+    def _check_writer(self) -> None:
+        self._engine.check_health()
+        if self.embeds:
+            raise InferError(f"this {self.arch} model gives embeddings, not text. Use `infer embed`, or model.embed.")
+
+
+def _checked_scope(scope: object) -> str:
+    if not isinstance(scope, str | None):
+        raise UsageError(f"cache_scope cannot be {scope!r:.80}: it should be a string, such as the name of a user.")
+    return scope or ""
+
+
+def _listed(name: str, items: Iterable[Any]) -> list[Any]:
+    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+        raise UsageError(f"the {name} must be a list, even of one.")
+    return list(items)

@@ -1,0 +1,120 @@
+"""From what users give as a prompt to token ids that the model can take, with their images."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence, Set, Sized
+from dataclasses import dataclass, replace
+from typing import Any
+
+from infer.engine.media import Media
+from infer.errors import InferError, NoTokenizer, PromptTooLong, UsageError
+from infer.model.vision.encoder import VisionEncoder
+from infer.model.vision.placeholders import expand
+from infer.text import Tokenizer
+from infer.text.chat import checked_variables
+from infer.text.messages import take_images
+from infer.text.reply import Chat
+from infer.text.tools import Tools
+
+Messages = Sequence[Mapping[str, Any]]
+Images = Sequence[Any] | None
+"""Paths, data URLs or PIL images."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    media: Media | None = None
+    tools: Tools | None = None
+    """Every chat has this, even with no tools in it, and no raw prompt has."""
+    history: int | None = None
+    """In a chat, how many of the ids a next turn will start with, whatever the template does to this reply."""
+    end: str = ""
+    """In a chat, the template's last words."""
+    prefill: str = ""
+    """The start of the reply that follows them."""
+
+
+@dataclass(frozen=True)
+class Prompts:
+    arch: str
+    vocab: int
+    context: int
+    tokenizer_or_lack: Tokenizer | NoTokenizer
+    vision_encoder: VisionEncoder | None
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if isinstance(self.tokenizer_or_lack, NoTokenizer):
+            raise NoTokenizer(str(self.tokenizer_or_lack))
+        return self.tokenizer_or_lack
+
+    def raw(self, prompt: str | Sequence[int], images: Images = None, name: str = "the prompt") -> Prompt:
+        """Text gets the special tokens that the model wants, and at its start any images that it has no place for."""
+        if isinstance(prompt, str):
+            if any_images(images) and isinstance(images, Sized) and self._seeing().vision.placeholder not in prompt:
+                prompt = self._seeing().vision.markup * len(images) + prompt
+            self.tokenizer.refuse_far_too_long(prompt, self.context, name)
+            prompt = self._encoded(self.tokenizer.encode(prompt, add_special_tokens=True))
+        return self.with_images(self.checked(prompt, name), images, expands=True)
+
+    def chat(self, messages: Messages, chat: Chat) -> Prompt:
+        messages, images = take_images(messages, lambda: self._seeing().vision.markup)
+        tools = Tools.checked(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
+        variables = {**checked_variables(chat.template_variables), "tools": tools.definitions}
+        chat_prompt = self.tokenizer.chat_prompt(messages, variables, self.context)
+        prompt = self.with_images(self.checked(self._encoded(chat_prompt.ids)), images, expands=True)
+        history = chat_prompt.history + len(prompt.ids) - len(chat_prompt.ids)
+        return replace(prompt, tools=tools, history=history, end=chat_prompt.end, prefill=chat_prompt.prefill)
+
+    def with_images(self, ids: list[int], images: Images, *, expands: bool) -> Prompt:
+        if images is None or not any_images(images):
+            return Prompt(ids)
+        vision_encoder = self._seeing()
+        pictures, placeholder = vision_encoder.prepare(images), self.tokenizer.encode(vision_encoder.vision.placeholder)
+        if len(placeholder) != 1:
+            raise InferError(
+                f"the tokenizer lacks {vision_encoder.vision.placeholder}, which images need. Leave them out."
+            )
+        ids = self.checked(expand(ids, placeholder[0], pictures)) if expands else ids
+        return Prompt(ids, vision_encoder.media(ids, placeholder[0], pictures))
+
+    def checked(self, token_ids: Sequence[int], name: str = "the prompt") -> list[int]:
+        try:
+            if isinstance(token_ids, str | bytes | Mapping | Set):
+                raise TypeError
+            ids = [operator.index(token) for token in token_ids]
+        except TypeError:
+            raise UsageError(f"{token_ids!r:.80} is not a flat list of token ids. Messages go to `chat`.") from None
+        self.refuse_unknown_ids(name, ids)
+        if len(ids) > self.context:
+            raise PromptTooLong.of(name, len(ids), self.context)
+        return ids
+
+    def refuse_unknown_ids(self, where: str, ids: Iterable[int]) -> None:
+        for token in ids:
+            if not 0 <= token < self.vocab:
+                raise UsageError(f"{where} has the token id {token}. This model's are 0 to {self.vocab - 1}.")
+
+    def _encoded(self, ids: list[int]) -> list[int]:
+        """A tokenizer may have more tokens than its model has rows, which is a fault only once a text uses one."""
+        if (highest := max(ids, default=0)) >= self.vocab:
+            raise InferError(
+                f"the model's tokenizer gives the token id {highest}, and its weights have ids 0 to {self.vocab - 1}. "
+                "Use the tokenizer that came with the weights, or leave that token out of the text."
+            )
+        return ids
+
+    def _seeing(self) -> VisionEncoder:
+        if self.vision_encoder is None:
+            raise InferError(f"a {self.arch} model takes no images here. Leave them out.")
+        return self.vision_encoder
+
+
+def is_chat(prompt: object) -> bool:
+    return isinstance(prompt, Sequence) and isinstance(next(iter(prompt), None), Mapping)
+
+
+def any_images(images: Images) -> bool:
+    return images is not None and (not isinstance(images, Sized) or len(images) > 0)

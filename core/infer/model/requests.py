@@ -1,0 +1,106 @@
+"""From a prompt and a user's options to a generation."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from infer.engine.generation import Generation
+from infer.engine.options import Options, resolve
+from infer.engine.token_rules import ReplyRules, TokenRules
+from infer.errors import UsageError
+from infer.model.prompts import Prompt, Prompts
+from infer.text import Tokenizer
+from infer.text.reply import Constraint, OneCall, Reader
+from infer.text.reply_parser import ReplyFormat
+
+if TYPE_CHECKING:
+    from infer.text.masks import Masks
+
+
+def generation_for(
+    prompts: Prompts,
+    prompt: Prompt,
+    given: Mapping[str, object],
+    defaults: Mapping[str, object],
+    rules: TokenRules | None = None,
+) -> Generation:
+    """`defaults` and `rules` are the publisher's."""
+    options, tokenizer = resolve(given, defaults), prompts.tokenizer
+    if not prompt.ids:
+        raise UsageError("the prompt is empty, and the model has no token to start from. Give some text.")
+    prompts.refuse_unknown_ids("logit_bias", options.logit_bias)
+    form = _form(tokenizer, prompt, options)
+    # JSON ends by itself, and a stop string inside it could only break it.
+    reader = Reader(tokenizer, prompt.ids, options.stop if options.json_schema is None else (), form)
+    ends = frozenset[int]() if options.ignore_eos else tokenizer.end_ids
+    constraint: Constraint | None = None
+    if form.is_constrained:
+        constraint = _constraint(prompts, form, options)
+    elif form.tools.schemas:
+        constraint = _strict_calls(prompts, form, reader) if form.tools.strict else None
+        if form.tools.is_single and ends:
+            constraint = OneCall(reader, ends, prompts.vocab, constraint)
+    reply_rules = None
+    if rules:
+        reply_rules = ReplyRules(rules, len(prompt.ids), tokenizer.end_ids, prompts.vocab)
+        options = _with_bias(options, reply_rules.bias)
+        if form.is_constrained or form.tools.strict:  # The rest could forbid all that the grammar allows.
+            reply_rules = None
+    generation = Generation(prompt.ids, options, prompts.context, reader, ends, constraint, prompt.media, reply_rules)
+    if prompt.history is not None:
+        generation.marks = {min(prompt.history, len(prompt.ids) - 1)}
+    return generation
+
+
+def _with_bias(options: Options, bias: Mapping[int, float]) -> Options:
+    total = options.logit_bias | {token: options.logit_bias.get(token, 0.0) + more for token, more in bias.items()}
+    return options.model_copy(update={"logit_bias": total})
+
+
+def _form(tokenizer: Tokenizer, prompt: Prompt, options: Options) -> ReplyFormat:
+    is_constrained = options.json_schema is not None or options.regex is not None
+    if (tools := prompt.tools) is None:
+        return ReplyFormat(is_constrained=is_constrained)
+    dialect = tokenizer.dialect(has_tools=tools.definitions is not None)
+    is_constrained = is_constrained or tools.is_forced
+    return ReplyFormat.after(prompt.end, dialect, tools, is_constrained=is_constrained, prefill=prompt.prefill)
+
+
+def _constraint(prompts: Prompts, form: ReplyFormat, options: Options) -> Constraint:
+    """Whatever could keep the constraint from holding is refused."""
+    schema = None if form.tools.is_forced else options.json_schema  # A forced call leaves no answer to fit it.
+    asked = {"json_schema": schema is not None, "regex": options.regex is not None, "tool_choice": form.tools.is_forced}
+    name, *others = (name for name, is_asked in asked.items() if is_asked)
+    if others:
+        raise UsageError(f"{name} and {others[0]} cannot both decide the reply. Leave out one of them.")
+    if options.ignore_eos:
+        raise UsageError(f"ignore_eos would go on past the end of what {name} allows. Leave out one of them.")
+    if options.stop and options.regex is not None:
+        raise UsageError(f"stop could cut the answer short of what {name} asks for. Leave out one of them.")
+    masks = _masks(prompts, name)
+    if form.tools.schemas and not form.tools.is_forced:
+        if options.regex is not None or not form.calling.opening:
+            raise UsageError(
+                f"a tool call could not be told from an answer that fits {name}. "
+                'Leave out one of them, or set tool_choice to "none".'
+            )
+        name += " or a tool's schema"
+    elif form.tools.is_forced:
+        name = "the schema of a tool in tool_choice"
+    return masks.matcher(form, schema, options.regex, prompts.vocab, name)
+
+
+def _strict_calls(prompts: Prompts, form: ReplyFormat, reader: Reader) -> Constraint:
+    if not form.calling.opening:
+        raise UsageError(
+            "strict cannot be enforced amid free text, since no marker opens this model's tool calls. "
+            "Set it to false, or force a call with tool_choice."
+        )
+    return _masks(prompts, "strict").strict_calls(form, reader.parser, prompts.vocab)
+
+
+def _masks(prompts: Prompts, name: str) -> Masks:
+    if not prompts.tokenizer.end_ids:
+        raise UsageError(f"{name} needs an end token, and this model has none. Use another model.")
+    return prompts.tokenizer.masks()

@@ -1,0 +1,50 @@
+"""Feeds one sequence through a loaded program a node at a time, so that a visitor sees between them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infer.engine.engine import BatchEntry, Engine
+from infer.engine.pages import PageTable
+from infer.model.prompts import Prompt
+from infer.runtime.program import Stop
+from infer.step import StepTable
+
+Positions = NDArray[np.intp]
+Visitor = Callable[[Stop, Positions], None]
+"""It is given each node with the positions of its rows, and must run it."""
+
+
+def walk(engine: Engine, prompt: Prompt, visit: Visitor, *, decode: int = 0, first_wanted: int = 0) -> None:
+    """The last `decode` tokens go one by one. The head runs from `first_wanted` on, or once if it pools."""
+    ids = prompt.ids
+    together = len(ids) if engine.takes_whole_sequences else len(ids) - decode
+    if engine.pools:
+        first_wanted = len(ids) - 1
+    with engine.turn(), engine.sequence() as table:
+        while (start := table.length) < len(ids):
+            end = max(min(start + engine.room(start), together), start + 1)
+            feed = BatchEntry(table, ids[start:end], max(end - max(start, first_wanted), 0), media=prompt.media)
+            watched_step(engine, feed, visit)
+
+
+def watched_step(engine: Engine, feed: BatchEntry, visit: Visitor) -> None:
+    start = feed.table.length
+
+    def watch(stop: Stop) -> None:
+        table, rows = StepTable(stop.table), np.arange(stop.rows)
+        visit(stop, np.asarray(start + (table.source(rows) if stop.in_head else rows), np.intp))
+
+    with engine.turn(), engine.local.watched(watch), engine.step([feed]):
+        pass
+
+
+def fill(engine: Engine, table: PageTable, ids: list[int]) -> None:
+    """Feed tokens unwatched."""
+    while ids:
+        room = engine.room(table.length)
+        with engine.step([BatchEntry(table, ids[:room])]):
+            ids = ids[room:]

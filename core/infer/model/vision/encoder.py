@@ -1,0 +1,140 @@
+"""A model's vision tower, which shares its device and is only loaded once there is an image."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import logging
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from infer.architecture import Picture, Vision
+from infer.buffers import OutOfMemory
+from infer.engine.engine import BatchEntry, Engine
+from infer.engine.media import Media
+from infer.errors import InferError, PromptTooLong, UsageError
+from infer.forking import ForkSafeLock
+from infer.graph.ir import ExternalInput, inputs_of
+from infer.model.vision.images import name_of, open_image, read_file
+from infer.model.vision.placeholders import place
+from infer.model.weight_check import check_weights
+from infer.ops import Floats
+
+if TYPE_CHECKING:
+    from infer.tracing import Traced
+
+log = logging.getLogger("infer")
+
+_LEAST_PATCHES = 256
+_TOKEN_PIXELS = 32 * 32
+
+
+class VisionEncoder:
+    def __init__(
+        self,
+        vision: Vision,
+        host: Engine,
+        find: Callable[[], Traced],
+        start: Callable[[Traced, int], Engine],
+        most_tokens: int,
+    ) -> None:
+        """`find` opens the tower, and `start` loads it for images of up to so many patches."""
+        self.vision, self._host, self._find, self._start = vision, host, functools.cache(find), start
+        self._most_tokens = most_tokens
+        self._engine: Engine | None = None
+        self._pictures = weakref.WeakValueDictionary[bytes, Picture]()
+        self._decoding = ForkSafeLock()
+        """One file is decoded at a time, so that requests do not add up their memory."""
+        host.reclaimers.append(weakref.WeakMethod(self._unload))
+
+    def prepare(self, images: Sequence[Any]) -> list[Picture]:
+        if isinstance(images, str | bytes | os.PathLike) or not isinstance(images, Sequence):
+            raise UsageError("images must be a list, even of one.")
+        pictures, tokens = [], 0
+        for number, source in enumerate(images, 1):
+            name = name_of(source, number, len(images))
+            pictures.append(self._picture(source, name))
+            tokens += len(pictures[-1].tokens)
+            if tokens > self._host.context and number < len(images):
+                raise PromptTooLong(
+                    f"the images up to {name} have {tokens} tokens, and the context holds {self._host.context}. "
+                    "Give fewer, lower image_tokens, or load the model with a larger context.",
+                    tokens,
+                )
+        return pictures
+
+    def _picture(self, source: object, name: str) -> Picture:
+        """Requests that run together with the same file, as the choices of one prompt do, share its picture."""
+        if not isinstance(source, str | bytes | os.PathLike):
+            return self._decoded(source, name)
+        data = read_file(source, name)
+        key = hashlib.sha256(data).digest()
+        with self._decoding:
+            picture = self._pictures.get(key) or self._decoded(data, name)
+            self._pictures[key] = picture
+        return picture
+
+    def _decoded(self, source: object, name: str) -> Picture:
+        image = open_image(source, name, self._most_tokens * _TOKEN_PIXELS)
+        return self.vision.prepare(image, self._find().config, self._most_tokens)
+
+    def media(self, ids: Sequence[int], placeholder: int, pictures: Sequence[Picture]) -> Media:
+        runs, coordinates = place(ids, placeholder, pictures)
+        rows = (functools.cache(functools.partial(self._given, picture)) for picture in pictures)
+        return Media(coordinates, list(zip(runs, rows, strict=True)), [picture.digest() for picture in pictures])
+
+    def warm_up(self) -> None:
+        """Load the tower and run it. If it, or the library for images, is missing, a request with an image says so."""
+        try:
+            from PIL import Image
+
+            self._find()
+        except (ImportError, InferError):
+            return
+        try:
+            self._encode(*self.prepare([Image.new("RGB", (32, 32))]))
+        except InferError as error:
+            self._host.check_health()
+            log.warning("the vision tower does not run, so requests with images may fail: %s", error)
+
+    def _given(self, picture: Picture) -> dict[str, Floats]:
+        givens = {given.name: given for given in inputs_of(self._host.program.graph.nodes, ExternalInput)}
+        ends = np.cumsum([given.width for given in givens.values()])
+        return dict(zip(givens, np.split(self._encode(picture), ends, axis=1), strict=False))
+
+    def _encode(self, picture: Picture) -> Floats:
+        """A row for each of the picture's tokens."""
+        count, tokens = len(picture.patches), len(picture.tokens)
+        with self._host.turn():
+            engine = self._engine_for(count)
+            media = Media(picture.patches, [(range(count), lambda: picture.given)])
+            with engine.sequence() as table:
+                feed = BatchEntry(table, [0] * count, tokens, media=media, stride=count // tokens)
+                with engine.step([feed]) as rows:
+                    return np.array(rows)
+
+    def _unload(self) -> bool:
+        engine, self._engine = self._engine, None
+        if engine:
+            engine.close()
+        return engine is not None
+
+    def _engine_for(self, patches: int) -> Engine:
+        """Its buffers hold a whole image, so it is loaded again for one that is larger than they are."""
+        if self._engine is None or self._engine.chunk < patches:
+            self._unload()
+            check_weights((tower := self._find()).graph, tower.checkpoint.path)
+            try:
+                self._engine = self._start(tower, max(1 << (patches - 1).bit_length(), _LEAST_PATCHES))
+            except OutOfMemory:
+                self._engine = self._start(tower, patches)
+        if self._engine.chunk < patches:
+            raise InferError(
+                f"an image has {patches} patches, and {self._engine.local.device.info.name} holds "
+                f"{self._engine.chunk} in one step. Lower image_tokens, or use --backend cpu."
+            )
+        return self._engine

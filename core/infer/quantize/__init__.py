@@ -1,1 +1,0 @@
-"""Writing weights in another format: to a GGUF file, or as a model loads."""

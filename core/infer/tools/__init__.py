@@ -1,0 +1,1 @@
+"""What looks into a model or makes a file of it: diff, profile, tune, bench and quantize."""

@@ -1,0 +1,58 @@
+"""How fast a device can read its memory, which is what bounds decode."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack
+
+import numpy as np
+
+from infer.backend import Device, Part
+from infer.compiler.choice import Choice, accepting, attempt
+from infer.errors import InferError
+from infer.kernels import STEP, Candidate, Launch, Operand, Site
+from infer.ops.sums import RUN, Sums
+from infer.settings import Settings
+from infer.step import head_table
+from infer.tensor import Rows, Vector
+
+_UNIT = 8 * 4 * RUN
+_MOST = 2**30
+_TRIES = 5
+
+
+def read_ceiling(device: Device, candidates: Iterable[Candidate], settings: Settings, nbytes: int) -> float:
+    """Bytes a second, of the fastest kernel, over about `nbytes`: so caches help it as much as they help a model."""
+    nbytes = max(min(nbytes, _MOST, device.info.limits.binding) // _UNIT, 1) * _UNIT
+    data, sums = Operand("in0", Vector(nbytes // 4)), Operand("out0", Rows(nbytes // 4 // RUN))
+    site, table, ones = Site(Sums(), (data,), (sums,), 1, settings), head_table([0]), np.ones(_UNIT // 4, np.float32)
+    sizes = {STEP: table.nbytes, data: nbytes, sums: sums.spec.row_bytes}
+    with ExitStack() as held:
+        buffers = {each: held.enter_context(device.pool.lease(size, "the ceiling")) for each, size in sizes.items()}
+        buffers[STEP].memory.write(table)
+        for start in range(0, nbytes, _UNIT):
+            buffers[data].memory.write(ones, start)
+        times = []
+        for choice in (attempt(site, each, device.info) for each in accepting(site, candidates)):
+            if not isinstance(choice, Choice):
+                continue
+            bound = [
+                Launch(each.code, tuple(buffers[a] if isinstance(a, Operand) else a for a in each.arguments), each.grid)
+                for each in choice.launches
+            ]
+            device.prepare(choice.launches, [])
+            # A remote device reads it several times in one submission, so that the wait for it counts for little.
+            repeats = 16 if device.info.kind == "gpu" else 1
+            replay = device.record([Part(bound * repeats, buffers[STEP], 1)])
+            for _ in range(_TRIES):
+                buffers[sums].memory.write(np.zeros(sums.spec.width, np.float32))
+                started = time.perf_counter()
+                replay()
+                result = buffers[sums].memory.read(sizes[sums]).view(np.float32)
+                times.append((time.perf_counter() - started) / repeats)
+                if (result != RUN).any():
+                    raise InferError(f"the kernel {choice.candidate.name!r} sums wrongly. Run `infer matrix`.")
+    if not times:
+        raise InferError(f"the {device.info.backend} backend has no kernel to measure its bandwidth with.")
+    return nbytes / min(times)

@@ -1,0 +1,1 @@
+"""Writes a model as GGUF files in another weight format."""

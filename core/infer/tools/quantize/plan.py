@@ -1,0 +1,194 @@
+"""All that the files of a quantised model will hold. Whatever can be refused without reading weights is, here."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from infer.checkpoints import Checkpoint, StoredTensor
+from infer.checkpoints.generation import to_gguf
+from infer.checkpoints.gguf import shard_name, shards_of
+from infer.checkpoints.gguf_names import identity_of
+from infer.checkpoints.gguf_writer import size_of_file
+from infer.checkpoints.sources import parse_source
+from infer.engine.options import published_defaults
+from infer.errors import InferError, UsageError, format_bytes
+from infer.formats import Format
+from infer.model.quantize.conversion import as_gguf
+from infer.model.quantize.encoding import encoded, writable_format
+from infer.model.quantize.recipe import Recipe
+from infer.plugins import Plugins
+from infer.text.to_gguf import tokenizer_keys
+from infer.tracing import Source, Traced, trace, trace_tower
+
+log = logging.getLogger("infer")
+
+_STALE = ("split.", "quantize.", "general.alignment", "general.file_type")
+"""Keys that were true only of the source's own files."""
+_GGML_LAYOUTS = 2
+"""The version of ggml's block layouts."""
+
+
+@dataclass(frozen=True)
+class File:
+    path: Path
+    metadata: Mapping[str, Any]
+    tensors: Sequence[StoredTensor]
+
+    @property
+    def size(self) -> int:
+        return size_of_file(self.metadata, self.tensors)
+
+
+@dataclass(frozen=True)
+class Plan:
+    format: Format
+    model: Traced
+    """Under GGUF's names, with its matrices as they were."""
+    shards: Sequence[File]
+    tower: tuple[Traced, File] | None
+    out: Path
+    """As it was named. A model that is split has no such file."""
+    sources: Sequence[Path]
+    """The model's own files, and its tower's."""
+
+    @property
+    def manifest(self) -> Path:
+        return self.out.with_name(f"{self.out.name}.sha256")
+
+    @property
+    def files(self) -> list[File]:
+        return [*self.shards, *(self.tower[1:] if self.tower else ())]
+
+
+def plan_for(
+    plugins: Plugins,
+    source: Source,
+    out: Path,
+    format: str,
+    *,
+    arch: str | None = None,
+    pure: bool = False,
+    split: int | None = None,
+    mmproj: str | None = None,
+    threads: int = 1,
+) -> Plan:
+    """`split` is the most bytes in a file."""
+    if (wanted := writable_format(plugins, format)).ggml_id is None:
+        raise UsageError(f"{wanted.name} has no ggml_id, so GGUF cannot hold it. Use it at load, with --quantize.")
+    model = original = trace(plugins, source, arch)
+    if original.checkpoint.convention == "hf":
+        model = as_gguf(plugins, original)
+        metadata = {**model.checkpoint.metadata, **_described(source, original)}
+    else:
+        metadata = _carried_over(model.checkpoint)
+    metadata["general.quantization_version"] = _GGML_LAYOUTS
+    if wanted.file_type is not None:
+        metadata["general.file_type"] = wanted.file_type
+
+    recipe = Recipe(plugins, model.architecture.uses(model.checkpoint, model.config), wanted, pure=pure)
+    tensors = [encoded(tensor, recipe.format_of(tensor), threads) for tensor in model.checkpoint.tensors.values()]
+    shards = _shards(File(out, metadata, tensors), split)
+    tower = _tower_of(plugins, source, original, mmproj)
+    sources = [path for each in (original, tower) if each for path in _files_of(each.checkpoint.path)]
+    return Plan(wanted, model, shards, _tower(plugins, tower, out), out, sources)
+
+
+def _files_of(source: Path) -> list[Path]:
+    """Of a folder, all that a reader may open: what lies in it or a level below, but for earlier outputs."""
+    if not source.is_dir():
+        return shards_of(source)
+    files = (*source.glob("*"), *source.glob("*/*"))
+    return [file for file in files if file.suffix.lower() not in (".gguf", ".sha256")]
+
+
+def _carried_over(checkpoint: Checkpoint) -> dict[str, Any]:
+    """llama.cpp refuses a number of another type than it expects."""
+    kept = {key: value for key, value in checkpoint.metadata.items() if not key.startswith(_STALE)}
+    return kept | {key: np.array(kept[key], kind)[()] for key, kind in checkpoint.number_types.items() if key in kept}
+
+
+def _described(source: Source, model: Traced) -> dict[str, Any]:
+    """What a Hugging Face folder says beside its config."""
+    checkpoint = model.checkpoint
+    origin = parse_source(source)
+    name = checkpoint.path.resolve().name if isinstance(origin, Path) else os.path.basename(origin.repo)
+    sampling = to_gguf(checkpoint.generation, published_defaults(checkpoint.generation))
+    return {"general.type": "model", "general.name": name, **sampling, **tokenizer_keys(checkpoint, model.config.vocab)}
+
+
+def _tower(plugins: Plugins, tower: Traced | None, out: Path) -> tuple[Traced, File] | None:
+    """It keeps its precision. One that is beside the output already, under a name that fits it, is left there."""
+    if tower is None:
+        return None
+    path = tower.checkpoint.path
+    if tower.checkpoint.convention == "hf":
+        tower = as_gguf(plugins, tower)
+        metadata = {**tower.checkpoint.metadata, "general.type": "mmproj"}
+    elif path.parent.resolve() == out.parent.resolve() and identity_of(path.stem) in ("", identity_of(out.stem)):
+        return None
+    else:
+        metadata = _carried_over(tower.checkpoint)
+    tensors = [encoded(tensor, tensor.format) for tensor in tower.checkpoint.tensors.values()]
+    return tower, File(out.with_name(f"mmproj-{out.name}"), metadata, tensors)
+
+
+def _tower_of(plugins: Plugins, source: Source, model: Traced, mmproj: str | None) -> Traced | None:
+    """One that is named, or is the model's own, must be usable."""
+    name, vision = model.architecture.name, model.architecture.vision
+    if vision is None:
+        if mmproj is not None:
+            raise UsageError(f"a {name} model takes no images here. Leave out --mmproj.")
+        if model.checkpoint.metadata.get("vision_config"):
+            log.warning("no vision tower is written, since a %s model takes no images here.", name)
+        return None
+    try:
+        return trace_tower(plugins, source, model, vision, mmproj)
+    except InferError as error:
+        if mmproj is not None or vision.has_tower(model.checkpoint):
+            raise
+        log.warning("no vision tower is written: %s", error)
+        return None
+
+
+def _shards(whole: File, limit: int | None) -> list[File]:
+    """Only the first has the model's metadata, and so may have no tensor."""
+    if limit is None or whole.size <= limit:
+        return [whole]
+
+    def keys(number: int, count: int) -> dict[str, Any]:
+        place = {"no": np.uint16(number), "count": np.uint16(count), "tensors.count": np.int32(len(whole.tensors))}
+        return {**({} if number else whole.metadata), **{f"split.{key}": value for key, value in place.items()}}
+
+    groups = _grouped(whole.tensors, size_of_file(keys(0, 1), []), size_of_file(keys(1, 1), []), limit)
+    return [
+        File(
+            whole.path.with_name(shard_name(whole.path.name, number + 1, len(groups))), keys(number, len(groups)), group
+        )
+        for number, group in enumerate(groups)
+    ]
+
+
+def _grouped(tensors: Iterable[StoredTensor], first: int, later: int, limit: int) -> list[list[StoredTensor]]:
+    """`first` and `later` are the sizes of shards that have no tensors."""
+    sizes = {tensor: size_of_file({}, [tensor]) for tensor in tensors}  # A little more than each adds.
+    if (least := max(first, later + max(sizes.values()))) > limit:
+        raise UsageError(
+            f"files of {format_bytes(limit)} are too small, since neither a tensor nor the metadata can be cut. "
+            f"Give --split at least {least} bytes ({format_bytes(least)})."
+        )
+    groups: list[list[StoredTensor]] = [[]]
+    used = first
+    for tensor, size in sizes.items():
+        if used + size > limit:
+            groups.append([])
+            used = later
+        groups[-1].append(tensor)
+        used += size
+    return groups
