@@ -31,6 +31,6 @@ def infer_ops(formats: Sequence[Format]) -> list[Case]:
 
 @hookimpl
 def infer_logits_processors() -> list[LogitsProcessor]:
-    from infer.engine.token_rules import PROCESSORS
+    from infer.engine.published_settings import PROCESSORS
 
     return list(PROCESSORS)

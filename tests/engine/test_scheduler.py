@@ -51,7 +51,7 @@ class Scripted(Job):
     def __init__(self, script, prompt, marks):
         super().__init__(script[:prompt])
         self.script = script
-        self.marks |= {mark % prompt for mark in marks}
+        self.branch_points |= {mark % prompt for mark in marks}
 
     @property
     def first_wanted(self):
@@ -96,7 +96,7 @@ def test_every_job_reads_its_own_past_and_ends_and_nothing_leaks(
             if time == start:
                 scheduler.waiting.append(job)
             job.is_over |= patience is not None and time == start + patience
-        for job in (job for job in scheduler.running if job not in scheduler.busy):
+        for job in (job for job in scheduler.running if job not in scheduler.in_flight):
             guess = job.script[len(job.tokens) : -1][: rng.integers(0, 6)]
             job.draft = [9 if rng.random() < 0.2 else token for token in guess]
 

@@ -44,7 +44,7 @@ def model_of(group: Group) -> type[UserModel]:
 
 def _field(name: str, info: FieldInfo) -> Field:
     kind, about = get_origin(info.annotation) or info.annotation, info.description or ""
-    if name == "json_schema":
+    if name in ("json_schema", "processor_options"):
         return Field(name, "schema", "JSON|FILE", about)
     if kind is bool:
         return Field(name, "switch", None, about)

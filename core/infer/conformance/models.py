@@ -13,9 +13,10 @@ from infer.architecture import Architecture, Family, Name, Picture
 from infer.backend import DeviceInfo
 from infer.checkpoints import Checkpoint, StoredTensor
 from infer.compiler.trial import Mismatch
-from infer.engine.embedding import embed
+from infer.engine.batcher import Batcher
 from infer.engine.engine import BatchEntry, Engine
 from infer.engine.media import Media
+from infer.engine.prefill_jobs import Embedding
 from infer.graph.ir import ExternalInput, inputs_of
 from infer.model.loading import fit_chunk, start_auxiliary, start_engine
 from infer.model.vision.encoder import VisionEncoder
@@ -74,7 +75,7 @@ def results_on(plugins: Plugins, model: TinyModel, device: DeviceInfo, settings:
     engine = start_engine(plugins, model.text, device, fit_chunk(settings, model.text))
     try:
         if model.text.graph.pools:
-            return embed(engine, [tokens[:PROMPT], tokens[PROMPT:]])
+            return _embed(engine, [tokens[:PROMPT], tokens[PROMPT:]])
         media, tower, vision = None, model.tower, model.text.architecture.vision
         if tower and vision:
             vision_encoder = VisionEncoder(
@@ -114,3 +115,9 @@ def _random_picture(tower: Traced) -> Picture:
     return Picture(
         {given.name: rng.random((len(patches), given.width), np.float32) for given in givens}, patches, tokens
     )
+
+
+def _embed(engine: Engine, texts: Sequence[Sequence[int]]) -> Floats:
+    jobs = [Embedding(ids, can_chunk=not engine.takes_whole_sequences) for ids in texts]
+    Batcher(engine, Settings()).finish(jobs)
+    return np.array([job.result for job in jobs])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 import time
 from collections import deque
@@ -39,25 +40,29 @@ class Load:
 
 
 @dataclass
-class _Flight:
+class _InFlight:
     """A batch whose results have not been taken."""
 
-    turns: deque[ScheduledChunk]
+    chunks: deque[ScheduledChunk]
     started: float
-    feeds: Sequence[BatchEntry] = ()
+    batch: Sequence[BatchEntry] = ()
     results: Callable[[], Any] = tuple
 
 
 class Batcher:
+    """Joins the scheduler to the engine. Each step plans a batch, runs it, and hands every job its rows."""
+
     def __init__(self, engine: Engine, settings: Settings, speculator: Speculator | None = None) -> None:
-        self.engine, self.speculator = engine, speculator
-        units = engine.program.capacity.unit_bytes
-        self.scheduler = Scheduler(engine, PrefixCache(engine.pages, units, settings.prefix_cache), settings.sequences)
-        engine.evict = self.scheduler.cache.evict
+        self.engine = engine
+        self.speculator = speculator
+        cache = PrefixCache(engine.pages, engine.program.capacity.unit_bytes, settings.prefix_cache)
+        self.scheduler = Scheduler(engine, cache, settings.sequences)
+        engine.evict = cache.evict
         self._multi_step = MultiStepDecode(engine)
         self._arrived: deque[Job] = deque()
-        self._flights: deque[_Flight] = deque()
-        self._changed, self._leading = threading.Condition(), threading.Lock()
+        self._in_flight: deque[_InFlight] = deque()
+        self._changed = threading.Condition()
+        self._leading = threading.Lock()
         repair_after_fork(self)
 
     def after_fork(self) -> None:
@@ -85,18 +90,22 @@ class Batcher:
             for job in jobs:
                 job.is_over = True
 
-    def finish(self, jobs: Sequence[Job]) -> None:
+    def finish(self, jobs: Sequence[Job], cancel: threading.Event | None = None) -> None:
+        """Runs the jobs to their ends. Once `cancel` is set, it stops after the present step and raises."""
+        is_cancelled = cancel.is_set if cancel else bool
         with self.submitted(jobs):
             for job in jobs:
-                self.wait(job)
+                self.wait(job, is_cancelled)
                 job.raise_error()
+                if is_cancelled():
+                    raise InferError("the request was cancelled. Make it again.")
 
-    def wait(self, job: Job, has_news: Callable[[], object] = bool) -> None:
-        """Until the job is over, or has news."""
-        while not (job.is_over or has_news()):
+    def wait(self, job: Job, should_return: Callable[[], object] = bool) -> None:
+        """Takes steps, or waits for those of other threads, until the job is over or `should_return` says so."""
+        while not (job.is_over or should_return()):
             if not self._lead():
                 with self._changed:
-                    if self._leading.locked() and not (job.is_over or has_news()):
+                    if self._leading.locked() and not (job.is_over or should_return()):
                         self._changed.wait()
 
     def _lead(self) -> bool:
@@ -118,103 +127,121 @@ class Batcher:
         with self.engine.turn():
             try:
                 has_started = self._start()
-                if self._flights and not (has_started and len(self._flights) < self.engine.program.depth):
+                if self._in_flight and not (has_started and len(self._in_flight) < self.engine.program.depth):
                     self._finish_oldest()
             except BaseException:
-                while self._flights:
-                    self._abandon(self._flights.pop().turns)
+                while self._in_flight:
+                    self._abandon(self._in_flight.pop().chunks)
                 raise
             finally:
                 self.scheduler.retire()
 
     def _start(self) -> bool:
-        started, scheduler = time.perf_counter(), self.scheduler
-        while self._arrived:
-            scheduler.waiting.append(self._arrived.popleft())
-        free = [job for job in scheduler.running if not (job.is_over or job in scheduler.busy)]
-        depth = max((len(job.tokens) for job in (*scheduler.running, *self._next_up())), default=0)
-        rows = self.engine.room(depth)
-        if self.speculator:
-            self.speculator.draft(free)
+        started = time.perf_counter()
+        chunks = self._plan()
+        step = _InFlight(chunks, started)
+        self._in_flight.append(step)
+        if not all(map(self._encode_images, chunks)):
+            self._encode_images_alone()
+            return False
+        for chunk in [chunk for chunk in chunks if chunk.job.is_over]:
+            chunks.remove(chunk)
+            self.scheduler.abandon(chunk)
+        if not chunks:
+            self._in_flight.pop()
+            return False
+        is_multi_step = not self.speculator and self._multi_step.trim_drafts(chunks)
+        step.batch = list(map(self._entry_for, chunks))
+        if is_multi_step:
+            step.results = self._multi_step.start([chunk.job for chunk in chunks], step.batch)
         else:
-            self._multi_step.draft(free, rows)
-        turns = deque(scheduler.plan(rows, self.engine.program.depth))
-        self._flights.append(flight := _Flight(turns, started))
-        if not all(self._has_images(turn) for turn in turns):
-            self._look_alone()
-            return False
-        for turn in [turn for turn in turns if turn.job.is_over]:
-            turns.remove(turn)
-            scheduler.abandon(turn)
-        if not turns:
-            self._flights.pop()
-            return False
-        is_burst = not self.speculator and self._multi_step.agree(turns)
-        flight.feeds = list(map(self._feed, turns))
-        flight.results = self._multi_step.start(turns, flight.feeds) if is_burst else self.engine.start(flight.feeds)
+            step.results = self.engine.start(step.batch)
         return True
 
-    def _abandon(self, turns: deque[ScheduledChunk]) -> None:
-        while turns:
-            self.scheduler.abandon(turns.pop())
+    def _plan(self) -> deque[ScheduledChunk]:
+        scheduler = self.scheduler
+        while self._arrived:
+            scheduler.waiting.append(self._arrived.popleft())
+        ready = [job for job in scheduler.running if not (job.is_over or job in scheduler.in_flight)]
+        candidates = (*scheduler.running, *itertools.islice(scheduler.waiting, 1))
+        budget = self.engine.room(max((len(job.tokens) for job in candidates), default=0))
+        if self.speculator:
+            self.speculator.draft(ready)
+        else:
+            self._multi_step.draft(ready, budget)
+        return deque(scheduler.plan(budget, self.engine.program.depth))
 
-    def _has_images(self, turn: ScheduledChunk) -> bool:
-        """Runs the tower on those that the turn reaches. False if it has no room."""
-        if turn.job.media:
-            with _blamed_on(turn.job):
+    def _abandon(self, chunks: deque[ScheduledChunk]) -> None:
+        while chunks:
+            self.scheduler.abandon(chunks.pop())
+
+    def _encode_images(self, chunk: ScheduledChunk) -> bool:
+        """Runs the vision tower on the images that the chunk reaches. Returns False if it is out of memory."""
+        if chunk.job.media:
+            with _blamed_on(chunk.job):
                 try:
-                    list(turn.job.media.rows_of(range(turn.table.length, turn.table.length + turn.count)))
+                    list(chunk.job.media.rows_of(range(chunk.table.length, chunk.table.length + chunk.count)))
                 except OutOfMemory:
                     return False
         return True
 
-    def _look_alone(self) -> None:
+    def _encode_images_alone(self) -> None:
         """The newest batch's images get all the memory. The tower keeps none of it that a request then needs."""
-        needy = [turn.job for turn in self._flights[-1].turns]
-        self._abandon(self._flights.pop().turns)
-        while self._flights:
+        jobs = [chunk.job for chunk in self._in_flight[-1].chunks]
+        self._abandon(self._in_flight.pop().chunks)
+        while self._in_flight:
             self._finish_oldest()
-        for job in needy:
+        for job in jobs:
             self.scheduler.clear()
-            self.engine.growth.shed()
+            self.engine.growth.shrink()
             while self.engine.reclaim():
                 pass
             if job.media and not job.is_over:
                 with _blamed_on(job):
                     list(job.media.rows_of(range(job.prompt_tokens)))
 
-    def _next_up(self) -> Sequence[Job]:
-        return [self.scheduler.waiting[0]] if self.scheduler.waiting else ()
-
     def _finish_oldest(self) -> None:
-        """Each turn is taken off the queue when it is settled."""
-        flight = self._flights[0]
-        turns, rows, first, counted = flight.turns, flight.results(), 0, []
-        for feed in flight.feeds:
-            turn, job, accepted = turns[0], turns[0].job, 0
-            was_prefill, known = len(job.tokens) <= job.prompt_tokens, len(job.tokens)
-            if feed.wanted:
-                with _blamed_on(job):
-                    accepted = job.take(rows[first : first + feed.wanted])
-            first += feed.wanted
-            if self.speculator and job.draft:
-                self.speculator.judge(job, accepted)
-            self.scheduler.settle(turn, accepted)
-            turns.popleft()
-            counted.append((job.timings, was_prefill, turn.count if was_prefill else len(job.tokens) - known))
-        seconds = time.perf_counter() - self._flights.popleft().started
-        self._multi_step.time(flight.feeds, seconds)
-        for timings, was_prefill, count in counted:
-            if was_prefill:
-                timings.prefill_tokens, timings.prefill_s = timings.prefill_tokens + count, timings.prefill_s + seconds
-            else:
-                timings.decode_tokens, timings.decode_s = timings.decode_tokens + count, timings.decode_s + seconds
+        """Each chunk leaves the step once it is settled, so that an error abandons only the others."""
+        step = self._in_flight[0]
+        rows = step.results()
+        first = 0
+        prefilled: list[Job] = []
+        decoded: list[Job] = []
+        for entry in step.batch:
+            job = step.chunks[0].job
+            (prefilled if len(job.tokens) <= job.prompt_tokens else decoded).append(job)
+            self._settle(step.chunks[0], rows[first : first + entry.wanted])
+            step.chunks.popleft()
+            first += entry.wanted
+        seconds = time.perf_counter() - self._in_flight.popleft().started
+        self._multi_step.record_time(step.batch, seconds)
+        for job in prefilled:
+            job.timings.prefill_s += seconds
+        for job in decoded:
+            job.timings.decode_s += seconds
 
-    def _feed(self, turn: ScheduledChunk) -> BatchEntry:
-        job, start, end = turn.job, turn.table.length, turn.table.length + turn.count
+    def _settle(self, chunk: ScheduledChunk, rows: Any) -> None:
+        job = chunk.job
+        length = len(job.tokens)
+        accepted = 0
+        if len(rows):
+            with _blamed_on(job):
+                accepted = job.take(rows)
+        if self.speculator and job.draft:
+            self.speculator.record_outcome(job, accepted)
+        self.scheduler.settle(chunk, accepted)
+        if length <= job.prompt_tokens:
+            job.timings.prefill_tokens += chunk.count
+        else:
+            job.timings.decode_tokens += len(job.tokens) - length
+
+    def _entry_for(self, chunk: ScheduledChunk) -> BatchEntry:
+        job = chunk.job
+        start = chunk.table.length
+        end = start + chunk.count
         wanted = max(end - max(start, job.first_wanted), 0) + len(job.draft)
-        picks = job.picks(self.engine.width) if wanted and self.engine.has_top_k else ()
-        return BatchEntry(turn.table, job.tokens[start:end] + job.draft, wanted, picks, job.media)
+        top_k = job.top_k_requests(self.engine.width) if wanted and self.engine.has_top_k else ()
+        return BatchEntry(chunk.table, job.tokens[start:end] + job.draft, wanted, top_k, job.media)
 
 
 @contextmanager

@@ -20,25 +20,26 @@ class DraftModel:
 
     def __init__(self, host: Engine, engine: Engine, vocab: int) -> None:
         """Tables are padded differently, so `vocab` is that of the smaller."""
-        self._batcher, self._last_token = Batcher(engine, Settings.check("setting", {})), vocab - 1
-        host.reclaimers.append(weakref.WeakMethod(self._give_way))
+        self._batcher = Batcher(engine, Settings.check("setting", {}))
+        self._last_token = vocab - 1
+        host.reclaimers.append(weakref.WeakMethod(self._free_memory))
 
-    def propose(self, wishes: Sequence[tuple[Job, int]]) -> list[list[int]]:
+    def propose(self, requests: Sequence[tuple[Job, int]]) -> list[list[int]]:
         context = self._batcher.engine.context
-        requests = [Generation(self._known(job.tokens), greedy(count), context) for job, count in wishes]
-        for request, (job, _) in zip(requests, wishes, strict=True):
-            request.cache_scope = job.cache_scope
+        generations = [Generation(self._known(job.tokens), greedy(count), context) for job, count in requests]
+        for generation, (job, _) in zip(generations, requests, strict=True):
+            generation.cache_scope = job.cache_scope
         try:
-            self._batcher.finish(requests)
+            self._batcher.finish(generations)
         except DeviceLost:
             raise
-        except InferError:  # It has no room, or no finite logits. A guess that misses then pauses it.
-            return [job.tokens[-1:] for job, _ in wishes]
-        return [self._known(each.tokens[each.prompt_tokens :]) for each in requests]
+        except InferError:  # It is out of memory, or has no finite logits. A guess that misses then pauses it.
+            return [job.tokens[-1:] for job, _ in requests]
+        return [self._known(each.tokens[each.prompt_tokens :]) for each in generations]
 
     def _known(self, tokens: list[int]) -> list[int]:
         return tokens if max(tokens, default=0) <= self._last_token else [min(t, self._last_token) for t in tokens]
 
-    def _give_way(self) -> bool:
+    def _free_memory(self) -> bool:
         self._batcher.scheduler.clear()
-        return self._batcher.engine.growth.shed()
+        return self._batcher.engine.growth.shrink()

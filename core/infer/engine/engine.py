@@ -9,24 +9,22 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from infer.backend import DeviceLost
 from infer.buffers import OutOfMemory
-from infer.engine.kv_growth import Growth
+from infer.engine.kv_growth import KvGrowth
 from infer.engine.media import Media
 from infer.engine.pages import PageAllocator, PageTable
 from infer.engine.sampling import TopKResult
 from infer.errors import InferError, UsageError
 from infer.forking import USE_SPAWN, check_process, keep_for_ever, repair_after_fork
 from infer.runtime.executor import Executor, Floats, HeadInputs, HeadOutput, StepInputs
+from infer.runtime.portion import Portion
 from infer.runtime.program import Program
 from infer.step import SLOTS, Move, SamplingParams, Span, TopKRequest, body_table, copy_table, head_table
-
-if TYPE_CHECKING:
-    from infer.runtime.portion import Portion
 
 
 @dataclass(frozen=True)
@@ -36,31 +34,36 @@ class BatchEntry:
     table: PageTable
     tokens: Sequence[int]
     wanted: int = 1
-    picks: Sequence[TopKRequest] = ()
-    """If the engine `has_top_k`: for each of those rows, a wish for only its best tokens, as a `TopKResult`."""
+    top_k: Sequence[TopKRequest] = ()
+    """If the engine `has_top_k`, a request for each of those rows. It then gives a `TopKResult` in place of logits."""
     media: Media | None = None
-    """Of the whole sequence."""
+    """The images of the sequence, in this step or not."""
     stride: int = 1
     """How far apart the wanted tokens are."""
 
 
 class Engine:
-    """Callers on any thread take turns, a step at a time."""
+    """Runs steps of a program, and owns its pages. Any thread may use it, one step at a time."""
 
     def __init__(
         self, program: Executor, context: int, host: Engine | None = None, portions: Sequence[Portion] = ()
     ) -> None:
         """A `host` is the engine whose device it shares."""
-        self.program, self.context, self._host, self.portions = program, context, host, portions
-        self.chunk, self.has_top_k = program.capacity.body_buckets[-1], program.capacity.has_top_k
-        self.width, self.pools = program.graph.result.width, program.graph.pools
+        self.program = program
+        self.context = context
+        self.portions = portions
+        self._host = host
+        self.chunk = program.capacity.body_buckets[-1]
+        self.has_top_k = program.capacity.has_top_k
+        self.width = program.graph.result.width
+        self.pools = program.graph.pools
         self.takes_whole_sequences = program.graph.needs_whole_sequence
         self.lost: str | None = None
         """Why the device can no longer be used."""
         self.pages = PageAllocator(program.graph.windows, recurrent=SLOTS in program.counts)
-        self.growth = Growth(program, self.pages, context)
+        self.growth = KvGrowth(program, self.pages, context)
         self.reclaimers: list[weakref.WeakMethod[Callable[[], bool]]] = []
-        """Of its guests. Each gives back what memory it can, and says whether there was any."""
+        """One for a draft model or a vision tower. Each frees what memory it can, and says whether there was any."""
         self.evict: Callable[[], bool] = lambda: False
         """Drops an entry of the prefix cache, and says whether there was one."""
         self.auxiliaries: weakref.WeakSet[Engine] = weakref.WeakSet()
@@ -77,7 +80,7 @@ class Engine:
 
     @property
     def local(self) -> Program:
-        """For the tools that look inside a forward."""
+        """The program, for the tools that look inside a forward. They need it to run in this process."""
         if not isinstance(self.program, Program):
             raise UsageError("the model runs in stages, in other processes. Load it in this one to look inside it.")
         return self.program
@@ -104,16 +107,16 @@ class Engine:
 
     @contextmanager
     def step(self, batch: Sequence[BatchEntry]) -> Iterator[Any]:
-        """Run at most `room` tokens. Gives each wanted row's logits or shortlist, good until the block ends."""
+        """Run at most `room` tokens. Gives each wanted row's logits or top k, good until the block ends."""
         with self.turn():
             self._reserve(batch)
             results = self.start(batch)()
-            for feed in batch:
-                self.pages.commit(feed.table, len(feed.tokens))
+            for entry in batch:
+                self.pages.commit(entry.table, len(entry.tokens))
             yield results
 
     def fit(self) -> bool:
-        """Bring the cache to the size that `pages` has promised, if there is room."""
+        """Bring the cache to the size that `pages` has promised, if the memory allows."""
         try:
             self.growth.grow()
         except OutOfMemory:
@@ -163,28 +166,26 @@ class Engine:
 
         The function waits for the results. As many steps as the program's `depth` may be started before that.
         """
-        spans, given, wanted, first = (
-            [],
-            list[tuple[str, int, Floats]](),
-            list[tuple[int, TopKRequest | None, int]](),
-            0,
-        )
-        for feed in batch:
-            spans.append(_span(feed))
-            if feed.media:
-                positions = range(feed.table.length, feed.table.length + len(feed.tokens))
-                given += ((name, first + offset, rows) for name, offset, rows in feed.media.rows_of(positions))
-            counts = range(len(feed.tokens), 0, -feed.stride)[: feed.wanted][::-1]
-            wanted += ((first + count - 1, picks, count) for count, picks in zip_longest(counts, feed.picks))
-            first += len(feed.tokens)
+        external: list[tuple[str, int, Floats]] = []
+        wanted: list[tuple[int, TopKRequest | None, int]] = []  # The row, its request, and the tokens up to it.
+        first = 0
+        for entry in batch:
+            if entry.media:
+                positions = range(entry.table.length, entry.table.length + len(entry.tokens))
+                external += ((name, first + offset, rows) for name, offset, rows in entry.media.rows_of(positions))
+            counts = range(len(entry.tokens), 0, -entry.stride)[: entry.wanted][::-1]
+            wanted += ((first + count - 1, request, count) for count, request in zip_longest(counts, entry.top_k))
+            first += len(entry.tokens)
 
-        most, heads, wishes = self.program.capacity.head_buckets[-1], [], []
-        for start in range(0, len(wanted), most):
-            rows, picks, extents = zip(*wanted[start : start + most], strict=True)
-            heads.append(HeadInputs(head_table(rows, picks, extents), logits=not all(picks), picks=any(picks)))
-            wishes.append(picks)
-        answers = self.program.start(StepInputs(body_table(spans), heads, given))
-        return lambda: self._results(answers(), wishes)
+        head_rows = self.program.capacity.head_buckets[-1]
+        heads = []
+        requests = []
+        for start in range(0, len(wanted), head_rows):
+            rows, top_k, extents = zip(*wanted[start : start + head_rows], strict=True)
+            heads.append(HeadInputs(head_table(rows, top_k, extents), not all(top_k), any(top_k)))
+            requests.append(top_k)
+        outputs = self.program.start(StepInputs(body_table(list(map(_span, batch))), heads, external))
+        return lambda: self._results(outputs(), requests)
 
     def can_multi_step(self, rows: int) -> bool:
         return isinstance(self.program, Program) and self.program.can_multi_step(rows)
@@ -192,19 +193,19 @@ class Engine:
     def start_multi_step(
         self, batch: Sequence[BatchEntry], sampling_params: Sequence[SamplingParams]
     ) -> Callable[[], tuple[list[TopKResult | Floats], list[list[int]]]]:
-        """As `start`, with a step for each of the feeds' tokens. The device chooses all but the first of those itself.
+        """As `start`, with a step for each token of an entry. The device chooses all but the first of those itself.
 
-        The function also gives each feed's choices, one from each step.
+        The function also gives each entry's choices, one from each step.
         """
         spans = list(map(_span, batch))
         bodies = [body_table([span.only(n) for span in spans]) for n in range(len(spans[0].tokens))]
         wait = self.local.start_multi_step(
-            bodies, head_table(range(len(batch)), [feed.picks[0] for feed in batch]), sampling_params
+            bodies, head_table(range(len(batch)), [entry.top_k[0] for entry in batch]), sampling_params
         )
 
         def results() -> tuple[list[TopKResult | Floats], list[list[int]]]:
-            picks, tokens = wait()
-            return self._results([(None, rows) for rows in picks], [feed.picks for feed in batch]), tokens
+            top_k, tokens = wait()
+            return self._results([(None, rows) for rows in top_k], [entry.top_k for entry in batch]), tokens
 
         return results
 
@@ -224,36 +225,37 @@ class Engine:
 
     def _reserve(self, batch: Sequence[BatchEntry]) -> None:
         while True:
-            for feed in batch:
-                self.pages.reserve(feed.table, len(feed.tokens))
+            for entry in batch:
+                self.pages.reserve(entry.table, len(entry.tokens))
             try:
                 return self.growth.grow()
             except OutOfMemory:
-                for feed in batch:
-                    self.pages.unreserve(feed.table)
+                for entry in batch:
+                    self.pages.unreserve(entry.table)
                 if not (self.evict() or self.reclaim()):
                     raise
 
-    def _results(self, answers: Sequence[HeadOutput], wishes: Sequence[Sequence[TopKRequest | None]]) -> Any:
-        if any(map(any, wishes)):
-            return [result for answer, picks in zip(answers, wishes, strict=True) for result in _picked(answer, picks)]
-        parts = [logits for logits, _ in answers if logits is not None]
+    def _results(self, outputs: Sequence[HeadOutput], requests: Sequence[Sequence[TopKRequest | None]]) -> Any:
+        if any(map(any, requests)):
+            return [row for output, top_k in zip(outputs, requests, strict=True) for row in _rows_of(output, top_k)]
+        parts = [logits for logits, _ in outputs if logits is not None]
         return parts[0] if len(parts) == 1 else np.concatenate([np.empty((0, self.width), np.float32), *parts])
 
 
-def _span(feed: BatchEntry) -> Span:
-    table, media = feed.table, feed.media
+def _span(entry: BatchEntry) -> Span:
+    table = entry.table
+    media = entry.media
     if media is None:
-        return Span(feed.tokens, table.length, table.pages, table.slot or 0)
-    coordinates = media.coordinates_of(range(table.length, table.length + len(feed.tokens)))
-    return Span(feed.tokens, table.length, table.pages, table.slot or 0, coordinates, [run for run, _ in media.given])
+        return Span(entry.tokens, table.length, table.pages, table.slot or 0)
+    coordinates = media.coordinates_of(range(table.length, table.length + len(entry.tokens)))
+    return Span(entry.tokens, table.length, table.pages, table.slot or 0, coordinates, [run for run, _ in media.given])
 
 
-def _picked(answer: HeadOutput, wishes: Sequence[TopKRequest | None]) -> Iterator[TopKResult | Floats]:
-    logits, picks = answer
-    for row, wish in enumerate(wishes):
-        if wish and picks is not None:
-            tokens, scores = picks[row].reshape(2, -1)[:, : wish.count]
+def _rows_of(output: HeadOutput, requests: Sequence[TopKRequest | None]) -> Iterator[TopKResult | Floats]:
+    logits, top_k = output
+    for row, request in enumerate(requests):
+        if request and top_k is not None:
+            tokens, scores = top_k[row].reshape(2, -1)[:, : request.count]
             yield TopKResult(tokens.astype(np.intp), scores)
         else:
             assert logits is not None

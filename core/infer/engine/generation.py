@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from infer.engine.job import Job
+from infer.engine.logits_processor import LogitsEdits
 from infer.engine.media import Media
 from infer.engine.options import Options
+from infer.engine.prefill_jobs import logprob_of
 from infer.engine.sampling import Sampler
-from infer.engine.scoring import logprob_of
-from infer.engine.token_rules import ReplyRules
 from infer.step import SamplingParams, TopKRequest
 from infer.text.reply import Constraint, Delta, Logprob, Reader, ToolCall
 
@@ -21,6 +21,8 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 
 @dataclass(frozen=True)
 class Usage:
+    """The tokens that a request read and wrote."""
+
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int = field(default=0, compare=False)
@@ -29,6 +31,8 @@ class Usage:
 
 @dataclass(frozen=True)
 class Completion:
+    """A finished reply."""
+
     text: str
     token_ids: list[int]
     """The new tokens, without the end token."""
@@ -44,6 +48,8 @@ class Completion:
 
 
 class Generation(Job):
+    """A job that samples tokens until an end token, a stop string or its limit, and turns them into deltas."""
+
     def __init__(
         self,
         prompt: Sequence[int],
@@ -53,40 +59,35 @@ class Generation(Job):
         ends: Collection[int] = (),
         constraint: Constraint | None = None,
         media: Media | None = None,
-        rules: ReplyRules | None = None,
+        edits: LogitsEdits | None = None,
     ) -> None:
-        """With no reader there are ids only."""
+        """Without a reader, the completion has ids and no text."""
         super().__init__(prompt, media)
         self._limit = context if options.max_tokens is None else min(context, len(prompt) + options.max_tokens)
-        self._sampler, self._top = Sampler(options, prompt), options.logprobs
-        self._reader, self._ends, self._constraint = reader, ends, constraint
-        self._rules = rules
+        self._sampler = Sampler(options, prompt)
+        self._reader = reader
+        self._ends = ends
+        self._constraint = constraint
+        self._edits = edits or LogitsEdits()
         self.options = options
-        self.news: deque[Delta] = deque()
-        """For a stream to take."""
+        self.unread: deque[Delta] = deque()
+        """The deltas that a stream has not taken yet."""
         self._deltas: list[Delta] = []
         self._end: Logprob | None = None
         self.finish_reason: FinishReason | None = "length" if len(prompt) >= self._limit else None
         self.is_over = self.finish_reason is not None
 
     @property
-    def first_wanted(self) -> int:
-        return len(self.tokens) - 1
-
-    @property
-    def most_draft(self) -> int:
+    def max_draft(self) -> int:
         return self._limit - len(self.tokens) - 1
 
     @property
     def _needs_logits(self) -> bool:
-        return bool(self._constraint) or self._top is not None or self._has_rules
+        is_edited = self._edits.need_logits(len(self.tokens))
+        return is_edited or bool(self._constraint) or self.options.logprobs is not None
 
-    @property
-    def _has_rules(self) -> bool:
-        return self._rules is not None and self._rules.need_logits(len(self.tokens))
-
-    def picks(self, vocab: int) -> Sequence[TopKRequest]:
-        return () if self._needs_logits else self._sampler.picks(vocab, self.draft)
+    def top_k_requests(self, vocab: int) -> Sequence[TopKRequest]:
+        return () if self._needs_logits else self._sampler.top_k_requests(vocab, self.draft)
 
     def sampling_params(self, vocab: int, steps: int) -> SamplingParams | None:
         return None if self._needs_logits else self._sampler.sampling_params(vocab, steps)
@@ -101,7 +102,8 @@ class Generation(Job):
     def completion(self) -> Completion | None:
         if self.finish_reason is None:
             return None
-        new, deltas = self.tokens[self.prompt_tokens :], self._deltas
+        new = self.tokens[self.prompt_tokens :]
+        deltas = self._deltas
         return Completion(
             "".join(delta.text for delta in deltas),
             new,
@@ -116,9 +118,9 @@ class Generation(Job):
 
     def _advance(self, logits: Any) -> int:
         """Choose the next token, and give out whatever is now certain."""
-        ruled = self._rules.applied(logits, self.tokens) if self._rules and self._has_rules else logits
-        token = self._sampler.pick(ruled, self._constraint.allowed() if self._constraint else None)
-        logprob = None if self._top is None else logprob_of(logits, token, self._top)
+        edited = self._edits.applied(logits, self.tokens) if self._edits.need_logits(len(self.tokens)) else logits
+        token = self._sampler.pick(edited, self._constraint.allowed() if self._constraint else None)
+        logprob = None if self.options.logprobs is None else logprob_of(logits, token, self.options.logprobs)
         reader = self._reader
         deltas: list[Delta] = []
         reason: FinishReason | None = "stop"
@@ -136,7 +138,7 @@ class Generation(Job):
             deltas += reader.flush(is_cut=reason != "stop")
             reason = "stop" if reader.stop else reason
         self._deltas += deltas
-        self.news += deltas
+        self.unread += deltas
         if reason:
             has_calls = reason == "stop" and any(each.tool_calls for each in self._deltas)
             self.finish_reason = "tool_calls" if has_calls else reason

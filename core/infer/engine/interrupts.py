@@ -13,9 +13,8 @@ from types import FrameType
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """A Ctrl-C takes effect when the block ends. A second one does not wait."""
-    if threading.current_thread() is not threading.main_thread() or not callable(
-        usual := signal.getsignal(signal.SIGINT)
-    ):
+    usual = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(usual):
         yield
         return
     held: list[FrameType | None] = []

@@ -1,4 +1,4 @@
-"""A request as the scheduler sees it: tokens to get into the cache, and rows of logits that it wants back."""
+"""A request as the scheduler sees it: tokens to get into the KV cache, and rows of results that it wants back."""
 
 from __future__ import annotations
 
@@ -35,13 +35,19 @@ class Timings:
 
 
 class Job(ABC):
+    """One sequence in the scheduler. Generating, scoring and embedding differ only in what they do with its rows."""
+
     def __init__(self, tokens: Sequence[int], media: Media | None = None) -> None:
-        self.tokens, self.media, self.prompt_tokens = list(tokens), media, len(tokens)
+        self.tokens = list(tokens)
+        self.prompt_tokens = len(tokens)
+        self.media = media
+        self.can_chunk = True
+        """Whether its prompt may be spread over steps. That of a bidirectional model may not."""
         self.uses_cache = True
         """Whether it may start from the prefix cache, and leave its own state there."""
         self.cache_scope = ""
         """It shares cached prefixes only with jobs of the same scope."""
-        self.marks = {len(tokens) - 1}
+        self.branch_points = {len(tokens) - 1}
         """Positions from which a later request is likely to go on differently."""
         self.draft: list[int] = []
         """A guess at the tokens that come next, to be checked in the next step."""
@@ -55,24 +61,24 @@ class Job(ABC):
         self._keys = np.empty(0, np.int64)
 
     @property
-    @abstractmethod
     def first_wanted(self) -> int:
-        """The first position whose logits it still needs. It needs those of all later ones too."""
+        """The first position whose row it still needs. It needs those of all later ones too."""
+        return len(self.tokens) - 1
 
     @abstractmethod
     def take(self, rows: Any) -> int:
-        """Logits or shortlists from `first_wanted` on, and then of the draft. Returns how much of that was right."""
+        """Takes the rows from `first_wanted` on, and then the draft's. Returns how much of the draft was right."""
 
-    def picks(self, vocab: int) -> Sequence[TopKRequest]:
-        """For each of those rows, what a device should pick; or nothing, for the logits themselves."""
+    def top_k_requests(self, vocab: int) -> Sequence[TopKRequest]:
+        """For each of those rows, which best tokens a GPU should find in place of sending back the logits."""
         return ()
 
     def sampling_params(self, vocab: int, steps: int) -> SamplingParams | None:
-        """How it will choose its next tokens from their picks, if a device could do the same."""
+        """How it will sample in the next steps, if a GPU could do the same."""
         return None
 
     @property
-    def most_draft(self) -> int:
+    def max_draft(self) -> int:
         """How many guessed tokens it has a use for."""
         return 0
 
@@ -83,14 +89,14 @@ class Job(ABC):
             is_new = not len(self._keys)
             self._keys = np.concatenate([self._keys, np.array(self.tokens[len(self._keys) :], np.int64)])
             if is_new and self.media:
-                self.media.keys(self._keys)
+                self.media.write_keys(self._keys)
             if is_new and self.cache_scope:
                 named = self._keys[:1].tobytes() + self.cache_scope.encode(errors="surrogatepass")
                 self._keys[0] = int.from_bytes(hashlib.sha256(named).digest()[:8], signed=True)
         return self._keys
 
     def raise_error(self) -> None:
-        """If it has failed. It forgets the error, whose traceback would otherwise keep the model alive."""
+        """Raises the error of a job that has failed, and forgets it, since its traceback keeps the model alive."""
         try:
             if self.error:
                 raise self.error
@@ -98,4 +104,5 @@ class Job(ABC):
             self.error = None
 
     def fail(self, error: BaseException) -> None:
-        self.error, self.is_over = error, True
+        self.error = error
+        self.is_over = True

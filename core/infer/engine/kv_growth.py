@@ -17,16 +17,20 @@ Counts = Mapping[int, int]
 _FIRST_PAGES = 8
 
 
-class Growth:
-    """Growing copies the cache, so it takes spare room: it doubles, or else takes the most of that which fits."""
+class KvGrowth:
+    """Resizes the KV cache. Growing copies it, so it doubles, or takes as much of that as fits."""
 
     def __init__(self, program: Executor, pages: PageAllocator, context: int) -> None:
-        self._program, self._pages, self._units = program, pages, program.capacity.unit_bytes
-        windows, chunk = program.graph.windows, program.capacity.body_buckets[-1]
+        self._program = program
+        self._pages = pages
+        self._units = program.capacity.unit_bytes
+        windows = program.graph.windows
+        chunk = program.capacity.body_buckets[-1]
         self._one_sequence = {SLOTS: 1} | {kind: most_pages(w, context, chunk) for kind, w in enumerate(windows)}
 
     def grow(self) -> None:
-        needed, present = self._pages.extent, self._program.counts
+        needed = self._pages.extent
+        present = self._program.counts
         if all(count <= present[kind] for kind, count in needed.items()):
             return
         self._pages.shrink()  # A step that ran out of memory may have left its demand behind.
@@ -37,25 +41,27 @@ class Growth:
             f"out of memory: the KV cache would need {format_bytes(self._bytes(needed))}. Use a smaller context."
         )
 
-    def shed(self) -> bool:
-        """Give back the spare room, if there is any."""
+    def shrink(self) -> bool:
+        """Frees the pages and slots that nobody has. Returns whether there were any."""
         self._pages.shrink()
         before = self._bytes(self._program.counts)
         self._resize({kind: min(count, self._program.counts[kind]) for kind, count in self._pages.extent.items()})
         return self._bytes(self._program.counts) < before
 
     def _choices(self, needed: Counts, present: Counts) -> Iterator[Counts]:
-        """From the largest. The later ones take the spare room of the kinds that need not grow."""
-        spare = {kind: self._roomy(kind, count) - count for kind, count in needed.items() if count > present[kind]}
+        """Sizes to try, from the largest. The later ones take spare pages from kinds that need not grow."""
+        spare = {
+            kind: self._with_headroom(kind, count) - count for kind, count in needed.items() if count > present[kind]
+        }
         for least in ({kind: max(count, present[kind]) for kind, count in needed.items()}, dict(needed)):
             for halvings in range(max(spare.values(), default=0).bit_length() + 1):
                 yield least | {kind: needed[kind] + (more >> halvings) for kind, more in spare.items()}
 
-    def _roomy(self, kind: int, needed: int) -> int:
-        """Not past what one full sequence needs, until it must."""
-        present, full = self._program.counts[kind], self._one_sequence[kind]
-        roomy = max(needed, present * 3 // 2 if kind == SLOTS else max(2 * present, _FIRST_PAGES))
-        return min(roomy, full) if needed <= full else roomy
+    def _with_headroom(self, kind: int, needed: int) -> int:
+        """The cache does not grow past one full sequence until it must."""
+        present = self._program.counts[kind]
+        grown = max(needed, present * 3 // 2 if kind == SLOTS else max(2 * present, _FIRST_PAGES))
+        return min(grown, self._one_sequence[kind]) if needed <= self._one_sequence[kind] else grown
 
     def _fits(self, counts: Counts) -> bool:
         return self._program.has_room(counts, all(count <= self._one_sequence[kind] for kind, count in counts.items()))

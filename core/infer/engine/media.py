@@ -13,14 +13,16 @@ from infer.ops import Floats
 
 @dataclass(frozen=True)
 class Media:
+    """The images of a sequence: where they are, and the rows that stand in for their placeholder tokens."""
+
     coordinates: NDArray[np.int32]
     """[token, (time, row, column)] of the first tokens. Later ones count on from the largest, on every axis."""
     given: Sequence[tuple[range, Callable[[], Mapping[str, Floats]]]]
-    """Runs of positions, each with the way to its rows of every `ExternalInput`. A run in the prefix cache is never asked."""
+    """Runs of positions, each with a function for its rows by `ExternalInput`. One in the cache is never called."""
     digests: Sequence[bytes] = ()
-    """Of what each run is made from."""
+    """A hash of the image of each run."""
 
-    def keys(self, tokens: NDArray[np.int64]) -> None:
+    def write_keys(self, tokens: NDArray[np.int64]) -> None:
         """Put negative numbers that stand for the content of each run in place of its tokens."""
         for (run, _), digest in zip(self.given, self.digests, strict=True):
             tokens[run.start : run.stop] = np.resize(np.frombuffer(digest, np.int64), len(run)) | np.int64(-(2**63))
@@ -31,8 +33,10 @@ class Media:
         return np.concatenate([known, (later + self.coordinates.max() + 1)[:, None].repeat(3, axis=1)])
 
     def rows_of(self, positions: range) -> Iterator[tuple[str, int, Floats]]:
-        """The name of a `ExternalInput`, how far into the positions some of its rows go, and those rows."""
+        """The name of an `ExternalInput`, how far into the positions some of its rows go, and those rows."""
         for run, values in self.given:
-            if (first := max(run.start, positions.start)) < (end := min(run.stop, positions.stop)):
+            first = max(run.start, positions.start)
+            end = min(run.stop, positions.stop)
+            if first < end:
                 for name, rows in values().items():
                     yield name, first - positions.start, rows[first - run.start : end - run.start]

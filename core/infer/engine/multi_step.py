@@ -1,7 +1,7 @@
 """Queues several decode steps on a GPU at once, so that the card does not idle while the host reads each token.
 
-To the scheduler a burst is a draft, which the device fills in as it goes. The host still samples every token itself,
-and keeps only the steps that followed from its own choices. So a burst never changes a reply.
+To the scheduler those steps are a draft, which the device fills in as it goes. The host still samples every token
+itself, and keeps only the steps that followed from its own choices. So multi-step decode never changes a reply.
 """
 
 from __future__ import annotations
@@ -15,51 +15,52 @@ from infer.engine.scheduler import ScheduledChunk
 from infer.runtime.multi_step import MOST_STEPS
 
 SECONDS = 0.04
-"""About how long a burst lasts: what a stream or a new request waits, and the most that a reply's end wastes."""
+"""About how long the queued steps last: what a stream or a new request waits, and what a reply's end may waste."""
 
 
 class MultiStepDecode:
+    """Decides how many decode steps go to the GPU at once, from how long the last ones took."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._steps = self._agreed = 1
-        """In the next burst if it has room, and in the last."""
+        self._wanted_steps = 1
+        self._last_steps = 1
 
-    def draft(self, jobs: Sequence[Job], rows: int) -> None:
-        """Ask for a burst of at most so many rows, if all the jobs are decoding and a device can choose for them."""
+    def draft(self, jobs: Sequence[Job], budget: int) -> None:
+        """Gives each job a blank draft, if all are decoding and the device can sample for them."""
         engine = self._engine
-        if not (jobs and self._steps > 1 and engine.can_multi_step(len(jobs))):
+        if not (jobs and self._wanted_steps > 1 and engine.can_multi_step(len(jobs))):
             return
         if all(_is_decoding(job) and job.sampling_params(engine.width, 1) for job in jobs):
-            more = min(self._steps - 1, rows // len(jobs) - 1, *(job.most_draft for job in jobs))
+            more = min(self._wanted_steps - 1, budget // len(jobs) - 1, *(job.max_draft for job in jobs))
             for job in jobs:
                 job.draft = [0] * more
 
-    def agree(self, turns: Sequence[ScheduledChunk]) -> bool:
-        """All take as many steps as the one that was given least room. Whether that is more than one."""
-        more = min(len(turn.job.draft) for turn in turns)
-        for turn in turns:
-            del turn.job.draft[more:]
-        self._agreed = 1 + more
+    def trim_drafts(self, chunks: Sequence[ScheduledChunk]) -> bool:
+        """Cuts every draft to the shortest that the scheduler has allowed. Returns whether any of it is left."""
+        more = min(len(chunk.job.draft) for chunk in chunks)
+        for chunk in chunks:
+            del chunk.job.draft[more:]
+        self._last_steps = 1 + more
         return more > 0
 
-    def start(self, turns: Sequence[ScheduledChunk], feeds: Sequence[BatchEntry]) -> Callable[[], Any]:
+    def start(self, jobs: Sequence[Job], batch: Sequence[BatchEntry]) -> Callable[[], Any]:
         """As `Engine.start`. Once the function has returned, the drafts are the tokens that the device went on with."""
-        jobs, engine = [turn.job for turn in turns], self._engine
-        sampling_params = [each for job in jobs if (each := job.sampling_params(engine.width, 1 + len(job.draft)))]
-        wait = engine.start_multi_step(feeds, sampling_params)
+        params = [job.sampling_params(self._engine.width, 1 + len(job.draft)) for job in jobs]
+        wait = self._engine.start_multi_step(batch, list(filter(None, params)))
 
         def results() -> Any:
-            shortlists, tokens = wait()
+            rows, tokens = wait()
             for job, chosen in zip(jobs, tokens, strict=True):
                 job.draft = chosen[:-1]
-            return shortlists
+            return rows
 
         return results
 
-    def time(self, feeds: Sequence[BatchEntry], seconds: float) -> None:
-        """The last batch took so long. One that had a prompt in it says nothing of the next."""
-        was_decode = all(len(feed.tokens) == self._agreed for feed in feeds)
-        self._steps = min(int(SECONDS * self._agreed / max(seconds, 1e-6)), MOST_STEPS) if was_decode else 1
+    def record_time(self, batch: Sequence[BatchEntry], seconds: float) -> None:
+        """A batch that had a prompt in it says nothing of how long the next will take."""
+        was_decode = all(len(entry.tokens) == self._last_steps for entry in batch)
+        self._wanted_steps = min(int(SECONDS * self._last_steps / max(seconds, 1e-6)), MOST_STEPS) if was_decode else 1
 
 
 def _is_decoding(job: Job) -> bool:

@@ -48,7 +48,13 @@ def _schema(value: object) -> object:
     raise ValueError('it should be a JSON object, such as {"type": "object"}, or a pydantic model class')
 
 
+def _json_object(value: object) -> object:
+    return json.loads(value) if isinstance(value, str) else value
+
+
 class Options(UserModel):
+    """How a reply is sampled, constrained and ended."""
+
     max_tokens: Integer | None = Field(None, ge=0, description="Most tokens to write. Default: until the end.")
     temperature: float = Field(0.0, ge=0, description="0 is greedy. Default: the model's own, or else greedy.")
     top_k: Integer = Field(0, ge=0, description="Sample among so many of the likeliest tokens. 0 is all.")
@@ -74,6 +80,9 @@ class Options(UserModel):
         None, description='The answer is JSON that fits this schema. {"type": "object"} allows any object.'
     )
     regex: str | None = Field(None, description="The whole answer matches this regular expression.")
+    processor_options: Annotated[dict[str, Any], BeforeValidator(_json_object)] | None = Field(
+        None, description="Options for logits processors from plugins, as a JSON object with a key for each processor."
+    )
 
 
 def greedy(max_tokens: int) -> Options:
@@ -84,7 +93,8 @@ def published_defaults(generation: Mapping[str, object]) -> dict[str, object]:
     """The options among a publisher's generation settings. As in transformers, only `do_sample` turns sampling on."""
     defaults: dict[str, object] = {}
     for key, name in _PUBLISHED.items():
-        if (value := generation.get(key)) is not None:
+        value = generation.get(key)
+        if value is not None:
             try:
                 is_off = isinstance(value, int | float) and value == -1
                 defaults[name] = getattr(Options.check("option", {name: 0 if is_off else value}), name)

@@ -23,7 +23,7 @@ def most_pages(window: int | None, context: int, chunk: int) -> int:
 
 
 class PageTable:
-    """One sequence's share of the cache."""
+    """One sequence's pages of the KV cache, and its slot of recurrent state."""
 
     def __init__(self, kinds: int) -> None:
         self.length = 0
@@ -45,15 +45,16 @@ class PageAllocator:
     """
 
     def __init__(self, windows: Sequence[int | None], *, recurrent: bool = False) -> None:
-        self._windows, self.recurrent = windows, recurrent
+        self._windows = windows
+        self.recurrent = recurrent
         self._free: dict[int, list[int]] = {kind: [] for kind in (*range(len(windows)), *[SLOTS] * recurrent)}
         self.extent = dict.fromkeys(self._free, 0)
         """For each kind, how many pages or slots the device must have."""
-        self.holders = Counter[Place]()
+        self.ref_counts = Counter[Place]()
 
     @property
     def in_use(self) -> int:
-        return len(self.holders)
+        return len(self.ref_counts)
 
     @property
     def forgets(self) -> bool:
@@ -72,7 +73,8 @@ class PageAllocator:
         """Give the table pages for its next tokens, and a slot."""
         if self.recurrent and table.slot is None:
             table.slot = self._take(SLOTS)
-        if (missing := pages_for(table.length + tokens) - len(table.pages)) > 0:
+        missing = pages_for(table.length + tokens) - len(table.pages)
+        if missing > 0:
             fresh = [[self._take(kind) for kind in range(len(self._windows))] for _ in range(missing)]
             table.pages = np.concatenate([table.pages, np.array(fresh, np.int32)])
 
@@ -88,7 +90,8 @@ class PageAllocator:
 
     def commit(self, table: PageTable, tokens: int) -> None:
         """The tokens are in the cache. Pages that no later token's window reaches are free again."""
-        before, table.length = table.length, table.length + tokens
+        before = table.length
+        table.length += tokens
         for kind, window in enumerate(self._windows):
             if window:
                 self._give_back(table, kind, range(_first_page(before, window), _first_page(table.length, window)))
@@ -107,11 +110,13 @@ class PageAllocator:
 
     def fork(self, table: PageTable, length: int, *, to_extend: bool) -> tuple[PageTable, list[Move]]:
         """A table for a `resumable` start of another, and the copies that it needs. All else is shared."""
-        fork, moves = self.new_table(), list[Move]()
-        fork.length, fork.pages = length, table.pages[: pages_for(length)].copy()
+        moves: list[Move] = []
+        fork = self.new_table()
+        fork.length = length
+        fork.pages = table.pages[: pages_for(length)].copy()
         for kind, window in enumerate(self._windows):
             fork.pages[: _first_page(length, window), kind] = NO_PAGE
-        self.holders.update(fork.places())
+        self.ref_counts.update(fork.places())
         for kind in range(len(self._windows)) if to_extend and length % PAGE else ():
             moves.append((kind, int(fork.pages[-1, kind]), self._take(kind)))
             self._give_back(fork, kind, range(length // PAGE, len(fork.pages)))
@@ -132,23 +137,25 @@ class PageAllocator:
         if self._free[kind]:
             number = heapq.heappop(self._free[kind])
         else:
-            number, self.extent[kind] = self.extent[kind], self.extent[kind] + 1
-        self.holders[kind, number] = 1
+            number = self.extent[kind]
+            self.extent[kind] += 1
+        self.ref_counts[kind, number] = 1
         return number
 
     def _drop(self, place: Place) -> None:
-        self.holders[place] -= 1
-        if not self.holders[place]:
-            del self.holders[place]
+        self.ref_counts[place] -= 1
+        if not self.ref_counts[place]:
+            del self.ref_counts[place]
             heapq.heappush(self._free[place[0]], place[1])
 
     def _give_back(self, table: PageTable, kind: int, indices: range) -> None:
         for index in indices:
-            if (page := int(table.pages[index, kind])) != NO_PAGE:
+            page = int(table.pages[index, kind])
+            if page != NO_PAGE:
                 table.pages[index, kind] = NO_PAGE
                 self._drop((kind, page))
 
 
 def _first_page(length: int, window: int | None) -> int:
-    """The first that the next token sees."""
+    """The first page that the next token attends to."""
     return max(length - window + 1, 0) // PAGE if window else 0

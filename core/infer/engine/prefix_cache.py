@@ -24,27 +24,31 @@ def common_length(a: NDArray[np.int64], b: NDArray[np.int64]) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Entry:
+    """A cached sequence: the key of each token, and the pages that hold its state."""
+
     keys: NDArray[np.int64]
     table: PageTable
 
 
 class PrefixCache:
-    """It keeps whatever the device already has room for. The device only grows for it up to `budget` bytes."""
+    """The states of earlier sequences. They fill any free pages, and the KV cache grows by `budget` bytes for them."""
 
     def __init__(self, pages: PageAllocator, unit_bytes: Mapping[int, int], budget: int) -> None:
-        self._pages, self._unit_bytes, self.budget = pages, unit_bytes, budget
+        self._pages = pages
+        self._unit_bytes = unit_bytes
+        self.budget = budget
         self.entries: list[Entry] = []
-        """From the one that was used longest ago."""
+        """The least recently used comes first."""
         self._held = Counter[Place]()
 
     @property
     def nbytes(self) -> int:
-        """Of what no running sequence shares."""
-        holders = self._pages.holders
-        return sum(self._unit_bytes[place[0]] for place, count in self._held.items() if count == holders[place])
+        """The size of the pages and slots that no running sequence shares."""
+        ref_counts = self._pages.ref_counts
+        return sum(self._unit_bytes[place[0]] for place, count in self._held.items() if count == ref_counts[place])
 
     def add(self, keys: NDArray[np.int64], table: PageTable) -> None:
-        """It takes charge of the table."""
+        """The cache becomes the owner of the table."""
         self._pages.unreserve(table)
         new = Entry(keys[: table.length], table)
         for old in list(self.entries):

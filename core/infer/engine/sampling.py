@@ -23,13 +23,15 @@ _RUN = 256
 
 @dataclass(frozen=True)
 class TopKResult:
-    """The best tokens of a row and their adjusted logits, best first, as the device picked them."""
+    """The best tokens of a row and their adjusted logits, best first, as a GPU found them."""
 
     tokens: NDArray[np.intp]
     logits: NDArray[np.float32]
 
 
 class Sampler:
+    """The sampling state of one sequence: its random numbers, and the penalties that its tokens have earned."""
+
     def __init__(self, options: Options, prompt: Sequence[int]) -> None:
         self._options = options
         self._written = Counter[int]()
@@ -43,22 +45,26 @@ class Sampler:
         if options.temperature:
             self._random = np.random.default_rng(None if options.seed is None else options.seed % 2**64)
 
-    def picks(self, vocab: int, draft: Sequence[int] = ()) -> list[TopKRequest]:
-        """What a device should pick for the next token, and after each of a draft; or nothing, if all is needed."""
-        if (count := self._count(vocab)) > MAX_TOP_K:
+    def top_k_requests(self, vocab: int, draft: Sequence[int] = ()) -> list[TopKRequest]:
+        """What a GPU should find for the next token and after each of a draft; or nothing, if every logit counts."""
+        count = self._candidate_count(vocab)
+        if count > MAX_TOP_K:
             return []
-        wishes, supposed = [self._wish(count)], self
+        requests = [self._top_k_request(count)]
+        after_draft = self
         if draft and self._penalises:
-            supposed = copy.copy(self)
-            supposed._written, supposed._changes = self._written.copy(), self._changes.copy()
+            after_draft = copy.copy(self)
+            after_draft._written = self._written.copy()
+            after_draft._changes = self._changes.copy()
         for token in draft:
-            supposed._note(token)
-            wishes.append(supposed._wish(count))
-        return wishes
+            after_draft._remember(token)
+            requests.append(after_draft._top_k_request(count))
+        return requests
 
     def sampling_params(self, vocab: int, steps: int) -> SamplingParams | None:
-        """What it will do with the next shortlists, unless a penalty makes each depend on the choice before it."""
-        options, count = self._options, self._count(vocab)
+        """How it will sample in the next steps, unless a penalty makes each depend on the choice before it."""
+        options = self._options
+        count = self._candidate_count(vocab)
         if self._penalises or count > MAX_TOP_K:
             return None
         numbers = copy.deepcopy(self._random).random(steps).tolist() if options.temperature else [0.0] * steps
@@ -80,23 +86,24 @@ class Sampler:
             totals = weights.cumsum(dtype=np.float64)
             best = int(indices[totals.searchsorted(self._random.random() * totals[-1], side="right")])
         token = int(result.tokens[best]) if isinstance(result, TopKResult) else best
-        self._note(token)
+        self._remember(token)
         return token
 
-    def _count(self, vocab: int) -> int:
+    def _candidate_count(self, vocab: int) -> int:
         return min(self._options.top_k or vocab, vocab) if self._options.temperature else 1
 
-    def _wish(self, count: int) -> TopKRequest:
+    def _top_k_request(self, count: int) -> TopKRequest:
         tokens, changes = self._adjustments()
         return TopKRequest(count, tokens, np.maximum(changes, FORBIDDEN).astype(np.float32))
 
-    def _note(self, token: int) -> None:
+    def _remember(self, token: int) -> None:
         if self._penalises:
             self._written[token] += 1
             self._penalise(token)
 
     def _penalise(self, token: int) -> None:
-        options, count = self._options, self._written[token]
+        options = self._options
+        count = self._written[token]
         cost = options.presence_penalty + options.frequency_penalty * count if count else 0.0
         self._changes[token] = options.logit_bias.get(token, 0.0), options.repetition_penalty, cost
 
@@ -107,7 +114,8 @@ class Sampler:
     def _adjusted(self, logits: NDArray[np.float32]) -> NDArray[Any]:
         if not self._changes:
             return logits
-        (tokens, changes), result = self._adjustments(), logits.astype(np.float64)
+        tokens, changes = self._adjustments()
+        result = logits.astype(np.float64)
         result[tokens] = adjusted(result[tokens], *changes.T)
         return result
 
@@ -134,7 +142,7 @@ def candidates(logits: NDArray[Any], options: Options) -> tuple[NDArray[np.intp]
 
 
 def top_k(logits: NDArray[Any], k: int) -> NDArray[np.intp]:
-    """Ties go to the lower id."""
+    """The ids of the k largest logits, best first. Ties go to the lower id."""
     # The k-th best of the maxima of interleaved subsets is a cheap floor under the k-th best of all.
     runs = max(_RUN, 4 * k)
     maxima = logits[: len(logits) // runs * runs].reshape(-1, runs).max(axis=0) if len(logits) >= runs else logits

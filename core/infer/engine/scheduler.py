@@ -20,17 +20,18 @@ from infer.engine.prefix_cache import Entry, PrefixCache, common_length
 from infer.step import Move
 from infer.tensor import PAGE, pages_for
 
-_WORTH_A_MARK = 16
+_MIN_SAVED_TOKENS = 16
 """Fewer tokens are computed again in less time than the extra step takes."""
 
 
 class KvMemory(Protocol):
-    """What the scheduler needs of a device."""
+    """The KV cache of a device, as the scheduler uses it."""
 
     @property
     def pages(self) -> PageAllocator: ...
 
-    def fit(self) -> bool: ...
+    def fit(self) -> bool:
+        """Grows the cache to hold the pages that have been reserved. Returns whether there was memory for that."""
 
     def reclaim(self) -> bool:
         """Take back memory that others can do without, if they have any."""
@@ -50,19 +51,24 @@ class ScheduledChunk:
 
 
 class Scheduler:
-    def __init__(self, room: KvMemory, cache: PrefixCache, most_running: int) -> None:
-        self._room, self._pages, self.cache, self._most_running = room, room.pages, cache, most_running
+    """The queues of waiting and running jobs, with chunked prefill, prefix caching and preemption."""
+
+    def __init__(self, memory: KvMemory, cache: PrefixCache, max_running: int) -> None:
+        self._memory = memory
+        self._pages = memory.pages
+        self.cache = cache
+        self._max_running = max_running
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
-        """From the oldest."""
-        self.busy: set[Job] = set()
-        """Those with a turn that has not been settled."""
+        """The oldest comes first."""
+        self.in_flight: set[Job] = set()
+        """The jobs that are in a step whose results have not come back."""
         self.preemptions = 0
         self._must_drain = False
-        """Whether memory has run out while some were busy. Nothing is planned until none is."""
+        """Whether memory has run out while some were in flight. Nothing is planned until none is."""
         self._is_full = False
         """Whether a job has had to give way since the last one ended. None is let in meanwhile."""
-        self._last_chance: Job | None = None
+        self._retried: Job | None = None
 
     def plan(self, rows: int, steps: int = 1) -> list[ScheduledChunk]:
         """At most `rows` tokens, with their pages reserved. It may be empty if a job has just been turned away.
@@ -70,87 +76,100 @@ class Scheduler:
         It leaves jobs for the others of so many `steps` that run at once.
         """
         self.retire()
-        self._must_drain &= bool(self.busy)
+        self._must_drain &= bool(self.in_flight)
         if self._must_drain:
             return []
-        counts, most = {}, -(-min(len(self.running) + len(self.waiting), self._most_running) // steps)
-        free = (job for job in self.running if job not in self.busy)
-        for job in sorted(free, key=lambda job: len(job.tokens) <= job.prompt_tokens)[:most]:
-            counts[job] = self._count(job, rows)
-            rows -= counts[job]
-        while rows and self.waiting and len(counts) < most and self._admit(job := self.waiting[0]):
-            counts[job] = self._count(job, rows)
-            rows -= counts[job]
-        turns = []
+        counts: dict[Job, int] = {}
+        max_jobs = -(-min(len(self.running) + len(self.waiting), self._max_running) // steps)
+        budget = rows
+        ready = (job for job in self.running if job not in self.in_flight)
+        for job in sorted(ready, key=lambda job: len(job.tokens) <= job.prompt_tokens)[:max_jobs]:
+            if _fits(job, budget, is_first=budget == rows):
+                counts[job] = self._tokens_for(job, budget)
+                budget = max(budget - counts[job], 0)
+        while budget and self.waiting and len(counts) < max_jobs:
+            job = self.waiting[0]
+            if not (_fits(job, budget, is_first=budget == rows) and self._admit(job)):
+                break
+            counts[job] = self._tokens_for(job, budget)
+            budget = max(budget - counts[job], 0)
+        chunks = []
         for job in list(self.running):
             if job.table and counts.get(job):
-                count = self._count(job, counts[job])  # A later job may have given it a mark.
-                is_next = count == len(job.tokens) - job.table.length == 1
-                job.draft = job.draft[: rows if is_next and not self._is_full else 0]
-                rows -= len(job.draft)
-                turns += self._reserve(ScheduledChunk(job, job.table, count))
-        self.busy.update(turn.job for turn in turns)
-        return turns
+                count = self._tokens_for(job, counts[job])  # A later job may have given it a branch point.
+                is_decoding = count == len(job.tokens) - job.table.length == 1
+                job.draft = job.draft[: budget if is_decoding and not self._is_full else 0]
+                budget -= len(job.draft)
+                chunks += self._reserve(ScheduledChunk(job, job.table, count))
+        self.in_flight.update(chunk.job for chunk in chunks)
+        return chunks
 
-    def settle(self, turn: ScheduledChunk, accepted: int) -> None:
+    def settle(self, chunk: ScheduledChunk, accepted: int) -> None:
         """The step has run, and so many tokens of the job's draft were right."""
-        job, table, start = turn.job, turn.table, turn.table.length
-        self.busy.discard(job)
-        if turn.before and accepted < len(job.draft):
+        job = chunk.job
+        table = chunk.table
+        start = table.length
+        self.in_flight.discard(job)
+        if chunk.before and accepted < len(job.draft):
             # Recurrent state cannot be cut back, so the accepted tokens go through the next step again.
-            table.slot, turn.before.slot = turn.before.slot, table.slot
+            table.slot, chunk.before.slot = chunk.before.slot, table.slot
         else:
-            self._pages.commit(table, turn.count + accepted)
-        if turn.before:
-            self._pages.release(turn.before)
+            self._pages.commit(table, chunk.count + accepted)
+        if chunk.before:
+            self._pages.release(chunk.before)
         job.draft = []
-        if start < table.length and table.length in self._marks(job):
+        if start < table.length and table.length in self._save_points(job):
             self.cache.trim()
-            if saved := self._fork(table, table.length, to_extend=False):
+            saved = self._fork(table, table.length, to_extend=False)
+            if saved:
                 self.cache.add(job.keys, saved)
 
-    def abandon(self, turn: ScheduledChunk) -> None:
+    def abandon(self, chunk: ScheduledChunk) -> None:
         """The step broke off, and may have left the job's state half written."""
-        self.busy.discard(turn.job)
-        if turn.before:
-            self._pages.release(turn.before)
-        self._send_back(turn.job)
+        self.in_flight.discard(chunk.job)
+        if chunk.before:
+            self._pages.release(chunk.before)
+        self._requeue(chunk.job)
 
     def clear(self) -> None:
         """Give back every page and slot. Jobs that were running start again."""
         self.retire()
         for job in reversed(self.running.copy()):
-            self._send_back(job)
+            self._requeue(job)
         while self.cache.evict():
             pass
 
     def retire(self) -> None:
         """Let go of the jobs that are over."""
-        for job in [job for job in self.running if job.is_over and job not in self.busy]:
+        for job in [job for job in self.running if job.is_over and job not in self.in_flight]:
             assert job.table
             self.running.remove(job)
             if job.uses_cache and self.cache.budget and job.table.length and not job.error:
                 self.cache.add(job.keys, job.table)
             else:
                 self._pages.release(job.table)
-            job.table, self._is_full, self._last_chance = None, False, None
+            job.table = None
+            self._is_full = False
+            self._retried = None
         if any(job.is_over for job in self.waiting):
             self.waiting = deque(job for job in self.waiting if not job.is_over)
 
-    def _count(self, job: Job, rows: int) -> int:
+    def _tokens_for(self, job: Job, budget: int) -> int:
+        """How many tokens the job runs next. A chunk ends where the job's state is to be saved."""
         assert job.table
         start = job.table.length
-        return min(min((mark for mark in self._marks(job) if mark > start), default=len(job.tokens)) - start, rows)
+        end = min((point for point in self._save_points(job) if point > start), default=len(job.tokens))
+        return min(end - start, budget) if job.can_chunk else end - start
 
-    def _marks(self, job: Job) -> Sequence[int]:
+    def _save_points(self, job: Job) -> Sequence[int]:
         """Where the job's state must be saved, since it could not be had later."""
         saves = self._pages.forgets and job.uses_cache and self.cache.budget
-        return [mark for mark in job.marks if mark >= _WORTH_A_MARK] if saves else ()
+        return [point for point in job.branch_points if point >= _MIN_SAVED_TOKENS] if saves else ()
 
     def _admit(self, job: Job) -> bool:
-        if self.running and (self._is_full or len(self.running) >= self._most_running):
+        if self.running and (self._is_full or len(self.running) >= self._max_running):
             return False
-        self._is_full &= job is self._last_chance
+        self._is_full &= job is self._retried
         if job.table is None and job.uses_cache and self.cache.budget and not self._resume(job):
             return False
         job.table = job.table or self._pages.new_table()
@@ -166,33 +185,32 @@ class Scheduler:
         shared = {entry: common_length(entry.keys, keys) for entry in (*self.cache.entries, *others)}
         usable = {entry: self._pages.resumable(entry.table, length) for entry, length in shared.items()}
         if self._pages.recurrent:  # A step on its way has moved the state past the table's length.
-            usable.update({entry: 0 for entry, other in others.items() if other in self.busy})
+            usable.update({entry: 0 for entry, other in others.items() if other in self.in_flight})
         best = max(usable, key=usable.__getitem__, default=None)
         length = usable[best] if best else 0
 
         for entry, other in others.items():
             if shared[entry] >= length + PAGE and shared[entry] > entry.table.length:
-                other.marks.add(shared[entry])
+                other.branch_points.add(shared[entry])
                 return False
-        if (branch := max(shared.values(), default=0)) >= length + PAGE:
-            job.marks.add(branch)  # Two requests have parted here, so a third may.
+        branch = max(shared.values(), default=0)
+        if branch >= length + PAGE:
+            job.branch_points.add(branch)  # Two requests have parted here, so a third may.
         if best and length:
             if best not in others:
                 self.cache.touch(best)
             self.cache.trim(spare=best)
-            while not (table := self._fork(best.table, length, to_extend=True)) and self.cache.entries[:1] not in (
-                [],
-                [best],
-            ):
+            job.table = self._fork(best.table, length, to_extend=True)
+            while not job.table and self.cache.entries and self.cache.entries[0] is not best:
                 self.cache.evict()
-            job.table = table
+                job.table = self._fork(best.table, length, to_extend=True)
         return True
 
     def _fork(self, table: PageTable, length: int, *, to_extend: bool) -> PageTable | None:
         fork, moves = self._pages.fork(table, length, to_extend=to_extend)
         try:
-            if self._room.fit():
-                self._room.copy(moves)
+            if self._memory.fit():
+                self._memory.copy(moves)
                 return fork
         except BaseException:
             self._pages.release(fork)
@@ -200,49 +218,58 @@ class Scheduler:
         self._pages.release(fork)
         return None
 
-    def _reserve(self, turn: ScheduledChunk) -> list[ScheduledChunk]:
-        """The turn, unless its own job has had to give way."""
-        job, table = turn.job, turn.table
-        if pages_for(table.length + turn.count + len(job.draft)) > len(table.pages):
+    def _reserve(self, chunk: ScheduledChunk) -> list[ScheduledChunk]:
+        """Reserves the chunk's pages, and returns it unless its own job has had to be preempted."""
+        job = chunk.job
+        table = chunk.table
+        if pages_for(table.length + chunk.count + len(job.draft)) > len(table.pages):
             self.cache.trim()
         while True:
-            self._pages.reserve(table, turn.count + len(job.draft))
-            if self._room.fit():
+            self._pages.reserve(table, chunk.count + len(job.draft))
+            if self._memory.fit():
                 break
             self._pages.unreserve(table)
             if job.draft:
                 job.draft = []
-            elif self.cache.evict() or self._room.reclaim():
+            elif self.cache.evict() or self._memory.reclaim():
                 continue
-            elif self.busy:
+            elif self.in_flight:
                 self._must_drain = True
                 return []
             else:
-                self._preempt(youngest := self.running[-1])
+                youngest = self.running[-1]
+                self._preempt(youngest)
                 if youngest is job:
                     return []
         if job.draft and self._pages.recurrent:
-            turn.before = self._fork(table, table.length, to_extend=False)
-            job.draft = job.draft if turn.before else []
-        return [turn]
+            chunk.before = self._fork(table, table.length, to_extend=False)
+            job.draft = job.draft if chunk.before else []
+        return [chunk]
 
     def _preempt(self, job: Job) -> None:
         self.preemptions += 1
         self._is_full = True
-        self._send_back(job)
+        self._requeue(job)
         if self.running:
             return
         # It was alone, but its pages may have lain scattered. It gets one more try, on a cache that is empty.
-        if job is self._last_chance:
+        if job is self._retried:
             job.fail(
                 OutOfMemory(f"out of memory: there is no room for {len(job.tokens)} tokens. Use a smaller context.")
             )
             self._is_full = False
-        self._last_chance, job.uses_cache = job, False
+        self._retried = job
+        job.uses_cache = False
 
-    def _send_back(self, job: Job) -> None:
+    def _requeue(self, job: Job) -> None:
         if job.table:
             self._pages.release(job.table)
             self.running.remove(job)
             self.waiting.appendleft(job)
-            job.table, job.draft = None, []
+            job.table = None
+            job.draft = []
+
+
+def _fits(job: Job, budget: int, *, is_first: bool) -> bool:
+    """A job that cannot be chunked waits for a step that has space for all of it, or that it can lead."""
+    return job.can_chunk or is_first or len(job.tokens) <= budget

@@ -21,13 +21,15 @@ _GRAM = 3
 
 
 class Drafter(Protocol):
-    def propose(self, wishes: Sequence[tuple[Job, int]]) -> Sequence[Sequence[int]]:
-        """For each job, up to so many tokens."""
+    """A source of guesses."""
+
+    def propose(self, requests: Sequence[tuple[Job, int]]) -> Sequence[Sequence[int]]:
+        """A draft for each job, of up to so many tokens."""
 
 
 @dataclass
-class _Pace:
-    """Drafts grow while they are right. Each that is wholly wrong doubles a pause, and a right one ends the habit."""
+class _DraftLength:
+    """Drafts grow while they are right. Each that is wholly wrong doubles a pause, and a right one resets that."""
 
     length: int = 3
     pause: int = 0
@@ -35,31 +37,38 @@ class _Pace:
 
 
 class Speculator:
+    """Decides which jobs get a draft and how long it is, and counts how the drafts fare."""
+
     def __init__(self, drafter: Drafter) -> None:
-        self._drafter, self._paces = drafter, WeakKeyDictionary[Job, _Pace]()
+        self._drafter = drafter
+        self._lengths = WeakKeyDictionary[Job, _DraftLength]()
         self.drafted = self.accepted = 0
 
     def draft(self, jobs: Sequence[Job]) -> None:
-        wishes = []
+        requests = []
         for job in jobs:
-            if job.table and job.table.length == len(job.tokens) - 1 and job.most_draft:
-                pace = self._paces.setdefault(job, _Pace())
-                if pace.pause:
-                    pace.pause -= 1
-                elif (count := min(pace.length, job.most_draft, _ROWS // len(jobs) - 1)) > 0:
-                    wishes.append((job, count))
-        for (job, count), draft in zip(wishes, self._drafter.propose(wishes) if wishes else (), strict=True):
+            if job.table and job.table.length == len(job.tokens) - 1 and job.max_draft:
+                state = self._lengths.setdefault(job, _DraftLength())
+                count = min(state.length, job.max_draft, _ROWS // len(jobs) - 1)
+                if state.pause:
+                    state.pause -= 1
+                elif count > 0:
+                    requests.append((job, count))
+        for (job, count), draft in zip(requests, self._drafter.propose(requests) if requests else (), strict=True):
             job.draft = list(draft[:count])
 
-    def judge(self, job: Job, accepted: int) -> None:
-        pace = self._paces[job]
-        self.drafted, self.accepted = self.drafted + len(job.draft), self.accepted + accepted
+    def record_outcome(self, job: Job, accepted: int) -> None:
+        state = self._lengths[job]
+        self.drafted += len(job.draft)
+        self.accepted += accepted
         if accepted == len(job.draft):
-            pace.length, pace.next_pause = min(2 * pace.length + 1, LONGEST_DRAFT), 1
+            state.length = min(2 * state.length + 1, LONGEST_DRAFT)
+            state.next_pause = 1
         else:
-            pace.length = max((pace.length + accepted) // 2, 2)
+            state.length = max((state.length + accepted) // 2, 2)
         if not accepted:
-            pace.pause, pace.next_pause = pace.next_pause, min(2 * pace.next_pause, _LONGEST_PAUSE)
+            state.pause = state.next_pause
+            state.next_pause = min(2 * state.next_pause, _LONGEST_PAUSE)
 
 
 class NGrams:
@@ -68,11 +77,12 @@ class NGrams:
     def __init__(self) -> None:
         self._seen = WeakKeyDictionary[Job, tuple[dict[tuple[int, ...], list[int]], int]]()
 
-    def propose(self, wishes: Sequence[tuple[Job, int]]) -> list[list[int]]:
-        return [self._continue(job, count) for job, count in wishes]
+    def propose(self, requests: Sequence[tuple[Job, int]]) -> list[list[int]]:
+        return [self._continue(job, count) for job, count in requests]
 
     def _continue(self, job: Job, count: int) -> list[int]:
-        tokens, (ends, indexed) = job.tokens, self._seen.get(job, ({}, _GRAM))
+        tokens = job.tokens
+        ends, indexed = self._seen.get(job, ({}, _GRAM))
         for end in range(indexed, len(tokens)):
             ends.setdefault(tuple(tokens[end - _GRAM : end]), []).append(end)
         self._seen[job] = ends, max(len(tokens), _GRAM)
@@ -81,7 +91,8 @@ class NGrams:
             most = min(end, 2 * LONGEST_DRAFT)
             return next((back for back in range(_GRAM, most) if tokens[end - 1 - back] != tokens[-1 - back]), most)
 
-        if not (places := ends.get(tuple(tokens[-_GRAM:]))):
+        places = ends.get(tuple(tokens[-_GRAM:]))
+        if not places:
             return []
         length, end = max((matched(end), end) for end in places[-8:])
         # A short match is often chance, so it is trusted less far. One that runs into the present is a loop.

@@ -12,16 +12,17 @@ from infer.text.reply import Delta
 
 
 class Stream(Iterator[str]):
-    """Pieces of text. It starts when it is first read, and stops when it is closed or dropped."""
+    """A reply in pieces of text. It starts when it is first read, and stops when it is closed or dropped."""
 
     def __init__(self, batcher: Batcher, generation: Generation) -> None:
-        self.timings, self.prompt_tokens = generation.timings, generation.prompt_tokens
+        self.timings = generation.timings
+        self.prompt_tokens = generation.prompt_tokens
         self._generation = generation
         self.options = generation.options
-        """Those of the caller over the model's own."""
+        """The caller's options, with the model's defaults for the rest."""
         self.image_tokens = sum(len(run) for run, _ in generation.media.given) if generation.media else 0
         self.deltas: Iterator[Delta] = _deltas(batcher, generation)
-        """In place of the text alone: reasoning, tool calls and log-probabilities too."""
+        """Iterate over this in place of the stream, to get reasoning, tool calls and log-probabilities too."""
 
     def __next__(self) -> str:
         while not (text := next(self.deltas).text):
@@ -30,7 +31,7 @@ class Stream(Iterator[str]):
 
     @property
     def completion(self) -> Completion | None:
-        """The whole, once the stream has run to its end."""
+        """The reply, once the stream has run to its end."""
         return self._generation.completion()
 
     @property
@@ -41,7 +42,8 @@ class Stream(Iterator[str]):
         """Run to the end."""
         for _ in self.deltas:
             pass
-        if (completion := self.completion) is None:
+        completion = self.completion
+        if completion is None:
             raise InferError("the stream ended early, so it has no completion. Start another.")
         return completion
 
@@ -57,12 +59,12 @@ class Stream(Iterator[str]):
 
 
 def _deltas(batcher: Batcher, generation: Generation) -> Generator[Delta, None, None]:
-    news = generation.news
+    unread = generation.unread
     with batcher.submitted([generation]):
         while True:
-            batcher.wait(generation, news.__len__)
+            batcher.wait(generation, unread.__len__)
             was_closed = generation.is_over and not (generation.finish_reason or generation.error)
-            if was_closed or not news:
+            if was_closed or not unread:
                 break
-            yield news.popleft()
+            yield unread.popleft()
         generation.raise_error()

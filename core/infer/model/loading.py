@@ -24,6 +24,7 @@ from infer.graph.ir import Graph
 from infer.model.model import Model
 from infer.model.prompts import Prompts
 from infer.model.quantize.at_load import converted
+from infer.model.requests import ModelDefaults
 from infer.model.vision.encoder import VisionEncoder
 from infer.placement.budget import Need
 from infer.placement.devices import first_device, open_device, processor
@@ -95,7 +96,9 @@ def assemble(
         )
         prompts = Prompts(traced.architecture.name, traced.config.vocab, engine.context, tokenizer, vision_encoder)
         batcher = Batcher(engine, settings, Speculator(drafter) if drafter else None)
-        return Model(batcher, prompts, settings, traced.checkpoint.generation, held.pop_all().close)
+        processors = map(plugins.logits_processors.__getitem__, plugins.logits_processors.names)
+        defaults = ModelDefaults.of(traced.checkpoint.generation, processors)
+        return Model(batcher, prompts, settings, defaults, held.pop_all().close)
 
 
 def _closing_files(model: Traced) -> Callable[[], None]:

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from infer.engine.batcher import Batcher, Load
-from infer.engine.embedding import embed
 from infer.engine.generation import Completion, Generation
-from infer.engine.options import published_defaults
-from infer.engine.scoring import Logits, Score
+from infer.engine.job import Job
+from infer.engine.prefill_jobs import Embedding, Logits, Score
 from infer.engine.stream import Stream
-from infer.engine.token_rules import TokenRules
 from infer.engine.warmup import warm_up
 from infer.errors import InferError, NoTokenizer, UsageError
 from infer.model.probe import Probe, probe
 from infer.model.prompts import Images, Messages, Prompt, Prompts, any_images, is_chat
-from infer.model.requests import generation_for
+from infer.model.requests import ModelDefaults, generation_for
 from infer.model.selection import Selection
 from infer.settings import Settings
 from infer.text import Tokenizer
@@ -30,6 +30,10 @@ from infer.text.reply import Chat, Logprob
 Text = str | Sequence[int]
 """Or its token ids."""
 
+J = TypeVar("J", bound=Job)
+
+_QUEUED_AT_ONCE = 128
+"""Texts of one call. More would hold memory, and keep other requests waiting."""
 _IMAGES_IN_A_CHAT = 'in a chat, images go in a message, as parts such as {"type": "image", "image": "a.png"}.'
 
 
@@ -41,18 +45,23 @@ class Model:
         batcher: Batcher,
         prompts: Prompts,
         settings: Settings,
-        generation: Mapping[str, object],
+        defaults: ModelDefaults,
         release: Callable[[], None] = lambda: None,
     ) -> None:
-        """`generation` has the publisher's settings. `release` lets go of what it holds besides its engine."""
+        """`release` lets go of what it holds besides its engine."""
+        self._batcher = batcher
+        self._engine = batcher.engine
+        self._prompts = prompts
+        self._defaults = defaults
         self._release = release
-        self._batcher, self._engine, self._prompts = batcher, batcher.engine, prompts
-        self._defaults = published_defaults(generation)
-        self._rules = TokenRules.published(generation)
-        self.arch, self.context, self.vocab_size, self.settings = prompts.arch, prompts.context, prompts.vocab, settings
+        self.arch = prompts.arch
+        self.context = prompts.context
+        self.vocab_size = prompts.vocab
+        self.settings = settings
         self.placement = list(self._engine.portions)
         """What each device has of it. `backend` and `device` are the first's."""
-        self.backend, self.device = self.placement[0].backend, self.placement[0].device
+        self.backend = self.placement[0].backend
+        self.device = self.placement[0].device
         self.embeds = self._engine.pools
         """Whether it is an embedding model, which does nothing else."""
 
@@ -84,9 +93,8 @@ class Model:
 
     def chat(self, messages: Messages, **options: Any) -> Completion:
         """Answer OpenAI-style messages, through the model's chat template."""
-        return Stream(
-            self._batcher, self._generation(messages, options.pop("images", None), options, as_chat=True)
-        ).finish()
+        generation = self._generation(messages, options.pop("images", None), options, as_chat=True)
+        return Stream(self._batcher, generation).finish()
 
     def stream(self, prompt_or_messages: Text | Messages, *, images: Images = None, **options: Any) -> Stream:
         """As `generate` or `chat`, in pieces of text. Whatever is wrong with the request is raised here."""
@@ -97,37 +105,47 @@ class Model:
         """float32 [len(token_ids), vocab]: at each position, the scores of the next token."""
         self._check_writer()
         prompt = self._prompts.with_images(self._prompts.checked(token_ids), images, expands=False)
-        self._batcher.finish([job := Logits(prompt.ids, self.vocab_size, prompt.media)])
+        job = Logits(prompt.ids, self.vocab_size, prompt.media)
+        self._batcher.finish([job])
         return job.result
 
-    def score(self, prompt: Text, continuations: Iterable[Text], *, cache_scope: str = "") -> list[NDArray[np.float32]]:
-        """For each continuation, the log-probability of each of its tokens. Text is encoded by itself."""
-        scored = self.logprobs(prompt, continuations, cache_scope=cache_scope)
+    def score(
+        self,
+        prompt: Text,
+        continuations: Iterable[Text],
+        *,
+        cache_scope: str = "",
+        cancel: threading.Event | None = None,
+    ) -> list[NDArray[np.float32]]:
+        """For each continuation, the log-probability of each of its tokens. Text is encoded by itself.
+
+        Another thread may set `cancel`. The call then stops after the present step, and raises `InferError`.
+        """
+        scored = self.logprobs(prompt, continuations, cache_scope=cache_scope, cancel=cancel)
         return [np.array([each.logprob for each in found], np.float32) for found in scored]
 
     def logprobs(
-        self, prompt: Text, continuations: Iterable[Text], top: int = 0, *, cache_scope: str = ""
+        self,
+        prompt: Text,
+        continuations: Iterable[Text],
+        top: int = 0,
+        *,
+        cache_scope: str = "",
+        cancel: threading.Event | None = None,
     ) -> list[list[Logprob]]:
         """As `score`, with each token's id and the `top` likeliest in its place."""
         self._check_writer()
-        if not (ids := self._prompts.raw(prompt).ids):
+        ids = self._prompts.raw(prompt).ids
+        if not ids:
             raise UsageError("the prompt is empty, and the model has no token to start from. Give some text.")
         if type(top) is not int or top < 0:
             raise UsageError(f"top cannot be {top!r}: it should be a count.")
-        jobs = []
-        for number, given in enumerate(_listed("continuations", continuations), 1):
-            if isinstance(given, str):
-                self.tokenizer.refuse_far_too_long(given, self.context, f"continuation {number}")
-            more = self._prompts.checked(
-                self.tokenizer.encode(given) if isinstance(given, str) else given, f"continuation {number}"
-            )
-            self._prompts.checked(ids + more, f"the prompt with continuation {number}")
-            jobs.append(Score(ids, more, top))
-            jobs[-1].cache_scope = _checked_scope(cache_scope)
-        self._batcher.finish(jobs)
-        return [job.result for job in jobs]
+        scope = _checked_scope(cache_scope)
+        given = enumerate(_listed("continuations", continuations), 1)
+        encoded = [self._prompts.continuation(each, f"continuation {number}", len(ids)) for number, each in given]
+        return [job.result for job in self._finished((Score(ids, each, top, scope) for each in encoded), cancel)]
 
-    def embed(self, texts_or_id_lists: Iterable[Text]) -> NDArray[np.float32]:
+    def embed(self, texts_or_id_lists: Iterable[Text], *, cancel: threading.Event | None = None) -> NDArray[np.float32]:
         """float32 [texts, dimensions], each of unit length. A text gets the special tokens that the model wants."""
         self._engine.check_health()
         if not self.embeds:
@@ -136,7 +154,10 @@ class Model:
         texts = [self._prompts.raw(text, name=f"text {number}").ids for number, text in given]
         if [] in texts:
             raise UsageError(f"text {texts.index([]) + 1} has no tokens. Leave it out.")
-        return embed(self._engine, texts)
+        jobs = (Embedding(ids, can_chunk=not self._engine.takes_whole_sequences) for ids in texts)
+        return np.array([job.result for job in self._finished(jobs, cancel)], np.float32).reshape(
+            -1, self._engine.width
+        )
 
     @property
     def stages(self) -> list[str]:
@@ -185,6 +206,11 @@ class Model:
     def __repr__(self) -> str:
         return f"<infer.Model {self.arch} on {self.backend}: {self.device}>"
 
+    def _finished(self, jobs: Iterator[J], cancel: threading.Event | None) -> Iterator[J]:
+        while group := list(itertools.islice(jobs, _QUEUED_AT_ONCE)):
+            self._batcher.finish(group, cancel)
+            yield from group
+
     def _generation(self, given: Any, images: Images, options: Mapping[str, Any], *, as_chat: bool) -> Generation:
         self._check_writer()
         for_chat = {name: options[name] for name in Chat.__dataclass_fields__ if options.get(name) is not None}
@@ -195,7 +221,7 @@ class Model:
         prompt = self._prompts.chat(given, Chat(**for_chat)) if as_chat else self._prompts.raw(given, images)
         rest = {name: value for name, value in options.items() if name not in Chat.__dataclass_fields__}
         scope = _checked_scope(rest.pop("cache_scope", None))
-        generation = generation_for(self._prompts, prompt, rest, self._defaults, self._rules)
+        generation = generation_for(self._prompts, prompt, rest, self._defaults)
         generation.cache_scope = scope
         return generation
 

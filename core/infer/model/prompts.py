@@ -24,6 +24,8 @@ Images = Sequence[Any] | None
 
 @dataclass(frozen=True)
 class Prompt:
+    """A prompt as token ids, with what its reply needs to know of it."""
+
     ids: list[int]
     media: Media | None = None
     tools: Tools | None = None
@@ -38,29 +40,31 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Prompts:
+    """Turns a model's texts, chats and images into prompts, and refuses those that it cannot take."""
+
     arch: str
     vocab: int
     context: int
-    tokenizer_or_lack: Tokenizer | NoTokenizer
+    tokenizer_or_error: Tokenizer | NoTokenizer
     vision_encoder: VisionEncoder | None
 
     @property
     def tokenizer(self) -> Tokenizer:
-        if isinstance(self.tokenizer_or_lack, NoTokenizer):
-            raise NoTokenizer(str(self.tokenizer_or_lack))
-        return self.tokenizer_or_lack
+        if isinstance(self.tokenizer_or_error, NoTokenizer):
+            raise NoTokenizer(str(self.tokenizer_or_error))
+        return self.tokenizer_or_error
 
     def raw(self, prompt: str | Sequence[int], images: Images = None, name: str = "the prompt") -> Prompt:
         """Text gets the special tokens that the model wants, and at its start any images that it has no place for."""
         if isinstance(prompt, str):
-            if any_images(images) and isinstance(images, Sized) and self._seeing().vision.placeholder not in prompt:
-                prompt = self._seeing().vision.markup * len(images) + prompt
+            if any_images(images) and isinstance(images, Sized) and self._encoder().vision.placeholder not in prompt:
+                prompt = self._encoder().vision.markup * len(images) + prompt
             self.tokenizer.refuse_far_too_long(prompt, self.context, name)
             prompt = self._encoded(self.tokenizer.encode(prompt, add_special_tokens=True))
         return self.with_images(self.checked(prompt, name), images, expands=True)
 
     def chat(self, messages: Messages, chat: Chat) -> Prompt:
-        messages, images = take_images(messages, lambda: self._seeing().vision.markup)
+        messages, images = take_images(messages, lambda: self._encoder().vision.markup)
         tools = Tools.checked(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
         variables = {**checked_variables(chat.template_variables), "tools": tools.definitions}
         chat_prompt = self.tokenizer.chat_prompt(messages, variables, self.context)
@@ -68,17 +72,25 @@ class Prompts:
         history = chat_prompt.history + len(prompt.ids) - len(chat_prompt.ids)
         return replace(prompt, tools=tools, history=history, end=chat_prompt.end, prefill=chat_prompt.prefill)
 
+    def continuation(self, given: str | Sequence[int], name: str, prompt_tokens: int) -> list[int]:
+        """The ids of a text that is to be scored after a prompt. It is encoded by itself."""
+        if isinstance(given, str):
+            self.tokenizer.refuse_far_too_long(given, self.context, name)
+        ids = self.checked(self.tokenizer.encode(given) if isinstance(given, str) else given, name)
+        if prompt_tokens + len(ids) > self.context:
+            raise PromptTooLong.of(f"the prompt with {name}", prompt_tokens + len(ids), self.context)
+        return ids
+
     def with_images(self, ids: list[int], images: Images, *, expands: bool) -> Prompt:
         if images is None or not any_images(images):
             return Prompt(ids)
-        vision_encoder = self._seeing()
-        pictures, placeholder = vision_encoder.prepare(images), self.tokenizer.encode(vision_encoder.vision.placeholder)
+        encoder = self._encoder()
+        pictures = encoder.prepare(images)
+        placeholder = self.tokenizer.encode(encoder.vision.placeholder)
         if len(placeholder) != 1:
-            raise InferError(
-                f"the tokenizer lacks {vision_encoder.vision.placeholder}, which images need. Leave them out."
-            )
+            raise InferError(f"the tokenizer lacks {encoder.vision.placeholder}, which images need. Leave them out.")
         ids = self.checked(expand(ids, placeholder[0], pictures)) if expands else ids
-        return Prompt(ids, vision_encoder.media(ids, placeholder[0], pictures))
+        return Prompt(ids, encoder.media(ids, placeholder[0], pictures))
 
     def checked(self, token_ids: Sequence[int], name: str = "the prompt") -> list[int]:
         try:
@@ -99,14 +111,15 @@ class Prompts:
 
     def _encoded(self, ids: list[int]) -> list[int]:
         """A tokenizer may have more tokens than its model has rows, which is a fault only once a text uses one."""
-        if (highest := max(ids, default=0)) >= self.vocab:
+        highest = max(ids, default=0)
+        if highest >= self.vocab:
             raise InferError(
                 f"the model's tokenizer gives the token id {highest}, and its weights have ids 0 to {self.vocab - 1}. "
                 "Use the tokenizer that came with the weights, or leave that token out of the text."
             )
         return ids
 
-    def _seeing(self) -> VisionEncoder:
+    def _encoder(self) -> VisionEncoder:
         if self.vision_encoder is None:
             raise InferError(f"a {self.arch} model takes no images here. Leave them out.")
         return self.vision_encoder

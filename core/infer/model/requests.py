@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 from infer.engine.generation import Generation
-from infer.engine.options import Options, resolve
-from infer.engine.token_rules import ReplyRules, TokenRules
-from infer.errors import UsageError
+from infer.engine.logits_processor import LogitsEdits, LogitsProcessor, ReplyInfo
+from infer.engine.options import Options, published_defaults, resolve
+from infer.engine.published_settings import checked_settings
+from infer.errors import UsageError, unknown
 from infer.model.prompts import Prompt, Prompts
 from infer.text import Tokenizer
 from infer.text.reply import Constraint, OneCall, Reader
@@ -18,15 +20,27 @@ if TYPE_CHECKING:
     from infer.text.masks import Masks
 
 
+@dataclass(frozen=True)
+class ModelDefaults:
+    """What applies to every reply of a model: its publisher's settings, and the installed logits processors."""
+
+    options: Mapping[str, object] = field(default_factory=dict)
+    generation: Mapping[str, Any] = field(default_factory=dict)
+    processors: Sequence[LogitsProcessor] = ()
+
+    @classmethod
+    def of(cls, generation: Mapping[str, Any], processors: Iterable[LogitsProcessor]) -> ModelDefaults:
+        ordered = sorted(processors, key=lambda processor: (processor.order, processor.name))
+        return cls(published_defaults(generation), checked_settings(generation, ordered), ordered)
+
+
 def generation_for(
-    prompts: Prompts,
-    prompt: Prompt,
-    given: Mapping[str, object],
-    defaults: Mapping[str, object],
-    rules: TokenRules | None = None,
+    prompts: Prompts, prompt: Prompt, given: Mapping[str, object], defaults: ModelDefaults | None = None
 ) -> Generation:
-    """`defaults` and `rules` are the publisher's."""
-    options, tokenizer = resolve(given, defaults), prompts.tokenizer
+    """The job for a prompt. Whatever is wrong with the `given` options is raised here."""
+    defaults = defaults or ModelDefaults()
+    options = resolve(given, defaults.options)
+    tokenizer = prompts.tokenizer
     if not prompt.ids:
         raise UsageError("the prompt is empty, and the model has no token to start from. Give some text.")
     prompts.refuse_unknown_ids("logit_bias", options.logit_bias)
@@ -41,26 +55,29 @@ def generation_for(
         constraint = _strict_calls(prompts, form, reader) if form.tools.strict else None
         if form.tools.is_single and ends:
             constraint = OneCall(reader, ends, prompts.vocab, constraint)
-    reply_rules = None
-    if rules:
-        reply_rules = ReplyRules(rules, len(prompt.ids), tokenizer.end_ids, prompts.vocab)
-        options = _with_bias(options, reply_rules.bias)
-        if form.is_constrained or form.tools.strict:  # The rest could forbid all that the grammar allows.
-            reply_rules = None
-    generation = Generation(prompt.ids, options, prompts.context, reader, ends, constraint, prompt.media, reply_rules)
+    has_grammar = form.is_constrained or bool(form.tools.strict)
+    reply = ReplyInfo(None, defaults.generation, prompt.ids, tokenizer.end_ids, prompts.vocab, has_grammar)
+    edits = _logits_edits(defaults.processors, options.processor_options or {}, reply)
+    options = options.model_copy(update={"logit_bias": edits.total_bias(options.logit_bias)})
+    prompts.refuse_unknown_ids("the bias of a logits processor", options.logit_bias)
+    generation = Generation(prompt.ids, options, prompts.context, reader, ends, constraint, prompt.media, edits)
     if prompt.history is not None:
-        generation.marks = {min(prompt.history, len(prompt.ids) - 1)}
+        generation.branch_points = {min(prompt.history, len(prompt.ids) - 1)}
     return generation
 
 
-def _with_bias(options: Options, bias: Mapping[int, float]) -> Options:
-    total = options.logit_bias | {token: options.logit_bias.get(token, 0.0) + more for token, more in bias.items()}
-    return options.model_copy(update={"logit_bias": total})
+def _logits_edits(processors: Sequence[LogitsProcessor], options: Mapping[str, Any], reply: ReplyInfo) -> LogitsEdits:
+    names = [processor.name for processor in processors]
+    for name in options.keys() - names:
+        raise unknown("logits processor", name, names)
+    edits = [(each.name, each.start(replace(reply, options=options.get(each.name)))) for each in processors]
+    return LogitsEdits((name, edit) for name, edit in edits if edit)
 
 
 def _form(tokenizer: Tokenizer, prompt: Prompt, options: Options) -> ReplyFormat:
     is_constrained = options.json_schema is not None or options.regex is not None
-    if (tools := prompt.tools) is None:
+    tools = prompt.tools
+    if tools is None:
         return ReplyFormat(is_constrained=is_constrained)
     dialect = tokenizer.dialect(has_tools=tools.definitions is not None)
     is_constrained = is_constrained or tools.is_forced
