@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -34,7 +34,8 @@ class Catalog(Generic[T]):
     """Things of one kind, by name. A name that two plugins claim is an error, but only for whoever asks for it."""
 
     def __init__(self, kind: str, entries: Iterable[tuple[str, T]], failures: Mapping[str, str]) -> None:
-        self._kind, self._failures = kind, failures
+        self._kind = kind
+        self._failures = failures
         self._claims: dict[str, list[tuple[str, T]]] = {}
         for plugin, item in entries:
             self._claims.setdefault(item.name, []).append((plugin, item))  # type: ignore[attr-defined]
@@ -48,11 +49,16 @@ class Catalog(Generic[T]):
         """Everything, with both sides of a disputed name."""
         return [item for name in self.names for _, item in self._claims[name]]
 
+    def __iter__(self) -> Iterator[T]:
+        """Everything, by name. It raises at a disputed one."""
+        return map(self.__getitem__, self.names)
+
     def __getitem__(self, name: str) -> T:
         if not isinstance(name, str) or name not in self._claims:
             broken = "".join(f" The plugin {plugin!r} failed: {why}." for plugin, why in self._failures.items())
             raise UsageError(f"{unknown(self._kind, name, self._claims)}{broken}")
-        if len(claims := self._claims[name]) > 1:
+        claims = self._claims[name]
+        if len(claims) > 1:
             plugins = " and ".join(repr(plugin) for plugin, _ in claims)
             raise InferError(f"the {self._kind} {name!r} is claimed by the plugins {plugins}. Uninstall one of them.")
         return claims[0][1]
@@ -134,7 +140,8 @@ class Plugins:
         return [case for _, case in self._gather("infer_ops", formats=self.formats.all)]
 
     def _register(self, name: str, plugin: object) -> None:
-        if mismatch := _mismatch(getattr(plugin, "INFER_API", 1)):
+        mismatch = _mismatch(getattr(plugin, "INFER_API", 1))
+        if mismatch:
             return self._fail(name, mismatch)
         try:
             self._manager.register(plugin, name)

@@ -1,9 +1,14 @@
 import json
 import shutil
+import types
 
 import pytest
 
 import infer
+from infer.engine.logits_processor import LogitsEdit, LogitsProcessor
+from infer.model.loading import load_with
+from infer.plugins import Plugins
+from manual import blocks_of
 from oracle_cases import MODELS
 
 PROMPT = [5, 6, 7, 8, 5, 6]
@@ -52,3 +57,44 @@ def test_a_setting_that_is_not_applied_is_reported(published, caplog):
     with published({"num_beams": 4, "typical_p": 1.0, "suppress_tokens": "x", "begin_suppress_tokens": [310]}) as model:
         assert model.generate(PROMPT, max_tokens=1).token_ids == [191]
     assert "num_beams" in caplog.text and "suppress_tokens cannot" in caplog.text and "typical_p" not in caplog.text
+
+
+def with_plugin(hook):
+    plugin = types.SimpleNamespace(infer_logits_processors=infer.hookimpl(hook))
+    return load_with(Plugins({"mine": plugin}), MODELS / "qwen3" / "hf", "cpu", None, "exact", {"speculate": "ngram"})
+
+
+def test_the_manuals_sampler_works_from_a_plugin():
+    (block,) = blocks_of("docs/plugin-logits-processor.md")
+    exec(block.code, names := {})
+    with with_plugin(names["infer_logits_processors"]) as model:
+        options = {"max_tokens": 8, "temperature": 5, "seed": 0}
+        assert model.generate(PROMPT, **options).token_ids != FREE
+        assert model.generate(PROMPT, **options, processor_options={"top_n_sigma": 0}).token_ids == FREE
+        with pytest.raises(infer.InferError, match="top_n_sigma cannot be -1"):
+            model.generate(PROMPT, processor_options='{"top_n_sigma": -1}')
+        with pytest.raises(infer.InferError, match="unknown logits processor 'top_n'"):
+            model.generate(PROMPT, processor_options={"top_n": 1})
+
+
+def test_processors_run_by_order_and_only_until_they_say():
+    def forcing(name, token, order, until):
+        return LogitsProcessor(
+            name, lambda _: LogitsEdit(apply=lambda logits, _: force(logits, token), until=until), order
+        )
+
+    def force(logits, token):
+        logits[token] = logits.max() + 1
+
+    with with_plugin(lambda: [forcing("a", 11, 1, len(PROMPT) + 2), forcing("b", 12, 0, len(PROMPT) + 9)]) as model:
+        assert model.generate(PROMPT, max_tokens=9).token_ids == [11] * 2 + [12] * 7
+
+
+def test_a_processor_that_fails_ends_only_its_own_request():
+    def start(reply):
+        return reply.options and LogitsEdit(apply=lambda logits, _: logits + 1)
+
+    with with_plugin(lambda: [LogitsProcessor("copies", start)]) as model:
+        with pytest.raises(infer.InferError, match="copies returns a value"):
+            model.generate(PROMPT, processor_options={"copies": True})
+        assert model.generate(PROMPT, max_tokens=8).token_ids == FREE

@@ -29,6 +29,8 @@ _NOT_BUILT_IN = {
 
 
 class _Settings(UserModel):
+    """The settings that the processors below read."""
+
     suppress_tokens: tuple[_Id, ...] = ()
     begin_suppress_tokens: tuple[_Id, ...] = ()
     bad_words_ids: tuple[_Ids, ...] = ()

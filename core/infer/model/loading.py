@@ -37,7 +37,7 @@ from infer.settings import Settings
 from infer.text import Tokenizer, read_tokenizer
 from infer.tracing import Source, Traced, trace, trace_tower
 
-_LONGEST_WHOLE = 8192
+_UNCHUNKED_CONTEXT = 8192
 """The default context of a model that takes a text in one step, if its own is longer."""
 
 
@@ -74,30 +74,31 @@ def load_with(
 def assemble(
     plugins: Plugins, source: Source, traced: Traced, settings: Settings, start: Callable[[Traced | None], Engine]
 ) -> Model:
-    """All that stands around an engine. `start` is told of the draft model."""
+    """Builds a model around the engine that `start` gives, which is told of any draft model."""
     with ExitStack() as held:
         held.callback(_closing_files(traced))
         tower = _tower_of(plugins, source, traced, settings, held.enter_context(ExitStack()))
-        if draft := draft_of(plugins, traced, settings):
+        draft = draft_of(plugins, traced, settings)
+        if draft:
             held.callback(_closing_files(draft))
         # A large vocabulary takes as long as the weights do, and its library lets other threads run meanwhile.
         with ThreadPoolExecutor(1) as background:
             reading = background.submit(_tokenizer_of, plugins, traced.checkpoint)
             engine = held.enter_context(closing(start(draft)))
-            tokenizer, auxiliary = reading.result(), partial(start_auxiliary, plugins, engine, settings)
+            tokenizer = reading.result()
+        start_beside = partial(start_auxiliary, plugins, engine, settings)
         drafter: Drafter | None = NGrams() if settings.speculate == "ngram" else None
         if draft:
             _check_same_tokens(tokenizer, _tokenizer_of(plugins, draft.checkpoint), settings.speculate)
-            helper = auxiliary(draft, engine.chunk, min(engine.context, draft.config.context))
-            drafter = DraftModel(engine, helper, min(traced.config.vocab, draft.config.vocab))
+            draft_engine = start_beside(draft, engine.chunk, min(engine.context, draft.config.context))
+            drafter = DraftModel(engine, draft_engine, min(traced.config.vocab, draft.config.vocab))
         vision = traced.architecture.vision
-        vision_encoder = (
-            VisionEncoder(vision, engine, tower, auxiliary, settings.image_tokens) if vision and tower else None
+        encoder = (
+            VisionEncoder(vision, engine, tower, start_beside, settings.image_tokens) if vision and tower else None
         )
-        prompts = Prompts(traced.architecture.name, traced.config.vocab, engine.context, tokenizer, vision_encoder)
+        prompts = Prompts(traced.architecture.name, traced.config.vocab, engine.context, tokenizer, encoder)
         batcher = Batcher(engine, settings, Speculator(drafter) if drafter else None)
-        processors = map(plugins.logits_processors.__getitem__, plugins.logits_processors.names)
-        defaults = ModelDefaults.of(traced.checkpoint.generation, processors)
+        defaults = ModelDefaults.of(traced.checkpoint.generation, plugins.logits_processors)
         return Model(batcher, prompts, settings, defaults, held.pop_all().close)
 
 
@@ -117,7 +118,7 @@ def _closing_files(model: Traced) -> Callable[[], None]:
 def prepared(
     plugins: Plugins, source: Source, backend: str, arch: str | None, preset: Source, given: Mapping[str, object]
 ) -> tuple[Traced, DeviceInfo, Settings]:
-    """What to run, where and how. No weight is read."""
+    """The traced model, its first device and its settings. No weight is read."""
     settings = resolve_settings(plugins, preset, given)
     info = first_device(plugins, backend, settings)
     traced = traced_as_set(plugins, source, arch, settings)
@@ -135,7 +136,8 @@ def traced_as_set(plugins: Plugins, source: Source, arch: str | None, settings: 
 
 
 def draft_of(plugins: Plugins, model: Traced, settings: Settings) -> Traced | None:
-    if (source := settings.speculate) in ("off", "ngram"):
+    source = settings.speculate
+    if source in ("off", "ngram"):
         return None
     try:
         draft = trace(plugins, source, None)
@@ -160,10 +162,10 @@ def _check_same_tokens(ours: Tokenizer | NoTokenizer, theirs: Tokenizer | NoToke
 def fit_chunk(settings: Settings, traced: Traced) -> Settings:
     """A step need hold no more than the context, and must hold all of it if tokens see later ones."""
     if traced.graph.needs_whole_sequence:
-        chunk = settings.context or min(traced.config.context, _LONGEST_WHOLE)
+        chunk = settings.context or min(traced.config.context, _UNCHUNKED_CONTEXT)
     else:
         chunk = min(settings.prefill_chunk, settings.context or traced.config.context)
-    # Whether the user has set it is still to be seen.
+    # Placement asks which settings the user has set, so this one must not seem so.
     return Settings.model_construct(set(settings.model_fields_set), **dict(settings, prefill_chunk=chunk))
 
 
@@ -171,7 +173,8 @@ def _tower_of(
     plugins: Plugins, source: Source, traced: Traced, settings: Settings, files: ExitStack
 ) -> Callable[[], Traced] | None:
     """A tower that is named, or is the model's own, is checked now. One beside it is looked for when it is used."""
-    if (vision := traced.architecture.vision) is None:
+    vision = traced.architecture.vision
+    if vision is None:
         if settings.mmproj is not None:
             raise InferError(f"a {traced.architecture.name} model takes no images here. Leave out mmproj.")
         return None
@@ -197,7 +200,7 @@ def _tokenizer_of(plugins: Plugins, checkpoint: Checkpoint) -> Tokenizer | NoTok
 def start_engine(
     plugins: Plugins, traced: Traced, info: DeviceInfo, settings: Settings, auxiliary: Traced | None = None
 ) -> Engine:
-    """It leaves room for the weights of a guest."""
+    """Places the model on its devices, and leaves memory for the weights of a draft model."""
     with closing(Fitting(plugins, traced, info, settings, auxiliary)) as fitting:
         program, fit = fitting.start(lambda fit: fit.announce(traced.config.context))
     return Engine(program, fit.context, portions=fit.portions)
@@ -208,12 +211,13 @@ def start_auxiliary(
 ) -> Engine:
     """A second program on one of an engine's devices, for steps of up to so many rows.
 
-    No room was left for a vision tower, so it runs on the processor if a GPU cannot hold it.
+    No memory was set aside for a vision tower, so it runs on the processor if a GPU cannot hold it.
     """
-    graph, settings = traced.graph, settings.model_copy(update={"prefill_chunk": rows})
+    graph = traced.graph
+    settings = settings.model_copy(update={"prefill_chunk": rows})
     device = host.program.auxiliary_device(is_large=graph.pools)
     lowered = compile_on(plugins, device, graph, settings, vetted=True)
-    info = processor(plugins) if graph.pools and settings.offload != "off" and _crowds(lowered, host) else None
+    info = processor(plugins) if graph.pools and settings.offload != "off" and _is_too_large(lowered, host) else None
     with ExitStack() as undo:
         with unchanged(traced.checkpoint.tensors.values()):
             if info:
@@ -232,11 +236,9 @@ def _on_own_device(plugins: Plugins, info: DeviceInfo, graph: Graph, settings: S
     return lowered
 
 
-def _crowds(auxiliary: Lowered, host: Engine) -> bool:
-    """Whether it is too large for its GPU, even once the host has given up its KV cache."""
-    info, first = auxiliary.device.info, host.portions[0]
-    room = auxiliary.device.pool.limit or (info.memory or 2**62) * 7 // 8
-    return (
-        info.is_remote
-        and first.weight_bytes + first.scratch_bytes + Need.of(auxiliary, auxiliary.body.max_rows).total > room
-    )
+def _is_too_large(auxiliary: Lowered, host: Engine) -> bool:
+    """Whether a program does not fit on its GPU, even once the model there has given up its KV cache."""
+    info = auxiliary.device.info
+    available = auxiliary.device.pool.limit or (info.memory or 2**62) * 7 // 8
+    taken = host.portions[0].weight_bytes + host.portions[0].scratch_bytes
+    return info.is_remote and taken + Need.of(auxiliary, auxiliary.body.max_rows).total > available

@@ -30,7 +30,9 @@ class Probe(Mapping[str, Values]):
     """For each stage, in the order of the forward, float32 [positions, dimensions]."""
 
     def __init__(self, token_ids: Iterable[int], positions: Iterable[int], values: Mapping[str, Values]) -> None:
-        self.token_ids, self.positions, self._values = list(token_ids), list(positions), values
+        self.token_ids = list(token_ids)
+        self.positions = list(positions)
+        self._values = values
 
     def __getitem__(self, stage: str) -> Values:
         return self._values[stage]
@@ -63,12 +65,14 @@ def probe(
 ) -> Probe:
     if not prompt.ids:
         raise UsageError("the prompt is empty, so there is nothing to look at. Give some text.")
-    partitioned, wanted = engine.local.partitioned, matching(engine.local.partitioned, stages, layers)
+    partitioned = engine.local.partitioned
+    wanted = matching(partitioned, stages, layers)
     positions = np.unique(selected("tokens", tokens, len(prompt.ids)))
     columns = {each: selected(f"dims, for {stage.name},", dims, each.width) for each, stage in wanted.items()}
     head = {output for node in partitioned.segments["head"] for output in node.outputs}
     pooled = head if engine.pools else set()  # These have one row, whichever tokens are selected.
-    if (needed := 4 * len(positions) * sum(map(len, columns.values()))) > (memory_size() or 2**62) // 2:
+    needed = 4 * len(positions) * sum(map(len, columns.values()))
+    if needed > (memory_size() or 2**62) // 2:
         raise InferError(f"these values would take {format_bytes(needed)}. Use fewer tokens, or fewer stages.")
     values = {each: np.empty((1 if each in pooled else len(positions), len(columns[each])), "f4") for each in wanted}
 
@@ -94,10 +98,12 @@ def matching(
     if layers is not None:
         count = 1 + max(stage.layer or 0 for stage in stages.values())
         kept = {None, *selected("layers", layers, count).tolist()}
-        if not (found := {stage for stage in found if stage.layer in kept}):
+        found = {stage for stage in found if stage.layer in kept}
+        if not found:
             raise UsageError("those layers have none of those stages. Choose other layers.")
     wanted = {activation: stage for activation, stage in stages.items() if stage in found}
-    if hidden := [stage.name for activation, stage in wanted.items() if activation not in partitioned.maker]:
+    hidden = [stage.name for activation, stage in wanted.items() if activation not in partitioned.maker]
+    if hidden:
         raise UsageError(f"{hidden[0]} is inside a fused kernel. Load the model with fuse=False, or use --no-fuse.")
     return wanted
 
@@ -111,18 +117,25 @@ def _listed(patterns: object) -> list[str]:
 
 def _matches(pattern: str, stages: Iterable[Stage]) -> list[Stage]:
     stages = list(stages)
-    if found := [stage for stage in stages if fnmatchcase(stage.name, pattern) or fnmatchcase(stage.role, pattern)]:
+    found = [stage for stage in stages if fnmatchcase(stage.name, pattern) or fnmatchcase(stage.role, pattern)]
+    if found:
         return found
     raise unknown("stage", pattern, {stage.role for stage in stages})
 
 
 def _statistics(values: Values) -> dict[str, float | None]:
     """A block at a time, as logits may take most of the memory."""
-    count, total, squares, least, most, nans = 0, 0.0, 0.0, math.inf, -math.inf, 0
+    count = nans = 0
+    total = squares = 0.0
+    least = math.inf
+    most = -math.inf
     for block in np.array_split(values.reshape(-1), values.size // 2**20 + 1):
         finite = block[np.isfinite(block)].astype(np.float64)
-        count, total, squares = count + finite.size, total + float(finite.sum()), squares + float(finite @ finite)
-        least, most = float(finite.min(initial=least)), float(finite.max(initial=most))
+        count += finite.size
+        total += float(finite.sum())
+        squares += float(finite @ finite)
+        least = float(finite.min(initial=least))
+        most = float(finite.max(initial=most))
         nans += int(np.isnan(block).sum())
     measures = (total / count, (squares / count) ** 0.5, least, most) if count else (None,) * 4
     named = zip(("mean", "rms", "min", "max"), measures, strict=True)

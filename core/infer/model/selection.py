@@ -53,6 +53,7 @@ def _index(value: int) -> int:
 
 
 def _parse(text: str) -> int | slice:
-    if ends := re.fullmatch(r"(\d+)-(\d+)", text):
+    ends = re.fullmatch(r"(\d+)-(\d+)", text)
+    if ends:
         return slice(int(ends[1]), int(ends[2]) + 1)
     return slice(*(int(bound) if bound else None for bound in text.split(":"))) if ":" in text else int(text)

@@ -1,4 +1,4 @@
-"""Feeds one sequence through a loaded program a node at a time, so that a visitor sees between them."""
+"""Runs one sequence through a loaded program a node at a time, so that a visitor sees between them."""
 
 from __future__ import annotations
 
@@ -25,26 +25,28 @@ def walk(engine: Engine, prompt: Prompt, visit: Visitor, *, decode: int = 0, fir
     if engine.pools:
         first_wanted = len(ids) - 1
     with engine.turn(), engine.sequence() as table:
-        while (start := table.length) < len(ids):
+        while table.length < len(ids):
+            start = table.length
             end = max(min(start + engine.room(start), together), start + 1)
-            feed = BatchEntry(table, ids[start:end], max(end - max(start, first_wanted), 0), media=prompt.media)
-            watched_step(engine, feed, visit)
+            entry = BatchEntry(table, ids[start:end], max(end - max(start, first_wanted), 0), media=prompt.media)
+            watched_step(engine, entry, visit)
 
 
-def watched_step(engine: Engine, feed: BatchEntry, visit: Visitor) -> None:
-    start = feed.table.length
+def watched_step(engine: Engine, entry: BatchEntry, visit: Visitor) -> None:
+    start = entry.table.length
 
     def watch(stop: Stop) -> None:
-        table, rows = StepTable(stop.table), np.arange(stop.rows)
+        table = StepTable(stop.table)
+        rows = np.arange(stop.rows)
         visit(stop, np.asarray(start + (table.source(rows) if stop.in_head else rows), np.intp))
 
-    with engine.turn(), engine.local.watched(watch), engine.step([feed]):
+    with engine.turn(), engine.local.watched(watch), engine.step([entry]):
         pass
 
 
 def fill(engine: Engine, table: PageTable, ids: list[int]) -> None:
-    """Feed tokens unwatched."""
+    """Runs tokens with no visitor."""
     while ids:
-        room = engine.room(table.length)
-        with engine.step([BatchEntry(table, ids[:room])]):
-            ids = ids[room:]
+        budget = engine.room(table.length)
+        with engine.step([BatchEntry(table, ids[:budget])]):
+            ids = ids[budget:]

@@ -63,7 +63,8 @@ def _first_unsound(tensors: Sequence[StoredTensor], constants: Sequence[Constant
 
 def _blocks_are_finite(format: Format, data: NDArray[np.uint8]) -> bool:
     blocks = data.reshape(-1, format.nbytes)
-    if not (fields := _fields_of(format)):  # Its scale is stored in a way of its own. Any weight shows a bad one.
+    fields = _fields_of(format)
+    if not fields:  # Its scale is stored in a way of its own. Any weight shows a bad one.
         block = Block.of(blocks)
         scales = format.block_scale(block) if isinstance(format, BlockFormat) else format.value(block, 0)
         return bool(np.isfinite(format.decode(blocks[~(np.abs(scales).ravel() < _LARGE)])).all())
@@ -104,5 +105,6 @@ class _Spy(Block):
 
 @functools.lru_cache(64)
 def _fields_of(format: Format) -> set[_Field]:
-    format.value(spy := _Spy(format.nbytes), np.arange(format.weights, dtype=np.int32))
+    spy = _Spy(format.nbytes)
+    format.value(spy, np.arange(format.weights, dtype=np.int32))
     return spy.fields

@@ -1,4 +1,4 @@
-"""A model's vision tower, which shares its device and is only loaded once there is an image."""
+"""Runs a model's vision tower."""
 
 from __future__ import annotations
 
@@ -34,6 +34,8 @@ _TOKEN_PIXELS = 32 * 32
 
 
 class VisionEncoder:
+    """Turns images into rows for the prompt. The tower shares the model's device, and loads at the first image."""
+
     def __init__(
         self,
         vision: Vision,
@@ -43,7 +45,10 @@ class VisionEncoder:
         most_tokens: int,
     ) -> None:
         """`find` opens the tower, and `start` loads it for images of up to so many patches."""
-        self.vision, self._host, self._find, self._start = vision, host, functools.cache(find), start
+        self.vision = vision
+        self._host = host
+        self._find = functools.cache(find)
+        self._start = start
         self._most_tokens = most_tokens
         self._engine: Engine | None = None
         self._pictures = weakref.WeakValueDictionary[bytes, Picture]()
@@ -54,7 +59,8 @@ class VisionEncoder:
     def prepare(self, images: Sequence[Any]) -> list[Picture]:
         if isinstance(images, str | bytes | os.PathLike) or not isinstance(images, Sequence):
             raise UsageError("images must be a list, even of one.")
-        pictures, tokens = [], 0
+        pictures = []
+        tokens = 0
         for number, source in enumerate(images, 1):
             name = name_of(source, number, len(images))
             pictures.append(self._picture(source, name))
@@ -64,6 +70,7 @@ class VisionEncoder:
                     f"the images up to {name} have {tokens} tokens, and the context holds {self._host.context}. "
                     "Give fewer, lower image_tokens, or load the model with a larger context.",
                     tokens,
+                    self._host.context,
                 )
         return pictures
 
@@ -84,7 +91,7 @@ class VisionEncoder:
 
     def media(self, ids: Sequence[int], placeholder: int, pictures: Sequence[Picture]) -> Media:
         runs, coordinates = place(ids, placeholder, pictures)
-        rows = (functools.cache(functools.partial(self._given, picture)) for picture in pictures)
+        rows = (functools.cache(functools.partial(self._external_inputs, picture)) for picture in pictures)
         return Media(coordinates, list(zip(runs, rows, strict=True)), [picture.digest() for picture in pictures])
 
     def warm_up(self) -> None:
@@ -101,24 +108,26 @@ class VisionEncoder:
             self._host.check_health()
             log.warning("the vision tower does not run, so requests with images may fail: %s", error)
 
-    def _given(self, picture: Picture) -> dict[str, Floats]:
-        givens = {given.name: given for given in inputs_of(self._host.program.graph.nodes, ExternalInput)}
-        ends = np.cumsum([given.width for given in givens.values()])
-        return dict(zip(givens, np.split(self._encode(picture), ends, axis=1), strict=False))
+    def _external_inputs(self, picture: Picture) -> dict[str, Floats]:
+        widths = {each.name: each.width for each in inputs_of(self._host.program.graph.nodes, ExternalInput)}
+        ends = np.cumsum(list(widths.values()))
+        return dict(zip(widths, np.split(self._encode(picture), ends, axis=1), strict=False))
 
     def _encode(self, picture: Picture) -> Floats:
         """A row for each of the picture's tokens."""
-        count, tokens = len(picture.patches), len(picture.tokens)
+        count = len(picture.patches)
+        tokens = len(picture.tokens)
         with self._host.turn():
             engine = self._engine_for(count)
             media = Media(picture.patches, [(range(count), lambda: picture.given)])
             with engine.sequence() as table:
-                feed = BatchEntry(table, [0] * count, tokens, media=media, stride=count // tokens)
-                with engine.step([feed]) as rows:
+                entry = BatchEntry(table, [0] * count, tokens, media=media, stride=count // tokens)
+                with engine.step([entry]) as rows:
                     return np.array(rows)
 
     def _unload(self) -> bool:
-        engine, self._engine = self._engine, None
+        engine = self._engine
+        self._engine = None
         if engine:
             engine.close()
         return engine is not None
@@ -127,7 +136,8 @@ class VisionEncoder:
         """Its buffers hold a whole image, so it is loaded again for one that is larger than they are."""
         if self._engine is None or self._engine.chunk < patches:
             self._unload()
-            check_weights((tower := self._find()).graph, tower.checkpoint.path)
+            tower = self._find()
+            check_weights(tower.graph, tower.checkpoint.path)
             try:
                 self._engine = self._start(tower, max(1 << (patches - 1).bit_length(), _LEAST_PATCHES))
             except OutOfMemory:

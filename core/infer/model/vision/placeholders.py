@@ -21,7 +21,8 @@ def expand(ids: Sequence[int], placeholder: int, pictures: Sequence[Picture]) ->
 
 def place(ids: Sequence[int], placeholder: int, pictures: Sequence[Picture]) -> tuple[list[range], NDArray[np.int32]]:
     """The positions of each picture, and every token's coordinates. Text goes on from the largest so far."""
-    sizes, spots = [len(picture.tokens) for picture in pictures], np.flatnonzero(np.equal(ids, placeholder))
+    sizes = [len(picture.tokens) for picture in pictures]
+    spots = np.flatnonzero(np.equal(ids, placeholder))
     runs = np.split(spots, np.cumsum(sizes)[:-1])
     if len(spots) != sum(sizes) or any(run[-1] - run[0] >= len(run) for run in runs):
         raise UsageError(
