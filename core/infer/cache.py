@@ -9,9 +9,8 @@ import logging
 import os
 import shutil
 import tempfile
-import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
@@ -23,9 +22,7 @@ __all__ = ["cache_dir", "cached_file", "fingerprint"]
 
 log = logging.getLogger("infer")
 
-_WORKSPACE = ".building-"
-_ABANDONED_S = 24 * 3600
-_ROOM = 4 << 20
+_TEST_WRITE_BYTES = 4 << 20
 """More bytes than a compiler writes for one kernel."""
 
 
@@ -47,14 +44,12 @@ def fingerprint(*parts: str | bytes | memoryview) -> str:
 def cached_file(section: str, name: str, build: Callable[[Path], object]) -> Path:
     """The path of a cache entry, which `build` writes first if it is missing or damaged.
 
-    `name` must cover all that the content depends on. An entry appears whole or not at all, so processes may race.
+    `name` must cover all that the content depends on. An entry appears atomically, so processes may race.
     If the cache cannot take it, it goes to a folder that lasts as long as this process.
     """
     folder = cache_dir() / section
-    if entry := _intact(folder / name):
-        return entry
     try:
-        return _add(folder, name, build)
+        return _intact(folder / name) or _add(folder, name, build)
     except _Unwritable as error:
         reason = str(error)
     try:
@@ -72,37 +67,33 @@ def is_cached(section: str, name: str) -> bool:
 
 
 class _Unwritable(Exception):
-    """The place is at fault, and not what was to be built there."""
+    """The cache's folder is at fault, and not the function that builds the entry."""
 
 
 def _add(folder: Path, name: str, build: Callable[[Path], object]) -> Path:
-    with _blaming_the_place():
+    with _writing_cache():
         folder.mkdir(parents=True, exist_ok=True)
-        _sweep(folder)
         # Not a TemporaryDirectory, which a child that is forked meanwhile would remove when it exits.
-        scratch = tempfile.mkdtemp(dir=folder, prefix=_WORKSPACE)
-    with ExitStack() as cleanup:
-        cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
-        draft = Path(scratch) / name
+        scratch = Path(tempfile.mkdtemp(dir=folder, prefix=".building-"))
+    built = scratch / name
+    try:
         try:
-            build(draft)
+            build(built)
         except Exception:
-            with _blaming_the_place():  # Each compiler has its own words for a full disk, so it is tried.
-                draft.with_name("room").write_bytes(os.urandom(_ROOM))
+            with _writing_cache():  # Each compiler has its own words for a full disk, so the disk is tested.
+                (scratch / "test").write_bytes(os.urandom(_TEST_WRITE_BYTES))
             raise
-        entry = folder / name / (fingerprint(draft.read_bytes()) + draft.suffix)
-        with _blaming_the_place():
-            if entry.is_dir():
-                shutil.rmtree(entry, ignore_errors=True)
-            elif entry.parent.is_file():
-                entry.parent.unlink(missing_ok=True)
+        entry = folder / name / (fingerprint(built.read_bytes()) + built.suffix)
+        with _writing_cache():
             entry.parent.mkdir(exist_ok=True)
-            # A rival's is left alone: Windows cannot replace a library that is loaded.
-            return _intact(entry.parent) or draft.replace(entry)
+            # Another process's entry is left alone, since Windows cannot replace a library that is loaded.
+            return _intact(entry.parent) or built.replace(entry)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 @contextmanager
-def _blaming_the_place() -> Iterator[None]:
+def _writing_cache() -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -119,17 +110,8 @@ def _intact(folder: Path) -> Path | None:
 
 
 @functools.cache
-def _sweep(folder: Path) -> None:
-    """Remove the workspaces of processes that were killed."""
-    for workspace in folder.glob(f"{_WORKSPACE}*"):
-        with suppress(OSError):
-            if workspace.stat().st_mtime < time.time() - _ABANDONED_S:
-                shutil.rmtree(workspace)
-
-
-@functools.cache
 def _temporary_cache(instead_of: Path, reason: str) -> Path:
-    with _blaming_the_place():
+    with _writing_cache():
         folder = tempfile.mkdtemp(prefix="infer-")
     atexit.register(in_this_process(shutil.rmtree), folder, ignore_errors=True)
     log.warning("cannot write to the cache %s (%s), so loading is slower. Set INFER_CACHE_DIR.", instead_of, reason)

@@ -1,11 +1,11 @@
-"""The errors that reach users, and the words that they share."""
+"""The errors that reach users, and helpers for their messages."""
 
 from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
 
-__all__ = ["InferError", "UsageError"]
+__all__ = ["InferError", "NoTokenizer", "PromptTooLong", "UsageError", "format_bytes"]
 
 
 class InferError(Exception):

@@ -25,6 +25,8 @@ USE_SPAWN = "Start child processes with multiprocessing's spawn method"
 
 
 class Repairable(Protocol):
+    """An object with locks or threads, which it resets in a forked child."""
+
     def after_fork(self) -> None:
         """Called in the child, before any other code runs there."""
 
@@ -47,7 +49,7 @@ class ForkSafeLock:
 
 
 class _Process:
-    """The state of the process as a whole, which is why there is one of these."""
+    """What a forked child must know about this process. There is one instance."""
 
     def __init__(self) -> None:
         self.repairables = weakref.WeakValueDictionary[int, Repairable]()
@@ -69,13 +71,13 @@ if hasattr(os, "register_at_fork"):
 
 
 def repair_after_fork(repairable: Repairable) -> None:
-    """For as long as the object lives."""
+    """Call the object's `after_fork` in each child that is forked while the object lives."""
     _PROCESS.repairables[id(repairable)] = repairable
 
 
 @contextmanager
 def fork_unsafe() -> Iterator[None]:
-    """Around a call into a library that may hold locks of its own. A child that is forked meanwhile is unusable."""
+    """Wrap a call into a library that may hold locks of its own. A child that is forked meanwhile is unusable."""
     _PROCESS.unsafe_threads.append(threading.get_ident())
     try:
         yield

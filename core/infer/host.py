@@ -23,6 +23,8 @@ _RELATION_CORE = 0
 
 
 class HostMemory:
+    """The memory of a buffer as a NumPy array, for a backend that runs on the host."""
+
     def __init__(self, array: NDArray[np.uint8]) -> None:
         self.array = array
 
@@ -35,7 +37,8 @@ class HostMemory:
             mapping = mmap.mmap(-1, max(nbytes + slack, 1), **private)
         except (OSError, OverflowError) as error:
             raise MemoryError(str(error)) from None
-        if advice := getattr(mmap, "MADV_HUGEPAGE" if huge_pages else "MADV_NOHUGEPAGE", None):
+        advice = getattr(mmap, "MADV_HUGEPAGE" if huge_pages else "MADV_NOHUGEPAGE", None)
+        if advice:
             with contextlib.suppress(OSError):  # It is only advice, which a kernel without huge pages refuses.
                 mapping.madvise(advice)
         array = np.frombuffer(mapping, np.uint8)
@@ -86,17 +89,22 @@ def _physical_memory() -> int:
 
 
 def _fast_cores() -> int:
-    """On Windows the physical cores, and on macOS those of the fastest kind. Elsewhere, or if it is not told, 0."""
+    """Count the physical cores on Windows, and those of the fastest kind on macOS. If that is unknown, return 0."""
     if sys.platform == "win32":
-        query, size = ctypes.windll.kernel32.GetLogicalProcessorInformationEx, ctypes.c_uint32()
+        query = ctypes.windll.kernel32.GetLogicalProcessorInformationEx
+        size = ctypes.c_uint32()
         query(_RELATION_CORE, None, ctypes.byref(size))
         records = ctypes.create_string_buffer(size.value)
-        count, offset, end = 0, 0, size.value if query(_RELATION_CORE, records, ctypes.byref(size)) else 0
-        while offset < end:  # A record for each core, with its length in its second word.
-            count, offset = count + 1, offset + struct.unpack_from("II", records, offset)[1]
+        end = size.value if query(_RELATION_CORE, records, ctypes.byref(size)) else 0
+        count = offset = 0
+        while offset < end:  # Each core has a record, with its length in its second word.
+            count += 1
+            offset += struct.unpack_from("II", records, offset)[1]
         return count
     if sys.platform == "darwin":
-        query, cores, size = ctypes.CDLL(None).sysctlbyname, ctypes.c_int(), ctypes.c_size_t(4)
+        query = ctypes.CDLL(None).sysctlbyname
+        cores = ctypes.c_int()
+        size = ctypes.c_size_t(4)
         for name in (b"hw.perflevel0.physicalcpu", b"hw.physicalcpu"):
             if query(name, ctypes.byref(cores), ctypes.byref(size), None, ctypes.c_size_t(0)) == 0:
                 return cores.value

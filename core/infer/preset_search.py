@@ -1,12 +1,10 @@
-"""From a preset's name or file to settings, through all that it extends."""
+"""Finds a preset by its name or file, and merges its settings with those of the presets that it extends."""
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from unicodedata import normalize
 
 import platformdirs
 
@@ -15,10 +13,9 @@ from infer.plugins import Catalog, Plugins
 from infer.presets import SUFFIXES, Preset, is_file
 from infer.settings import Settings
 
-log = logging.getLogger("infer")
-
 
 def resolve_settings(plugins: Plugins, preset: str | os.PathLike[str], given: Mapping[str, object]) -> Settings:
+    """The settings of a preset, overridden by the `given` ones."""
     chosen = Settings.check("setting", given).model_dump(exclude_unset=True)
     name = str(Path(preset).absolute()) if isinstance(preset, os.PathLike) else preset
     return Settings.check("setting", {**_settings_of(plugins, name, ()), **chosen})
@@ -44,7 +41,7 @@ def _user_files() -> list[Path]:
 
 
 def _settings_of(plugins: Plugins, name: str, chain: Sequence[str]) -> dict[str, object]:
-    """`chain` holds the presets that are waiting for this one."""
+    """`chain` holds the presets that extend this one, directly or through others."""
     if not isinstance(name, str):
         raise UsageError(f"preset cannot be {name!r:.80}: it should be a name, or the path of a file.")
     in_file = is_file(name)
@@ -67,8 +64,8 @@ def _settings_of(plugins: Plugins, name: str, chain: Sequence[str]) -> dict[str,
 
 
 def _named(plugins: Plugins, name: str) -> Preset:
-    """A user's file that is broken troubles only whoever asks for it."""
-    files = [path for path in _user_files() if normalize("NFC", path.stem) == normalize("NFC", name)]
+    """A broken file in the user's folder is an error only when its own name is asked for."""
+    files = [path for path in _user_files() if path.stem == name]
     if len(files) + (bool(files) and name in plugins.presets.names) > 1:
         other = files[1] if len(files) > 1 else "a plugin"
         raise InferError(f"the preset {name!r} is claimed by {files[0]} and by {other}. Rename the file.")
@@ -77,9 +74,9 @@ def _named(plugins: Plugins, name: str) -> Preset:
     if name in plugins.presets.names:
         return plugins.presets[name]
     known = [*plugins.presets.all, *(preset for _, preset in user_presets() if isinstance(preset, Preset))]
-    if renamed := sorted({preset.name for preset in known if name in preset.aliases}):
-        if len(renamed) > 1:
-            raise InferError(f"{name!r} is an old name of both {' and '.join(renamed)}. Use one of those.")
-        log.warning("the preset name %r is deprecated. Use %r.", name, renamed[0])
-        return _named(plugins, renamed[0])
+    aliased = sorted({preset.name for preset in known if name in preset.aliases})
+    if len(aliased) > 1:
+        raise InferError(f"{name!r} is an alias of both {' and '.join(aliased)}. Use one of those.")
+    if aliased:
+        return _named(plugins, aliased[0])
     return Catalog("preset", [("", preset) for preset in known], plugins.failures)[name]

@@ -2,98 +2,87 @@
 
 from __future__ import annotations
 
-import logging
 import os
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from infer.errors import UsageError, unknown
 from infer.hookspecs import hookimpl
-from infer.user_files import BACKSLASHES, once_each, parse_json, read_file
+from infer.user_files import parse_json, read_file, unique_keys
 
 __all__ = ["Preset"]
 
-log = logging.getLogger("infer")
-
 SUFFIXES = (".toml", ".json")
 _OWN_KEYS = ("description", "extends", "aliases", "settings")
-_PATHS = {"mmproj": (), "speculate": ("off", "ngram")}
+_PATH_SETTINGS = {"mmproj": (), "speculate": ("off", "ngram")}
 """The settings that may name a file, with the words that never do."""
 
 
 @dataclass(frozen=True)
 class Preset:
+    """A named set of settings, which comes from a plugin or from a user's TOML or JSON file."""
+
     name: str
     description: str = ""
     settings: Mapping[str, object] = field(default_factory=dict)
     extends: Sequence[str] = ()
     """Presets to start from, by name or by file. A later one takes precedence, and `settings` over them all."""
     aliases: Sequence[str] = ()
-    """Names that it once had. They still work, with a warning."""
+    """Other names for it."""
 
     @staticmethod
     def read(path: str | os.PathLike[str]) -> Preset:
-        """From a TOML or JSON file, whose stem is its name. Paths in it start from its folder."""
-        from infer.settings import Settings
-
+        """Read a preset that is named after its file. Relative paths in it start from the file's folder."""
         path = Path(os.path.expanduser(path))
-        folder = Path(os.path.realpath(path)).parent if os.path.islink(path) else path.parent
         try:
-            values = _parse(path)
-            description, extends, aliases, nested = (values.pop(key, None) for key in _OWN_KEYS)
-            if not isinstance(nested, dict | None) or not isinstance(description, str | None):
-                raise UsageError("settings should be a table, and description a text.")
-            if misplaced := sorted((nested or {}).keys() & _OWN_KEYS):
-                raise UsageError(f"{misplaced[0]} is among the settings. Move it above them.")
-            settings = _fields([*values.items(), *(nested or {}).items()])
-            if stray := sorted(settings.keys() - Settings.model_fields.keys()):
-                raise unknown("key", stray[0], [*_OWN_KEYS, *Settings.model_fields])
-            Settings.check("setting", settings)
-            for key, words in _PATHS.items():
-                if isinstance(value := settings.get(key), str) and value not in words:
-                    beside = folder / _path(key, value)
-                    settings[key] = str(beside) if os.path.exists(beside) else value
-            bases = [str(folder / _path("extends", n)) if is_file(n) else n for n in _names("extends", extends)]
-            return Preset(path.stem, description or "", settings, bases, _names("aliases", aliases))
+            return _preset_from(_parse(path), path)
         except UsageError as error:
             raise UsageError(f"in the preset {path}: {error}") from None
 
 
 def is_file(name: str) -> bool:
-    """Notepad adds `.txt` to a name."""
-    return name.lower().removesuffix(".txt").endswith(SUFFIXES) or "/" in name or os.sep in name
+    """Whether a preset is given by its path rather than by its name."""
+    return name.lower().endswith(SUFFIXES) or "/" in name or os.sep in name
 
 
 def _parse(path: Path) -> dict[str, Any]:
     import tomllib
 
-    if not (text := read_file(path)).strip():
-        log.warning("the preset %s is empty, so it sets nothing.", path)
-        return {}
+    text = read_file(path)
     try:
-        is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
-        values = parse_json(text) if is_json else tomllib.loads(text)
+        values = parse_json(text or "{}") if path.suffix.lower() == ".json" else tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        hint = f" {BACKSLASHES}" if re.search("Unescaped|hex value|Unicode scalar", str(error)) else ""
-        raise UsageError(f"it is not valid TOML: {error}.{hint}") from None
+        raise UsageError(f"it is not valid TOML: {error}.") from None
     if not isinstance(values, dict):
         raise UsageError('it should be an object, such as {"kv_dtype": "q8"}.')
-    return _fields(values.items())
+    return values
 
 
-def _fields(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """Keys may be spelled as flags are."""
-    return once_each((key.replace("-", "_"), value) for key, value in pairs)
+def _preset_from(values: dict[str, Any], path: Path) -> Preset:
+    from infer.settings import Settings
 
+    description, extends, aliases, table = (values.pop(key, None) for key in _OWN_KEYS)
+    if not isinstance(table, dict | None) or not isinstance(description, str | None):
+        raise UsageError("settings should be a table, and description a text.")
+    pairs = [*values.items(), *(table or {}).items()]
+    settings = unique_keys((key.replace("-", "_"), value) for key, value in pairs)
+    for key in settings:
+        if key in _OWN_KEYS:
+            raise UsageError(f"{key} is among the settings. Move it above them.")
+        if key not in Settings.model_fields:
+            raise unknown("key", key, [*_OWN_KEYS, *Settings.model_fields])
+    Settings.check("setting", settings)
 
-def _path(key: str, text: str) -> str:
-    """Both formats read `C:\\temp\\new` as a tab and a line end."""
-    if re.search(r"[\b\t\n\f\r]", text):
-        raise UsageError(f"{key} cannot be {text!r:.200}: a backslash was read as an escape. {BACKSLASHES}")
-    return os.path.expanduser(text)
+    folder = Path(os.path.realpath(path)).parent if os.path.islink(path) else path.parent
+    for key, keywords in _PATH_SETTINGS.items():
+        value = settings.get(key)
+        if isinstance(value, str) and value not in keywords:
+            beside = folder / os.path.expanduser(value)
+            settings[key] = str(beside) if os.path.exists(beside) else value
+    bases = [str(folder / os.path.expanduser(name)) if is_file(name) else name for name in _names("extends", extends)]
+    return Preset(path.stem, description or "", settings, bases, _names("aliases", aliases))
 
 
 def _names(key: str, value: object) -> list[str]:

@@ -22,7 +22,8 @@ def _no_bool(value: object) -> object:
 def _bytes(value: object) -> object:
     if not isinstance(value, str):
         return _no_bool(value)
-    if not (size := re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?(b?)\s*", value.lower())):
+    size = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?(b?)\s*", value.lower())
+    if not size:
         raise ValueError("it should be a size, such as 6GiB or 500MB")
     number, prefix, binary, unit = size.groups()
     base = 1000 if unit and not binary else 1024
@@ -34,7 +35,7 @@ def _path(value: object) -> object:
 
 
 def _items(value: object) -> object:
-    """`"a,b"`, or a list of such."""
+    """Split `"a,b"`, or each string of a list, at its commas."""
     texts = [value] if isinstance(value, str) else value
     if isinstance(texts, list | tuple) and all(isinstance(text, str) for text in texts):
         return [item.strip() for text in texts for item in text.split(",") if item.strip()]
@@ -42,30 +43,32 @@ def _items(value: object) -> object:
 
 
 def _pairs(value: object) -> object:
-    """`"a=1,b=2"`, or a mapping."""
+    """Turn `"a=1,b=2"`, or a mapping, into a list of pairs."""
     items = list(value.items()) if isinstance(value, Mapping) else _items(value)
     if isinstance(items, list):
         return [item.partition("=")[::2] if isinstance(item, str) else item for item in items]
     return items
 
 
-class Share(NamedTuple):
-    """An entry of `layer_split`."""
+class SplitEntry(NamedTuple):
+    """One device of the setting `layer_split`, with its number of layers if that is given."""
 
     backend: str
     device: str | None
     layers: int | None
 
 
-def read_split(text: str) -> list[Share]:
-    shares = []
+def read_split(text: str) -> list[SplitEntry]:
+    """Parse the setting `layer_split`, or raise a `ValueError`."""
+    entries = []
     for entry in text.split(","):
-        if not (parts := re.fullmatch(r"\s*([^\s:=]+)(?::([^\s=]+))?\s*(?:=\s*([1-9]\d{0,8})\s*)?", entry, re.ASCII)):
+        parts = re.fullmatch(r"\s*([^\s:=]+)(?::([^\s=]+))?\s*(?:=\s*([1-9]\d{0,8})\s*)?", entry, re.ASCII)
+        if not parts:
             raise ValueError("it should be BACKEND[:DEVICE][=LAYERS] for each device, such as vulkan=20,cpu")
-        shares.append(Share(parts[1], parts[2], int(parts[3]) if parts[3] else None))
-    if 1 < sum(share.layers is None for share in shares) < len(shares):
+        entries.append(SplitEntry(parts[1], parts[2], int(parts[3]) if parts[3] else None))
+    if 1 < sum(entry.layers is None for entry in entries) < len(entries):
         raise ValueError("it should count the layers of every device but one, or of none")
-    return shares
+    return entries
 
 
 def _split(value: object) -> object:
@@ -83,7 +86,7 @@ Limit = Literal["binding", "bindings", "groups", "workgroup", "shared", "work"]
 
 
 def explain(problem: Mapping[str, Any]) -> str:
-    """One of pydantic's findings, as a clause."""
+    """Word one of pydantic's validation errors as a clause, such as "it should be a number"."""
     return re.sub("^Value error, ", "", re.sub(r"^(Input|\w+(?= should))", "it", problem["msg"]))
 
 
@@ -94,9 +97,10 @@ class UserModel(BaseModel):
 
     @classmethod
     def check(cls, kind: str, values: Mapping[str, object]) -> Self:
-        """None stands for the default."""
-        if stray := sorted(values.keys() - cls.model_fields.keys()):
-            raise unknown(kind, stray[0], cls.model_fields)
+        """Validate the values, or raise a `UsageError`. None stands for the default."""
+        unknown_names = values.keys() - cls.model_fields.keys()
+        if unknown_names:
+            raise unknown(kind, min(unknown_names), cls.model_fields)
         try:
             return cls.model_validate({name: value for name, value in values.items() if value is not None})
         except ValidationError as error:
@@ -105,6 +109,8 @@ class UserModel(BaseModel):
 
 
 class Settings(UserModel):
+    """How a model is loaded and run. Each field is a keyword of `infer.load`, a flag, and a key of a preset."""
+
     device: Annotated[str, BeforeValidator(str)] | None = Field(
         None, description="One of the backend's devices, as `infer doctor` lists them. Default: the best."
     )

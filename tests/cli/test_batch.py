@@ -61,7 +61,7 @@ def test_a_bad_line_is_reported_by_number_and_loses_no_other(batch):
     [
         ('"café"'.encode("cp1252"), "Save the file as UTF-8"),
         (b'"a\0"', "Save the file as UTF-8"),
-        (rb'{"prompt": "C:\Users"}', "write each backslash twice"),
+        (rb'{"prompt": "C:\Users"}', r"Invalid \escape"),
         (b'{"prompt": "a", "prompt": "b"}', "prompt is set twice"),
         (rb'"\ud800"', "not valid Unicode"),
         (b'{"prompt": ' + b"[" * 100_000, "not valid JSON"),

@@ -18,10 +18,9 @@ from infer.cli import main
         (["--max-token", "5"], "--max-tokens"),
         (["--seed"], "requires an argument"),
         (["--raw", "--system", "Be brief."], "--raw"),
-        (["–max-tokens", "5"], "Type --max-tokens."),
         (["--repack", "false"], "Give --repack or --no-repack"),
-        (["- an item"], "after --"),
-        (["--json-schema", "{type: object}"], "column 2, where it has 'type: object}'"),
+        (["- an item"], "no such option"),
+        (["--json-schema", "{type: object}"], "double quotes: column 2"),
         (["--json-schema", '{"maximum": NaN}'], "not valid JSON"),
     ],
 )
@@ -90,16 +89,14 @@ def test_a_misspelt_subcommand_gets_a_suggestion(run, words, meant):
     assert run(*words).failed(2, f"Did you mean `infer {meant}`?")
 
 
-def test_what_only_looks_like_a_slip_is_taken_as_typed(ask, spy):
+def test_a_value_and_the_words_after_two_dashes_are_taken_as_typed(ask, spy):
     calls = spy(infer.Model, "stream")
     assert ask("--max-tokens", 1, "--system", "- Be brief.", "--fuse", "--", "true", "–raw").status == 0
     assert [message["content"] for message in calls[0][1]] == ["- Be brief.", "true –raw"]
 
 
-def test_habits_from_other_programs_are_met_half_way(run, ask, gguf):
+def test_help_is_also_a_word(run):
     assert run("help").out == run("--help").out and run("help", "bench").out == run("bench", "--help").out
-    assert run(gguf, "Hi").failed(2, "put -m before it")
-    assert "For a chat, leave it out" in ask("chat", "--max-tokens", 1).err
 
 
 def test_an_empty_prompt_is_refused(ask, no_loading):
@@ -111,7 +108,7 @@ def test_a_chat_has_no_json(ask, no_loading):
     assert ask("--json", typed="Hi\n").failed(2, "--json")
 
 
-@pytest.mark.parametrize("data", ["café".encode("cp1252"), "tea".encode("utf-16-le"), b"\xff\xfea"])
+@pytest.mark.parametrize("data", ["café".encode("cp1252"), b"GGUF\3\0\0\0", b"\xff\xfea"])
 def test_undecodable_text_is_refused(ask, no_loading, tmp_path, data):
     (tmp_path / "prompt.txt").write_bytes(data)
     assert ask("--file", tmp_path / "prompt.txt").failed(1, "prompt.txt is not text", "Save it as UTF-8")

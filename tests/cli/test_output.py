@@ -1,4 +1,3 @@
-import errno
 import logging
 import re
 import shutil
@@ -8,7 +7,6 @@ import warnings
 import pytest
 
 import infer.model.loading
-from infer.cli.output import show
 
 STEERING = "\x1b]0;title\x07\x9b2J\r\x08!"
 HARMLESS = "]0;title2J!"
@@ -53,13 +51,3 @@ def test_nor_can_a_library_through_its_warnings(on_terminal, monkeypatch):
 
     monkeypatch.setattr(infer.model.loading, "load_with", load)
     assert on_terminal("Hi", "-m", "a").startswith(2 * f"warning: {HARMLESS}\n" + "error: unexpected")
-
-
-def test_windows_has_its_own_word_for_a_closed_pipe(capsys, monkeypatch):
-    def write(text):
-        raise OSError(errno.EINVAL, "Invalid argument")
-
-    monkeypatch.setattr(sys, "platform", "win32")
-    monkeypatch.setattr(sys.stdout, "write", write)
-    with pytest.raises(BrokenPipeError):
-        show("text")

@@ -1,5 +1,4 @@
 import signal
-import time
 
 import pytest
 
@@ -34,31 +33,6 @@ def test_a_second_ctrl_c_does_not_cut_the_cleaning_up_short(during_load):
             cleaned.append(True)
 
     assert (during_load(load).status, cleaned) == (130, [True])
-
-
-def test_ctrl_c_that_a_library_turns_into_an_error_is_still_ctrl_c(during_load):
-    def load():
-        try:
-            ctrl_c()
-        except KeyboardInterrupt:
-            raise ImportError("the extension failed to load") from None
-
-    result = during_load(load)
-    assert (result.status, result.err.strip()) == (130, "")
-
-
-def test_ctrl_c_inside_a_finaliser_is_not_lost(during_load):
-    class Finalised:
-        def __del__(self):
-            ctrl_c()
-
-    def load():
-        Finalised()
-        for _ in range(3000):
-            time.sleep(0.01)
-
-    result = during_load(load)
-    assert (result.status, result.err.strip()) == (130, "")
 
 
 def test_a_signal_that_is_ignored_stays_so(during_load):

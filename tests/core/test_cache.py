@@ -45,18 +45,12 @@ def test_a_fingerprint_knows_where_its_parts_end():
     assert fingerprint("ab", "c") != fingerprint("a", "bc")
 
 
-@pytest.mark.parametrize("damage", ["emptied", "changed", "removed", "now a folder", "its folder is now a file"])
+@pytest.mark.parametrize("damage", ["emptied", "changed", "removed"])
 def test_a_damaged_entry_is_built_again_once(entry, damage):
     path = entry()
     path.unlink()
-    match damage:
-        case "emptied" | "changed":
-            path.write_text("" if damage == "emptied" else "CONTENT")
-        case "now a folder":
-            path.mkdir()
-        case "its folder is now a file":
-            path.parent.rmdir()
-            path.parent.touch()
+    if damage != "removed":
+        path.write_text("" if damage == "emptied" else "CONTENT")
     assert entry() == entry()
     assert entry.builds == 2
 
@@ -147,12 +141,3 @@ def test_a_build_that_is_itself_at_fault_runs_once(cache, caplog):
     with pytest.raises(FileNotFoundError):
         cached_file("things", "name", Path.read_bytes)
     assert not caplog.text
-
-
-def test_only_old_workspaces_are_swept_away(entry, cache):
-    old, new = (cache / "things" / f".building-{name}" for name in ("old", "new"))
-    for workspace in (old, new):
-        workspace.mkdir(parents=True)
-    os.utime(old, (0, 0))
-    entry()
-    assert (old.exists(), new.exists()) == (False, True)

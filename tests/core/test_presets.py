@@ -42,7 +42,7 @@ def test_later_bases_then_the_preset_then_the_caller_take_precedence(folder):
     assert resolved("mine", threads=3) == wanted | {"mmproj": str(folder / "bases/t.gguf")}
 
 
-def test_old_names_work_with_a_warning_from_plugins_and_from_files(folder, caplog):
+def test_aliases_work_from_plugins_and_from_files(folder, caplog):
     class Plugin:
         @infer.hookimpl
         def infer_presets(self):
@@ -50,10 +50,7 @@ def test_old_names_work_with_a_warning_from_plugins_and_from_files(folder, caplo
 
     (folder / "mine.toml").write_text('extends = "thin"\naliases = "ours"')
     assert resolved("ours", Plugins({"plugin": Plugin()})) == {"kv_dtype": "q8", "missing_feature": "fail"}
-    assert caplog.messages == [
-        "the preset name 'ours' is deprecated. Use 'mine'.",
-        "the preset name 'thin' is deprecated. Use 'lean'.",
-    ]
+    assert not caplog.messages
 
 
 @pytest.mark.parametrize(
@@ -71,6 +68,8 @@ def test_old_names_work_with_a_warning_from_plugins_and_from_files(folder, caplo
         ("a.toml", "extends = 'b'", "cycle: a → b → a"),
         ("a.toml", "extends = './a.toml'", "cycle"),
         ("a.json", '{"fuse": true, "fuse": false}', "fuse is set twice"),
+        ("a.toml", '{"fuse": true}', "not valid TOML"),
+        ("a.json", r'{"mmproj": "C:\models"}', r"not valid JSON: Invalid \\escape: column 15"),
         ("a.json", "[]", "should be an object"),
         ("exact.toml", "", "claimed by .*exact.toml and by a plugin"),
     ],
@@ -101,27 +100,12 @@ def test_f16_activations_are_never_narrowed_to_int8():
     assert np.array_equal(logits("f16"), logits("f32")) and not np.array_equal(logits("f16"), logits("int8"))
 
 
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("p.toml", r'mmproj = "C:\Users\me.gguf"'),
-        ("p.toml", r'speculate = "C:\models\a.gguf"'),
-        ("p.toml", r'mmproj = "C:\temp\new.gguf"'),
-        ("p.json", r'{"mmproj": "C:\models\a.gguf"}'),
-        ("p.json", r'{"extends": "presets\base.json"}'),
-    ],
-)
-def test_a_backslash_in_a_path_is_never_lost_silently(tmp_path, name, text):
-    (tmp_path / name).write_text(text)
-    with pytest.raises(infer.InferError, match="write each backslash twice"):
-        Preset.read(tmp_path / name)
-
-
 def test_a_backslash_in_single_quotes_stays_as_typed(tmp_path):
     (tmp_path / "p.toml").write_text(r"mmproj = 'C:\temp\new.gguf'")
     assert Preset.read(tmp_path / "p.toml").settings == {"mmproj": r"C:\temp\new.gguf"}
 
 
-def test_an_empty_preset_is_pointed_out(tmp_path, caplog):
-    (tmp_path / "p.json").write_text("\n")
-    assert Preset.read(tmp_path / "p.json").settings == {} and "is empty" in caplog.text
+@pytest.mark.parametrize("name", ["p.json", "p.toml"])
+def test_an_empty_preset_sets_nothing(tmp_path, name):
+    (tmp_path / name).write_text("\n")
+    assert Preset.read(tmp_path / name).settings == {}

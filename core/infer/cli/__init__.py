@@ -1,4 +1,4 @@
-"""The `infer` command. Whatever runs a model is imported by the function that needs it, so that help comes at once."""
+"""The `infer` command. Each command imports the engine only when it runs, so that `--help` is quick."""
 
 from __future__ import annotations
 
@@ -13,15 +13,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
-    from infer.cli.signals import Signals
+    from infer.cli.signals import Terminated, unwinding_on_signals
 
-    signals = Signals()
     try:
-        with signals.heeded():
+        with unwinding_on_signals():
             from infer.cli.dispatch import dispatch
 
-            return dispatch(sys.argv[1:] if arguments is None else arguments, signals)
-    except BaseException as error:
-        if isinstance(error, KeyboardInterrupt) or signals.just_came:
-            return signals.status
-        raise
+            return dispatch(sys.argv[1:] if arguments is None else arguments)
+    except KeyboardInterrupt as error:
+        return 128 + (error.number if isinstance(error, Terminated) else signal.SIGINT.value)

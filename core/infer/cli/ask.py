@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import difflib
 import logging
 import sys
 from collections.abc import Mapping
@@ -17,7 +18,6 @@ from infer.cli.help import MainCommand
 from infer.cli.output import note, show_json
 from infer.cli.prompt import read_prompt, refuse_stray_bytes
 from infer.cli.reply import report_cut, show_reply
-from infer.cli.slips import refuse_unless_prompt, warn_of_foreign_command
 from infer.errors import InferError, UsageError
 
 if TYPE_CHECKING:
@@ -55,9 +55,10 @@ def ask(
       infer --arch qwen3
     """
     if words and choice.model is None and choice.arch is None:
-        refuse_unless_prompt(words[0], choice.plugins.commands.names)
+        close = difflib.get_close_matches(words[0].lower(), choice.plugins.commands.names, n=1, cutoff=0.7)
+        if close and close != [words[0]]:
+            raise UsageError(f"unknown command {words[0]!r}. Did you mean `infer {close[0]}`? A prompt needs -m.")
     source = choice.source()
-    warn_of_foreign_command(words)
     if raw and system is not None:
         raise UsageError("--system needs the chat template, which --raw skips. Leave out one of them.")
     refuse_stray_bytes("--system", system or "")
@@ -68,7 +69,7 @@ def ask(
     if images:
         from infer.model.vision.images import open_image
 
-        pictures = list(map(open_image, images))  # A wrong path should not wait for the model.
+        opened_images = list(map(open_image, images))  # A wrong path should not wait for the model.
 
     model, load_s = choice.load()
     with model:
@@ -77,7 +78,7 @@ def ask(
                 raise InferError(f"{source} has no chat template, so it takes no system message. Leave out --system.")
             log.warning("%s has no chat template, so it continues the prompt as raw text.", source)
             raw = True
-        conversation = Conversation(model, options, system, raw, pictures if images else [])
+        conversation = Conversation(model, options, system, raw, opened_images if images else [])
         if prompt is None:
             note(f"{source} on {model.backend}, {model.device}. Ctrl-C stops a reply, and {END_OF_INPUT} leaves.")
             chat(conversation)

@@ -12,8 +12,7 @@ from queue import Empty, SimpleQueue
 from infer.cli.choice import ModelChoice
 from infer.cli.journal import Journal
 from infer.cli.model_files import ModelFiles
-from infer.cli.output import line_numbers, note, show_json
-from infer.cli.progress import progress
+from infer.cli.output import line_numbers, note, progress, show_json
 from infer.cli.provenance import Provenance, Request
 from infer.cli.records import Line, Record
 from infer.cli.reply import is_incomplete
@@ -58,7 +57,7 @@ class BatchRun:
         if self._journal:
             self._resume(self._journal)
             self._report_resumed(self._journal)
-        if self._left():
+        if self._unanswered():
             self._answer_the_rest()
         if self._cut_lines:
             log.warning(
@@ -90,20 +89,20 @@ class BatchRun:
         for result in journal.results.values():
             self._note_if_cut(result)
 
-    def _left(self) -> list[Request]:
+    def _unanswered(self) -> list[Request]:
         done = self._journal.results if self._journal else {}
         return [request for number, request in self._requests.items() if number not in done]
 
     def _answer_the_rest(self) -> None:
-        with ExitStack() as last, self._loaded() as (model, at_once):
+        with ExitStack() as after_model, self._loaded() as (model, at_once):
             self._provenance.check_unchanged(has_images=bool(self._images))
             if self._journal and self._journal.unused_path.exists() and isinstance(model, Model):
                 self._resume(self._journal, model.context)
-            left = self._left()
+            unanswered = self._unanswered()
             workers = ThreadPoolExecutor(at_once)
-            last.callback(workers.shutdown, cancel_futures=True)  # They end only when the model is closed.
-            with progress("requests", len(self._requests), len(self._requests) - len(left)) as advance:
-                answers = [workers.submit(self._result, model, request) for request in left]
+            after_model.callback(workers.shutdown, cancel_futures=True)  # They end only when the model is closed.
+            with progress("requests", len(self._requests), len(self._requests) - len(unanswered)) as advance:
+                answers = [workers.submit(self._result, model, request) for request in unanswered]
                 for result in _results(answers, in_order=self._journal is None):
                     self._report(result)
                     advance(1)
@@ -118,7 +117,8 @@ class BatchRun:
         result |= {"request": request.digest, "made_with": self._made_with}
         if "error" in result:
             return result
-        if context := self._provenance.short_context(request, result):
+        context = self._provenance.short_context(request, result)
+        if context:
             result["short_context"] = context
         if self._journal:
             self._journal.add(result)
@@ -141,9 +141,9 @@ class BatchRun:
 
     @contextmanager
     def _loaded(self) -> Iterator[tuple[Answerer, int]]:
-        """The model, and how many requests it runs at once."""
+        """Yield the model, and how many requests it runs at once."""
         if self._deployment:
-            with self._choice.plugins.clusters["ray"].answerer(self._deployment, self._choice) as replicas:
+            with self._deployment.for_batch(self._choice) as replicas:
                 yield replicas
         else:
             with self._choice.load()[0] as model:
@@ -167,7 +167,8 @@ def _answer(model: Answerer, flags: Mapping[str, object], request: Record) -> Re
     messages = request.pop("messages", None)
     if (prompt is None) == (messages is None):
         raise UsageError('it needs either "prompt" or "messages".')
-    if stray := request.keys() - {*Options.model_fields, *Chat.__dataclass_fields__}:
-        raise unknown("option", min(stray), Options.model_fields)
+    unknown_names = request.keys() - {*Options.model_fields, *Chat.__dataclass_fields__}
+    if unknown_names:
+        raise unknown("option", min(unknown_names), Options.model_fields)
     given = {**flags, **request}
     return dataclasses.asdict(model.chat(messages, **given) if prompt is None else model.generate(prompt, **given))

@@ -43,13 +43,14 @@ def bench(
             measure(model._batcher, tokenizer, prompt=prompt, tokens=tokens, depth=depth, batch=batch)
             for _ in range(1 + repetitions)
         ]
-    prefill, decode = [run.prefill_tokens_per_s for run in runs], [run.decode_tokens_per_s for run in runs]
+    prefill = [run.prefill_tokens_per_s for run in runs]
+    decode = [run.decode_tokens_per_s for run in runs]
     if as_json:
         show_json({"load_s": load_s, "prefill_tokens_per_s": median(prefill), "decode_tokens_per_s": median(decode)})
         return
     note(f"{model.arch} on {model.backend}, {model.device}; loaded in {load_s:.2f} s; depth {depth}, batch {batch}")
     rows = [
-        (test, count, *(f"{pick(rates):.1f}" for pick in (median, min, max)))
+        (test, count, *(f"{statistic(rates):.1f}" for statistic in (median, min, max)))
         for test, count, rates in (("prefill", prompt, prefill), ("decode", tokens, decode))
         if count
     ]

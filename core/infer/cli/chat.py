@@ -1,4 +1,4 @@
-"""A conversation, and the loop that holds one on a terminal."""
+"""The interactive chat on a terminal."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ _PROMPT = "> "
 
 @dataclass
 class Conversation:
+    """The history of a chat, whose oldest exchanges are dropped when the context fills."""
+
     model: Model
     options: Mapping[str, Any]
     system: str | None
@@ -35,29 +37,32 @@ class Conversation:
     """Each text is continued by itself, with no template and no history."""
     images: list[Any] = field(default_factory=list)
     """They go with the oldest text that the model still sees."""
-    turns: list[tuple[str, str]] = field(default_factory=list)
-    """What the user said, and the reply."""
+    history: list[tuple[str, str]] = field(default_factory=list)
+    """Each message of the user, with its reply."""
 
     def start(self, text: str) -> Stream:
-        """The reply to a text. The model sees as many of the latest turns as leave room for it."""
+        """Start the reply to a text. The model sees as much of the latest history as leaves space for the reply."""
         if self.raw:
             return self.model.stream(text, images=self.images, **self.options)
-        room = self.model.context // 4
-        if isinstance(most := self.options.get("max_tokens"), int):
-            room = min(room, most)
-        for forgotten in range(len(self.turns) + 1):
-            is_alone = forgotten == len(self.turns)  # A text that is too long by itself fails, and costs no history.
-            with suppress(*[] if is_alone else [PromptTooLong]):
-                stream = self.model.stream(self._messages(self.turns[forgotten:], text), **self.options)
-                if stream.prompt_tokens + room <= self.model.context:
-                    break
-        if forgotten:
-            log.warning("the context is full, so the model forgets the oldest %d of the exchanges.", forgotten)
-            del self.turns[:forgotten]
+        reserved = self.model.context // 4
+        if self.options.get("max_tokens") is not None:
+            reserved = min(reserved, self.options["max_tokens"])
+        for dropped in range(len(self.history) + 1):
+            try:
+                stream = self.model.stream(self._messages(self.history[dropped:], text), **self.options)
+            except PromptTooLong:
+                if dropped == len(self.history):  # The text is too long by itself, which costs no history.
+                    raise
+                continue
+            if stream.prompt_tokens + reserved <= self.model.context:
+                break
+        if dropped:
+            log.warning("the context is full, so the model forgets the oldest %d of the exchanges.", dropped)
+            del self.history[:dropped]
         return stream
 
-    def _messages(self, turns: list[tuple[str, str]], text: str) -> list[dict[str, Any]]:
-        texts = [*(each for turn in turns for each in turn), text]
+    def _messages(self, history: list[tuple[str, str]], text: str) -> list[dict[str, Any]]:
+        texts = [*(each for exchange in history for each in exchange), text]
         messages: list[dict[str, Any]] = [
             {"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(texts)
         ]
@@ -68,14 +73,15 @@ class Conversation:
 
 
 def chat(conversation: Conversation) -> None:
-    """Until the input ends. Ctrl-C drops the line that is being typed, or stops the reply."""
+    """Answer each line until the input ends. Ctrl-C drops the line that is being typed, or stops the reply."""
     if sys.stdout.isatty():
         with suppress(ImportError):  # It gives `input` line editing. Windows has that without it.
             importlib.import_module("readline")
     while True:
         try:
-            if (text := _read_line()).strip():
-                _take_turn(conversation, text)
+            text = _read_line()
+            if text.strip():
+                _answer(conversation, text)
         except Terminated:
             raise
         except KeyboardInterrupt:
@@ -96,7 +102,7 @@ def _read_line() -> str:
     return input()
 
 
-def _take_turn(conversation: Conversation, text: str) -> None:
+def _answer(conversation: Conversation, text: str) -> None:
     refuse_stray_bytes("that line", text)
     stream = conversation.start(text)
     pieces: list[str] = []
@@ -109,4 +115,4 @@ def _take_turn(conversation: Conversation, text: str) -> None:
         note_speed(stream)
     finally:
         if pieces:
-            conversation.turns.append((text, "".join(pieces)))
+            conversation.history.append((text, "".join(pieces)))

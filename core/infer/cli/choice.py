@@ -28,6 +28,8 @@ _EXAMPLE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @dataclass(frozen=True)
 class ModelChoice:
+    """The model, backend, preset and settings that a command line names. Nothing is opened until it is asked for."""
+
     plugins: Plugins
     model: str | None
     backend: str
@@ -42,13 +44,14 @@ class ModelChoice:
         if self.arch is None:
             command = click.get_current_context().command_path
             raise UsageError(f"no model was given. Name a file, a folder or a hub id, as in `{command} -m {_EXAMPLE}`.")
-        if (default := self.plugins.architectures[self.arch].default_model) is None:
+        default = self.plugins.architectures[self.arch].default_model
+        if default is None:
             raise UsageError(f"the architecture {self.arch} has no default model. Name one with -m.")
         return default
 
     @contextmanager
     def opening(self) -> Iterator[str]:
-        """Gives the source. If a default model then fails, the error says how to name another."""
+        """Yield the source. If a default model then fails, the error says how to name another."""
         from infer.backend import Unavailable
 
         source = self.source()
@@ -60,29 +63,29 @@ class ModelChoice:
             raise InferError(f"{error} This is the default model of {self.arch}: name another with -m.") from error
 
     def trace(self) -> tuple[Traced, DeviceInfo, Settings]:
-        """All that comes before a device is opened."""
+        """Trace the model, and choose its device and settings. No device is opened and no weight is read."""
         with self.opening() as source:
             from infer.model.loading import prepared
 
             return prepared(self.plugins, source, self.backend, self.arch, self.preset, self.settings)
 
-    def load(self, *, sound: bool = True) -> tuple[Model, float]:
-        """The model, and the seconds that it took. Unless it must be `sound`, its weights may be NaN."""
-        with self.opening() as source, ExitStack() as undo:
+    def load(self, *, allow_nan: bool = False) -> tuple[Model, float]:
+        """Load the model, and return it with the seconds that this took. Debugging tools allow weights that are NaN."""
+        with self.opening() as source, ExitStack() as on_failure:
             from infer.model.loading import load_with
             from infer.model.weight_check import check_weights
 
             started = time.perf_counter()
             model = load_with(self.plugins, source, self.backend, self.arch, self.preset, self.settings)
-            undo.enter_context(model)
-            if sound:
+            on_failure.enter_context(model)
+            if not allow_nan:
                 check_weights(model._engine.program.graph, source)
-            undo.pop_all()
+            on_failure.pop_all()
             return model, time.perf_counter() - started
 
 
 def model_flags(command: Callback) -> Callback:
-    """Gives the command `choice`, a `ModelChoice`."""
+    """Add `-m`, `--backend`, `--arch`, `--preset` and the settings. The command gets a `ModelChoice` as `choice`."""
 
     @click.option("-m", "--model", metavar="MODEL", help="A GGUF file, a Hugging Face folder, or org/repo[:Q4_K_M].")
     @click.option("--backend", metavar="NAME", default="auto", help="Default: the best GPU, or else the CPU.")

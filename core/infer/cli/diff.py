@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING
 import click
 
 from infer.cli.choice import ModelChoice, model_flags
+from infer.cli.debug_input import DebugInput, input_flags
 from infer.cli.flags import count_flag, json_flag
 from infer.cli.help import Command
 from infer.cli.output import note, show, show_json, show_table
 from infer.cli.prompt import read_piped
-from infer.cli.subject import Subject, subject_flags
 from infer.errors import UsageError
 
 if TYPE_CHECKING:
     from infer.model.model import Model
-    from infer.tools.diff import Gap
+    from infer.tools.diff import StageDiff
 
-_SHARED = ("context", "mmproj", "image_tokens", "threads")
+_SHARED_SETTINGS = ("context", "mmproj", "image_tokens", "threads")
 """The settings that the baseline takes too."""
 _RANDOM_TOKENS = 24
 _WORST = 5
@@ -33,7 +33,7 @@ _ABOUT_SAVED = (
 
 @click.command(cls=Command)
 @model_flags
-@subject_flags
+@input_flags
 @click.option("--against", metavar="BACKEND|FILE", help="The baseline's backend, or an .npz file of saved states.")
 @click.option("--against-preset", metavar="NAME|FILE", help="The baseline's preset. Default: the same.")
 @click.option("--tolerance", type=click.FloatRange(0), metavar="X", help="Default: 0.001 in float32, else 0.1.")
@@ -43,7 +43,7 @@ _ABOUT_SAVED = (
 def diff(
     *,
     choice: ModelChoice,
-    subject: Subject,
+    debug_input: DebugInput,
     against: str | None,
     against_preset: str | None,
     tolerance: float | None,
@@ -62,56 +62,58 @@ def diff(
       infer diff -m folder --preset exact --against states.npz
     """
     from infer.tools.diff import compare, record, usual_tolerance
-    from infer.tools.saved_states import Saved
+    from infer.tools.saved_states import SavedStates
 
     if tolerance is not None and not math.isfinite(tolerance):
         raise UsageError(f"--tolerance cannot be {tolerance}: it should be a finite number.")
+    saved = None
+    sides = []
     if against is not None and against not in choice.plugins.backends.names and ("." in against or "/" in against):
-        if subject.given is not None or against_preset is not None:
+        if debug_input.given is not None or against_preset is not None:
             raise UsageError(f"{against} has its own tokens and values. Leave out the prompt and --against-preset.")
-        saved, label, sides = Saved.read(against), against, []
-        subject, choice = replace(subject, given=saved.token_ids), _with_fusion_off(choice)
+        saved = SavedStates.read(against)
+        label = against
+        debug_input = replace(debug_input, given=saved.token_ids)
+        # A fused kernel makes a layer's output and the next norm at once, so the norm would miss the saved output.
+        choice = replace(choice, settings={"fuse": False, **choice.settings})
     else:
-        subject = replace(subject, given=subject.given or read_piped(subject.images) or None)
-        saved, other = None, _baseline(choice, against, against_preset)
-        with other.load(sound=False)[0] as model:
-            subject = _with_tokens(subject, model)
-            baseline = record(model._engine, subject.prompt(model), decode)
-        label, sides = f"{model.backend} under {other.preset}", [model.settings]
-    with choice.load(sound=False)[0] as model:
+        debug_input = replace(debug_input, given=debug_input.given or read_piped(debug_input.images) or None)
+        other = _baseline(choice, against, against_preset)
+        with other.load(allow_nan=True)[0] as model:
+            debug_input = _with_tokens(debug_input, model)
+            baseline = record(model._engine, debug_input.prompt(model), decode)
+        label = f"{model.backend} under {other.preset}"
+        sides.append(model.settings)
+    with choice.load(allow_nan=True)[0] as model:
         if saved:
             baseline = saved.baseline(model._engine.local.partitioned)
-        gaps = compare(model._engine, prompt := subject.prompt(model), baseline, decode)
+        prompt = debug_input.prompt(model)
+        diffs = compare(model._engine, prompt, baseline, decode)
 
     tolerance = usual_tolerance(model.settings, *sides) if tolerance is None else tolerance
-    first = next((gap for gap in gaps if gap.exceeds(tolerance)), None)
+    first = next((each for each in diffs if each.exceeds(tolerance)), None)
     if as_json:
-        show_json({"tolerance": tolerance, "first": first and asdict(first), "stages": list(map(asdict, gaps))})
+        show_json({"tolerance": tolerance, "first": first and asdict(first), "stages": list(map(asdict, diffs))})
     else:
-        note(f"{model.backend} under {choice.preset}, against {label}: {len(gaps)} stages, {len(prompt.ids)} tokens")
-        _show(gaps, first, tolerance, show_all=show_all)
+        note(f"{model.backend} under {choice.preset}, against {label}: {len(diffs)} stages, {len(prompt.ids)} tokens")
+        _show(diffs, first, tolerance, show_all=show_all)
         if saved and first and not first.not_finite:
-            since = f"after {gaps[at - 1].stage}" if (at := gaps.index(first)) else "before it"
+            since = f"after {diffs[diffs.index(first) - 1].stage}" if first is not diffs[0] else "before it"
             note(f"Only saved stages are compared, so the fault may be anywhere {since}, or in the forward itself.")
             note(_ABOUT_SAVED)
     if first:
         raise click.exceptions.Exit(1)
 
 
-def _with_fusion_off(choice: ModelChoice) -> ModelChoice:
-    """A fused kernel makes a layer's output and the next norm at once, so the norm would miss the saved output."""
-    return replace(choice, settings={"fuse": False, **choice.settings})
-
-
 def _baseline(choice: ModelChoice, backend: str | None, preset: str | None) -> ModelChoice:
-    """It sees the same tokens, whether flags or a preset decide them."""
+    """Choose the baseline's model, so that it sees the same tokens whether flags or a preset decide them."""
     from infer.placement.devices import choose_device
 
     if backend not in choice.plugins.backends.names and backend in choice.plugins.presets.names:
         raise UsageError(f"{backend} is a preset, not a backend. Use --against-preset.")
     _, info, tested = choice.trace()
     backend = backend or (info.backend if preset else "reference")
-    settings = {name: getattr(tested, name) for name in _SHARED} | {"fuse": False, "speculate": "off"}
+    settings = {name: getattr(tested, name) for name in _SHARED_SETTINGS} | {"fuse": False, "speculate": "off"}
     if backend == info.backend:
         settings["device"] = info.id
     else:  # The preset may describe the other side's device.
@@ -120,21 +122,21 @@ def _baseline(choice: ModelChoice, backend: str | None, preset: str | None) -> M
     return replace(choice, backend=backend, preset=preset or choice.preset, settings=settings)
 
 
-def _with_tokens(subject: Subject, model: Model) -> Subject:
+def _with_tokens(debug_input: DebugInput, model: Model) -> DebugInput:
     from infer.tools.timing import random_tokens
 
-    if subject.given is None and subject.images:
+    if debug_input.given is None and debug_input.images:
         raise UsageError("--image needs a prompt. Give one.")
-    given = subject.given or random_tokens(min(_RANDOM_TOKENS, model.context), model.vocab_size)
-    return replace(subject, given=given)
+    given = debug_input.given or random_tokens(min(_RANDOM_TOKENS, model.context), model.vocab_size)
+    return replace(debug_input, given=given)
 
 
-def _show(gaps: Sequence[Gap], first: Gap | None, tolerance: float, *, show_all: bool) -> None:
-    worst = {first, *sorted(gaps, key=lambda gap: -gap.error)[:_WORST]}
+def _show(diffs: Sequence[StageDiff], first: StageDiff | None, tolerance: float, *, show_all: bool) -> None:
+    worst = {first, *sorted(diffs, key=lambda each: -each.error)[:_WORST]}
     rows = [
-        (gap.stage, gap.op, gap.kernel, gap.position, "not finite" if gap.not_finite else f"{gap.error:.2e}")
-        for gap in gaps
-        if show_all or gap in worst
+        (each.stage, each.op, each.kernel, each.position, "not finite" if each.not_finite else f"{each.error:.2e}")
+        for each in diffs
+        if show_all or each in worst
     ]
     show_table([("stage", "op", "kernel", "token", "error"), *rows])
     if first is None:

@@ -10,13 +10,12 @@ import click
 from infer.cli.ask import ask
 from infer.cli.failures import report
 from infer.cli.output import console, note
-from infer.cli.signals import Signals
-from infer.cli.slips import refuse_flags_in_prompt
 from infer.plugins import Plugins
 from infer.user_files import tracking_inputs
 
 
-def dispatch(arguments: Sequence[str], signals: Signals) -> int:
+def dispatch(arguments: Sequence[str]) -> int:
+    """Run a command line, and return its exit status."""
     if len(arguments) <= 2 and list(arguments[:1]) == ["help"]:
         arguments = [*arguments[1:], "--help"]
     words, first, debug = _scan(arguments)
@@ -27,8 +26,8 @@ def dispatch(arguments: Sequence[str], signals: Signals) -> int:
                 command = plugins.commands[words.pop(first)]
                 name = f"infer {command.name}"
             else:
-                command, name = ask, "infer"
-                refuse_flags_in_prompt(words, ask)
+                command = ask
+                name = "infer"
             with command.make_context(name, words, obj=plugins, help_option_names=["-h", "--help"]) as context:
                 command.invoke(context)
             sys.stdout.flush()
@@ -38,20 +37,20 @@ def dispatch(arguments: Sequence[str], signals: Signals) -> int:
             note()  # The shell's prompt starts a line.
             raise
         except Exception as error:
-            if signals.just_came:
-                raise
             return report(error, debug=debug)
     return 0
 
 
 def _scan(arguments: Sequence[str]) -> tuple[list[str], int | None, bool]:
-    """The words without `--debug`, the place of the one that may name a subcommand, and whether `--debug` was there.
+    """Return the words without `--debug`, the index of the one that may name a subcommand, and whether to debug.
 
     A `click.Group` would not do: it allows neither a prompt in a subcommand's place nor a subcommand's flags before it.
     """
     valued = {name for flag in ask.params if isinstance(flag, click.Option) and not flag.is_flag for name in flag.opts}
     words: list[str] = []
-    first, debug, is_value = None, False, False
+    first = None
+    debug = False
+    is_value = False
     for index, word in enumerate(arguments):
         if is_value:
             is_value = False

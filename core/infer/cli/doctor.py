@@ -11,10 +11,10 @@ import click
 from infer.cli.help import Command
 from infer.cli.output import show, show_table
 from infer.errors import InferError, format_bytes
+from infer.plugins import Catalog, Plugins
 
 if TYPE_CHECKING:
     from infer.backend import Backend
-    from infer.plugins import Catalog, Plugins
 
 
 @click.command(cls=Command)
@@ -35,7 +35,11 @@ def doctor(plugins: Plugins) -> None:
     architectures = [(each.name, each.default_model or "-") for each in plugins.architectures.all]
     _section("Architectures, and their default models", architectures)
     _section("Formats", [(" ".join(plugins.formats.names),)])
+    _section("Weight transforms", [(" ".join(plugins.transforms.names) or "none",)])
     _section("Checkpoint readers", [(" ".join(plugins.readers.names),)])
+    _section("Dialects", [(" ".join(plugins.dialects.names) or "none",)])
+    _section("Logits processors", [(" ".join(plugins.logits_processors.names) or "none",)])
+    _section("Graph passes", [(" ".join(plugins.graph_passes.names) or "none",)])
     _section("Presets", [(each.name, each.description) for each in plugins.presets.all])
     own = [(path.name, each if isinstance(each, InferError) else each.description) for path, each in user_presets()]
     _section(f"Your presets, in {user_folder()}", own or [("none",)])
@@ -46,16 +50,9 @@ def doctor(plugins: Plugins) -> None:
     # Last, because a hook's failure is known only once it has been called.
     states = {name: f"failed: {why}" for name, why in plugins.failures.items()}
     _section("Plugins", [(name, source, states.get(name, "ok")) for name, source in plugins.sources.items()])
-    catalogs = (
-        plugins.backends,
-        plugins.architectures,
-        plugins.formats,
-        plugins.transforms,
-        plugins.readers,
-        plugins.presets,
-        plugins.clusters,
-    )
-    if disputes := [(dispute,) for catalog in (*catalogs, plugins.commands) for dispute in _disputes(catalog)]:
+    catalogs = [each for each in vars(plugins).values() if isinstance(each, Catalog)]  # Those that were used above.
+    disputes = [(dispute,) for catalog in catalogs for dispute in _disputes(catalog)]
+    if disputes:
         _section("Names claimed twice", disputes)
 
 
@@ -69,8 +66,8 @@ def _show_backend(plugins: Plugins, backend: Backend) -> None:
     rows = [("device", "name", "kind", "memory", "kernels", "features")]
     for device in devices:
         memory = "-" if device.memory is None else format_bytes(device.memory)
-        kernels, features = len(plugins.kernels(device)), " ".join(sorted(device.features))
-        rows.append((device.id, device.name, device.kind, memory, str(kernels), features or "-"))
+        features = " ".join(sorted(device.features)) or "-"
+        rows.append((device.id, device.name, device.kind, memory, str(len(plugins.kernels(device))), features))
     show(f"  {backend.name}")
     show_table(rows, indent=4)
 

@@ -31,8 +31,8 @@ def embed(*, texts: tuple[str, ...], choice: ModelChoice, files: tuple[str, ...]
     Each argument is a text, and so is each line of the files, or of stdin, that is not blank. Each vector is printed
     as a JSON list on a line of its own; --json prints one list of them all.
     """
-    named = {f"argument {number}": text for number, text in enumerate(texts, 1)}
-    places, inputs = list(named), list(named.values())
+    inputs = list(texts)
+    places = [f"argument {number}" for number in range(1, len(texts) + 1)]
     for file in files if texts or files or sys.stdin.isatty() else ("-",):
         lines = dict(filled_lines(read_text(file)))
         _warn_of_blank_lines(file, lines.keys())
@@ -44,7 +44,7 @@ def embed(*, texts: tuple[str, ...], choice: ModelChoice, files: tuple[str, ...]
 
     model, _ = choice.load()
     with model:
-        model.embed([])
+        model.embed([])  # A model that cannot embed says so, before any text is blamed.
         lists = [model.tokenizer.encode(text, add_special_tokens=True) for text in inputs]
         for place, ids in zip(places, lists, strict=True):
             if not 0 < len(ids) <= model.context:

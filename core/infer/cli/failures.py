@@ -10,7 +10,8 @@ import click
 from infer.cli.output import note
 from infer.errors import InferError, UsageError
 
-_FAILED, _WRONG_USAGE = 1, 2
+_FAILED = 1
+_WRONG_USAGE = 2
 _PIPE_CLOSED = 141  # As a shell reports SIGPIPE.
 
 

@@ -21,6 +21,8 @@ _SAVED = Path(__file__).with_suffix(".json")
 
 
 class Field(NamedTuple):
+    """A setting or a generation option, as its flag is parsed and shown in help."""
+
     name: str
     form: Literal["value", "switch", "list", "pairs", "schema"]
     metavar: str | None
@@ -43,7 +45,8 @@ def model_of(group: Group) -> type[UserModel]:
 
 
 def _field(name: str, info: FieldInfo) -> Field:
-    kind, about = get_origin(info.annotation) or info.annotation, info.description or ""
+    kind = get_origin(info.annotation) or info.annotation
+    about = info.description or ""
     if name in ("json_schema", "processor_options"):
         return Field(name, "schema", "JSON|FILE", about)
     if kind is bool:

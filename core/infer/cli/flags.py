@@ -27,12 +27,12 @@ def count_flag(*names: str, default: int, least: int, about: str) -> Callable[[C
 
 
 def setting_flags(command: Callback) -> Callback:
-    """Gives the command `settings`: those that the user set, checked."""
+    """Add a flag for each setting. The command gets those that the user set, validated, as `settings`."""
     return _field_flags(command, "settings", "Settings")
 
 
 def option_flags(command: Callback) -> Callback:
-    """Gives the command `options`: those that the user set, checked."""
+    """Add a flag for each generation option. The command gets those that the user set, validated, as `options`."""
     return _field_flags(command, "options", "Generation")
 
 

@@ -6,18 +6,18 @@ import json
 import logging
 import os
 import re
+import sys
 import threading
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from infer.cli.locking import locked
 from infer.cli.prompt import filled_lines
 from infer.cli.records import Record
 from infer.errors import InferError
-from infer.user_files import STRAY_BYTE, NotText, read_file, replacing, writing
+from infer.user_files import STRAY_BYTE, NotText, file_id, read_file, replacing, writing
 
 log = logging.getLogger("infer")
 
@@ -30,18 +30,48 @@ _WAY_OUT = "Name another file, or delete it."
 
 @contextmanager
 def open_journal(name: str) -> Iterator[Journal]:
-    """The journal in a file that no other run may use meanwhile. Nothing is read yet."""
+    """Open a journal, without reading it yet. A lock on a hidden file beside it keeps other runs out meanwhile."""
     path = Path(os.path.expanduser(name))
     if os.path.exists(path) and not path.is_file():
         raise InferError(f"{path} is not a plain file. Name one, or leave out --output to use stdout.")
     if path.is_symlink():
         path = Path(os.path.realpath(path))
-    with locked(path):
-        yield Journal(path)
+    lock_path = path.with_name(f".{path.name}.lock")
+    with ExitStack() as stack:
+        with writing(path):
+            lock = stack.enter_context(lock_path.open("ab"))
+            # A process that ended between the opening and the locking has removed the file that was opened.
+            is_ours = _try_lock(lock) and file_id(lock) == file_id(lock_path)
+        if not is_ours:
+            raise InferError(f"another run is writing {path}. Wait for it to end, or name another file.")
+        try:
+            yield Journal(path)
+        finally:
+            if sys.platform == "win32":  # It removes no file that is open, so another run's lock is safe there too.
+                lock.close()
+            with suppress(OSError):
+                lock_path.unlink()
+
+
+def _try_lock(file: BinaryIO) -> bool:
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    except OSError as error:
+        raise InferError(f"cannot lock {file.name}: {error.strerror}. Write to a disk that has file locks.") from error
+    return True
 
 
 class Journal:
-    """Results are added as they come, and put in order at the end.
+    """The output file of a batch, from which it resumes. Results are appended as they come, and sorted at the end.
 
     A finished result that answers no present request moves to a second file, and comes back when its request does.
     """
@@ -89,11 +119,14 @@ class Journal:
             _write_results(self.unused_path, unused + leaving)
         if self.results or self.path.exists():
             self.tidy()
-        if len(staying_unused) < len(unused):
-            self._write_unused(staying_unused + leaving)
+        if unused and not staying_unused and not leaving:
+            with writing(self.unused_path):
+                self.unused_path.unlink()
+        elif len(staying_unused) < len(unused):
+            _write_results(self.unused_path, staying_unused + leaving)
 
     def add(self, result: Record) -> None:
-        """Append a result as a whole line, or not at all. Any thread may call it."""
+        """Append a result as a complete line, or not at all. Any thread may call it."""
         with self._lock, writing(self.path):
             self.results[result["line"]] = result
             size = self.path.stat().st_size if self.path.exists() else 0
@@ -108,13 +141,6 @@ class Journal:
     def tidy(self) -> None:
         """Write the file again, in the order of the requests."""
         _write_results(self.path, (self.results[number] for number in sorted(self.results)))
-
-    def _write_unused(self, results: Sequence[Record]) -> None:
-        if results:
-            _write_results(self.unused_path, results)
-        else:
-            with writing(self.unused_path):
-                self.unused_path.unlink()
 
     def _check_made_with(self, theirs: Record, ours: Record) -> None:
         for name in (*ours, *theirs):

@@ -52,7 +52,7 @@ class ModelFiles:
             return ModelFiles(choice, settings, trace(choice.plugins, source, choice.arch))
 
     def again(self) -> ModelFiles:
-        """The same model, with its preset read and its files listed anew."""
+        """Return the same model, with its preset read and its files listed anew."""
         with _without_warnings():
             settings = resolve_settings(self.choice.plugins, self.choice.preset, self.choice.settings)
         return replace(self, settings=settings)

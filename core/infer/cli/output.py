@@ -1,8 +1,7 @@
-"""The two streams: results on stdout, and all else on stderr."""
+"""Writes results to stdout, and progress, warnings and errors to stderr."""
 
 from __future__ import annotations
 
-import errno
 import io
 import json
 import logging
@@ -10,7 +9,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TextIO
 
@@ -32,12 +31,12 @@ def show(text: str = "", end: str = "\n") -> None:
 
 
 def show_json(value: object) -> None:
-    """One line of ASCII, which is the same in any encoding."""
+    """Write one line of JSON. It is ASCII, and so the same in any encoding."""
     show(json.dumps(value))
 
 
 def show_table(rows: Iterable[Sequence[object]], *, indent: int = 0, numbers: bool = False, labels: int = 1) -> None:
-    """Rows in aligned columns. With `numbers`, all but the first `labels` of them are aligned to the right."""
+    """Write rows in columns. With `numbers`, all but the first `labels` columns are aligned to the right."""
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
@@ -46,29 +45,46 @@ def show_table(rows: Iterable[Sequence[object]], *, indent: int = 0, numbers: bo
 
 
 def line_numbers(numbers: Sequence[int]) -> str:
-    """Lines as a message names them: `line 3`, or `lines 3, 7`."""
+    """Name lines in a message: `line 3`, or `lines 3, 7`."""
     named = ", ".join(map(str, numbers[:_MOST_NAMED]))
     rest = f" and {len(numbers) - _MOST_NAMED} more" if len(numbers) > _MOST_NAMED else ""
     return f"line {named}" if len(numbers) == 1 else f"lines {named}{rest}"
 
 
-def note(text: str = "", end: str = "\n") -> None:
-    """Write something that is not part of the result, and so is no reason to fail."""
-    with suppress(OSError):
-        _write(sys.stderr, text + end)
-
-
-def note_dimly(text: str) -> None:
-    """With no line end."""
+def note(text: str = "", end: str = "\n", *, dim: bool = False) -> None:
+    """Write to stderr. It is not part of the result, so a failure to write is ignored."""
     # Of the consoles of Windows, only its Terminal reads escape sequences unasked.
-    is_able = os.environ.get("TERM") != "dumb" and (sys.platform != "win32" or "WT_SESSION" in os.environ)
+    has_styles = os.environ.get("TERM") != "dumb" and (sys.platform != "win32" or "WT_SESSION" in os.environ)
     with suppress(OSError):
-        _write(sys.stderr, text, style=_DIM if is_able and not os.environ.get("NO_COLOR") else "{}")
+        _write(sys.stderr, text + end, _DIM if dim and has_styles and not os.environ.get("NO_COLOR") else "{}")
+
+
+@contextmanager
+def progress(unit: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
+    """Show a bar on a terminal, and elsewhere a line at each tenth. Yields a function that advances it."""
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.progress import MofNCompleteColumn, Progress
+
+        columns = *Progress.get_default_columns(), MofNCompleteColumn()
+        terminal = Console(stderr=True, soft_wrap=True)
+        with Progress(*columns, console=terminal, redirect_stdout=sys.stdout.isatty()) as bar:
+            task = bar.add_task(unit, total=total, completed=done)
+            yield lambda more: bar.advance(task, more)
+        return
+
+    def advance(more: int) -> None:
+        nonlocal done
+        done += more
+        if done * 10 // total > (done - more) * 10 // total:
+            note(f"{done} of {total} {unit}")
+
+    yield advance
 
 
 @contextmanager
 def console(*, debug: bool) -> Iterator[None]:
-    """For one command: the streams are ready for any text, and every warning is a note."""
+    """Set up the standard streams for one command, and show every warning as a note."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:  # The shell closed it.
             setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: SIM115
@@ -76,23 +92,12 @@ def console(*, debug: bool) -> Iterator[None]:
         # Files and pipes get what we read from them, and not the code page that Windows would give them.
         is_chosen = sys.stdout.isatty() or os.environ.get("PYTHONIOENCODING")
         sys.stdout.reconfigure(encoding=None if is_chosen else "utf-8", errors="replace")
-    try:
-        with _warnings_as_notes(debug=debug):
-            yield
-    finally:
-        for stream in (sys.stdout, sys.stderr):
-            try:
-                stream.flush()
-            except OSError:  # It has been dealt with, and Python would report it on its way out.
-                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-
-
-@contextmanager
-def _warnings_as_notes(*, debug: bool) -> Iterator[None]:
-    """Those of libraries too, which may quote a model's file."""
-    log, handler, usual = logging.getLogger("infer"), _Notes(debug=debug), logging.lastResort
+    log = logging.getLogger("infer")
+    handler = _NoteHandler(debug=debug)
     log.addHandler(handler)
-    logging.lastResort = _Notes(logging.WARNING, debug=debug)
+    # The warnings of libraries may quote a model's file, so they must pass the filter of control characters too.
+    last_resort = logging.lastResort
+    logging.lastResort = _NoteHandler(logging.WARNING, debug=debug)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
@@ -100,10 +105,15 @@ def _warnings_as_notes(*, debug: bool) -> Iterator[None]:
             yield
     finally:
         log.removeHandler(handler)
-        logging.lastResort = usual
+        logging.lastResort = last_resort
+        for stream in (sys.stdout, sys.stderr):
+            try:
+                stream.flush()
+            except OSError:  # It has been dealt with, and Python would report it on its way out.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-class _Notes(logging.Handler):
+class _NoteHandler(logging.Handler):
     def __init__(self, level: int = logging.NOTSET, *, debug: bool) -> None:
         super().__init__(level)
         self._debug = debug
@@ -115,10 +125,5 @@ class _Notes(logging.Handler):
 def _write(stream: TextIO, text: str, style: str = "{}") -> None:
     # Text from a model or its file must not steer a terminal, even one that a progress bar stands in for.
     is_terminal = getattr(stream, "rich_proxied_file", stream).isatty()
-    try:
-        stream.write(style.format(_CONTROLS.sub("", text)) if is_terminal else text)
-        stream.flush()
-    except OSError as error:
-        if sys.platform == "win32" and error.errno == errno.EINVAL:  # Its word for a pipe with no reader.
-            raise BrokenPipeError from error
-        raise
+    stream.write(style.format(_CONTROLS.sub("", text)) if is_terminal else text)
+    stream.flush()

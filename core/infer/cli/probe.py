@@ -8,20 +8,20 @@ from dataclasses import replace
 import click
 
 from infer.cli.choice import ModelChoice, model_flags
+from infer.cli.debug_input import DebugInput, input_flags
 from infer.cli.flags import count_flag, json_flag
 from infer.cli.help import Command
 from infer.cli.output import note, show, show_json, show_table
 from infer.cli.prompt import read_prompt
-from infer.cli.subject import Subject, subject_flags
 from infer.errors import UsageError
 
 _SHOWN = 8
-"""So few values of a stage are printed, besides their statistics."""
+"""The values themselves are printed only if no stage has more than this many."""
 
 
 @click.command(cls=Command)
 @model_flags
-@subject_flags
+@input_flags
 @click.option("--stage", "stages", metavar="NAME", multiple=True, help="A name or a pattern. May be repeated.")
 @click.option("--layers", metavar="N,…", help="Only these layers: such as 0,-1 or 2:6.")
 @click.option("--tokens", metavar="N,…", help="Only these positions.")
@@ -33,7 +33,7 @@ _SHOWN = 8
 def probe(
     *,
     choice: ModelChoice,
-    subject: Subject,
+    debug_input: DebugInput,
     stages: tuple[str, ...],
     decode: int,
     output: str | None,
@@ -55,15 +55,15 @@ def probe(
         return show_json(names) if as_json else show("\n".join(names))
     if output == "-":
         raise UsageError("-o takes a file, since stdout has the statistics. Give a path, such as states.npz.")
-    if subject.given is None:
+    if debug_input.given is None:
         if sys.stdin.isatty():
             raise UsageError("there is nothing to look at. Give a prompt, or --ids.")
-        subject = replace(subject, given=read_prompt((), (), subject.images))
+        debug_input = replace(debug_input, given=read_prompt((), (), debug_input.images))
     if output is not None:
-        protect_inputs(choice, [output], subject.images)
+        protect_inputs(choice, [output], debug_input.images)
     settings = {"fuse": False, **choice.settings} if stages else choice.settings
-    with replace(choice, settings=settings).load(sound=False)[0] as model:
-        found = probe(model._engine, subject.prompt(model), stages or None, decode=decode, **selections)
+    with replace(choice, settings=settings).load(allow_nan=True)[0] as model:
+        found = probe(model._engine, debug_input.prompt(model), stages or None, decode=decode, **selections)
     if output is not None:
         found.save(output)
     statistics = found.statistics()

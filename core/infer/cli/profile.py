@@ -17,7 +17,7 @@ from infer.errors import UsageError
 from infer.user_files import replacing
 
 if TYPE_CHECKING:
-    from infer.tools.profile import Cost, Phase
+    from infer.tools.profile import OpCost, Phase
 
 
 @click.command(cls=Command)
@@ -46,7 +46,8 @@ def profile(
         protect_inputs(choice, [trace])
     model, _ = choice.load()
     with model:
-        engine, program = model._engine, model._engine.local.only("a profile")
+        engine = model._engine
+        program = engine.local.only("a profile")
         if depth and engine.takes_whole_sequences:
             raise UsageError(f"a {model.arch} model reads a text in one step, so it has no depth. Leave out --depth.")
         if depth >= model.context:
@@ -56,8 +57,9 @@ def profile(
             raise UsageError("an embedding model has only prefill. Raise -p.")
         phases = [profile(engine, model.vocab_size, name, n, depth, repetitions) for name, n in steps.items() if n]
         weights = sum(matrix.nbytes for matrix in program.lowered.matrices.values())
-    # The model has made room, and the limits that a device only pretends to have are no limits to its bandwidth.
-    plugins, settings = choice.plugins, model.settings.model_copy(update={"limits": (), "memory_limit": None})
+    # The model has freed its memory. Limits that a device only pretends to have do not bound its bandwidth.
+    plugins = choice.plugins
+    settings = model.settings.model_copy(update={"limits": (), "memory_limit": None})
     info = choose_device(plugins, model.backend, program.device.info.id).restricted(settings)
     with closing(plugins.backends[info.backend].open(info, settings)) as device:
         ceiling = read_ceiling(device, plugins.kernels(info), settings, weights)
@@ -79,13 +81,15 @@ def _record(phase: Phase) -> dict[str, object]:
     return {"tokens": phase.tokens, "seconds": phase.seconds, "wait_seconds": phase.wait_seconds, "ops": ops}
 
 
-def _rate(cost: Cost) -> float:
+def _rate(cost: OpCost) -> float:
     return cost.bytes / cost.seconds
 
 
 def _show_phase(phase: Phase, ceiling: float) -> None:
     costs = phase.by_op()
-    total, moved, launches = (sum(getattr(c, field) for c in costs) for field in ("seconds", "bytes", "launches"))
+    total = sum(cost.seconds for cost in costs)
+    moved = sum(cost.bytes for cost in costs)
+    launches = sum(cost.launches for cost in costs)
     show(
         f"\n{phase.name.capitalize()} of {phase.tokens}: {1e3 * phase.seconds:.3f} ms, {launches} launches, "
         f"{moved / phase.seconds / 1e9:.1f} GB/s, {moved / phase.seconds / ceiling:.0%} of the ceiling"

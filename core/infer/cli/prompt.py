@@ -17,7 +17,7 @@ _WAITING = "waiting for stdin to end, since it is part of the prompt. To leave i
 
 
 def read_prompt(words: Sequence[str], files: Sequence[str], images: Sequence[str] = ()) -> str:
-    """The words, each file and then piped stdin, with a blank line between them. Stdin may be one of the `images`."""
+    """Join the words, each file and then piped stdin, with blank lines between. Stdin may be one of the `images`."""
     typed = " ".join(words)
     refuse_stray_bytes("the prompt", typed)
     texts = [without_blank_ends(read_text(file, limit=MAX_PROMPT_BYTES)) for file in files]
@@ -52,7 +52,7 @@ def read_piped(images: Sequence[str] = ()) -> str:
 
 
 def read_text(file: str, *, strict: bool = True, limit: int | None = None) -> str:
-    """A file, or stdin for `-`, the same however it was saved: with no BOM, no CR and no final line ends."""
+    """Read a file, or stdin for `-`, without its BOM, CRs and final line ends."""
     if file != "-":
         return read_file(file, strict=strict, limit=limit)
     try:
@@ -68,9 +68,10 @@ def name_of(file: str) -> str:
 
 
 def filled_lines(text: str) -> Iterator[tuple[int, str]]:
-    """Those that are not blank, with their numbers. Files that were joined may have a BOM at the start of any."""
+    """Yield the lines that are not blank, with their numbers."""
     for number, line in enumerate(text.split("\n"), 1):
-        if (line := line.removeprefix("\ufeff")).strip():
+        line = line.removeprefix("\ufeff")  # Files that were concatenated have a BOM at the start of each.
+        if line.strip():
             yield number, line
 
 

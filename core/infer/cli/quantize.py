@@ -14,8 +14,8 @@ import click
 from infer.cli.choice import ModelChoice
 from infer.cli.flags import json_flag, setting_flags
 from infer.cli.help import Command
-from infer.cli.output import note, show, show_json, show_table
-from infer.cli.progress import progress
+from infer.cli.inspect import count_formats, show_formats
+from infer.cli.output import note, progress, show, show_json, show_table
 from infer.cli.prompt import read_text
 from infer.errors import InferError, NoTokenizer, UsageError, format_bytes
 
@@ -64,25 +64,31 @@ def quantize(
     """
     from infer.cli.model_files import protect_inputs
     from infer.host import core_count
-    from infer.model.loading import load_with, resolve_settings
+    from infer.model.loading import load_with
     from infer.placement.devices import choose_device
+    from infer.preset_search import resolve_settings
     from infer.tools.quantize.divergence import measure, sample_text
     from infer.tools.quantize.plan import plan_for
-    from infer.tools.quantize.writing import check_name, check_room, write
+    from infer.tools.quantize.writing import check_name, check_outputs, write
 
     if file is not None and not kl:
         raise UsageError("--file is the text to measure on, and --no-kl measures nothing. Leave out one of them.")
-    if (resolved := resolve_settings(plugins, preset, settings)).quantize:
+    resolved = resolve_settings(plugins, preset, settings)
+    if resolved.quantize:
         raise UsageError("the setting quantize converts a model as it loads. Leave it out, and give only --format.")
-    limit, text = _size(split), sample_text() if file is None else read_text(file)
+    limit = _size(split)
+    text = sample_text() if file is None else read_text(file)
     if not text:
         raise UsageError(f"{file} has no text to measure on. Give another, or leave out --file.")
     if kl:
         choose_device(plugins, backend, resolved.device)
-    check_name(out := out.expanduser())
-    mmproj, threads = resolved.mmproj, resolved.threads or core_count()
-    plan = plan_for(plugins, source, out, format, arch=arch, pure=pure, split=limit, mmproj=mmproj, threads=threads)
-    check_room(plan, force=force)
+    out = out.expanduser()
+    check_name(out)
+    threads = resolved.threads or core_count()
+    plan = plan_for(
+        plugins, source, out, format, arch=arch, pure=pure, split=limit, mmproj=resolved.mmproj, threads=threads
+    )
+    check_outputs(plan, force=force)
     outputs = [*(each.path for each in plan.files), plan.manifest]
     protect_inputs(ModelChoice(plugins, source, backend, arch, preset, settings), outputs)
     with progress("tensors", sum(len(each.tensors) for each in plan.files)) as advance:
@@ -107,23 +113,19 @@ def quantize(
 def _size(split: str | None) -> int | None:
     from infer.settings import Bytes, UserModel
 
-    class Flags(UserModel):
+    class _Flags(UserModel):
         split: Bytes | None = None
 
-    return Flags.check("flag", {"split": split}).split
+    return _Flags.check("flag", {"split": split}).split
 
 
 def _facts(plan: Plan, hashes: Mapping[Path, str]) -> dict[str, Any]:
     tensors = [tensor for shard in plan.shards for tensor in shard.tensors]
-    formats: dict[str, dict[str, int]] = {}
-    for tensor in sorted(tensors, key=lambda tensor: tensor.format.bits_per_weight):
-        use = formats.setdefault(tensor.format.name, {"tensors": 0, "bytes": 0})
-        use |= {"tensors": use["tensors"] + 1, "bytes": use["bytes"] + tensor.nbytes}
     return {
         "format": plan.format.name,
         "files": [{"path": str(path), "bytes": path.stat().st_size, "sha256": hashes[path]} for path in hashes],
         "manifest": str(plan.manifest),
-        "formats": formats,
+        "formats": count_formats(sorted(tensors, key=lambda tensor: tensor.format.bits_per_weight)),
         "bits_per_weight": 8 * sum(t.nbytes for t in tensors) / sum(math.prod(t.shape) for t in tensors),
     }
 
@@ -131,8 +133,7 @@ def _facts(plan: Plan, hashes: Mapping[Path, str]) -> dict[str, Any]:
 def _show_facts(facts: Mapping[str, Any]) -> None:
     show_table([(file["path"], format_bytes(file["bytes"])) for file in facts["files"]], numbers=True)
     show(f"{facts['manifest']}\n\nWeights, at {facts['bits_per_weight']:.2f} bits each")
-    formats = [(name, use["tensors"], format_bytes(use["bytes"])) for name, use in facts["formats"].items()]
-    show_table([("format", "tensors", "size"), *formats], indent=2, numbers=True)
+    show_formats(facts["formats"])
     if "tokens" not in facts:
         return
     show(f"\nAgainst the source, over {facts['tokens']:,} tokens")

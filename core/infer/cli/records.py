@@ -16,11 +16,13 @@ _IDS = ("id", "custom_id")
 
 
 class Line(NamedTuple):
+    """One line of a JSON Lines file. It is parsed only when it is run, so that a bad line fails alone."""
+
     number: int
     text: str
 
     def result(self, answer: Callable[[Record], Record]) -> Record:
-        """Its number and its id, with the answer or else an `error`. Only a lost device fails other lines too."""
+        """Return the line's number and id, with its answer or an `error`. Only a lost device fails other lines too."""
         from infer.backend import DeviceLost
 
         result: Record = {"line": self.number}
@@ -48,17 +50,13 @@ class Line(NamedTuple):
 def read_lines(file: str) -> list[Line]:
     text = read_text(file, strict=False)
     lines = [Line(number, line.strip()) for number, line in filled_lines(text)]
-    if len(lines) > 1 and _is_json(text):
+    try:
+        parse_json(text)
+    except UsageError:
+        return lines
+    if len(lines) > 1:
         raise UsageError(
             f"{name_of(file)} is one JSON value over many lines, not JSON Lines. "
             "Put each object on a line of its own, with no commas between them and no brackets around them."
         )
     return lines
-
-
-def _is_json(text: str) -> bool:
-    try:
-        parse_json(text)
-    except UsageError:
-        return False
-    return True

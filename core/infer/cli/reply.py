@@ -6,7 +6,7 @@ import logging
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Literal
 
-from infer.cli.output import note, note_dimly, show
+from infer.cli.output import note, show
 from infer.errors import InferError, UsageError
 from infer.user_files import parse_json
 
@@ -20,13 +20,13 @@ Constraint = Literal["json_schema", "regex"]
 
 
 def show_reply(stream: Stream, pieces: list[str]) -> None:
-    """The answer on stdout; reasoning and speed on stderr. `pieces` gathers the answer, so it outlasts a Ctrl-C."""
+    """Write the answer to stdout and the reasoning to stderr. `pieces` collects the answer, and survives a Ctrl-C."""
     is_reasoning = False
     try:
         for delta in stream.deltas:
             if delta.reasoning:
                 is_reasoning = True
-                note_dimly(delta.reasoning)
+                note(delta.reasoning, end="", dim=True)
             if delta.text:
                 if is_reasoning:
                     is_reasoning = False
@@ -60,7 +60,7 @@ def report_cut(reply: Completion, options: Mapping[str, object], context: int) -
 
 
 def constraint_in(options: Mapping[str, object]) -> Constraint | None:
-    """The option that decides the whole reply's form, if one does."""
+    """The option that decides the form of the reply, if one does."""
     if options.get("regex") is not None:
         return "regex"
     return None if options.get("json_schema") is None else "json_schema"
@@ -77,7 +77,8 @@ def is_incomplete(text: str, constraint: Constraint | None) -> bool:
 
 
 def note_speed(stream: Stream) -> None:
-    timings, cached = stream.timings, f"{stream.cached_tokens} cached, " if stream.cached_tokens else ""
+    timings = stream.timings
+    cached = f"{stream.cached_tokens} cached, " if stream.cached_tokens else ""
     note(
         f"[prefill {timings.prefill_tokens} tokens at {timings.prefill_tokens_per_s:.1f}/s, "
         f"{cached}decode {timings.decode_tokens} at {timings.decode_tokens_per_s:.1f}/s]"

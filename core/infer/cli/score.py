@@ -12,8 +12,7 @@ import click
 from infer.cli.choice import ModelChoice, model_flags
 from infer.cli.flags import json_flag
 from infer.cli.help import Command
-from infer.cli.output import note, show, show_json, show_table
-from infer.cli.progress import progress
+from infer.cli.output import note, progress, show, show_json, show_table
 from infer.cli.prompt import read_text, without_blank_ends
 from infer.cli.records import Record, read_lines
 from infer.errors import InferError, UsageError
@@ -36,12 +35,13 @@ def score(*, texts: tuple[str, ...], choice: ModelChoice, file: str | None, as_j
     """
     if len(texts) == 1 or (texts and file) or not (texts or file or not sys.stdin.isatty()):
         raise UsageError("give a prompt and its continuations as arguments, or else JSON Lines with --file or a pipe.")
-    if not (lines := [] if texts else read_lines(file or "-")) and not texts:
+    lines = [] if texts else read_lines(file or "-")
+    if not lines and not texts:
         raise UsageError(
             'there is nothing to score. Give lines such as {"prompt": "2 + 2 =", "continuations": [" 4"]}.'
         )
-    model, failures = choice.load()[0], 0
-    with model:
+    failures = 0
+    with choice.load()[0] as model:
         if texts and as_json:
             show_json(_scores(model, texts[0], texts[1:]))
         elif texts:
@@ -50,7 +50,8 @@ def score(*, texts: tuple[str, ...], choice: ModelChoice, file: str | None, as_j
             table = [(repr(text), len(each), f"{total:.4f}") for text, each, total in rows]
             show_table([("continuation", "tokens", "log-probability"), *table], numbers=True)
         for line in lines:
-            if "error" in (result := line.result(partial(_answer, model))):
+            result = line.result(partial(_answer, model))
+            if "error" in result:
                 failures += 1
                 note(f"line {line.number}: {result['error']}")
             show_json(result)
@@ -89,13 +90,16 @@ def perplexity(
     if not text:
         raise UsageError("the text is empty. Name a file that has some, or pipe it in.")
     with choice.load()[0] as model:
-        tokenizer, total = model.tokenizer, 0.0
-        if (size := window or min(_WINDOW, model.context)) > model.context or size < 2:
+        tokenizer = model.tokenizer
+        size = window or min(_WINDOW, model.context)
+        if not 2 <= size <= model.context:
             raise UsageError(f"a window of {size} tokens cannot be used in a context of {model.context}. Change one.")
         bos = [token for token in tokenizer.encode("", add_special_tokens=True)[:1] if token == tokenizer.bos_id]
         ids = bos + tokenizer.encode(text, parse_special=False)
-        if (count := len(ids) - 1) < 1:
+        count = len(ids) - 1
+        if count < 1:
             raise UsageError("the text has no token to predict. Give a longer one.")
+        total = 0.0
         with progress("tokens", count) as advance:
             for start in range(1, len(ids), size - 1):
                 (logprobs,) = model.score(bos or [ids[start - 1]], [ids[start : start + size - 1]])

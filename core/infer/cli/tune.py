@@ -35,7 +35,8 @@ def tune(*, choice: ModelChoice, depth: int, repetitions: int, forget: bool, as_
         tuner = Tuner(model._engine, candidates, model.vocab_size, min(depth, model.context // 2), repetitions)
         results = {} if forget else tuner.run(note)
         won = {site: result.choice.candidate for site, result in results.items() if result.speedup > 1}
-        (tuning_cache := TuningCache(program.device)).keep(tuner.usual, won)
+        tuning_cache = TuningCache(program.device)
+        tuning_cache.keep(tuner.usual, won)
         rows = [
             {
                 "stages": ", ".join(entry.stages),

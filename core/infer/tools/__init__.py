@@ -1,1 +1,1 @@
-"""What looks into a model or makes a file of it: diff, profile, tune, bench and quantize."""
+"""The work behind the commands that examine or convert a model: diff, profile, tune, bench and quantize."""

@@ -23,13 +23,16 @@ _TRIES = 5
 
 
 def read_ceiling(device: Device, candidates: Iterable[Candidate], settings: Settings, nbytes: int) -> float:
-    """Bytes a second, of the fastest kernel, over about `nbytes`: so caches help it as much as they help a model."""
+    """Measure the bytes a second that the fastest kernel sums. `nbytes` is the model's size, so caches help alike."""
     nbytes = max(min(nbytes, _MOST, device.info.limits.binding) // _UNIT, 1) * _UNIT
-    data, sums = Operand("in0", Vector(nbytes // 4)), Operand("out0", Rows(nbytes // 4 // RUN))
-    site, table, ones = Site(Sums(), (data,), (sums,), 1, settings), head_table([0]), np.ones(_UNIT // 4, np.float32)
+    data = Operand("in0", Vector(nbytes // 4))
+    sums = Operand("out0", Rows(nbytes // 4 // RUN))
+    site = Site(Sums(), (data,), (sums,), 1, settings)
+    table = head_table([0])
+    ones = np.ones(_UNIT // 4, np.float32)
     sizes = {STEP: table.nbytes, data: nbytes, sums: sums.spec.row_bytes}
-    with ExitStack() as held:
-        buffers = {each: held.enter_context(device.pool.lease(size, "the ceiling")) for each, size in sizes.items()}
+    with ExitStack() as stack:
+        buffers = {each: stack.enter_context(device.pool.lease(size, "the ceiling")) for each, size in sizes.items()}
         buffers[STEP].memory.write(table)
         for start in range(0, nbytes, _UNIT):
             buffers[data].memory.write(ones, start)

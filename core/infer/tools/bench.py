@@ -18,24 +18,30 @@ from infer.text.reply import Reader
 def measure(
     batcher: Batcher, tokenizer: Tokenizer | None, *, prompt: int, tokens: int, depth: int = 0, batch: int = 1
 ) -> Timings:
-    """Two separate runs, each of `batch` sequences that already hold `depth` tokens, with no prefix cache.
+    """Time prefill and decode apart, on `batch` sequences that already hold `depth` tokens, with no prefix cache.
 
-    One reads `prompt` tokens. The other takes `tokens` steps, each waiting for the greedy choice of the last.
+    Prefill reads `prompt` tokens. Decode takes `tokens` steps, each waiting for the greedy choice of the last.
     """
-    if (needed := depth + max(prompt, tokens) + 1) > (context := batcher.engine.context):
+    needed = depth + max(prompt, tokens) + 1
+    context = batcher.engine.context
+    if needed > context:
         raise UsageError(f"this needs a context of {needed} tokens, and there are {context}. Raise --context.")
-    reading = _seconds(batcher, tokenizer, depth, prompt, 1, batch) if prompt else 0.0
-    writing = _seconds(batcher, tokenizer, depth, 1, tokens, batch) if tokens else 0.0
-    return Timings(batch * prompt, reading, batch * tokens, writing)
+    prefill_s = _seconds(batcher, tokenizer, depth, prompt, 1, batch) if prompt else 0.0
+    decode_s = _seconds(batcher, tokenizer, depth, 1, tokens, batch) if tokens else 0.0
+    return Timings(batch * prompt, prefill_s, batch * tokens, decode_s)
 
 
 def _seconds(batcher: Batcher, tokenizer: Tokenizer | None, depth: int, prompt: int, tokens: int, batch: int) -> float:
-    engine, draw, jobs = batcher.engine, random.Random(0), []
+    engine = batcher.engine
+    generator = random.Random(0)
+    jobs = []
     for _ in range(batch):
-        ids = draw.choices(range(engine.width), k=depth + prompt)
+        ids = generator.choices(range(engine.width), k=depth + prompt)
         job = Generation(ids, greedy(tokens), engine.context, Reader(tokenizer, ids, ()) if tokenizer else None)
-        job.uses_cache, job.table = False, engine.pages.new_table()
-        while (start := job.table.length) < depth:
+        job.uses_cache = False
+        job.table = engine.pages.new_table()
+        while job.table.length < depth:
+            start = job.table.length
             # Asking for logits makes the device finish, so that none of this is timed.
             with engine.step([BatchEntry(job.table, ids[start : min(start + engine.room(start), depth)])]):
                 pass

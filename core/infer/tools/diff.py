@@ -1,4 +1,4 @@
-"""Where a run parts from a baseline.
+"""Finds the ops whose results differ from a baseline's.
 
 After each node, its results are measured against the baseline's and then replaced by them. So every op is judged on
 the baseline's inputs: rounding does not add up from layer to layer, and a fault shows only where it is.
@@ -27,8 +27,8 @@ Side = Literal["run", "baseline", "both"]
 
 
 @dataclass(frozen=True)
-class Gap:
-    """The worst row of a stage."""
+class StageDiff:
+    """How far a stage is from the baseline, at the token where it is worst."""
 
     stage: str
     layer: int | None
@@ -45,66 +45,70 @@ class Gap:
 
 
 def usual_tolerance(*sides: Settings) -> float:
-    """What the rounding of activations stays under, in one op. That of 4-bit weights or keys does not."""
+    """A bound on one op's error from rounding activations. The error of 4-bit weights or keys exceeds it."""
     return 1e-3 if all(side.activations == side.kv_dtype == "f32" for side in sides) else 0.1
 
 
 def record(engine: Engine, prompt: Prompt, decode: int) -> Baseline:
-    """Every stage of a model that was loaded unfused."""
+    """Record every stage of a model that was loaded unfused."""
     return baseline_of(probe(engine, prompt, "*", decode=decode))
 
 
-def compare(engine: Engine, prompt: Prompt, baseline: Baseline, decode: int) -> list[Gap]:
-    """In the order that they run, for the stages that both have."""
-    program, stages = engine.local, engine.local.partitioned.stages
-    gaps, usual = dict[str, Gap](), dict[str, float]()
+def compare(engine: Engine, prompt: Prompt, baseline: Baseline, decode: int) -> list[StageDiff]:
+    """Compare the stages that both the model and the baseline have, in the order that they run."""
+    program = engine.local
+    stages = program.partitioned.stages
+    diffs: dict[str, StageDiff] = {}
+    median_norms: dict[str, float] = {}
 
     def visit(stop: Stop, at: Positions) -> None:
         stop.run()
         site = stop.planned.site
         for output in stop.node.outputs:
-            if (stage := stages.get(output)) is None or stage.name not in baseline:
+            stage = stages.get(output)
+            if stage is None or stage.name not in baseline:
                 continue
             positions, known = baseline[stage.name]
             common, ours, theirs = np.intersect1d(at, positions, return_indices=True)
             if not common.size:
                 continue
-            if stage.name not in usual:
-                usual[stage.name] = float(np.median(_lengths(_comparable(site, known, np.isfinite(known)))))
+            if stage.name not in median_norms:
+                median_norms[stage.name] = float(np.median(_norms(_comparable(site, known, np.isfinite(known)))))
             values = program.read(output, stop.rows).copy()
-            row, error, not_finite = _worst(site, values[ours], known[theirs], usual[stage.name])
+            row, error, not_finite = _worst(site, values[ours], known[theirs], median_norms[stage.name])
             names = type(site.op).__name__, stop.planned.candidate.name
-            gap = Gap(stage.name, stage.layer, *names, int(common[row]), error, not_finite)
-            gaps[stage.name] = max(gaps.get(stage.name, gap), gap, key=_severity)
+            diff = StageDiff(stage.name, stage.layer, *names, int(common[row]), error, not_finite)
+            diffs[stage.name] = max(diffs.get(stage.name, diff), diff, key=_severity)
             values[ours] = known[theirs]
             program.write(output, values)
 
     walk(engine, prompt, visit, decode=decode, first_wanted=min(int(rows[0]) for rows, _ in baseline.values()))
-    if not gaps:
+    if not diffs:
         raise InferError("each saved stage is inside a fused kernel, so nothing can be compared. Leave out --fuse.")
     order = {stage.name: n for n, stage in enumerate(map(stages.get, program.partitioned.maker)) if stage}
-    return sorted(gaps.values(), key=lambda gap: order[gap.stage])
+    return sorted(diffs.values(), key=lambda diff: order[diff.stage])
 
 
-def _severity(gap: Gap) -> tuple[bool, float]:
+def _severity(diff: StageDiff) -> tuple[bool, float]:
     """Of rows that are not finite, the first counts."""
-    return gap.not_finite is not None, -gap.position if gap.not_finite else gap.error
+    return diff.not_finite is not None, -diff.position if diff.not_finite else diff.error
 
 
-def _comparable(site: Site[Op], rows: Values, sound: NDArray[np.bool_]) -> Values:
-    return site.op.comparable(site, np.where(sound, rows, 0))
+def _comparable(site: Site[Op], rows: Values, finite: NDArray[np.bool_]) -> Values:
+    return site.op.comparable(site, np.where(finite, rows, 0))
 
 
-def _lengths(rows: Values) -> Values:
+def _norms(rows: Values) -> Values:
     return np.asarray(np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64)))
 
 
-def _worst(site: Site[Op], ours: Values, theirs: Values, usual: float) -> tuple[int, float, Side | None]:
-    sound = np.isfinite(ours) & np.isfinite(theirs)
-    a, b = (_comparable(site, side, sound) for side in (ours, theirs))
-    errors = _lengths(np.subtract(a, b, dtype=np.float64)) / np.maximum(_lengths(b), max(usual, 1e-30))
-    if sound.all():
+def _worst(site: Site[Op], ours: Values, theirs: Values, median_norm: float) -> tuple[int, float, Side | None]:
+    """Return the worst row, its error, and the side on which it is not finite, if any."""
+    finite = np.isfinite(ours) & np.isfinite(theirs)
+    a, b = (_comparable(site, side, finite) for side in (ours, theirs))
+    errors = _norms(np.subtract(a, b, dtype=np.float64)) / np.maximum(_norms(b), max(median_norm, 1e-30))
+    if finite.all():
         return int(errors.argmax()), float(errors.max()), None
-    row = int(sound.all(axis=1).argmin())
+    row = int(finite.all(axis=1).argmin())
     in_ours, in_theirs = (not np.isfinite(side[row]).all() for side in (ours, theirs))
     return row, float(errors[row]), "both" if in_ours and in_theirs else "run" if in_ours else "baseline"

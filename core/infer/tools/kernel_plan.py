@@ -16,8 +16,8 @@ from infer.tensor import Matrix
 
 
 @dataclass(frozen=True)
-class Entry:
-    """Nodes that have one site, and so one kernel."""
+class PlanEntry:
+    """A row of the kernel plan: the nodes that share a site, their kernel, and why it was chosen."""
 
     site: Site[Any]
     stages: Sequence[str]
@@ -27,7 +27,7 @@ class Entry:
 
 
 def roles_of(lowered: Lowered, node: Node) -> str:
-    """What a node makes. One that lowering has added goes by its op."""
+    """Name the stages that a node computes. A node that lowering has added is named after its op."""
     roles = [stage.role for output in node.outputs if (stage := lowered.partitioned.stages.get(output))]
     return "+".join(roles) or type(node.op).__name__.lower()
 
@@ -37,15 +37,15 @@ def formats_of(site: Site[Any]) -> str:
     return "+".join(dict.fromkeys(matrix.layout.format.name for matrix in matrices))
 
 
-def plan_of(lowered: Lowered, device: Device, candidates: Sequence[Candidate]) -> list[Entry]:
-    """In the order of their first use, each op's buckets together."""
+def plan_of(lowered: Lowered, device: Device, candidates: Sequence[Candidate]) -> list[PlanEntry]:
+    """List the sites in the order of their first use, with each op's buckets together."""
     nodes: dict[Site[Any], list[Node]] = {}
     for segment in (lowered.body, lowered.head):
         for node, *plans in zip(segment.nodes, *segment.plans.values(), strict=True):
             for planned in plans:
                 nodes.setdefault(planned.site, []).append(node)
     return [
-        Entry(
+        PlanEntry(
             site,
             list(dict.fromkeys(roles_of(lowered, node) for node in users)),
             len(users),
@@ -56,7 +56,7 @@ def plan_of(lowered: Lowered, device: Device, candidates: Sequence[Candidate]) -
     ]
 
 
-def source_of(entry: Entry, device: Device) -> list[str]:
+def source_of(entry: PlanEntry, device: Device) -> list[str]:
     if not isinstance(device, ShowsSource):
         raise InferError(
             f"the {device.info.backend} backend cannot show the source of its kernels. Leave out --source."
@@ -67,17 +67,20 @@ def source_of(entry: Entry, device: Device) -> list[str]:
 def _reasons(site: Site[Any], choice: Choice, device: Device, candidates: Iterable[Candidate]) -> Iterator[str]:
     usual = choice.instead_of or choice.candidate
     for_the_op = [each for each in candidates if each.is_written_for(site) and each.name != usual.name]
+    below = [each for each in for_the_op if each.rank <= usual.rank and each.accepts(site)]
     if choice.instead_of:
         yield f"`infer tune` found it faster than {usual.name!r}"
-    elif below := [each for each in for_the_op if each.rank <= usual.rank and each.accepts(site)]:
+    elif below:
         yield f"it outranks {max(below, key=lambda each: each.rank).name!r}"
     else:
         yield "it is the only one that fits"
     above = sorted((each for each in for_the_op if each.rank > usual.rank), key=lambda each: -each.rank)
-    if unfit := [repr(each.name) for each in above if not each.accepts(site)]:
+    unfit = [repr(each.name) for each in above if not each.accepts(site)]
+    if unfit:
         yield f"for other shapes or settings: {', '.join(unfit)}"
     for better in (each for each in above if each.accepts(site)):
-        if isinstance(lack := attempt(site, better, device.info), str):
+        lack = attempt(site, better, device.info)
+        if isinstance(lack, str):
             yield f"{better.name!r} needs {lack}"
         elif better.page_order != usual.page_order:
             yield f"{better.name!r} lays out the KV cache in another order"

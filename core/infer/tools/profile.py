@@ -12,12 +12,12 @@ from infer.compiler.lowering import Lowered
 from infer.engine.engine import Engine
 from infer.model.stepping import fill
 from infer.tools.kernel_plan import formats_of, roles_of
-from infer.tools.timing import Timed, random_tokens, time_nodes, time_step
+from infer.tools.timing import NodeTiming, random_tokens, time_nodes, time_step
 
 
 @dataclass(frozen=True)
-class Cost:
-    """Of one node, or of all the nodes that do the same work in their layers."""
+class OpCost:
+    """The time and memory traffic of one node, or of all the nodes that do the same work in their layers."""
 
     stage: str
     op: str
@@ -31,47 +31,54 @@ class Cost:
 
 @dataclass(frozen=True)
 class Phase:
+    """The profile of one step of prefill or of decode."""
+
     name: str
     tokens: int
     seconds: float
-    """Of the step as it runs in use, in one piece."""
+    """The time of the step when it runs in one piece, as it does in use."""
     wait_seconds: float
-    """What timing a node alone adds to it. This has been taken off each."""
-    nodes: Sequence[Cost]
+    """The overhead of timing a node alone, which has been subtracted from each."""
+    nodes: Sequence[OpCost]
 
-    def by_op(self) -> list[Cost]:
-        """From the slowest."""
+    def by_op(self) -> list[OpCost]:
+        """Sum the nodes over the layers, and sort them from the slowest."""
         groups = defaultdict(list)
         for cost in self.nodes:
             groups[cost.stage, cost.op, cost.formats, cost.kernel].append(cost)
         totals = (
-            Cost(*key, sum(c.launches for c in costs), sum(c.bytes for c in costs), sum(c.seconds for c in costs))
+            OpCost(*key, sum(c.launches for c in costs), sum(c.bytes for c in costs), sum(c.seconds for c in costs))
             for key, costs in groups.items()
         )
         return sorted(totals, key=lambda cost: -cost.seconds)
 
 
 def profile(engine: Engine, vocab: int, name: str, tokens: int, depth: int, repetitions: int) -> Phase:
-    """One step of so many tokens, after `depth` others. Each figure is the median of its repetitions."""
-    ids, wholes, runs = random_tokens(depth + tokens, vocab), [], []
+    """Profile one step of `tokens` tokens, after `depth` others. Each figure is the median of its repetitions."""
+    ids = random_tokens(depth + tokens, vocab)
+    step_times = []
+    runs = []
     for _ in range(1 + repetitions):  # The first compiles and records.
         with engine.sequence() as table:
             fill(engine, table, ids[:depth])
-            wholes.append(time_step(engine, table, ids[depth:]))
+            step_times.append(time_step(engine, table, ids[depth:]))
         with engine.sequence() as table:
             fill(engine, table, ids[:depth])
             runs.append(time_nodes(engine, table, ids[depth:]))
-    whole, alone = median(wholes[1:]), [median(t.seconds for t in times) for times in zip(*runs[1:], strict=True)]
-    wait = min(max((sum(alone) - whole) / len(alone), 0), 0.9 * min(alone))
-    scale = min(whole / (sum(alone) - wait * len(alone)), 1)
-    costs = [_cost(engine.local.lowered, timed, scale * (s - wait)) for timed, s in zip(runs[0], alone, strict=True)]
-    return Phase(name, tokens, whole, wait, costs)
+    step_s = median(step_times[1:])
+    alone = [median(timing.seconds for timing in timings) for timings in zip(*runs[1:], strict=True)]
+    # The overhead is taken evenly off each node as far as the quickest allows, and the rest in proportion.
+    wait = min(max((sum(alone) - step_s) / len(alone), 0), 0.9 * min(alone))
+    scale = min(step_s / (sum(alone) - wait * len(alone)), 1)
+    costs = [_cost(engine.local.lowered, timing, scale * (s - wait)) for timing, s in zip(runs[0], alone, strict=True)]
+    return Phase(name, tokens, step_s, wait, costs)
 
 
 def trace_events(phases: Iterable[Phase]) -> Iterator[dict[str, Any]]:
     """In the Trace Event format: a track for each phase, with its nodes end to end. Times are in microseconds."""
     for track, phase in enumerate(phases, 1):
-        place, start = {"pid": 1, "tid": track}, 0.0
+        place = {"pid": 1, "tid": track}
+        start = 0.0
         yield {"ph": "M", "name": "thread_name", **place, "args": {"name": f"{phase.name} of {phase.tokens}"}}
         for cost in phase.nodes:
             name = cost.stage if cost.layer is None else f"layers.{cost.layer}.{cost.stage}"
@@ -81,13 +88,9 @@ def trace_events(phases: Iterable[Phase]) -> Iterator[dict[str, Any]]:
             start += length
 
 
-def _cost(lowered: Lowered, timed: Timed, seconds: float) -> Cost:
-    site, stage = timed.planned.site, lowered.partitioned.stages.get(timed.node.outputs[0])
-    names = (
-        roles_of(lowered, timed.node),
-        type(site.op).__name__,
-        formats_of(site),
-        timed.planned.candidate.name,
-    )
-    moved = site.op.traffic(site, timed.rows, timed.context)
-    return Cost(*names, len(timed.planned.launches), moved, seconds, stage.layer if stage else None)
+def _cost(lowered: Lowered, timing: NodeTiming, seconds: float) -> OpCost:
+    site = timing.planned.site
+    stage = lowered.partitioned.stages.get(timing.node.outputs[0])
+    names = roles_of(lowered, timing.node), type(site.op).__name__, formats_of(site), timing.planned.candidate.name
+    moved = site.op.traffic(site, timing.rows, timing.context)
+    return OpCost(*names, len(timing.planned.launches), moved, seconds, stage.layer if stage else None)

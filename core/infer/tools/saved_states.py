@@ -27,18 +27,21 @@ Baseline = Mapping[str, tuple[Positions, Values]]
 
 def baseline_of(probe: Probe) -> Baseline:
     """A stage that has been pooled has one row, which counts as the last token's."""
-    positions, last = np.array(probe.positions, np.intp), np.array([len(probe.token_ids) - 1], np.intp)
+    positions = np.array(probe.positions, np.intp)
+    last = np.array([len(probe.token_ids) - 1], np.intp)
     return {name: (positions if len(rows) == len(positions) else last, rows) for name, rows in probe.items()}
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedStates:
+    """The token ids and the arrays of an `.npz` file, before they are matched with a model's stages."""
+
     path: str
     token_ids: list[int]
     arrays: Mapping[str, NDArray[Any]]
 
     @staticmethod
-    def read(path: str) -> Saved:
+    def read(path: str) -> SavedStates:
         try:
             with open(os.path.expanduser(path), "rb") as file:
                 arrays = {name: np.asarray(array) for name, array in np.lib.npyio.NpzFile(file).items()}
@@ -49,7 +52,7 @@ class Saved:
         ids = arrays.pop("input_ids", np.empty(0))
         if ids.dtype.kind not in "iu" or not ids.size or ids.shape[-1:] != (ids.size,):
             raise InferError(f"{path} needs `input_ids`: the integer token ids of one sequence. Save them too.")
-        return Saved(path, ids.reshape(-1).tolist(), arrays)
+        return SavedStates(path, ids.reshape(-1).tolist(), arrays)
 
     def baseline(self, partitioned: PartitionedGraph) -> Baseline:
         """Arrays with fewer rows than there are tokens are of the last ones, unless the file has `positions`."""
@@ -61,16 +64,19 @@ class Saved:
             log.warning("%s in %s is no stage of this model, so it is not compared.%s", stray, self.path, close)
         # Transformers gives its last state after the final norm.
         for key, last in (("hidden", outputs[-1:]), ("hidden_states", ["norm"])):
-            if (stack := self.arrays.get(key)) is not None:
+            stack = self.arrays.get(key)
+            if stack is not None:
                 if stack.shape[:1] != (len(outputs) + 1,):
                     raise self._misfit(f"`{key}` has the shape {list(stack.shape)}, for {len(outputs)} layers")
                 arrays |= dict(zip(["embedding", *outputs[:-1], *last], stack, strict=True))
-        if not (found := {name: self._rows(name, arrays[name], widths[name]) for name in widths if name in arrays}):
+        found = {name: self._rows(name, arrays[name], widths[name]) for name in widths if name in arrays}
+        if not found:
             raise self._misfit("it has no `hidden_states`, no `logits`, and no array named for a stage")
         return found
 
     def _rows(self, name: str, array: NDArray[Any], width: int) -> tuple[Positions, Values]:
-        count, rows = len(self.token_ids), array.size // width
+        count = len(self.token_ids)
+        rows = array.size // width
         if array.dtype.kind != "f":
             raise self._misfit(f"{name} holds {array.dtype}, not floats")
         if array.shape[-1:] != (width,) or not 0 < rows <= count:

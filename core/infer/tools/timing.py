@@ -15,12 +15,14 @@ from infer.runtime.program import Stop
 
 
 @dataclass(frozen=True)
-class Timed:
+class NodeTiming:
+    """The time that one node took in one step."""
+
     node: Node
     planned: Planned
     rows: int
     context: int
-    """Tokens in the sequence, with these."""
+    """The tokens in the sequence, including those of this step."""
     seconds: float
     """It includes submitting the node alone, and waiting for it."""
 
@@ -29,14 +31,15 @@ def random_tokens(count: int, vocab: int) -> list[int]:
     return random.Random(count).choices(range(vocab), k=count)
 
 
-def time_nodes(engine: Engine, table: PageTable, ids: list[int], wanted: int = 1) -> list[Timed]:
-    times, context = [], table.length + len(ids)
+def time_nodes(engine: Engine, table: PageTable, ids: list[int], wanted: int = 1) -> list[NodeTiming]:
+    times = []
+    context = table.length + len(ids)
 
     def visit(stop: Stop, _: Positions) -> None:
         started = time.perf_counter()
         stop.run()
         engine.program.wait()
-        times.append(Timed(stop.node, stop.planned, stop.rows, context, time.perf_counter() - started))
+        times.append(NodeTiming(stop.node, stop.planned, stop.rows, context, time.perf_counter() - started))
 
     watched_step(engine, BatchEntry(table, ids, wanted), visit)
     return times

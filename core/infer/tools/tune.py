@@ -29,70 +29,86 @@ Times = dict[tuple[Site[Any], int], list[float]]
 
 @dataclass(frozen=True)
 class Result:
+    """The fastest kernel for a site, its speedup over the usual one, and how many kernels were timed."""
+
     choice: Choice
     speedup: float
     tried: int
 
 
 class Tuner:
+    """Finds the fastest kernel for each site of a loaded model. Each round tries one challenger at every site."""
+
     def __init__(
         self, engine: Engine, candidates: Sequence[Candidate], vocab: int, depth: int, repetitions: int
     ) -> None:
         """The engine has the usual kernels. Steps of a few tokens are timed after `depth` others."""
-        self._host, self._candidates, self._vocab = engine, candidates, vocab
-        self._depth, self._repetitions = depth, repetitions
+        self._loaded = engine
+        self._candidates = candidates
+        self._vocab = vocab
+        self._depth = depth
+        self._repetitions = repetitions
         self._device_state = engine.local.only("tuning")
-        self._device, lowered = self._device_state.device, self._device_state.lowered
-        plans = (plan for segment in (lowered.body, lowered.head) for plan in segment.plans.values())
-        self.usual = {planned.site: lowered.choices[planned.site] for plan in plans for planned in plan}
+        self._device = self._device_state.device
+        lowered = self._device_state.lowered
         segments = lowered.body, lowered.head
+        plans = (plan for segment in segments for plan in segment.plans.values())
+        self.usual = {planned.site: lowered.choices[planned.site] for plan in plans for planned in plan}
         self._merged = {s.planned(node, 1).site for s in segments for run in s.merged.values() for node in run.nodes}
 
     def run(self, report: Callable[[str], None]) -> dict[Site[Any], Result]:
-        info, best = self._device.info, {site: Result(choice, 1.0, 1) for site, choice in self.usual.items()}
-        contests: dict[str, Callable[[Site[Any]], list[Candidate]]] = {
+        info = self._device.info
+        best = {site: Result(choice, 1.0, 1) for site, choice in self.usual.items()}
+        searches: dict[str, Callable[[Site[Any]], list[Candidate]]] = {
             "candidates": lambda site: rivals(site, self.usual[site].candidate, self._candidates, info),
             "schedules": lambda site: variants(site, best[site].choice.candidate, info),
         }
-        for kind, entrants in contests.items():
-            waiting = {site: self._allowed(site, best[site].choice, entrants(site)) for site in best}
-            for number in range(rounds := max(map(len, waiting.values()))):
+        for kind, alternatives in searches.items():
+            waiting = {site: self._allowed(site, best[site].choice, alternatives(site)) for site in best}
+            rounds = max(map(len, waiting.values()))
+            for number in range(rounds):
                 report(f"timing {kind}, {number + 1} of {rounds}")
-                challengers = self._sound({site: each[number] for site, each in waiting.items() if number < len(each)})
-                holders = {site: result.choice for site, result in best.items()}
-                for site, speedup in self._race(holders, challengers).items():
-                    held = best[site]
-                    choice, gain = (challengers[site], speedup) if speedup > MARGIN else (held.choice, 1.0)
-                    best[site] = Result(choice, held.speedup * gain, held.tried + 1)
+                challengers = self._vetted({site: each[number] for site, each in waiting.items() if number < len(each)})
+                incumbents = {site: result.choice for site, result in best.items()}
+                for site, speedup in self._speedups(incumbents, challengers).items():
+                    incumbent = best[site]
+                    if speedup > MARGIN:
+                        best[site] = Result(challengers[site], incumbent.speedup * speedup, incumbent.tried + 1)
+                    else:
+                        best[site] = Result(incumbent.choice, incumbent.speedup, incumbent.tried + 1)
         return best
 
-    def _allowed(self, site: Site[Any], holder: Choice, entrants: Sequence[Candidate]) -> list[Choice]:
+    def _allowed(self, site: Site[Any], incumbent: Choice, alternatives: Sequence[Candidate]) -> list[Choice]:
         """Nodes are timed apart, so one that runs merged keeps the size of workgroup that the merging depends on."""
-        choices = [choice for each in entrants if (choice := on_trial(site, each, self._device.info))]
+        choices = [choice for each in alternatives if (choice := on_trial(site, each, self._device.info))]
         if site not in self._merged:
             return choices
-        workgroup = holder.launches[0].code.workgroup
+        workgroup = incumbent.launches[0].code.workgroup
         return [each for each in choices if getattr(each.launches[0].code, "workgroup", None) == workgroup]
 
-    def _sound(self, choices: Choices) -> Choices:
+    def _vetted(self, choices: Choices) -> Choices:
         while dropped := faulty(choices, self._device, self._candidates):
             choices = {site: choice for site, choice in choices.items() if choice.candidate not in dropped}
         return choices
 
-    def _race(self, holders: Choices, challengers: Choices) -> dict[Site[Any], float]:
-        """How many times faster each challenger is. The two take turns, so that a busy spell slows both."""
-        times: tuple[Times, Times] = defaultdict(list), defaultdict(list)
-        with closing(self._engine(holders)) as old, closing(self._engine({**holders, **challengers})) as new:
+    def _speedups(self, incumbents: Choices, challengers: Choices) -> dict[Site[Any], float]:
+        """Measure each challenger's speedup. The two engines alternate, so that a busy spell slows both."""
+        before: Times = defaultdict(list)
+        after: Times = defaultdict(list)
+        with closing(self._engine(incumbents)) as old, closing(self._engine({**incumbents, **challengers})) as new:
+            sides = [(old, before), (new, after)]
             for repetition in range(1 + self._repetitions):  # The first compiles and records.
-                for engine, found in list(zip((old, new), times, strict=True))[:: (-1) ** repetition]:
+                for engine, times in sides:
                     for key, seconds in self._time(engine).items():
-                        found[key] += [seconds] if repetition else []
+                        times[key] += [seconds] if repetition else []
+                sides.reverse()
         speedups = {}
         for site in challengers:
-            keys = [key for key in times[0] if key[0] == site and key in times[1]]
-            pairs = [[a / b for a, b in zip(times[0][key], times[1][key], strict=True)] for key in keys]
+            keys = [key for key in before if key[0] == site and key in after]
+            pairs = [[a / b for a, b in zip(before[key], after[key], strict=True)] for key in keys]
             # A site that serves both decode and prefill counts them alike.
-            if ratios := sorted(map(geometric_mean, zip(*pairs, strict=True))):
+            ratios = sorted(map(geometric_mean, zip(*pairs, strict=True)))
+            if ratios:
                 speedups[site] = median(ratios) if ratios[len(ratios) // 4] > 1 else 1.0
         return speedups
 
@@ -100,20 +116,21 @@ class Tuner:
         def best(site: Site[Any]) -> Choice:
             return choices.get(site) or choose(site, self._candidates, self._device.info)
 
-        lowered = Lowered(
-            self._device_state.lowered.partitioned, self._device_state.lowered.number, self._candidates, best
-        )
-        return Engine(Program([lowered], self._host.program, self._device_state), self._host.context, self._host)
+        usual = self._device_state.lowered
+        lowered = Lowered(usual.partitioned, usual.number, self._candidates, best)
+        return Engine(Program([lowered], self._loaded.program, self._device_state), self._loaded.context, self._loaded)
 
     def _time(self, engine: Engine) -> dict[tuple[Site[Any], int], float]:
-        """One step for each bucket, and for one token."""
-        program, totals = engine.local, defaultdict[tuple[Site[Any], int], float](float)
-        whole, most = engine.takes_whole_sequences, min(engine.room(self._depth), engine.context, 512)
-        counts = sorted({min(rows, most) for rows in [*program.lowered.body.plans, *([] if whole else [1])]})
+        """Time one step for each bucket of rows, and one for a single token."""
+        program = engine.local
+        totals = defaultdict[tuple[Site[Any], int], float](float)
+        decodes = not engine.takes_whole_sequences
+        most = min(engine.room(self._depth), engine.context, 512)
+        counts = sorted({min(rows, most) for rows in [*program.lowered.body.plans, *([1] if decodes else [])]})
         with engine.sequence() as table:
-            fill(engine, table, random_tokens(0 if whole else self._depth, self._vocab))
+            fill(engine, table, random_tokens(self._depth if decodes else 0, self._vocab))
             for count in (count for count in counts if table.length + count <= engine.context):
                 wanted = 1 if program.lowered.graph.pools else min(count, program.lowered.head.max_rows)
-                for timed in time_nodes(engine, table, random_tokens(count, self._vocab), wanted):
-                    totals[timed.planned.site, count] += timed.seconds
+                for timing in time_nodes(engine, table, random_tokens(count, self._vocab), wanted):
+                    totals[timing.planned.site, count] += timing.seconds
         return totals

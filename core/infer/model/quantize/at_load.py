@@ -1,4 +1,4 @@
-"""A model whose matrices are encoded one by one as a backend stores them, to the weights that a file would have."""
+"""The setting `quantize`: each matrix is encoded as it is loaded, to the weights that `infer quantize` writes."""
 
 from __future__ import annotations
 
@@ -13,23 +13,26 @@ from infer.tracing import Traced
 
 
 def converted(plugins: Plugins, traced: Traced, format: str, threads: int | None = None) -> Traced:
-    """No weight is read here."""
+    """Return the model with its matrices in another format. They are encoded later, when they are read."""
     from infer.model.quantize.conversion import as_gguf, in_gguf_order
     from infer.model.quantize.encoding import encoded, writable_format
     from infer.model.quantize.recipe import Recipe
 
-    checkpoint, config, threads = traced.checkpoint, traced.config, threads or core_count()
+    checkpoint = traced.checkpoint
+    config = traced.config
+    threads = threads or core_count()
     uses = traced.architecture.uses(checkpoint, config)
     recipe = Recipe(plugins, uses, writable_format(plugins, format))
     tensors = {use.name: use.stored for use in uses}
-    if checkpoint.convention == "hf" and any((how := use.listed.reordering) and how.axis for use in uses):
+    if checkpoint.convention == "hf" and any(use.listed.reordering and use.listed.reordering.axis for use in uses):
         # A file's order of columns decides which weights share a block. If there can be no file, any order will do.
         with suppress(InferError):
             config = as_gguf(plugins, traced).config
             tensors = {use.name: in_gguf_order(use, use.stored, config) for use in uses}
     matrices = {use.name: replace(tensors[use.name], shape=use.shape) for use in uses if not use.constant}
     for name, matrix in matrices.items():
-        if (chosen := recipe.format_of(matrix)) is not matrix.format:
+        chosen = recipe.format_of(matrix)
+        if chosen is not matrix.format:
             tensors[name] = matrices[name] = encoded(matrix, chosen, threads)
 
     architecture = replace(traced.architecture, arrange=lambda *_: tensors)

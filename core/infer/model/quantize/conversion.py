@@ -1,4 +1,4 @@
-"""A Hugging Face checkpoint under GGUF's keys and tensor names, from what its architecture declares.
+"""Converts a Hugging Face checkpoint to GGUF's keys and tensor names, from what its architecture declares.
 
 The result is traced, and refused unless its graph is the original's. No weight is read until it is written.
 """
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 def as_gguf(plugins: Plugins, source: Traced) -> Traced:
-    """Without a tokenizer. Matrices keep their format, and constants are float32."""
+    """Convert a model, without its tokenizer. Matrices keep their format, and constants are float32."""
     try:
         return _convert(source, plugins.formats["F32"])
     except Misfit as problem:
@@ -41,17 +41,19 @@ def as_gguf(plugins: Plugins, source: Traced) -> Traced:
 
 def in_gguf_order(use: Use, tensor: StoredTensor, config: Config) -> StoredTensor:
     """A Hugging Face tensor with its rows or columns where a model with this config, from GGUF, expects them."""
-    if how := use.listed.reordering:
-        order = how.order(use.sizes, config, use.shape[how.axis])
-        if order is not None:
-            return reordered(replace(tensor, shape=use.shape), how.axis, order)
-    return tensor
+    reordering = use.listed.reordering
+    if reordering is None:
+        return tensor
+    order = reordering.order(use.sizes, config, use.shape[reordering.axis])
+    return tensor if order is None else reordered(replace(tensor, shape=use.shape), reordering.axis, order)
 
 
 def _convert(source: Traced, f32: Format) -> Traced:
-    architecture, config = source.architecture, source.config
-    if wrapped := [weight for weight in inputs_of(source.graph.nodes, Weight) if weight.wrapping]:
-        raise Misfit(f"the tensor {wrapped[0].stored.name} is in another basis, which the file would not say")
+    architecture = source.architecture
+    config = source.config
+    for weight in inputs_of(source.graph.nodes, Weight):
+        if weight.wrapping:
+            raise Misfit(f"the tensor {weight.stored.name} is in another basis, which the file would not say")
     uses = architecture.uses(source.checkpoint, config)
     keys = {f"{architecture.name}.{k}": v for k, v in config.to_gguf().items() if k not in config.unread_in_gguf}
     implied = {
@@ -66,12 +68,14 @@ def _convert(source: Traced, f32: Format) -> Traced:
         return Checkpoint(source.checkpoint.path, "gguf", architecture.name, metadata, implied | named)
 
     plain = {use.gguf: _as_stored(use, f32) for use in uses}
-    if twice := [name for name, count in Counter(use.gguf for use in uses).items() if count > 1]:
-        raise Misfit(f"its architecture gives several tensors the name {twice[0]}")
+    for name, count in Counter(use.gguf for use in uses).items():
+        if count > 1:
+            raise Misfit(f"its architecture gives several tensors the name {name}")
     try:
         theirs = architecture.config.read(checkpoint_of(plain))
         ordered = {use.gguf: in_gguf_order(use, plain[use.gguf], theirs) for use in uses}
-        graph = architecture.trace(checkpoint := checkpoint_of(ordered), theirs)
+        checkpoint = checkpoint_of(ordered)
+        graph = architecture.trace(checkpoint, theirs)
     except Unusable as error:
         raise Misfit(f"the file cannot state all of its config, and would be refused since {error.problem}") from None
     moved = [use.listed.reordering for use in uses if ordered[use.gguf] is not plain[use.gguf]]
@@ -80,7 +84,8 @@ def _convert(source: Traced, f32: Format) -> Traced:
 
 
 def _as_stored(use: Use, f32: Format) -> StoredTensor:
-    if constant := use.constant:
+    constant = use.constant
+    if constant:
         return computed(replace(use.stored, format=f32), use.shape, lambda: constant.read().view(np.uint8))
     matrix = replace(use.stored, shape=use.shape)
     return encoded(matrix, f32) if use.listed.precision == "full" else matrix
@@ -89,11 +94,13 @@ def _as_stored(use: Use, f32: Format) -> StoredTensor:
 def _check_same(
     source: Traced, theirs: Config, graph: Graph, stored: Collection[str], excused: Collection[str]
 ) -> None:
-    """The setting to blame is one that makes the same difference by itself, if it takes the value from GGUF."""
-    if (found := difference(source.graph, graph, stored, excused)) is None:
+    """Raise if the graphs differ. The setting to blame is one whose value from GGUF makes that difference alone."""
+    found = difference(source.graph, graph, stored, excused)
+    if found is None:
         return
     for name, field in type(theirs).model_fields.items():
-        if getattr(source.config, name) != (value := getattr(theirs, name)):
+        value = getattr(theirs, name)
+        if getattr(source.config, name) != value:
             with suppress(InferError, ValueError):
                 changed = source.architecture.trace(source.checkpoint, source.config.model_copy(update={name: value}))
                 if difference(source.graph, changed, stored, excused) == found:

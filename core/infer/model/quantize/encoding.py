@@ -1,4 +1,4 @@
-"""A tensor in another format, worked out in pieces when its bytes are read."""
+"""Encodes a tensor in another format, piece by piece, when its bytes are read."""
 
 from __future__ import annotations
 
@@ -27,24 +27,27 @@ _SAFE = 2**12
 def writable_format(plugins: Plugins, name: str) -> Format:
     """The format of this name, in either case, if it can encode."""
     choices = sorted({format.name for format in plugins.formats.all if format.encodes})
-    if not (matches := [known for known in plugins.formats.names if known.upper() == name.upper()]):
+    matches = [known for known in plugins.formats.names if known.upper() == name.upper()]
+    if not matches:
         raise unknown("format to quantize to", name, choices)
-    if not (format := plugins.formats[name if name in matches else matches[0]]).encodes:
+    format = plugins.formats[name if name in matches else matches[0]]
+    if not format.encodes:
         raise UsageError(f"{format.name} can be read, but has no encode. Choose from: {', '.join(choices)}.")
     _try_out(format)
     return format
 
 
 def encoded(source: StoredTensor, format: Format, threads: int = 1) -> StoredTensor:
-    """Reading it fails on a weight that is not finite, or would not be in the format."""
+    """Return a view of the tensor in the format. Reading it fails on a weight that is NaN, or too large to encode."""
 
     def fill(first: int, stop: int, out: NDArray[np.uint8]) -> None:
         with ThreadPoolExecutor(threads) as pool:
             for piece in pieces(source, _IN_MEMORY, first, stop):
-                (rows, columns), data = piece.shape, piece.data.reshape(piece.shape[0], -1)
-                runs = np.split(data, range(run := max(_IN_CACHE // columns, 1), rows, run))
-                spread = pool.map if threads > 1 and len(runs) > 1 else map
-                np.concatenate(list(spread(recode, runs)), out=out[:rows])
+                rows, columns = piece.shape
+                step = max(_IN_CACHE // columns, 1)
+                chunks = np.split(piece.data.reshape(rows, -1), range(step, rows, step))
+                mapper = pool.map if threads > 1 and len(chunks) > 1 else map
+                np.concatenate(list(mapper(recode, chunks)), out=out[:rows])
                 out = out[rows:]
 
     def recode(rows: NDArray[np.uint8]) -> NDArray[np.uint8]:
@@ -55,7 +58,8 @@ def encoded(source: StoredTensor, format: Format, threads: int = 1) -> StoredTen
 
 def _recode(tensor: StoredTensor, data: NDArray[np.uint8], format: Format) -> NDArray[np.uint8]:
     weights = tensor.format.decode(data)
-    if not np.isfinite(peak := np.abs(weights).max()):
+    peak = np.abs(weights).max()
+    if not np.isfinite(peak):
         raise InferError(
             f"the tensor {tensor.name} has weights that are NaN or infinite. Download the model again, or use another."
         )
@@ -77,7 +81,8 @@ def _encode(format: Format, weights: NDArray[np.float32]) -> NDArray[np.uint8]:
 def _try_out(format: Format) -> None:
     """A plugin's `encode` may disagree with its description, not least if it is inherited."""
     weights = np.sin(np.arange(16 * max(format.weights, 32), dtype=np.float32) ** 2)
-    data, size = _encode(format, weights), format.size_of(weights.shape)
+    data = _encode(format, weights)
+    size = format.size_of(weights.shape)
     if data.dtype != np.uint8 or data.size != size:
         fault = f"gives {data.size} values of {data.dtype} for {weights.size} weights, in place of {size} of uint8"
     elif not np.mean((format.decode(data) - weights) ** 2) < 0.75 * np.mean(weights**2):

@@ -16,7 +16,7 @@ _FLOAT32 = 1e-6
 
 
 def difference(ours: Graph, theirs: Graph, stored: Collection[str], excused: Collection[str] = ()) -> str | None:
-    """The first difference on the way back from the results, as a clause.
+    """Describe, as a clause, the first difference on the way back from the results. Return None if there is none.
 
     `stored` are the names of our constants that come from the checkpoint. `excused` settings of ops may differ.
     """
@@ -28,7 +28,8 @@ def difference(ours: Graph, theirs: Graph, stored: Collection[str], excused: Col
             case a, b if type(a) is not type(b) or a.width != b.width:
                 return "its layers would have other sizes"
             case Activation() as a, Activation() as b:
-                if found := _node_difference(makers[a], makers[b], excused):
+                found = _node_difference(makers[a], makers[b], excused)
+                if found:
                     return found
                 fresh = [pair for pair in zip(makers[a].inputs, makers[b].inputs, strict=True) if pair not in seen]
                 seen.update(fresh)

@@ -1,4 +1,4 @@
-"""Which format each matrix of a model gets, when the model is to be in a certain one."""
+"""Chooses the format of each matrix when a model is quantised."""
 
 from __future__ import annotations
 
@@ -17,21 +17,26 @@ if TYPE_CHECKING:
 log = logging.getLogger("infer")
 
 _SUBSTITUTES = ("Q4_0", "Q5_0", "Q8_0", "F16", "F32")
-"""For rows that are not whole blocks, from the narrowest."""
-_HIGH, _FULL = "Q6_K", "F32"
+"""The formats for rows that the wanted format's blocks do not divide, from the narrowest."""
+_HIGH_PRECISION = "Q6_K"
+_FULL_PRECISION = "F32"
 
 
 class Recipe:
+    """The format of each matrix: the wanted one, or a wider one if the matrix is sensitive or its rows do not fit."""
+
     def __init__(self, plugins: Plugins, uses: Iterable[Use], wanted: Format, *, pure: bool = False) -> None:
         """With `pure`, the matrices that ask for high precision are treated as the others."""
-        self._formats, self._wanted, self._pure = plugins.formats, wanted, pure
+        self._formats = plugins.formats
+        self._wanted = wanted
+        self._pure = pure
         self._chosen: dict[str, Format] = {}
         misfits = {}
         for use in (use for use in uses if not use.listed.is_constant):
             ideal = self._ideal(use)
-            format = self._fitting(ideal, columns := use.shape[-1])
+            format = self._fitting(ideal, use.shape[-1])
             if ideal is wanted and format is not wanted:
-                misfits[use.stored.name] = f"{use.stored.name}, whose rows of {columns} are in {format.name}"
+                misfits[use.stored.name] = f"{use.stored.name}, whose rows of {use.shape[-1]} are in {format.name}"
             # Several entries may be rows of one tensor.
             earlier = self._chosen.get(use.stored.name, format)
             self._chosen[use.stored.name] = max(earlier, format, key=lambda each: each.bits_per_weight)
@@ -56,13 +61,14 @@ class Recipe:
         return tensor.format
 
     def _ideal(self, use: Use) -> Format:
-        source, wanted = use.stored.format, self._wanted
+        source = use.stored.format
+        wanted = self._wanted
         if not source.float_kind and source.bits_per_weight <= wanted.bits_per_weight:
             return wanted  # It has no precision left to protect.
         if use.listed.precision == "full":
-            return self._formats[_FULL]
+            return self._formats[_FULL_PRECISION]
         if use.listed.precision == "high" and not self._pure:
-            return max(wanted, self._formats[_HIGH], key=lambda each: each.bits_per_weight)
+            return max(wanted, self._formats[_HIGH_PRECISION], key=lambda each: each.bits_per_weight)
         return wanted
 
     def _fitting(self, ideal: Format, columns: int) -> Format:

@@ -18,8 +18,8 @@ _WINDOW = 512
 
 
 @dataclass(frozen=True)
-class Cost:
-    """Means over a text's tokens. An embedding model has only a similarity, and any other all but that."""
+class Divergence:
+    """How far a quantised model is from its source, as means over a text. Only an embedding model has `similarity`."""
 
     tokens: int
     kl: float | None = None
@@ -37,10 +37,12 @@ def sample_text() -> str:
     return files(__package__).joinpath("sample.txt").read_text("utf-8")
 
 
-def measure(source: Callable[[], Model], quantized: Callable[[], Model], text: str, tokens: int, room: Path) -> Cost:
-    """The models are loaded one after the other. The first one's results wait in a file in the folder `room`."""
+def measure(
+    source: Callable[[], Model], quantized: Callable[[], Model], text: str, tokens: int, folder: Path
+) -> Divergence:
+    """Load the models one after the other. The source's results wait in a temporary file in the folder."""
     try:
-        with tempfile.TemporaryFile(dir=room) as waiting:
+        with tempfile.TemporaryFile(dir=folder) as waiting:
             with source() as model:
                 windows = _windows(model, text, tokens)
                 for ids in windows:
@@ -50,19 +52,21 @@ def measure(source: Callable[[], Model], quantized: Callable[[], Model], text: s
                 pairs = ((ids, np.load(waiting), _results(model, ids)) for ids in windows)
                 if model.embeds:
                     cosines = [float(np.vdot(ours, theirs)) for _, theirs, ours in pairs]
-                    return Cost(sum(map(len, windows)), similarity=float(np.mean(cosines)))
+                    return Divergence(sum(map(len, windows)), similarity=float(np.mean(cosines)))
                 rows = [row for pair in pairs for row in _compared(*pair)]
     except OSError as error:
-        raise InferError(f"cannot keep logits in {room}: {error.strerror}. Make room, or lower --tokens.") from error
-    if not np.isfinite(means := np.mean(rows, axis=0)).all():
+        raise InferError(f"cannot keep logits in {folder}: {error.strerror}. Make room, or lower --tokens.") from error
+    means = np.mean(rows, axis=0)
+    if not np.isfinite(means).all():
         raise InferError("the logits are not finite, so the weights may be damaged. Download the model again.")
-    kl, same_top, *surprises = means.tolist()
-    return Cost(len(rows), max(kl, 0.0), same_top, *np.exp(surprises).tolist())
+    kl, same_top, *losses = means.tolist()
+    return Divergence(len(rows), max(kl, 0.0), same_top, *np.exp(losses).tolist())
 
 
 def _windows(model: Model, text: str, tokens: int) -> list[list[int]]:
-    """Each starts afresh, with the special tokens that the model wants around a text."""
-    tokenizer, ids = model.tokenizer, model.tokenizer.encode(text, parse_special=False)[:tokens]
+    """Cut a text into windows, each with the special tokens that the model wants around a text."""
+    tokenizer = model.tokenizer
+    ids = tokenizer.encode(text, parse_special=False)[:tokens]
     frame = tokenizer.encode("", add_special_tokens=True)
     before = [id for id in frame[:1] if id == tokenizer.bos_id]
     after = frame[len(before) :] if model.embeds else []
@@ -79,7 +83,7 @@ def _results(model: Model, ids: Sequence[int]) -> NDArray[np.float32]:
 def _compared(
     ids: Sequence[int], source: NDArray[np.float32], quantized: NDArray[np.float32]
 ) -> Iterator[tuple[float, bool, float, float]]:
-    """For each position: the KL, whether the top token is the same, and each side's surprise at the next token."""
+    """For each position: the KL, whether the top token is the same, and each side's cross-entropy."""
     for token, p, q in zip(ids[1:], map(_log_softmax, source), map(_log_softmax, quantized), strict=True):
         yield np.sum(np.exp(p) * (p - q)), p.argmax() == q.argmax(), -p[token], -q[token]
 

@@ -1,4 +1,4 @@
-"""All that the files of a quantised model will hold. Whatever can be refused without reading weights is, here."""
+"""Plans the files of a quantised model. Whatever can be refused without reading a weight is refused here."""
 
 from __future__ import annotations
 
@@ -36,7 +36,9 @@ _GGML_LAYOUTS = 2
 
 
 @dataclass(frozen=True)
-class File:
+class OutputFile:
+    """A GGUF file that is yet to be written. Its tensors are encoded when they are read."""
+
     path: Path
     metadata: Mapping[str, Any]
     tensors: Sequence[StoredTensor]
@@ -48,13 +50,15 @@ class File:
 
 @dataclass(frozen=True)
 class Plan:
+    """The files that `infer quantize` will write, and the models that they must load as."""
+
     format: Format
     model: Traced
-    """Under GGUF's names, with its matrices as they were."""
-    shards: Sequence[File]
-    tower: tuple[Traced, File] | None
+    """The source under GGUF's names, with its matrices as they were."""
+    shards: Sequence[OutputFile]
+    tower: tuple[Traced, OutputFile] | None
     out: Path
-    """As it was named. A model that is split has no such file."""
+    """The output as the user named it. A model that is split has no such file."""
     sources: Sequence[Path]
     """The model's own files, and its tower's."""
 
@@ -63,7 +67,7 @@ class Plan:
         return self.out.with_name(f"{self.out.name}.sha256")
 
     @property
-    def files(self) -> list[File]:
+    def files(self) -> list[OutputFile]:
         return [*self.shards, *(self.tower[1:] if self.tower else ())]
 
 
@@ -80,7 +84,8 @@ def plan_for(
     threads: int = 1,
 ) -> Plan:
     """`split` is the most bytes in a file."""
-    if (wanted := writable_format(plugins, format)).ggml_id is None:
+    wanted = writable_format(plugins, format)
+    if wanted.ggml_id is None:
         raise UsageError(f"{wanted.name} has no ggml_id, so GGUF cannot hold it. Use it at load, with --quantize.")
     model = original = trace(plugins, source, arch)
     if original.checkpoint.convention == "hf":
@@ -94,14 +99,14 @@ def plan_for(
 
     recipe = Recipe(plugins, model.architecture.uses(model.checkpoint, model.config), wanted, pure=pure)
     tensors = [encoded(tensor, recipe.format_of(tensor), threads) for tensor in model.checkpoint.tensors.values()]
-    shards = _shards(File(out, metadata, tensors), split)
+    shards = _shards(OutputFile(out, metadata, tensors), split)
     tower = _tower_of(plugins, source, original, mmproj)
     sources = [path for each in (original, tower) if each for path in _files_of(each.checkpoint.path)]
-    return Plan(wanted, model, shards, _tower(plugins, tower, out), out, sources)
+    return Plan(wanted, model, shards, _plan_tower(plugins, tower, out), out, sources)
 
 
 def _files_of(source: Path) -> list[Path]:
-    """Of a folder, all that a reader may open: what lies in it or a level below, but for earlier outputs."""
+    """The files that a reader may open. For a folder, these lie in it or one level below, and are no earlier output."""
     if not source.is_dir():
         return shards_of(source)
     files = (*source.glob("*"), *source.glob("*/*"))
@@ -109,7 +114,7 @@ def _files_of(source: Path) -> list[Path]:
 
 
 def _carried_over(checkpoint: Checkpoint) -> dict[str, Any]:
-    """llama.cpp refuses a number of another type than it expects."""
+    """Copy the metadata with its types, since llama.cpp refuses a number of another type than it expects."""
     kept = {key: value for key, value in checkpoint.metadata.items() if not key.startswith(_STALE)}
     return kept | {key: np.array(kept[key], kind)[()] for key, kind in checkpoint.number_types.items() if key in kept}
 
@@ -123,8 +128,8 @@ def _described(source: Source, model: Traced) -> dict[str, Any]:
     return {"general.type": "model", "general.name": name, **sampling, **tokenizer_keys(checkpoint, model.config.vocab)}
 
 
-def _tower(plugins: Plugins, tower: Traced | None, out: Path) -> tuple[Traced, File] | None:
-    """It keeps its precision. One that is beside the output already, under a name that fits it, is left there."""
+def _plan_tower(plugins: Plugins, tower: Traced | None, out: Path) -> tuple[Traced, OutputFile] | None:
+    """The vision tower keeps its precision. One that is beside the output already, under a fitting name, stays."""
     if tower is None:
         return None
     path = tower.checkpoint.path
@@ -136,12 +141,13 @@ def _tower(plugins: Plugins, tower: Traced | None, out: Path) -> tuple[Traced, F
     else:
         metadata = _carried_over(tower.checkpoint)
     tensors = [encoded(tensor, tensor.format) for tensor in tower.checkpoint.tensors.values()]
-    return tower, File(out.with_name(f"mmproj-{out.name}"), metadata, tensors)
+    return tower, OutputFile(out.with_name(f"mmproj-{out.name}"), metadata, tensors)
 
 
 def _tower_of(plugins: Plugins, source: Source, model: Traced, mmproj: str | None) -> Traced | None:
-    """One that is named, or is the model's own, must be usable."""
-    name, vision = model.architecture.name, model.architecture.vision
+    """Find the model's vision tower. One that the user named, or that is part of the model, must be usable."""
+    name = model.architecture.name
+    vision = model.architecture.vision
     if vision is None:
         if mmproj is not None:
             raise UsageError(f"a {name} model takes no images here. Leave out --mmproj.")
@@ -157,19 +163,19 @@ def _tower_of(plugins: Plugins, source: Source, model: Traced, mmproj: str | Non
         return None
 
 
-def _shards(whole: File, limit: int | None) -> list[File]:
-    """Only the first has the model's metadata, and so may have no tensor."""
-    if limit is None or whole.size <= limit:
-        return [whole]
+def _shards(file: OutputFile, limit: int | None) -> list[OutputFile]:
+    """Split a file into shards. Only the first has the model's metadata, and so it may have no tensor."""
+    if limit is None or file.size <= limit:
+        return [file]
 
     def keys(number: int, count: int) -> dict[str, Any]:
-        place = {"no": np.uint16(number), "count": np.uint16(count), "tensors.count": np.int32(len(whole.tensors))}
-        return {**({} if number else whole.metadata), **{f"split.{key}": value for key, value in place.items()}}
+        place = {"no": np.uint16(number), "count": np.uint16(count), "tensors.count": np.int32(len(file.tensors))}
+        return {**({} if number else file.metadata), **{f"split.{key}": value for key, value in place.items()}}
 
-    groups = _grouped(whole.tensors, size_of_file(keys(0, 1), []), size_of_file(keys(1, 1), []), limit)
+    groups = _grouped(file.tensors, size_of_file(keys(0, 1), []), size_of_file(keys(1, 1), []), limit)
     return [
-        File(
-            whole.path.with_name(shard_name(whole.path.name, number + 1, len(groups))), keys(number, len(groups)), group
+        OutputFile(
+            file.path.with_name(shard_name(file.path.name, number + 1, len(groups))), keys(number, len(groups)), group
         )
         for number, group in enumerate(groups)
     ]
@@ -178,7 +184,8 @@ def _shards(whole: File, limit: int | None) -> list[File]:
 def _grouped(tensors: Iterable[StoredTensor], first: int, later: int, limit: int) -> list[list[StoredTensor]]:
     """`first` and `later` are the sizes of shards that have no tensors."""
     sizes = {tensor: size_of_file({}, [tensor]) for tensor in tensors}  # A little more than each adds.
-    if (least := max(first, later + max(sizes.values()))) > limit:
+    least = max(first, later + max(sizes.values()))
+    if least > limit:
         raise UsageError(
             f"files of {format_bytes(limit)} are too small, since neither a tensor nor the metadata can be cut. "
             f"Give --split at least {least} bytes ({format_bytes(least)})."

@@ -1,4 +1,4 @@
-"""Carries out a plan. Its files are written out of sight, loaded and hashed, and only then given their names."""
+"""Carries out a plan. Its files are written in a hidden folder, loaded and hashed, and only then given their names."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from infer.engine.interrupts import uninterrupted
 from infer.errors import InferError, UsageError, format_bytes
 from infer.model.quantize.graph_equality import difference
 from infer.plugins import Plugins
-from infer.tools.quantize.plan import File, Plan
+from infer.tools.quantize.plan import OutputFile, Plan
 from infer.tracing import Traced, trace, trace_tower
 from infer.user_files import refuse_overwriting
 
@@ -34,8 +34,8 @@ def check_name(out: Path) -> None:
         raise InferError(f"cannot write {out}: there is no folder {out.parent}. Make it, or choose another.")
 
 
-def check_room(plan: Plan, *, force: bool) -> None:
-    """With `force`, files are replaced, unless the command reads them."""
+def check_outputs(plan: Plan, *, force: bool) -> None:
+    """Raise unless the files can be written. With `force`, those that exist are replaced, unless they are inputs."""
     folder = plan.out.parent
     for path in filter(os.path.lexists, (*(file.path for file in plan.files), *_superseded(plan), plan.manifest)):
         if _is_source(path, plan):
@@ -43,7 +43,9 @@ def check_room(plan: Plan, *, force: bool) -> None:
         refuse_overwriting(path, ())  # The text to measure on, and the preset.
         if not force:
             raise InferError(f"{path} exists. Name another output, or add --force to replace it.")
-    if (size := sum(file.size for file in plan.files)) > (free := shutil.disk_usage(folder).free):
+    size = sum(file.size for file in plan.files)
+    free = shutil.disk_usage(folder).free
+    if size > free:
         raise InferError(
             f"the output takes {format_bytes(size)}, and {folder} has {format_bytes(free)} free. "
             "Make room, or choose another folder."
@@ -51,7 +53,7 @@ def check_room(plan: Plan, *, force: bool) -> None:
 
 
 def write(plugins: Plugins, plan: Plan, advance: Callable[[int], None] = lambda tensors: None) -> dict[Path, str]:
-    """Returns the SHA-256 of each file."""
+    """Write the files and their manifest, and return the SHA-256 of each file."""
     folder = plan.out.parent
     try:
         with tempfile.TemporaryDirectory(dir=folder, prefix=".writing-") as scratch:
@@ -110,16 +112,19 @@ def _check_by_loading(plugins: Plugins, plan: Plan, drafts: dict[Path, Path]) ->
     try:
         model = trace(plugins, first, plan.model.architecture.name)
         _compare(plan.model, model, *plan.shards)
-        if plan.tower and (vision := model.architecture.vision):
+        vision = model.architecture.vision
+        if plan.tower and vision:
             tower, file = plan.tower
             _compare(tower, trace_tower(plugins, first, model, vision, str(drafts[file.path])), file)
     except InferError as error:
         raise InferError(f"nothing was written, since the result would not load as it should: {error}") from error
 
 
-def _compare(planned: Traced, loaded: Traced, *files: File) -> None:
+def _compare(planned: Traced, loaded: Traced, *files: OutputFile) -> None:
     for tensor in (tensor for file in files for tensor in file.tensors):
-        if (read := loaded.checkpoint.tensors[tensor.name].format) is not tensor.format:
+        read = loaded.checkpoint.tensors[tensor.name].format
+        if read is not tensor.format:
             raise InferError(f"{tensor.format.name} is read back as {read.name}. Choose another format.")
-    if found := difference(planned.graph, loaded.graph, planned.checkpoint.tensors):
+    found = difference(planned.graph, loaded.graph, planned.checkpoint.tensors)
+    if found:
         raise InferError(f"{found}. Load the source as it is, with --quantize.")

@@ -19,13 +19,15 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Subject:
+class DebugInput:
+    """The input that a debugging tool runs the model on: text or token ids, with any images."""
+
     given: str | list[int] | None
     images: tuple[str, ...]
     raw: bool
 
     def prompt(self, model: Model) -> Prompt:
-        """As `infer` itself would put it to the model."""
+        """Build the prompt as `infer` itself would."""
         if isinstance(self.given, str) and not (self.raw or model.embeds) and model.tokenizer.has_chat_template:
             parts = [*({"type": "image", "image": each} for each in self.images), {"type": "text", "text": self.given}]
             return model._prompt([{"role": "user", "content": parts if self.images else self.given}], None)
@@ -34,8 +36,8 @@ class Subject:
         return model._prompt(self.given, self.images)
 
 
-def subject_flags(command: Callback) -> Callback:
-    """Gives the command `subject`."""
+def input_flags(command: Callback) -> Callback:
+    """Add the arguments and flags of a prompt. The command gets them as `debug_input`."""
 
     @click.argument("words", nargs=-1, metavar="[PROMPT]")
     @click.option("-f", "--file", "files", metavar="FILE", multiple=True, help="Add a file to the prompt; - is stdin.")
@@ -47,8 +49,10 @@ def subject_flags(command: Callback) -> Callback:
         words, files, ids, images, raw = map(values.pop, ("words", "files", "ids", "images", "raw"))
         if ids is not None and (words or files):
             raise UsageError("--ids takes the place of a prompt. Leave out one of them.")
-        given = _ids(ids) if ids is not None else read_prompt(words, files, images) if words or files else None
-        command(subject=Subject(given, images, raw), **values)
+        given: str | list[int] | None = None if ids is None else _ids(ids)
+        if words or files:
+            given = read_prompt(words, files, images)
+        command(debug_input=DebugInput(given, images, raw), **values)
 
     return gather
 
