@@ -4,29 +4,43 @@ from __future__ import annotations
 
 import re
 
+import numpy as np
+from numpy.typing import NDArray
+
 from infer.architecture import Misfit, Tensors
-from infer.checkpoints.views import shifted
+from infer.checkpoints import StoredTensor
 
 _NORM = re.compile(r".*(\.input_layernorm|\.post_attention_layernorm|model\.norm|\.q_norm|\.k_norm)\.weight")
+
+
+class _MinusOne(StoredTensor):
+    """A norm's weights, from which 1 is subtracted as they are decoded."""
+
+    def decode(self) -> NDArray[np.float32]:
+        return super().decode() - np.float32(1)
 
 
 def with_original_norms(tensors: Tensors) -> Tensors:
     """A checkpoint's tensors, with the 1 taken out of the norms again if it is one of MLX's."""
     if not _is_mlx_copy(tensors):
         return tensors
-    return {name: shifted(tensor, -1.0) if _NORM.fullmatch(name) else tensor for name, tensor in tensors.items()}
+    restored = dict(tensors)
+    for name, tensor in tensors.items():
+        if _NORM.fullmatch(name):
+            restored[name] = _MinusOne(tensor.name, tensor.shape, tensor.format, tensor.source, tensor.offset)
+    return restored
 
 
 def _is_mlx_copy(tensors: Tensors) -> bool:
-    """MLX folds the norms as it turns the convolutions to [channels, taps, 1] and puts `language_model` first.
+    """MLX folds the norms as it transposes the convolutions to [channels, taps, 1] and puts `language_model` first.
 
     With only one of the two signs, mlx-lm and mlx-vlm disagree about the norms.
     """
     convolutions = [tensor for name, tensor in tensors.items() if name.endswith(".linear_attn.conv1d.weight")]
-    turned = [tensor for tensor in convolutions if tensor.shape[-1:] == (1,)]
+    transposed = [tensor for tensor in convolutions if tensor.shape[-1:] == (1,)]
     has_mlx_names = "language_model.model.norm.weight" in tensors
-    if has_mlx_names and turned and len(turned) == len(convolutions):
+    if has_mlx_names and transposed and len(transposed) == len(convolutions):
         return True
-    if turned or (has_mlx_names and not convolutions):
+    if transposed or (has_mlx_names and not convolutions):
         raise Misfit("it is only partly in MLX's layout, so it does not say whether 1 has been added to its norms")
     return False

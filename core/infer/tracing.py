@@ -9,7 +9,7 @@ from functools import partial
 
 from infer.architecture import Architecture, Family, Vision
 from infer.checkpoints import Checkpoint
-from infer.checkpoints.sources import Source, open_checked
+from infer.checkpoints.sources import Source, open_checkpoint
 from infer.checkpoints.towers import TowerCandidate, towers_for
 from infer.config import Config
 from infer.errors import InferError, NoTokenizer
@@ -120,7 +120,7 @@ def members(plugins: Plugins, named: Architecture | Family) -> Iterator[Architec
 
 
 def _open(plugins: Plugins, source: Source, check: Callable[[Checkpoint], object]) -> Checkpoint:
-    checkpoint = open_checked(source, plugins.readers.all, plugins.formats.all, check)
+    checkpoint = open_checkpoint(source, plugins.readers.all, plugins.formats.all, check=check)
     # If two formats answered to one type, the weights would be read by whichever came last.
     for used in {tensor.format.safetensors_dtype for tensor in checkpoint.tensors.values()} - {None}:
         rivals = [format.name for format in plugins.formats.all if format.safetensors_dtype == used]

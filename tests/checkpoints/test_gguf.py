@@ -180,7 +180,7 @@ def test_sizes_that_round_alike_are_given_exactly(opened, tmp_path):
 
 FAULTS = {
     "is empty": b"",
-    "web page": b"\n<!DOCTYPE html><html></html>",
+    "starts with b'<!DO'": b"<!DOCTYPE html><html></html>",
     "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n",
     "not a GGUF file": b"PK\x03\x04" + bytes(64),
     "big-endian": b"GGUF" + struct.pack(">IQQ", 3, 0, 0),

@@ -11,7 +11,6 @@ import sys
 from pathlib import Path
 from unittest.mock import Mock
 
-import huggingface_hub
 import numpy as np
 import pytest
 from huggingface_hub import constants, hf_hub_download, snapshot_download
@@ -106,25 +105,23 @@ def test_other_programs_find_our_copy(hub):
     assert str(fetch("org/repo")) == snapshot_download("org/repo", local_files_only=True, allow_patterns=[*SHARDED])
 
 
-needs_trees = pytest.mark.skipif(not hasattr(huggingface_hub, "get_cached_repo_tree"), reason="an older client")
+def test_the_hubs_cache_gets_nothing_but_files_and_refs(hub):
+    written = {path.name for path in fetch("org/repo").parents[1].iterdir()}
+    assert written == {"blobs", "refs", "snapshots"}
 
 
-@needs_trees
-def test_the_client_reads_the_listing_that_we_saved(hub):
-    fetch("org/repo")
-    sizes = {file.path: file.size for file in huggingface_hub.get_cached_repo_tree("org/repo")}
-    assert sizes == {name: len(data) for name, data in hub.files.items()}
-
-
-@needs_trees
-def test_the_listing_that_the_client_saved_spares_us_the_network(hub):
-    hub.files = dict.fromkeys(QUANTS, b"GGUF")
-    tree = [{"type": "file", "path": name, "size": 4, "oid": "0" * 40} for name in QUANTS]
-    hub.refusals["listing"] = 200, {}, json.dumps(tree).encode()
-    folder = snapshot_download("org/repo", revision=hub.commit, allow_patterns="m-Q4_K_M.gguf")
+@pytest.mark.parametrize("revision", ["main", "a" * 40])
+def test_a_copy_whose_listing_is_lost_loads_offline_and_is_listed_again_online(hub, monkeypatch, tmp_path, revision):
+    folder = fetch("org/repo", None, revision)
+    hub.downloads.clear()
+    monkeypatch.setenv("INFER_CACHE_DIR", str(tmp_path / "empty"))
+    with monkeypatch.context() as patched:
+        patched.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert fetch("org/repo", None, revision) == folder
+    assert fetch("org/repo", None, revision) == folder
     requests = hub.requests
-    assert fetch("org/repo", None, hub.commit) == Path(folder, "m-Q4_K_M.gguf")
-    assert hub.requests == requests
+    assert fetch("org/repo", None, revision) == folder
+    assert (hub.requests, hub.downloads) == (requests, [])
 
 
 def test_a_copy_with_no_listing_outlasts_its_removal_from_the_hub(hub):
@@ -211,9 +208,9 @@ def test_safetensors_with_a_shard_missing_are_not_downloaded(hub):
     assert "one.safetensors" not in hub.downloads
 
 
-def test_another_programs_copy_is_used_when_the_hub_is_down(hub, caplog):
+def test_another_programs_copy_is_used_when_the_hub_is_down(hub, caplog, monkeypatch, tmp_path):
     folder = fetch("org/repo")
-    shutil.rmtree(folder.parents[1] / "trees")
+    monkeypatch.setenv("INFER_CACHE_DIR", str(tmp_path / "empty"))
     hub.refusals["listing"] = (503, {})
     assert fetch("org/repo") == folder
     assert "could not check org/repo" in caplog.text

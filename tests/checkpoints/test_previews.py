@@ -126,7 +126,7 @@ def test_shards_whose_config_is_partly_in_a_tensor_pass(hub, tmp_path, heeds_ran
 
 
 @pytest.mark.parametrize(
-    ("data", "cause"), [(b"<html>Moved</html>", "web page"), (FILES[0].read_bytes()[:500], "incomplete")]
+    ("data", "cause"), [(b"<html>Moved</html>", "not a GGUF"), (FILES[0].read_bytes()[:500], "incomplete")]
 )
 def test_a_published_file_that_is_no_gguf_is_named(hub, data, cause):
     hub.files = {"m.gguf": data}

@@ -65,8 +65,8 @@ def test_a_mistyped_path_is_not_looked_up_on_the_hub(opened, source):
 def test_other_things_are_not_models(opened):
     Path("empty").mkdir()
     Path("notes.txt").write_text("hello")
-    Path("download").write_text("<html></html>")
-    causes = {"empty": "not a model", "notes.txt": "not a model", "download": "web page", "": "no model was named"}
+    Path("download").write_text("version https://git-lfs.github.com/spec/v1")
+    causes = {"empty": "not a model", "notes.txt": "not a model", "download": "Git LFS", "": "no model was named"}
     for source, cause in causes.items():
         with pytest.raises(InferError, match=cause):
             opened(source)

@@ -126,7 +126,7 @@ def png_header(width, height):
     ("data", "cause"),
     [
         (b"", "is empty"),
-        (b"<!DOCTYPE html>", "web page"),
+        (b"<!DOCTYPE html>", "not in a known format"),
         (b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         (png_header(8, 8)[:20], "cannot read"),
         (png_header(8, 8), "truncated"),

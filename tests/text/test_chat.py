@@ -74,9 +74,9 @@ def test_templates_are_found_in_their_own_files(load, edited_folder):
 @pytest.mark.parametrize("name", ["chat_template.json", "chat_template.jinja"])
 def test_a_template_file_that_cannot_be_read_leaves_the_tokenizer(load, edited_folder, caplog, name):
     folder = edited_folder("llama", tokenizer_config={"chat_template": None})
-    (folder / name).write_text("<html>")
+    (folder / name).write_text("version https://git-lfs.github.com/spec/v1")
     assert load(folder).encode("Hello") == load("llama/hf").encode("Hello")
-    assert f"{name} is a web page" in caplog.text
+    assert f"{name} is a Git LFS pointer" in caplog.text
 
 
 def test_messages_reach_the_template_in_one_shape(with_template):

@@ -1,6 +1,8 @@
 """Model files: finding them, and opening them without reading their weights."""
 
 from infer.checkpoints.base import Checkpoint, CheckpointReader, StoredTensor
+from infer.checkpoints.files import read_bytes
 from infer.checkpoints.sources import open_checkpoint
+from infer.checkpoints.views import computed
 
-__all__ = ["Checkpoint", "CheckpointReader", "StoredTensor", "open_checkpoint"]
+__all__ = ["Checkpoint", "CheckpointReader", "StoredTensor", "computed", "open_checkpoint", "read_bytes"]

@@ -1,4 +1,4 @@
-"""Recognises adapters, such as LoRA. None can be applied, and a model that is run without its adapter is another."""
+"""Recognises adapters, such as LoRA. They cannot be applied, and a model gives other answers without its adapter."""
 
 from __future__ import annotations
 
@@ -12,22 +12,22 @@ from infer.errors import InferError
 log = logging.getLogger("infer")
 
 HEADER_SAMPLE = 1 << 20
-"""Bytes. So much of the start of a safetensors file shows whether it is an adapter."""
+"""How many bytes at the start of a safetensors file are enough to show whether it is an adapter."""
 
+# The names that PEFT and MLX give an adapter's files and tensors.
 _FILE = re.compile(r"adapter_config\.json|adapter_model\b.*\.(safetensors|bin)|(\d+_)?adapters?\.(safetensors|npz)")
-"""As PEFT and MLX name them."""
 _TENSOR = re.compile(r"\.lora_((embedding_)?[ab]|down|up)\b", re.IGNORECASE)
 _MERGE = "Merge it into its base model (`merge_and_unload` in PEFT, `mlx_lm.fuse` in MLX), and load the result"
 
 
 def adapter_files(files: Collection[str]) -> list[str]:
-    """Those of a folder's files that belong to an adapter."""
     return sorted(file for file in files if _FILE.fullmatch(file.lower()))
 
 
 def refuse_adapter_files(model: object, files: Collection[str]) -> None:
     """Refuse a folder or a repository with these files if it has an adapter, alone or beside base weights."""
-    if found := adapter_files(files):
+    found = adapter_files(files)
+    if found:
         raise _has_adapter(model, found)
 
 
@@ -48,11 +48,8 @@ def warn_of_adapters(model: object, files: Collection[str]) -> None:
     """Name an adapter that the user may not have meant: one in a subfolder, or beside a GGUF that may include it."""
     found = sorted(file for file in files if _FILE.fullmatch(file.rpartition("/")[2].lower()))
     if found:
-        log.warning(
-            "%s runs as it is: the adapter near it (%.300s) is not applied. If you want it, merge it first.",
-            model,
-            ", ".join(found),
-        )
+        message = "%s runs as it is: the adapter near it (%.300s) is not applied. If you want it, merge it first."
+        log.warning(message, model, ", ".join(found))
 
 
 def refuse_adapter_tensors(model: object, names: Collection[str]) -> None:

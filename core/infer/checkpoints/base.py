@@ -6,20 +6,18 @@ import mmap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from infer.errors import InferError
-
-if TYPE_CHECKING:
-    from infer.formats import Format
+from infer.formats import Format
 
 
 @dataclass(frozen=True, eq=False)
 class StoredTensor:
-    """A tensor's bytes, unread. `shape` is in NumPy's order: a matrix is (rows, columns), in blocks along a row."""
+    """A tensor in a mapped file. `shape` is in NumPy's order: a matrix is (rows, columns), in blocks along a row."""
 
     name: str
     shape: tuple[int, ...]
@@ -33,21 +31,21 @@ class StoredTensor:
 
     @property
     def data(self) -> NDArray[np.uint8]:
-        """The bytes in place, flat and read-only."""
+        """A flat, read-only view of the bytes. Nothing is copied."""
         return np.frombuffer(self.source, np.uint8, self.nbytes, self.offset)
 
     @property
     def origins(self) -> Sequence[StoredTensor]:
-        """The tensors in files that it is made from."""
+        """The tensors in files that this one is made from."""
         return (self,)
 
     def decode(self) -> NDArray[np.float32]:
         return self.format.decode(self.data).reshape(self.shape)
 
     def rows(self, first: int, stop: int) -> StoredTensor:
-        """Some rows of a matrix."""
-        shape, skipped = (min(stop, self.shape[0]) - first, *self.shape[1:]), (first, *self.shape[1:])
-        return replace(self, shape=shape, offset=self.offset + self.format.size_of(skipped))
+        """The rows from `first` up to `stop`, as a tensor of their own."""
+        shape = (min(stop, self.shape[0]) - first, *self.shape[1:])
+        return replace(self, shape=shape, offset=self.offset + self.format.size_of((first, *self.shape[1:])))
 
     def evict(self, start: int = 0, stop: int | None = None) -> None:
         """Take a range of the bytes out of resident memory. They are read from the file again if they are used."""
@@ -65,7 +63,7 @@ class Checkpoint:
     path: Path
     """The GGUF file (the first, if there are several), or the Hugging Face folder."""
     convention: Literal["gguf", "hf"]
-    """Whose keys and tensor names it uses."""
+    """Whether its keys and tensor names are GGUF's or Hugging Face's."""
     architecture: str
     """GGUF's `general.architecture`, or `model_type` of `config.json`."""
     metadata: Mapping[str, Any] = field(repr=False)
@@ -78,11 +76,12 @@ class Checkpoint:
     """The NumPy type in which the file has each of the metadata's single numbers."""
 
     def unusable(self, problem: str) -> InferError:
+        """The error that refuses this checkpoint. `problem` is a clause, such as "it lacks the tensor x"."""
         return Unusable(self.path, problem)
 
 
 class Unusable(InferError):
-    """A config or tensors that cannot be run. The problem is a clause."""
+    """A checkpoint whose config or tensors cannot be run."""
 
     def __init__(self, path: Path, problem: str) -> None:
         super().__init__(f"cannot run {path}: {clipped(problem)}. Use another file of the model.")
@@ -90,7 +89,7 @@ class Unusable(InferError):
 
 
 def clipped(text: str, length: int = 400) -> str:
-    """Words that quote a file, as one short line. The middle gives way, since the cause may be at either end."""
+    """Text from a file as one short, printable line. The middle is cut, since the cause may be at either end."""
     if len(text) > length:
         text = f"{text[: length // 2]}…{text[-length // 2 :]}"
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
@@ -109,4 +108,4 @@ class CheckpointReader(Protocol):
         """Check the headers and map the files, without reading any weight."""
 
     def describe(self, path: Path) -> Checkpoint:
-        """The same with no tensors, so that a tokenizer opens even if its model's weights would not."""
+        """Read only the metadata, so that a tokenizer opens even if its model's weights would not."""

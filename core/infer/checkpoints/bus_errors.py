@@ -64,7 +64,7 @@ class GuardedMapping(mmap.mmap):
 
 
 class _Handler:
-    """A signal has one handler in a process, so there is one of these."""
+    """The process's one SIGBUS handler, with the mappings that it guards."""
 
     def __init__(self) -> None:
         self._libc = ctypes.PyDLL(None)
@@ -77,7 +77,7 @@ class _Handler:
         self._action = _SignalAction(handler=ctypes.cast(self._callback, ctypes.c_void_p), flags=_SA_SIGINFO)
 
     def watch(self, mapping: GuardedMapping) -> None:
-        """Also takes the signal back from any library that has claimed it since the last call."""
+        """Guard a mapping, and take the signal back from any library that has claimed it since the last call."""
         self._mappings[id(mapping)] = mapping
         replaced = _SignalAction()
         self._libc.sigaction(signal.SIGBUS, ctypes.byref(self._action), ctypes.byref(replaced))
@@ -103,7 +103,7 @@ class _Handler:
         return address == mapping.address
 
     def _pass_on(self, is_fault: bool) -> None:
-        """To the handler that was there before. A fault happens again by itself."""
+        """Give the signal to the previous handler. A fault need not be raised again, since it repeats by itself."""
         self._libc.sigaction(signal.SIGBUS, ctypes.byref(self._previous), None)
         self._previous = _SignalAction()  # If that one passes it back, the default action ends the process.
         if not is_fault:

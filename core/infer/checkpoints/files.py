@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import errno
 import itertools
 import json
@@ -27,15 +26,17 @@ def damaged(path: Path, fault: str) -> InferError:
 
 
 def incomplete(path: Path, size: int, needed: int, claim: str) -> InferError:
-    """`claim` leads up to the size that is needed: "its tensors need"."""
-    has, needs = format_bytes(size), format_bytes(needed)
+    """The error for a file that is cut short. `claim` leads up to the needed size, as "its tensors need" does."""
+    has = format_bytes(size)
+    needs = format_bytes(needed)
     if has == needs:
-        has, needs = f"{size:,} bytes", f"{needed:,} bytes"
+        has = f"{size:,} bytes"
+        needs = f"{needed:,} bytes"
     return InferError(f"{path} is incomplete: it has {has}, and {claim} {needs}. Download it again.")
 
 
 def map_file(path: Path) -> MappedFile:
-    """Map a file for reading, unless it is one of the things that a failed download leaves under a model's name."""
+    """Map a file for reading. One that is missing, empty or a Git LFS pointer is refused."""
     try:
         if not path.is_file():
             raise InferError(f"{path} is missing. Download it, and keep all of a model's files in one folder.")
@@ -44,26 +45,21 @@ def map_file(path: Path) -> MappedFile:
                 raise InferError(f"{path} is empty. Download it again.")
             data = MappedFile.of(file, path)
     except OSError as error:
-        cure = (
-            "Raise the limit on address space" if error.errno == errno.ENOMEM else "Check its permissions and its disk"
-        )
+        is_too_large = error.errno == errno.ENOMEM
+        cure = "Raise the limit on address space" if is_too_large else "Check its permissions and its disk"
         raise InferError(f"cannot read {path}: {error.strerror}. {cure}.") from error
     refuse_stand_in(path, data[:256])
     return data
 
 
 def refuse_stand_in(name: object, start: bytes) -> None:
-    """By its first bytes, a file that a download has left in place of the one that was wanted."""
-    start = start.removeprefix(codecs.BOM_UTF8).lstrip().lower()
-    if start.startswith((b"<!doctype", b"<html", b"<head", b"<body", b"<!-- ", b"<?xml")):
-        raise InferError(
-            f"{name} is a web page (HTML or XML), not the file itself. Use the page's download link, not its address."
-        )
+    """Refuse the pointer that a clone without Git LFS has in place of a file."""
     if start.startswith(b"version https://git-lfs"):
         raise InferError(f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository.")
 
 
 def read_bytes(path: Path, limit: int = MAX_JSON_BYTES) -> bytes:
+    """The content of one of a model's small files. One that is unreadable or over the limit is an `InferError`."""
     with map_file(path) as data:
         if len(data) > limit:
             raise damaged(path, f"it has {format_bytes(len(data))}, and the limit is {format_bytes(limit)}")
@@ -72,7 +68,8 @@ def read_bytes(path: Path, limit: int = MAX_JSON_BYTES) -> bytes:
 
 def read_json(path: Path, most_values: int = MAX_JSON_VALUES) -> dict[str, Any]:
     """A JSON object in UTF-8, UTF-16 or UTF-32, with or without a BOM."""
-    if not isinstance(value := parse_json(path, read_bytes(path), most_values), dict):
+    value = parse_json(path, read_bytes(path), most_values)
+    if not isinstance(value, dict):
         raise damaged(path, "its JSON is not an object")
     return value
 
@@ -85,7 +82,7 @@ def parse_json(path: Path, text: bytes, most_values: int = MAX_JSON_VALUES, *, u
             raise damaged(path, f"{key!r} appears twice")
         return table
 
-    # A value takes some thirty times its text's room in memory. Each follows one of these signs.
+    # A parsed value takes some thirty times as much memory as its text. Each one follows a comma or a bracket.
     if len(text) > most_values and sum(map(text.count, b",[{")) > most_values:
         raise damaged(path, f"its JSON has more than {most_values:,} values, which is the limit")
     try:

@@ -68,7 +68,7 @@ def from_gguf(path: Path, metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def to_gguf(generation: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """GGUF metadata with the same settings. `defaults` are the checked options that they come to."""
+    """The inverse of `from_gguf`. `defaults` are the validated generation options that the settings amount to."""
     sampling = {name: defaults[name] for name in SAMPLING_KEYS.values() if name in defaults}
     if sampling.keys() - {"repetition_penalty"} or generation.get("do_sample") is False:
         sampling.setdefault("temperature", 0.0)  # In GGUF, a filter alone would turn sampling on.

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from infer.checkpoints.adapters import refuse_gguf_adapter
 from infer.checkpoints.base import Checkpoint, StoredTensor
@@ -16,9 +15,7 @@ from infer.checkpoints.gguf_header import MAGIC, Header, Strings, TensorEntry, r
 from infer.checkpoints.gguf_types import formats_by_type
 from infer.checkpoints.opaque import OPAQUE_TYPES
 from infer.errors import InferError
-
-if TYPE_CHECKING:
-    from infer.formats import Format
+from infer.formats import Format
 
 __all__ = ["GGUFReader", "Strings", "group_models", "shard_name", "shards_of"]
 
@@ -34,6 +31,8 @@ _GGML_NAMES = {
 
 
 class GGUFReader:
+    """Opens a GGUF model, given its one file or any of its shards."""
+
     name = "gguf"
 
     def accepts(self, path: Path) -> bool:
@@ -43,7 +42,6 @@ class GGUFReader:
             return path.suffix.lower() == ".gguf" or file.read(len(MAGIC)) == MAGIC
 
     def describe(self, path: Path) -> Checkpoint:
-        """The metadata alone, whatever the state of the weights."""
         return _describe(_first_shard(path))
 
     def read(self, path: Path, formats: Sequence[Format]) -> Checkpoint:
@@ -78,9 +76,9 @@ def group_models(files: Iterable[str]) -> dict[str, list[str]]:
     return models
 
 
-def shard_name(whole: str, number: int, count: int) -> str:
-    """Numbers start at 1."""
-    stem, _, suffix = whole.rpartition(".")
+def shard_name(name: str, number: int, count: int) -> str:
+    """The name of one shard of the file `name`. Shards are numbered from 1."""
+    stem, _, suffix = name.rpartition(".")
     return f"{stem}-{number:05d}-of-{count:05d}.{suffix}"
 
 
@@ -95,8 +93,8 @@ def _base(file: str) -> str:
 
 
 def _shard_names(shard: re.Match[str]) -> list[str]:
-    whole, count = shard["stem"] + shard["suffix"], int(shard["count"])
-    return [shard_name(whole, number, count) for number in range(1, max(count, 1) + 1)]
+    count = int(shard["count"])
+    return [shard_name(shard["stem"] + shard["suffix"], number, count) for number in range(1, max(count, 1) + 1)]
 
 
 def _first_shard(path: Path) -> Header:
@@ -110,7 +108,8 @@ def _later_shards(first: Header) -> list[Header]:
 
 
 def _shard_paths(header: Header) -> list[Path]:
-    number, count = _split_key(header, "no") + 1, _split_key(header, "count")
+    number = _split_key(header, "no") + 1
+    count = _split_key(header, "count")
     shard = _SHARD.fullmatch(header.path.name)
     if not shard or (int(shard["number"]), int(shard["count"])) != (number, count):
         raise InferError(

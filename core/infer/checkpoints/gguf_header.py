@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, overload
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,7 +27,8 @@ MAX_TEXT_BYTES = 64 << 20
 MAX_ITEMS = 1 << 22
 MAX_DEPTH = 8
 
-STRING, ARRAY = 8, 9
+STRING = 8
+ARRAY = 9
 NUMBERS = {0: "<B", 1: "<b", 2: "<H", 3: "<h", 4: "<I", 5: "<i", 6: "<f", 7: "<?", 10: "<Q", 11: "<q", 12: "<d"}
 """The other value types, in a notation that both `struct` and NumPy read."""
 
@@ -50,11 +51,7 @@ class Strings(Sequence[str]):
     def __len__(self) -> int:
         return self._count
 
-    @overload
-    def __getitem__(self, index: int) -> str: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[str]: ...
-    def __getitem__(self, index: int | slice) -> str | list[str]:
+    def __getitem__(self, index: int | slice) -> Any:
         return self._items[index]
 
     def __iter__(self) -> Iterator[str]:
@@ -65,7 +62,10 @@ class Strings(Sequence[str]):
 
     @functools.cached_property
     def _items(self) -> list[str]:
-        raw, length_at, items, end = bytes(self.raw), _LENGTH.unpack_from, [], 0
+        raw = bytes(self.raw)
+        length_at = _LENGTH.unpack_from
+        items = []
+        end = 0
         for _ in range(self._count):
             start = end + 8
             end = start + length_at(raw, end)[0]
@@ -75,16 +75,18 @@ class Strings(Sequence[str]):
 
 @dataclass(frozen=True)
 class TensorEntry:
+    """One row of a header's table. `shape` is the reverse of the file's, and `offset` counts from `data_start`."""
+
     name: str
     shape: tuple[int, ...]
-    """In NumPy's order, the reverse of the file's."""
     ggml_id: int
     offset: int
-    """From the header's `data_start`."""
 
 
 @dataclass(frozen=True)
 class Header:
+    """The parsed header of one GGUF file, with the mapping of the file that it came from."""
+
     path: Path
     data: mmap.mmap
     metadata: dict[str, Any]
@@ -96,7 +98,8 @@ class Header:
 def read_header(path: Path) -> Header:
     cursor = _Cursor(path, map_file(path))
     _check_signature(cursor)
-    tensor_count, key_count = cursor.count("tensors", MAX_ENTRIES), cursor.count("metadata keys", MAX_ENTRIES)
+    tensor_count = cursor.count("tensors", MAX_ENTRIES)
+    key_count = cursor.count("metadata keys", MAX_ENTRIES)
 
     metadata: dict[str, Any] = {}
     for _ in range(key_count):
@@ -110,14 +113,14 @@ def read_header(path: Path) -> Header:
         raise damaged(path, f"general.alignment is {alignment!r}, which is not a positive multiple of 8")
     entries = [_read_entry(cursor, alignment) for _ in range(tensor_count)]
     cursor.data.check()
-    return Header(
-        path, cursor.data, metadata, entries, cursor.position + -cursor.position % alignment, cursor.number_types
-    )
+    data_start = cursor.position + -cursor.position % alignment
+    return Header(path, cursor.data, metadata, entries, data_start, cursor.number_types)
 
 
 def _check_signature(cursor: _Cursor) -> None:
     path = cursor.path
-    if not MAGIC.startswith(start := cursor.data[:4]):
+    start = cursor.data[:4]
+    if not MAGIC.startswith(start):
         raise InferError(f"{path} is not a GGUF file: it starts with {start!r}. Download or convert it again.")
     cursor.take(len(MAGIC))
     version = cursor.unsigned(4)
@@ -128,12 +131,14 @@ def _check_signature(cursor: _Cursor) -> None:
 
 
 def _read_entry(cursor: _Cursor, alignment: int) -> TensorEntry:
-    name, dimensions = cursor.name(), cursor.unsigned(4)
+    name = cursor.name()
+    dimensions = cursor.unsigned(4)
     if dimensions > MAX_DIMENSIONS:
         raise damaged(cursor.path, f"tensor {name!r} has {dimensions} dimensions, and the limit is {MAX_DIMENSIONS}")
     shape = tuple(cursor.unsigned(8) for _ in range(dimensions))[::-1]
     check_shape(cursor.path, name, shape)
-    ggml_id, offset = cursor.unsigned(4), cursor.unsigned(8)
+    ggml_id = cursor.unsigned(4)
+    offset = cursor.unsigned(8)
     if offset % alignment:
         raise damaged(cursor.path, f"tensor {name!r} is at offset {offset}, off the alignment of {alignment}")
     return TensorEntry(name, shape, ggml_id, offset)
@@ -151,14 +156,15 @@ class _Cursor:
     inner_arrays: int = 0
 
     def take(self, size: int) -> memoryview:
-        start, end = self.position, self.position + size
+        end = self.position + size
         if end > MAX_HEADER_BYTES:
             limit = format_bytes(MAX_HEADER_BYTES)
             raise damaged(self.path, f"its header claims {end:,} bytes or more, and the limit is {limit}")
         if end > len(self.data):
             raise incomplete(self.path, len(self.data), end, "its header alone needs at least")
+        data = self.data[self.position : end]  # A copy, since the file may change while the metadata is in use.
         self.position = end
-        return memoryview(self.data[start:end])  # A copy, since the file may change while the metadata is in use.
+        return memoryview(data)
 
     def unsigned(self, size: int) -> int:
         return int.from_bytes(self.take(size), "little")
@@ -186,7 +192,8 @@ class _Cursor:
         return number
 
     def _array(self, key: str, depth: int) -> Any:
-        kind, count = self.unsigned(4), self.unsigned(8)
+        kind = self.unsigned(4)
+        count = self.unsigned(8)
         self.items += count
         if self.items > MAX_ITEMS:
             raise damaged(self.path, f"{key!r} claims {count:,} items, and the limit for all arrays is {MAX_ITEMS:,}")
@@ -207,7 +214,9 @@ class _Cursor:
 
     def _strings(self, count: int) -> Strings:
         # This loop is most of the time that opening a model takes, so the bounds are checked once, after it.
-        data, length_at, end = self.data, _LENGTH.unpack_from, self.position
+        data = self.data
+        length_at = _LENGTH.unpack_from
+        end = self.position
         try:
             for _ in range(count):
                 end += length_at(data, end)[0] + 8

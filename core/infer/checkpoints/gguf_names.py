@@ -27,11 +27,11 @@ _COMPANION_WORDS = _ADAPTER_WORDS | {
     *("mtp", "eagle", "eagle3", "dflash", "dspark", "draft", "drafter", "assistant"),
     *("tokenizer", "vocab", "vocoder", "encoder", "audiodecoder", "vision"),
 }
-"""They mark a file that serves a model, unless they are part of the name of the model itself."""
+"""Words that mark a companion file, such as a draft model, unless they are part of the model's own name."""
 _DRAFT_WORDS = frozenset({"draft", "drafter"})
-"""Such a file may be a whole small model, which no header tells from the model that it serves."""
+"""A draft may be a complete small model, which no header tells from the model that it serves."""
 _METHOD_WORDS = frozenset({"ud", "i1", "i", "imat", "imatrix", "qat", "unquantized", "quantized", "mtp"})
-"""They say how a file was made, and not which model it is."""
+"""Words that say how a file was made, and not which model it is."""
 _EMPTY_WORDS = _TOWER_WORDS | {"model", "gguf", "ggml", "hf", "unsloth"}
 
 _USUAL_TAGS = ("Q4_K_M", "Q8_0")
@@ -62,7 +62,7 @@ class GGUFName:
     name: str
     """Its path, without the shard's number and the suffix."""
     files: tuple[str, ...]
-    """All that it should have."""
+    """All the shards that it should have, whether or not the listing has them."""
 
     @property
     def folder(self) -> str:
@@ -100,13 +100,13 @@ class GGUFName:
 
     @property
     def companion_marks(self) -> set[str]:
-        """A word at the front is a mark of its own: `mtp-m` is a draft for `m-MTP`, which includes that draft."""
+        """Its companion words. A leading one also counts as `word-`: `mtp-m` is a draft, and `m-MTP` includes one."""
         in_front = {*words_of(self.folder), *words_of(self.stem)[:1]} & _COMPANION_WORDS
         return set(self.words) & _COMPANION_WORDS | {f"{word}-" for word in in_front}
 
 
 def ggufs_in(files: Iterable[str]) -> list[GGUFName]:
-    """Every GGUF in a listing. Of one that is there both whole and in shards, a complete form with the fewest files."""
+    """Every GGUF in a listing. If one is there both unsplit and in shards, the complete form with fewer files wins."""
     present = set(files)
     forms: dict[str, dict[int, tuple[str, ...]]] = {}
     for file in sorted(present):
@@ -116,19 +116,18 @@ def ggufs_in(files: Iterable[str]) -> list[GGUFName]:
         count = int(parts["count"] or 0)
         by_count = forms.setdefault(parts["name"], {})
         if count not in by_count:
-            whole = parts["name"] + parts["suffix"]
-            by_count[count] = tuple(shard_name(whole, number, count) for number in range(1, count + 1)) or (file,)
-
-    def demerit(form: tuple[str, ...]) -> tuple[bool, int]:
-        return not present.issuperset(form), len(form)
-
-    return [GGUFName(name, min(by_count.values(), key=demerit)) for name, by_count in forms.items()]
+            unsplit = parts["name"] + parts["suffix"]
+            by_count[count] = tuple(shard_name(unsplit, number, count) for number in range(1, count + 1)) or (file,)
+    return [
+        GGUFName(name, min(by_count.values(), key=lambda form: (not present.issuperset(form), len(form))))
+        for name, by_count in forms.items()
+    ]
 
 
 def models_among(ggufs: Iterable[GGUFName], tag: str = "", home: str = "") -> list[GGUFName]:
-    """Those that are not towers, importance matrices, drafts or adapters. A tag may ask for the last two by name.
+    """The GGUFs that are not towers, importance matrices, drafts or adapters. A tag may ask for the last two by name.
 
-    `home` is the name of their repository or folder, whose words mark nothing.
+    `home` is the name of their repository or folder. A word of that name does not mark a companion.
     """
     candidates = [each for each in ggufs if not each.is_tower and not each.is_importance_matrix]
     if not candidates:
@@ -198,7 +197,7 @@ def _by_default(repo: str, models: Sequence[GGUFName]) -> list[GGUFName]:
 
 
 def _by_tag(repo: str, ggufs: Sequence[GGUFName], tag: str) -> list[GGUFName]:
-    """A whole path or name means that file, whatever it is. Anything less is looked for among the models."""
+    """A full path or name means that file, whatever it is. Any other tag is looked for among the models."""
     parts = _FILE.fullmatch(tag)
     name = parts["name"] if parts else tag
     return (
@@ -227,7 +226,8 @@ def _tagged(repo: str, models: Sequence[GGUFName], wanted: tuple[str, ...]) -> l
 
 def _is_variant(model: GGUFName, plain: GGUFName) -> bool:
     """Whether a name is another with a method (`m-UD-Q4_K_M`), a second format (`m-f16_q8_0`) or an ending."""
-    own, other = words_of(model.stem), words_of(plain.stem)
+    own = words_of(model.stem)
+    other = words_of(plain.stem)
     if len(own) <= len(other) or identity_of(model.folder) != identity_of(plain.folder):
         return False
     has_ending = own[: len(other)] == other and bool(other) and _is_quantization(other[-1])
@@ -237,7 +237,7 @@ def _is_variant(model: GGUFName, plain: GGUFName) -> bool:
 
 
 def _uppermost(ggufs: Sequence[GGUFName]) -> list[GGUFName]:
-    """Without copies under the same name in deeper folders, such as `old`."""
+    """Drop the copies that have the same name in a deeper folder, such as `old`."""
     depths: dict[str, int] = {}
     for each in ggufs:
         depth = each.name.count("/")
@@ -250,12 +250,12 @@ def _has_run(words: Sequence[str], wanted: Sequence[str]) -> bool:
 
 
 def _is_quantization(word: str) -> bool:
-    """Takes a word of `words_of`, which has no separators left."""
+    """Whether a word from `words_of`, which has no separators left, names a quantisation."""
     return bool(re.fullmatch(r"[ipt]{0,2}q\d[a-z0-9]{0,6}|(bf|fp?|mxfp|nvfp)(4|8|16|32)", word))
 
 
 def _distance_from_four_bits(quantization: str) -> tuple[int, int, bool, str]:
-    """Of two that are as near, the one with more bits. Then ggml's plain formats, which are the fastest."""
+    """A sort key. A tie goes to more bits, and then to ggml's plain formats, which are the fastest."""
     digits = re.sub(r"^\D+", "", quantization)
     bits = int(digits[0] if "q" in quantization else digits)
     return abs(bits - 4), -bits, not quantization.startswith("q"), quantization

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,19 +17,17 @@ from infer.checkpoints.base import StoredTensor
 from infer.checkpoints.gguf_header import ARRAY, DEFAULT_ALIGNMENT, MAGIC, MAX_DIMENSIONS, NUMBERS, STRING, Strings
 from infer.checkpoints.views import pieces
 from infer.errors import InferError
-
-if TYPE_CHECKING:
-    from infer.formats import Format
+from infer.formats import Format
 
 _MAX_NAME_BYTES = 63
-"""Of a tensor. The specification allows 64, of which llama.cpp keeps one to end the text."""
+"""The specification allows 64 in a tensor's name, of which llama.cpp keeps one to end the text."""
 _PIECE = 2**22
-"""Weights."""
+"""How many weights of a stored tensor are in memory at a time."""
 
 
 @dataclass(frozen=True)
 class LazyTensor:
-    """A tensor whose bytes, already in `format`, are produced when its turn comes. `shape` is in NumPy's order."""
+    """A tensor whose bytes, already in `format`, are produced as it is written. `shape` is in NumPy's order."""
 
     name: str
     shape: tuple[int, ...]
@@ -43,7 +41,7 @@ def write_gguf(
     tensors: Iterable[LazyTensor | StoredTensor],
     alignment: int = DEFAULT_ALIGNMENT,
 ) -> None:
-    """Write a version 3 file, which appears whole or not at all.
+    """Write a version 3 file atomically.
 
     NumPy scalars and arrays keep their types. Python's get those that llama.cpp expects of nearly every key: uint32
     for an integer, int32 for a list of them (or wider, if they do not fit), and float32.
@@ -69,7 +67,8 @@ def write_to(
     header = _header(metadata, tensors, alignment)
     file.write(header + bytes(-len(header) % alignment))
     for tensor in tensors:
-        size, expected = sum(map(file.write, _content(tensor))), tensor.format.size_of(tensor.shape)
+        size = sum(map(file.write, _content(tensor)))
+        expected = tensor.format.size_of(tensor.shape)
         if size != expected:
             raise ValueError(f"tensor {tensor.name!r} produced {size} bytes in place of {expected}")
         file.write(bytes(-size % alignment))
@@ -93,7 +92,8 @@ def _header(metadata: Mapping[str, Any], tensors: Sequence[LazyTensor | StoredTe
     parts += [_string(key) + _value(key, value) for key, value in metadata.items()]
     offset = 0
     for tensor in tensors:
-        shape, format = tensor.shape or (1,), tensor.format
+        shape = tensor.shape or (1,)
+        format = tensor.format
         if format.ggml_id is None or len(shape) > MAX_DIMENSIONS or shape[-1] % format.weights:
             raise InferError(
                 f"GGUF cannot hold tensor {tensor.name!r} {shape} as {format.name}. Choose another format."
@@ -118,7 +118,7 @@ def _string(text: str) -> bytes:
 
 
 def _value(key: str, value: Any) -> bytes:
-    """A value's type, then the value."""
+    """Encode a metadata value, with its type in front."""
     if isinstance(value, str):
         return struct.pack("<I", STRING) + _string(value)
     if isinstance(value, Strings):

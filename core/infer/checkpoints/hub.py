@@ -10,24 +10,12 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from infer.checkpoints import huggingface
 from infer.checkpoints.adapters import refuse_adapter_files, spare_safetensors
 from infer.checkpoints.gguf_names import choose_gguf, ggufs_in, models_among, refuse_cut_files
 from infer.checkpoints.hub_cache import MAIN, Snapshot, cache_folder, look_up
 from infer.checkpoints.hub_errors import explained
-from infer.checkpoints.huggingface import (
-    CONFIG,
-    EMBEDDING_FILES,
-    GENERATION_CONFIG,
-    INDEX,
-    MODULES,
-    PROCESSOR_FILES,
-    TOKENIZER_FILES,
-    WEIGHTS,
-    code_files,
-    read_index,
-    read_modules,
-    refuse_pickles,
-)
+from infer.checkpoints.huggingface import CONFIG, INDEX, TOKENIZER_FILES, WEIGHTS
 from infer.checkpoints.previews import Preview
 from infer.errors import InferError
 
@@ -62,33 +50,35 @@ def fetch(
 
     The `preview` may refuse the model before any of its weights are downloaded.
     """
-    needs = _Needs(HubId(repo, tag, revision), weights)
+    required = _RequiredFiles(HubId(repo, tag, revision), weights)
     cached = Snapshot.cached(repo, revision)
     saved = cached.saved_listing() if cached else None
-    if cached and saved and (path := needs.complete_copy(cached, saved)):
+    path = required.complete_copy(cached, saved) if cached and saved else None
+    if path:
         return path
     try:
-        snapshot, listing = look_up(repo, revision, needs.model.repo_at_revision)
+        snapshot, listing = look_up(repo, revision, required.model.repo_at_revision)
     except InferError:
-        if cached and (path := _use_unchecked(needs, cached, saved)):
+        path = _use_offline(required, cached, saved) if cached else None
+        if path:
             return path
         raise
-    if cached and not saved and cached != snapshot and (path := _adopt(needs, cached)):
-        return path
-    path = needs.gather(snapshot, listing, snapshot.download, preview)
-    if snapshot != cached or not saved:
-        snapshot.record(revision, listing)
+    path = _use_older_commit(required, cached) if cached and not saved and cached != snapshot else None
+    if path is None:
+        path = required.gather(snapshot, listing, snapshot.download, preview)
+        if snapshot != cached or not saved:
+            snapshot.record(revision, listing)
     return path
 
 
 def origin_of(repo: str, file: Path) -> tuple[Snapshot, str]:
-    """For a file that `fetch` gave: the commit that it is from, and its name there."""
+    """The snapshot that a path from `fetch` lies in, and the file's name in the repository."""
     commit, *name = file.relative_to(cache_folder(repo) / "snapshots").parts
     return Snapshot(repo, commit), "/".join(name)
 
 
 class PublishedHashes(Mapping[str, str]):
-    """Each file's SHA-256 or, if Git holds the file itself, its SHA-1 there."""
+    """The hub's hash of each file in a repository: its SHA-256 or, for a file outside LFS, Git's SHA-1."""
 
     def __init__(self, repo: str, revision: str = MAIN) -> None:
         from huggingface_hub import constants
@@ -110,7 +100,7 @@ class PublishedHashes(Mapping[str, str]):
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
         repo = self._snapshot.repo
-        listed: str | None = self._listing[file].get("lfs_sha256") or self._listing[file]["blob_id"]
+        listed = self._listing[file]
         with explained(f"the hash of {file} of {repo}"):
             # Mirrors list no hashes, but give each as its file's ETag.
             digest = listed or get_hf_file_metadata(hf_hub_url(repo, file, revision=self._snapshot.commit)).etag
@@ -130,16 +120,16 @@ def cached_copy(model: HubId) -> tuple[Path, PublishedHashes, list[str]]:
 
     def note(file: str) -> Path:
         needed.append(file)
-        return cached.place(file)
+        return cached.path_of(file)
 
-    _Needs(model, weights=True).gather(cached, hashes, note)
+    _RequiredFiles(model, weights=True).gather(cached, hashes, note)
     if not any(os.path.lexists(cached.folder / file) for file in needed):
         raise absent
     return cached.folder, hashes, needed
 
 
 @dataclass(frozen=True)
-class _Needs:
+class _RequiredFiles:
     """Works out from a listing which files a model needs. Without `weights`, those of its settings and tokenizer."""
 
     model: HubId
@@ -172,12 +162,12 @@ class _Needs:
         return paths[0]
 
     def _check_listing(self, files: Collection[str]) -> None:
-        """Refuse a repository that the names of its files show not to be a whole model."""
+        """Refuse a repository whose file names show that it is not a complete model."""
         repo = self.model.repo_at_revision
         refuse_adapter_files(repo, files)
         if WEIGHTS not in files and INDEX not in files:
             refuse_cut_files(repo, files)
-            refuse_pickles(repo, files)
+            huggingface.refuse_pickles(repo, files)
             raise InferError(f"{repo} has no {WEIGHTS}, {INDEX} or GGUF model. Choose a repository that has.")
         if CONFIG not in files:
             raise InferError(f"{repo} has no {CONFIG}, so it is not a whole language model. Choose another repository.")
@@ -195,42 +185,44 @@ class _Needs:
                     get(name)
 
         templates = [file for file in files if re.fullmatch(r"additional_chat_templates/[^/]+\.jinja", file)]
-        get_listed(CONFIG, GENERATION_CONFIG)
+        get_listed(CONFIG, huggingface.GENERATION_CONFIG)
         if not self.weights:
             get_listed(*TOKENIZER_FILES, *templates)
             return
-        get_listed(MODULES, *EMBEDDING_FILES, *PROCESSOR_FILES, *code_files(snapshot.folder))
-        stages = [module["path"] for module in read_modules(snapshot.folder, configs=False) if module["path"]]
-        get_listed(*(f"{stage}/{CONFIG}" for stage in stages))
+        get_listed(huggingface.MODULES, *huggingface.EMBEDDING_FILES, *huggingface.PROCESSOR_FILES)
+        get_listed(*huggingface.code_files(snapshot.folder))
+        modules = [each["path"] for each in huggingface.list_modules(snapshot.folder) if each["path"]]
+        get_listed(*(f"{module}/{CONFIG}" for module in modules))
         if preview:
             preview.check_folder(snapshot)
         get_listed(*TOKENIZER_FILES, *templates)
-        shards = [WEIGHTS] if WEIGHTS in files else sorted(set(read_index(get(INDEX)).values()))
+        shards = [WEIGHTS] if WEIGHTS in files else sorted(set(huggingface.read_index(get(INDEX)).values()))
         self._check_shards(shards, files)
         if preview:
             preview.check_spare_files(snapshot, spare_safetensors(files, shards))
-        get_listed(*shards, *(f"{stage}/{WEIGHTS}" for stage in stages))
+        get_listed(*shards, *(f"{module}/{WEIGHTS}" for module in modules))
 
 
-def _adopt(needs: _Needs, cached: Snapshot) -> Path | None:
-    """A copy that came without a listing may be complete at its own commit, whatever has been published since."""
+def _use_older_commit(required: _RequiredFiles, cached: Snapshot) -> Path | None:
+    """A copy with no saved listing may be complete at its own commit, whatever has been published since."""
     if not cached.folder.is_dir():
         return None
     try:
         _, listing = look_up(cached.repo, cached.commit, cached.repo)
     except InferError:  # Publishers rewrite their history.
         return None
-    path = needs.complete_copy(cached, listing)
+    path = required.complete_copy(cached, listing)
     if path:
-        cached.record(needs.model.revision, listing)
+        cached.record(required.model.revision, listing)
     return path
 
 
-def _use_unchecked(needs: _Needs, cached: Snapshot, listing: Collection[str] | None) -> Path | None:
-    """Without the hub, an earlier commit of the main branch will do. With no listing, a copy's own files are one."""
-    earlier = cached.earlier() if needs.model.revision == MAIN else []
+def _use_offline(required: _RequiredFiles, cached: Snapshot, listing: Collection[str] | None) -> Path | None:
+    """Without the hub, an earlier commit of `main` will do, and the downloaded files stand in for a missing listing."""
+    earlier = cached.earlier() if required.model.revision == MAIN else []
     for snapshot in (cached, *earlier):
-        if path := needs.complete_copy(snapshot, listing or snapshot.own_files()):
-            log.warning("could not check %s with the hub, so using %s as it is.", needs.model.repo_at_revision, path)
+        path = required.complete_copy(snapshot, listing or snapshot.downloaded_files())
+        if path:
+            log.warning("could not check %s with the hub, so using %s as it is.", required.model.repo_at_revision, path)
             return path
     return None

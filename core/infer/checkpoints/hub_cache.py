@@ -1,11 +1,10 @@
-"""One commit of a hub repository, in the layout of huggingface-hub's cache, so that other programs share its files.
+"""One commit of a hub repository. Its files are in huggingface-hub's cache, and the list of them is in infer's own.
 
-The cache's records are read here and not through the client, whose import takes longer than a small model's load.
+A complete copy is found without the hub's client, whose import takes longer than a small model's load.
 """
 
 from __future__ import annotations
 
-import contextlib
 import json
 import logging
 import os
@@ -14,9 +13,8 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from infer.checkpoints.files import read_json
+from infer.cache import cache_dir, fingerprint
 from infer.checkpoints.hub_errors import explained
 from infer.errors import InferError
 
@@ -25,10 +23,8 @@ log = logging.getLogger("infer")
 MAIN = "main"
 COMMIT = re.compile(r"[0-9a-f]{40}")
 
-Listing = Mapping[str, Mapping[str, Any]]
-"""A commit's files, each with its `size`, `blob_id` and any `lfs_sha256`. A mirror may leave those unknown."""
-
-_TREE_FORMAT = 1
+Listing = Mapping[str, str | None]
+"""The files of a commit, each with its hash. A mirror may give no hashes."""
 
 
 def cache_folder(repo: str) -> Path:
@@ -61,8 +57,8 @@ class Snapshot:
         return cache_folder(self.repo) / "snapshots" / self.commit
 
     @property
-    def _tree(self) -> Path:
-        return cache_folder(self.repo) / "trees" / f"{self.commit}.json"
+    def _listing_file(self) -> Path:
+        return cache_dir() / "hub-listings" / f"{fingerprint(os.fsencode(self.folder))}.json"
 
     def earlier(self) -> list[Snapshot]:
         """The other commits of the main branch, the latest download first.
@@ -74,65 +70,51 @@ class Snapshot:
         folders = [folder for folder in self.folder.parent.glob("*") if folder.is_dir() and folder != self.folder]
         return [Snapshot(self.repo, folder.name) for folder in sorted(folders, key=os.path.getmtime, reverse=True)]
 
-    def saved_listing(self) -> Listing | None:
-        """The files that the commit has on the hub, if this program or the hub's client has noted them."""
-        with contextlib.suppress(InferError):
-            tree = read_json(self._tree)
-            files = tree.get("files")
-            if tree.get("format_version") == _TREE_FORMAT and isinstance(files, dict):
-                return files
-        return None
+    def saved_listing(self) -> list[str] | None:
+        """The files that the commit has on the hub, if an earlier download has recorded them."""
+        try:
+            return list(json.loads(self._listing_file.read_bytes())) if self.folder.is_dir() else None
+        except (OSError, ValueError):
+            return None
 
-    def own_files(self) -> list[str]:
-        """The files that have been downloaded."""
+    def downloaded_files(self) -> list[str]:
         return [file.relative_to(self.folder).as_posix() for file in self.folder.rglob("*") if not file.is_dir()]
 
     def record(self, revision: str, listing: Listing) -> None:
-        """Note which files the commit has, and that the revision stands for it, so that the next load asks nothing."""
-        root = cache_folder(self.repo)
-        records = {}
-        if self.saved_listing() is None:  # The client's own has more in it.
-            records[self._tree] = json.dumps({"format_version": _TREE_FORMAT, "files": listing}, indent=1)
-        records[root / "refs" / revision] = self.commit
-        try:
-            with tempfile.TemporaryDirectory(dir=root) as scratch:
-                for path, text in records.items():
-                    draft = Path(scratch) / "draft"
-                    draft.write_text(text)
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    draft.replace(path)
-        except OSError as error:
-            log.warning("cannot write to %s (%s), so the next load asks the hub again.", root, error.strerror)
+        """Save the commit's file names, and point the revision at it, so that the next load needs no network."""
+        _write(self._listing_file, json.dumps(list(listing)))
+        # The client writes this itself only for a download by branch, which could mix the files of two commits.
+        _write(cache_folder(self.repo) / "refs" / revision, self.commit)
 
-    def place(self, file: str) -> Path:
-        """Where a file goes. Its name comes from the repository, and the client's progress bar shows it as it is."""
+    def path_of(self, file: str) -> Path:
+        """Where a file is cached. Its name is checked, since it comes from the repository and is printed as it is."""
         if not file.isprintable() or re.search(r"(^|/)(\.\.)?(/|$)|[\\:]", file):
             raise InferError(f"{self.repo} names the file {file!r}, which is not a valid name. Choose another model.")
         return self.folder / file
 
     def has(self, file: str) -> bool:
-        return os.path.isfile(self.place(file))
+        return os.path.isfile(self.path_of(file))
 
     def require(self, file: str) -> Path:
         """A file that must be in the cache already."""
         if not self.has(file):
             raise InferError(f"{file} of {self.repo} is not in the cache. Download it.")
-        return self.place(file)
+        return self.path_of(file)
 
     def download(self, file: str) -> Path:
         from huggingface_hub import hf_hub_download
 
-        path = self.place(file)
+        path = self.path_of(file)
         with explained(f"{file} of {self.repo}"):
             hf_hub_download(self.repo, file, revision=self.commit)
         return path
 
     def read_range(self, file: str, start: int, stop: int) -> tuple[bytes, int] | None:
-        """Some bytes of a file on the hub, and the file's size. None, if they cannot be had without all before them."""
+        """Some bytes of a file on the hub and the file's size, or None if the server cannot send that range."""
         from huggingface_hub import constants, get_session, hf_hub_url
         from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
-        self.place(file)
+        self.path_of(file)
         with explained(f"{file} of {self.repo}"):
             url = hf_hub_url(self.repo, file, revision=self.commit)
             headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
@@ -157,7 +139,6 @@ def look_up(repo: str, revision: str, subject: str) -> tuple[Snapshot, Listing]:
     """Ask the hub for the commit that a revision stands for, and for its files. An error names the `subject`."""
     from huggingface_hub import HfApi, constants
 
-    listing = {}
     with explained(subject):
         timeout = constants.HF_HUB_ETAG_TIMEOUT
         named = None if revision == MAIN else revision
@@ -167,7 +148,17 @@ def look_up(repo: str, revision: str, subject: str) -> tuple[Snapshot, Listing]:
             raise ValueError("its listing is not valid")
         if COMMIT.fullmatch(revision) and commit != revision:
             raise ValueError(f"it lists the commit {commit} instead")
-        for file in info.siblings or ():
-            large = {"lfs_sha256": file.lfs.sha256, "lfs_size": file.lfs.size} if file.lfs else {}
-            listing[file.rfilename] = {"size": file.size, "blob_id": file.blob_id, **large}
+        listing = {file.rfilename: file.lfs.sha256 if file.lfs else file.blob_id for file in info.siblings or ()}
     return Snapshot(repo, commit), listing
+
+
+def _write(path: Path, text: str) -> None:
+    """Replace a file atomically. A failure costs only a request at the next load."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent.parent) as scratch:
+            draft = Path(scratch) / "draft"
+            draft.write_text(text)
+            draft.replace(path)
+    except OSError as error:
+        log.warning("cannot write %s (%s), so the next load asks the hub again.", path, error.strerror)

@@ -1,4 +1,4 @@
-"""What the hub's client raises, in the user's terms."""
+"""Turns the errors of the hub's client into messages that say what to do."""
 
 from __future__ import annotations
 
@@ -36,7 +36,8 @@ def _explain(error: BaseException) -> str:
         return _NO_SUCH_MODEL
     if isinstance(error, errors.OfflineModeIsEnabled):
         return "HF_HUB_OFFLINE is set, or TRANSFORMERS_OFFLINE, and the cache has no complete copy. Unset it."
-    if no_room := _NO_ROOM.search(str(error)):
+    no_room = _NO_ROOM.search(str(error))
+    if no_room:
         return f"the hub's cache cannot be written ({no_room[0]}). Make room, or set HF_HUB_CACHE."
     if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
         return f"the hub's cache cannot be written ({error.strerror}). Check it, or set HF_HUB_CACHE."
@@ -45,9 +46,10 @@ def _explain(error: BaseException) -> str:
 
 
 def _explain_refusal(error: HfHubHTTPError) -> str:
-    """By the hub's own headers, since older clients lack a class for some of them."""
-    status, headers = error.response.status_code, error.response.headers
-    code, message = headers.get("X-Error-Code"), headers.get("X-Error-Message", "")
+    """The hub's own headers give the cause, since older clients lack an error class for some of them."""
+    status = error.response.status_code
+    code = error.response.headers.get("X-Error-Code")
+    message = error.response.headers.get("X-Error-Message", "")
     if message == "Invalid credentials in Authorization header":
         return "the hub does not accept your token. Run `hf auth login` again, or correct HF_TOKEN."
     if message == "Access to this resource is disabled.":

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from infer.checkpoints import adapters
 from infer.checkpoints.base import Checkpoint, StoredTensor
@@ -16,9 +16,7 @@ from infer.checkpoints.files import damaged, parse_json, read_bytes, read_json
 from infer.checkpoints.generation import from_model_config
 from infer.checkpoints.safetensors import read_safetensors
 from infer.errors import InferError
-
-if TYPE_CHECKING:
-    from infer.formats import Format
+from infer.formats import Format
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -36,11 +34,12 @@ TOKENIZER_FILES = (
 )
 
 MAX_SETTINGS = 1 << 18
-"""Values in a config."""
 MAX_MODULES = 32
 
 
 class HuggingFaceReader:
+    """Opens a Hugging Face folder, with the modules of sentence-transformers if it has them."""
+
     name = "huggingface"
 
     def accepts(self, path: Path) -> bool:
@@ -50,7 +49,7 @@ class HuggingFaceReader:
         return has_model_file or bool(adapters.adapter_files(os.listdir(path)))
 
     def describe(self, path: Path) -> Checkpoint:
-        """The settings alone, whatever the state of the weights. A tokenizer's own folder has none."""
+        """Read only the settings. A folder that holds just a tokenizer has none."""
         config = _settings(path / CONFIG)
         has_own_file = os.path.lexists(path / GENERATION_CONFIG)
         generation = _settings(path / GENERATION_CONFIG) if has_own_file else from_model_config(config)
@@ -65,7 +64,8 @@ class HuggingFaceReader:
         if not checkpoint.architecture:
             raise InferError(f"{path / CONFIG} names no model_type. Use the {CONFIG} that came with the model.")
         _refuse_other_weights(path, checkpoint.metadata)
-        modules, tensors = read_modules(path), _read_tensors(path, formats)
+        modules = read_modules(path)
+        tensors = _read_tensors(path, formats)
         adapters.refuse_adapter_tensors(path, tensors)
         _refuse_spare_adapters(path)
         for number, module in enumerate(modules):
@@ -76,16 +76,17 @@ class HuggingFaceReader:
         return replace(checkpoint, tensors=tensors, metadata={**checkpoint.metadata, **extras})
 
 
-def read_modules(folder: Path, *, configs: bool = True) -> list[dict[str, Any]]:
-    """The stages of a sentence-transformers model: each one's config, with its class as `type` and its `path`.
+def list_modules(folder: Path) -> list[dict[str, Any]]:
+    """The modules of a sentence-transformers model, each with its class as `type` and its folder as `path`.
 
     A class that is not one of the library's own keeps its module's name in front.
     """
     if not os.path.lexists(folder / MODULES):
         return []
-    listed, modules = parse_json(folder / MODULES, read_bytes(folder / MODULES), MAX_SETTINGS), []
+    listed = parse_json(folder / MODULES, read_bytes(folder / MODULES), MAX_SETTINGS)
     if not isinstance(listed, list) or len(listed) > MAX_MODULES:
         raise damaged(folder / MODULES, f"it is not a list of at most {MAX_MODULES} modules")
+    modules = []
     for module in listed:
         match module:
             case {"type": str(kind), "path": str(path)} if re.fullmatch(r"(\w[\w.-]*)?", path):
@@ -93,7 +94,13 @@ def read_modules(folder: Path, *, configs: bool = True) -> list[dict[str, Any]]:
                 modules.append({"type": kind.rpartition(".")[2] if is_standard else kind, "path": path})
             case _:
                 raise damaged(folder / MODULES, f"{module!r:.200} is not a module with a type and a folder of its own")
-    for module in modules if configs else ():
+    return modules
+
+
+def read_modules(folder: Path) -> list[dict[str, Any]]:
+    """The modules of `list_modules`, each with its own settings added."""
+    modules = list_modules(folder)
+    for module in modules:
         if module["type"] in ("Pooling", "Dense"):
             module.update(read_json(folder / module["path"] / CONFIG, MAX_SETTINGS) | module)
         elif module["type"] == "Transformer":
@@ -127,9 +134,9 @@ def _settings(file: Path) -> dict[str, Any]:
 
 def _text_preparation(folder: Path) -> dict[str, Any]:
     """What sentence-transformers does to every text before it is tokenized."""
-    whole, own = (_settings(folder / name) for name in EMBEDDING_FILES)
-    prompts = whole.get("prompts")
-    name = whole.get("default_prompt_name")
+    pipeline, own = (_settings(folder / name) for name in EMBEDDING_FILES)
+    prompts = pipeline.get("prompts")
+    name = pipeline.get("default_prompt_name")
     has_prompt = isinstance(prompts, dict) and isinstance(name, str) and prompts.get(name)
     return {"default_prompt_name": name if has_prompt else None, "do_lower_case": own.get("do_lower_case") or False}
 
@@ -146,8 +153,8 @@ def _refuse_other_weights(folder: Path, config: Mapping[str, Any]) -> None:
 
 
 def _image_processor(folder: Path) -> object:
-    whole, own = (_settings(folder / name) for name in PROCESSOR_FILES)
-    return whole.get("image_processor", own)
+    processor, image_processor = (_settings(folder / name) for name in PROCESSOR_FILES)
+    return processor.get("image_processor", image_processor)
 
 
 def read_index(path: Path) -> dict[str, str]:
@@ -164,7 +171,7 @@ def read_index(path: Path) -> dict[str, str]:
 
 
 def refuse_pickles(model: object, files: Collection[str]) -> None:
-    """For a model that has no safetensors: say why its other weights will not do."""
+    """Refuse a model that has no safetensors if its weights are a pickle."""
     for file in sorted(files):
         if file.endswith((".pt", ".pth", ".ckpt")) or (file.startswith("pytorch_model") and file.endswith(".bin")):
             raise InferError(
@@ -179,11 +186,12 @@ def _read_tensors(folder: Path, formats: Sequence[Format]) -> dict[str, StoredTe
         return read_safetensors(folder / WEIGHTS, formats)
     if INDEX in files:
         return _read_shards(folder, formats)
-    if stray := next((file for file in files if file.endswith(".safetensors")), None):
-        raise InferError(
-            f"{folder} has {stray}, but neither {WEIGHTS} nor {INDEX}. "
-            f"Download the index if the weights are in shards, or name the one file {WEIGHTS}."
-        )
+    for file in files:
+        if file.endswith(".safetensors"):
+            raise InferError(
+                f"{folder} has {file}, but neither {WEIGHTS} nor {INDEX}. "
+                f"Download the index if the weights are in shards, or name the one file {WEIGHTS}."
+            )
     refuse_pickles(folder, files)
     return {}
 
@@ -195,6 +203,7 @@ def _read_shards(folder: Path, formats: Sequence[Format]) -> dict[str, StoredTen
         for name, tensor in read_safetensors(folder / shard, formats).items():
             if tensors.setdefault(name, tensor) is not tensor:
                 raise damaged(folder / shard, f"tensor {name!r} is in another shard too")
-    if absent := next((name for name in index if name not in tensors), None):
-        raise damaged(folder / index[absent], f"it lacks tensor {absent!r}, which the index places there")
+    for name, shard in index.items():
+        if name not in tensors:
+            raise damaged(folder / shard, f"it lacks tensor {name!r}, which the index places there")
     return tensors

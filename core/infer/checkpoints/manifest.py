@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import hashlib
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -11,10 +11,8 @@ from pathlib import Path, PurePosixPath
 
 from infer.checkpoints.files import MAX_JSON_BYTES, damaged
 
-_LINES = (
-    r"(?P<escaped>\\?)(?P<hash>[0-9a-fA-F]{64}) [ *]?(?P<name>[^\0]+)",
-    r"(?P<escaped>\\?)SHA256 \((?P<name>[^\0]+)\) = (?P<hash>[0-9a-fA-F]{64})",
-)
+_GNU_LINE = re.compile(r"(?P<escaped>\\?)(?P<hash>[0-9a-fA-F]{64}) [ *]?(?P<name>[^\0]+)")
+_BSD_LINE = re.compile(r"(?P<escaped>\\?)SHA256 \((?P<name>[^\0]+)\) = (?P<hash>[0-9a-fA-F]{64})")
 _ESCAPES = {"\\": "\\\\", "\n": "\\n", "\r": "\\r"}
 _MEANINGS = {escape: character for character, escape in _ESCAPES.items()}
 
@@ -29,7 +27,7 @@ def sha256_of(path: Path) -> str:
 
 
 def manifest_text(hashes: Mapping[str, str]) -> bytes:
-    """From each file's name to its hash."""
+    """The content of a manifest, given each file's name and hash."""
     lines = []
     for name, digest in hashes.items():
         written = name.translate(str.maketrans(_ESCAPES))
@@ -40,19 +38,25 @@ def manifest_text(hashes: Mapping[str, str]) -> bytes:
 def read_manifest(path: Path) -> dict[str, str]:
     if path.stat().st_size > MAX_JSON_BYTES:
         raise damaged(path, "it is too large for a list of hashes")
-    if (text := path.read_bytes()).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # As PowerShell writes it.
-        text = text.decode("utf-16", "replace").encode()
+    data = path.read_bytes()
+    try:
+        text = data.decode(json.detect_encoding(data), "surrogateescape")
+    except UnicodeDecodeError:
+        raise damaged(path, "it is not text") from None
     hashes: dict[str, str] = {}
-    for number, raw in enumerate(text.removeprefix(codecs.BOM_UTF8).splitlines(), 1):
-        if not (line := os.fsdecode(raw.strip())) or line.startswith("#"):
+    for number, raw in enumerate(re.split(r"\r\n?|\n", text), 1):
+        line = raw.strip(" \t\v\f")
+        if not line or line.startswith("#"):
             continue
         if re.fullmatch(r"[0-9a-fA-F]{64}", line) and path.suffix.lower() == ".sha256":
             line += f"  {path.stem}"  # A hash alone is that of the file after which the manifest is named.
-        if not (match := next(filter(None, (re.fullmatch(pattern, line) for pattern in _LINES)), None)):
+        match = _GNU_LINE.fullmatch(line) or _BSD_LINE.fullmatch(line)
+        if not match:
             raise damaged(path, f"line {number} is not a SHA-256 hash and a file's name")
-        name = (
-            re.sub(r"\\[\\nr]", lambda each: _MEANINGS[each[0]], match["name"]) if match["escaped"] else match["name"]
-        )
-        if hashes.setdefault(str(PurePosixPath(name)), digest := match["hash"].lower()) != digest:
+        name = match["name"]
+        if match["escaped"]:
+            name = re.sub(r"\\[\\nr]", lambda escape: _MEANINGS[escape[0]], name)
+        digest = match["hash"].lower()
+        if hashes.setdefault(str(PurePosixPath(name)), digest) != digest:
             raise damaged(path, f"it gives {name} two hashes")
     return hashes

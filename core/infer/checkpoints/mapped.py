@@ -34,11 +34,11 @@ class FileChanged(InferError):
 
 
 class MappedFile(GuardedMapping):
-    """It follows the file that was opened, whatever becomes of its name. Whoever reads it calls `check` afterwards."""
+    """A mapping that follows its file through renames. Whoever reads it calls `check` afterwards."""
 
     path: Path
     version: str
-    """Differs between files, and changes with a file's content."""
+    """A text that differs between files, and changes with a file's content."""
     _descriptor: int
     _close_descriptor: weakref.finalize[[int], MappedFile]
     _opened: os.stat_result
@@ -110,7 +110,7 @@ def files_of(tensors: Iterable[StoredTensor]) -> list[MappedFile]:
 
 @contextmanager
 def unchanged(tensors: Iterable[StoredTensor]) -> Iterator[None]:
-    """Around code that reads the tensors. If a file changes, that is the error, whatever else has come of it."""
+    """Wrap code that reads the tensors. If a file changes, that is the error, whatever else has come of it."""
     files = files_of(tensors)
 
     def check() -> None:

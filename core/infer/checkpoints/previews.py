@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,19 +20,16 @@ from infer.checkpoints.gguf_types import formats_by_type
 from infer.checkpoints.hub_cache import Snapshot
 from infer.checkpoints.huggingface import HuggingFaceReader, read_modules
 from infer.errors import InferError
+from infer.formats import Format
 
-if TYPE_CHECKING:
-    from infer.formats import Format
-
-_FIRST_READ = 64 << 10
-"""Bytes. That is enough for the header of a later shard; one with a large vocabulary has some megabytes."""
-_GROWTH = 4
-_LARGEST_CONSTANT = 1 << 20
-"""Bytes. A config may be read partly from a tensor, such as RoPE's divisors."""
+_FIRST_READ_BYTES = 64 << 10
+"""This is enough for the header of a later shard. A header with a large vocabulary has some megabytes."""
+_MAX_CONSTANT_BYTES = 1 << 20
+"""A tensor up to this size is fetched if a config is read partly from it, as from `rope_freqs.weight`."""
 
 
 class _NeedsDownload(Exception):
-    """The verdict depends on bytes that cannot be had by themselves, so it is left to the load."""
+    """The check needs bytes that cannot be fetched by themselves, so it is left until after the download."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +40,7 @@ class _RemoteTensor(StoredTensor):
 
     @property
     def data(self) -> NDArray[np.uint8]:
-        is_small = 0 < self.nbytes <= _LARGEST_CONSTANT
+        is_small = 0 < self.nbytes <= _MAX_CONSTANT_BYTES
         reply = self.read_range(self.offset, self.offset + self.nbytes) if is_small else None
         if reply is None or len(reply[0]) != self.nbytes:
             raise _NeedsDownload
@@ -58,7 +55,7 @@ class Preview:
     check: Callable[[Checkpoint], object]
 
     def check_folder(self, snapshot: Snapshot) -> None:
-        """The settings of a Hugging Face folder must be in the cache. The checkpoint has no tensors."""
+        """Check a Hugging Face folder whose settings are already in the cache. The checkpoint has no tensors."""
         checkpoint = HuggingFaceReader().describe(snapshot.folder)
         metadata = {**checkpoint.metadata, "modules": read_modules(snapshot.folder)}
         try:
@@ -73,7 +70,7 @@ class Preview:
                 refuse_adapter_header(snapshot.repo, file, reply[0])
 
     def check_gguf(self, snapshot: Snapshot, shards: Sequence[str]) -> None:
-        """Only the shards' headers are fetched. The checkpoint has all of its tensors, but not their bytes."""
+        """Check a GGUF model by fetching only its headers. The checkpoint has all its tensors, but not their bytes."""
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             try:
                 self.check(self._read_gguf(snapshot, shards, Path(scratch)))
@@ -91,16 +88,15 @@ class Preview:
             read_range = partial(snapshot.read_range, shard)
             for entry in header.entries:
                 stored = stored_tensor(header, entry, formats)
-                remote = _RemoteTensor(
+                tensors[entry.name] = _RemoteTensor(
                     entry.name, entry.shape, stored.format, b"", stored.offset, read_range=read_range
                 )
-                tensors[entry.name] = remote
         return replace(described, tensors=tensors)
 
 
 def _fetch_header(snapshot: Snapshot, file: str, scratch: Path) -> Header:
     """A header does not state its length, so ever more of the file is fetched until it is all there."""
-    length = _FIRST_READ
+    length = _FIRST_READ_BYTES
     while True:
         reply = snapshot.read_range(file, 0, length)
         if reply is None:
@@ -115,4 +111,4 @@ def _fetch_header(snapshot: Snapshot, file: str, scratch: Path) -> Header:
         except InferError as error:
             if len(start) < length or f"{path} is incomplete" not in str(error):
                 raise
-        length *= _GROWTH
+        length *= 4

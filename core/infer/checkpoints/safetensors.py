@@ -5,15 +5,13 @@ from __future__ import annotations
 import mmap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from infer.checkpoints.base import StoredTensor
 from infer.checkpoints.files import check_extents, check_shape, damaged, incomplete, map_file, parse_json
 from infer.checkpoints.opaque import OPAQUE_TYPES
 from infer.errors import InferError
-
-if TYPE_CHECKING:
-    from infer.formats import Format
+from infer.formats import Format
 
 MAX_HEADER_BYTES = 100_000_000
 MAX_DIMENSIONS = 8
@@ -25,18 +23,22 @@ def read_safetensors(path: Path, formats: Sequence[Format]) -> dict[str, StoredT
     by_dtype = OPAQUE_TYPES | {format.safetensors_dtype: format for format in formats if format.safetensors_dtype}
     tensors = {name: _stored_tensor(path, data, start, name, entry, by_dtype) for name, entry in table.items()}
     check_extents(path, len(data), tensors.values())
-    if spare := len(data) - start - sum(tensor.nbytes for tensor in tensors.values()):
-        raise damaged(path, f"{spare:,} of its bytes belong to no tensor")
+    unclaimed = len(data) - start - sum(tensor.nbytes for tensor in tensors.values())
+    if unclaimed:
+        raise damaged(path, f"{unclaimed:,} of its bytes belong to no tensor")
     return tensors
 
 
 def _read_header(path: Path, data: mmap.mmap) -> tuple[int, dict[str, Any]]:
     """Where the tensors' bytes start, and their table."""
-    if (length := int.from_bytes(data[:8], "little")) > MAX_HEADER_BYTES:
+    length = int.from_bytes(data[:8], "little")
+    if length > MAX_HEADER_BYTES:
         raise damaged(path, f"its header claims {length:,} bytes, and the limit is {MAX_HEADER_BYTES:,}")
-    if (start := 8 + length) > len(data):
+    start = 8 + length
+    if start > len(data):
         raise incomplete(path, len(data), start, "its header alone needs at least")
-    if not (text := data[8:start]).lstrip().startswith(b"{") or b"\0" in text:
+    text = data[8:start]
+    if not text.lstrip().startswith(b"{") or b"\0" in text:
         raise damaged(path, "its header is not a JSON object in UTF-8")
     table = parse_json(path, text, unique_keys=True)
     notes = table.pop("__metadata__", None)
@@ -63,7 +65,6 @@ def _stored_tensor(
         )
     tensor = StoredTensor(name, shape, formats[dtype], data, start + begin)
     if tensor.nbytes != end - begin:
-        raise damaged(
-            path, f"tensor {name!r} has {end - begin:,} bytes, and {shape} in {dtype} takes {tensor.nbytes:,}"
-        )
+        fault = f"tensor {name!r} has {end - begin:,} bytes, and {shape} in {dtype} takes {tensor.nbytes:,}"
+        raise damaged(path, fault)
     return tensor

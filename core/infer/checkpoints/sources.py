@@ -7,7 +7,6 @@ import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from infer.checkpoints import hub
@@ -20,18 +19,14 @@ from infer.checkpoints.hub_cache import MAIN, cache_folder
 from infer.checkpoints.huggingface import INDEX, WEIGHTS, read_index, refuse_pickles
 from infer.checkpoints.previews import Preview
 from infer.errors import InferError, UsageError
-
-if TYPE_CHECKING:
-    from infer.formats import Format
+from infer.formats import Format
 
 _REPO = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
 _REVISION = r"\w[\w.+-]*(/\w[\w.+-]*)*"
-"""It names a file in the cache, so no part of it starts with a dot."""
+"""A revision names a file in the cache, so no part of it may start with a dot."""
 _TAG = r"(?P<tag>[^@:]+)"
-_HUB_IDS = (
-    re.compile(rf"{_REPO}(@(?P<revision>{_REVISION}))?(:{_TAG})?", re.ASCII),
-    re.compile(rf"{_REPO}:{_TAG}@(?P<revision>{_REVISION})", re.ASCII),
-)
+_REVISION_FIRST = re.compile(rf"{_REPO}(@(?P<revision>{_REVISION}))?(:{_TAG})?", re.ASCII)
+_TAG_FIRST = re.compile(rf"{_REPO}:{_TAG}@(?P<revision>{_REVISION})", re.ASCII)
 _HUB_ADDRESS = re.compile(
     rf"(hf://|(https?://)?(www\.)?(huggingface|hf)\.co/){_REPO}"
     r"((@|/tree/|/blob/|/resolve/)(?P<revision>refs/pr/\d+|[\w.+%-]+))?"
@@ -44,67 +39,21 @@ Source = str | os.PathLike[str]
 
 
 def open_checkpoint(
-    source: Source, readers: Iterable[CheckpointReader], formats: Sequence[Format], *, weights: bool = True
-) -> Checkpoint:
-    """Open a file, a folder or a hub id. With `weights=False`, only the settings and the tokenizer are wanted."""
-    return _open(source, readers, formats, weights, None)
-
-
-def open_checked(
     source: Source,
     readers: Iterable[CheckpointReader],
     formats: Sequence[Format],
-    check: Callable[[Checkpoint], object],
+    *,
+    weights: bool = True,
+    check: Callable[[Checkpoint], object] | None = None,
 ) -> Checkpoint:
-    """Open a source with its weights. If they must be downloaded, `check` first sees what is known without them."""
-    return _open(source, readers, formats, True, Preview(formats, check))
+    """Open a file, a folder or a hub id. With `weights=False`, only the settings and the tokenizer are wanted.
 
-
-def parse_hub_id(text: str) -> HubId | None:
-    """What a text says, if it has the form `org/repo@revision:tag`. Both endings are optional, in either order."""
-    for form in _HUB_IDS:
-        if parts := form.fullmatch(text):
-            return HubId(parts["repo"], parts["tag"], parts["revision"] or MAIN)
-    return None
-
-
-def parse_source(source: Source) -> Path | HubId:
-    """The model's file or folder, if it is local. Nothing is downloaded."""
-    if not isinstance(source, str | os.PathLike):
-        raise UsageError(f"{source!r} does not name a model. Give {_SOURCES}.")
-    text = os.fspath(source)
-    if not text.strip():
-        raise InferError(f"no model was named. Give {_SOURCES}.")
-    path = Path(os.path.expanduser(text))
-    if path.is_dir():
-        return _model_in(path)
-    if path.exists():
-        return _folder_of(path) if path.suffix == ".safetensors" else path
-    if address := _HUB_ADDRESS.match(text):
-        meant = HubId(address["repo"], address["tag"] or address["file"], unquote(address["revision"] or MAIN))
-        raise InferError(f"{text} is a web address. Give the hub id instead: {meant}")
-    hub_id = parse_hub_id(text) if isinstance(source, str) else None
-    if not hub_id or (not hub_id.tag and text.lower().endswith(_FILE_SUFFIXES)):
-        raise InferError(f"no such file or folder: {path}. Give {_SOURCES}.")
-    owner = hub_id.repo.partition("/")[0]
-    if Path(owner).is_dir():
-        raise InferError(
-            f"no such file or folder: {path}. Check the path. "
-            f"If you meant a model on the hub, run from a place that has no folder named {owner}."
-        )
-    return hub_id
-
-
-def _open(
-    source: Source,
-    readers: Iterable[CheckpointReader],
-    formats: Sequence[Format],
-    weights: bool,
-    preview: Preview | None,
-) -> Checkpoint:
+    Before any weights are downloaded, `check` is shown what is known without them, and may raise to refuse the model.
+    """
     try:
         model = parse_source(source)
         if isinstance(model, HubId):
+            preview = Preview(formats, check) if check else None
             path = hub.fetch(model.repo, model.tag, model.revision, weights=weights, preview=preview)
         else:
             path = model
@@ -122,10 +71,44 @@ def _open(
         raise InferError(f"cannot read {source}: {error.strerror}. Check the path and its permissions.") from error
 
 
+def parse_hub_id(text: str) -> HubId | None:
+    """Parse `org/repo@revision:tag`, whose two endings are optional and may come in either order."""
+    parts = _REVISION_FIRST.fullmatch(text) or _TAG_FIRST.fullmatch(text)
+    return HubId(parts["repo"], parts["tag"], parts["revision"] or MAIN) if parts else None
+
+
+def parse_source(source: Source) -> Path | HubId:
+    """The model's file or folder if it is local, and otherwise its hub id. Nothing is downloaded."""
+    if not isinstance(source, str | os.PathLike):
+        raise UsageError(f"{source!r} does not name a model. Give {_SOURCES}.")
+    text = os.fspath(source)
+    if not text.strip():
+        raise InferError(f"no model was named. Give {_SOURCES}.")
+    path = Path(os.path.expanduser(text))
+    if path.is_dir():
+        return _model_in(path)
+    if path.exists():
+        return _folder_of(path) if path.suffix == ".safetensors" else path
+    address = _HUB_ADDRESS.match(text)
+    if address:
+        meant = HubId(address["repo"], address["tag"] or address["file"], unquote(address["revision"] or MAIN))
+        raise InferError(f"{text} is a web address. Give the hub id instead: {meant}")
+    hub_id = parse_hub_id(text) if isinstance(source, str) else None
+    if not hub_id or (not hub_id.tag and text.lower().endswith(_FILE_SUFFIXES)):
+        raise InferError(f"no such file or folder: {path}. Give {_SOURCES}.")
+    owner = hub_id.repo.partition("/")[0]
+    if Path(owner).is_dir():
+        raise InferError(
+            f"no such file or folder: {path}. Check the path. "
+            f"If you meant a model on the hub, run from a place that has no folder named {owner}."
+        )
+    return hub_id
+
+
 def _files_near(model: Path | HubId, path: Path) -> list[str]:
-    """Those in a model's repository, in its folder's subfolders, or beside its file."""
+    """The files in a model's repository, in its folder's subfolders, or beside its file."""
     if isinstance(model, HubId):
-        return list(hub.origin_of(model.repo, path)[0].saved_listing() or ())
+        return hub.origin_of(model.repo, path)[0].saved_listing() or []
     found = glob.glob("*/*", root_dir=path) if path.is_dir() else glob.glob("*", root_dir=path.parent)
     return [file.replace(os.sep, "/") for file in found]
 
@@ -146,7 +129,8 @@ def _model_in(folder: Path) -> Path:
 
 def _folder_of(file: Path) -> Path:
     """The folder whose weights a safetensors file is part of. Any other file there would be passed over unseen."""
-    single, index = file.with_name(WEIGHTS), file.with_name(INDEX)
+    single = file.with_name(WEIGHTS)
+    index = file.with_name(INDEX)
     is_shard = not single.exists() and (not index.exists() or file.name in read_index(index).values())
     if file != single and not is_shard:
         raise InferError(
@@ -164,6 +148,6 @@ def _reader_for(path: Path, readers: Iterable[CheckpointReader]) -> CheckpointRe
         names = " and ".join(sorted(reader.name for reader in accepting))
         raise InferError(f"the readers {names} each claim {path}. Uninstall the plugin that you do not want.")
     if path.is_file():
-        map_file(path).close()  # Names an empty file, a web page or a Git LFS pointer for what it is.
+        map_file(path).close()  # This refuses an empty file or a Git LFS pointer by name.
     refuse_pickles(path, os.listdir(path) if path.is_dir() else [path.name])
     raise InferError(f"{path} is not a model. Give {_SOURCES}.")

@@ -25,7 +25,7 @@ from infer.checkpoints.sources import Source, parse_source
 from infer.errors import InferError
 
 _PUBLISHER = re.compile(r"^[^\W_][\w-]*?[_/](?=[a-z])", re.IGNORECASE)
-"""Some put the original's owner in front, as in `Qwen_Qwen3-VL-4B`."""
+"""Some publishers put the original's owner in front, as in `Qwen_Qwen3-VL-4B`."""
 _NO_NAME = re.compile(r"[0-9a-f]{40}|vision|clip")
 """The converter names a model after its folder, which in the hub's cache is a commit."""
 
@@ -36,7 +36,7 @@ class TowerCandidate:
 
     source: Source
     belongs: Callable[[Checkpoint], bool]
-    """Given the opened file, whether it may be taken for the model's."""
+    """Says whether the opened file may be taken for the model's tower."""
 
 
 def towers_for(source: Source, model: Checkpoint) -> list[TowerCandidate]:
@@ -65,10 +65,12 @@ def _on_disk(model: Checkpoint) -> list[TowerCandidate]:
     def belongs(tower: GGUFName, opened: Checkpoint) -> bool:
         if _is_named_after_another(tower, own, ggufs):
             return False
-        its_names = _names_of(tower, opened)
-        if _wholes(its_names) & _wholes(names) or (_agree(its_names, names) and not _state_two_models(opened, model)):
+        tower_names = _names_of(tower, opened)
+        if _exact_identities(tower_names) & _exact_identities(names):
             return True
-        if names and not _wholes(its_names) <= _beginnings(names):
+        if _agree(tower_names, names) and not _state_two_models(opened, model):
+            return True
+        if names and not _exact_identities(tower_names) <= _prefix_identities(names):
             return False
         # A base model's tower, or one with no name to compare, is taken only where the model has no rival.
         return all(_agree(names, other) for other in _names_of_neighbours(folder, ggufs, own, model.architecture))
@@ -77,9 +79,9 @@ def _on_disk(model: Checkpoint) -> list[TowerCandidate]:
 
 
 def _on_hub(repo: str, model: Checkpoint) -> list[TowerCandidate]:
-    """The tower comes from the model's own commit. Publishing it there is a statement too, so less is asked of it."""
+    """The tower comes from the model's own commit. Being published there is evidence too, so its name matters less."""
     snapshot, name = hub.origin_of(repo, model.path)
-    ggufs = ggufs_in(snapshot.saved_listing() or snapshot.own_files())
+    ggufs = ggufs_in(snapshot.saved_listing() or snapshot.downloaded_files())
     own = _entry_of(name)
     names = [*_names_of(own, model), repo.partition("/")[2]]
     others = [each for each in models_among(ggufs) if each.name != own.name]
@@ -97,33 +99,31 @@ def _on_hub(repo: str, model: Checkpoint) -> list[TowerCandidate]:
             return not _stated_name(opened) or _agree([_stated_name(opened)], names) or _is_one_model(own, others)
         # A fine-tune is often published with the tower of its base model, whose name is a part of its own.
         relatives = [*names, str(model.metadata.get("general.base_model.0.name", ""))]
-        wholes = {identity_of(each) for each in relatives}
-        parts = _wholes(_names_of(tower, opened))
+        identities = {identity_of(each) for each in relatives}
+        parts = _exact_identities(_names_of(tower, opened))
         if not _state_two_models(opened, model):
             parts |= {part for each in _names_of(tower, opened) for part in _identities(each)}
-        return any(part in whole for part in parts for whole in wholes)
+        return any(part in identity for part in parts for identity in identities)
 
-    def candidate(tower: GGUFName) -> TowerCandidate:
-        return TowerCandidate(str(HubId(repo, tower.name, snapshot.commit)), partial(belongs, tower))
-
-    return [candidate(tower) for tower in sorted(_ranked(ggufs, own), key=is_anothers)]
+    towers = sorted(_ranked(ggufs, own), key=is_anothers)
+    return [TowerCandidate(str(HubId(repo, each.name, snapshot.commit)), partial(belongs, each)) for each in towers]
 
 
 def _ranked(ggufs: Sequence[GGUFName], model: GGUFName) -> list[GGUFName]:
     """The towers: first those named after the model, then those named after none. Among equals, a 16-bit one."""
 
-    def demerit(tower: GGUFName) -> tuple[bool, bool, bool, bool]:
+    def sort_key(tower: GGUFName) -> tuple[bool, bool, bool, bool]:
         is_named_alike = _agree([tower.stem], [model.stem])
         has_16_bits = quantization_in(tower.stem) in ("f16", "bf16")
         return not is_named_alike, bool(_identities(tower.stem)), tower.folder != model.folder, not has_16_bits
 
-    return sorted((each for each in ggufs if each.is_tower), key=demerit)
+    return sorted((each for each in ggufs if each.is_tower), key=sort_key)
 
 
 def _is_named_after_another(tower: GGUFName, own: GGUFName, ggufs: Sequence[GGUFName]) -> bool:
-    """Whether its file is. That outweighs the metadata, whose name is often generic or the base model's."""
+    """The file's name outweighs the one in its metadata, which is often generic or the base model's."""
     stems = [each.stem for each in ggufs if not each.is_tower and not each.is_importance_matrix]
-    if tower.identity != own.identity and tower.identity in _wholes(stems):
+    if tower.identity != own.identity and tower.identity in _exact_identities(stems):
         return True
     return not _agree([tower.stem], [own.stem]) and _agree([tower.stem], stems)
 
@@ -141,7 +141,7 @@ def _names_of_neighbours(
 
 
 def _entry_of(file: str) -> GGUFName:
-    """A model's file need not have the suffix."""
+    """Parse the name of a model's file, which need not end in `.gguf`."""
     return next(iter(ggufs_in([file])), GGUFName(file, (file,)))
 
 
@@ -157,15 +157,15 @@ def _stated_name(checkpoint: Checkpoint) -> str:
 
 def _state_two_models(tower: Checkpoint, model: Checkpoint) -> bool:
     """Whether their metadata names differ. A word in front is then a fine-tune's, and not a publisher's."""
-    return len(_wholes([_stated_name(tower), _stated_name(model)])) == 2
+    return len(_exact_identities([_stated_name(tower), _stated_name(model)])) == 2
 
 
-def _wholes(names: Collection[str]) -> set[str]:
+def _exact_identities(names: Collection[str]) -> set[str]:
     """The models that names stand for, with nothing taken for a publisher but the owner in a hub id."""
     return {identity_of(name.rpartition("/")[2]) for name in names if _identities(name)} - {""}
 
 
-def _beginnings(names: Collection[str]) -> set[str]:
+def _prefix_identities(names: Collection[str]) -> set[str]:
     """The models that the first words of each name stand for."""
     return {start for name in names for start in accumulate(map(identity_of, words_of(name)))}
 
@@ -176,10 +176,10 @@ def _names_of(file: GGUFName, checkpoint: Checkpoint) -> list[str]:
 
 def _identities(name: str) -> set[str]:
     """The models that a name may stand for: with what looks like a publisher in front, and without it."""
-    whole = identity_of(name)
-    if not whole or _NO_NAME.fullmatch(whole):
+    identity = identity_of(name)
+    if not identity or _NO_NAME.fullmatch(identity):
         return set()
-    return {whole, identity_of(_PUBLISHER.sub("", re.sub(r"(?i)^mmproj[-_.]", "", name)))} - {""}
+    return {identity, identity_of(_PUBLISHER.sub("", re.sub(r"(?i)^mmproj[-_.]", "", name)))} - {""}
 
 
 def _agree(names: Collection[str], others: Collection[str]) -> bool:

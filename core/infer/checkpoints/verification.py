@@ -18,12 +18,14 @@ from infer.checkpoints.manifest import is_manifest, read_manifest
 from infer.checkpoints.sources import parse_hub_id, parse_source
 from infer.errors import InferError, UsageError
 
-_GIT_HASH = 40
-"""Hexadecimal digits. The hub knows small files by Git's SHA-1, and the others by SHA-256."""
+_GIT_HASH_DIGITS = 40
+"""The hub knows small files by Git's SHA-1, and the others by SHA-256."""
 
 
 @dataclass(frozen=True)
 class Expected:
+    """One file of a model, with the hash that it should have if its manifest or repository gives one."""
+
     path: Path
     digest: str | None
 
@@ -34,22 +36,23 @@ class Expected:
             return "unlisted"
         try:
             with self.path.open("rb") as file:
-                is_blob, size = len(self.digest) == _GIT_HASH, os.fstat(file.fileno()).st_size
-                start = hashlib.sha1(b"blob %d\0" % size) if is_blob else hashlib.sha256()
+                is_blob = len(self.digest) == _GIT_HASH_DIGITS
+                start = hashlib.sha1(b"blob %d\0" % os.fstat(file.fileno()).st_size) if is_blob else hashlib.sha256()
                 return "ok" if hashlib.file_digest(file, lambda: start).hexdigest() == self.digest else "changed"
         except OSError as error:
             raise _unreadable(self.path, error) from error
 
 
 def expected_of(source: str, repo: str | None = None) -> tuple[str, list[Expected]]:
-    """Where the hashes come from, and the files. `repo` is a hub repository to hold a local model to."""
+    """The origin of the hashes, and the files to check. A local model is checked against `repo`, if one is given."""
     try:
         given = Path(source).expanduser() if source.strip() else Path()
         # A model that was split has no file of its own name, but has a manifest.
         manifest = given if given.exists() else Path(f"{given}.sha256")
         if repo is None and is_manifest(manifest):
             return _all_in(manifest)
-        if isinstance(model := parse_source(source), HubId):
+        model = parse_source(source)
+        if isinstance(model, HubId):
             if repo is not None:
                 raise UsageError(f"{source} is checked against its own repository. Leave out --hub.")
             return _in_cache(model)
@@ -59,10 +62,12 @@ def expected_of(source: str, repo: str | None = None) -> tuple[str, list[Expecte
 
 
 def _all_in(manifest: Path) -> tuple[str, list[Expected]]:
-    if not (hashes := read_manifest(manifest)):
+    hashes = read_manifest(manifest)
+    if not hashes:
         raise _empty(manifest)
-    if outside := [name for name in hashes if not _is_inside(name)]:
-        raise InferError(f"{manifest} lists {outside[0]}, which is outside its folder. Name the model itself.")
+    for name in hashes:
+        if not _is_inside(name):
+            raise InferError(f"{manifest} lists {name}, which is outside its folder. Name the model itself.")
     return str(manifest), _expected(manifest.parent, hashes, hashes)
 
 
@@ -84,8 +89,9 @@ def _by_hub(model: Path, repo: str) -> tuple[str, list[Expected]]:
         needed += [name for name in hashes if (folder / name).is_file()]
     else:  # A repository may keep it in a subfolder.
         theirs = {PurePosixPath(name).name: name for name in hashes} | theirs
-    if unknown := [name for name in needed if name not in theirs]:
-        raise InferError(f"{repo} has no file named {unknown[0]}. Check the repository, and keep its files' names.")
+    for name in needed:
+        if name not in theirs:
+            raise InferError(f"{repo} has no file named {name}. Check the repository, and keep its files' names.")
     return f"the hub's {repo}", [Expected(folder / name, hashes[theirs[name]]) for name in dict.fromkeys(needed)]
 
 
@@ -124,7 +130,7 @@ def _by_manifest(model: Path) -> tuple[str, list[Expected]]:
 
 
 def _parts(model: Path) -> tuple[Path, list[str]]:
-    """Its folder, and the files there that it is loaded from."""
+    """A model's folder, and the files there that it is loaded from."""
     if not model.is_dir():
         return model.parent, next(iter(group_models([model.name]).values()), [model.name])
     is_sharded = (model / INDEX).exists() and not (model / WEIGHTS).exists()

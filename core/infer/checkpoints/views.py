@@ -1,4 +1,4 @@
-"""Matrices that a file holds in another arrangement. Their bytes are made when they are read."""
+"""Tensors that are rearranged from those in a file. Their bytes are made when they are read."""
 
 from __future__ import annotations
 
@@ -6,25 +6,22 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from infer.checkpoints.base import StoredTensor
-
-if TYPE_CHECKING:
-    from infer.formats import Format
+from infer.formats import Format
 
 _Bytes = NDArray[np.uint8]
 
 
 @dataclass(frozen=True, eq=False)
 class _Derived(StoredTensor):
-    """Its bytes are made when they are read, and held until their end is evicted."""
+    """A tensor whose bytes are made from its `parts` when they are read, and held until their end is evicted."""
 
     make: Callable[[int, int], _Bytes] = field(kw_only=True, repr=False)
-    """From one byte to another."""
+    """Makes the bytes from one offset up to another."""
     parts: Sequence[StoredTensor] = field(kw_only=True, repr=False)
     _held: list[_Bytes] = field(init=False, default_factory=list, repr=False)
 
@@ -43,21 +40,6 @@ class _Derived(StoredTensor):
             self._held.clear()
 
 
-@dataclass(frozen=True, eq=False)
-class _Shifted(StoredTensor):
-    """Its bytes are the file's, and an amount is added as they are decoded."""
-
-    amount: float = field(kw_only=True)
-
-    def decode(self) -> NDArray[np.float32]:
-        return super().decode() + np.float32(self.amount)
-
-
-def shifted(constant: StoredTensor, amount: float) -> StoredTensor:
-    """A constant with an amount added to each value. It is not for matrices, whose bytes are read undecoded."""
-    return _Shifted(constant.name, constant.shape, constant.format, constant.source, constant.offset, amount=amount)
-
-
 def as_matrix(tensor: StoredTensor, columns: int) -> StoredTensor:
     return replace(tensor, shape=(math.prod(tensor.shape) // columns, columns))
 
@@ -72,7 +54,9 @@ def stacked(parts: Sequence[StoredTensor]) -> StoredTensor:
     def make(start: int, stop: int) -> _Bytes:
         data = np.empty(stop - start, np.uint8)
         for part, at in zip(parts, starts, strict=False):
-            if (first := max(start, at)) < (end := min(stop, at + part.nbytes)):
+            first = max(start, at)
+            end = min(stop, at + part.nbytes)
+            if first < end:
                 data[first - start : end - start] = part.data[first - at : end - at]
                 part.evict()
         return data
@@ -81,7 +65,7 @@ def stacked(parts: Sequence[StoredTensor]) -> StoredTensor:
 
 
 def transposed(matrix: StoredTensor) -> StoredTensor:
-    """Only for formats whose blocks are single weights."""
+    """The transpose of a matrix in a format whose blocks are single weights."""
 
     def make(start: int, stop: int) -> _Bytes:
         data = matrix.data.view(f"u{matrix.format.nbytes}").reshape(matrix.shape).T.ravel().view(np.uint8)
@@ -92,7 +76,7 @@ def transposed(matrix: StoredTensor) -> StoredTensor:
 
 
 def computed(like: StoredTensor, shape: tuple[int, ...], compute: Callable[[], _Bytes]) -> StoredTensor:
-    """A small tensor with the name and format of another, whose bytes are worked out from others'."""
+    """A small tensor with the name and format of another, whose bytes `compute` makes when they are read."""
     return _Derived(like.name, shape, like.format, b"", make=lambda start, stop: compute()[start:stop], parts=[like])
 
 
@@ -101,8 +85,10 @@ def by_rows(like: StoredTensor, format: Format, fill: Callable[[int, int, _Bytes
     row_bytes = format.size_of(like.shape[-1:])
 
     def make(start: int, stop: int) -> _Bytes:
-        first, end = start // row_bytes, -(-stop // row_bytes)
-        fill(first, end, rows := np.empty((end - first, row_bytes), np.uint8))
+        first = start // row_bytes
+        end = -(-stop // row_bytes)
+        rows = np.empty((end - first, row_bytes), np.uint8)
+        fill(first, end, rows)
         return rows.reshape(-1)[start - first * row_bytes : stop - first * row_bytes]
 
     return _Derived(like.name, like.shape, format, b"", make=make, parts=[like])
@@ -124,11 +110,13 @@ def reordered(tensor: StoredTensor, axis: int, order: NDArray[np.intp]) -> Store
 
 
 def pieces(tensor: StoredTensor, weights: int, first: int = 0, stop: int | None = None) -> Iterator[StoredTensor]:
-    """Runs of rows with about so many weights. Each leaves memory when the next is asked for."""
+    """Runs of rows with about so many weights each. One leaves memory when the next is asked for."""
     if not tensor.nbytes:
         return
     matrix = as_matrix(tensor, (tensor.shape or (1,))[-1])
-    run, stop = max(weights // matrix.shape[1], 1), matrix.shape[0] if stop is None else stop
-    for start in range(first, stop, run):
-        yield (piece := matrix.rows(start, min(start + run, stop)))
+    rows = max(weights // matrix.shape[1], 1)
+    stop = matrix.shape[0] if stop is None else stop
+    for start in range(first, stop, rows):
+        piece = matrix.rows(start, min(start + rows, stop))
+        yield piece
         piece.evict()

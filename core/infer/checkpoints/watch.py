@@ -19,7 +19,7 @@ _PIECE_BYTES = 8 << 20
 
 
 class FileWatch:
-    """A check costs one `fstat` for each file. Checksums tell a file that was only touched from one that changed."""
+    """Notices a change to a model's files, for one `fstat` each. Checksums excuse a file that was only touched."""
 
     def __init__(self, tensors: Iterable[StoredTensor]) -> None:
         by_file = defaultdict[MappedFile, list[StoredTensor]](list)
@@ -68,8 +68,8 @@ def _checksum(tensors: Iterable[StoredTensor]) -> bytes:
     for tensor in tensors:
         for start in range(0, tensor.nbytes, _PIECE_BYTES):
             piece = tensor.data[start : start + _PIECE_BYTES]
-            whole = len(piece) - len(piece) % _RUN_BYTES
-            digest.update(piece[:whole].view(np.uint64).reshape(-1, _RUN_BYTES // 8).sum(axis=1).tobytes())
-            digest.update(piece[whole:].tobytes())
+            aligned = len(piece) - len(piece) % _RUN_BYTES
+            digest.update(piece[:aligned].view(np.uint64).reshape(-1, _RUN_BYTES // 8).sum(axis=1).tobytes())
+            digest.update(piece[aligned:].tobytes())
             tensor.evict(start, start + len(piece))
     return digest.digest()
