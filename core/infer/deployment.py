@@ -2,46 +2,45 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
-    from infer.cli.choice import ModelChoice
+    import click
+
     from infer.engine.generation import Completion
-    from infer.model.model import Text
-    from infer.model.prompts import Messages
-
-
-@dataclass(frozen=True)
-class Deployment:
-    address: str
-    """Of the cluster, or `local` for one that lives as long as the command."""
-    replicas: tuple[str | None, ...]
-    """The backend of each. None is the one that was chosen with the model."""
-    stages: int
-    """Processes that share the layers of each replica."""
 
 
 class Answerer(Protocol):
-    """A `Model`, or replicas of one. It is called from several threads."""
+    """A `Model`, or replicas of one that stand in for it. It is called from several threads."""
 
-    def generate(self, prompt: Text, **options: Any) -> Completion: ...
+    def generate(self, prompt: str | Sequence[int], **options: Any) -> Completion: ...
 
-    def chat(self, messages: Messages, **options: Any) -> Completion: ...
+    def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Completion: ...
+
+
+class Deployment(Protocol):
+    """Runs the model of a `ModelChoice` on a cluster. Its contexts are entered on the main thread."""
+
+    def for_batch(self, choice: Any) -> AbstractContextManager[tuple[Answerer, int]]:
+        """Load the replicas. Gives them, and how many requests they run at once."""
+
+    def for_server(self, choice: Any, config: Any) -> AbstractContextManager[Any]:
+        """Gives the server's `ModelRegistry` for its `Config`, with no model loaded yet."""
 
 
 class Cluster(Protocol):
-    """Its contexts are entered on the main thread, and leaving one frees all that it took."""
+    """A way to run models in other processes, with the flags that choose it."""
 
     @property
     def name(self) -> str: ...
 
     def lack(self) -> str | None:
-        """Why it cannot be used here, and what to do."""
+        """Why it cannot be used here and what to do, or None if it can."""
 
-    def answerer(self, deployment: Deployment, choice: ModelChoice) -> AbstractContextManager[tuple[Answerer, int]]:
-        """Loaded replicas, and how many requests they run at once."""
+    def options(self) -> Sequence[click.Option]:
+        """The flags that it adds to `infer batch` and `infer serve`."""
 
-    def models(self, deployment: Deployment, choice: ModelChoice, config: Any) -> AbstractContextManager[Any]:
-        """The server's `Models`, as yet empty, for its `Config`."""
+    def deployment(self, values: Mapping[str, Any]) -> Deployment | None:
+        """What the values of those flags ask for, or None if they do not choose this cluster."""

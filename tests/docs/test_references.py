@@ -1,9 +1,11 @@
 """Whatever the manual names exists, and whatever users can name is in the manual."""
 
+import functools
 import re
 import tomllib
 from importlib.util import find_spec
 
+import click
 import pytest
 
 from infer import Settings, hookspecs
@@ -26,8 +28,10 @@ def plugins():
     return Plugins()
 
 
+@functools.cache
 def flags_of(command):
-    return {"--help", "--debug", *(flag for each in command.params for flag in (*each.opts, *each.secondary_opts))}
+    params = command.get_params(click.Context(command, obj=Plugins()))  # Clusters bring some of them.
+    return {"--debug", *(flag for each in params for flag in (*each.opts, *each.secondary_opts))}
 
 
 def anchors_of(page):

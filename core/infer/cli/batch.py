@@ -9,22 +9,20 @@ from contextlib import nullcontext
 import click
 
 from infer.cli.choice import ModelChoice, model_flags
-from infer.cli.deployment import deployment_flags
+from infer.cli.deployment import DeployableCommand
 from infer.cli.flags import option_flags
-from infer.cli.help import Command
 from infer.cli.journal import open_journal
 from infer.cli.records import read_lines
 from infer.deployment import Deployment
 from infer.errors import UsageError
 
 
-@click.command(cls=Command)
+@click.command(cls=DeployableCommand)
 @click.argument("source", metavar="[REQUESTS]", required=False)
 @option_flags
 @model_flags
 @click.option("-f", "--file", metavar="FILE", help="The requests, if they are not the argument; - is stdin.")
 @click.option("-o", "--output", metavar="FILE", help="Where results go. A run that was stopped goes on.")
-@deployment_flags
 def batch(
     *,
     source: str | None,
@@ -42,7 +40,8 @@ def batch(
 
     if (source and file) or not (source or file or not sys.stdin.isatty()):
         raise UsageError("give one JSON Lines file of requests, or pipe them in.")
-    if not (lines := read_lines(source or file or "-")):
+    lines = read_lines(source or file or "-")
+    if not lines:
         raise UsageError('there are no requests. Give a line for each, such as {"prompt": "Hello"}.')
     with nullcontext() if output is None or output == "-" else open_journal(output) as journal:
         BatchRun(lines, choice, options, deployment, journal).run()

@@ -55,7 +55,7 @@ class PooledAnswerer:
 
 @contextmanager
 def answering(site: Site, choice: ModelChoice) -> Iterator[tuple[PooledAnswerer, int]]:
-    choices = [replace(choice, backend=backend or choice.backend) for backend in site.deployment.replicas]
+    choices = [replace(choice, backend=backend or choice.backend) for backend in site.deployment.replica_backends]
     recipes, pool = site.recipes(choices, leaves_room=False), Pool(name_of(choice.source()), site)
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:  # Leaving it cancels all that is on the loop.
         answerer = PooledAnswerer(pool, runner.get_loop())

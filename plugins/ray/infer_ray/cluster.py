@@ -1,59 +1,65 @@
-"""What the commands see. Ray is not imported until one of them needs it."""
+"""The flags that choose Ray. `infer serve` and `infer batch` always import this, so it imports nothing heavy."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from importlib.util import find_spec
-from typing import TYPE_CHECKING
+import re
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
 
-from infer.errors import InferError
-from infer_ray.address import knock
-from infer_ray.environment import prepare
+import click
 
-if TYPE_CHECKING:
-    from infer.cli.choice import ModelChoice
-    from infer.deployment import Answerer, Deployment
-    from infer_ray.site import Site
-    from infer_server.config import Config
-    from infer_server.service import Models
+from infer.errors import UsageError
+from infer.serving import Flag
+from infer_ray.deployment import RayDeployment, why_unavailable
+
+_COUNT = re.compile(r"\s*(?:(?P<backend>[^\s=]+)=)?(?P<count>[1-9][0-9]{0,8})\s*")
 
 
 class RayCluster:
+    """What the plugin registers. It implements `infer.serving.Cluster`."""
+
     name = "ray"
 
     def lack(self) -> str | None:
-        is_installed = (spec := find_spec("ray")) and spec.origin  # A mere folder of that name has none.
-        return None if is_installed else "--ray needs ray. Install it with: pip install 'infer-framework[ray]'"
+        return why_unavailable()
 
-    @contextmanager
-    def answerer(self, deployment: Deployment, choice: ModelChoice) -> Iterator[tuple[Answerer, int]]:
-        with self._connected(deployment, choice) as site:
-            from infer_ray.answerer import answering
+    def options(self) -> list[click.Option]:
+        flag = partial(Flag, section="Many machines")
+        return [
+            flag(
+                ["--ray"], metavar="ADDRESS", help="Run on a Ray cluster: HOST:PORT, auto, or local to start one here."
+            ),
+            flag(
+                ["--replicas"],
+                metavar="N",
+                help="Copies of the model, or so many for each backend, as in cuda=2,cpu=1. Default: 1.",
+            ),
+            flag(
+                ["--stages"],
+                metavar="N",
+                type=click.IntRange(1, 1024),
+                help="Processes that share the layers of each copy. Default: 1.",
+            ),
+        ]
 
-            with answering(site, choice) as answerer:
-                yield answerer
-
-    @contextmanager
-    def models(self, deployment: Deployment, choice: ModelChoice, config: Config) -> Iterator[Models]:
-        with self._connected(deployment, choice) as site:
-            from infer_ray.models import PooledModels
-
-            yield PooledModels(site, choice, config)
-
-    def _connected(self, deployment: Deployment, choice: ModelChoice) -> AbstractContextManager[Site]:
-        if lack := self.lack():
-            raise InferError(lack)
-        _check(deployment, choice)
-        prepare(is_own=deployment.address == "local")
-        from infer_ray.session import connected
-
-        return connected(deployment, choice)
+    def deployment(self, values: Mapping[str, Any]) -> RayDeployment | None:
+        if values["ray"] is None:
+            for name in ("replicas", "stages"):
+                if values[name] is not None:
+                    raise UsageError(f"--{name} needs a cluster. Add --ray local, or --ray and the address of one.")
+            return None
+        backends = (None,) if values["replicas"] is None else _parse_replicas(values["replicas"])
+        return RayDeployment(values["ray"], backends, values["stages"] or 1)
 
 
-def _check(deployment: Deployment, choice: ModelChoice) -> None:
-    """What can be refused before anything starts."""
-    for backend in {each or choice.backend for each in deployment.replicas} - {"auto"}:
-        choice.plugins.backends[backend]
-    if deployment.address not in ("local", "auto"):
-        knock(deployment.address)
+def _parse_replicas(text: str) -> tuple[str | None, ...]:
+    """The backend of each replica, from text such as `2` or `cuda=2,cpu=1`."""
+    from infer_server.service import MAX_REPLICAS
+
+    matches = [_COUNT.fullmatch(part) for part in text.split(",")]
+    counts = [(match["backend"], int(match["count"])) for match in matches if match]
+    if len(counts) < len(matches) or sum(count for _, count in counts) > MAX_REPLICAS:
+        advice = f"it should be a count from 1 to {MAX_REPLICAS}, or counts such as cuda=2,cpu=1"
+        raise UsageError(f"--replicas cannot be {text!r:.200}: {advice}.")
+    return tuple(backend for backend, count in counts for _ in range(count))

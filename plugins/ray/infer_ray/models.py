@@ -35,7 +35,7 @@ class PooledModels(Residents[PooledRunner]):
         self._loop, pool, backends = (
             asyncio.get_running_loop(),
             Pool(loading.name, self._site),
-            self._site.deployment.replicas,
+            self._site.deployment.replica_backends,
         )
         if loading.replicas or loading.variant.backend:
             backends = (loading.variant.backend or backends[0],) * (loading.replicas or len(backends))

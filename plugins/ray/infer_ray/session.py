@@ -14,10 +14,10 @@ from ray._private import worker
 from ray.exceptions import AuthenticationError
 
 from infer.cli.choice import ModelChoice
-from infer.deployment import Deployment
 from infer.errors import InferError
 from infer.host import core_count
 from infer_ray.address import WAYS_OUT
+from infer_ray.deployment import RayDeployment
 from infer_ray.devices import gpu_count
 from infer_ray.node import local_node
 from infer_ray.site import Site
@@ -26,9 +26,9 @@ log = logging.getLogger("infer")
 
 
 @contextmanager
-def connected(deployment: Deployment, choice: ModelChoice) -> Iterator[Site]:
+def connected(deployment: RayDeployment, choice: ModelChoice) -> Iterator[Site]:
     """Leaving ends all the actors and placement groups that were made inside, and so does SIGTERM."""
-    backends, address = {backend or choice.backend for backend in deployment.replicas}, deployment.address
+    backends, address = {backend or choice.backend for backend in deployment.replica_backends}, deployment.address
     with ExitStack() as stack:
         stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, _leave))
         if address == "local":

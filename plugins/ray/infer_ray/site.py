@@ -9,9 +9,9 @@ import ray
 from ray._private.state import available_resources_per_node
 
 from infer.cli.choice import ModelChoice
-from infer.deployment import Deployment
 from infer.errors import InferError
 from infer.settings import read_split
+from infer_ray.deployment import RayDeployment
 from infer_ray.devices import uses_gpu
 from infer_ray.recipe import Recipe, anchored, settings_of
 from infer_ray.sizing import even_share
@@ -22,7 +22,7 @@ class NoRoom(InferError):
 
 
 class Site:
-    def __init__(self, deployment: Deployment) -> None:
+    def __init__(self, deployment: RayDeployment) -> None:
         self.deployment, self._is_local = deployment, deployment.address == "local"
         self.patience = 3 if self._is_local else 30
         """Seconds that a new replica waits for room. No node joins a local cluster."""

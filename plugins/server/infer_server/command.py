@@ -11,9 +11,9 @@ from typing import Any
 import click
 
 from infer.cli.choice import ModelChoice, model_flags
-from infer.cli.deployment import deployment_flags
+from infer.cli.deployment import DeployableCommand
 from infer.cli.flags import Callback
-from infer.cli.help import Command, Flag
+from infer.cli.help import Flag
 from infer.deployment import Deployment
 from infer.errors import InferError, UsageError, format_bytes
 from infer_server.config import Config
@@ -44,7 +44,7 @@ def _limit(flag: str, about: str, metavar: str = "N") -> Callable[[Callback], Ca
     return click.option(flag, cls=Flag, section="Limits", type=kind, metavar=metavar, default=default, help=about)
 
 
-@click.command(cls=Command)
+@click.command(cls=DeployableCommand)
 @model_flags
 @click.option("--host", metavar="HOST", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), metavar="N", default=8000, help="Default: 8000. 0 is any.")
@@ -61,7 +61,6 @@ def _limit(flag: str, about: str, metavar: str = "N") -> Callable[[Callback], Ca
 @_limit("--max-pixels", "Most pixels in a request's images together.")
 @_limit("--max-logprobs", "Most log-probabilities in the answer to a request.")
 @_limit("--drain-timeout", "How long requests may go on after an unload or SIGTERM.", "SECONDS")
-@deployment_flags
 def serve(
     *,
     choice: ModelChoice,
@@ -92,7 +91,7 @@ def serve(
     first = None if source is None else Loading(name or name_of(source))
     with bind(host, port) as listener:  # A port in use is reported at once.
         if deployment:
-            with choice.plugins.clusters["ray"].models(deployment, choice, config) as pools:
+            with deployment.for_server(choice, config) as pools:
                 run(pools, config, listener, first)
         else:
             with LocalModels(choice, config) as models:

@@ -17,6 +17,7 @@ from infer.model.model import Text
 from infer.model.prompts import Messages
 from infer.text.reply import Delta
 
+MAX_REPLICAS = 1024
 MAX_PROMPT_TOKENS = 1 << 22
 """Of all the texts or choices of a request together."""
 

@@ -9,13 +9,12 @@ from pathlib import Path
 from fastapi import APIRouter, Response
 from pydantic import ConfigDict, Field
 
-from infer.cli.deployment import MOST_REPLICAS
 from infer.presets import is_file
 from infer_server.bodies import Body, Shape
 from infer_server.exchange import Current, json_response
 from infer_server.problems import Json, Problem
 from infer_server.routes.status import card
-from infer_server.service import Loading, Variant, name_of
+from infer_server.service import MAX_REPLICAS, Loading, Variant, name_of
 
 router = APIRouter(prefix="/admin/models")
 
@@ -41,12 +40,12 @@ class VariantBody(Shape):
 class LoadBody(AdminBody, VariantBody):
     model: str
     name: str | None = Field(None, min_length=1, max_length=200)
-    replicas: int | None = Field(None, ge=1, le=MOST_REPLICAS)
+    replicas: int | None = Field(None, ge=1, le=MAX_REPLICAS)
 
 
 class ScaleBody(AdminBody):
     model: str
-    replicas: int | None = Field(None, ge=1, le=MOST_REPLICAS)
+    replicas: int | None = Field(None, ge=1, le=MAX_REPLICAS)
     add: VariantBody | None = None
     remove: int | None = None
 

@@ -1,0 +1,66 @@
+"""What a plugin that serves models needs from the core, besides what `infer` publishes. It is provisional.
+
+Each name is imported on first use, since `infer --help` imports the plugins' commands and must stay quick.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from infer.cli.choice import ModelChoice
+    from infer.cli.deployment import DeployableCommand
+    from infer.cli.help import Flag
+    from infer.cli.output import note
+    from infer.deployment import Cluster, Deployment
+    from infer.engine.batcher import Load
+    from infer.engine.stream import Stream
+    from infer.errors import NoTokenizer, PromptTooLong, format_bytes
+    from infer.model.loading import load_with
+    from infer.model.pipeline import load_stages
+    from infer.model.pipeline_stage import PipelineStage
+    from infer.model.vision.data_urls import is_inline
+    from infer.model.vision.images import ImageError, ImageTooLarge, checked_header, read_file
+    from infer.plugins import Plugins
+    from infer.preset_search import resolve_settings
+    from infer.presets import is_file
+    from infer.settings import Bytes, explain, read_split
+    from infer.text.chat import checked_variables
+    from infer.text.reply import Delta, PartialCall
+    from infer.text.unicode import well_formed
+
+__all__ = [
+    "Bytes", "Cluster", "Delta", "DeployableCommand", "Deployment", "Flag", "ImageError", "ImageTooLarge", "Load",
+    "ModelChoice", "NoTokenizer", "PartialCall", "PipelineStage", "Plugins", "PromptTooLong", "Stream",
+    "checked_header", "checked_variables", "explain", "format_bytes", "is_file", "is_inline", "load_stages",
+    "load_with", "note", "read_file", "read_split", "resolve_settings", "well_formed",
+]  # fmt: skip
+
+_NAMES_BY_MODULE = {
+    "infer.cli.choice": ["ModelChoice"],
+    "infer.cli.deployment": ["DeployableCommand"],
+    "infer.cli.help": ["Flag"],
+    "infer.cli.output": ["note"],
+    "infer.deployment": ["Cluster", "Deployment"],
+    "infer.engine.batcher": ["Load"],
+    "infer.engine.stream": ["Stream"],
+    "infer.errors": ["NoTokenizer", "PromptTooLong", "format_bytes"],
+    "infer.model.loading": ["load_with"],
+    "infer.model.pipeline": ["load_stages"],
+    "infer.model.pipeline_stage": ["PipelineStage"],
+    "infer.model.vision.data_urls": ["is_inline"],
+    "infer.model.vision.images": ["ImageError", "ImageTooLarge", "checked_header", "read_file"],
+    "infer.plugins": ["Plugins"],
+    "infer.preset_search": ["resolve_settings"],
+    "infer.presets": ["is_file"],
+    "infer.settings": ["Bytes", "explain", "read_split"],
+    "infer.text.chat": ["checked_variables"],
+    "infer.text.reply": ["Delta", "PartialCall"],
+    "infer.text.unicode": ["well_formed"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(f"module 'infer.serving' has no attribute {name!r}")
