@@ -15,8 +15,7 @@ from benchmarks.shapes import graph_of
 from infer.backend import DeviceInfo, Limits
 from infer.compiler.lowering import Lowered
 from infer.compiler.partitioning import PartitionedGraph
-from infer.gpu import GpuDevice, gpu_candidates
-from infer.gpu.driver import INT8_DOT, LARGEST_BINDING, SUBGROUPS, Driver
+from infer.gpu import LARGEST_BINDING, Driver, Feature, GpuDevice, gpu_candidates
 from infer.graph.ir import Node
 from infer.kernels import Operand, Site
 from infer.ops import Angles, DeltaNet, Experts
@@ -25,7 +24,9 @@ from infer.tensor import InPlace, Matrix, Rows, Scratch
 
 DEPTH = 1024
 _LIMITS = Limits(binding=LARGEST_BINDING, bindings=31, workgroup=1024, shared=32 << 10)
-_CARD = DeviceInfo("any", "0", "a card", "gpu", frozenset({INT8_DOT, SUBGROUPS}), limits=_LIMITS, subgroup=32)
+_CARD = DeviceInfo(
+    "any", "0", "a card", "gpu", frozenset({Feature.INT8_DOT, Feature.SUBGROUPS}), limits=_LIMITS, subgroup=32
+)
 
 
 def plan(shape: str, format: str = "Q4_K_M", card: DeviceInfo = _CARD) -> Lowered:

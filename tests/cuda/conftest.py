@@ -4,7 +4,7 @@ import pytest
 from cuda_shim import EmulatedBackend
 from devices import missing
 from infer.backend import Unavailable
-from infer.gpu.driver import Dispatch
+from infer.gpu import Dispatch
 from infer_cuda.backend import CudaBackend
 
 

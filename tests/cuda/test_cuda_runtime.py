@@ -12,7 +12,7 @@ import pytest
 from cuda_shim import Card, CudaError, EmulatedBackend, Nvrtc, emulated_cuda
 from infer.backend import DeviceLost, Limits, Unavailable
 from infer.errors import InferError
-from infer.gpu.driver import MATRIX, WATCHDOG_WORK, Dispatch
+from infer.gpu import WATCHDOG_WORK, Dispatch, Feature
 from infer.lang import Element, Kernel, Schedule
 from infer.plugins import Plugins
 from infer_cuda.compiler import Compiler
@@ -138,8 +138,8 @@ def test_cubins_are_cached_by_architecture_and_survive_damage(nvrtc, tmp_path, m
 def test_features_and_limits_follow_the_card(emulate):
     emulate()
     [turing], [ampere] = EmulatedBackend(architecture=75, watchdog=True).devices(), EmulatedBackend().devices()
-    assert (MATRIX in turing.features, turing.tile, turing.limits.work) == (False, None, WATCHDOG_WORK)
-    assert (MATRIX in ampere.features, ampere.tile, ampere.limits.work) == (True, (16, 8, 16), Limits().work)
+    assert (Feature.MATRIX in turing.features, turing.tile, turing.limits.work) == (False, None, WATCHDOG_WORK)
+    assert (Feature.MATRIX in ampere.features, ampere.tile, ampere.limits.work) == (True, (16, 8, 16), Limits().work)
     with pytest.raises(Unavailable, match=r"is sm_61.*--backend vulkan"):
         EmulatedBackend(architecture=61).devices()
 

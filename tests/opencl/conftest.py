@@ -1,7 +1,7 @@
 import pytest
 
 from devices import require
-from infer.gpu.driver import Dispatch
+from infer.gpu import Dispatch
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import pytest
 from devices import missing
 from infer import lang
 from infer.conformance.suite import Suite
-from infer.gpu.driver import INT8_DOT, SUBGROUPS
+from infer.gpu import Feature
 from infer.lang import Element, Kernel, Schedule
 from infer_opencl.dialect import OpenClC
 
@@ -127,7 +127,7 @@ def test_halves_are_packed_to_the_nearest_even(evaluate):
 
 def test_dot4_takes_signed_bytes(evaluate, info):
     a, b = pairs(INTEGERS)
-    prelude = "" if INT8_DOT in info.features else SOFTWARE_DOT
+    prelude = "" if Feature.INT8_DOT in info.features else SOFTWARE_DOT
     [found] = evaluate(lambda a, b: [lang.dot4(a, b)], [a, b], np.int32, prelude)
     np.testing.assert_array_equal(found, (a.view(np.int8).astype(int) * b.view(np.int8)).reshape(-1, 4).sum(1))
 
@@ -192,7 +192,7 @@ def reductions(subgroup):
 
 @pytest.mark.parametrize("subgroups", [False, True])
 def test_reductions_cover_the_workgroup(run, info, subgroups):
-    if subgroups and SUBGROUPS not in info.features:
+    if subgroups and Feature.SUBGROUPS not in info.features:
         pytest.skip(f"{info.name} has no subgroups of a fixed size")
     x = np.random.default_rng(0).integers(-1000, 0, 64, np.int32)
     runs = np.zeros(64)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from infer.backend import Unavailable
-from infer.gpu.driver import INT8_DOT, LARGEST_BINDING, SUBGROUPS, WATCHDOG_WORK
+from infer.gpu import LARGEST_BINDING, WATCHDOG_WORK, Feature
 from infer_opencl.backend import OpenClBackend
 
 CPU, GPU = 2, 4
@@ -64,7 +64,7 @@ def test_a_workgroup_fits_the_first_axis(discover):
 
 def test_subgroups_count_only_where_their_size_can_be_fixed(discover):
     found = discover(card(vendor_id=0x8086, extensions=INTEL_EXTENSIONS), card(extensions="cl_khr_subgroups"))
-    assert [(d.features, d.subgroup) for d in found] == [({SUBGROUPS, INT8_DOT}, 16), (set(), 0)]
+    assert [(d.features, d.subgroup) for d in found] == [({Feature.SUBGROUPS, Feature.INT8_DOT}, 16), (set(), 0)]
 
 
 @pytest.mark.parametrize(

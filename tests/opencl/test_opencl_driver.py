@@ -12,7 +12,7 @@ from infer.backend import DeviceLost, Unavailable
 from infer.buffers import OutOfMemory
 from infer.cache import fingerprint
 from infer.errors import InferError
-from infer.gpu.driver import Dispatch
+from infer.gpu import Dispatch
 from infer.lang import Element, Kernel, Schedule
 
 

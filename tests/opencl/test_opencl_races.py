@@ -45,7 +45,7 @@ for where in (
 """
 
 RACE = """
-from infer.gpu.driver import Dispatch
+from infer.gpu import Dispatch
 from infer.lang import Element, Kernel, Schedule
 from infer_opencl.backend import OpenClBackend
 from infer_opencl.driver import OpenClDriver

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from devices import missing, require
-from infer.gpu.driver import Dispatch
+from infer.gpu import Dispatch
 from infer_vulkan.backend import find_adapters
 
 

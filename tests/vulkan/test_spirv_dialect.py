@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from infer import lang
-from infer.gpu.driver import INT8_DOT, MATRIX, SUBGROUPS
+from infer.gpu import Feature
 from infer.lang import Element, Kernel, Schedule
 from infer_vulkan import routines
 from infer_vulkan.dialect import to_spirv
@@ -165,7 +165,7 @@ def test_floats_go_to_the_nearest_half(apply, pack):
 
 
 def test_bytes_are_signed_in_a_dot_product(apply, needs):
-    needs(INT8_DOT)
+    needs(Feature.INT8_DOT)
     words = np.array([0, 0x7F7F7F7F, 0x80808080, 0xFFFFFFFF, 0x017F80FF, 0x04030201], np.uint32).view(np.int32)
     a, b = pairs(words, words)
     wanted = (a.view(np.int8).astype(int) * b.view(np.int8)).reshape(-1, 4).sum(axis=1)
@@ -231,7 +231,7 @@ def test_a_barrier_shows_what_others_wrote_to_a_buffer(checked):
 @pytest.mark.parametrize("dtype", [np.int32, np.float32])
 def test_reductions(apply, info, needs, subgroups, dtype):
     if subgroups:
-        needs(SUBGROUPS)
+        needs(Feature.SUBGROUPS)
 
     def function(x):
         return [x.kernel.reduce("add", x), x.kernel.reduce("max", x), *x.kernel.sum_lanes([x], 4)]
@@ -267,7 +267,7 @@ def tile_product(subgroup, tile):
 
 
 def test_fragments_multiply_by_the_transpose(run, info, needs):
-    needs(MATRIX)
+    needs(Feature.MATRIX)
     m, n, depth = info.tile
     a, b = (np.random.default_rng(rows).integers(-99, 99, (rows, 2 * depth)).astype(np.float16) for rows in (2 * m, n))
     product = run(tile_product(info.subgroup, info.tile), a, b, np.zeros((2 * m, n), np.float32))[2]

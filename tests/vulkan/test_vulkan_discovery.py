@@ -1,6 +1,6 @@
 import pytest
 
-from infer.gpu.driver import LARGEST_BINDING, MATRIX, SUBGROUPS
+from infer.gpu import LARGEST_BINDING, Feature
 
 DEVICES = """
 from infer.backend import Unavailable
@@ -25,7 +25,10 @@ def test_a_device_is_described(info):
     assert info.kind in ("gpu", "software") and 200 <= info.priority < 300
     assert info.name and info.driver and info.memory
     assert 2**27 <= info.limits.binding <= LARGEST_BINDING
-    assert (SUBGROUPS in info.features, MATRIX in info.features) == (bool(info.subgroup), bool(info.tile))
+    assert (Feature.SUBGROUPS in info.features, Feature.MATRIX in info.features) == (
+        bool(info.subgroup),
+        bool(info.tile),
+    )
 
 
 def test_listing_devices_is_quiet(info, python):

@@ -8,7 +8,7 @@ import pytest
 from infer.backend import DeviceLost
 from infer.buffers import OutOfMemory, PoolError
 from infer.errors import InferError
-from infer.gpu.driver import Dispatch
+from infer.gpu import Dispatch
 from infer.lang import Element, Kernel, Schedule, where
 from infer_vulkan import routines
 from infer_vulkan.dialect import to_spirv

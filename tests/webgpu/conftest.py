@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from devices import require
-from infer.gpu.driver import Dispatch
+from infer.gpu import Dispatch
 from infer_webgpu.driver import WebGpuDriver
 
 

@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 from infer.backend import DeviceLost, Unavailable
 from infer.buffers import OutOfMemory, PoolError
 from infer.errors import InferError
-from infer.gpu.driver import Dispatch
+from infer.gpu import Dispatch
 from infer.lang import Element, Kernel, Schedule
 from infer_webgpu import memory as memory_module
 from infer_webgpu import probes

@@ -14,13 +14,8 @@ ROUND_TRIP = 0.8
 
 
 def check_format(format: Format) -> None:
-    _check_known_answer(format)
-    if format.encodes:
-        _check_round_trip(format)
-
-
-def _check_known_answer(format: Format) -> None:
-    if (known := getattr(format, "known", None)) is None or len(known.block) != format.nbytes:
+    known = getattr(format, "known", None)
+    if known is None or len(known.block) != format.nbytes:
         raise Mismatch(f"{format.name} needs a `known` answer, whose block has {format.nbytes} bytes")
     weights = format.decode(np.frombuffer(known.block, np.uint8)).astype(float)
     for what, terms, expected in (
@@ -29,6 +24,8 @@ def _check_known_answer(format: Format) -> None:
     ):
         if not math.isclose(terms.sum(), expected, abs_tol=1e-6 * np.abs(terms).sum()):
             raise Mismatch(f"the known block of {format.name} has the {what} {terms.sum():.9g}, not {expected:.9g}")
+    if format.encodes:
+        _check_round_trip(format)
 
 
 def _check_round_trip(format: Format) -> None:

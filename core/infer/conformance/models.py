@@ -26,37 +26,42 @@ from infer.settings import Settings
 from infer.synthetic import random_weights
 from infer.tracing import Traced, members, trace_checkpoint
 
-PROMPT, DECODED = 70, 3
-# In standard deviations of the expected logits.
-FLOAT32_MAX, NARROW_RMS = 1e-3, 0.05
+PROMPT = 70
+DECODED = 3
+TOLERANCES = {"max": 1e-3, "rms": 0.05}
+"""The error allowed in float32 and with narrower types, in standard deviations of the expected logits."""
 
 
 @dataclass(frozen=True)
 class TinyModel:
+    """A traced model with random weights, and its vision tower if it has one."""
+
     text: Traced
     tower: Traced | None
 
 
 def tiny_model(plugins: Plugins, named: Architecture | Family) -> TinyModel:
-    """Matrices are in Q8_0, where their rows are whole blocks of it."""
-    path, choices = Path(f"tiny {named.name}"), list(members(plugins, named))
-    if gguf_name := named.tiny.get("general.architecture"):
+    """Build a model from an architecture's `tiny` config. Matrices are in Q8_0 where their rows allow it."""
+    path = Path(f"tiny {named.name}")
+    choices = list(members(plugins, named))
+    gguf_name = named.tiny.get("general.architecture")
+    if gguf_name:
         checkpoint = Checkpoint(path, "gguf", gguf_name, named.tiny, {})
     else:
         checkpoint = Checkpoint(path, "hf", choices[0].model_types[0], named.tiny, {})
     architecture = next(each for each in choices if each.fits(checkpoint))
-    floats, codes, rng = plugins.formats["F32"], plugins.formats["Q8_0"], np.random.default_rng(0)
+    q8 = plugins.formats["Q8_0"]
+    rng = np.random.default_rng(0)
 
     def filled(architecture: Architecture) -> Traced:
         tensors: dict[str, StoredTensor] = {}
 
         def invent(name: str, listed: Name, shape: tuple[int, ...]) -> StoredTensor:
-            format = floats if listed.is_constant or shape[-1] % codes.weights else codes
+            format = plugins.formats["F32"] if listed.is_constant or shape[-1] % q8.weights else q8
             data: Floats
             if listed.is_constant:
-                data = np.asarray(
-                    rng.normal(listed.typical - (0 if gguf_name else listed.hf_offset), 0.2, shape), "<f4"
-                )
+                mean = listed.typical - (0 if gguf_name else listed.hf_offset)
+                data = np.asarray(rng.normal(mean, 0.2, shape), "<f4")
             else:
                 data = random_weights(format, shape, shape[-1] ** -0.5, rng)
             return tensors.setdefault(name, StoredTensor(name, shape, format, data.tobytes()))
@@ -76,13 +81,14 @@ def results_on(plugins: Plugins, model: TinyModel, device: DeviceInfo, settings:
     try:
         if model.text.graph.pools:
             return _embed(engine, [tokens[:PROMPT], tokens[PROMPT:]])
-        media, tower, vision = None, model.tower, model.text.architecture.vision
+        media = None
+        vision = model.text.architecture.vision
+        tower = model.tower
         if tower and vision:
-            vision_encoder = VisionEncoder(
-                vision, engine, lambda: tower, partial(start_auxiliary, plugins, engine, settings), PROMPT
-            )
+            start = partial(start_auxiliary, plugins, engine, settings)
+            encoder = VisionEncoder(vision, engine, lambda: tower, start, PROMPT)
             picture = _random_picture(tower)
-            media = vision_encoder.media([0] * 3 + [1] * len(picture.tokens), 1, [picture])
+            media = encoder.media([0] * 3 + [1] * len(picture.tokens), 1, [picture])
         return _logits(engine, tokens, media)
     finally:
         engine.close()
@@ -90,9 +96,9 @@ def results_on(plugins: Plugins, model: TinyModel, device: DeviceInfo, settings:
 
 def compare(actual: Floats, expected: Floats, *, exact: bool) -> str:
     errors = (actual - expected) / expected.std()
-    measure, error, limit = (
-        ("max", np.abs(errors).max(), FLOAT32_MAX) if exact else ("rms", np.sqrt(np.mean(errors**2)), NARROW_RMS)
-    )
+    measure = "max" if exact else "rms"
+    error = np.abs(errors).max() if exact else np.sqrt(np.mean(errors**2))
+    limit = TOLERANCES[measure]
     if not error <= limit:
         raise Mismatch(f"the {measure} error of the logits is {error:.2g} standard deviations, over {limit}")
     return f"{measure} error {error:.1g}"
@@ -109,12 +115,12 @@ def _logits(engine: Engine, tokens: Sequence[int], media: Media | None) -> Float
 
 
 def _random_picture(tower: Traced) -> Picture:
-    """Made directly, so that conformance needs no image library."""
-    rng, givens = np.random.default_rng(2), inputs_of(tower.graph.nodes, ExternalInput)
+    """A picture that is made directly as the tower's inputs, so that conformance needs no image library."""
+    rng = np.random.default_rng(2)
+    inputs = inputs_of(tower.graph.nodes, ExternalInput)
     patches, tokens = (np.indices((1, side, side), np.int32).reshape(3, -1).T for side in (10, 5))
-    return Picture(
-        {given.name: rng.random((len(patches), given.width), np.float32) for given in givens}, patches, tokens
-    )
+    rows = {each.name: rng.random((len(patches), each.width), np.float32) for each in inputs}
+    return Picture(rows, patches, tokens)
 
 
 def _embed(engine: Engine, texts: Sequence[Sequence[int]]) -> Floats:

@@ -38,7 +38,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     takes_cell = "conformance_cell" in metafunc.fixturenames
     if not takes_cell and "conformance_backend" not in metafunc.fixturenames:
         return
-    marker, plugins = metafunc.definition.get_closest_marker("conformance"), Plugins()
+    plugins = Plugins()
+    marker = metafunc.definition.get_closest_marker("conformance")
     wanted = marker.kwargs if marker else {}
     if marker and (marker.args or wanted.keys() - {"backends", "subjects"}):
         pytest.fail("the marker `conformance` takes only the keywords `backends` and `subjects`", pytrace=False)

@@ -29,6 +29,8 @@ ARCHITECTURE = "arch/"
 
 @dataclass(frozen=True)
 class Cell:
+    """The outcome of running one subject, such as `matmul/Q4_K` or `arch/llama`, on one backend."""
+
     backend: str
     subject: str
     status: Literal["pass", "fail", "unsupported", "emulated"]
@@ -36,7 +38,7 @@ class Cell:
 
 
 class Suite:
-    """Finds its subjects through the hooks, so a plugin is covered as soon as it is installed."""
+    """Runs the cells of the matrix. It finds its subjects through the hooks, so it covers any installed plugin."""
 
     def __init__(self, plugins: Plugins | None = None, settings: Mapping[str, object] | None = None) -> None:
         self._plugins = plugins or Plugins()
@@ -96,17 +98,19 @@ class Suite:
         )
 
     def _kernels(self, info: DeviceInfo, cases: Sequence[Case]) -> str:
-        """Every candidate that accepts a case, not only the one that would be chosen."""
+        """Run every candidate that accepts a case, not only the one that would be chosen."""
         for format in dict.fromkeys(x.format for case in cases for x in case.inputs if isinstance(x, Weights)):
             check_format(format)
-        candidates, lacking = self._plugins.kernels(info), dict[str, str]()
+        candidates = self._plugins.kernels(info)
+        lacking: dict[str, str] = {}
         with closing(open_device(self._plugins, info, self._settings[0])) as device:
             runs: dict[tuple[int, int, str], tuple[Trial, Choice]] = {}
             for number, site in self._sites(device, cases):
                 trial = Trial(site, cases[number].pages)
                 outcomes = {each.name: attempt(site, each, info) for each in accepting(site, candidates)}
                 lacking |= {name: need for name, need in outcomes.items() if isinstance(need, str)}
-                if not (choices := [choice for choice in outcomes.values() if isinstance(choice, Choice)]):
+                choices = [choice for choice in outcomes.values() if isinstance(choice, Choice)]
+                if not choices:
                     raise _Unsupported("; ".join(_needs(lacking)) or f"no kernel for {type(site.op).__name__}")
                 for choice in choices:
                     runs.setdefault((number, site.max_rows, device.identify(choice.launches)), (trial, choice))
@@ -128,9 +132,7 @@ class Suite:
         for settings in self._settings:
             for number, case in enumerate(cases):
                 inputs = tuple(Operand(f"in{i}", _spec(given, device, settings)) for i, given in enumerate(case.inputs))
-                widths = case.op.widths(
-                    *(given.rows if isinstance(given, Weights) else given.width for given in case.inputs)
-                )
+                widths = case.op.widths(*(x.rows if isinstance(x, Weights) else x.width for x in case.inputs))
                 outputs = tuple(Operand(f"out{i}", Rows(width)) for i, width in enumerate(widths))
                 yield from ((number, Site(case.op, inputs, outputs, rows, settings)) for rows in case.max_rows)
 

@@ -1,7 +1,13 @@
-"""What GPU backends share. A backend brings a `Driver`; the layouts and the kernels are here."""
+"""The kit for GPU backends: a backend brings a `Driver`, and gets weight layouts, kernels and limits from here.
 
-from infer.gpu.candidates import gpu_candidates
+The kit is provisional: its names may change in any release.
+"""
+
+from infer.gpu.candidates import gpu_candidates, int8_matrix_candidates, schedule_for
 from infer.gpu.device import GpuDevice
-from infer.gpu.driver import Dispatch, Driver
+from infer.gpu.driver import LARGEST_BINDING, WATCHDOG_WORK, Dispatch, Driver, Feature
+from infer.gpu.layout import PackedRows
+from infer.gpu.matmul import MatmulProblem, OutputTiles
 
-__all__ = ["Dispatch", "Driver", "GpuDevice", "gpu_candidates"]
+__all__ = ["LARGEST_BINDING", "WATCHDOG_WORK", "Dispatch", "Driver", "Feature", "GpuDevice", "gpu_candidates"]
+__all__ += ["MatmulProblem", "OutputTiles", "PackedRows", "int8_matrix_candidates", "schedule_for"]  # For own kernels.

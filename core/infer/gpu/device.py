@@ -1,4 +1,4 @@
-"""A model's hold on a GPU, over any driver: weights uploaded and repacked, kernels compiled, grids within limits."""
+"""The `Device` of every GPU backend."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from infer.cache import fingerprint
 from infer.checkpoints import StoredTensor
 from infer.errors import InferError
 from infer.formats import Format
-from infer.gpu.candidates import buckets, schedule_for
+from infer.gpu.attention import FEW_TOKENS
+from infer.gpu.candidates import schedule_for
 from infer.gpu.driver import Dispatch, Driver
 from infer.gpu.layout import Packed, tuned_layout
 from infer.kernels import Launch, PerRows
@@ -29,8 +30,12 @@ _PIECE = 16 << 20
 
 
 class GpuDevice:
+    """Runs a model over any `Driver`: it uploads and repacks weights, compiles kernels, and fits grids to limits."""
+
     def __init__(self, info: DeviceInfo, driver: Driver, settings: Settings) -> None:
-        self.info, self.driver, self._settings = info, driver, settings
+        self.info = info
+        self.driver = driver
+        self._settings = settings
         self.pool = BufferPool(lambda n: driver.allocate(-(-n // 16) * 16), settings.memory_limit, info.limits.binding)
         self._sources: dict[tuple[Kernel, int], tuple[Kernel, Any]] = {}
         self._pipelines: dict[str | bytes, Any] = {}
@@ -41,7 +46,7 @@ class GpuDevice:
         return self.driver.free_memory() if isinstance(self.driver, KnowsFreeMemory) else None
 
     def buckets(self, max_rows: int) -> list[int]:
-        return [*(rows for rows in buckets(self._settings) if rows < max_rows), max_rows]
+        return sorted({min(rows, max_rows) for rows in (1, FEW_TOKENS, self._settings.matvec_rows, 64, max_rows)})
 
     def layout(self, format: Format, *, multiplied: bool) -> Layout:
         return tuned_layout(format) if multiplied and self._settings.repack else InPlace(format)
@@ -60,12 +65,12 @@ class GpuDevice:
     def store(self, matrices: Sequence[tuple[StoredTensor, Matrix]]) -> list[Buffer]:
         with ExitStack() as undo:
             buffers = []
+            packed = []
             for stored, matrix in matrices:
                 buffers.append(self.pool.acquire(matrix.nbytes, stored.name))
                 undo.callback(self.pool.release, buffers[-1])
-            packed = [
-                (*pair, to) for pair, to in zip(matrices, buffers, strict=True) if isinstance(pair[1].layout, Packed)
-            ]
+                if isinstance(matrix.layout, Packed):
+                    packed.append((stored, matrix, buffers[-1]))
             if packed:
                 self._store_packed(packed)
             for (stored, matrix), buffer in zip(matrices, buffers, strict=True):
@@ -92,24 +97,25 @@ class GpuDevice:
         """A piece of the file's rows goes to a staging buffer, and a kernel moves it from there into its layout."""
         spare = (self.pool.limit or 2**62) - self.pool.in_use - 8
         pieces = {matrix: self._piece_rows(matrix, spare) for _, matrix, _ in matrices}
-        room = max(pieces[matrix] * (stored.nbytes // matrix.rows) for stored, matrix, _ in matrices)
+        nbytes = max(pieces[matrix] * (stored.nbytes // matrix.rows) for stored, matrix, _ in matrices)
         with ExitStack() as held:
             held.callback(self.pool.trim)
-            sizes, staging = (held.enter_context(self.pool.lease(n, "staging")) for n in (8, room))
+            sizes, staging = (held.enter_context(self.pool.lease(n, "staging")) for n in (8, nbytes))
             for stored, matrix, target in matrices:
-                row_bytes, piece, launch = stored.nbytes // matrix.rows, pieces[matrix], self._repack(matrix)
+                row_bytes = stored.nbytes // matrix.rows
+                launch = self._repack(matrix)
                 arguments = sizes, staging, target, *(tables.key for tables in launch.code.parameters[3:])
                 replay = self.record([Part([Launch(launch.code, arguments, launch.grid)], sizes, 1)])
-                for first in range(0, matrix.rows, piece):
-                    count = min(piece, matrix.rows - first)
+                for first in range(0, matrix.rows, pieces[matrix]):
+                    count = min(pieces[matrix], matrix.rows - first)
                     sizes.memory.write(np.array([count, first], np.int32))
                     staging.memory.write(_whole_words(stored.data[first * row_bytes : (first + count) * row_bytes]))
                     replay()
                     stored.evict(first * row_bytes, (first + count) * row_bytes)
 
     def _piece_rows(self, matrix: Matrix, spare: int = _PIECE) -> int:
-        room = min(spare, _PIECE, self.info.limits.binding, (self.pool.limit or 2**62) // 64)
-        return min(max(room // matrix.layout.format.size_of((matrix.columns,)), 1), matrix.rows)
+        nbytes = min(spare, _PIECE, self.info.limits.binding, (self.pool.limit or 2**62) // 64)
+        return min(max(nbytes // matrix.layout.format.size_of((matrix.columns,)), 1), matrix.rows)
 
     def _repack(self, matrix: Matrix) -> Launch:
         layout = matrix.layout
@@ -122,7 +128,8 @@ class GpuDevice:
 
     def _source(self, launch: Launch) -> tuple[Kernel, Any]:
         """The kernel as the driver gets it: folded, if it has more workgroups along x than the device allows."""
-        width, limit = launch.grid[0], self.info.limits.groups
+        width = launch.grid[0]
+        limit = self.info.limits.groups
         key = launch.code, width if isinstance(width, int) and width > limit else 0
         if key not in self._sources:
             kernel = launch.code.folded(limit, key[1]) if key[1] else launch.code

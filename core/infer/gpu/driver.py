@@ -1,4 +1,4 @@
-"""The little that a GPU backend must supply. Layouts, kernels, schedules and limits are dealt with for it."""
+"""What a GPU backend must supply, and the features that its devices may have."""
 
 from __future__ import annotations
 
@@ -9,16 +9,16 @@ from typing import Any, Protocol
 from infer.buffers import Memory
 from infer.lang import Kernel
 
-SUBGROUPS = "subgroups"
-"""`subgroup_add`, `subgroup_max` and `shuffle_xor`, in full subgroups of `DeviceInfo.subgroup` lanes."""
-INT8_DOT = "int8-dot"
-"""`dot4`."""
-F16 = "f16"
-"""Halves as a type to compute with. `from_half` and `pack_halves` must work without it."""
-MATRIX = "matrix"
-"""Fragments of halves, in the shape of `DeviceInfo.tile`."""
-BF16 = "bf16"
-"""Fragments of bfloat16 too."""
+
+class Feature:
+    """The names in `DeviceInfo.features` that the shared kernels ask for."""
+
+    SUBGROUPS = "subgroups"  # `subgroup_add`, `subgroup_max` and `shuffle_xor`, in full subgroups of a fixed size.
+    INT8_DOT = "int8-dot"  # `dot4`.
+    F16 = "f16"  # Arithmetic on halves. `from_half` and `pack_halves` must work without it.
+    MATRIX = "matrix"  # Fragments of halves, in the shape of `DeviceInfo.tile`.
+    BF16 = "bf16"  # Fragments of bfloat16 too.
+
 
 LARGEST_BINDING = 2**31 - 256
 """Kernels index a buffer's bytes with 32-bit integers, whatever the device allows."""
@@ -28,12 +28,13 @@ WATCHDOG_WORK = 2**37
 
 @dataclass(frozen=True)
 class Dispatch:
-    pipeline: Any
-    """From `Driver.compile`."""
-    memories: Sequence[Any]
-    """From `Driver.allocate`, one for each of the kernel's parameters. Each is bound whole, from its start.
+    """One run of a pipeline from `Driver.compile`, with a memory from `Driver.allocate` for each kernel parameter.
 
-    One memory may stand twice in the list only if the kernel writes to it through neither."""
+    Each memory is bound whole. One may stand twice in the list only if the kernel writes to it through neither.
+    """
+
+    pipeline: Any
+    memories: Sequence[Any]
     groups: tuple[int, int, int]
 
 

@@ -16,24 +16,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
+from infer import lang
 from infer.formats import Block, BlockFormat, Format
 from infer.kernels import Operand
-from infer.lang import (
-    Element,
-    Float,
-    Int,
-    Kernel,
-    Schedule,
-    bits_of,
-    float_from_bits,
-    float_from_half,
-    fma,
-    lookup,
-    minimum,
-    pack_halves,
-    to_float,
-    where,
-)
+from infer.lang import Element, Float, Int, Kernel, Schedule, bits_of, float_from_bits, fma, lookup, to_float
 from infer.packing import CHUNK, STEPS, pack_chunk, packable, planes, unpack_step
 from infer.tensor import InPlace, Layout, Matrix, MatrixReader
 
@@ -46,8 +32,8 @@ def tuned_layout(format: Format) -> Layout:
     return Packed(format) if packable(format) else InPlace(format)
 
 
-def is_tuned(matrix: Matrix) -> bool:
-    """Whether `bind_rows` can read it."""
+def has_whole_units(matrix: Matrix) -> bool:
+    """Whether the matrix's rows divide into the units that `bind_rows` reads."""
     return matrix.columns % (PackedRows if isinstance(matrix.layout, Packed) else FloatRows).unit == 0
 
 
@@ -79,11 +65,13 @@ class _Records:
 
 @dataclass(frozen=True)
 class Packed:
+    """The layout of a quantised matrix that has been repacked into the sections above."""
+
     format: BlockFormat
 
     @property
     def parts(self) -> int:
-        """Runs of a chunk that have one scale."""
+        """The number of scales in a chunk."""
         return 2 if self.format.group < CHUNK else 1
 
     @property
@@ -97,7 +85,7 @@ class Packed:
         return self.format.zero != self.shift or self.format.traits.block_min is not None
 
     @property
-    def line(self) -> tuple[int, int] | None:
+    def linear_table(self) -> tuple[int, int] | None:
         """The level of code 0 and the slope, if there is a table and it is evenly spaced."""
         table = self.format.table or ()
         slopes = {high - low for low, high in itertools.pairwise(table)}
@@ -125,46 +113,48 @@ class Packed:
         return PackedRows(kernel, key, self, columns).weight
 
     def repack(self, columns: int, schedule: Schedule) -> Kernel:
-        """(sizes, source, target). `sizes` holds the source's rows, and the row of the target where they go.
+        """A kernel of (sizes, source, target). `sizes` holds the source's row count, and their first row in the target.
 
         An invocation takes a chunk: its codes, and the word of each section of factors that has the chunk's number.
         """
-        k, format, chunks = Kernel("repack", schedule), self.format, columns // CHUNK
-        starts, cuts = self.starts(columns), planes(format.bits)
-        sizes, source = k.buffer("sizes", Element.I32), k.buffer("source", Element.U8, format.size_of((columns,)))
+        k = Kernel("repack", schedule)
+        format = self.format
+        starts = self.starts(columns)
+        sizes = k.buffer("sizes", Element.I32)
+        source = k.buffer("source", Element.U8, format.size_of((columns,)))
         target = k.buffer("target", Element.I32, starts[-1], writable=True)
         item = k.group_x * k.workgroup + k.local
-        row, chunk = item // chunks, item % chunks
+        row = item // (columns // CHUNK)
+        chunk = item % (columns // CHUNK)
 
         def block_at(column: Int) -> Block:
             return Block(lambda at: source[row, column // format.weights * format.nbytes + at])
 
         def field(records: _Records, bit: Int, n: int) -> Int:
-            name, part, kind = records.fields[n]
-            column = minimum(bit // records.bits, columns // records.span - 1) * records.span
+            name, part, kind = records.fields[n % len(records.fields)]
+            column = lang.minimum(bit // records.bits, columns // records.span - 1) * records.span
             if name.startswith("group"):
                 group = (column % format.weights + part * CHUNK // 2) // format.group
                 return getattr(format, name)(block_at(column), group) & 255
             value = getattr(format, name)(block_at(column))
-            return bits_of(value) if kind == "f32" else pack_halves(value, 0.0)
+            return bits_of(value) if kind == "f32" else lang.pack_halves(value, 0.0)
 
         with k.when(row < sizes[0]):
-            to, block = sizes[1] + row, block_at(chunk * CHUNK)
+            target_row = sizes[1] + row
+            block = block_at(chunk * CHUNK)
             first = chunk * CHUNK % format.weights if format.weights > CHUNK else 0
             words = pack_chunk([format.code(block, first + i) for i in range(CHUNK)], format.bits)
-            for start, (width, low) in zip(starts, cuts, strict=False):
+            for start, (width, low) in zip(starts, planes(format.bits), strict=False):
                 for n in range(width):
-                    target[to, start + chunk * width + n] = words[low + n]
-            for start, records in zip(starts[len(cuts) :], self.records, strict=False):
-                size, spread = records.field_bits, max(records.bits // 32, 1)
-                with k.when(chunk * spread < records.words(columns)):
-                    for n in range(spread):
-                        word = chunk * spread + n
-                        places = range(0, 32, size)
-                        fields = (
-                            field(records, word * 32 + at, (n + at // size) % len(records.fields)) for at in places
-                        )
-                        target[to, start + word] = sum(value << at for value, at in zip(fields, places, strict=True))
+                    target[target_row, start + chunk * width + n] = words[low + n]
+            for start, records in zip(starts[len(planes(format.bits)) :], self.records, strict=False):
+                count = max(records.bits // 32, 1)
+                with k.when(chunk * count < records.words(columns)):
+                    for n in range(count):
+                        word = chunk * count + n
+                        fields = enumerate(range(0, 32, records.field_bits), n)
+                        value = sum(field(records, word * 32 + at, i) << at for i, at in fields)
+                        target[target_row, start + word] = value
         return k
 
 
@@ -175,22 +165,19 @@ class PackedRows:
     """Weights that an invocation reads at a time."""
 
     def __init__(self, k: Kernel, key: Hashable, layout: Packed, columns: int) -> None:
-        self.parts, self._layout, self._format, self._starts = (
-            layout.parts,
-            layout,
-            layout.format,
-            layout.starts(columns),
-        )
+        self._layout = layout
+        self._format = layout.format
+        self._starts = layout.starts(columns)
         self._words = k.buffer(key, Element.I32, self._starts[-1])
-        self._planes = {
-            low: (width, start) for (width, low), start in zip(planes(self._format.bits), self._starts, strict=False)
-        }
+        sections = zip(planes(self._format.bits), self._starts, strict=False)
+        self._planes = {low: (width, start) for (width, low), start in sections}
 
     def codes(self, row: Int, chunk: Int, count: int = 1) -> list[Int]:
         """The words of `count` chunks, from a multiple of that. They must be in one plane if there are several."""
         words: list[Int] = []
         for width, start in self._planes.values():
-            at, length = start + chunk * width, count * width
+            at = start + chunk * width
+            length = count * width
             if length >= 4:
                 words += [word for n in range(0, length, 4) for word in self._words.load4(row, at + n)]
             else:
@@ -202,33 +189,32 @@ class PackedRows:
         steps = self._steps(codes or self.codes(row, chunk))
         if not self._format.table:
             return [step ^ 0x80808080 for step in steps] if self._layout.shift else steps
-        if self._layout.line:  # With 128 added, no byte carries or borrows, so all four are worked out at once.
-            first, slope = self._layout.line
+        if self._layout.linear_table:  # With 128 added, no byte carries or borrows, so all four are done at once.
+            first, slope = self._layout.linear_table
             return [step * slope + (first + 128) * 0x01010101 ^ 0x80808080 for step in steps]
         table = tuple(level - self._layout.shift & 255 for level in self._format.table)
         return [sum(lookup(table, step >> at & 255) << at for at in range(0, 32, 8)) for step in steps]
 
-    def for_one_use(self, row: Int, chunk: Int, codes: Sequence[Int]) -> tuple[list[Int], Factors]:
-        """Levels and factors. An evenly spaced table goes into the factors, which costs a little for each token."""
+    def levels_and_factors(self, row: Int, chunk: Int, codes: Sequence[Int]) -> tuple[list[Int], Factors]:
+        """For few tokens: an evenly spaced table is folded into the factors, which costs a little for each token."""
         factors = self.factors(row, chunk)
-        if not self._layout.line:
+        if not self._layout.linear_table:
             return self.levels(row, chunk, codes), factors
-        first, slope = self._layout.line
-        return self._steps(codes), [
-            (scale * slope, fma(scale, -first, 0.0 if offset is None else offset)) for scale, offset in factors
-        ]
+        first, slope = self._layout.linear_table
+        steps = self._steps(codes)
+        return steps, [(scale * slope, fma(scale, -first, _or_zero(offset))) for scale, offset in factors]
 
     def factors(self, row: Int, chunk: Int) -> Factors:
         """(scale, offset) for each part of the chunk. A format whose levels are centred has no offset."""
-        zero, result = self._format.zero - self._layout.shift, []
-        for scale, least in self._scales_and_minima(row, chunk):
-            result.append((scale, fma(scale, zero, 0.0 if least is None else least) if zero else least))
-        return result
+        zero = self._format.zero - self._layout.shift
+        parts = self._scales_and_minima(row, chunk)
+        return [(scale, fma(scale, zero, _or_zero(least))) for scale, least in parts] if zero else parts
 
     def floats(self, row: Int, chunk: Int, codes: Sequence[Int] = ()) -> list[Float]:
-        factors, weights = self.factors(row, chunk), []
+        factors = self.factors(row, chunk)
+        weights = []
         for step, word in enumerate(self.levels(row, chunk, codes)):
-            scale, offset = factors[step * self.parts // STEPS]
+            scale, offset = factors[step * len(factors) // STEPS]
             levels = (to_float(word << 24 - at >> 24) for at in range(0, 32, 8))
             weights += [level * scale if offset is None else fma(level, scale, -offset) for level in levels]
         return weights
@@ -238,7 +224,8 @@ class PackedRows:
 
     def weight(self, row: Int, column: Int) -> Float:
         """One weight, bit for bit as its format decodes it."""
-        chunk, i = column // CHUNK, column % CHUNK
+        chunk = column // CHUNK
+        i = column % CHUNK
 
         def word(n: Int, low: int) -> Int:
             width, start = self._planes[low]
@@ -248,7 +235,7 @@ class PackedRows:
         level = to_float((lookup(self._format.table, code) if self._format.table else code) - self._format.zero)
         parts = self._scales_and_minima(row, chunk)
         values = [scale * level if least is None else scale * level - least for scale, least in parts]
-        return where(i < CHUNK // 2, *values) if self.parts == 2 else values[0]
+        return lang.where(i < CHUNK // 2, *values) if len(values) == 2 else values[0]
 
     def _steps(self, codes: Sequence[Int]) -> list[Int]:
         return [unpack_step(lambda n, low: codes[low + n], self._format.bits, step) for step in range(STEPS)]
@@ -256,7 +243,8 @@ class PackedRows:
     def _scales_and_minima(self, row: Int, chunk: Int) -> Factors:
         found: dict[tuple[str, int], Any] = {}
         for start, records in zip(self._starts[len(self._planes) :], self._layout.records, strict=False):
-            index, size = chunk // (records.span // CHUNK), records.field_bits
+            index = chunk // (records.span // CHUNK)
+            size = records.field_bits
             for n, (name, part, kind) in enumerate(records.fields):
                 if records.bits >= 32:
                     bits = self._words[row, start + index * (records.bits // 32) + n * size // 32] >> n * size % 32
@@ -266,10 +254,11 @@ class PackedRows:
                 found[name, part] = _read_field(bits, kind)
 
         def product(factor: str, part: int) -> Float | None:
-            block, group = found.get((f"block_{factor}", 0)), found.get((f"group_{factor}", part))
+            block = found.get((f"block_{factor}", 0))
+            group = found.get((f"group_{factor}", part))
             return block if group is None else block * group
 
-        return [(product("scale", part), product("min", part)) for part in range(self.parts)]
+        return [(product("scale", part), product("min", part)) for part in range(self._layout.parts)]
 
 
 class FloatRows:
@@ -278,7 +267,8 @@ class FloatRows:
     unit = 8
 
     def __init__(self, k: Kernel, key: Hashable, format: Format, columns: int) -> None:
-        self._kind, self._count = format.float_kind, self.unit * format.nbytes // 4
+        self._kind = format.float_kind
+        self._count = self.unit * format.nbytes // 4
         self._words = k.buffer(key, Element.I32, format.size_of((columns,)) // 4)
 
     def floats(self, row: Int, unit: Int) -> list[Float]:
@@ -300,7 +290,8 @@ class InPlaceRows(FloatRows):
     """Traces reads of a matrix that is as it lies in the file, through its format's own description."""
 
     def __init__(self, k: Kernel, key: Hashable, format: Format, columns: int) -> None:
-        self._kind, self._format = None, format
+        self._kind = None
+        self._format = format
         self._bytes = k.buffer(key, Element.U8, format.size_of((columns,)))
 
     def floats(self, row: Int, unit: Int) -> list[Float]:
@@ -308,18 +299,22 @@ class InPlaceRows(FloatRows):
 
 
 def from_halves(words: list[Int]) -> list[Float]:
-    return [float_from_half(word >> at & 0xFFFF) for word in words for at in (0, 16)]
+    return [lang.float_from_half(word >> at & 0xFFFF) for word in words for at in (0, 16)]
 
 
 def as_halves(values: list[Float], kind: HalfKind) -> list[Int]:
-    """Two to a word, rounded to nearest."""
+    """The values, rounded to nearest and packed two to a word."""
     pairs = zip(values[::2], values[1::2], strict=True)
     if kind == "f16":
-        return [pack_halves(*pair) for pair in pairs]
+        return [lang.pack_halves(*pair) for pair in pairs]
     return [(bits_of(low) + 0x8000 >> 16 & 0xFFFF) | (bits_of(high) + 0x8000 & 0xFFFF0000) for low, high in pairs]
+
+
+def _or_zero(value: Float | None) -> Float:
+    return 0.0 if value is None else value
 
 
 def _read_field(bits: Int, kind: str) -> Float:
     if kind in ("f16", "f32"):
-        return float_from_half(bits & 0xFFFF) if kind == "f16" else float_from_bits(bits)
+        return lang.float_from_half(bits & 0xFFFF) if kind == "f16" else float_from_bits(bits)
     return to_float(bits & 255 if kind == "u8" else bits << 24 >> 24)

@@ -4,7 +4,7 @@ The columns of a delta net's state do not meet, so a workgroup takes only COLUMN
 slice of one of them in registers. The limit is the latency from one token to the next. So whatever does not depend on
 the state is done for SLICES tokens at once, and both sums over a column are taken before its update, at one barrier:
 
-    S′ᵀq = decay · Sᵀq + (k · q) · change,    where S′ = decay · S + k ⊗ change
+    S′ᵀq = decay · Sᵀq + (k · q) · delta,    where S′ = decay · S + k ⊗ delta
 """
 
 from __future__ import annotations
@@ -12,14 +12,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from infer.gpu.matmul import add_dot
 from infer.kernels import Launch, Site
 from infer.lang import Float, Int, Schedule, Variable, fma, minimum, sqrt, where
 from infer.ops import Convolve, DeltaNet, RowKernel
 from infer.ops.elementwise import sigmoid
 from infer.ops.recurrent import L2_EPS
 
-COLUMNS, SLICES = 16, 8
-SHARES = 16
+COLUMNS = 16
+SLICES = 8
+GROUPS_Y = 16
 """Most workgroups along y. One for each row would nearly all be idle in prefill, and take longer than the work."""
 RUN = 16
 """Tokens that an invocation convolves."""
@@ -30,12 +32,16 @@ def fits(site: Site[DeltaNet]) -> bool:
 
 
 def delta_net(site: Site[DeltaNet], schedule: Schedule) -> list[Launch]:
-    k, op = RowKernel("delta_net", replace(schedule, workgroup=COLUMNS * SLICES)), site.op
-    per_head, length = op.value_dim // COLUMNS, op.key_dim // SLICES
-    head, lane, part = k.group_x // per_head, k.local % COLUMNS, k.local // COLUMNS
+    k = RowKernel("delta_net", replace(schedule, workgroup=COLUMNS * SLICES))
+    op = site.op
+    per_head = op.value_dim // COLUMNS
+    length = op.key_dim // SLICES
+    head = k.group_x // per_head
+    lane = k.local % COLUMNS
+    part = k.local // COLUMNS
     column = k.group_x % per_head * COLUMNS + lane
-    tokens = _Tokens(k, site, head, column)
-    slots, out = (k.floats(operand, writable=True) for operand in (site.inputs[5], site.outputs[0]))
+    tokens = _StagedTokens(k, site)
+    slots, out = (k.floats(operand, writable=True) for operand in (site.inputs.state, site.outputs.out))
     # Neighbouring tokens use different halves, so none waits for the sums of the last to be read.
     sums = k.shared(2 * 2 * k.workgroup)
 
@@ -46,99 +52,112 @@ def delta_net(site: Site[DeltaNet], schedule: Schedule) -> list[Launch]:
             sums[at + n * k.workgroup + k.local] = _dot([cell.value for cell in state], vector)
         k.barrier()
 
-        def whole(n: int) -> Float:
+        def column_sum(n: int) -> Float:
             return sum(sums[at + lane + (n * SLICES + each) * COLUMNS] for each in range(SLICES))
 
-        value, decay, strength, k_scale, q_scale, overlap = tokens.factors(t)
-        change = strength * k_scale * (value - decay * k_scale * whole(0))
+        value, decay, beta, k_scale, q_scale, qk = tokens.factors(t)
+        delta = beta * k_scale * (value - decay * k_scale * column_sum(0))
         for cell, key in zip(state, keys, strict=True):
-            cell.value = fma(key, change, cell.value * decay)
+            cell.value = fma(key, delta, cell.value * decay)
         with k.when(part == 0):
-            out[row, head * op.value_dim + column] = fma(overlap, change, decay * whole(1)) * q_scale
+            out[row, head * op.value_dim + column] = fma(qk, delta, decay * column_sum(1)) * q_scale
 
     corner = (head * op.key_dim + part * length) * op.value_dim + column
     for first, end in _sequences(k):
-        slot, fresh = k.step.slot(first), k.step.position(first) == 0
+        slot = k.step.slot(first)
+        fresh = k.step.position(first) == 0
         state = [k.variable(where(fresh, 0.0, slots[slot, corner + i * op.value_dim])) for i in range(length)]
         for start in k.loop(first, end, SLICES):
-            tokens.fill(minimum(start + part, end - 1))
+            tokens.fill(minimum(start + part, end - 1), head, column)
             for t in k.loop(0, minimum(end - start, SLICES)):
                 advance(state, t, start + t)
             k.barrier()
         for i, cell in enumerate(state):
             slots[slot, corner + i * op.value_dim] = cell.value
-    grid = op.value_heads * per_head, min(site.max_rows, SHARES)
-    return [Launch(k, tuple(memory.key for memory in k.parameters), grid)]
+    return [replace(k.launch(), grid=(op.value_heads * per_head, min(site.max_rows, GROUPS_Y)))]
 
 
 def _sequences(k: RowKernel) -> Iterator[tuple[Int, Int]]:
     """The first row and the row after the last, of each sequence that starts in this workgroup's share of the step."""
-    share = (k.step.rows + (SHARES - 1)) // SHARES
+    share = (k.step.rows + (GROUPS_Y - 1)) // GROUPS_Y
     for row in k.loop(k.group_y * share, minimum((k.group_y + 1) * share, k.step.rows)):
         with k.when(k.step.first_row(row) == row):
             yield row, k.step.last_row(row) + 1
 
 
 def _dot(left: list[Float], right: list[Float]) -> Float:
-    total = left[0] * right[0]
-    for x, y in zip(left[1:], right[1:], strict=True):
-        total = fma(x, y, total)
-    return total
+    return add_dot(left[0] * right[0], left[1:], right[1:])
 
 
-class _Tokens:
+class _StagedTokens:
     """A head's inputs for SLICES tokens, in workgroup memory. Each run of COLUMNS invocations brings one token."""
 
-    def __init__(self, k: RowKernel, site: Site[DeltaNet], head: Int, column: Int) -> None:
-        self._k, self._op, self._head, self._column = k, site.op, head, column
-        self._inputs = [k.floats(operand) for operand in site.inputs[:5]]
+    def __init__(self, k: RowKernel, site: Site[DeltaNet]) -> None:
+        self._k = k
+        self._op = site.op
+        self._qkv = k.floats(site.inputs.qkv)
+        self._a = k.floats(site.inputs.a)
+        self._b = k.floats(site.inputs.b)
+        self._rates = k.floats(site.inputs.rates)
+        self._time_biases = k.floats(site.inputs.time_biases)
         self._vectors = [k.shared(SLICES * site.op.key_dim) for _ in "qk"]
-        self._values, self._factors = k.shared(SLICES * COLUMNS), k.shared(SLICES * 8)
+        self._values = k.shared(SLICES * COLUMNS)
+        self._factors = k.shared(SLICES * 8)
 
-    def fill(self, row: Int) -> None:
-        k, op, head, (x, a, b, rates, time_biases) = self._k, self._op, self._head, self._inputs
-        t, lane, (*starts, v_at) = k.local // COLUMNS, k.local % COLUMNS, op.starts(head)
-        self._values[k.local] = x[row, v_at + self._column]
-        decay, strength = op.decay(a[row, head], rates[head], time_biases[head]), sigmoid(b[row, head])
+    def fill(self, row: Int, head: Int, column: Int) -> None:
+        k = self._k
+        op = self._op
+        t = k.local // COLUMNS
+        lane = k.local % COLUMNS
+        q_at, k_at, v_at = op.starts(head)
+        self._values[k.local] = self._qkv[row, v_at + column]
+        decay = op.decay(self._a[row, head], self._rates[head], self._time_biases[head])
+        beta = sigmoid(self._b[row, head])
         totals = [k.variable(0.0) for _ in range(3)]
         for i in k.loop(4 * lane, op.key_dim, 4 * COLUMNS):
-            query, key = (x.load4(row, start + i) for start in starts)
+            query, key = (self._qkv.load4(row, start + i) for start in (q_at, k_at))
             for array, values in zip(self._vectors, (query, key), strict=True):
                 for n, value in enumerate(values):
                     array[t * op.key_dim + i + n] = value
             for total, pair in zip(totals, ((query, query), (key, key), (query, key)), strict=True):
                 total.value += _dot(*pair)
-        q_squares, k_squares, overlap = k.sum_lanes([total.value for total in totals], COLUMNS)
+        q_squares, k_squares, qk = k.sum_lanes([total.value for total in totals], COLUMNS)
         with k.when(lane == 0):
-            k_scale, q_scale = 1.0 / sqrt(k_squares + L2_EPS), 1.0 / sqrt((q_squares + L2_EPS) * op.key_dim)
-            for n, factor in enumerate((decay, strength, k_scale, q_scale, overlap)):
+            k_scale = 1.0 / sqrt(k_squares + L2_EPS)
+            q_scale = 1.0 / sqrt((q_squares + L2_EPS) * op.key_dim)
+            for n, factor in enumerate((decay, beta, k_scale, q_scale, qk)):
                 self._factors[8 * t + n] = factor
         k.barrier()
 
     def slices(self, t: Int, start: Int, length: int) -> list[list[Float]]:
-        """Of q and of k, neither yet of unit length."""
+        """A slice of token t's q and one of its k, before either is normalised."""
         at = t * self._op.key_dim + start
         return [[x for i in range(0, length, 4) for x in array.load4(0, at + i)] for array in self._vectors]
 
     def factors(self, t: Int) -> list[Float]:
-        """This column of v, the decay, the strength of the update, the scales of k and of q, and k · q before those."""
+        """This column of v, the decay, beta, the scales that normalise k and q, and q · k before that scaling."""
         value = self._values[t * COLUMNS + self._k.local % COLUMNS]
         return [value, *self._factors.load4(0, 8 * t), self._factors[8 * t + 4]]
 
 
 def convolve(site: Site[Convolve], schedule: Schedule) -> list[Launch]:
     """A convolution looks back only at inputs, so a sequence is cut into runs. Its first alone touches the state."""
-    k, op, width = RowKernel("convolve", schedule), site.op, site.inputs[0].spec.width
-    x, weights = map(k.floats, site.inputs[:2])
-    slots, out = (k.floats(operand, writable=True) for operand in (site.inputs[2], site.outputs[0]))
-    channel, kept = k.group_x * k.workgroup + k.local, op.taps - 1
+    k = RowKernel("convolve", schedule)
+    op = site.op
+    width = site.inputs.x.spec.width
+    x, weights = map(k.floats, (site.inputs.x, site.inputs.taps))
+    slots, out = (k.floats(operand, writable=True) for operand in (site.inputs.state, site.outputs.out))
+    channel = k.group_x * k.workgroup + k.local
     with k.row() as start, k.when(((start - k.step.first_row(start)) % RUN == 0) & (channel < width)):
-        first, end, slot = k.step.first_row(start), k.step.last_row(start) + 1, k.step.slot(start)
-        taps, past = [weights[n * width + channel] for n in range(op.taps)], [k.variable(0.0) for _ in range(kept)]
+        first = k.step.first_row(start)
+        end = k.step.last_row(start) + 1
+        slot = k.step.slot(start)
+        taps = [weights[n * width + channel] for n in range(op.taps)]
+        past = [k.variable(0.0) for _ in range(op.taps - 1)]
 
         def look_back(row: Int) -> None:
             for n, each in enumerate(past):
-                each.value = x[row - kept + n, channel]
+                each.value = x[row - len(past) + n, channel]
 
         with k.when(start > first):
             look_back(start)

@@ -1,4 +1,4 @@
-"""Products for many tokens, on ordinary arithmetic units.
+"""Matmul for many tokens, on ordinary arithmetic units.
 
 A workgroup has TILE rows of weights and up to TILE tokens. It brings a few columns of both into its own memory, as
 [quad of words][row][4] so that neighbours read neighbouring banks, and each invocation then adds to a block of
@@ -7,116 +7,90 @@ outputs that it keeps in registers.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from infer.gpu.layout import FloatRows, PackedRows
-from infer.gpu.products import Blocks, Product, add_chunk, quantize_chunk
-from infer.kernels import Launch, Operand
-from infer.lang import Element, Float, Int, Kernel, Schedule, fma, minimum
+from infer.gpu.layout import PackedRows
+from infer.gpu.matmul import MatmulProblem, OutputTiles, add_chunk, add_dot
+from infer.kernels import Launch
+from infer.lang import Element, Float, Int, Kernel, Schedule, minimum
 from infer.ops import RowKernel
 from infer.packing import CHUNK
-from infer.tensor import Scratch
 
 TILE = 64
 WORKGROUP = 128
 ACROSS = 16
 """Invocations along the outputs. The rest lie along the tokens."""
 DEPTH = 2
-"""Chunks of int8 in a round, so that each row gives 32 bytes or more."""
+"""Chunks of int8 in workgroup memory at a time, so that each row gives 32 bytes or more."""
 
 
-def stage_weights(
-    k: RowKernel, blocks: Blocks, start: Int, stop: Int, columns: int
-) -> Iterator[tuple[PackedRows | FloatRows, Int, Int, Int, Int]]:
-    """Shares out a round of `columns` columns, which ends early at `stop`.
+def tiled_int8(problem: MatmulProblem, schedule: Schedule) -> list[Launch]:
+    quantize, words, scales = problem.quantize(schedule)
+    k = RowKernel("tiled_int8", replace(schedule, workgroup=WORKGROUP, subgroup=0))
+    tiles = OutputTiles(k, problem, TILE)
+    accumulators = _Accumulators(k, tiles, problem.tokens.size)
+    columns = problem.columns
+    tokens = problem.tokens.size
+    x_words = k.buffer(words, Element.I32, columns // 4)
+    x_scales = k.buffer(scales, Element.F32, columns // 8)
+    w_tile, x_tile = (_SharedTile(k, rows, 2 * DEPTH, Element.I32) for rows in (TILE, tokens))
+    w_factors, x_factors = (_SharedTile(k, rows, DEPTH) for rows in (TILE, tokens))
+    parts = max(layout.parts for layout in problem.layouts)
+    has_offset = any(layout.has_offset for layout in problem.layouts)
 
-    Gives the matrix, the row and unit to read there, and the row and unit of the tile that they are for.
-    """
-    for block in blocks:
-        for side, matrix in enumerate(block.matrices):
-            units = columns // matrix.unit
-            for item in k.spread(blocks.size * units):
-                unit = minimum(start // matrix.unit + item % units, stop // matrix.unit - 1)
-                yield matrix, block.row(item // units), unit, side * blocks.size + item // units, item % units
+    def add(total: Float, w: list[Float], x: list[Float]) -> Float:
+        factors = [(w[8 + 2 * part], w[9 + 2 * part] if has_offset else None) for part in range(parts)]
+        return add_chunk(total, w[:8], factors, x[:8], x[8:])
 
-
-def quantize(product: Product, schedule: Schedule) -> tuple[Launch, Operand[Scratch], Operand[Scratch]]:
-    """A launch that writes, for each chunk of each row, the eight words and four scales of `quantize_chunk`."""
-    chunks = product.vectors * product.columns // CHUNK
-    words, scales = Operand("words", Scratch(chunks * 32)), Operand("scales", Scratch(chunks * 16))
-    k = RowKernel("quantize", replace(schedule, workgroup=min(schedule.workgroup, 64), subgroup=0))
-    x = k.floats(product.x)
-    outs = k.buffer(words, Element.I32, chunks * 8, writable=True), k.floats(scales, writable=True)
-    with k.row() as row:
-        for chunk in k.spread(chunks):
-            for out, values in zip(outs, quantize_chunk(x, row, chunk), strict=True):
-                for n, value in enumerate(values):
-                    out[row, chunk * len(values) + n] = value
-    return k.launch(), words, scales
-
-
-def tiled_int8(product: Product, schedule: Schedule) -> list[Launch]:
-    first, words, scales = quantize(product, schedule)
-    frame = _Frame("tiled_int8", product, schedule)
-    k, columns, tokens = frame.k, product.columns, product.batching.size
-    x_words, x_scales = k.buffer(words, Element.I32, columns // 4), k.buffer(scales, Element.F32, columns // 8)
-    w_tile, x_tile = (_Tile(k, rows, 2 * DEPTH, Element.I32) for rows in (TILE, tokens))
-    w_factors, x_factors = (_Tile(k, rows, DEPTH) for rows in (TILE, tokens))
-    parts = max(layout.parts for layout in product.layouts)
-    has_offset = any(layout.has_offset for layout in product.layouts)
-
-    for start in frame.rounds(DEPTH * CHUNK):
-        for matrix, row, chunk, r, c in stage_weights(k, frame.blocks, start, columns, DEPTH * CHUNK):
+    for start in accumulators.main_loop(DEPTH * CHUNK):
+        for matrix, row, chunk, r, c in tiles.stage_weights(start, DEPTH * CHUNK):
             assert isinstance(matrix, PackedRows)
             w_tile.put(2 * c, r, matrix.levels(row, chunk))
             factors = (matrix.factors(row, chunk) * parts)[:parts]
             w_factors.put(c, r, [0.0 if value is None else value for pair in factors for value in pair])
         for item in k.spread(tokens * DEPTH):
-            t, c = item // DEPTH, item % DEPTH
-            token, chunk = frame.blocks.vector(t), minimum(start // CHUNK + c, columns // CHUNK - 1)
+            t = item // DEPTH
+            c = item % DEPTH
+            token = tiles.vector(t)
+            chunk = minimum(start // CHUNK + c, columns // CHUNK - 1)
             x_tile.put(2 * c, t, x_words.load4(token, chunk * 8) + x_words.load4(token, chunk * 8 + 4))
             x_factors.put(c, t, x_scales.load4(token, chunk * 4))
         k.barrier()
         for c in k.loop(0, minimum((columns - start) // CHUNK, DEPTH)):
-
-            def add(total: Float, w: Sequence[Float], x: Sequence[Float]) -> Float:
-                factors = [(w[8 + 2 * part], w[9 + 2 * part] if has_offset else None) for part in range(parts)]
-                return add_chunk(total, w[:8], factors, x[:8], x[8:])
-
-            frame.accumulate(
-                lambda r, c=c: w_tile.get(2 * c, r) + w_tile.get(2 * c + 1, r) + w_factors.get(c, r),
-                lambda t, c=c: x_tile.get(2 * c, t) + x_tile.get(2 * c + 1, t) + x_factors.get(c, t),
-                add,
-            )
-    return [first, frame.blocks.launch()]
+            w = [w_tile.get(2 * c, r) + w_tile.get(2 * c + 1, r) + w_factors.get(c, r) for r in accumulators.rows]
+            x = (x_tile.get(2 * c, t) + x_tile.get(2 * c + 1, t) + x_factors.get(c, t) for t in accumulators.tokens)
+            accumulators.add(w, x, add)
+    return [quantize, tiles.launch()]
 
 
-def tiled_float(product: Product, schedule: Schedule) -> list[Launch]:
-    frame = _Frame("tiled_float", product, schedule)
-    k, columns, tokens, quads = frame.k, product.columns, product.batching.size, CHUNK // 4
-    x, w_tile, x_tile = product.bind_x(k), _Tile(k, TILE, quads), _Tile(k, tokens, quads)
+def tiled_float(problem: MatmulProblem, schedule: Schedule) -> list[Launch]:
+    k = RowKernel("tiled_float", replace(schedule, workgroup=WORKGROUP, subgroup=0))
+    tiles = OutputTiles(k, problem, TILE)
+    accumulators = _Accumulators(k, tiles, problem.tokens.size)
+    columns = problem.columns
+    quads = CHUNK // 4
+    x = k.buffer(problem.x, Element.F32, columns)
+    w_tile, x_tile = (_SharedTile(k, rows, quads) for rows in (TILE, problem.tokens.size))
 
-    def add(total: Float, weights: Sequence[Float], values: Sequence[Float]) -> Float:
-        for weight, value in zip(weights, values, strict=True):
-            total = fma(weight, value, total)
-        return total
-
-    for start in frame.rounds(CHUNK):
-        for matrix, row, unit, r, u in stage_weights(k, frame.blocks, start, columns, CHUNK):
+    for start in accumulators.main_loop(CHUNK):
+        for matrix, row, unit, r, u in tiles.stage_weights(start, CHUNK):
             w_tile.put(u * (matrix.unit // 4), r, matrix.floats(row, unit))
-        for item in k.spread(tokens * quads):
-            t, quad = item // quads, item % quads
-            x_tile.put(quad, t, x.load4(frame.blocks.vector(t), minimum(start + 4 * quad, columns - 4)))
+        for item in k.spread(problem.tokens.size * quads):
+            t = item // quads
+            quad = item % quads
+            x_tile.put(quad, t, x.load4(tiles.vector(t), minimum(start + 4 * quad, columns - 4)))
         k.barrier()
         for quad in k.loop(0, minimum((columns - start) // 4, quads) if columns % CHUNK else quads):
-            frame.accumulate(lambda r, q=quad: w_tile.get(q, r), lambda t, q=quad: x_tile.get(q, t), add)
-    return [frame.blocks.launch()]
+            w = [w_tile.get(quad, r) for r in accumulators.rows]
+            accumulators.add(w, (x_tile.get(quad, t) for t in accumulators.tokens), add_dot)
+    return [tiles.launch()]
 
 
-class _Tile:
+class _SharedTile:
     def __init__(self, k: Kernel, rows: int, quads: int, element: Element = Element.F32) -> None:
-        self._rows, self._words = rows, k.shared(rows * quads * 4, element)
+        self._rows = rows
+        self._words = k.shared(rows * quads * 4, element)
 
     def put(self, quad: Int, row: Int, values: Sequence[Float]) -> None:
         for n, value in enumerate(values):
@@ -126,37 +100,30 @@ class _Tile:
         return self._words.load4(0, (quad * self._rows + row) * 4)
 
 
-class _Frame:
-    """The loop over columns, and each invocation's block of outputs."""
+class _Accumulators:
+    """The block of outputs that an invocation keeps in registers: its `rows` of weights for each of its `tokens`."""
 
-    def __init__(self, name: str, product: Product, schedule: Schedule) -> None:
-        self.k = k = RowKernel(name, replace(schedule, workgroup=WORKGROUP, subgroup=0))
-        self.blocks = Blocks(k, product, TILE)
-        self._rows = [k.local % ACROSS + r for r in range(0, TILE, ACROSS)]
-        self._tokens = [k.local // ACROSS + t for t in range(0, product.batching.size, WORKGROUP // ACROSS)]
-        self._totals = [[k.variable(0.0) for _ in self._rows] for _ in self._tokens]
+    def __init__(self, k: RowKernel, tiles: OutputTiles, tokens: int) -> None:
+        self._k = k
+        self._tiles = tiles
+        self.rows = [k.local % ACROSS + r for r in range(0, TILE, ACROSS)]
+        self.tokens = [k.local // ACROSS + t for t in range(0, tokens, WORKGROUP // ACROSS)]
+        self._totals = [[k.variable(0.0) for _ in self.rows] for _ in self.tokens]
 
-    def rounds(self, columns: int) -> Iterator[Int]:
-        """Each round's first column. After the last, the outputs are written."""
-        k, blocks = self.k, self.blocks
-        with k.when(blocks.has_tokens):
-            for start in blocks.rounds(columns):
+    def main_loop(self, depth: int) -> Iterator[Int]:
+        """A loop over the columns, `depth` at a time, after which the outputs are written."""
+        with self._k.when(self._tiles.has_tokens):
+            for start in self._tiles.column_loop(depth):
                 yield start
-                k.barrier()
-            per_side = len(self._rows) // blocks.sides
-            for block in blocks:
-                for t, totals in zip(self._tokens, self._totals, strict=True):
-                    for n, r in enumerate(self._rows[:per_side]):
-                        blocks.write(block, t, r, [total.value for total in totals[n::per_side]])
+                self._k.barrier()
+            per_side = len(self.rows) // self._tiles.sides
+            for tile in self._tiles:
+                for t, totals in zip(self.tokens, self._totals, strict=True):
+                    for n, r in enumerate(self.rows[:per_side]):
+                        self._tiles.write(tile, t, r, [total.value for total in totals[n::per_side]])
 
-    def accumulate(
-        self,
-        weights: Callable[..., Sequence[Float]],
-        values: Callable[..., Sequence[Float]],
-        add: Callable[[Float, Sequence[Float], Sequence[Float]], Float],
-    ) -> None:
-        rows = [weights(r) for r in self._rows]
-        for t, totals in zip(self._tokens, self._totals, strict=True):
-            x = values(t)
-            for total, w in zip(totals, rows, strict=True):
+    def add(self, weights: list[list[Float]], activations: Iterable[list[Float]], add: Callable[..., Float]) -> None:
+        """`activations` is read lazily, so that only one token's are in registers at a time."""
+        for x, totals in zip(activations, self._totals, strict=True):
+            for total, w in zip(totals, weights, strict=True):
                 total.value = add(total.value, w, x)

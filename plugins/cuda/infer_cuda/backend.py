@@ -9,10 +9,9 @@ from functools import cached_property
 from importlib import import_module
 from typing import Any
 
+from infer import Settings
 from infer.backend import DeviceInfo, Limits, Unavailable
-from infer.gpu import GpuDevice
-from infer.gpu.driver import BF16, F16, INT8_DOT, LARGEST_BINDING, MATRIX, SUBGROUPS, WATCHDOG_WORK
-from infer.settings import Settings
+from infer.gpu import LARGEST_BINDING, WATCHDOG_WORK, Feature, GpuDevice
 from infer_cuda.candidates import INT8_MATRIX
 from infer_cuda.compiler import Compiler
 from infer_cuda.dialect import TILE, WARP
@@ -23,6 +22,8 @@ _AMPERE = 80
 
 
 class CudaBackend:
+    """Lists the NVIDIA cards that NVRTC can compile for, and opens them."""
+
     name = "cuda"
 
     @cached_property
@@ -55,7 +56,8 @@ class CudaBackend:
         if not cards:
             raise Unavailable(self._why_none("none is visible"))
         known = self.nvrtc.getSupportedArchs()
-        if usable := [self._describe(i, card) for i, card in enumerate(cards) if _architecture(card) in known]:
+        usable = [self._describe(i, card) for i, card in enumerate(cards) if _architecture(card) in known]
+        if usable:
             return usable
         raise Unavailable(
             f"{cards[0]['name'].decode()} is sm_{_architecture(cards[0])}, and this NVRTC compiles for sm_{min(known)} "
@@ -71,14 +73,14 @@ class CudaBackend:
 
     def _describe(self, index: int, card: dict[str, Any]) -> DeviceInfo:
         architecture = _architecture(card)
-        tensor_cores = {MATRIX, BF16, INT8_MATRIX} if architecture >= _AMPERE else set()
+        tensor_cores = {Feature.MATRIX, Feature.BF16, INT8_MATRIX} if architecture >= _AMPERE else set()
         compiler = ".".join(map(str, self.nvrtc.getVersion()))
         return DeviceInfo(
             self.name,
             str(index),
             card["name"].decode(),
             "gpu",
-            frozenset({SUBGROUPS, INT8_DOT, F16, *tensor_cores}),
+            frozenset({Feature.SUBGROUPS, Feature.INT8_DOT, Feature.F16, *tensor_cores}),
             card["totalGlobalMem"],
             priority=300 if card["integrated"] else 310,
             driver=f"CUDA {_version(self.runtime.driverGetVersion())}, NVRTC {compiler}, sm_{architecture}",
@@ -95,7 +97,8 @@ class CudaBackend:
         )
 
     def _why_none(self, reason: object) -> str:
-        has, needs = self.runtime.driverGetVersion(), self.runtime.runtimeGetVersion()
+        has = self.runtime.driverGetVersion()
+        needs = self.runtime.runtimeGetVersion()
         if not has:
             return f"there is no NVIDIA driver. With an NVIDIA card, install one for CUDA {needs // 1000} or newer."
         if has // 1000 < needs // 1000:

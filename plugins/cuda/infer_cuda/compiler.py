@@ -16,6 +16,8 @@ _OPTIONS = ("--fmad=false", "--std=c++17", "--diag-suppress=177,550")  # Tracing
 
 
 class Compiler:
+    """Compiles CUDA C to cubins for one compute capability, and caches them on disk."""
+
     def __init__(self, nvrtc: Any, architecture: int) -> None:
         """`architecture` is the compute capability: 80 for sm_80."""
         self._nvrtc = nvrtc
@@ -31,7 +33,8 @@ class Compiler:
     def compile(self, name: str, source: str, *options: str) -> tuple[bytes, str]:
         """A cubin, and what the compiler had to say."""
         nvrtc = self._nvrtc
-        headers, header_names = list(self._headers.values()), [header.encode() for header in self._headers]
+        headers = list(self._headers.values())
+        header_names = [header.encode() for header in self._headers]
         program = nvrtc.createProgram(source, f"{name}.cu", headers, header_names)
         try:
             nvrtc.compileProgram(program, [*self._options, *options])

@@ -36,6 +36,8 @@ def entry_point(kernel: Kernel) -> str:
 
 
 class CudaC(Printer):
+    """Prints a kernel as CUDA C."""
+
     OPS: ClassVar[Mapping[str, str]] = {
         **Printer.OPS,
         **{name: f"{name}f({{0}})" for name in ("exp", "sqrt", "sin", "cos", "tanh")},

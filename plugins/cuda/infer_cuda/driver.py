@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from infer.backend import DeviceInfo
-from infer.gpu.driver import Dispatch
+from infer.gpu import Dispatch
 from infer.lang import Kernel
 from infer_cuda.compiler import Compiler
 from infer_cuda.dialect import CudaC, entry_point
@@ -20,13 +20,19 @@ from infer_cuda.stream import Allocation, Stream
 
 @dataclass(frozen=True)
 class Pipeline:
+    """A loaded kernel: its function's handle, and the number of threads in its blocks."""
+
     function: int
     workgroup: int
 
 
 class CudaDriver:
+    """The GPU kit's `Driver` for one card. A recording is a CUDA graph."""
+
     def __init__(self, runtime: Any, driver: Any, compiler: Compiler, info: DeviceInfo) -> None:
-        self._runtime, self._driver, self._compiler = runtime, driver, compiler
+        self._runtime = runtime
+        self._driver = driver
+        self._compiler = compiler
         self._stream = Stream(runtime, driver, info)
         self._modules: list[int] = []
         self._graphs: dict[int, weakref.ref[Callable[[], None]]] = {}
@@ -47,7 +53,8 @@ class CudaDriver:
             return int(self._runtime.memGetInfo()[0])
 
     def record(self, dispatches: Sequence[Dispatch]) -> Callable[[], None]:
-        runtime, stream = self._runtime, self._stream
+        runtime = self._runtime
+        stream = self._stream
         # Here and not in a finalizer, which could run on any thread, and in the middle of a capture.
         for dropped in [graph for graph, user in self._graphs.items() if user() is None]:
             del self._graphs[dropped]
@@ -81,7 +88,8 @@ class CudaDriver:
         return Pipeline(self._driver.moduleGetFunction(self._modules[-1], entry_point(kernel)), kernel.workgroup)
 
     def _capture(self, dispatches: Sequence[Dispatch]) -> Any:
-        runtime, handle = self._runtime, self._stream.handle
+        runtime = self._runtime
+        handle = self._stream.handle
         # Relaxed, so that other users of CUDA in this process can go on allocating and freeing meanwhile.
         runtime.streamBeginCapture(handle, runtime.streamCaptureModeRelaxed)
         try:
@@ -98,6 +106,7 @@ class CudaDriver:
         # CUDA takes a pointer to each argument, and copies them before it returns.
         arguments = np.array([memory.address for memory in dispatch.memories], np.uintp)
         pointers = np.array([arguments.ctypes.data + 8 * i for i in range(len(arguments))], np.uintp)
-        pipeline, stream = dispatch.pipeline, self._stream.handle
+        pipeline = dispatch.pipeline
+        stream = self._stream.handle
         block = (pipeline.workgroup, 1, 1)
         self._driver.launchKernel(pipeline.function, *dispatch.groups, *block, 0, stream, pointers.ctypes.data, 0)

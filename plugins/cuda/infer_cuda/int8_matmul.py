@@ -1,4 +1,4 @@
-"""Products of quantised weights and many tokens, on int8 tensor cores.
+"""Matmul of quantised weights and many tokens, on int8 tensor cores.
 
 A workgroup of four warps brings DEPTH chunks of its weights and of its tokens into shared memory, as signed bytes.
 Each warp has half of the rows and half of the tokens. One `mma.sync` multiplies 16 rows by 8 tokens, over columns that
@@ -11,48 +11,54 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from infer.gpu.layout import Packed, PackedRows
-from infer.gpu.products import Blocks, Product
-from infer.gpu.tiled import TILE, quantize, stage_weights
+from infer.gpu import MatmulProblem, OutputTiles, PackedRows
 from infer.kernels import Launch
 from infer.lang import Element, Float, Int, Kernel, Scalar, Schedule, Value, Variable, float_from_bits, fma, minimum
 from infer.ops import RowKernel
-from infer.packing import CHUNK
 from infer_cuda.dialect import WARP
 
+CHUNK = PackedRows.unit
 DEPTH = 4
 STRIDE = DEPTH * 8 + 4
 """Words from one row of a tile to the next. The spare ones put neighbouring rows in different banks."""
-BIAS, BIAS_BITS = 1.5 * 2**23, 0x4B400000
+BIAS = 1.5 * 2**23
+BIAS_BITS = 0x4B400000
 """A sum that starts from these bits is the float BIAS + sum. That saves a conversion, which is four times slower."""
 
 
-def int8_matmul(product: Product, schedule: Schedule) -> list[Launch]:
-    first, words, scales = quantize(product, schedule)
-    k, columns = RowKernel("matrix_int8", replace(schedule, workgroup=4 * WARP)), product.columns
+def int8_matmul(problem: MatmulProblem, schedule: Schedule) -> list[Launch]:
+    quantize, words, scales = problem.quantize(schedule)
+    k = RowKernel("matrix_int8", replace(schedule, workgroup=4 * WARP))
+    columns = problem.columns
+    batch = problem.tokens.size
     # Taller tiles read the activations less often, but for few tokens they would leave multiprocessors idle.
-    height, batch = 128 if product.max_rows > TILE else 64, product.batching.size
-    blocks = Blocks(k, product, height)
-    x_words, x_scales = k.buffer(words, Element.I32, columns // 4), k.buffer(scales, Element.F32, columns // 8)
-    weights, tokens = _Tile(k, height), _Tile(k, batch)
-    arithmetic = _Arithmetic(product.layouts)
+    height = 128 if problem.max_rows > 64 else 64
+    tiles = OutputTiles(k, problem, height)
+    x_words = k.buffer(words, Element.I32, columns // 4)
+    x_scales = k.buffer(scales, Element.F32, columns // 8)
+    weights = _SharedTile(k, height)
+    tokens = _SharedTile(k, batch)
+    scaling = _Scaling(problem)
 
     # A warp has runs of 16 rows and of 16 tokens: the same rows of a gate as of its up matrix.
-    warp, lane = k.local // WARP, k.local % WARP
-    output_runs = [warp % 2 * (blocks.size // 2) + r for r in range(0, blocks.size // 2, 16)]
-    row_runs = [run + side * blocks.size for side in range(blocks.sides) for run in output_runs]
+    warp = k.local // WARP
+    lane = k.local % WARP
+    output_runs = [warp % 2 * (tiles.size // 2) + r for r in range(0, tiles.size // 2, 16)]
+    row_runs = [run + side * tiles.size for side in range(tiles.sides) for run in output_runs]
     token_runs = [warp // 2 * (batch // 2) + t for t in range(0, batch // 2, 16)]
     own_tokens = [run + lane % 4 * 2 + t for run in token_runs for t in (0, 1, 8, 9)]
 
-    with k.when(blocks.has_tokens):
+    with k.when(tiles.has_tokens):
         totals = [[[k.variable(0.0) for _ in own_tokens] for _ in (0, 8)] for _ in row_runs]
-        for start in blocks.rounds(DEPTH * CHUNK):
-            for matrix, row, chunk, r, c in stage_weights(k, blocks, start, columns, DEPTH * CHUNK):
+        for start in tiles.column_loop(DEPTH * CHUNK):
+            for matrix, row, chunk, r, c in tiles.stage_weights(start, DEPTH * CHUNK):
                 assert isinstance(matrix, PackedRows)
-                weights.put(r, c, *arithmetic.read(matrix, row, chunk))
+                weights.put(r, c, *scaling.read(matrix, row, chunk))
             for item in k.spread(batch * DEPTH):
-                t, c = item // DEPTH, item % DEPTH
-                token, chunk = blocks.vector(t), minimum(start // CHUNK + c, columns // CHUNK - 1)
+                t = item // DEPTH
+                c = item % DEPTH
+                token = tiles.vector(t)
+                chunk = minimum(start // CHUNK + c, columns // CHUNK - 1)
                 levels = x_words.load4(token, chunk * 8) + x_words.load4(token, chunk * 8 + 4)
                 tokens.put(t, c, levels, x_scales.load4(token, chunk * 4))
             k.barrier()
@@ -61,24 +67,26 @@ def int8_matmul(product: Product, schedule: Schedule) -> list[Launch]:
                 x_factors = [tokens.factors(t, c) for t in own_tokens]
                 for run, pair in zip(row_runs, totals, strict=True):
                     w_factors = [weights.factors(run + lane // 4 + r, c) for r in (0, 8)]
-                    arithmetic.accumulate(pair, weights.fragment(run, c), w_factors, xs, x_factors)
+                    scaling.accumulate(pair, weights.fragment(run, c), w_factors, xs, x_factors)
             k.barrier()
 
-        for block in blocks:
+        for tile in tiles:
             for i, run in enumerate(output_runs):
                 for half, r in enumerate((0, 8)):
                     for n, t in enumerate(own_tokens):
                         sides = [pair[half][n].value for pair in totals[i :: len(output_runs)]]
-                        blocks.write(block, t, run + lane // 4 + r, sides)
-    return [first, blocks.launch()]
+                        tiles.write(tile, t, run + lane // 4 + r, sides)
+    return [quantize, tiles.launch()]
 
 
-class _Tile:
+class _SharedTile:
     """Rows in shared memory. Each of their DEPTH chunks is eight words of levels, and up to four factors."""
 
     def __init__(self, k: Kernel, rows: int) -> None:
-        self._k, self._pitch = k, rows + 2  # The same row of neighbouring chunks lies in different banks.
-        self._levels, self._factors = k.shared(rows * STRIDE, Element.I32), k.shared(DEPTH * self._pitch * 4)
+        self._k = k
+        self._pitch = rows + 2  # The same row of neighbouring chunks lies in different banks.
+        self._levels = k.shared(rows * STRIDE, Element.I32)
+        self._factors = k.shared(DEPTH * self._pitch * 4)
 
     def put(self, row: Int, chunk: Int, levels: Sequence[Int], factors: Sequence[Float]) -> None:
         for n, word in enumerate(levels):
@@ -91,15 +99,16 @@ class _Tile:
 
     def fragment(self, first: Int, chunk: Int) -> list[Value]:
         """This lane's words of 16 rows: of the upper and the lower eight, in one half of the chunk, then the other."""
-        k, lane = self._k, self._k.local % WARP
+        lane = self._k.local % WARP
         at = (first + lane % 16) * STRIDE + chunk * 8 + lane // 16 * 4
-        return _lanes(k.emit("ldmatrix_x4", Scalar.I32, 0, at, memory=self._levels.memory))
+        return _lanes(self._k.emit("ldmatrix_x4", Scalar.I32, 0, at, memory=self._levels.memory))
 
 
-class _Arithmetic:
+class _Scaling:
     """The cheapest way to scale sums that serves all the matrices of a launch."""
 
-    def __init__(self, layouts: Sequence[Packed]) -> None:
+    def __init__(self, problem: MatmulProblem) -> None:
+        layouts = problem.layouts
         traits = [layout.format.traits for layout in layouts]
         self._parts = max(layout.parts for layout in layouts)
         # A zero point that is taken off each level once need not be taken off each sum.
@@ -110,8 +119,9 @@ class _Arithmetic:
         self._short_scales = all(each.block_scale == "f16" for each in traits)
 
     def read(self, matrix: PackedRows, row: Int, chunk: Int) -> tuple[list[Int], list[Float]]:
-        """Levels, and the scale and offset of each part."""
-        levels, factors = matrix.levels(row, chunk), (matrix.factors(row, chunk) * self._parts)[: self._parts]
+        """A chunk's levels, and the scale and offset of each of its parts."""
+        levels = matrix.levels(row, chunk)
+        factors = (matrix.factors(row, chunk) * self._parts)[: self._parts]
         if self._zero:
             levels = [word + (128 - self._zero) * 0x01010101 ^ 0x80808080 for word in levels]
         return levels, [x for scale, offset in factors for x in (scale, 0.0 if offset is None else offset)]
@@ -125,7 +135,8 @@ class _Arithmetic:
         x_factors: Sequence[Sequence[Value]],
     ) -> None:
         """Add a chunk to the totals of this lane's two rows in the fragment `w`, for its tokens in all of `xs`."""
-        k, op = w[0].kernel, f"mma_s8_k{CHUNK // self._parts}"
+        k = w[0].kernel
+        op = f"mma_s8_k{CHUNK // self._parts}"
         for part in range(self._parts):
             words = slice(None) if self._parts == 1 else slice(2 * part, 2 * part + 2)
             operands = [(*w[words], *x[words][eight::2]) for x in xs for eight in (0, 1)]

@@ -1,4 +1,4 @@
-"""A CUDA stream, and the device memory whose transfers take their turn in it."""
+"""A CUDA stream, and the device memory whose transfers are queued in it."""
 
 from __future__ import annotations
 
@@ -25,7 +25,9 @@ class Stream:
     """Calls to CUDA are made inside `with stream:`, which selects the device for this thread and translates errors."""
 
     def __init__(self, runtime: Any, driver: Any, info: DeviceInfo) -> None:
-        self._runtime, self._name, self._device = runtime, info.name, int(info.id)
+        self._runtime = runtime
+        self._name = info.name
+        self._device = int(info.id)
         self._errors = (runtime.CUDARuntimeError, driver.CUDADriverError)
         self._allocations: set[Allocation] = set()
         self.closed = False
@@ -75,7 +77,8 @@ class Stream:
                 return self._wait()
             if self._staged + data.nbytes > STAGING:
                 self._wait()
-            start, self._staged = self._staged, self._staged + data.nbytes
+            start = self._staged
+            self._staged += data.nbytes
             self._staging[start : self._staged] = data.reshape(-1).view(np.uint8)
             self._runtime.memcpyAsync(address, self._pinned + start, data.nbytes, kind, self.handle)
 
@@ -93,7 +96,7 @@ class Stream:
             self._runtime.memcpyAsync(target, source, nbytes, self._runtime.memcpyDeviceToDevice, self.handle)
 
     def release(self, call: Any, handle: int) -> None:
-        """Let go of something. A lost device refuses even that, and what it held goes with the process."""
+        """Release a handle with `call`. A lost device refuses even that, and what it held goes with the process."""
         with suppress(DeviceLost), self:
             call(handle)
 
@@ -120,7 +123,8 @@ class Allocation:
     """Memory from `cudaMalloc` itself. The core's pool does the reuse, so CuPy's would only hide free bytes."""
 
     def __init__(self, stream: Stream, address: int) -> None:
-        self._stream, self.address = stream, address
+        self._stream = stream
+        self.address = address
 
     def write(self, data: NDArray[Any], offset: int = 0) -> None:
         self._stream.upload(self.address + offset, data)

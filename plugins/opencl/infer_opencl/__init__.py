@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from infer.hookspecs import hookimpl
+from infer import hookimpl
 
 if TYPE_CHECKING:
     from infer.backend import Backend, DeviceInfo
@@ -22,7 +22,6 @@ def infer_backends() -> list[Backend]:
 def infer_kernels(device: DeviceInfo) -> list[Candidate]:
     if device.backend != "opencl":
         return []
-    from infer.gpu import gpu_candidates
-    from infer.gpu.driver import BF16, F16, MATRIX
+    from infer.gpu import Feature, gpu_candidates
 
-    return gpu_candidates(device, never={F16, MATRIX, BF16})
+    return gpu_candidates(device, never={Feature.F16, Feature.MATRIX, Feature.BF16})

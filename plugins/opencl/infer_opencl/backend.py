@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING
 from infer.backend import Unavailable
 
 if TYPE_CHECKING:
+    from infer import Settings
     from infer.backend import Device, DeviceInfo
-    from infer.settings import Settings
 
 
 class OpenClBackend:
+    """Lists the devices of every installed OpenCL driver, and opens them."""
+
     name = "opencl"
 
     def devices(self) -> list[DeviceInfo]:

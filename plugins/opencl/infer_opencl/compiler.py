@@ -20,17 +20,23 @@ SELF_CACHING = frozenset({"Portable Computing Language"})
 
 @dataclass(eq=False)
 class Pipeline:
+    """A built program, with the name of its kernel and the size of that kernel's workgroups."""
+
     program: _Program
     entry: str
     workgroup: int
 
 
 class Compiler:
-    """It goes beneath `pyopencl.Program`, which has a second cache, takes options from the environment, and warns
-    about every line that a driver logs."""
+    """Builds programs for one device.
+
+    It goes beneath `pyopencl.Program`, which has a second cache, takes options from the environment, and warns about
+    every line that a driver logs.
+    """
 
     def __init__(self, context: cl.Context, device: cl.Device, *, version_3: bool) -> None:
-        self._context, self._device = context, device
+        self._context = context
+        self._device = device
         self.options = "-cl-std=CL3.0" if version_3 else "-cl-std=CL1.2"
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self.options += " -cl-fp32-correctly-rounded-divide-sqrt"
@@ -48,7 +54,8 @@ class Compiler:
         return Pipeline(program, entry, kernel.workgroup)
 
     def _through_cache(self, kernel: Kernel, source: str) -> _Program:
-        device, built = self._device, None
+        device = self._device
+        built = None
 
         def build(path: Path) -> None:
             nonlocal built

@@ -53,6 +53,8 @@ def _fenced(branch: If) -> If:
 
 
 class OpenClC(Printer):
+    """Prints a kernel as OpenCL C."""
+
     OPS: ClassVar[Mapping[str, str]] = {
         **Printer.OPS,
         **{name: f"{name}({{0}})" for name in ("exp", "sqrt", "sin", "cos", "tanh", "from_half")},
@@ -88,10 +90,11 @@ class OpenClC(Printer):
     }
 
     def function(self, kernel: Kernel, body: str) -> str:
-        attributes, local = f"reqd_work_group_size({kernel.workgroup}, 1, 1)", "get_local_id(0)"
+        attributes = f"reqd_work_group_size({kernel.workgroup}, 1, 1)"
+        local = "get_local_id(0)"
         if kernel.subgroup:
             attributes += f", intel_reqd_sub_group_size({kernel.subgroup})"
-            # A driver may deal invocations out to subgroups as it likes, so they are numbered by where they landed.
+            # A driver may assign invocations to subgroups as it likes, so they are numbered by where they landed.
             local = f"(get_sub_group_id() * {kernel.subgroup} + get_sub_group_local_id())"
         parameters = ",".join(f"\n    {self.parameter(memory)}" for memory in kernel.parameters)
         return (

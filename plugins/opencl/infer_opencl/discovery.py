@@ -7,9 +7,10 @@ import re
 import pyopencl as cl
 
 from infer.backend import DeviceInfo, Limits, Unavailable
-from infer.gpu.driver import INT8_DOT, LARGEST_BINDING, SUBGROUPS, WATCHDOG_WORK
+from infer.gpu import LARGEST_BINDING, WATCHDOG_WORK, Feature
 
-INTEL, NVIDIA = 0x8086, 0x10DE
+INTEL = 0x8086
+NVIDIA = 0x10DE
 INTEL_SUBGROUP = 16
 """The one size that all of Intel's devices can be held to. No other vendor lets a kernel choose."""
 LARGEST_WORKGROUP = 256
@@ -18,7 +19,8 @@ LARGEST_WORKGROUP = 256
 
 def find_devices() -> dict[str, cl.Device]:
     """The usable devices by id, or `Unavailable`. One broken driver hides no other."""
-    found, reasons = [], []
+    found = []
+    reasons = []
     try:
         platforms = cl.get_platforms()
     except cl.Error:  # This is how the loader says that there are none.
@@ -26,8 +28,9 @@ def find_devices() -> dict[str, cl.Device]:
     for platform in platforms:
         try:
             for device in platform.get_devices():
-                if flaw := _flaw(device):
-                    reasons.append(f"{device.name.strip()} {flaw}")
+                reason = _why_unusable(device)
+                if reason:
+                    reasons.append(f"{device.name.strip()} {reason}")
                 else:
                     found.append(device)
         except cl.Error as error:
@@ -64,20 +67,21 @@ def describe(device: cl.Device, id: str) -> DeviceInfo:
             shared=device.local_mem_size - (256 if device.vendor_id == NVIDIA else 0),
             work=WATCHDOG_WORK if is_gpu else Limits.work,
         ),
-        subgroup=INTEL_SUBGROUP if SUBGROUPS in features else 0,
+        subgroup=INTEL_SUBGROUP if Feature.SUBGROUPS in features else 0,
     )
 
 
 def _features(device: cl.Device) -> frozenset[str]:
-    extensions, features = set(device.extensions.split()), set()
+    extensions = set(device.extensions.split())
+    features = set()
     if device.vendor_id == INTEL and {"cl_intel_subgroups", "cl_intel_required_subgroup_size"} <= extensions:
-        features.add(SUBGROUPS)
+        features.add(Feature.SUBGROUPS)
     if "cl_khr_integer_dot_product" in extensions and _version(device.version) >= (3, 0):
-        features.add(INT8_DOT)
+        features.add(Feature.INT8_DOT)
     return frozenset(features)
 
 
-def _flaw(device: cl.Device) -> str | None:
+def _why_unusable(device: cl.Device) -> str | None:
     if _version(device.version) < (1, 2):
         return "is older than OpenCL 1.2"
     if not device.available:

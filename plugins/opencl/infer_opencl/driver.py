@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from infer.backend import DeviceInfo, Unavailable
 from infer.buffers import OutOfMemory
-from infer.gpu.driver import INT8_DOT, Dispatch
+from infer.gpu import Dispatch, Feature
 from infer.lang import Kernel
 from infer_opencl.compiler import Compiler, Pipeline
 from infer_opencl.dialect import OpenClC
@@ -24,8 +24,12 @@ from infer_opencl.queue import Queue
 
 
 class DeviceMemory:
+    """A buffer on the device, as the buffer pool sees it."""
+
     def __init__(self, queue: Queue, buffer: cl.Buffer, nbytes: int) -> None:
-        self._queue, self.buffer, self._nbytes = queue, buffer, nbytes
+        self._queue = queue
+        self.buffer = buffer
+        self._nbytes = nbytes
         queue.allocated += nbytes
 
     def write(self, data: NDArray[Any], offset: int = 0) -> None:
@@ -47,7 +51,10 @@ class DeviceMemory:
 
 
 class Recording:
-    """OpenCL 1.2 has no command buffer. A kernel object keeps its arguments, so each dispatch gets its own."""
+    """Dispatches that are enqueued one by one at each replay, because OpenCL 1.2 has no command buffer.
+
+    A kernel object keeps its arguments, so each dispatch gets its own.
+    """
 
     def __init__(self, queue: Queue, dispatches: Sequence[Dispatch]) -> None:
         self._queue = queue
@@ -56,14 +63,16 @@ class Recording:
 
     def __call__(self) -> None:
         with self._queue.checked():
-            enqueue, handle = cl.enqueue_nd_range_kernel, self._queue.handle
+            enqueue = cl.enqueue_nd_range_kernel
+            handle = self._queue.handle
             for kernel, grid, workgroup in self.calls:
                 enqueue(handle, kernel, grid, workgroup)
             handle.flush()
 
     @staticmethod
     def _bind(dispatch: Dispatch) -> tuple[cl.Kernel, tuple[int, ...], tuple[int, ...]]:
-        pipeline, (x, y, z) = dispatch.pipeline, dispatch.groups
+        pipeline = dispatch.pipeline
+        x, y, z = dispatch.groups
         kernel = cl.Kernel(pipeline.program, pipeline.entry)
         for index, memory in enumerate(dispatch.memories):
             kernel.set_arg(index, memory.buffer)
@@ -71,8 +80,11 @@ class Recording:
 
 
 class OpenClDriver:
+    """The GPU kit's `Driver` for one OpenCL device."""
+
     def __init__(self, info: DeviceInfo) -> None:
-        self._info, device = info, find_devices().get(info.id)
+        self._info = info
+        device = find_devices().get(info.id)
         if device is None or device.name.strip() != info.name:
             raise Unavailable(f"the OpenCL device {info.name} is no longer there. See `infer doctor`.")
         try:
@@ -86,7 +98,7 @@ class OpenClDriver:
             self._queue = Queue(self._context, info)
         except cl.Error as error:
             raise Unavailable(f"{info.name} cannot be opened ({error}). Check that it is not full or in use.") from None
-        self._compiler = Compiler(self._context, device, version_3=INT8_DOT in info.features)
+        self._compiler = Compiler(self._context, device, version_3=Feature.INT8_DOT in info.features)
         self._pipelines: list[Pipeline] = []
         self._memories: weakref.WeakSet[DeviceMemory] = weakref.WeakSet()
         self._recordings: weakref.WeakSet[Recording] = weakref.WeakSet()
@@ -110,7 +122,7 @@ class OpenClDriver:
             with self._queue.checked():
                 self._queue.handle.finish()  # What was freed comes back only now.
                 buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
-                # Others find room for a buffer at its first use, so use it.
+                # Other drivers allocate a buffer only at its first use, so use it.
                 cl.enqueue_copy(self._queue.handle, buffer, bytes(16))
         except OutOfMemory:
             raise MemoryError from None

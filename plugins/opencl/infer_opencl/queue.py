@@ -38,8 +38,11 @@ _LOSSES = frozenset(
 
 
 class Queue:
+    """A device's command queue. Every call to the driver is made inside its `checked`."""
+
     def __init__(self, context: cl.Context, info: DeviceInfo) -> None:
-        self.handle, self._info = cl.CommandQueue(context), info
+        self.handle = cl.CommandQueue(context)
+        self._info = info
         self.allocated = 0
         """Bytes in the device's buffers."""
         self._writes: deque[cl.Event] = deque()  # Each holds its data, and would wait for the queue if dropped.

@@ -10,15 +10,19 @@ import vulkan as vk
 
 from infer.backend import DeviceInfo, Limits
 from infer.forking import in_this_process
-from infer.gpu.driver import F16, INT8_DOT, LARGEST_BINDING, MATRIX, SUBGROUPS, WATCHDOG_WORK
+from infer.gpu import LARGEST_BINDING, WATCHDOG_WORK, Feature
 from infer_vulkan.api import NULL, Handle, chain, check, create, ffi, lib, listed, text
 
 V1_1, V1_2, V1_3 = (1 << 22 | minor << 12 for minor in (1, 2, 3))
 
-_SIZE_CONTROL, _COOPERATIVE_MATRIX = "VK_EXT_subgroup_size_control", "VK_KHR_cooperative_matrix"
-_DOT, _FLOAT16 = "VK_KHR_shader_integer_dot_product", "VK_KHR_shader_float16_int8"
-_MEMORY_MODEL, _DRIVER = "VK_KHR_vulkan_memory_model", "VK_KHR_driver_properties"
-_PORTABILITY_LIST, _PORTABILITY_SUBSET = "VK_KHR_portability_enumeration", "VK_KHR_portability_subset"
+_SIZE_CONTROL = "VK_EXT_subgroup_size_control"
+_COOPERATIVE_MATRIX = "VK_KHR_cooperative_matrix"
+_DOT = "VK_KHR_shader_integer_dot_product"
+_FLOAT16 = "VK_KHR_shader_float16_int8"
+_MEMORY_MODEL = "VK_KHR_vulkan_memory_model"
+_DRIVER = "VK_KHR_driver_properties"
+_PORTABILITY_LIST = "VK_KHR_portability_enumeration"
+_PORTABILITY_SUBSET = "VK_KHR_portability_subset"
 _BUFFER_SIZE = "VK_KHR_maintenance4"
 _CORE_SINCE = {_SIZE_CONTROL: V1_3, _DOT: V1_3, _BUFFER_SIZE: V1_3, _FLOAT16: V1_2, _MEMORY_MODEL: V1_2, _DRIVER: V1_2}
 _SWITCHES = {  # Each extension's struct of features, and those in it that must be on.
@@ -29,10 +33,10 @@ _SWITCHES = {  # Each extension's struct of features, and those in it that must 
     _COOPERATIVE_MATRIX: (vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR, ("cooperativeMatrix",)),
 }
 _NEEDS = {
-    SUBGROUPS: {_SIZE_CONTROL},
-    INT8_DOT: {_DOT},
-    F16: {_FLOAT16},
-    MATRIX: {_COOPERATIVE_MATRIX, _MEMORY_MODEL, _FLOAT16, _SIZE_CONTROL},
+    Feature.SUBGROUPS: {_SIZE_CONTROL},
+    Feature.INT8_DOT: {_DOT},
+    Feature.F16: {_FLOAT16},
+    Feature.MATRIX: {_COOPERATIVE_MATRIX, _MEMORY_MODEL, _FLOAT16, _SIZE_CONTROL},
 }
 _SUBGROUP_OPERATIONS = (
     vk.VK_SUBGROUP_FEATURE_BASIC_BIT | vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT | vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
@@ -42,7 +46,7 @@ _COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
 
 
 class Instance:
-    """It lasts until it is closed, or else for as long as any of its adapters. Drivers keep threads for it."""
+    """A Vulkan instance. Drivers keep threads for it until it is closed, or until none of its adapters is left."""
 
     def __init__(self) -> None:
         # MoltenVK's devices are listed only for those who ask for drivers that do not conform in full.
@@ -58,15 +62,18 @@ class Instance:
         self.close = weakref.finalize(self, in_this_process(lib.vkDestroyInstance), self.handle, NULL)
 
     def adapters(self) -> list[Adapter]:
-        """Those with Vulkan 1.1 and a queue for compute."""
+        """The physical devices that have Vulkan 1.1 and a queue for compute."""
         handles = listed(lib.vkEnumeratePhysicalDevices, "VkPhysicalDevice", self.handle)
         adapters = [Adapter(self, handle) for handle in handles]
         return [adapter for adapter in adapters if adapter.properties.apiVersion >= V1_1 and adapter.queue_families]
 
 
 class Adapter:
+    """A physical device, which can be described without being opened."""
+
     def __init__(self, instance: Instance, handle: Handle) -> None:
-        self._instance, self._handle = instance, handle
+        self._instance = instance
+        self._handle = handle
         self.properties = ffi.new("VkPhysicalDeviceProperties *")
         lib.vkGetPhysicalDeviceProperties(handle, self.properties)
         self.name = text(self.properties.deviceName)
@@ -78,11 +85,11 @@ class Adapter:
             (index for index, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT),
             key=lambda index: families[index].queueFlags & vk.VK_QUEUE_GRAPHICS_BIT,
         )
-        """Those that compute. First come any that the desktop does not draw with."""
+        """The queue families that can compute. First come any that the desktop does not draw with."""
 
     @property
     def heap(self) -> int:
-        """Where buffers go. An integrated GPU may call only a sliver of the memory that it can use its own."""
+        """The heap that buffers go in. An integrated GPU may mark only a sliver of its usable memory as local."""
         heaps = self.memory.memoryHeaps
         shared = self.properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU
         indices = range(self.memory.memoryHeapCount)
@@ -91,8 +98,9 @@ class Adapter:
 
     @property
     def identity(self) -> str:
-        """All that compiled code depends on."""
-        device, uuid = self.properties, bytes(self.properties.pipelineCacheUUID).hex()
+        """A cache key of all that compiled code depends on."""
+        device = self.properties
+        uuid = bytes(device.pipelineCacheUUID).hex()
         return f"{self.name} {device.vendorID} {device.deviceID} {device.driverVersion} {uuid}"
 
     @property
@@ -101,13 +109,18 @@ class Adapter:
         return bool(sizes.requiredSubgroupSizeStages & _COMPUTE)
 
     def describe(self, id: str) -> DeviceInfo:
-        limits, software = self.properties.limits, self.properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU
+        limits = self.properties.limits
+        software = self.properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU
         working = {extension for extension in _SWITCHES if self._works(extension)}
         features = {feature for feature, needs in _NEEDS.items() if needs <= working}
         workgroup = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
-        subgroup, most_subgroups = self._subgroups(software) if SUBGROUPS in features else (0, 0)
+        subgroup, most_subgroups = self._subgroups(software) if Feature.SUBGROUPS in features else (0, 0)
         # lavapipe lists its matrices for subgroups of 16 too, and then crashes on them.
-        tile = self._tile() if MATRIX in features and (subgroup == 8 if software else subgroup) else None
+        tile = self._tile() if Feature.MATRIX in features and (subgroup == 8 if software else subgroup) else None
+        if not subgroup:
+            features.discard(Feature.SUBGROUPS)
+        if not tile:
+            features.discard(Feature.MATRIX)
         bindings = min(
             limits.maxPerStageDescriptorStorageBuffers,
             limits.maxDescriptorSetStorageBuffers,
@@ -118,7 +131,7 @@ class Adapter:
             id,
             self.name,
             "software" if software else "gpu",
-            frozenset(features - {name for name, there in ((SUBGROUPS, subgroup), (MATRIX, tile)) if not there}),
+            frozenset(features),
             self.memory.memoryHeaps[self.heap].size,
             _PRIORITIES.get(self.properties.deviceType, 200),
             self._driver(),
@@ -138,7 +151,8 @@ class Adapter:
         """What the system would still let this process have of the heap, if the driver tells."""
         if not self._has("VK_EXT_memory_budget"):
             return None
-        head, budget = vk.VkPhysicalDeviceMemoryProperties2(), vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT()
+        head = vk.VkPhysicalDeviceMemoryProperties2()
+        budget = vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT()
         lib.vkGetPhysicalDeviceMemoryProperties2(self._handle, chain(head, [budget]))
         return max(int(budget.heapBudget[self.heap] - budget.heapUsage[self.heap]), 0)
 
@@ -159,7 +173,8 @@ class Adapter:
         if not self._has(extension):
             return False
         struct, names = _SWITCHES[extension]
-        head, switches = vk.VkPhysicalDeviceFeatures2(), struct()
+        head = vk.VkPhysicalDeviceFeatures2()
+        switches = struct()
         lib.vkGetPhysicalDeviceFeatures2(self._handle, chain(head, [switches]))
         return all(getattr(switches, name) for name in names)
 

@@ -16,7 +16,9 @@ from infer.backend import DeviceLost
 from infer.buffers import OutOfMemory
 from infer.errors import InferError
 
-ffi, lib, NULL = vk.ffi, vk.lib, vk.ffi.NULL
+ffi = vk.ffi
+lib = vk.lib
+NULL = ffi.NULL
 Handle: TypeAlias = Any
 
 _SHORTAGES = (vk.VK_ERROR_OUT_OF_HOST_MEMORY, vk.VK_ERROR_OUT_OF_DEVICE_MEMORY, vk.VK_ERROR_TOO_MANY_OBJECTS)
@@ -63,7 +65,8 @@ def chain(head: Any, structs: Iterable[Any]) -> Any:
     """A pointer to `head`, with the structs linked behind it. The caller keeps them alive."""
     last = head
     for struct in structs:
-        last.pNext, last = ffi.addressof(struct), struct
+        last.pNext = ffi.addressof(struct)
+        last = struct
     last.pNext = NULL
     return ffi.addressof(head)
 

@@ -9,7 +9,7 @@ from infer.backend import Device, DeviceInfo, Unavailable
 from infer.errors import InferError
 
 if TYPE_CHECKING:
-    from infer.settings import Settings
+    from infer import Settings
     from infer_vulkan.adapter import Adapter
     from infer_vulkan.driver import VulkanDriver
 
@@ -21,6 +21,8 @@ _GET_A_LOADER = (
 
 
 class VulkanBackend:
+    """Lists the physical devices that have Vulkan 1.1, and opens them."""
+
     name = "vulkan"
 
     def devices(self) -> list[DeviceInfo]:
@@ -44,7 +46,7 @@ class VulkanBackend:
 
 
 def find_adapters(cleanup: ExitStack) -> list[Adapter]:
-    """At least one. They are good until `cleanup` is closed."""
+    """One adapter or more, or `Unavailable`. They are valid until `cleanup` is closed."""
     try:
         import vulkan
     except ImportError:

@@ -50,7 +50,11 @@ _INSTRUCTIONS: Mapping[Scalar, Mapping[str, Op | Glsl]] = {  # By the type of th
 _CONTRACTIBLE = frozenset({"add", "sub", "mul", "div", "fma"})
 _SUBGROUP_OPS = frozenset({"subgroup_add", "subgroup_max", "shuffle_xor"})
 _STORAGE = {"workgroup": Storage.Workgroup, "private": Storage.Function, "table": Storage.Private}
-_REDUCE, _PACKED_BYTES, _ROW_MAJOR, _COLUMN_MAJOR, _NO_HINT = 0, 0, 0, 1, 0
+_REDUCE = 0
+_PACKED_BYTES = 0
+_ROW_MAJOR = 0
+_COLUMN_MAJOR = 1
+_NO_HINT = 0
 
 
 def to_spirv(kernel: Kernel, replacements: Routines | None = None) -> bytes:
@@ -64,10 +68,14 @@ def uses_subgroups(kernel: Kernel) -> bool:
 
 
 class _Emitter:
+    """Translates a kernel's statements into the instructions of `module`. Methods that return an int give an id."""
+
     def __init__(self, kernel: Kernel, routines: Routines) -> None:
-        self.kernel, self.routines = kernel, routines
+        self.kernel = kernel
+        self.routines = routines
         self.module = module = Module()
-        self.bool, self.int = module.type(Op.TypeBool), module.type(Op.TypeInt, 32, 0)
+        self.bool = module.type(Op.TypeBool)
+        self.int = module.type(Op.TypeInt, 32, 0)
         self.float = module.type(Op.TypeFloat, 32)
         self.types = {Scalar.BOOL: self.bool, Scalar.I32: self.int, Scalar.F32: self.float}
         self.values: dict[str, int] = {}
@@ -111,7 +119,8 @@ class _Emitter:
         return self.module.type(Op.TypeVector, element, length)
 
     def expression(self, let: Let) -> int:
-        module, type = self.module, self.types[let.type]
+        module = self.module
+        type = self.types[let.type]
         if let.memory:
             return (self.load4 if let.op == "load4" else self.load)(let.memory, self.index(let.memory, *let.args))
         if let.op in self.routines:
@@ -149,10 +158,12 @@ class _Emitter:
 
     def inline(self, routine: Callable[..., Value], arguments: Sequence[Argument]) -> int:
         parameters, body, result = routines.trace(routine, tuple(map(type_of, arguments)))
-        outer, self.values = self.values, dict(zip(parameters, map(self.atom, arguments), strict=True))
+        outer = self.values
+        self.values = dict(zip(parameters, map(self.atom, arguments), strict=True))
         self.statements(body)
-        inner, self.values = self.values, outer
-        return inner[result]
+        value = self.values[result]
+        self.values = outer
+        return value
 
     def local(self) -> int:
         module = self.module
@@ -177,7 +188,8 @@ class _Emitter:
         return self.module.value(Op.Load, type, self.pointer(memory, index), *self.access(memory))
 
     def load4(self, memory: Memory, index: int) -> int:
-        module, type = self.module, self.vector(self.types[memory.element.scalar], 4)
+        module = self.module
+        type = self.vector(self.types[memory.element.scalar], 4)
         if memory.space == "argument" and not memory.writable:
             quad = module.value(Op.UDiv, self.int, index, self.atom(4))
             return module.value(Op.Load, type, self.pointer(memory, quad, lanes=4))
@@ -194,9 +206,11 @@ class _Emitter:
             self.variables[memory, lanes] = self.declare(memory, element, 4 * lanes)
         variable = self.variables[memory, lanes]
         if memory.space == "argument":
-            storage, path = Storage.StorageBuffer, [self.atom(0), index]
+            storage = Storage.StorageBuffer
+            path = [self.atom(0), index]
         else:
-            storage, path = _STORAGE[memory.space], [index]
+            storage = _STORAGE[memory.space]
+            path = [index]
         return self.module.value(Op.AccessChain, self.module.type(Op.TypePointer, storage, element), variable, *path)
 
     def declare(self, memory: Memory, element: int, stride: int) -> int:
@@ -232,7 +246,8 @@ class _Emitter:
 
     def branch(self, statement: If) -> None:
         module = self.module
-        body, end = module.new_id(), module.new_id()
+        body = module.new_id()
+        end = module.new_id()
         module.do(Op.SelectionMerge, end, _NO_HINT)
         module.do(Op.BranchConditional, self.atom(statement.condition), body, end)
         module.do(Op.Label, body)
@@ -275,7 +290,9 @@ class _Emitter:
         )
 
     def tile(self, statement: TileOp) -> None:
-        module, (fragment, *factors), memory = self.module, statement.fragments, statement.memory
+        module = self.module
+        memory = statement.memory
+        fragment, *factors = statement.fragments
         type = self.matrix(fragment)
 
         def held(fragment: Fragment) -> int:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from infer.backend import DeviceInfo
 from infer.forking import in_this_process
-from infer.gpu.driver import Dispatch
+from infer.gpu import Dispatch
 from infer.lang import Kernel
 from infer_vulkan import spirv
 from infer_vulkan.adapter import Adapter
@@ -27,16 +27,20 @@ from infer_vulkan.recording import Recording
 
 
 class VulkanDriver:
+    """The GPU kit's `Driver` for one Vulkan device. A recording is a command buffer."""
+
     def __init__(self, adapter: Adapter, info: DeviceInfo, on_close: Callable[[], object] = lambda: None) -> None:
         """`on_close` is called once the device is destroyed, or has failed to open."""
-        self.quirks, self._adapter = Quirks(), adapter
+        self.quirks = Quirks()
+        self._adapter = adapter
         self._alarm: LoopAlarm | None = None
         self._recordings: weakref.WeakSet[ExitStack] = weakref.WeakSet()
         with ExitStack() as cleanup:
             cleanup.callback(on_close)
             device = adapter.create_device(info.features)
             cleanup.callback(lib.vkDestroyDevice, device, NULL)
-            self._heap, self._pipelines = Heap(device, adapter), Pipelines(device, adapter)
+            self._heap = Heap(device, adapter)
+            self._pipelines = Pipelines(device, adapter)
             cleanup.callback(self._heap.close)
             cleanup.callback(self._pipelines.close)
             cleanup.callback(_close_each, self._recordings)
@@ -67,9 +71,10 @@ class VulkanDriver:
 
     def record(self, dispatches: Sequence[Dispatch]) -> Recording:
         self._queue.check_usable()
-        if alarm := self._alarm:
-            dispatches = [replace(dispatch, memories=(*dispatch.memories, alarm.memory)) for dispatch in dispatches]
-        self._recordings.add(cleanup := ExitStack())
+        if self._alarm:
+            dispatches = [replace(each, memories=(*each.memories, self._alarm.memory)) for each in dispatches]
+        cleanup = ExitStack()
+        self._recordings.add(cleanup)
         return Recording(self._queue, dispatches, cleanup)
 
     def close(self) -> None:
@@ -79,7 +84,8 @@ class VulkanDriver:
         return self._alarm.fitted(kernel) if self._alarm else kernel
 
     def _run_once(self, kernel: Kernel, words: NDArray[np.int32]) -> NDArray[np.int32]:
-        memory, (pipeline,) = self.allocate(words.nbytes), self.compile([(kernel, self.source(kernel))])
+        memory = self.allocate(words.nbytes)
+        (pipeline,) = self.compile([(kernel, self.source(kernel))])
         memory.write(words)
         self.record([Dispatch(pipeline, [memory], (1, 1, 1))])()
         result = memory.read(words.nbytes).view(np.int32)

@@ -36,8 +36,11 @@ class _Block:
 
 
 class Heap:
+    """Creates a device's buffers, and suballocates their memory from blocks."""
+
     def __init__(self, device: Handle, adapter: Adapter) -> None:
-        self._device, self._adapter = device, adapter
+        self._device = device
+        self._adapter = adapter
         self._size: int = adapter.memory.memoryHeaps[adapter.heap].size
         self._blocks: list[_Block] = []
         self._places: dict[Handle, tuple[_Block, int, int]] = {}
@@ -59,7 +62,7 @@ class Heap:
         return buffer
 
     def destroy_buffer(self, buffer: Handle) -> None:
-        """The queue must be done with it."""
+        """Destroy a buffer that the queue has finished with."""
         block, offset, nbytes = self._places.pop(buffer)
         lib.vkDestroyBuffer(self._device, buffer, NULL)
         block.free.give_back(offset, nbytes)
@@ -100,14 +103,15 @@ class Heap:
         block_size = min(self._size // 128, _LARGEST_BLOCK)
         if needs.size < block_size // 16:
             for block in self._blocks:
-                if block.shared and (offset := block.free.take(needs.size, needs.alignment)) is not None:
+                offset = block.free.take(needs.size, needs.alignment) if block.shared else None
+                if offset is not None:
                     return block, offset
             with contextlib.suppress(OutOfMemory):  # There may be room for the buffer, though not for a whole block.
                 return self._new_block(block_size, needs), 0
         return self._new_block(needs.size, needs), 0
 
     def _new_block(self, size: int, needs: Any) -> _Block:
-        """With its start taken."""
+        """Allocate a block, and take its start for the buffer that has these needs."""
         # Some drivers never refuse, and page to the host's memory at a fraction of the speed.
         if size + sum(block.free.size for block in self._blocks) > self._size:
             raise OutOfMemory(

@@ -17,16 +17,21 @@ from infer_vulkan.queue import Queue
 
 
 class VulkanMemory:
+    """A buffer of the heap's, which is written and read through the queue."""
+
     def __init__(self, heap: Heap, queue: Queue, nbytes: int, verify: Callable[[], None] | None = None) -> None:
         """`verify` is called before any result is handed out."""
-        self._heap, self._queue, self._verify, self.nbytes = heap, queue, verify, nbytes
+        self._heap = heap
+        self._queue = queue
+        self._verify = verify
+        self.nbytes = nbytes
         try:
             self._buffer: Handle | None = heap.create_buffer(max(nbytes, 16))
         except OutOfMemory as error:
             raise MemoryError(str(error)) from None
 
     def buffer(self, end: int = 0) -> Handle:
-        """For use up to byte `end`. Vulkan checks nothing itself."""
+        """The handle, checked for use up to byte `end`. Vulkan checks nothing itself."""
         if self._buffer is None:
             raise PoolError("device memory is used after it was freed")
         if end > self.nbytes:
@@ -46,7 +51,8 @@ class VulkanMemory:
         self._queue.copy(other.buffer(nbytes), self.buffer(nbytes), nbytes)
 
     def free(self) -> None:
-        buffer, self._buffer = self.buffer(), None
+        buffer = self.buffer()
+        self._buffer = None
         with contextlib.suppress(InferError):  # If the queue has failed or is closed, closing frees the buffer.
             self._queue.wait()
             self._heap.destroy_buffer(buffer)

@@ -23,7 +23,7 @@ _REQUIRE_FULL_SUBGROUPS = 0x2  # A flag of a shader stage, which the package lea
 
 @dataclass(frozen=True)
 class Layout:
-    """Of a kernel that takes some number of storage buffers, as the bindings of set 0."""
+    """The descriptor set layout and pipeline layout for kernels that take some number of storage buffers."""
 
     set: Handle
     pipeline: Handle
@@ -31,15 +31,20 @@ class Layout:
 
 @dataclass(frozen=True)
 class Pipeline:
+    """A compiled kernel."""
+
     handle: Handle
     layout: Layout
     writes: tuple[bool, ...]
-    """For each binding."""
+    """Whether the kernel writes to each of its bindings."""
 
 
 class Pipelines:
+    """Compiles a device's pipelines on several threads, and owns them until it is closed."""
+
     def __init__(self, device: Handle, adapter: Adapter) -> None:
-        self._device, self._adapter = device, adapter
+        self._device = device
+        self._adapter = adapter
         self._layouts: dict[int, Layout] = {}
         self._cleanup = ExitStack()
 
@@ -69,7 +74,8 @@ class Pipelines:
         return self._layouts[count]
 
     def _pipeline(self, kernel: Kernel, code: bytes, layout: Layout) -> Pipeline:
-        subgroup, handles = kernel.subgroup if uses_subgroups(kernel) else 0, []
+        subgroup = kernel.subgroup if uses_subgroups(kernel) else 0
+        handles = []
 
         def build(path: Path) -> None:
             with ExitStack() as scratch:

@@ -19,7 +19,8 @@ from infer_vulkan.api import NULL, Handle, check, create, ffi, lib
 STAGING_BYTES = 16 << 20
 _MOST_IN_FLIGHT = 32
 
-COMPUTE, TRANSFER = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, vk.VK_PIPELINE_STAGE_TRANSFER_BIT
+COMPUTE = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT
+TRANSFER = vk.VK_PIPELINE_STAGE_TRANSFER_BIT
 _HOST = vk.VK_PIPELINE_STAGE_HOST_BIT
 _WRITES = {COMPUTE: vk.VK_ACCESS_SHADER_WRITE_BIT, TRANSFER: vk.VK_ACCESS_TRANSFER_WRITE_BIT, _HOST: 0}
 _READS = {
@@ -30,7 +31,7 @@ _READS = {
 
 
 class Barrier:
-    """What is recorded after it, for one stage, waits for the earlier stages and sees all that they wrote."""
+    """A memory barrier: after it, the `later` stage waits for the `earlier` ones and sees all that they wrote."""
 
     def __init__(self, earlier: tuple[int, ...], later: int) -> None:
         self._stages = sum(earlier), later
@@ -49,8 +50,13 @@ def create_command_buffer(device: Handle, pool: Handle) -> Handle:
 
 
 class Queue:
+    """A device's compute queue, with the staging buffer that uploads and downloads pass through."""
+
     def __init__(self, device: Handle, family: int, staging: Handle, staged: NDArray[np.uint8]) -> None:
-        self.device, self.family, self._staging, self._staged = device, family, staging, staged
+        self.device = device
+        self.family = family
+        self._staging = staging
+        self._staged = staged
         handle = ffi.new("VkQueue *")
         lib.vkGetDeviceQueue(device, family, 0, handle)
         self._handle = handle[0]
@@ -64,13 +70,14 @@ class Queue:
         self._error = 0
         self.closed = False
         self.retired: deque[Callable[[], object]] = deque()
-        """To be called after the next wait. Any thread may add to it, as the garbage collector does."""
+        """Functions to call after the next wait. Any thread may add to it, as the garbage collector does."""
 
         # Building a struct takes longer than the calls that use it, so a step builds none.
         self._once = vk.VkCommandBufferBeginInfo(flags=vk.VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT)
         self._batch = ffi.new("VkCommandBuffer[2]")
         self._submission = vk.VkSubmitInfo(commandBufferCount=2, pCommandBuffers=self._batch)
-        self._before_transfer, self._before_host = Barrier((COMPUTE, TRANSFER), TRANSFER), Barrier((TRANSFER,), _HOST)
+        self._before_transfer = Barrier((COMPUTE, TRANSFER), TRANSFER)
+        self._before_host = Barrier((TRANSFER,), _HOST)
 
     def upload(self, data: NDArray[np.uint8], target: Handle, offset: int) -> None:
         for start in range(0, len(data), STAGING_BYTES):
@@ -96,15 +103,17 @@ class Queue:
             self._copy(source, 0, target, 0, nbytes)
 
     def submit(self, *recorded: Handle) -> None:
-        """The open transfers, and then a recorded command buffer if one is given."""
+        """Submit the open transfers, and then a recorded command buffer if one is given."""
         self.check_usable()
-        transfers, self._open = self._open, None
+        transfers = self._open
+        self._open = None
         if transfers is not None:
             self._check(lib.vkEndCommandBuffer(transfers))
             recorded = (transfers, *recorded)
         if recorded:
             self._busy = True
-            self._batch[0 : len(recorded)], self._submission.commandBufferCount = recorded, len(recorded)
+            self._batch[0 : len(recorded)] = recorded
+            self._submission.commandBufferCount = len(recorded)
             self._check(lib.vkQueueSubmit(self._handle, 1, ffi.addressof(self._submission), NULL))
 
     def wait(self) -> None:
@@ -112,7 +121,9 @@ class Queue:
         if self._busy:
             self._check(lib.vkQueueWaitIdle(self._handle))
             self._check(lib.vkResetCommandPool(self.device, self._pool, 0))
-            self._busy, self._begun, self._cursor = False, 0, 0
+            self._busy = False
+            self._begun = 0
+            self._cursor = 0
         while self.retired:
             self.retired.popleft()()
 
@@ -133,7 +144,8 @@ class Queue:
             self._begun += 1
             self._check(lib.vkBeginCommandBuffer(commands, ffi.addressof(self._once)))
             self._open = commands
-        place, self._cursor = self._cursor, self._cursor + nbytes + -nbytes % 256
+        place = self._cursor
+        self._cursor += nbytes + -nbytes % 256
         return place
 
     def _copy(self, source: Handle, source_offset: int, target: Handle, target_offset: int, nbytes: int) -> None:

@@ -16,11 +16,15 @@ from infer_vulkan import routines
 from infer_vulkan.dialect import Routines
 
 LOOP_LIMIT = 65_535
-_RAISED, _TRIPS = 0, 1  # The words of an alarm.
+# The two words of an alarm.
+_RAISED = 0
+_TRIPS = 1
 
 
 @dataclass(frozen=True)
 class Quirks:
+    """The ways in which a driver departs from what the kernel language needs."""
+
     flushes_halves: bool = False
     """Subnormal halves are read as zero."""
     misrounds_halves: bool = False
@@ -45,7 +49,8 @@ def find_quirks(run: Callable[[Kernel, NDArray[np.int32]], NDArray[np.int32]]) -
     pairs = slice(len(halves), len(halves) + len(floats), 2)
 
     k = Kernel("probe")
-    words, count = k.buffer("words", Element.I32, writable=True), k.variable(0)
+    words = k.buffer("words", Element.I32, writable=True)
+    count = k.variable(0)
     for i in range(len(halves)):
         words[i] = bits_of(float_from_half(words[i]))
     for i in range(pairs.start, pairs.stop, 2):
@@ -70,19 +75,22 @@ class LoopAlarm:
     """
 
     def __init__(self, memory: Memory, driver: str) -> None:
-        self.memory, self._driver = memory, driver
+        self.memory = memory
+        self._driver = driver
         memory.write(np.array([0, 2], np.int32))
 
     def fitted(self, kernel: Kernel) -> Kernel:
         """The kernel with one more parameter, for `memory`."""
         k = Kernel("alarm")
-        alarm, trips = k.buffer("alarm", Element.I32, writable=True), k.variable(0)
+        alarm = k.buffer("alarm", Element.I32, writable=True)
+        trips = k.variable(0)
         for _ in k.loop(0, alarm[_TRIPS]):
             trips.value += 1
         with k.when(trips.value != 2):
             alarm[_RAISED] = 1
         result = copy.copy(kernel)
-        result.body, result.memories = [*kernel.body, *k.body], [*kernel.memories, *k.memories]
+        result.body = [*kernel.body, *k.body]
+        result.memories = [*kernel.memories, *k.memories]
         return result
 
     def check(self) -> None:

@@ -6,6 +6,8 @@ import bisect
 
 
 class FreeRanges:
+    """A first-fit allocator over the offsets from 0 to `size`."""
+
     def __init__(self, size: int) -> None:
         self.size = size
         self._ranges = [(0, size)]  # Starts and ends, in order. No two touch.
@@ -15,7 +17,7 @@ class FreeRanges:
         return self._ranges == [(0, self.size)]
 
     def take(self, nbytes: int, alignment: int) -> int | None:
-        """The first offset with room, if there is one."""
+        """Take the first range that fits, and return its offset; or None if none does."""
         for index, (start, end) in enumerate(self._ranges):
             offset = start + -start % alignment
             if offset + nbytes <= end:
@@ -25,7 +27,8 @@ class FreeRanges:
         return None
 
     def give_back(self, offset: int, nbytes: int) -> None:
-        start, end = offset, offset + nbytes
+        start = offset
+        end = offset + nbytes
         index = bisect.bisect(self._ranges, (start, end))
         if index < len(self._ranges) and self._ranges[index][0] == end:
             end = self._ranges.pop(index)[1]

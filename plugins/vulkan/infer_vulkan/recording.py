@@ -8,18 +8,22 @@ from contextlib import ExitStack
 
 import vulkan as vk
 
-from infer.gpu.driver import Dispatch
+from infer.gpu import Dispatch
 from infer_vulkan.api import NULL, Handle, check, create, ffi, lib
 from infer_vulkan.queue import COMPUTE, TRANSFER, Barrier, Queue, create_command_buffer
 
-_BIND_POINT, _STORAGE_BUFFER = vk.VK_PIPELINE_BIND_POINT_COMPUTE, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
+_BIND_POINT = vk.VK_PIPELINE_BIND_POINT_COMPUTE
+_STORAGE_BUFFER = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
 _WHOLE_SIZE = 2**64 - 1
 
 
 class Recording:
+    """A command buffer of dispatches. Calling it submits them."""
+
     def __init__(self, queue: Queue, dispatches: Sequence[Dispatch], cleanup: ExitStack) -> None:
         """What it holds goes on `cleanup`, which is called once it has been dropped and the queue has drained."""
-        self._queue, device = queue, queue.device
+        self._queue = queue
+        device = queue.device
         pool = create("CommandPool", device, vk.VkCommandPoolCreateInfo(queueFamilyIndex=queue.family))
         cleanup.callback(lib.vkDestroyCommandPool, device, pool, NULL)
         weakref.finalize(self, queue.retired.append, cleanup.close)
@@ -50,7 +54,8 @@ def must_wait(dispatches: Sequence[Dispatch]) -> list[bool]:
         writes = {memory for memory, writes in zip(dispatch.memories, dispatch.pipeline.writes, strict=True) if writes}
         waits.append(not (written.isdisjoint(dispatch.memories) and touched.isdisjoint(writes)))
         if waits[-1]:
-            touched, written = set(), set()
+            touched.clear()
+            written.clear()
         touched.update(dispatch.memories)
         written.update(writes)
     return waits
@@ -58,8 +63,8 @@ def must_wait(dispatches: Sequence[Dispatch]) -> list[bool]:
 
 def _descriptor_sets(device: Handle, dispatches: Sequence[Dispatch], cleanup: ExitStack) -> list[Handle]:
     bound = [(n, binding, memory) for n, each in enumerate(dispatches) for binding, memory in enumerate(each.memories)]
-    room = vk.VkDescriptorPoolCreateInfo(maxSets=len(dispatches), pPoolSizes=[(_STORAGE_BUFFER, max(len(bound), 1))])
-    pool = create("DescriptorPool", device, room)
+    sizes = vk.VkDescriptorPoolCreateInfo(maxSets=len(dispatches), pPoolSizes=[(_STORAGE_BUFFER, max(len(bound), 1))])
+    pool = create("DescriptorPool", device, sizes)
     cleanup.callback(lib.vkDestroyDescriptorPool, device, pool, NULL)
     layouts = [dispatch.pipeline.layout.set for dispatch in dispatches]
     description = vk.VkDescriptorSetAllocateInfo(descriptorPool=pool, pSetLayouts=layouts)
@@ -69,6 +74,8 @@ def _descriptor_sets(device: Handle, dispatches: Sequence[Dispatch], cleanup: Ex
     one = vk.VkWriteDescriptorSet(descriptorCount=1, descriptorType=_STORAGE_BUFFER)
     writes = ffi.new("VkWriteDescriptorSet[]", [one] * len(bound))
     for index, (write, (n, binding, _)) in enumerate(zip(writes, bound, strict=True)):
-        write.dstSet, write.dstBinding, write.pBufferInfo = sets[n], binding, buffers + index
+        write.dstSet = sets[n]
+        write.dstBinding = binding
+        write.pBufferInfo = buffers + index
     lib.vkUpdateDescriptorSets(device, len(bound), writes, 0, NULL)
     return list(sets)

@@ -39,7 +39,8 @@ def _sine(x: Value, quarters_ahead: int) -> Value:
     quarters = round_to_int(x * (2 / math.pi))
     for term in _QUARTER_TURN:
         x = fma(to_float(quarters), -term, x)
-    quadrant, square = quarters + quarters_ahead, x * x
+    quadrant = quarters + quarters_ahead
+    square = x * x
     magnitude = where((quadrant & 1) == 0, x * _taylor(square, 9), _taylor(square, 10))
     result: Value = where((quadrant & 2) == 0, magnitude, -magnitude)
     return result

@@ -6,68 +6,186 @@ from array import array
 from collections.abc import Hashable
 from enum import IntEnum
 
-MAGIC, VERSION = 0x07230203, 0x00010300  # 1.3, which every Vulkan 1.1 device takes.
+MAGIC = 0x07230203
+VERSION = 0x00010300  # 1.3, which every Vulkan 1.1 device takes.
 
 
 class Op(IntEnum):
-    Name, Extension, ExtInstImport, ExtInst = 5, 10, 11, 12
-    MemoryModel, EntryPoint, ExecutionMode, Capability = 14, 15, 16, 17
-    TypeVoid, TypeBool, TypeInt, TypeFloat, TypeVector = 19, 20, 21, 22, 23
-    TypeArray, TypeRuntimeArray, TypeStruct, TypePointer, TypeFunction = 28, 29, 30, 32, 33
-    ConstantTrue, ConstantFalse, Constant, ConstantComposite = 41, 42, 43, 44
-    Function, FunctionEnd, Variable, Load, Store, AccessChain = 54, 56, 59, 61, 62, 65
-    Decorate, MemberDecorate, CompositeConstruct, CompositeExtract = 71, 72, 80, 81
-    ConvertFToS, ConvertSToF, Bitcast, SNegate, FNegate = 110, 111, 124, 126, 127
-    IAdd, FAdd, ISub, FSub, IMul, FMul, UDiv, FDiv, UMod = 128, 129, 130, 131, 132, 133, 134, 136, 137
-    LogicalNotEqual, LogicalOr, LogicalAnd, Select, IEqual, INotEqual = 165, 166, 167, 169, 170, 171
-    SGreaterThan, SGreaterThanEqual, SLessThan, SLessThanEqual = 173, 175, 177, 179
-    FOrdEqual, FUnordNotEqual, FOrdLessThan, FOrdGreaterThan = 180, 183, 184, 186
-    FOrdLessThanEqual, FOrdGreaterThanEqual = 188, 190
-    ShiftRightArithmetic, ShiftLeftLogical, BitwiseOr, BitwiseXor, BitwiseAnd = 195, 196, 197, 198, 199
-    ControlBarrier, LoopMerge, SelectionMerge, Label, Branch, BranchConditional = 224, 246, 247, 248, 249, 250
+    """Opcodes."""
+
+    Name = 5
+    Extension = 10
+    ExtInstImport = 11
+    ExtInst = 12
+    MemoryModel = 14
+    EntryPoint = 15
+    ExecutionMode = 16
+    Capability = 17
+    TypeVoid = 19
+    TypeBool = 20
+    TypeInt = 21
+    TypeFloat = 22
+    TypeVector = 23
+    TypeArray = 28
+    TypeRuntimeArray = 29
+    TypeStruct = 30
+    TypePointer = 32
+    TypeFunction = 33
+    ConstantTrue = 41
+    ConstantFalse = 42
+    Constant = 43
+    ConstantComposite = 44
+    Function = 54
+    FunctionEnd = 56
+    Variable = 59
+    Load = 61
+    Store = 62
+    AccessChain = 65
+    Decorate = 71
+    MemberDecorate = 72
+    CompositeConstruct = 80
+    CompositeExtract = 81
+    ConvertFToS = 110
+    ConvertSToF = 111
+    Bitcast = 124
+    SNegate = 126
+    FNegate = 127
+    IAdd = 128
+    FAdd = 129
+    ISub = 130
+    FSub = 131
+    IMul = 132
+    FMul = 133
+    UDiv = 134
+    FDiv = 136
+    UMod = 137
+    LogicalNotEqual = 165
+    LogicalOr = 166
+    LogicalAnd = 167
+    Select = 169
+    IEqual = 170
+    INotEqual = 171
+    SGreaterThan = 173
+    SGreaterThanEqual = 175
+    SLessThan = 177
+    SLessThanEqual = 179
+    FOrdEqual = 180
+    FUnordNotEqual = 183
+    FOrdLessThan = 184
+    FOrdGreaterThan = 186
+    FOrdLessThanEqual = 188
+    FOrdGreaterThanEqual = 190
+    ShiftRightArithmetic = 195
+    ShiftLeftLogical = 196
+    BitwiseOr = 197
+    BitwiseXor = 198
+    BitwiseAnd = 199
+    ControlBarrier = 224
+    LoopMerge = 246
+    SelectionMerge = 247
+    Label = 248
+    Branch = 249
+    BranchConditional = 250
     Return = 253
-    GroupNonUniformShuffleXor, GroupNonUniformIAdd, GroupNonUniformFAdd = 346, 349, 350
-    GroupNonUniformSMax, GroupNonUniformFMax = 356, 358
+    GroupNonUniformShuffleXor = 346
+    GroupNonUniformIAdd = 349
+    GroupNonUniformFAdd = 350
+    GroupNonUniformSMax = 356
+    GroupNonUniformFMax = 358
     SDot = 4450
-    TypeCooperativeMatrix, CooperativeMatrixLoad, CooperativeMatrixStore = 4456, 4457, 4458
+    TypeCooperativeMatrix = 4456
+    CooperativeMatrixLoad = 4457
+    CooperativeMatrixStore = 4458
     CooperativeMatrixMulAdd = 4459
 
 
 class Glsl(IntEnum):
     """Instructions of the set GLSL.std.450."""
 
-    RoundEven, FAbs, Tanh, Exp, Sqrt = 2, 4, 21, 27, 31
-    FMin, SMin, FMax, SMax, Fma, PackHalf2x16, UnpackHalf2x16 = 37, 39, 40, 42, 50, 58, 62
+    RoundEven = 2
+    FAbs = 4
+    Tanh = 21
+    Exp = 27
+    Sqrt = 31
+    FMin = 37
+    SMin = 39
+    FMax = 40
+    SMax = 42
+    Fma = 50
+    PackHalf2x16 = 58
+    UnpackHalf2x16 = 62
 
 
 class Capability(IntEnum):
-    Shader, Float16, GroupNonUniform, GroupNonUniformArithmetic, GroupNonUniformShuffle = 1, 9, 61, 63, 65
-    VulkanMemoryModel, DotProductInput4x8BitPacked, DotProduct, CooperativeMatrix = 5345, 6018, 6019, 6022
+    """What a module declares that it needs of the device."""
+
+    Shader = 1
+    Float16 = 9
+    GroupNonUniform = 61
+    GroupNonUniformArithmetic = 63
+    GroupNonUniformShuffle = 65
+    VulkanMemoryModel = 5345
+    DotProductInput4x8BitPacked = 6018
+    DotProduct = 6019
+    CooperativeMatrix = 6022
 
 
 class Decoration(IntEnum):
-    Block, ArrayStride, BuiltIn, Coherent, NonWritable = 2, 6, 11, 23, 24
-    Binding, DescriptorSet, Offset, NoContraction = 33, 34, 35, 42
+    """Annotations on types, variables and results."""
+
+    Block = 2
+    ArrayStride = 6
+    BuiltIn = 11
+    Coherent = 23
+    NonWritable = 24
+    Binding = 33
+    DescriptorSet = 34
+    Offset = 35
+    NoContraction = 42
 
 
 class BuiltIn(IntEnum):
-    WorkgroupId, LocalInvocationIndex, SubgroupId, SubgroupLocalInvocationId = 26, 29, 40, 41
+    """Input variables that say where in the grid an invocation is."""
+
+    WorkgroupId = 26
+    LocalInvocationIndex = 29
+    SubgroupId = 40
+    SubgroupLocalInvocationId = 41
 
 
 class Storage(IntEnum):
-    Input, Workgroup, Private, Function, StorageBuffer = 1, 4, 6, 7, 12
+    """Storage classes, which say where a variable lives."""
+
+    Input = 1
+    Workgroup = 4
+    Private = 6
+    Function = 7
+    StorageBuffer = 12
 
 
 class Scope(IntEnum):
-    Workgroup, Subgroup = 2, 3
+    """The sets of invocations that a barrier or a reduction can span."""
+
+    Workgroup = 2
+    Subgroup = 3
 
 
 class Semantics(IntEnum):
-    AcquireRelease, UniformMemory, WorkgroupMemory, MakeAvailable, MakeVisible = 0x8, 0x40, 0x100, 0x2000, 0x4000
+    """Bits that say which memory a barrier orders, and how."""
+
+    AcquireRelease = 0x8
+    UniformMemory = 0x40
+    WorkgroupMemory = 0x100
+    MakeAvailable = 0x2000
+    MakeVisible = 0x4000
 
 
 NON_PRIVATE_POINTER = 0x20
-_GL_COMPUTE, _LOCAL_SIZE, _LOGICAL_ADDRESSING, _GLSL_MODEL, _VULKAN_MODEL = 5, 17, 0, 1, 3
+_GL_COMPUTE = 5
+_LOCAL_SIZE = 17
+_LOGICAL_ADDRESSING = 0
+_GLSL_MODEL = 1
+_VULKAN_MODEL = 3
 _EXTENSIONS = {
     Capability.VulkanMemoryModel: "SPV_KHR_vulkan_memory_model",
     Capability.DotProduct: "SPV_KHR_integer_dot_product",
@@ -94,13 +212,15 @@ class Module:
         return self._ids
 
     def type(self, op: Op, *operands: int) -> int:
-        if (key := (op, *operands)) not in self._declared:
+        key = (op, *operands)
+        if key not in self._declared:
             self._declared[key] = self.new_id()
             self._globals += _instruction(op, self._declared[key], *operands)
         return self._declared[key]
 
     def constant(self, op: Op, type: int, *operands: int) -> int:
-        if (key := (op, type, *operands)) not in self._declared:
+        key = (op, type, *operands)
+        if key not in self._declared:
             self._declared[key] = self.new_id()
             self._globals += _instruction(op, type, self._declared[key], *operands)
         return self._declared[key]
@@ -117,14 +237,16 @@ class Module:
         return struct
 
     def variable(self, storage: Storage, type: int, *initial: int) -> int:
-        pointer, result = self.type(Op.TypePointer, storage, type), self.new_id()
+        pointer = self.type(Op.TypePointer, storage, type)
+        result = self.new_id()
         section = self._locals if storage is Storage.Function else self._globals
         section += _instruction(Op.Variable, pointer, result, storage, *initial)
         return result
 
     def built_in(self, which: BuiltIn, type: int) -> int:
-        """Its value."""
-        if (key := ("built-in", which)) not in self._declared:
+        """Load a built-in variable, which is declared on its first use."""
+        key = ("built-in", which)
+        if key not in self._declared:
             self._declared[key] = self.variable(Storage.Input, type)
             self._inputs.append(self._declared[key])
             self.decorate(self._declared[key], Decoration.BuiltIn, which)
@@ -146,7 +268,9 @@ class Module:
 
     def assemble(self, name: str, workgroup: int) -> bytes:
         void = self.type(Op.TypeVoid)
-        signature, main, entry = self.type(Op.TypeFunction, void), self.new_id(), self.new_id()
+        signature = self.type(Op.TypeFunction, void)
+        main = self.new_id()
+        entry = self.new_id()
         capabilities = sorted(self.capabilities)
         model = _VULKAN_MODEL if Capability.VulkanMemoryModel in capabilities else _GLSL_MODEL
         sections = [
@@ -172,7 +296,9 @@ class Module:
 
 def listing(module: bytes) -> str:
     """An instruction to a line: its name, and then its operands as the words that they are."""
-    words, lines, at = array("I", module), [], 5
+    words = array("I", module)
+    lines = []
+    at = 5  # Past the header.
     while at < len(words):
         count, op = divmod(words[at], 1 << 16)
         lines.append(" ".join([f"Op{Op(op).name}", *map(str, words[at + 1 : at + count])]))

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from infer.backend import DeviceInfo, Limits
-from infer.gpu.driver import INT8_DOT, LARGEST_BINDING, SUBGROUPS, WATCHDOG_WORK
+from infer.gpu import LARGEST_BINDING, WATCHDOG_WORK, Feature
 from infer.host import memory_size
 from infer_webgpu.library import Handle, Instance
 
@@ -14,10 +14,10 @@ _NVIDIA = 0x10DE
 
 
 def adapters(instance: Instance) -> list[tuple[DeviceInfo, Handle]]:
-    ffi, lib = instance.ffi, instance.lib
+    ffi = instance.ffi
     # Each call enumerates afresh, so the list has more room than any machine has adapters, and is filled in one.
     found = ffi.new("WGPUAdapter[1024]")
-    count = lib.wgpuInstanceEnumerateAdapters(instance.handle, ffi.NULL, found)
+    count = instance.lib.wgpuInstanceEnumerateAdapters(instance.handle, ffi.NULL, found)
     handles = [instance.own("Adapter", handle) for handle in found[0:count]]
     return [(_describe(instance, handle, index), handle) for index, handle in enumerate(handles)]
 
@@ -44,9 +44,12 @@ def fixed_subgroup(name: str, vendor: int, least: int, most: int) -> int:
 
 
 def _describe(instance: Instance, adapter: Handle, index: int) -> DeviceInfo:
-    lib, about, limits = instance.lib, instance.struct("AdapterInfo"), limits_of(instance, adapter)
+    lib = instance.lib
+    about = instance.struct("AdapterInfo")
+    limits = limits_of(instance, adapter)
     lib.wgpuAdapterGetInfo(adapter, about)
-    name, version = instance.text(about.device), instance.text(about.description)
+    name = instance.text(about.device)
+    version = instance.text(about.description)
     lib.wgpuAdapterInfoFreeMembers(about[0])
 
     api = instance.ffi.string(instance.ffi.cast("WGPUBackendType", about.backendType)).partition("_")[2]
@@ -61,7 +64,7 @@ def _describe(instance: Instance, adapter: Handle, index: int) -> DeviceInfo:
         id=str(index),
         name=name,
         kind="software" if software else "gpu",
-        features=frozenset({INT8_DOT, SUBGROUPS} if subgroup else {INT8_DOT}),
+        features=frozenset({Feature.INT8_DOT, Feature.SUBGROUPS} if subgroup else {Feature.INT8_DOT}),
         memory=memory_size() if software or integrated else None,  # WebGPU does not tell how much a card has.
         # Windows lists a GPU twice, and its shader compiler for Direct3D is the weaker.
         priority=100 + 20 * discrete + 10 * integrated + (api != "D3D12"),

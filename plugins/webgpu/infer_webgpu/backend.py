@@ -9,10 +9,12 @@ from infer.backend import Device, DeviceInfo, Unavailable
 from infer_webgpu.library import Instance
 
 if TYPE_CHECKING:
-    from infer.settings import Settings
+    from infer import Settings
 
 
 class WebGpuBackend:
+    """Lists wgpu's adapters as devices, and opens them."""
+
     name = "webgpu"
 
     def devices(self) -> list[DeviceInfo]:

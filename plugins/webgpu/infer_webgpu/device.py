@@ -13,12 +13,14 @@ from typing import Any
 from infer.backend import DeviceInfo, DeviceLost, Unavailable
 from infer.buffers import OutOfMemory
 from infer.errors import InferError
-from infer.gpu.driver import SUBGROUPS
+from infer.gpu import Feature
 from infer_webgpu.adapters import adapters, limits_of
 from infer_webgpu.library import Handle, Instance
 
 
 class Device(Instance):
+    """A logical device and its queue, in an instance of the library that is its own."""
+
     def __init__(self, info: DeviceInfo) -> None:
         super().__init__()
         self.name = info.name
@@ -33,7 +35,7 @@ class Device(Instance):
         self.queue = self.own("Queue", self.lib.wgpuDeviceGetQueue(self.device))
 
     def create(self, kind: str, /, **descriptor: object) -> Handle:
-        """A new object of the device's."""
+        """Call `wgpuDeviceCreate<kind>` with a descriptor of these fields."""
         self.check()
         function = getattr(self.lib, f"wgpuDeviceCreate{kind}")
         handle = self.own(kind, function(self.device, self.struct(f"{kind}Descriptor", **descriptor)))
@@ -49,13 +51,13 @@ class Device(Instance):
         return buffer
 
     def submit(self, buffer: Handle) -> None:
-        """Uses the command buffer up."""
+        """Submit a command buffer, which cannot be used again."""
         self.check()
         with buffer:
             self.lib.wgpuQueueSubmit(self.queue, 1, [buffer])
 
     def wait(self) -> None:
-        """For all that is submitted."""
+        """Wait for all the work that has been submitted."""
         self.check()
         self.lib.wgpuDevicePoll(self.device, True, self.ffi.NULL)
         self.check()
@@ -93,13 +95,17 @@ class Device(Instance):
         super().close()
 
     def _request(self, info: DeviceInfo) -> Handle:
-        lib, errors, text = self.lib, self._errors, self.text
+        lib = self.lib
+        errors = self._errors
+        text = self.text
         adapter = next((h for found, h in adapters(self) if (found.id, found.name) == (info.id, info.name)), None)
         if adapter is None:
             raise Unavailable(f"the WebGPU device {info.name} is no longer there. See `infer doctor`.")
         self._on_error = self.callback("UncapturedError", lambda _, __, message, *___: errors.append(text(message)))
         self._on_loss = self.callback("DeviceLost", lambda *_: errors.append("the device is lost"))
-        features = self.ffi.new("WGPUFeatureName[]", [lib.WGPUNativeFeature_Subgroup] * (SUBGROUPS in info.features))
+        features = self.ffi.new(
+            "WGPUFeatureName[]", [lib.WGPUNativeFeature_Subgroup] * (Feature.SUBGROUPS in info.features)
+        )
         limits = limits_of(self, adapter)
         descriptor = self.struct(
             "DeviceDescriptor",

@@ -16,9 +16,9 @@ from infer.lang.ir import Argument, Let, Loop, Memory, walk
 from infer.lang.printer import Printer
 
 ALARM_AT_REST = (0, 3)
-"""The first words of the last binding, where loops may be cut short: the alarm, and the rounds of a trial loop."""
+"""The first words of the last binding, where loops may be cut short: the alarm, and the counter of a trial loop."""
 
-# Such a driver has one budget of rounds for all of an invocation's loops, so the last loop shows whether any was cut.
+# Such a driver has one budget of iterations for all of an invocation's loops, so a last loop shows if any was cut.
 _RAISE_ALARM = """
     var rounds = 0i;
     for (var left = alarm[1]; left != 0i; left >>= 1u) { rounds += left & 1i; }
@@ -27,6 +27,8 @@ _RAISE_ALARM = """
 
 @dataclass(frozen=True)
 class Wgsl(Printer):
+    """Prints a kernel as WGSL, with the workarounds that a driver has been found to need."""
+
     flushes_halves: bool = False
     """Whether the driver unpacks a subnormal half as zero."""
     cuts_loops: bool = False

@@ -10,8 +10,7 @@ import numpy as np
 from infer.backend import DeviceInfo, DeviceLost
 from infer.buffers import OutOfMemory
 from infer.errors import InferError
-from infer.gpu.candidates import schedule_for
-from infer.gpu.driver import Dispatch
+from infer.gpu import Dispatch, schedule_for
 from infer.lang import Kernel
 from infer_webgpu import probes
 from infer_webgpu.device import Device
@@ -21,8 +20,11 @@ from infer_webgpu.pipelines import Pipeline, Recording
 
 
 class WebGpuDriver:
+    """The GPU kit's `Driver` for one adapter. It probes the adapter's driver for faults as it opens."""
+
     def __init__(self, info: DeviceInfo) -> None:
-        self.device, self._largest = Device(info), info.limits.binding
+        self.device = Device(info)
+        self._largest = info.limits.binding
         self._spent: WeakSet[Recording] = WeakSet()
         self._transfers = Transfers(self.device, meanwhile=self._encode_ahead)
         self.dialect = Wgsl()

@@ -29,7 +29,7 @@ _INSTALL = "Run: pip install 'infer-framework[webgpu]'"
 
 
 class Instance:
-    """It owns the objects that are made from it. Each is released when it is dropped, or at the latest by `close`."""
+    """An instance of the library. It releases each object made from it when that is dropped, or else on `close`."""
 
     def __init__(self) -> None:
         self.ffi, self.lib = _load()

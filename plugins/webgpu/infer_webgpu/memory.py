@@ -13,16 +13,20 @@ from infer.errors import InferError, format_bytes
 from infer_webgpu.device import Device
 from infer_webgpu.library import Handle
 
-_MAP_READ, _COPY_SOURCE, _COPY_TARGET, _STORAGE = 0x01, 0x04, 0x08, 0x80
+_MAP_READ = 0x01
+_COPY_SOURCE = 0x04
+_COPY_TARGET = 0x08
+_STORAGE = 0x80
 _STAGING = 32 << 20
 """The library holds a copy of whatever is written until the device has taken it. This many bytes may be waiting."""
 
 
 class Transfers:
-    """What the buffers of one device share. `meanwhile` is work for the host while it waits for a result."""
+    """Allocates, writes, copies and reads a device's buffers. It calls `meanwhile` while it waits for a result."""
 
     def __init__(self, device: Device, meanwhile: Callable[[], None]) -> None:
-        self.device, self._meanwhile = device, meanwhile
+        self.device = device
+        self._meanwhile = meanwhile
         self.alarm: Storage | None = None
         """Its first word is set once a kernel has had a loop cut short."""
         self._staged = 0
@@ -56,7 +60,7 @@ class Transfers:
             self._staged += len(part)
 
     def copy(self, *copies: tuple[Handle, Handle, int, int]) -> None:
-        """Each is (source, target, offset in the target, bytes)."""
+        """Submit copies, each of which is (source, target, offset in the target, bytes)."""
 
         def commands(encoder: Handle) -> None:
             for source, target, offset, nbytes in copies:
@@ -84,7 +88,8 @@ class Transfers:
         return data[:nbytes]
 
     def _map(self, buffer: Handle, nbytes: int) -> NDArray[np.uint8]:
-        device, lib = self.device, self.device.lib
+        device = self.device
+        lib = device.lib
         device.wait()
         self._mapped.clear()
         then = {"mode": lib.WGPUCallbackMode_AllowSpontaneous, "callback": self._on_mapped}
@@ -100,7 +105,8 @@ class Storage:
     """A buffer that kernels bind. Its memory lasts for as long as a recording or the queue still refers to it."""
 
     def __init__(self, transfers: Transfers, nbytes: int) -> None:
-        self._transfers, self.nbytes = transfers, nbytes
+        self._transfers = transfers
+        self.nbytes = nbytes
         self._handle: Handle | None = transfers.allocate(nbytes)
 
     @property

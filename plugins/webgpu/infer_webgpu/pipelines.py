@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import MutableSet, Sequence
 
-from infer.gpu.driver import Dispatch
+from infer.gpu import Dispatch
 from infer_webgpu.device import Device
 from infer_webgpu.library import Handle
 from infer_webgpu.memory import Storage
@@ -15,8 +15,11 @@ _BOUNDS_CHECKS_ONLY = 0x1
 
 
 class Pipeline:
+    """A compiled kernel, with the layout that its buffers are bound to."""
+
     def __init__(self, device: Device, source: str, writable: Sequence[bool]) -> None:
-        ffi, lib = device.ffi, device.lib
+        ffi = device.ffi
+        lib = device.lib
         self._device = device
         # The layout is spelled out, as one that is derived would lack the buffers that a kernel never touches.
         kinds = {False: lib.WGPUBufferBindingType_ReadOnlyStorage, True: lib.WGPUBufferBindingType_Storage}
@@ -26,7 +29,8 @@ class Pipeline:
         ]
         array = ffi.new("WGPUBindGroupLayoutEntry[]", entries)
         self._layout = device.create("BindGroupLayout", entryCount=len(array), entries=array)
-        layouts, entry = ffi.new("WGPUBindGroupLayout[]", [self._layout]), ffi.from_buffer(b"main")
+        layouts = ffi.new("WGPUBindGroupLayout[]", [self._layout])
+        entry = ffi.from_buffer(b"main")
         with (
             device.create("PipelineLayout", bindGroupLayoutCount=1, bindGroupLayouts=layouts) as layout,
             self._module(source) as module,
@@ -40,7 +44,8 @@ class Pipeline:
         return self._device.create("BindGroup", layout=self._layout, entryCount=len(array), entries=array)
 
     def _module(self, source: str) -> Handle:
-        device, code = self._device, self._device.ffi.from_buffer(source.encode())
+        device = self._device
+        code = device.ffi.from_buffer(source.encode())
         chain = {"sType": device.lib.WGPUSType_ShaderSourceWGSL}
         wgsl = device.struct("ShaderSourceWGSL", chain=chain, code=(code, len(code)))
         descriptor = device.struct("ShaderModuleDescriptor", nextInChain=device.ffi.addressof(wgsl.chain))
@@ -51,7 +56,7 @@ class Pipeline:
 
 
 class Recording:
-    """WebGPU cannot submit a command buffer twice, so each replay needs a new one.
+    """Dispatches that are encoded again for each replay, because WebGPU cannot submit a command buffer twice.
 
     A recording that has used its own joins `spent`, to be given the next while the device is busy.
     """
@@ -59,7 +64,8 @@ class Recording:
     def __init__(
         self, device: Device, dispatches: Sequence[Dispatch], extra: Sequence[Storage], spent: MutableSet[Recording]
     ) -> None:
-        self._device, self._spent = device, spent
+        self._device = device
+        self._spent = spent
         self._steps = [(d.pipeline.handle, d.pipeline.bind([*d.memories, *extra]), *d.groups) for d in dispatches]
         self._ready: list[Handle] = []
 
@@ -73,13 +79,15 @@ class Recording:
             self._ready.append(self._device.encode(self._commands))
 
     def _commands(self, encoder: Handle) -> None:
-        lib, null = self._device.lib, self._device.ffi.NULL
-        use, bind = lib.wgpuComputePassEncoderSetPipeline, lib.wgpuComputePassEncoderSetBindGroup
+        lib = self._device.lib
+        null = self._device.ffi.NULL
+        set_pipeline = lib.wgpuComputePassEncoderSetPipeline
+        set_bind_group = lib.wgpuComputePassEncoderSetBindGroup
         dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
         # Within a pass, the library puts a barrier between dispatches that share a buffer which either may write.
         with self._device.own("ComputePassEncoder", lib.wgpuCommandEncoderBeginComputePass(encoder, null)) as each:
             for pipeline, group, x, y, z in self._steps:
-                use(each, pipeline)
-                bind(each, 0, group, 0, null)
+                set_pipeline(each, pipeline)
+                set_bind_group(each, 0, group, 0, null)
                 dispatch(each, x, y, z)
             lib.wgpuComputePassEncoderEnd(each)

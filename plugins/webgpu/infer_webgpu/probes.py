@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from infer.gpu.driver import Dispatch, Driver
+from infer.gpu import Dispatch, Driver
 from infer.lang import Element, Kernel, Scalar, Schedule, bits_of, float_from_half
 
 
