@@ -5,8 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from infer.checkpoints import Checkpoint
-from infer.checkpoints.files import read_bytes
+from infer.checkpoints import Checkpoint, read_bytes
 from infer.layers import DecoderConfig
 
 _MODEL_CLASSES = ("AutoModel", "AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForVision2Seq")
@@ -17,7 +16,8 @@ class BuiltinConfig(DecoderConfig):
 
     @classmethod
     def gather(cls, checkpoint: Checkpoint) -> dict[str, Any]:
-        if code := _own_code(checkpoint):
+        code = _remote_code(checkpoint)
+        if code:
             raise checkpoint.unusable(
                 f"its config names remote code ({code}), which is never run and may change the model "
                 f"(if that is a plain {checkpoint.architecture}, take the key out of config.json)"
@@ -25,9 +25,10 @@ class BuiltinConfig(DecoderConfig):
         return super().gather(checkpoint)
 
 
-def _own_code(checkpoint: Checkpoint) -> str | None:
-    """The key that names it, with its value."""
-    if file := checkpoint.metadata.get("model_file"):  # MLX's way.
+def _remote_code(checkpoint: Checkpoint) -> str | None:
+    """The key of the config that names a model's own code, with its value."""
+    file = checkpoint.metadata.get("model_file")  # This is MLX's key.
+    if file:
         return f"model_file: {file!r:.100}"
     classes = checkpoint.metadata.get("auto_map")
     if not isinstance(classes, dict):
@@ -40,7 +41,7 @@ def _own_code(checkpoint: Checkpoint) -> str | None:
 
 
 def _is_left_over(checkpoint: Checkpoint, reference: str) -> bool:
-    """Whether it leads to no class: its file has none of that name, or has since moved into transformers."""
+    """Whether a reference leads to no class: its file has none of that name, or has since moved into transformers."""
     module, _, name = reference.partition(".")
     file = checkpoint.path / f"{module}.py"
     if module.isidentifier() and os.path.isfile(file):

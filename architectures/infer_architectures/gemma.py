@@ -23,8 +23,9 @@ TENSORS = {
 
 def attention(x: Tensor, w: Weights, config: Gemma3Config) -> Tensor:
     q, k, v = (nn.heads(x @ weight, config.head_dim) for weight in (w.q, w.k, w.v))
-    if config.norms_heads:
-        q, k = nn.rms_norm(q, w.q_norm, config.eps), nn.rms_norm(k, w.k_norm, config.eps)
+    if config.has_qk_norm:
+        q = nn.rms_norm(q, w.q_norm, config.eps)
+        k = nn.rms_norm(k, w.k_norm, config.eps)
     q, k = (nn.rope(each, config.rope if config.is_global(w.index) else config.local_rope) for each in (q, k))
     window = config.window_of(w.index)
     return nn.attend(q, k, v, scale=config.query_scale, window=window, cap=config.attention_cap, causal=config.causal)
@@ -40,7 +41,7 @@ def forward(w: Weights, config: Gemma3Config, step: Step) -> Tensor:
     return nn.soft_cap(nn.conclude(x, w, config), None if config.pooling else config.logit_cap)
 
 
-def looks_both_ways(config: Mapping[str, Any]) -> bool:
+def is_bidirectional(config: Mapping[str, Any]) -> bool:
     return config.get("use_bidirectional_attention") is True
 
 
@@ -49,7 +50,7 @@ _TINY = nn.TINY_DECODER | {"sliding_window": 9, "sliding_window_pattern": 2, "qu
 GEMMA3 = Architecture(
     name="gemma3",
     model_types=("gemma3_text", "gemma3"),
-    claims=lambda config: not looks_both_ways(config),
+    claims=lambda config: not is_bidirectional(config),
     config=Gemma3Config,
     # Every norm multiplies by 1 + w.
     tensors={
@@ -72,7 +73,7 @@ GEMMA2 = replace(
 GEMMA_EMBEDDING = replace(
     GEMMA3,
     name="gemma-embedding",
-    claims=looks_both_ways,
+    claims=is_bidirectional,
     config=GemmaEmbeddingConfig,
     tiny=_TINY | {"use_bidirectional_attention": True},
     default_model="ggml-org/embeddinggemma-300M-GGUF:Q8_0",

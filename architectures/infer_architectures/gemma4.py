@@ -7,7 +7,6 @@ import math
 from infer import layers as nn
 from infer.architecture import Architecture, Name, Weights
 from infer.layers import Step, Tensor, layer_name
-from infer.ops import elementwise
 from infer_architectures import gemma
 from infer_architectures.gemma4_config import Gemma4Config
 
@@ -33,13 +32,14 @@ TENSORS = {
     "post_experts_norm": layer_name("post_feedforward_layernorm_2", "post_ffw_norm_2", "width"),
 }
 
-Shared = dict[bool, tuple[Tensor, Tensor]]
-"""The latest keys and values of a global layer, and of a windowed one."""
+SharedKv = dict[bool, tuple[Tensor, Tensor]]
+"""The latest keys and values of a global layer (under True), and of a windowed one."""
 
 
-def attention(x: Tensor, w: Weights, config: Gemma4Config, shared: Shared) -> Tensor:
-    q, is_global = nn.heads(x @ w.q, config.head_dim), config.is_global(w.index)
-    if config.shares(w.index):
+def attention(x: Tensor, w: Weights, config: Gemma4Config, shared: SharedKv) -> Tensor:
+    is_global = config.is_global(w.index)
+    q = nn.heads(x @ w.q, config.head_dim)
+    if config.shares_kv(w.index):
         w.skip("k", "v", "k_norm")
     else:
         k = nn.heads(x @ w.k, config.head_dim)
@@ -55,22 +55,23 @@ def feed_forward(x: Tensor, w: Weights, config: Gemma4Config) -> Tensor:
         return dense
     logits = nn.rms_norm(x, w.router_norm.map(lambda scale: scale * config.width**-0.5), config.eps) @ w.router
     normed = nn.rms_norm(x, w.experts_norm, config.eps)
-    sparse = nn.mix_experts(normed, nn.route(logits, config), w, elementwise.gelu, w.expert_factors)
+    sparse = nn.mix_experts(normed, nn.route(logits, config), w, nn.gelu, w.expert_factors)
     return nn.rms_norm(dense, w.post_dense_norm, config.eps) + nn.rms_norm(sparse, w.post_experts_norm, config.eps)
 
 
 def layer_inputs(x: Tensor, w: Weights, config: Gemma4Config) -> Tensor:
-    """[layers, input_width]"""
+    """The per-layer embeddings of each token, as [layers, input_width]."""
     projected = nn.heads(x @ w.to_inputs * config.width**-0.5, config.input_width)
     looked_up = nn.embed(x.step, w.inputs) * math.sqrt(config.input_width)
     return (nn.rms_norm(projected, w.input_norm, config.eps) + looked_up) * math.sqrt(0.5)
 
 
-def forward(w: Weights, whole: Gemma4Config, step: Step) -> Tensor:
-    x, shared = nn.embed(step, w.embed) * math.sqrt(whole.width), Shared()
-    inputs = layer_inputs(x, w, whole) if whole.input_width else None
-    for index in range(whole.layers):
-        config = whole.of_layer(index)
+def forward(w: Weights, model_config: Gemma4Config, step: Step) -> Tensor:
+    x = nn.embed(step, w.embed) * math.sqrt(model_config.width)
+    inputs = layer_inputs(x, w, model_config) if model_config.input_width else None
+    shared = SharedKv()
+    for index in range(model_config.layers):
+        config = model_config.of_layer(index)
         layer = w.at(index, config)
         attended = attention(nn.rms_norm(x, layer.attention_norm, config.eps), layer, config, shared)
         x += nn.rms_norm(attended, layer.post_attention_norm, config.eps)
@@ -79,7 +80,7 @@ def forward(w: Weights, whole: Gemma4Config, step: Step) -> Tensor:
             own = nn.gelu(x @ layer.input_gate) * nn.columns(inputs, index * config.input_width, config.input_width)
             x += nn.rms_norm(own @ layer.from_input, layer.post_input_norm, config.eps)
         x *= layer.scalar
-    return nn.soft_cap(nn.conclude(x, w, whole), None if whole.pooling else whole.logit_cap)
+    return nn.soft_cap(nn.conclude(x, w, model_config), None if model_config.pooling else model_config.logit_cap)
 
 
 GEMMA4 = Architecture(

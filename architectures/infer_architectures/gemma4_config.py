@@ -10,14 +10,15 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from infer.checkpoints import Checkpoint
 from infer.config import count, size
-from infer.layers import MixtureConfig, by_layer
-from infer.layers.decoder import DIVISORS
+from infer.layers import ROPE_FREQS, MixtureConfig, by_layer
 from infer_architectures.gemma_config import Gemma3Config
 
 Size = Annotated[int, Field(gt=0, le=2**24, strict=True)]
 
 
 class LayerSizes(BaseModel):
+    """The sizes in which one layer differs from the rest, as `per_layer_config` gives them."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     head_dim: Size | None = None
@@ -25,6 +26,8 @@ class LayerSizes(BaseModel):
 
 
 class Gemma4Config(Gemma3Config, MixtureConfig):
+    """Gemma 4's settings. The inherited sizes are those of a windowed layer, and `of_layer` gives any layer's."""
+
     hf_defaults: ClassVar[Mapping[str, Any]] = {
         **Gemma3Config.hf_defaults,
         "vocab_size": 262_144,
@@ -45,13 +48,13 @@ class Gemma4Config(Gemma3Config, MixtureConfig):
     kv_head_counts: tuple[Size, ...] = ()
     mlp_widths: tuple[Size, ...] = ()
     use_double_wide_mlp: bool = False
-    """In the layers that share."""
+    """Whether the layers that share keys and values have an MLP of twice the width."""
     sharing_layers: int = count("num_kv_shared_layers", "attention.shared_kv_layers", default=0)
-    """So many of the last layers read the keys and values of the last other one of their type."""
+    """So many of the last layers reuse the keys and values of the last earlier layer of their type."""
     attention_k_eq_v: bool = False
     """Whether global layers make their values with the keys' matrix."""
     input_width: int = count("hidden_size_per_layer_input", "embedding_length_per_layer_input", default=0)
-    """Of the input that each layer has for itself."""
+    """The width of the embedding that each layer has for itself."""
     vocab_size_per_layer_input: Size | None = None
     use_bidirectional_attention: Literal[False, "vision"] = False  # type: ignore[assignment]
     one: ClassVar[int] = 1
@@ -63,9 +66,9 @@ class Gemma4Config(Gemma3Config, MixtureConfig):
             if checkpoint.architecture.startswith("gemma4_unified"):  # The same decoder, without these.
                 values |= {"hidden_size_per_layer_input": 0, "enable_moe_block": False}
             return values | {"num_experts": values.get("num_experts") if values.get("enable_moe_block") else 0}
-        if checkpoint.tensors and DIVISORS not in checkpoint.tensors:
-            raise checkpoint.unusable(f"it lacks the tensor {DIVISORS}")
-        # The file's tensors alone say whether these two are in use.
+        if checkpoint.tensors and ROPE_FREQS not in checkpoint.tensors:
+            raise checkpoint.unusable(f"it lacks the tensor {ROPE_FREQS}")
+        # Only the file's tensors say whether keys serve as values, and whether there are experts.
         kinds = values["layer_types"] if isinstance(values.get("layer_types"), list) else []
         blocks = [f"blk.{n}" for n, kind in enumerate(kinds) if kind == "full_attention"]
         own_values = {f"{block}.attn_{name}.weight" for block in blocks for name in ("v", "qkv")}
@@ -94,39 +97,41 @@ class Gemma4Config(Gemma3Config, MixtureConfig):
     def to_gguf(self) -> dict[str, Any]:
         layers = [self.of_layer(layer) for layer in range(self.layers)]
         slides = [not self.is_global(layer) for layer in range(self.layers)]
-        whole, local = layers[-1], layers[slides.index(any(slides))]
+        last = layers[-1]  # It is always global.
+        local = layers[slides.index(any(slides))]
         listed = {
             "attention.head_count_kv": [layer.kv_heads for layer in layers],
             "feed_forward_length": [layer.mlp_width for layer in layers],
         }
         return {
             **super().to_gguf(),
-            **whole.rope.to_gguf(whole.head_dim),
+            **last.rope.to_gguf(last.head_dim),
             **{name: sizes if len(set(sizes)) > 1 else sizes[0] for name, sizes in listed.items()},
-            **dict.fromkeys(("attention.key_length", "attention.value_length"), whole.head_dim),
+            **dict.fromkeys(("attention.key_length", "attention.value_length"), last.head_dim),
             **dict.fromkeys(("attention.key_length_swa", "attention.value_length_swa"), local.head_dim),
             "rope.dimension_count_swa": 2 * local.rope.pairs(local.head_dim),
             "attention.sliding_window_pattern": slides,
         }
 
     def gguf_constants(self) -> dict[str, NDArray[Any]]:
-        return {DIVISORS: self.rope.gguf_divisors(self.of_layer(self.layers - 1).head_dim)}
+        return {ROPE_FREQS: self.rope.gguf_divisors(self.of_layer(self.layers - 1).head_dim)}
 
     def is_global(self, layer: int) -> bool:
         return layer == self.layers - 1 or super().is_global(layer)
 
-    def shares(self, layer: int) -> bool:
+    def shares_kv(self, layer: int) -> bool:
         return layer >= self.layers - self.sharing_layers
 
     def of_layer(self, layer: int) -> Self:
         """The config of a model whose layers are all like this one."""
-        own, is_global = LayerSizes(), self.is_global(layer)
+        is_global = self.is_global(layer)
+        own = LayerSizes()
         if self.per_layer_config is not None:
             own = self.per_layer_config.get(layer, own)
         elif is_global:
             kv_heads = self.num_global_key_value_heads if self.attention_k_eq_v else None
             own = LayerSizes(head_dim=self.global_head_dim, num_key_value_heads=kv_heads)
-        mlp_width = self.mlp_width * (2 if self.use_double_wide_mlp and self.shares(layer) else 1)
+        mlp_width = self.mlp_width * (2 if self.use_double_wide_mlp and self.shares_kv(layer) else 1)
         stated_kv_heads = self.kv_head_counts[layer] if self.kv_head_counts else self.kv_heads
         sizes = {
             "stated_head_dim": own.head_dim or self.head_dim,

@@ -10,14 +10,15 @@ from pydantic import model_validator
 from infer.architecture import Misfit
 from infer.checkpoints import Checkpoint
 from infer.config import Positive, key, size
-from infer.layers import DecoderConfig, Rope
-from infer.layers.decoder import DIVISORS
+from infer.layers import ROPE_FREQS, DecoderConfig, Rope
 from infer_architectures.builtin_config import BuiltinConfig
 
 _CAPS = ("final_logit_softcapping", "attn_logit_softcapping")
 
 
 class Gemma3Config(BuiltinConfig):
+    """Gemma 3's settings. Windowed and global layers each have rotary settings of their own."""
+
     # The configs of multimodal checkpoints leave out whatever equals these.
     hf_defaults: ClassVar[Mapping[str, Any]] = {
         "vocab_size": 262_208,
@@ -33,11 +34,11 @@ class Gemma3Config(BuiltinConfig):
         "tie_word_embeddings": True,
     }
     hf_nullable: ClassVar[Collection[str]] = ("sliding_window", *_CAPS)
-    unread_in_gguf: ClassVar[Collection[str]] = (*DecoderConfig.unread_in_gguf, DIVISORS)
-    norms_heads: ClassVar[bool] = True
+    unread_in_gguf: ClassVar[Collection[str]] = (*DecoderConfig.unread_in_gguf, ROPE_FREQS)
+    has_qk_norm: ClassVar[bool] = True
     layers_of_27b: ClassVar[int] = 62
     with_no_window: ClassVar[dict[str, int]] = {"attention.sliding_window_pattern": 1}
-    """What a GGUF file means by stating none."""
+    """The keys that a GGUF file implies by stating no window."""
 
     window: int | None = size("sliding_window", "attention.sliding_window", default=None)
     period: int = size("sliding_window_pattern", "attention.sliding_window_pattern", default=6)
@@ -56,7 +57,8 @@ class Gemma3Config(BuiltinConfig):
         values |= {cap: None for cap in _CAPS if values.get(cap) == 0}  # GGUF's way to say that there is none.
         if checkpoint.convention == "hf" and checkpoint.architecture == "gemma3":
             values["final_logit_softcapping"] = None  # In transformers, the multimodal model's head has no cap.
-        if isinstance(slides := values.get("attention.sliding_window_pattern"), list):
+        slides = values.get("attention.sliding_window_pattern")
+        if isinstance(slides, list):
             if any(each not in (False, True) for each in slides):
                 raise checkpoint.unusable("its attention.sliding_window_pattern is not a list of booleans")
             values["layer_types"] = ["sliding_attention" if each else "full_attention" for each in slides]
@@ -107,6 +109,8 @@ class Gemma3Config(BuiltinConfig):
 
 
 class Gemma2Config(Gemma3Config):
+    """Gemma 2's settings: Gemma 3's with soft caps, no norm on Q and K, and a window in every other layer."""
+
     hf_defaults: ClassVar[Mapping[str, Any]] = {
         **Gemma3Config.hf_defaults,
         "vocab_size": 256_000,
@@ -114,7 +118,7 @@ class Gemma2Config(Gemma3Config):
         "final_logit_softcapping": 30.0,
         "attn_logit_softcapping": 50.0,
     }
-    norms_heads: ClassVar[bool] = False
+    has_qk_norm: ClassVar[bool] = False
     layers_of_27b: ClassVar[int] = 46
     with_no_window: ClassVar[dict[str, int]] = {"attention.sliding_window": 4096}
 
@@ -133,6 +137,8 @@ class Gemma2Config(Gemma3Config):
 
 
 class GemmaEmbeddingConfig(Gemma3Config):
+    """EmbeddingGemma's settings: Gemma 3's with bidirectional attention and pooling."""
+
     implied_pooling: ClassVar[str | None] = "mean"
 
     causal: Literal[False] = key("attention.causal", default=False)  # type: ignore[assignment]
@@ -143,8 +149,8 @@ class GemmaEmbeddingConfig(Gemma3Config):
         config = super().read(checkpoint)
         dense = config.pooling.dense if config.pooling else ()
         will_run = not dense or dense[0].inputs == config.width  # If not, tracing says why.
-        # A model that was trained without them says so in its modules.json. GGUF has no way to. But llama.cpp's
-        # converter, which drops them unless asked, writes a size label, and ours, which keeps them, writes none.
+        # A model that was trained without dense layers says so in its modules.json. GGUF has no way to. But
+        # llama.cpp's converter, which drops them unless asked, writes a size label. Ours keeps them and writes none.
         keys = checkpoint.metadata
         is_stated = bool(keys.get("modules")) or (checkpoint.convention == "gguf" and "general.size_label" not in keys)
         if checkpoint.tensors and checkpoint.path.exists() and len(dense) < 2 and will_run and not is_stated:
@@ -156,4 +162,5 @@ class GemmaEmbeddingConfig(Gemma3Config):
 
     def window_of(self, layer: int) -> int | None:
         """The stated window is that of both sides together."""
-        return (window := super().window_of(layer)) and window // 2 + 1
+        window = super().window_of(layer)
+        return window and window // 2 + 1

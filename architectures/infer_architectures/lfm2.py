@@ -14,7 +14,6 @@ from infer.architecture import Architecture, Misfit, Name, Tensors, Weights
 from infer.checkpoints import Checkpoint
 from infer.config import Positive, count, key, size
 from infer.layers import Step, Tensor, layer_name
-from infer.layers.decoder import DIVISORS, renamed
 from infer.ops import Route
 from infer_architectures.builtin_config import BuiltinConfig
 
@@ -30,9 +29,11 @@ _MIXTURE_DEFAULTS = {"num_dense_layers": 2, "num_experts": 32, "num_experts_per_
 
 
 class Lfm2Config(BuiltinConfig):
+    """LFM2's settings. Its files state which layers attend in any of three ways, which `attends` reads."""
+
     hf_defaults: ClassVar[Mapping[str, Any]] = _DEFAULTS | {"block_auto_adjust_ff_dim": True}
     hf_nullable: ClassVar[Collection[str]] = ("block_ffn_dim_multiplier",)
-    unread_in_gguf: ClassVar[Collection[str]] = (*nn.DecoderConfig.unread_in_gguf, DIVISORS, "block_multiple_of")
+    unread_in_gguf: ClassVar[Collection[str]] = (*nn.DecoderConfig.unread_in_gguf, nn.ROPE_FREQS, "block_multiple_of")
 
     mlp_width: int = size("block_ff_dim", "intermediate_size", "feed_forward_length")
     eps: float = key("norm_eps", "attention.layer_norm_rms_epsilon", default=1e-5, ge=0, le=1e12)
@@ -75,14 +76,18 @@ class Lfm2Config(BuiltinConfig):
 
     @property
     def true_mlp_width(self) -> int:
+        """The MLP's width after the rounding that `block_auto_adjust_ff_dim` asks for."""
         if not self.block_auto_adjust_ff_dim:
             return self.mlp_width
-        width, multiple = 2 * self.mlp_width // 3, self.block_multiple_of
+        width = 2 * self.mlp_width // 3
+        multiple = self.block_multiple_of
         factor = self.block_ffn_dim_multiplier
         return width if factor is None else -(-int(factor * width) // multiple) * multiple
 
 
 class Lfm2MoeConfig(Lfm2Config, nn.MixtureConfig):
+    """The settings of LFM2 with experts, which follow some dense layers and are scored by a sigmoid."""
+
     hf_defaults: ClassVar[Mapping[str, Any]] = _DEFAULTS | _MIXTURE_DEFAULTS
 
     experts: int = size("num_local_experts", "num_experts", "expert_count")
@@ -135,12 +140,13 @@ def mixture_tensors(tensors: Tensors, config: Lfm2MoeConfig) -> Tensors:
     def original(name: str) -> str:
         return re.sub(r"(?<=\.feed_forward\.)(gate|up|down)_proj", lambda found: _MLX_MLP[found[0]], name)
 
-    return nn.mixture_tensors(renamed(tensors, original), config)
+    return nn.mixture_tensors(nn.rename_tensors(tensors, original), config)
 
 
 def attention(x: Tensor, w: Weights, config: Lfm2Config) -> Tensor:
     q, k, v = (nn.heads(x @ weight, config.head_dim) for weight in (w.q, w.k, w.v))
-    q, k = nn.rms_norm(q, w.q_norm, config.eps), nn.rms_norm(k, w.k_norm, config.eps)
+    q = nn.rms_norm(q, w.q_norm, config.eps)
+    k = nn.rms_norm(k, w.k_norm, config.eps)
     return nn.attend(nn.rope(q, config.rope), nn.rope(k, config.rope), v) @ w.out
 
 

@@ -23,6 +23,8 @@ _MIXTRAL = {
 
 
 class LlamaConfig(nn.MixtureConfig, BuiltinConfig):
+    """The settings of Llama and of Mixtral, which are one architecture in GGUF."""
+
     hf_defaults: ClassVar[Mapping[str, Any]] = {"vocab_size": 32_000}
     unread_in_gguf: ClassVar[Collection[str]] = (*nn.DecoderConfig.unread_in_gguf, "attention.sliding_window")
 

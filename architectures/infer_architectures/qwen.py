@@ -12,8 +12,9 @@ from infer_architectures.qwen_config import Qwen2Config, Qwen3Config, Qwen3MoeCo
 
 def attention(x: Tensor, w: Weights, config: QwenConfig) -> Tensor:
     q, k, v = (nn.heads(x @ weight, config.head_dim) for weight in (w.q, w.k, w.v))
-    if config.norms_heads:
-        q, k = nn.rms_norm(q, w.q_norm, config.eps), nn.rms_norm(k, w.k_norm, config.eps)
+    if config.has_qk_norm:
+        q = nn.rms_norm(q, w.q_norm, config.eps)
+        k = nn.rms_norm(k, w.k_norm, config.eps)
     return nn.attend(nn.rope(q, config.rope), nn.rope(k, config.rope), v, window=config.window_of(w.index)) @ w.out
 
 

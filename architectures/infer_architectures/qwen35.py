@@ -11,19 +11,19 @@ from numpy.typing import NDArray
 from pydantic import model_validator
 
 from infer import layers as nn
-from infer.architecture import Architecture, Name, Reordering, Weights
+from infer.architecture import Architecture, Name, Reordering, State, Weights
 from infer.checkpoints import Checkpoint
 from infer.config import key, size
-from infer.graph.ir import State
 from infer.layers import Step, Tensor, layer_name
-from infer.layers.decoder import DIVISORS
 from infer.ops import DeltaNet
 from infer_architectures.builtin_config import BuiltinConfig
 from infer_architectures.qwen35_mlx import with_original_norms
-from infer_architectures.qwen_vision import TINY_TOWER, UNTAPPED_VISION
+from infer_architectures.qwen_vision import TINY_TOWER, VISION_WITHOUT_DEEPSTACK
 
 
 class Qwen35Config(BuiltinConfig):
+    """Qwen3.5's settings. The key heads and value heads are those of the delta nets."""
+
     hf_defaults: ClassVar[Mapping[str, Any]] = {
         "vocab_size": 248_320,
         "num_key_value_heads": 4,
@@ -36,7 +36,7 @@ class Qwen35Config(BuiltinConfig):
         "linear_num_key_heads": 16,
         "linear_num_value_heads": 32,
     }
-    unread_in_gguf: ClassVar[Collection[str]] = (*nn.DecoderConfig.unread_in_gguf, DIVISORS)
+    unread_in_gguf: ClassVar[Collection[str]] = (*nn.DecoderConfig.unread_in_gguf, nn.ROPE_FREQS)
     partial_rotary: ClassVar[bool] = True
 
     taps: int = key("linear_conv_kernel_dim", "ssm.conv_kernel", ge=2, le=64, strict=True)
@@ -44,7 +44,7 @@ class Qwen35Config(BuiltinConfig):
     value_heads: int = size("linear_num_value_heads", "ssm.time_step_rank")
     key_dim: int = size("linear_key_head_dim", "ssm.state_size")
     stated_value_size: int = size("linear_value_head_dim", "ssm.inner_size")
-    """GGUF counts all the heads."""
+    """The size of one value head in `config.json`, and of all of them together in GGUF."""
     is_gguf: bool
     period: int = size("full_attention_interval", default=4)
     """Every so many layers, one is full attention, unless they are listed."""
@@ -100,6 +100,8 @@ class Qwen35Config(BuiltinConfig):
 
 
 class Qwen35MoeConfig(nn.MixtureConfig, Qwen35Config):
+    """The settings of Qwen3.5 with experts, beside which each layer has one shared expert."""
+
     hf_defaults: ClassVar[Mapping[str, Any]] = {
         **Qwen35Config.hf_defaults,
         "num_key_value_heads": 2,
@@ -111,7 +113,7 @@ class Qwen35MoeConfig(nn.MixtureConfig, Qwen35Config):
 
     experts: int = size("num_local_experts", "num_experts", "expert_count")  # type: ignore[assignment]
     mlp_width: int = size("shared_expert_intermediate_size", "expert_shared_feed_forward_length")
-    """Of the expert that every token passes."""
+    """The width of the shared expert, which every token passes."""
     expert_shared_count: Literal[0, 1] = 1
     one: ClassVar[int] = 1
 
@@ -121,15 +123,20 @@ class Qwen35MoeConfig(nn.MixtureConfig, Qwen35Config):
 
 
 def _tiled(source: Qwen35Config, target: Qwen35Config, length: int) -> NDArray[np.intp] | None:
-    """Value heads take turns at the key heads. An axis has one entry for each, or ends with all their dimensions."""
+    """The converter's order of the value heads, in which they cycle through the key heads.
+
+    An axis either has one entry for each value head, or ends with all their dimensions.
+    """
     if source.is_gguf or source.key_heads == source.value_heads:
         return None
-    order, values = np.arange(length), min(length, source.value_width)
+    order = np.arange(length)
+    values = min(length, source.value_width)
     heads = order[-values:].reshape(source.key_heads, -1, values // source.value_heads)
     return np.concatenate([order[:-values], heads.swapaxes(0, 1).ravel()])
 
 
-_ROWS, _COLUMNS = Reordering("tiled", _tiled), Reordering("tiled", _tiled, axis=-1)
+_ROWS = Reordering("tiled", _tiled)
+_COLUMNS = Reordering("tiled", _tiled, axis=-1)
 _LINEAR = "model.layers.{}.linear_attn."
 _QKV_Z = nn.Joined("blk.{}.attn_qkv_gate.weight", ("qkv", "z"))
 _B_A = nn.Joined("blk.{}.ssm_beta_alpha.weight", ("b", "a"))
@@ -166,13 +173,15 @@ _SHARED_EXPERT = {
 def attention(x: Tensor, w: Weights, config: Qwen35Config) -> Tensor:
     weights = *nn.split(w.q, 2, runs=config.heads), w.k, w.v
     q, gate, k, v = (nn.heads(x @ weight, config.head_dim) for weight in weights)
-    q, k = nn.rms_norm(q, w.q_norm, config.eps), nn.rms_norm(k, w.k_norm, config.eps)
+    q = nn.rms_norm(q, w.q_norm, config.eps)
+    k = nn.rms_norm(k, w.k_norm, config.eps)
     return (nn.attend(nn.rope(q, config.rope), nn.rope(k, config.rope), v) * nn.sigmoid(gate)) @ w.out
 
 
 def linear_attention(x: Tensor, w: Weights, config: Qwen35Config) -> Tensor:
     qkv, z, a, b = (x @ weight for weight in (w.qkv, w.z, w.a, w.b))
-    qkv, op = nn.convolve(qkv, w.convolution, with_silu=True), config.delta_net
+    qkv = nn.convolve(qkv, w.convolution, with_silu=True)
+    op = config.delta_net
     (recalled,) = x.step.apply(op, qkv, a, b, w.minus_rates.map(np.negative), w.time_biases, State(op.state_width))
     return (nn.rms_norm(nn.heads(recalled, config.value_dim), w.linear_norm, config.eps) * nn.silu(z)) @ w.linear_out
 
@@ -180,8 +189,9 @@ def linear_attention(x: Tensor, w: Weights, config: Qwen35Config) -> Tensor:
 def feed_forward(x: Tensor, w: Weights, config: Qwen35Config) -> Tensor:
     if not isinstance(config, Qwen35MoeConfig):
         return nn.gated_mlp(x, w)
-    routing, share = nn.route(x @ w.router, config), x @ w.share
-    return nn.mix_experts(x, routing, w) + nn.gated_mlp(x, w) * nn.sigmoid(share)
+    routing = nn.route(x @ w.router, config)
+    shared_gate = x @ w.share
+    return nn.mix_experts(x, routing, w) + nn.gated_mlp(x, w) * nn.sigmoid(shared_gate)
 
 
 def forward(w: Weights, config: Qwen35Config, step: Step) -> Tensor:
@@ -209,7 +219,7 @@ QWEN35 = Architecture(
     tensors=TENSORS,
     forward=forward,
     arrange=lambda tensors, config: nn.decoder_tensors(with_original_norms(tensors), config),
-    vision=UNTAPPED_VISION,
+    vision=VISION_WITHOUT_DEEPSTACK,
     tiny=_TINY | {"vision_config": TINY_TOWER},
     default_model="unsloth/Qwen3.5-4B-GGUF:Q4_K_M",
 )

@@ -1,4 +1,4 @@
-"""Qwen3-VL: Qwen3 with three-axis positions. Its first layers are each given more of an image by the tower."""
+"""Qwen3-VL: Qwen3 with three-axis positions, and features of the image added after its first layers (deepstack)."""
 
 from __future__ import annotations
 
@@ -13,25 +13,31 @@ from infer.config import count
 from infer.layers import Step, Tensor
 from infer_architectures.qwen import QWEN3, QWEN3MOE, block
 from infer_architectures.qwen_config import Qwen3MoeConfig, QwenConfig
-from infer_architectures.qwen_vision import TINY_TOWER, VISION, taps_of
+from infer_architectures.qwen_vision import TINY_TOWER, VISION, deepstack_count
 
 _DEFAULTS = {"vocab_size": 151_936, "max_position_embeddings": 128_000, "rope_theta": 500_000.0}
 
 
 class Qwen3VLConfig(QwenConfig):
+    """Qwen3-VL's text settings. The tower's are in `TowerConfig`."""
+
     hf_defaults: ClassVar[Mapping[str, Any]] = _DEFAULTS | {"head_dim": 128}
 
-    taps: int = count("n_deepstack_layers", default=0)
+    deepstack_layers: int = count("n_deepstack_layers", default=0)
 
     @classmethod
     def gather(cls, checkpoint: Checkpoint) -> dict[str, Any]:
         values = super().gather(checkpoint)
         values["rope"].setdefault("mrope_section", (24, 20, 20))
         values["use_sliding_window"] = False  # As in transformers, whatever the config says.
-        return values if checkpoint.convention == "gguf" else values | {"n_deepstack_layers": taps_of(checkpoint)}
+        if checkpoint.convention == "hf":
+            values["n_deepstack_layers"] = deepstack_count(checkpoint)
+        return values
 
 
 class Qwen3VLMoeConfig(Qwen3VLConfig, Qwen3MoeConfig):
+    """The text settings of Qwen3-VL with experts."""
+
     hf_defaults: ClassVar[Mapping[str, Any]] = {
         **_DEFAULTS,
         "num_experts": 60,
@@ -50,7 +56,7 @@ def forward(w: Weights, config: Qwen3VLConfig, step: Step) -> Tensor:
     x = nn.overlay(nn.embed(step, w.embed), "image")
     for layer in w.layers:
         x = block(x, layer, config)
-        if layer.index < config.taps:
+        if layer.index < config.deepstack_layers:
             x = nn.overlay(x, f"deepstack {layer.index}", adds=True)
     return nn.conclude(x, w, config)
 

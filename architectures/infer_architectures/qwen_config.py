@@ -8,12 +8,13 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import model_validator
 
 from infer.config import count, key, size
-from infer.layers import DecoderConfig, MixtureConfig
-from infer.layers.decoder import DIVISORS
+from infer.layers import ROPE_FREQS, DecoderConfig, MixtureConfig
 from infer_architectures.builtin_config import BuiltinConfig
 
 
 class QwenConfig(BuiltinConfig):
+    """The settings that Qwen2 and Qwen3 share, with their optional sliding window."""
+
     hf_defaults: ClassVar[Mapping[str, Any]] = {
         "vocab_size": 151_936,
         "max_position_embeddings": 32_768,
@@ -22,11 +23,11 @@ class QwenConfig(BuiltinConfig):
     hf_nullable: ClassVar[Collection[str]] = ("sliding_window",)
     unread_in_gguf: ClassVar[Collection[str]] = (
         *DecoderConfig.unread_in_gguf,
-        DIVISORS,
+        ROPE_FREQS,
         "sliding_window",
         "decoder_sparse_step",
     )
-    norms_heads: ClassVar[bool] = True
+    has_qk_norm: ClassVar[bool] = True
 
     hidden_act: Literal["silu", "swish"] = key("hidden_act", "hidden_activation", default="silu")
     use_sliding_window: bool = False
@@ -48,7 +49,9 @@ class QwenConfig(BuiltinConfig):
 
 
 class Qwen2Config(QwenConfig):
-    norms_heads: ClassVar[bool] = False
+    """Qwen2's settings: Q, K and V have biases, and there is no norm on Q and K."""
+
+    has_qk_norm: ClassVar[bool] = False
 
     @property
     def qkv_bias(self) -> bool:
@@ -56,10 +59,14 @@ class Qwen2Config(QwenConfig):
 
 
 class Qwen3Config(QwenConfig):
+    """Qwen3's settings, in which the size of a head does not follow from the width."""
+
     hf_defaults: ClassVar[Mapping[str, Any]] = {**QwenConfig.hf_defaults, "head_dim": 128}
 
 
 class Qwen3MoeConfig(MixtureConfig, QwenConfig):
+    """The settings of Qwen3 with experts, in all of its layers or in some."""
+
     # GGUF does not record norm_topk_prob, which every published model sets.
     hf_defaults: ClassVar[Mapping[str, Any]] = {
         **QwenConfig.hf_defaults,

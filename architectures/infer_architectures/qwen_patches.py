@@ -15,24 +15,28 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 
-def grid_for(height: int, width: int, config: TowerConfig, most_tokens: int) -> tuple[int, int]:
+def grid_for(height: int, width: int, config: TowerConfig, max_tokens: int) -> tuple[int, int]:
     """Rows and columns of tokens that keep an image near its size and shape, within the limits on its area."""
     side = config.patch * config.merge
-    most = min(config.max_pixels, most_tokens * side**2)
-    rows, columns = round(height / side), round(width / side)
-    if rows * columns * side**2 < min(max(config.min_pixels, 1), most):
+    max_pixels = min(config.max_pixels, max_tokens * side**2)
+    rows = round(height / side)
+    columns = round(width / side)
+    if rows * columns * side**2 < min(max(config.min_pixels, 1), max_pixels):
         scale = math.sqrt(max(config.min_pixels, 1) / (height * width))
-        rows, columns = math.ceil(height * scale / side), math.ceil(width * scale / side)
-        most = most_tokens * side**2
-    if rows * columns * side**2 > most:
-        scale = math.sqrt(height * width / most)
+        rows = math.ceil(height * scale / side)
+        columns = math.ceil(width * scale / side)
+        max_pixels = max_tokens * side**2
+    if rows * columns * side**2 > max_pixels:
+        scale = math.sqrt(height * width / max_pixels)
         rows, columns = (max(math.floor(length / scale / side), 1) for length in (height, width))
-    return min(rows, most_tokens), min(columns, most_tokens)  # A thin strip is squeezed.
+    return min(rows, max_tokens), min(columns, max_tokens)  # A thin strip is squeezed.
 
 
-def cut_into_patches(image: Image, config: TowerConfig, most_tokens: int) -> Picture:
-    """The patches of each token are neighbours, and tokens go row by row."""
-    (rows, columns), merge, patch = grid_for(image.height, image.width, config, most_tokens), config.merge, config.patch
+def cut_into_patches(image: Image, config: TowerConfig, max_tokens: int) -> Picture:
+    """Resize, normalise and cut up an image. The patches of each token are neighbours, and tokens go row by row."""
+    rows, columns = grid_for(image.height, image.width, config, max_tokens)
+    merge = config.merge
+    patch = config.patch
     resized = np.asarray(image.resize((columns * merge * patch, rows * merge * patch), config.resample), np.float32)
     mean, std = np.array([config.image_mean, config.image_std], np.float32)
     pixels = ((resized * config.rescale_factor - mean) / std).reshape(rows, merge, patch, columns, merge, patch, 3)
@@ -40,9 +44,9 @@ def cut_into_patches(image: Image, config: TowerConfig, most_tokens: int) -> Pic
     patches = _coordinates(rows * merge, columns * merge).reshape(rows, merge, columns, merge, 3)
     patches = patches.transpose(0, 2, 1, 3, 4).reshape(-1, 3)
     # The corners of the image lie on those of the table of position embeddings.
-    places = patches[:, 1:] * (math.isqrt(config.places) - 1) / np.maximum(patches[-1, 1:], 1)
-    given = {"pixels": pixels.transpose(0, 3, 1, 4, 6, 2, 5).reshape(len(patches), -1), "places": places}
-    return Picture(given, patches, _coordinates(rows, columns))
+    places = patches[:, 1:] * (math.isqrt(config.positions) - 1) / np.maximum(patches[-1, 1:], 1)
+    inputs = {"pixels": pixels.transpose(0, 3, 1, 4, 6, 2, 5).reshape(len(patches), -1), "places": places}
+    return Picture(inputs, patches, _coordinates(rows, columns))
 
 
 def _coordinates(rows: int, columns: int) -> NDArray[np.int32]:

@@ -11,32 +11,29 @@ from typing import Any
 import numpy as np
 
 from infer import layers as nn
-from infer.architecture import Architecture, Misfit, Name, Tensors, Vision, Weights
-from infer.checkpoints import Checkpoint, StoredTensor
-from infer.checkpoints.views import as_matrix, computed
-from infer.graph.ir import ExternalInput
+from infer.architecture import Architecture, ExternalInput, Misfit, Name, Tensors, Vision, Weights, check_shape
+from infer.checkpoints import Checkpoint, StoredTensor, computed
 from infer.layers import Step, Tensor
-from infer.layers.decoder import renamed
 from infer.ops import Concatenate, Interpolate, Select
-from infer.weights import check_shape
 from infer_architectures.qwen_patches import cut_into_patches
-from infer_architectures.qwen_vision_config import TowerConfig, UntappedTowerConfig
+from infer_architectures.qwen_vision_config import TowerConfig, TowerConfigWithoutDeepstack
 
 _TOWER = r"((model\.)?visual|vision_tower)\."
 """How the names of the tower's tensors start: in transformers' files, and in MLX's."""
 
 
 def _names(entry: str, hf: str, gguf: str, *shape: str) -> dict[str, Name]:
-    """Every matrix and every norm has a bias."""
+    """The entries for a matrix or a norm, each of which has a bias. A norm's is an entry of its own."""
     weight = Name(f"visual.{hf}.weight", f"{gguf}.weight", shape, biased="width")
     bias = Name(f"visual.{hf}.bias", f"{gguf}.bias", shape, typical=0.0)
     return {entry: weight} | ({f"{entry}_bias": bias} if len(shape) == 1 else {})
 
 
+_DEEPSTACK = "deepstack_merger_list.{}"
 TENSORS = {
     "frame": Name("frame.{}", "frame.{}", ("width", "patch_values"), precision="full"),
     "patch_bias": Name("visual.patch_embed.proj.bias", "v.patch_embd.bias", ("width",), typical=0.0),
-    "places": Name("visual.pos_embed.weight", "v.position_embd.weight", ("places", "width"), precision="full"),
+    "positions": Name("visual.pos_embed.weight", "v.position_embd.weight", ("positions", "width"), precision="full"),
     **_names("attention_norm", "blocks.{}.norm1", "v.blk.{}.ln1", "width"),
     **_names("qkv", "blocks.{}.attn.qkv", "v.blk.{}.attn_qkv", "qkv_width", "width"),
     **_names("out", "blocks.{}.attn.proj", "v.blk.{}.attn_out", "width", "width"),
@@ -46,9 +43,9 @@ TENSORS = {
     **_names("norm", "merger.norm", "v.post_ln", "width"),
     **_names("merge_up", "merger.linear_fc1", "mm.0", "merged_width", "merged_width"),
     **_names("merge_down", "merger.linear_fc2", "mm.2", "text_width", "merged_width"),
-    **_names("tap_norm", "deepstack_merger_list.{}.norm", "v.deepstack.{}.norm", "merged_width"),
-    **_names("tap_up", "deepstack_merger_list.{}.linear_fc1", "v.deepstack.{}.fc1", "merged_width", "merged_width"),
-    **_names("tap_down", "deepstack_merger_list.{}.linear_fc2", "v.deepstack.{}.fc2", "text_width", "merged_width"),
+    **_names("deepstack_norm", f"{_DEEPSTACK}.norm", "v.deepstack.{}.norm", "merged_width"),
+    **_names("deepstack_up", f"{_DEEPSTACK}.linear_fc1", "v.deepstack.{}.fc1", "merged_width", "merged_width"),
+    **_names("deepstack_down", f"{_DEEPSTACK}.linear_fc2", "v.deepstack.{}.fc2", "text_width", "merged_width"),
 }
 
 
@@ -68,50 +65,58 @@ def forward(w: Weights, config: TowerConfig, step: Step) -> Tensor:
         return step.apply(Select(config.merge**2), x)[0]
 
     pixels = step.given(ExternalInput("pixels", config.patch_values))
-    (x,) = step.apply(Interpolate(math.isqrt(config.places), config.width), ExternalInput("places", 2), w.places)
+    interpolate = Interpolate(math.isqrt(config.positions), config.width)
+    (x,) = step.apply(interpolate, ExternalInput("places", 2), w.positions)
     x += w.patch_bias
-    for frame in range(config.frames):  # A still image is a film of equal frames.
+    for frame in range(config.frames):  # A still image is a video of equal frames.
         x += pixels @ w.at(frame).frame
-    taps: list[Tensor] = []
+    features: list[Tensor] = []
     for layer in w.layers:
         x = block(x, layer, config)
-        if layer.index in config.taps:
-            tap = w.at(config.taps.index(layer.index))
-            taps.append(nn.exact_gelu(norm(merged(x), tap, "tap_norm", config) @ tap.tap_up) @ tap.tap_down)
+        if layer.index in config.deepstack:
+            merger = w.at(config.deepstack.index(layer.index))
+            normed = norm(merged(x), merger, "deepstack_norm", config)
+            features.append(nn.exact_gelu(normed @ merger.deepstack_up) @ merger.deepstack_down)
     result = nn.exact_gelu(merged(norm(x, w, "norm", config)) @ w.merge_up) @ w.merge_down
-    for more in taps:
-        (result,) = step.apply(Concatenate(), result, more)
+    for feature in features:
+        (result,) = step.apply(Concatenate(), result, feature)
     return result
 
 
 def tower_tensors(tensors: Tensors, config: TowerConfig) -> Tensors:
-    """With a matrix for each frame of the patch convolution, and taps numbered in order and not by their layer."""
-    own = {name: tensor for name, tensor in tensors.items() if re.match(rf"{_TOWER}|v\.|mm\.", name)}
-    own = dict(renamed(own, lambda name: re.sub(f"^{_TOWER}", "visual.", name)))
-    taps = {f"v.deepstack.{layer}.": f"v.deepstack.{number}." for number, layer in enumerate(config.taps)}
-    own = {
-        re.sub(r"^v\.deepstack\.\d+\.", lambda old: taps.get(old[0], f"{old[0]}."), name): t for name, t in own.items()
-    }
-    if film := own.pop("visual.patch_embed.proj.weight", None):
-        frames = config.frames, config.patch, config.patch
-        check_shape(film, (config.width, *frames, 3) if _has_channels_last(film) else (config.width, 3, *frames))
-        shape = config.width, config.patch_values
-        return own | {
-            f"frame.{n}": computed(film, shape, partial(_frame, film, config, n)) for n in range(config.frames)
-        }
+    """The tower's tensors, with a matrix for each frame of the patch convolution, and deepstack numbered from 0."""
+    numbers = {f"v.deepstack.{layer}.": f"v.deepstack.{number}." for number, layer in enumerate(config.deepstack)}
+
+    def renumbered(name: str) -> str:
+        # A merger for any other layer gets a name that no entry has, and so is refused as unused.
+        return re.sub(r"^v\.deepstack\.\d+\.", lambda old: numbers.get(old[0], f"{old[0]}."), name)
+
+    found = {name: tensor for name, tensor in tensors.items() if re.match(rf"{_TOWER}|v\.|mm\.", name)}
+    named = nn.rename_tensors(found, lambda name: re.sub(f"^{_TOWER}", "visual.", name))
+    own = {renumbered(name): tensor for name, tensor in named.items()}
+    shape = (config.width, config.patch_values)
+    conv3d = own.pop("visual.patch_embed.proj.weight", None)
+    if conv3d:
+        kernel = (config.frames, config.patch, config.patch)
+        check_shape(conv3d, (config.width, *kernel, 3) if _has_channels_last(conv3d) else (config.width, 3, *kernel))
+        for n in range(config.frames):
+            own[f"frame.{n}"] = computed(conv3d, shape, partial(_frame, conv3d, config, n))
+        return own
     for n in range(config.frames if own else 0):
-        if (name := _frame_name(n)) not in own:
-            raise Misfit(
-                f"it lacks the tensor {name if 'v.patch_embd.bias' in own else 'visual.patch_embed.proj.weight'}"
-            )
+        name = _frame_name(n)
+        if name not in own:
+            missing = name if "v.patch_embd.bias" in own else "visual.patch_embed.proj.weight"
+            raise Misfit(f"it lacks the tensor {missing}")
         check_shape(own[name], (config.width, 3, config.patch, config.patch))
-        own[f"frame.{n}"] = as_matrix(own.pop(name), config.patch_values)
+        own[f"frame.{n}"] = replace(own.pop(name), shape=shape)
     return own
 
 
 def tower_file_tensors(tensors: Tensors, config: TowerConfig) -> Tensors:
+    """Undo `tower_tensors`, for writing an `mmproj` file."""
+
     def renumbered(name: str) -> str:
-        return re.sub(r"(?<=^v\.deepstack\.)\d+", lambda number: str(config.taps[int(number[0])]), name)
+        return re.sub(r"(?<=^v\.deepstack\.)\d+", lambda number: str(config.deepstack[int(number[0])]), name)
 
     own = {renumbered(name): tensor for name, tensor in tensors.items()}
     for n in range(config.frames):
@@ -123,20 +128,20 @@ def _frame_name(number: int) -> str:
     return f"v.patch_embd.weight{f'.{number}' if number else ''}"
 
 
-def _has_channels_last(film: StoredTensor) -> bool:
+def _has_channels_last(conv3d: StoredTensor) -> bool:
     """MLX's copies have the colours on the convolution's last axis."""
-    return film.name.startswith("vision_tower.") and film.shape[-1:] == (3,)
+    return conv3d.name.startswith("vision_tower.") and conv3d.shape[-1:] == (3,)
 
 
-def _frame(film: StoredTensor, config: TowerConfig, number: int) -> Any:
-    if _has_channels_last(film):
-        frames = film.data.reshape(config.width, config.frames, config.patch**2, 3, -1)
+def _frame(conv3d: StoredTensor, config: TowerConfig, number: int) -> Any:
+    if _has_channels_last(conv3d):
+        frames = conv3d.data.reshape(config.width, config.frames, config.patch**2, 3, -1)
         return np.ravel(frames[:, number].swapaxes(1, 2))
-    return np.ravel(film.data.reshape(3 * config.width, config.frames, -1)[:, number])
+    return np.ravel(conv3d.data.reshape(3 * config.width, config.frames, -1)[:, number])
 
 
-def taps_of(checkpoint: Checkpoint) -> int:
-    return len(TowerConfig.read(checkpoint).taps) if checkpoint.metadata.get("vision_config") else 0
+def deepstack_count(checkpoint: Checkpoint) -> int:
+    return len(TowerConfig.read(checkpoint).deepstack) if checkpoint.metadata.get("vision_config") else 0
 
 
 TINY_TOWER = {
@@ -157,4 +162,4 @@ VISION = Vision(
     markup="<|vision_start|><|image_pad|><|vision_end|>",
     has_tower=lambda checkpoint: any(re.match(_TOWER, name) for name in checkpoint.tensors),
 )
-UNTAPPED_VISION = replace(VISION, tower=replace(VISION.tower, config=UntappedTowerConfig))
+VISION_WITHOUT_DEEPSTACK = replace(VISION, tower=replace(VISION.tower, config=TowerConfigWithoutDeepstack))

@@ -35,6 +35,8 @@ _Level = Annotated[float, Field(ge=-1e12, le=1e12)]
 
 
 class TowerConfig(Config):
+    """The settings of Qwen's vision tower, and of the preprocessing of its images."""
+
     layers: int = size("depth", "num_hidden_layers", "block_count")
     context: int = 2**24
     vocab: int = 1
@@ -46,11 +48,11 @@ class TowerConfig(Config):
     frames: int = size("temporal_patch_size", default=2)
     merge: int = size("spatial_merge_size", default=2)
     """So many patches each way become one token."""
-    places: int = size("num_position_embeddings")
-    taps: tuple[Annotated[int, Field(ge=0)], ...] = key("deepstack_visual_indexes", default=())
+    positions: int = size("num_position_embeddings")
+    deepstack: tuple[Annotated[int, Field(ge=0)], ...] = key("deepstack_visual_indexes", default=())
     """The layers whose outputs also go to the text model."""
     eps: ClassVar[float] = 1e-6
-    """Fixed in transformers. What an mmproj file states is the text model's, which the converter copies."""
+    """It is fixed in transformers. What an mmproj file states is the text model's, which the converter copies."""
     rope: Rope = key("rope_parameters", default=Rope(rope_type="axial"))
     hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
     in_channels: Literal[3] = 3
@@ -78,10 +80,11 @@ class TowerConfig(Config):
             defaults = _HF_DEFAULTS | (_PROCESSOR_DEFAULTS if processor else {})
             return defaults | tower | _table(processor, "size") | chosen
         values = {name.removeprefix("vision."): value for name, value in keys_under(checkpoint, "clip.").items()}
-        table, is_tap = checkpoint.tensors.get("v.position_embd.weight"), values.get("is_deepstack_layers", [])
-        taps = [layer for layer, tap in enumerate(is_tap) if tap] if isinstance(is_tap, list) else is_tap
-        places = table.shape[0] if table and table.shape else 1  # With no table, tracing names it.
-        return values | {"num_position_embeddings": places, "deepstack_visual_indexes": taps}
+        flags = values.get("is_deepstack_layers", [])
+        deepstack = [layer for layer, flag in enumerate(flags) if flag] if isinstance(flags, list) else flags
+        table = checkpoint.tensors.get("v.position_embd.weight")
+        positions = table.shape[0] if table and table.shape else 1  # A missing table is reported later, by name.
+        return values | {"num_position_embeddings": positions, "deepstack_visual_indexes": deepstack}
 
     @field_validator("image_mean", "image_std", mode="before")
     @classmethod
@@ -99,10 +102,11 @@ class TowerConfig(Config):
             raise ValueError(
                 f"its vision tower's {self.heads} heads cannot have axial positions in {self.width} values"
             )
-        if math.isqrt(self.places) ** 2 != self.places:
-            raise ValueError(f"its num_position_embeddings, {self.places}, is not a square")
-        if len(set(self.taps)) != len(self.taps) or max(self.taps, default=0) >= self.layers:
-            raise ValueError(f"its deepstack_visual_indexes, {list(self.taps)}, are not distinct layers of its tower")
+        if math.isqrt(self.positions) ** 2 != self.positions:
+            raise ValueError(f"its num_position_embeddings, {self.positions}, is not a square")
+        indexes = list(self.deepstack)
+        if len(set(indexes)) != len(indexes) or max(indexes, default=0) >= self.layers:
+            raise ValueError(f"its deepstack_visual_indexes, {indexes}, are not distinct layers of its tower")
         return self
 
     def to_gguf(self) -> dict[str, Any]:
@@ -117,16 +121,16 @@ class TowerConfig(Config):
             "attention.layer_norm_epsilon": self.eps,
             "projection_dim": self.text_width,
             "patch_size": self.patch,
-            "image_size": math.isqrt(self.places) * self.patch,
+            "image_size": math.isqrt(self.positions) * self.patch,
             "spatial_merge_size": self.merge,
-            "is_deepstack_layers": [layer in self.taps for layer in range(self.layers)],
+            "is_deepstack_layers": [layer in self.deepstack for layer in range(self.layers)],
             "image_mean": self.image_mean,
             "image_std": self.image_std,
             "image_min_pixels": self.min_pixels,
             "image_max_pixels": self.max_pixels,
         }
-        whole = {"has_vision_encoder": True, "projector_type": self.projector_type, "use_gelu": self.use_gelu}
-        return whole | {f"vision.{name}": value for name, value in vision.items()}
+        general = {"has_vision_encoder": True, "projector_type": self.projector_type, "use_gelu": self.use_gelu}
+        return general | {f"vision.{name}": value for name, value in vision.items()}
 
     @property
     def head_dim(self) -> int:
@@ -145,14 +149,14 @@ class TowerConfig(Config):
         return self.width * self.merge**2
 
 
-class UntappedTowerConfig(TowerConfig):
+class TowerConfigWithoutDeepstack(TowerConfig):
     """Qwen3.5's tower has no deepstack, whatever its config says."""
 
     @classmethod
     def gather(cls, checkpoint: Checkpoint) -> dict[str, Any]:
         values = super().gather(checkpoint)
-        is_tapped = any(name.startswith("v.deepstack.") for name in checkpoint.tensors)  # Another family's mmproj.
-        return values if is_tapped else values | {"deepstack_visual_indexes": []}
+        is_another_familys = any(name.startswith("v.deepstack.") for name in checkpoint.tensors)
+        return values if is_another_familys else values | {"deepstack_visual_indexes": []}
 
 
 def _table(values: Any, name: str) -> dict[str, Any]:

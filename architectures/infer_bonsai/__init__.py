@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from infer.hookspecs import hookimpl
+from infer import hookimpl
 
 if TYPE_CHECKING:
     from infer.architecture import Family, WeightTransform
-    from infer.ops.cases import Case
+    from infer.conformance import Case
 
 
 @hookimpl

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from infer.conformance import Case
 from infer.kernels import Launch, Site
 from infer.lang import Float, Int, Kernel, Schedule
 from infer.ops import Floats, Op, RowKernel
-from infer.ops.cases import Case
 from infer.step import StepTable
 from infer.tensor import Rows, Vector
 
@@ -19,13 +19,13 @@ _RADIX = 8
 
 @dataclass(frozen=True)
 class Hadamard(Op):
-    """(x, signs) to H(signs · x), on each run of `block` features. H is orthonormal, and its own inverse."""
+    """Computes H(signs · x) on each run of `block` features. H is orthonormal, and its own inverse."""
 
     input_names = ("x", "signs")
 
     block: int
     inverse: bool = False
-    """Whether the signs come last."""
+    """Whether the signs are applied after H, and not before it."""
     heads: tuple[int, int, int] | None = None
     """(copies, key heads, size): x comes in that order, and is first brought into (key heads, copies, size)."""
 
@@ -50,25 +50,28 @@ class Hadamard(Op):
     def launches(self, site: Site[Hadamard], schedule: Schedule) -> list[Launch]:
         """A workgroup for each run. Three rounds of butterflies are done in registers between barriers."""
         k = RowKernel("hadamard", schedule)
-        (x, signs), out = map(k.floats, site.inputs), k.floats(site.outputs[0], writable=True)
-        held, start = k.shared(self.block), k.group_x * self.block
+        x = k.floats(site.inputs.x)
+        signs = k.floats(site.inputs.signs)
+        out = k.floats(site.outputs.out, writable=True)
+        run = k.shared(self.block)
+        start = k.group_x * self.block
         with k.row() as row:
             for i in k.spread(self.block):
                 value = x[row, self.source(start + i)] * self.block**-0.5
-                held[i] = value if self.inverse else value * signs[start + i]
+                run[i] = value if self.inverse else value * signs[start + i]
             stride = 1
             while stride < self.block:
                 k.barrier()
                 radix = min(_RADIX, self.block // stride)
                 for first in _butterflies(k, self.block, stride, radix):
-                    places = [first + n * stride for n in range(radix)]
-                    for place, value in zip(places, _transformed([held[place] for place in places]), strict=True):
-                        held[place] = value
+                    indices = [first + n * stride for n in range(radix)]
+                    for i, value in zip(indices, _transformed([run[i] for i in indices]), strict=True):
+                        run[i] = value
                 stride *= radix
             k.barrier()
             for i in k.spread(self.block):
-                out[row, start + i] = held[i] * signs[start + i] if self.inverse else held[i]
-        return [k.launch(site.outputs[0].spec.width // self.block)]
+                out[row, start + i] = run[i] * signs[start + i] if self.inverse else run[i]
+        return [k.launch(site.outputs.out.spec.width // self.block)]
 
 
 def _butterflies(k: Kernel, block: int, stride: int, radix: int) -> Iterator[Int]:

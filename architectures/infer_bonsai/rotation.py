@@ -10,18 +10,20 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from infer.architecture import Constant, Transform, Wrapping
 from infer.checkpoints import Checkpoint
 from infer.config import keys_under
 from infer.errors import InferError
-from infer.graph.ir import Constant, Transform, Wrapping
-from infer.settings import explain
 from infer_bonsai.hadamard import Hadamard
 
 PREFIX = "prism.hadamard."
-TABLE, HEAD = "token_embd.weight", "output.weight"
+TABLE = "token_embd.weight"
+HEAD = "output.weight"
 
 
-class Keys(BaseModel):
+class RotationKeys(BaseModel):
+    """A file's `prism.hadamard.*` keys. An unknown one is refused, since it might change the transform."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     version: Literal[1, 2]
@@ -38,24 +40,29 @@ class Keys(BaseModel):
 
 
 class Rotation:
+    """The weight transform that puts a Hadamard op around each matrix that a Bonsai file lists as rotated."""
+
     name = "hadamard"
 
     def wrap(self, checkpoint: Checkpoint) -> Mapping[str, Wrapping]:
-        if not (found := keys_under(checkpoint, PREFIX)):
+        found = keys_under(checkpoint, PREFIX)
+        if not found:
             return {}
         try:
-            return _Rotated(checkpoint, Keys.model_validate(found)).wrappings()
+            return _RotatedCheckpoint(checkpoint, RotationKeys.model_validate(found)).wrappings()
         except ValidationError as error:
             problem = error.errors()[0]
-            value = (
-                "is missing" if problem["type"] == "missing" else f"has {problem['input']!r:.80}: {explain(problem)}"
-            )
-            raise checkpoint.unusable(f"its key {PREFIX}{problem['loc'][0]} {value}") from None
+            reason = problem["msg"].replace("Input should", "it should", 1)
+            fault = "is missing" if problem["type"] == "missing" else f"has {problem['input']!r:.80}: {reason}"
+            raise checkpoint.unusable(f"its key {PREFIX}{problem['loc'][0]} {fault}") from None
 
 
-class _Rotated:
-    def __init__(self, checkpoint: Checkpoint, keys: Keys) -> None:
-        self._checkpoint, self._keys = checkpoint, keys
+class _RotatedCheckpoint:
+    """Checks the keys against each other and against the tensors, and makes the transforms that they describe."""
+
+    def __init__(self, checkpoint: Checkpoint, keys: RotationKeys) -> None:
+        self._checkpoint = checkpoint
+        self._keys = keys
         if keys.tied_output != (keys.version == 2):
             raise self._error("tied_output", "must be set in version 2, and only there")
         if keys.tied_output and (HEAD in checkpoint.tensors or not keys.inverse_weight_names):
@@ -63,7 +70,8 @@ class _Rotated:
         if keys.block_size & (keys.block_size - 1):
             raise self._error("block_size", f"is {keys.block_size}, which is not a power of two")
         for key in ("sign_widths", "weight_names", "inverse_weight_names"):
-            if twice := [entry for entry, count in Counter(getattr(keys, key)).items() if count > 1]:
+            twice = [entry for entry, count in Counter(getattr(keys, key)).items() if count > 1]
+            if twice:
                 raise self._error(key, f"has {twice[0]} twice")
         if sum(keys.sign_widths) != len(keys.sign_values):
             raise self._error("sign_widths", f"adds up to {sum(keys.sign_widths)}, for {len(keys.sign_values)} signs")
@@ -83,10 +91,12 @@ class _Rotated:
         return result
 
     def _transform(self, key: str, name: str, *, inverse: bool = False) -> Transform:
-        tensor, block = self._checkpoint.tensors.get(name), self._keys.block_size
+        tensor = self._checkpoint.tensors.get(name)
         if tensor is None or len(tensor.shape) != 2:
             raise self._error(key, f"lists {name}, which is {'not a matrix' if tensor else 'missing'}")
-        if (width := tensor.shape[1]) % block:
+        block = self._keys.block_size
+        width = tensor.shape[1]
+        if width % block:
             raise self._error("block_size", f"is {block}, which does not divide the {width} inputs of {name}")
         if width not in self._signs:
             if self._keys.sign_mode == "explicit":
@@ -96,8 +106,9 @@ class _Rotated:
         return Transform(Hadamard(block, inverse, self._heads(width) if regrouped else None), (self._signs[width],))
 
     def _heads(self, width: int) -> tuple[int, int, int]:
-        """The value heads come tiled, and columns cannot be moved once they are rotated, so the activations are."""
-        prefix, metadata = self._checkpoint.architecture, self._checkpoint.metadata
+        """The value heads come tiled. Rotated columns cannot be reordered, so the activations are."""
+        prefix = self._checkpoint.architecture
+        metadata = self._checkpoint.metadata
         match metadata.get(f"{prefix}.ssm.group_count"), metadata.get(f"{prefix}.ssm.time_step_rank"):
             case int(key_heads), int(heads) if min(key_heads, heads) > 0 and heads % key_heads == width % heads == 0:
                 return heads // key_heads, key_heads, width // heads

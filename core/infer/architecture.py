@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from infer.checkpoints import Checkpoint, StoredTensor
+from infer.checkpoints import Checkpoint
 from infer.config import Config
 from infer.graph.builder import Step, Tensor
-from infer.graph.ir import Constant, Graph, State, Transform, Wrapping
+from infer.graph.ir import Constant, ExternalInput, Graph, State, Transform, Wrapping
 from infer.ops import Floats
-from infer.weights import Invent, Misfit, Name, Reordering, Use, WeightLoader, Weights
+from infer.weights import Invent, Misfit, Name, Reordering, Tensors, Use, WeightLoader, Weights, check_shape
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Architecture",
     "Constant",
+    "ExternalInput",
     "Family",
     "Misfit",
     "Name",
@@ -35,31 +36,32 @@ __all__ = [
     "WeightTransform",
     "Weights",
     "Wrapping",
+    "check_shape",
 ]
-
-Tensors = Mapping[str, StoredTensor]
 
 
 @dataclass(frozen=True)
 class Architecture:
+    """A model family that a plugin registers. It names no backend and no weight format, and runs on all of them."""
+
     name: str
-    """As GGUF has it."""
+    """The `general.architecture` of its GGUF files, and its name for `--arch`."""
     model_types: tuple[str, ...]
-    """As `config.json` has it."""
+    """Each `model_type` that its `config.json` may have."""
     config: type[Config]
     tensors: Mapping[str, Name]
     forward: Callable[[Weights, Any, Step], Tensor]
-    """(weights, config, step) to each token's logits, or to a sequence's embedding."""
+    """Takes (weights, config, step), and gives each token's logits or a sequence's embedding."""
     default_model: str | None = None
     arrange: Callable[[Tensors, Any], Tensors] = lambda tensors, config: tensors
-    """A checkpoint's tensors under the table's names, without those that play no part. It may raise `Misfit`."""
+    """Gives a checkpoint's tensors under the table's names, without those that play no part. It may raise `Misfit`."""
     tiny: Mapping[str, Any] = field(default_factory=dict)
     """The `config.json` or GGUF metadata of a very small model, which conformance fills with random weights."""
     claims: Callable[[Mapping[str, Any]], bool] = lambda config: True
     """Whether a `config.json` is its own, where architectures share a model type."""
     vision: Vision | None = None
     restore: Callable[[Tensors, Any], Tensors] = lambda tensors, config: tensors
-    """For writing GGUF: tensors under the table's names as a file has them, if `arrange` changes those."""
+    """Undoes `arrange` for writing GGUF, if that changes tensors which a GGUF file has too."""
 
     def fits(self, checkpoint: Checkpoint) -> bool:
         if checkpoint.convention == "gguf":
@@ -85,7 +87,8 @@ class Architecture:
     ) -> tuple[Graph, WeightLoader]:
         try:
             tensors = self.arrange(checkpoint.tensors, config)
-            loader, step = WeightLoader(self.tensors, tensors, checkpoint.convention, config, wrappings, invent), Step()
+            loader = WeightLoader(self.tensors, tensors, checkpoint.convention, config, wrappings, invent)
+            step = Step()
             graph = step.graph(self.forward(Weights(loader, config), config, step))
             loader.check_use(graph)
         except Misfit as problem:
@@ -105,7 +108,7 @@ class Family:
 
 @dataclass(frozen=True)
 class Picture:
-    """An image, ready for its tower. Coordinates are (time, row, column), from 0."""
+    """A preprocessed image, ready for the vision tower. Coordinates are (time, row, column), from 0."""
 
     given: Mapping[str, Floats]
     """For each `ExternalInput` of the tower, a row for each patch."""
@@ -123,12 +126,12 @@ class Picture:
 
 @dataclass(frozen=True)
 class Vision:
-    """How a model sees. Each image goes through the tower, whose results stand in for placeholder tokens."""
+    """How a model takes images. Each goes through the tower, whose results stand in for placeholder tokens."""
 
     tower: Architecture
     """Its result is, for each token of an image, its row of every `ExternalInput` of the text model, side by side."""
     prepare: Callable[[Image, Any, int], Picture]
-    """(an RGB image, the tower's config, the most tokens that it may come to) to the tower's input."""
+    """Makes the tower's input from (an RGB image, the tower's config, the most tokens that it may come to)."""
     placeholder: str
     markup: str
     """How a prompt says that an image goes here. It has the placeholder once."""
@@ -143,4 +146,4 @@ class WeightTransform(Protocol):
     def name(self) -> str: ...
 
     def wrap(self, checkpoint: Checkpoint) -> Mapping[str, Wrapping]:
-        """By the tensor's name in the checkpoint. It reads no weights."""
+        """The transforms of each such matrix, by its name in the checkpoint. No weight is read."""

@@ -13,11 +13,11 @@ from infer.checkpoints import Checkpoint
 from infer.checkpoints.gguf import Strings
 from infer.settings import explain
 
-__all__ = ["Config", "Positive", "count", "key", "size"]
+__all__ = ["Config", "Positive", "count", "key", "keys_under", "size"]
 
 MAX_LAYERS = 2**12
 MAX_LISTED = 2**18
-"""Items in the arrays of a GGUF file's settings."""
+"""The most items that the arrays among a GGUF file's settings may have in all."""
 _QUANTIZATION_KEYS = ("quantization_config", "quantization", "compression_config")
 
 Positive = Annotated[float, Field(ge=1e-12, le=1e12)]
@@ -30,17 +30,17 @@ def key(*names: str, **constraints: Any) -> Any:
 
 
 def size(*names: str, **constraints: Any) -> Any:
-    """A field that counts something."""
+    """A `key` for an integer above 0."""
     return key(*names, gt=0, le=2**24, strict=True, **constraints)
 
 
 def count(*names: str, **constraints: Any) -> Any:
-    """A field that counts something of which there may be none."""
+    """A `key` for an integer that may be 0."""
     return key(*names, ge=0, le=2**24, strict=True, **constraints)
 
 
 class Config(BaseModel):
-    """What the engine needs of every model.
+    """The settings that the engine needs of every model. Each architecture has a subclass with its own.
 
     A setting that changes the arithmetic must be a field, if only a `Literal` of the values that are understood, so
     that any other is refused by name.
@@ -50,7 +50,7 @@ class Config(BaseModel):
     hf_defaults: ClassVar[Mapping[str, Any]] = {}
     """What transformers takes for keys that `config.json` leaves out, where GGUF's default differs or there is none."""
     hf_nullable: ClassVar[Collection[str]] = ()
-    """Those of them for which a null means none. For the rest it means the default."""
+    """The keys for which a null means none. For the rest, a null means the default."""
     unread_in_gguf: ClassVar[Collection[str]] = ()
     """Keys and constants that other programs pass over in this family's files. A model that needs one is refused."""
 
@@ -59,11 +59,10 @@ class Config(BaseModel):
     vocab: int = size("vocab_size")
     tied: bool = key("tie_word_embeddings", default=False)
     """Whether the embedding table may serve as the head."""
+    # Quantised safetensors are refused, under the key of transformers, of MLX, or of the first compressed-tensors.
     quantization_config: None = None
     quantization: None = None
-    """MLX's name for the same."""
     compression_config: None = None
-    """The name that compressed-tensors first had for it."""
 
     @field_validator(*_QUANTIZATION_KEYS, mode="before")
     @classmethod
@@ -81,15 +80,15 @@ class Config(BaseModel):
     def gather(cls, checkpoint: Checkpoint) -> dict[str, Any]:
         """The values to validate. Extend it for what a file only implies."""
         if checkpoint.convention == "hf":
-            whole, text = checkpoint.metadata, checkpoint.metadata.get("text_config")
-            # The head belongs to the whole model, and so does the word on whether it is tied.
-            head = {"tie_word_embeddings": whole.get("tie_word_embeddings")}
-            sources = cls.hf_defaults, whole, text if isinstance(text, dict) else {}, head
+            text = checkpoint.metadata.get("text_config")
+            # The head is outside the text model, so the outer config says whether it is tied.
+            head = {"tie_word_embeddings": checkpoint.metadata.get("tie_word_embeddings")}
+            sources = cls.hf_defaults, checkpoint.metadata, text if isinstance(text, dict) else {}, head
             pairs = (pair for source in sources for pair in source.items())
             return {name: value for name, value in pairs if value is not None or name in cls.hf_nullable}
         values = keys_under(checkpoint, f"{checkpoint.architecture}.")
         table = checkpoint.tensors.get("token_embd.weight")
-        # With no table, tracing names it.
+        # A missing table is reported later, by name, when the forward asks for it.
         values["vocab_size"] = table.shape[0] if table and table.shape else values.get("vocab_size", 1)
         return values | {"tie_word_embeddings": True}
 
@@ -138,7 +137,8 @@ class Config(BaseModel):
 def keys_under(checkpoint: Checkpoint, prefix: str) -> dict[str, Any]:
     """The GGUF keys that have a prefix, without it, and with their arrays as lists."""
     found = {name.removeprefix(prefix): value for name, value in checkpoint.metadata.items() if name.startswith(prefix)}
-    if (listed := sum(len(v) for v in found.values() if isinstance(v, np.ndarray | Strings))) > MAX_LISTED:
+    listed = sum(len(value) for value in found.values() if isinstance(value, np.ndarray | Strings))
+    if listed > MAX_LISTED:
         raise checkpoint.unusable(f"its {prefix}* keys list {listed:,} items, and the limit is {MAX_LISTED:,}")
     return {name: _plain(value) for name, value in found.items()}
 

@@ -22,6 +22,8 @@ __all__ = ["Source", "Traced", "members", "trace", "trace_checkpoint", "trace_to
 
 @dataclass(frozen=True)
 class Traced:
+    """A checkpoint that has been checked against its architecture, with the graph of its forward."""
+
     checkpoint: Checkpoint
     architecture: Architecture
     config: Config
@@ -29,7 +31,7 @@ class Traced:
 
 
 def trace(plugins: Plugins, source: Source, arch: str | None) -> Traced:
-    """The model at a source. One on the hub is refused before its download, if its config or header shows a cause."""
+    """Open and trace a model. One on the hub is refused before its download, if its config or header shows a cause."""
     named = None if arch is None else plugins.architectures[arch]
 
     def architecture_for(checkpoint: Checkpoint) -> Architecture:
@@ -54,25 +56,25 @@ def trace(plugins: Plugins, source: Source, arch: str | None) -> Traced:
 
 
 def trace_checkpoint(plugins: Plugins, checkpoint: Checkpoint, architecture: Architecture) -> Traced:
-    config, wrappings = architecture.config.read(checkpoint), dict[str, Wrapping]()
+    config = architecture.config.read(checkpoint)
+    wrappings: dict[str, Wrapping] = {}
     for transform in map(plugins.transforms.__getitem__, plugins.transforms.names):
         more = transform.wrap(checkpoint)
-        if both := wrappings.keys() & more:
+        both = wrappings.keys() & more
+        if both:
             raise InferError(f"{transform.name} and another plugin each transform {min(both)}. Uninstall one of them.")
         wrappings |= more
     return Traced(checkpoint, architecture, config, architecture.trace(checkpoint, config, wrappings))
 
 
 def trace_tower(plugins: Plugins, source: Source, model: Traced, vision: Vision, mmproj: str | None) -> Traced:
-    """The tower in the file that is named, or else the model's own, or else the first beside it that is the model's."""
+    """Trace the tower that `mmproj` names, or else the model's own, or else the first beside it that belongs to it."""
 
     def fitted(checkpoint: Checkpoint) -> Traced:
         config = vision.tower.config.read(checkpoint)
         tower = Traced(checkpoint, vision.tower, config, vision.tower.trace(checkpoint, config))
-        gives, needs = (
-            tower.graph.result.width,
-            sum(given.width for given in inputs_of(model.graph.nodes, ExternalInput)),
-        )
+        gives = tower.graph.result.width
+        needs = sum(each.width for each in inputs_of(model.graph.nodes, ExternalInput))
         if gives != needs:
             raise InferError(
                 f"the vision tower in {checkpoint.path} gives {gives} values for a token, and {model.checkpoint.path} "
@@ -114,6 +116,7 @@ def trace_tower(plugins: Plugins, source: Source, model: Traced, vision: Vision,
 
 
 def members(plugins: Plugins, named: Architecture | Family) -> Iterator[Architecture]:
+    """The architectures that a name for `--arch` stands for."""
     for each in map(plugins.architectures.__getitem__, named.members) if isinstance(named, Family) else [named]:
         if isinstance(each, Architecture):
             yield each

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import model_validator
 
-from infer.architecture import Name, Tensors
-from infer.checkpoints import Checkpoint, StoredTensor
+from infer.checkpoints import Checkpoint
 from infer.config import Config, count, key, size
-from infer.layers.pooling import DENSE, Pooling
+from infer.graph.builder import Tensor
+from infer.layers.functions import rms_norm
+from infer.layers.pooling import POOLING_TENSORS, DecoderPooling, Pooling, pool
 from infer.layers.rotary import Rope
-from infer.weights import Joined, Misfit, Reordering
+from infer.weights import Joined, Misfit, Name, Reordering, Tensors, Weights, rename_tensors
 
-DIVISORS = "rope_freqs.weight"
-_MOST_PAIRS = 2**16
+ROPE_FREQS = "rope_freqs.weight"
+"""The tensor in which GGUF has a divisor for each rotary frequency, for scaling that it has no keys for."""
+_MAX_ROPE_FREQS = 2**16
 _OTHER_PARTS = re.compile(
     r"(model\.|language_model\.)?"
     r"(visual|vision_tower|vision_embedder|audio_tower|multi_modal_projector|embed_vision|embed_audio|mtp)\."
@@ -36,9 +38,12 @@ _ARITHMETIC = (
 
 
 class DecoderConfig(Config):
+    """The settings of a Llama-like decoder. A family subclasses it, and adds what is its own."""
+
     partial_rotary: ClassVar[bool] = False
     """Whether the family heeds `partial_rotary_factor`."""
     implied_pooling: ClassVar[str | None] = None
+    """The pooling mode of a family that only embeds, for files that state none."""
     unread_in_gguf: ClassVar[Collection[str]] = ("expert_weights_norm", "expert_weights_scale", "nextn_predict_layers")
 
     width: int = size("hidden_size", "embedding_length")
@@ -52,8 +57,7 @@ class DecoderConfig(Config):
     causal: Literal[True] = key("is_causal", "attention.causal", default=True)
     attention_bias: bool = False
     mlp_bias: bool = False
-    pooling: Pooling | None = None
-    """Of an embedding model."""
+    pooling: DecoderPooling | None = None
     draft_layers: int = count("nextn_predict_layers", default=0)
     """GGUF counts them among the blocks, after the model's own. They are not run."""
     alibi: Literal[0] = key("attention.max_alibi_bias", default=0)
@@ -63,14 +67,16 @@ class DecoderConfig(Config):
     def gather(cls, checkpoint: Checkpoint) -> dict[str, Any]:
         values = super().gather(checkpoint)
         values["rope"] = Rope.gather(values, partial=cls.partial_rotary)
-        if DIVISORS in checkpoint.tensors:  # How the converter stores scaling that GGUF has no keys for.
-            if not 0 < (pairs := math.prod(checkpoint.tensors[DIVISORS].shape)) <= _MOST_PAIRS:
-                raise checkpoint.unusable(f"its tensor {DIVISORS} has {pairs:,} values, which fits no head")
-            values["rope"]["divisors"] = checkpoint.tensors[DIVISORS].decode().tolist()
-        if type(length := values.get("attention.value_length", 1)) is not int or length < 1:
+        if ROPE_FREQS in checkpoint.tensors:
+            pairs = math.prod(checkpoint.tensors[ROPE_FREQS].shape)
+            if not 0 < pairs <= _MAX_ROPE_FREQS:
+                raise checkpoint.unusable(f"its tensor {ROPE_FREQS} has {pairs:,} values, which fits no head")
+            values["rope"]["divisors"] = checkpoint.tensors[ROPE_FREQS].decode().tolist()
+        length = values.get("attention.value_length", 1)
+        if type(length) is not int or length < 1:
             raise checkpoint.unusable(f"its attention.value_length is {length!r:.80}, which is not a size")
-        if type(blocks := values.get("block_count")) is type(drafts := values.get("nextn_predict_layers")) is int:
-            values["block_count"] = blocks - drafts
+        if type(values.get("block_count")) is type(values.get("nextn_predict_layers")) is int:
+            values["block_count"] -= values["nextn_predict_layers"]
         return values | {"pooling": Pooling.gather(checkpoint, values, cls.implied_pooling)}
 
     def to_gguf(self) -> dict[str, Any]:
@@ -87,9 +93,10 @@ class DecoderConfig(Config):
 
     def gguf_constants(self) -> dict[str, NDArray[Any]]:
         divisors = self.rope.gguf_divisors(self.head_dim)
-        return {DIVISORS: divisors} if (divisors != 1).any() else {}
+        return {ROPE_FREQS: divisors} if (divisors != 1).any() else {}
 
     def check_each_layer(self, **lists: Collection[object]) -> None:
+        """Refuse a per-layer list that is neither empty nor as long as the model has layers."""
         for name, entries in lists.items():
             if len(entries) not in (0, self.layers, self.layers + self.draft_layers):
                 raise ValueError(f"it has {self.layers} layers and {len(entries)} {name}")
@@ -141,25 +148,25 @@ def by_layer(values: dict[str, Any], name: str) -> list[Any]:
     return sizes
 
 
-def renamed(tensors: Tensors, rename: Callable[[str], str]) -> Tensors:
-    """Tensors under new names, of which no two may be the same."""
-    result: dict[str, StoredTensor] = {}
-    for name, tensor in tensors.items():
-        earlier = result.setdefault(rename(name), tensor)
-        if earlier is not tensor:
-            raise Misfit(f"it has both the tensors {earlier.name} and {tensor.name}, which mean the same")
-    return result
-
-
 def decoder_tensors(tensors: Tensors, config: DecoderConfig) -> Tensors:
     """The text model's tensors, named as in a checkpoint that has nothing else."""
     drafts = range(config.layers, config.layers + config.draft_layers)
     own = {}
     for name, tensor in tensors.items():
-        is_draft = (block := re.match(r"blk\.(\d{1,9})\.", name)) and int(block[1]) in drafts
-        if not (is_draft or _OTHER_PARTS.match(name) or name == DIVISORS or name.endswith(".rotary_emb.inv_freq")):
+        block = re.match(r"blk\.(\d{1,9})\.", name)
+        is_draft = block and int(block[1]) in drafts
+        if not (is_draft or _OTHER_PARTS.match(name) or name == ROPE_FREQS or name.endswith(".rotary_emb.inv_freq")):
             own[name] = tensor
-    return renamed(own, _text_model_name)
+    return rename_tensors(own, _text_model_name)
+
+
+def conclude(x: Tensor, w: Weights, config: DecoderConfig) -> Tensor:
+    """The final norm, and then each token's logits, or an embedding model's vector."""
+    x = rms_norm(x, w.norm, config.eps)
+    if config.pooling is None:
+        return x @ w.head
+    w.skip("head")
+    return pool(x, w, config.pooling)
 
 
 def _text_model_name(name: str) -> str:
@@ -185,15 +192,17 @@ def layer_name(hf: str, gguf: str, *shape: str, **details: Any) -> Name:
     return Name(f"model.layers.{{}}.{hf}.weight", f"blk.{{}}.{gguf}.weight", shape, **details)
 
 
-def _pairs_together(source: DecoderConfig, target: DecoderConfig, length: int) -> NDArray[np.intp] | None:
+def _interleave_pairs(source: DecoderConfig, target: DecoderConfig, length: int) -> NDArray[np.intp] | None:
+    """The converter's permutation of Q and K, which makes the two halves of each rotary pair neighbours."""
     if source.rope.adjacent or not target.rope.adjacent:
         return None
-    turning, heads = 2 * source.rope.pairs(source.head_dim), np.arange(length).reshape(-1, source.head_dim)
-    heads[:, :turning] = heads[:, np.arange(turning).reshape(2, -1).T.ravel()]
+    rotary_dims = 2 * source.rope.pairs(source.head_dim)
+    heads = np.arange(length).reshape(-1, source.head_dim)
+    heads[:, :rotary_dims] = heads[:, np.arange(rotary_dims).reshape(2, -1).T.ravel()]
     return heads.ravel()
 
 
-_PAIRS = Reordering("adjacent", _pairs_together)
+_PAIRS = Reordering("adjacent", _interleave_pairs)
 _QKV = {"biased": "qkv_bias", "part_of": Joined("blk.{}.attn_qkv.weight", ("q", "k", "v"))}
 DECODER_TENSORS = {
     "embed": Name("model.embed_tokens.weight", "token_embd.weight", ("vocab", "width")),
@@ -208,7 +217,7 @@ DECODER_TENSORS = {
     "down": layer_name("mlp.down_proj", "ffn_down", "width", "mlp_width", biased="mlp_bias"),
     "norm": Name("model.norm.weight", "output_norm.weight", ("width",)),
     "head": Name("lm_head.weight", "output.weight", ("vocab", "width"), tied_to="embed", precision="high"),
-    **DENSE,
+    **POOLING_TENSORS,
 }
 QK_NORMS = {
     "q_norm": layer_name("self_attn.q_norm", "attn_q_norm", "head_dim", reordering=_PAIRS),

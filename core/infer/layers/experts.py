@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from infer.architecture import Name, Tensors, Weights
 from infer.config import Positive, count, key
 from infer.graph.builder import Tensor
 from infer.graph.ir import Constant
-from infer.lang import Float
-from infer.layers.decoder import DecoderConfig, decoder_tensors, layer_name, renamed
+from infer.layers.decoder import DecoderConfig, decoder_tensors, layer_name
+from infer.layers.functions import ActivationFunction, silu
 from infer.layers.stacks import stack_experts
-from infer.ops import Experts, Mix, Route, elementwise
+from infer.ops import Experts, Mix, Route
+from infer.weights import Name, Tensors, Weights, rename_tensors
 
 
 class MixtureConfig(DecoderConfig):
+    """The settings of a decoder with experts, of which `chosen` are used for each token."""
+
     experts: int = count("num_local_experts", "num_experts", "expert_count")  # type: ignore[assignment]
     chosen: int = count("num_experts_per_tok", "top_k_experts", "expert_used_count", default=0)
     stated_expert_width: int = count("moe_intermediate_size", "expert_feed_forward_length", default=0)
@@ -51,11 +52,11 @@ TINY_MIXTURE = {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_si
 
 
 def expert_names(block: str = "mlp.", router: str = "gate") -> dict[str, Name]:
-    """`block` and `router` are as Hugging Face has them."""
+    """The table's entries for the router and the experts. `block` and `router` are parts of Hugging Face's names."""
 
     def stack(kind: str, *shape: str) -> Name:
-        hf, gguf = f"model.layers.{{}}.{block}experts.{kind}_proj", f"blk.{{}}.ffn_{kind}_exps.weight"
-        return Name(hf, gguf, ("experts", *shape))
+        hf = f"model.layers.{{}}.{block}experts.{kind}_proj"
+        return Name(hf, f"blk.{{}}.ffn_{kind}_exps.weight", ("experts", *shape))
 
     return {
         "router": layer_name(block + router, "ffn_gate_inp", "experts", "width", precision="full"),
@@ -66,8 +67,8 @@ def expert_names(block: str = "mlp.", router: str = "gate") -> dict[str, Name]:
 
 
 def mixture_tensors(tensors: Tensors, config: MixtureConfig) -> Tensors:
-    """As `decoder_tensors`, with the experts in stacks."""
-    named = renamed(decoder_tensors(tensors, config), _mixture_name)
+    """The tensors of `decoder_tensors`, with each layer's experts in three stacks."""
+    named = rename_tensors(decoder_tensors(tensors, config), _mixture_name)
     return stack_experts(named, config.experts, config.width, config.expert_width) if config.experts else named
 
 
@@ -83,12 +84,9 @@ def route(logits: Tensor, config: MixtureConfig, bias: Constant | None = None) -
 
 
 def mix_experts(
-    x: Tensor,
-    routing: Tensor,
-    w: Weights,
-    activation: Callable[[Float], Float] = elementwise.silu,
-    factors: Constant | None = None,
+    x: Tensor, routing: Tensor, w: Weights, activation: ActivationFunction = silu, factors: Constant | None = None
 ) -> Tensor:
     """The weighted sum of the chosen experts' gated MLPs. `factors` has one more weight for each expert."""
-    (outputs,) = x.step.apply(Experts(activation, w.downs.width // x.width), x, routing, w.gates, w.ups, w.downs)
+    experts = Experts(activation.formula, w.downs.width // x.width)
+    (outputs,) = x.step.apply(experts, x, routing, w.gates, w.ups, w.downs)
     return x.step.apply(Mix(), outputs, routing, *([factors] if factors else []))[0]

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from infer.checkpoints.views import stacked
 from infer.graph.builder import Step, Tensor
 from infer.graph.ir import Cache, Constant, ExternalInput, State, Weight
+from infer.lang import Float
 from infer.ops import Attend, Convolve, Elementwise, Embed, LayerNorm, Overlay, RmsNorm, Slice, elementwise
+from infer.weights import Weights
 
 
 def embed(step: Step, table: Weight) -> Tensor:
+    """Each token's row of a [vocab, width] table."""
     (rows,) = step.apply(Embed(table.stored.shape[1]), table)
     return rows.transformed(table.wrapping.after_lookup if table.wrapping else None)
 
@@ -47,7 +50,7 @@ def split(weight: Weight, parts: int, runs: int = 1) -> list[Weight]:
 
     def part(n: int) -> Weight:
         starts = range(n * size, weight.width, parts * size)
-        rows = list(itertools.chain.from_iterable(range(start, start + size) for start in starts))
+        rows = [row for start in starts for row in range(start, start + size)]
         bias = weight.bias and weight.bias.map(lambda values: values[rows], len(rows))
         return replace(weight, stored=stacked([weight.stored.rows(start, start + size) for start in starts]), bias=bias)
 
@@ -55,40 +58,42 @@ def split(weight: Weight, parts: int, runs: int = 1) -> list[Weight]:
 
 
 def rms_norm(x: Tensor, weight: Constant | None, eps: float) -> Tensor:
-    """Over the last axis."""
-    return x.apply(RmsNorm(eps), _along(x, weight, "ones", 1.0))
+    """RMSNorm over the last axis, and so over each head after `heads`."""
+    return x.apply(RmsNorm(eps), _norm_parameter(x, weight, "ones", 1.0))
 
 
 def layer_norm(x: Tensor, weight: Constant | None, bias: Constant | None, eps: float) -> Tensor:
-    """Over the whole width."""
+    """LayerNorm over the full width."""
     if x.shape[-1] != x.width:
         raise ValueError(f"layer_norm takes a whole width, and not heads of {x.shape}")
-    return x.apply(LayerNorm(eps), _along(x, weight, "ones", 1.0), _along(x, bias, "zeros", 0.0))
+    return x.apply(LayerNorm(eps), _norm_parameter(x, weight, "ones", 1.0), _norm_parameter(x, bias, "zeros", 0.0))
 
 
-def _along(x: Tensor, constant: Constant | None, name: str, default: float) -> Constant:
-    """A norm's value for each place on the last axis."""
+def _norm_parameter(x: Tensor, constant: Constant | None, name: str, default: float) -> Constant:
     constant = constant or Constant(name, x.shape[-1], lambda: np.full(x.shape[-1], default, np.float32))
     if constant.width != x.shape[-1]:
         raise ValueError(f"{constant.name} has {constant.width} values, and the axis to normalise has {x.shape[-1]}")
     return constant
 
 
-def sigmoid(x: Tensor) -> Tensor:
-    return x.apply(Elementwise(elementwise.sigmoid))
+@dataclass(frozen=True)
+class ActivationFunction:
+    """A function to call on a tensor. An op that fuses it, as the experts do, takes its scalar `formula`."""
+
+    formula: Callable[[Float], Float]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x.apply(Elementwise(self.formula))
 
 
-def silu(x: Tensor) -> Tensor:
-    return x.apply(Elementwise(elementwise.silu))
+sigmoid = ActivationFunction(elementwise.sigmoid)
+silu = ActivationFunction(elementwise.silu)
+gelu = ActivationFunction(elementwise.gelu)  # The tanh approximation.
+exact_gelu = ActivationFunction(elementwise.exact_gelu)
 
 
-def gelu(x: Tensor) -> Tensor:
-    """The tanh form."""
-    return x.apply(Elementwise(elementwise.gelu))
-
-
-def exact_gelu(x: Tensor) -> Tensor:
-    return x.apply(Elementwise(elementwise.exact_gelu))
+def gated_mlp(x: Tensor, w: Weights, activation: Callable[[Tensor], Tensor] = silu) -> Tensor:
+    return (activation(x @ w.gate) * (x @ w.up)) @ w.down
 
 
 def soft_cap(x: Tensor, cap: float | None) -> Tensor:
@@ -97,7 +102,7 @@ def soft_cap(x: Tensor, cap: float | None) -> Tensor:
 
 
 def convolve(x: Tensor, weights: Constant, *, with_silu: bool = False) -> Tensor:
-    """Each channel by itself, over the latest tokens. The weights are [channel, tap], from the oldest."""
+    """A causal depthwise convolution over the tokens. The weights are [channel, tap], with the oldest tap first."""
     taps, rest = divmod(weights.width, x.width)
     if rest:
         raise ValueError(f"the {weights.width} values of {weights.name} are no whole taps for {x.width} channels")
@@ -122,11 +127,13 @@ def attend(
     """
     if any(len(each.shape) != 2 for each in (q, k, v)):
         raise ValueError(f"attend takes [heads, head_dim], not {q.shape}, {k.shape} and {v.shape}. Use `heads` first")
-    step, (query_heads, head_dim), (kv_heads, _) = q.step, q.shape, k.shape
+    step = q.step
+    query_heads, head_dim = q.shape
+    kv_heads = k.shape[0]
     if k.shape != v.shape or k.shape[1] != head_dim or query_heads % kv_heads:
         raise ValueError(f"queries {q.shape}, keys {k.shape} and values {v.shape} do not go together")
     kind = step.page_table(window if causal else None)
-    # A sequence that is read both ways has only one step, so each layer may write over the last one's cache.
+    # Bidirectional attention has the sequence in one step, so each layer may write over the previous one's cache.
     owner = (k.activation, v.activation, kind) if causal else k.shape
     caches = step.once((Cache, owner), lambda: (Cache(k.width, kind, head_dim), Cache(v.width, kind, head_dim)))
     op = Attend(query_heads, kv_heads, head_dim, scale or head_dim**-0.5, window, kind, cap=cap, causal=causal)

@@ -1,23 +1,25 @@
-"""How an embedding model makes one vector of a text's rows."""
+"""How an embedding model makes one vector from the hidden states of a text's tokens."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from infer.architecture import Misfit, Name, Weights
 from infer.checkpoints import Checkpoint
 from infer.config import size
 from infer.graph.builder import Tensor
+from infer.layers.encoder import SelectFirst
 from infer.ops import Average, Select
+from infer.weights import Misfit, Name, Weights
 
-DENSE = {
+POOLING_TENSORS = {
     "dense": Name("{}_Dense.linear.weight", "dense_{}.weight", ("outputs", "inputs"), biased="bias", precision="high")
 }
-
 _GGUF_MODES = {1: "mean", 2: "cls", 3: "lasttoken", 4: "rank"}
+_OPS = {"mean": Average(), "cls": SelectFirst(), "lasttoken": Select()}
 
 
 class Dense(BaseModel):
@@ -34,11 +36,11 @@ class Dense(BaseModel):
 
 
 class Pooling(BaseModel):
-    """In the terms of sentence-transformers."""
+    """What follows an embedding model's last layer, under the keys of sentence-transformers."""
 
     model_config = ConfigDict(frozen=True)
 
-    pooling_mode: Literal["mean", "lasttoken"]
+    pooling_mode: Literal["mean", "cls", "lasttoken"]
     dense: tuple[Dense, ...] = ()
     modules: tuple[Literal["Transformer", "Pooling", "Dense", "Normalize"], ...] = ()
     default_prompt_name: None = None
@@ -46,7 +48,7 @@ class Pooling(BaseModel):
 
     @staticmethod
     def gather(checkpoint: Checkpoint, values: Mapping[str, Any], implied: str | None = None) -> dict[str, Any] | None:
-        """None, for a model that writes text. `implied` is the mode of a family that only embeds."""
+        """The values to validate, or None if the files name no pooling and the family implies none."""
         if checkpoint.convention == "gguf":
             stated = values.get("pooling_type")
             mode = _GGUF_MODES.get(stated, stated) if isinstance(stated, int) else stated
@@ -72,8 +74,15 @@ class Pooling(BaseModel):
         return keys
 
 
+class DecoderPooling(Pooling):
+    """The pooling of a causal model, whose first token has seen nothing of the text."""
+
+    pooling_mode: Literal["mean", "lasttoken"]
+
+
 def pool(x: Tensor, w: Weights, settings: Pooling) -> Tensor:
-    (x,) = x.step.apply(Average() if settings.pooling_mode == "mean" else Select(), x)
+    """One vector for each sequence: its tokens are pooled, and then go through any dense layers."""
+    (x,) = x.step.apply(_OPS[settings.pooling_mode], x)
     for dense in settings.dense:
         if dense.inputs != x.width:
             raise Misfit(f"its dense layer {dense.number} takes {dense.inputs} values, and is given {x.width}")
@@ -82,10 +91,11 @@ def pool(x: Tensor, w: Weights, settings: Pooling) -> Tensor:
 
 
 def _modes(module: Mapping[str, Any]) -> list[str]:
-    if named := module.get("pooling_mode"):
+    named = module.get("pooling_mode")
+    if named:
         return [str(mode) for mode in (named if isinstance(named, list) else [named])]
     flags = (name for name, is_on in module.items() if name.startswith("pooling_mode_") and is_on)
-    return [name.removeprefix("pooling_mode_").removesuffix("_tokens") for name in flags] or ["none"]
+    return [re.sub(r"^pooling_mode_|_tokens?$", "", name) for name in flags] or ["none"]
 
 
 def _dense_tensors(checkpoint: Checkpoint) -> list[dict[str, Any]]:
@@ -93,5 +103,5 @@ def _dense_tensors(checkpoint: Checkpoint) -> list[dict[str, Any]]:
     return [
         plain | {"number": number, "out_features": tensor.shape[0], "in_features": tensor.shape[-1]}
         for number in (2, 3)
-        if (tensor := checkpoint.tensors.get(DENSE["dense"].gguf.format(number))) and tensor.shape
+        if (tensor := checkpoint.tensors.get(POOLING_TENSORS["dense"].gguf.format(number))) and tensor.shape
     ]

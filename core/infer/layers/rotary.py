@@ -28,8 +28,8 @@ _FROM_GGUF = {
     "scaling.yarn_truncate": "truncate",
 }
 Count = Annotated[int, Field(ge=0)]
-_STILL = 1e30
-"""The divisor of a pair that does not turn."""
+_UNROTATED = 1e30
+"""The divisor that GGUF gives a pair that is not rotated."""
 _NO_EFFECT = (
     *("finetuned", "scaling.finetuned", "freq_base_swa", "dimension_count_swa"),
     # transformers passes over the first, and llama.cpp over the second, which its converter makes of the first.
@@ -38,7 +38,7 @@ _NO_EFFECT = (
 
 
 class Rope(BaseModel):
-    """Under the keys of transformers' `rope_parameters`. Any other key is refused, since it would change the angles."""
+    """RoPE's settings, under the keys of transformers. Any other key is refused, since it would change the angles."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -54,13 +54,13 @@ class Rope(BaseModel):
     attention_factor: Positive | None = None
     partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] = 1.0
     dimensions: Annotated[int, Field(gt=0, multiple_of=2)] | None = None
-    """How many of a head's dimensions turn, where a file counts them."""
+    """How many of a head's dimensions are rotated, where a file counts them."""
     divisors: tuple[Annotated[float, Field(ge=1e-12)], ...] = ()
     """One for each frequency: how GGUF carries `llama3` scaling."""
     adjacent: bool = False
     """Whether the two halves of a pair are neighbours."""
     mrope_section: tuple[Count, Count, Count] | tuple[Count, Count, Count, Literal[0]] | None = None
-    """How many pairs are turned by a token's time, by its row and by its column, which take turns."""
+    """How many pairs are rotated by a token's time, by its row and by its column. The three are interleaved."""
     mrope_interleaved: Literal[True] = True
 
     @staticmethod
@@ -99,50 +99,48 @@ class Rope(BaseModel):
         return self
 
     def pairs(self, head_dim: int) -> int:
+        """How many pairs of a head's dimensions are rotated. Raises `ValueError` if the settings do not fit it."""
         share = 1 if self.rope_type == "proportional" else self.partial_rotary_factor
-        turning = self.dimensions or int(head_dim * share)
-        if (
-            turning % (4 if self.rope_type == "axial" else 2)
-            or not 0 < turning <= head_dim
-            or len(self.divisors) not in (0, turning // 2)
-        ):
+        rotary_dims = self.dimensions or int(head_dim * share)
+        fits = 0 < rotary_dims <= head_dim and rotary_dims % (4 if self.rope_type == "axial" else 2) == 0
+        if not fits or len(self.divisors) not in (0, rotary_dims // 2):
             raise ValueError(f"its rotary settings do not fit heads of {head_dim} dimensions")
-        return turning // 2
+        return rotary_dims // 2
 
     def frequencies(self, pairs: int) -> NDArray[np.float32]:
-        """Radians that each pair turns from one position to the next."""
+        """The radians by which each pair is rotated from one position to the next."""
         pair = np.arange(pairs)
-        if self.rope_type == "axial":  # Each half of the pairs has the whole range.
+        if self.rope_type == "axial":  # Each half of the pairs has the full range.
             pair = pair % (pairs // 2) * 2
         plain = self.rope_theta ** (-pair / pairs) / np.array(self.divisors or 1.0)
-        turns = self.original_max_position_embeddings * plain / (2 * math.pi)
-        # The share of each frequency that is slowed by the factor.
-        slowed: Any
+        ramp: Any  # How much of each frequency is interpolated, which divides it by the factor.
         match self.rope_type:
             case "default" | "axial" | "linear":
-                slowed = float(self.rope_type == "linear")
-            case "proportional":  # The later pairs stand still.
-                slowed, plain = 1.0, plain * (pair < int(self.partial_rotary_factor * pairs))
+                ramp = float(self.rope_type == "linear")
+            case "proportional":  # The later pairs are not rotated.
+                ramp = 1.0
+                plain = plain * (pair < int(self.partial_rotary_factor * pairs))
             case "llama3":
-                slowed = (self.high_freq_factor - turns) / (self.high_freq_factor - self.low_freq_factor)
+                rotations = self.original_max_position_embeddings * plain / (2 * math.pi)
+                ramp = (self.high_freq_factor - rotations) / (self.high_freq_factor - self.low_freq_factor)
             case "yarn":
-                low, high = (self._pair_that_turns(beta, pairs) for beta in (self.beta_fast, self.beta_slow))
+                low = max(self._correction_pair(self.beta_fast, pairs), 0)
+                high = min(self._correction_pair(self.beta_slow, pairs), 2 * pairs - 1)
                 low, high = (math.floor(low), math.ceil(high)) if self.truncate else (low, high)
-                low, high = max(low, 0), min(high, 2 * pairs - 1)
-                slowed = (pair - low) / (high - low or 0.001)
-        slowed = np.clip(slowed, 0, 1)
-        return np.asarray(plain * (1 - slowed + slowed / self.factor), np.float32)
+                ramp = (pair - low) / (high - low or 0.001)
+        ramp = np.clip(ramp, 0, 1)
+        return np.asarray(plain * (1 - ramp + ramp / self.factor), np.float32)
 
     def axes(self, pairs: int) -> tuple[int, ...]:
-        """Which of a token's coordinates turns each pair, unless its position turns them all."""
+        """Which of a token's coordinates rotates each pair. It is empty if the position rotates them all."""
         if self.rope_type == "axial":
             return tuple(1 + 2 * pair // pairs for pair in range(pairs))
-        if sections := self.mrope_section:
-            return tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(pairs))
+        if self.mrope_section:
+            return tuple(pair % 3 if pair < 3 * self.mrope_section[pair % 3] else 0 for pair in range(pairs))
         return ()
 
     def to_gguf(self, head_dim: int) -> dict[str, Any]:
-        """As far as llama.cpp reads them. Scaling of other kinds goes into `gguf_divisors`."""
+        """The keys that llama.cpp reads. Scaling of other kinds goes into `gguf_divisors`."""
         keys: dict[str, Any] = {"freq_base": float(self.rope_theta), "dimension_count": 2 * self.pairs(head_dim)}
         if self.rope_type in ("linear", "yarn"):
             keys |= {"scaling.type": self.rope_type, "scaling.factor": float(self.factor)}
@@ -156,8 +154,9 @@ class Rope(BaseModel):
         pairs = self.pairs(head_dim)
         if self.rope_type not in ("llama3", "proportional"):
             return np.ones(pairs, np.float32)
-        plain, scaled = Rope(rope_theta=self.rope_theta).frequencies(pairs), self.frequencies(pairs)
-        return np.divide(plain, scaled, out=np.full(pairs, _STILL, np.float32), where=scaled > 0)
+        plain = Rope(rope_theta=self.rope_theta).frequencies(pairs)
+        scaled = self.frequencies(pairs)
+        return np.divide(plain, scaled, out=np.full(pairs, _UNROTATED, np.float32), where=scaled > 0)
 
     @property
     def magnitude(self) -> float:
@@ -165,12 +164,13 @@ class Rope(BaseModel):
             return 1.0
         return self.attention_factor or 1 + 0.1 * math.log(max(self.factor, 1))
 
-    def _pair_that_turns(self, times: float, pairs: int) -> float:
-        return pairs * math.log(self.original_max_position_embeddings / (2 * math.pi * times), self.rope_theta)
+    def _correction_pair(self, rotations: float, pairs: int) -> float:
+        """The pair that makes so many full rotations over the original context."""
+        return pairs * math.log(self.original_max_position_embeddings / (2 * math.pi * rotations), self.rope_theta)
 
 
 def rope(x: Tensor, settings: Rope) -> Tensor:
-    """Turn each head of [heads, head_dim] by its token's position."""
+    """Rotate each head of [heads, head_dim] by its token's position."""
     if len(x.shape) != 2:
         raise ValueError(f"rope takes [heads, head_dim], not {x.shape}. Use `heads` first")
     pairs = settings.pairs(x.shape[-1])

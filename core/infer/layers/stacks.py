@@ -1,4 +1,4 @@
-"""The ways that files store experts, brought to one: a stack [experts, outputs, inputs] of each projection."""
+"""Brings the ways that files store experts to one: a stack [experts, outputs, inputs] for each projection."""
 
 from __future__ import annotations
 
@@ -6,10 +6,9 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 
-from infer.architecture import Misfit, Tensors
 from infer.checkpoints import StoredTensor
 from infer.checkpoints.views import as_matrix, stacked, transposed
-from infer.weights import check_shape
+from infer.weights import Misfit, Tensors, check_shape
 
 _KINDS = {"w1": "gate", "w3": "up", "w2": "down"}
 _SINGLE = (
@@ -19,11 +18,13 @@ _SINGLE = (
 
 
 def stack_experts(tensors: Tensors, count: int, width: int, inner: int) -> Tensors:
-    """Files have a tensor for each expert, or gate and up in one stack, which may be transposed."""
-    result, singles = dict(tensors), defaultdict[tuple[str, str], dict[int, StoredTensor]](dict)
+    """Stack a file's experts, whether it has a tensor for each, or gate and up fused in one and perhaps transposed."""
+    result = dict(tensors)
+    singles = defaultdict[tuple[str, str], dict[int, StoredTensor]](dict)
     for name in tensors:
         for pattern, target in _SINGLE:
-            if (match := re.fullmatch(pattern, name)) and int(match["number"]) < count:
+            match = re.fullmatch(pattern, name)
+            if match and int(match["number"]) < count:
                 kind = _KINDS.get(match["kind"], match["kind"])
                 singles[target.format(match["stem"], kind), kind][int(match["number"])] = result.pop(name)
     for (name, kind), experts in singles.items():
@@ -32,13 +33,14 @@ def stack_experts(tensors: Tensors, count: int, width: int, inner: int) -> Tenso
         result[name] = _stack(_in_order(experts, count, (width, inner) if kind == "down" else (inner, width)))
 
     for name in [name for name in result if re.search(r"(experts\.gate_up_proj|ffn_gate_up_exps\.weight)$", name)]:
-        fused, down_name = result.pop(name), name.replace("gate_up", "down")
+        fused = result.pop(name)
+        down_name = name.replace("gate_up", "down")
         down = result.get(down_name)
         for part in (name.replace("gate_up", "gate"), name.replace("gate_up", "up")):
             if part in result:
                 raise Misfit(f"it has both the tensor {name} and {part}, which is half of it")
-        is_turned = down and (fused.shape, down.shape) == ((count, width, 2 * inner), (count, inner, width))
-        if down and is_turned and fused.format.weights == down.format.weights == 1:
+        is_transposed = down and (fused.shape, down.shape) == ((count, width, 2 * inner), (count, inner, width))
+        if down and is_transposed and fused.format.weights == down.format.weights == 1:
             fused, result[down_name] = (_stack(list(map(transposed, _parts(each, count)))) for each in (fused, down))
         check_shape(fused, (count, 2 * inner, width))
         halves = _parts(fused, 2 * count)
