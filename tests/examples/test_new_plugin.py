@@ -12,7 +12,7 @@ from infer.cli import main
 from infer.conformance import Suite
 
 # A keyword, a module of the standard library, and capitals with a hyphen.
-NAMES = {"backend": "class", "architecture": "json", "format": "My-Q4"}
+NAMES = {"backend": "class", "architecture": "json", "format": "My-Q4", "dialect": "calls"}
 thorough = pytest.mark.thorough
 
 
@@ -21,7 +21,7 @@ def projects(site, tmp_path_factory):
     folder = tmp_path_factory.mktemp("projects")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        assert [main(["new-plugin", kind, name]) for kind, name in NAMES.items()] == [0, 0, 0]
+        assert [main(["new-plugin", kind, name]) for kind, name in NAMES.items()] == [0] * len(NAMES)
     site.install(*folder.iterdir())
     return {kind: folder / name for kind, name in NAMES.items()}
 
@@ -54,6 +54,10 @@ def test_each_appears_in_doctor(site, projects):
 @pytest.mark.parametrize(("kind", "tests"), [("architecture", 1), ("format", 2)])
 def test_it_passes_its_own_tests(site, projects, kind, tests, backend):
     assert site.passes(projects[kind], backend) == tests
+
+
+def test_a_dialect_passes_its_own_tests(site, projects):
+    assert site.passes(projects["dialect"], "reference") == 2
 
 
 def test_a_backend_passes_some_cells(site, projects):
@@ -92,6 +96,7 @@ def test_what_is_no_name_is_refused(refusal, name):
         ("format", "q4-0", "the format 'Q4_0'"),
         ("architecture", "gemma_embedding", "the architecture 'gemma-embedding'"),
         ("architecture", "mixtral", "the model type 'mixtral'"),
+        ("dialect", "Hermes", "the dialect 'hermes'"),
         ("format", "quants", "the plugin 'quants'"),
         ("format", "framework", "the installed package 'infer-framework'"),
     ],

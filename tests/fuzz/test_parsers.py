@@ -5,9 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from infer.text import dialects
 from infer.text.reply_parser import Kind
-from parsers import CALLS, PARSERS, split
+from parsers import CALLS, DIALECTS, PARSERS, split
 
 SIGNS = [b"\0", b"\xff", b"\xff" * 8, b"9" * 12, b"-", b"../", b"\\", b'"', b"'", b"{", b"}", b"[", b",", b"\n", b"NaN"]
 edits = st.lists(
@@ -52,10 +51,10 @@ def test_each_sample_reply_has_a_call(calling, text):
 def test_any_argument_comes_through_each_notation(value, is_ascii):
     written = json.dumps(value, ensure_ascii=is_ascii)
     replies = [
-        (dialects.HERMES, f'<tool_call>{{"name": "f", "arguments": {{"x": {written}}}}}</tool_call>'),
-        (dialects.PYTHON, f"<|tool_call_start|>[f(x={written})]<|tool_call_end|>"),
-        (dialects.GEMMA, f"<|tool_call>call:f{{x:{written}}}<tool_call|>"),
-        (dialects.BARE, f'{{"name": "f", "parameters": {{"x": {written}}}}}'),
+        (DIALECTS["hermes"], f'<tool_call>{{"name": "f", "arguments": {{"x": {written}}}}}</tool_call>'),
+        (DIALECTS["lfm2"], f"<|tool_call_start|>[f(x={written})]<|tool_call_end|>"),
+        (DIALECTS["gemma4"], f"<|tool_call>call:f{{x:{written}}}<tool_call|>"),
+        (DIALECTS["llama3"], f'{{"name": "f", "parameters": {{"x": {written}}}}}'),
     ]
     for calling, text in replies:
         assert [(part.name, json.loads(part.text)) for part in split(calling, text)] == [("f", {"x": value})]

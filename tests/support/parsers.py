@@ -21,7 +21,8 @@ from infer.checkpoints.manifest import manifest_text, read_manifest
 from infer.checkpoints.safetensors import read_safetensors
 from infer.errors import InferError
 from infer.plugins import Plugins
-from infer.text import dialects, read_tokenizer
+from infer.text import read_tokenizer
+from infer.text.dialects import Call, CallDialect
 from infer.text.reply_parser import Kind, Part, ReplyFormat, ReplyParser
 from infer.text.sandbox import Template
 from infer.text.tools import Tools
@@ -29,14 +30,20 @@ from infer.tracing import trace
 
 MODELS = Path(__file__).parents[1] / "oracle" / "models"
 PLUGINS = Plugins()
+DIALECTS = PLUGINS.dialects
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOLS = Tools(schemas={"f": {"properties": {"x": {"type": ["integer", "array"]}, "y": {"type": "string"}}}})
 CALLS = [
-    (dialects.HERMES, '<tool_call>\n{"name": "f", "arguments": {"x": [1, 2.5e3], "y": "\\u00e9"}}\n</tool_call>'),
-    (dialects.TAGS, "<tool_call><function=f><parameter=x>\n[1, None]\n</parameter></function></tool_call>"),
-    (dialects.PYTHON, "<|tool_call_start|>[f(x=(1, {'a': True}), y='it's\\n')]<|tool_call_end|>"),
-    (dialects.GEMMA, '<|tool_call>call:f{x:[1,{a:null}],y:<|"|>a<|"|>}<tool_call|>'),
-    (dialects.BARE, '<|python_tag|>{"name": "f", "parameters": {"x": 1}}; {"name": "f"}'),
+    (DIALECTS["hermes"], '<tool_call>\n{"name": "f", "arguments": {"x": [1, 2.5e3], "y": "\\u00e9"}}\n</tool_call>'),
+    (DIALECTS["qwen-tags"], "<tool_call><function=f><parameter=x>\n[1, None]\n</parameter></function></tool_call>"),
+    (DIALECTS["lfm2"], "<|tool_call_start|>[f(x=(1, {'a': True}), y='it's\\n')]<|tool_call_end|>"),
+    (DIALECTS["gemma4"], '<|tool_call>call:f{x:[1,{a:null}],y:<|"|>a<|"|>}<tool_call|>'),
+    (DIALECTS["llama3"], '<|python_tag|>{"name": "f", "parameters": {"x": 1}}; {"name": "f"}'),
+    (DIALECTS["mistral"], '[TOOL_CALLS]f[CALL_ID]a1[ARGS]{"x": 1}[TOOL_CALLS][{"name": "f", "arguments": {}}]'),
+    (DIALECTS["deepseek-r1"], DIALECTS["deepseek-r1"].text_of(Call("f", {"x": [1]}))),
+    (DIALECTS["minicpm5"], '<function name="f"><param name="x">1</param><param name="y"><![CDATA[<]]></param>'),
+    (DIALECTS["functionary-3.2"], '>>>all\n>>>f\n{"x": 1}>>>f\n{}'),
+    (DIALECTS["llm-jp"], '<|start|> assistant to=functions.f<|channel|> commentary json<|message|> {"x": 1}<|end|>'),
 ]
 
 
@@ -75,7 +82,7 @@ def _model(file: Path) -> None:
     """The input is a header. Small positive numbers follow it, for its weights."""
     with file.open("ab") as end:
         end.write(b"\x3c" * (1 << 20))
-    read_tokenizer(trace(PLUGINS, file, None).checkpoint).encode_chat(HELLO)
+    read_tokenizer(trace(PLUGINS, file, None).checkpoint, DIALECTS.all).encode_chat(HELLO)
 
 
 def _headers() -> list[bytes]:
@@ -105,9 +112,9 @@ def _template(file: Path) -> None:
     Template(file.read_bytes().decode(errors="replace"), file).render({"messages": HELLO})
 
 
-def split(calling: dialects.Calling, pieces: Sequence[str]) -> list[Part]:
+def split(calling: CallDialect, pieces: Sequence[str]) -> list[Part]:
     """With neighbouring texts joined."""
-    parser = ReplyParser(ReplyFormat(dialects.Thinking("<think>", "</think>"), calling=calling, tools=TOOLS))
+    parser = ReplyParser(ReplyFormat(DIALECTS["think"], calling=calling, tools=TOOLS))
     parts: list[Part] = []
     for part in [part for piece in pieces for part in parser.push(piece)] + parser.push("", is_last=True):
         if part.kind is Kind.ARGUMENTS:  # How much of a call that breaks off is given out depends on the cuts.

@@ -1,8 +1,8 @@
 import pytest
 
-from infer.text.dialects import Dialect
 from infer.text.reply_parser import Kind, ReplyFormat, ReplyParser
 from infer.text.tools import Tools
+from puppets import dialects_of
 
 QWEN, GEMMA = r"</think>\n\n", "<|channel>"
 CASES = [
@@ -21,7 +21,7 @@ CASES = [
 @pytest.mark.parametrize(("signs", "start", "output", "reasoning", "text"), CASES)
 def test_the_prompts_end_decides_the_split_wherever_the_output_is_cut(signs, start, output, reasoning, text):
     for pieces in [list(output), *([output[:cut], output[cut:]] for cut in range(len(output)))]:
-        parser = ReplyParser(ReplyFormat.after(f"assistant\n{start}", Dialect.of(signs), Tools()))
+        parser = ReplyParser(ReplyFormat.after(f"assistant\n{start}", dialects_of(signs), Tools()))
         parts = [part for piece in pieces for part in parser.push(piece)] + parser.push("", is_last=True)
         found = ["".join(part.text for part in parts if part.kind is kind) for kind in (Kind.REASONING, Kind.TEXT)]
         assert found == [reasoning, text], pieces

@@ -8,7 +8,7 @@ from jinja2.ext import loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from infer.errors import InferError
-from infer.text import template_budget as allowance
+from infer.text import template_budget
 from infer.text.sandbox import Template
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -86,7 +86,7 @@ def test_a_template_is_stopped_before_it_takes_much_memory(source):
     ],
 )
 def test_a_template_is_stopped_when_its_time_is_up(source, monkeypatch):
-    monkeypatch.setattr(allowance, "SECONDS", 0.05)
+    monkeypatch.setattr(template_budget, "SECONDS", 0.05)
     with pytest.raises(InferError, match=r"did not finish in .* seconds.*--raw"):
         render(source)
 

@@ -3,11 +3,11 @@ import json
 import pytest
 
 from infer.errors import UsageError
-from infer.text.dialects import Dialect
 from infer.text.reply import ToolCall
 from infer.text.reply_parser import Kind, ReplyFormat, ReplyParser
 from infer.text.scanner import Scanner
 from infer.text.tools import Tools
+from puppets import dialects_of
 
 PROPERTIES = {
     "n": {"type": "integer"},
@@ -145,7 +145,7 @@ def history(*arguments):
     ],
 )
 def test_calls_are_read_wherever_the_output_is_cut_and_all_else_is_text(signs, output, text, calls):
-    form = ReplyFormat.after("", Dialect.of(signs), Tools.checked(TOOLS, None, True))
+    form = ReplyFormat.after("", dialects_of(signs), Tools.checked(TOOLS, None, True))
     for pieces in [list(output), *([output[:cut], output[cut:]] for cut in range(len(output)))]:
         parser = ReplyParser(form)
         parts = [part for piece in pieces for part in parser.push(piece)] + parser.push("", is_last=True)
@@ -180,7 +180,7 @@ def is_json(text):
     ],
 )
 def test_arguments_are_given_out_as_they_are_written(signs, start):
-    parser = ReplyParser(ReplyFormat.after("", Dialect.of(signs), Tools.checked(TOOLS, None, True)))
+    parser = ReplyParser(ReplyFormat.after("", dialects_of(signs), Tools.checked(TOOLS, None, True)))
     assert streamed(part for letter in start for part in parser.push(letter)) == [("f", '{"n": 1, "s": "a\\nb')]
 
 
@@ -207,7 +207,7 @@ def test_the_token_limit_is_no_end_of_the_turn(puppet, output):
 
 @pytest.mark.parametrize("start", ['"s": "a', '"s": "a", "l": [1, {"k": ', '"n": 1, "l": [', '"l": [1, ', '"n": 1 '])
 def test_a_broken_call_is_void_even_to_a_parser_of_partial_json(start):
-    parser = ReplyParser(ReplyFormat.after("", Dialect.of(HERMES), Tools.checked(TOOLS, None, True)))
+    parser = ReplyParser(ReplyFormat.after("", dialects_of(HERMES), Tools.checked(TOOLS, None, True)))
     parts = parser.push(f'<tool_call>{{"name": "f", "arguments": {{{start}') + parser.push("?", is_last=True)
     ((_, arguments),) = streamed(parts)
     assert not is_json(arguments) and set(json.loads(arguments + "}").values()) == {None}
@@ -219,7 +219,9 @@ def test_a_model_in_a_loop_is_read_in_linear_time(monkeypatch, piece):
         calls, peek = [], Scanner.peek
         with monkeypatch.context() as patch:
             patch.setattr(Scanner, "peek", lambda *arguments: calls.append(1) or peek(*arguments))
-            parser = ReplyParser(ReplyFormat.after("", Dialect.of(TAGS + "</think>"), Tools.checked(TOOLS, None, True)))
+            parser = ReplyParser(
+                ReplyFormat.after("", dialects_of(TAGS + "</think>"), Tools.checked(TOOLS, None, True))
+            )
             parser.push(piece * count + "so", is_last=True)
         return len(calls)
 
@@ -264,7 +266,7 @@ def test_a_forced_call_comes_from_any_model(puppet, signs, special):
 @pytest.mark.parametrize("special", [True, False])
 @pytest.mark.parametrize("signs", ["", TAGS, LFM, GEMMA])
 def test_strict_calls_fit_their_schema_amid_free_text(puppet, signs, special):
-    model, calling = puppet(signs + "</think>", special=special), Dialect.of(signs).calling
+    model, calling = puppet(signs + "</think>", special=special), dialects_of(signs).calling
     wrong = calling.padding.join([calling.opening, '{"name": "get-heat", "arguments": {"unit": "K"}}', calling.closing])
     thought, allowed = f"Use {calling.opening}?", [("get-heat", {"unit": unit}) for unit in "CF"]
     assert model.say(" 1 <tool {", tools=STRICT) == model.say(" 1 <tool {", tools=STRICT, tool_choice="none")

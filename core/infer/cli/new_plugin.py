@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @click.command("new-plugin", cls=Command)
-@click.argument("kind", type=click.Choice(["backend", "architecture", "format"]))
+@click.argument("kind", type=click.Choice(["backend", "architecture", "format", "dialect"]))
 @click.argument("name")
 @click.option(
     "--ggml-id", type=click.IntRange(0, 2**31 - 1), metavar="N", help="A format's type in GGUF. Default: a free one."
@@ -25,15 +25,16 @@ if TYPE_CHECKING:
 def new_plugin(plugins: Plugins, *, kind: str, name: str, ggml_id: int | None) -> None:
     """Write a working plugin package into ./NAME.
 
-    It installs with pip and passes its own tests as it is. NAME is also what its backend, architecture or format is
-    called.
+    It installs with pip and passes its own tests as it is. NAME is also what its backend, architecture, format or
+    dialect is called.
     """
     from infer.cli.scaffold.names import Names, free_ggml_id
     from infer.cli.scaffold.package import render, write
 
     if ggml_id is not None and kind != "format":
         raise UsageError("only a format has a --ggml-id. Leave it out.")
-    names, folder = Names(name), Path(name)
+    names = Names(name)
+    folder = Path(name)
     names.check_free(kind, plugins)
     files = render(kind, names, ggml_id=free_ggml_id(name, ggml_id, plugins))
     write(folder, files)

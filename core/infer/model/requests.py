@@ -80,6 +80,8 @@ def _form(tokenizer: Tokenizer, prompt: Prompt, options: Options) -> ReplyFormat
     if tools is None:
         return ReplyFormat(is_constrained=is_constrained)
     dialect = tokenizer.dialect(has_tools=tools.definitions is not None)
+    if tools.schemas and not (tools.is_forced or is_constrained):
+        tokenizer.warn_of_unknown_calls()
     is_constrained = is_constrained or tools.is_forced
     return ReplyFormat.after(prompt.end, dialect, tools, is_constrained=is_constrained, prefill=prompt.prefill)
 

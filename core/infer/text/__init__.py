@@ -20,4 +20,4 @@ def read_tokenizer(checkpoint: Checkpoint, dialects: Sequence[Dialect] = ()) -> 
     """The checkpoint's tokenizer, from its GGUF metadata or from the `tokenizer.json` in its folder."""
     from infer.text import gguf, hf
 
-    return gguf.read(checkpoint) if checkpoint.convention == "gguf" else hf.read(checkpoint)
+    return gguf.read(checkpoint, dialects) if checkpoint.convention == "gguf" else hf.read(checkpoint, dialects)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,16 +12,19 @@ from typing import TYPE_CHECKING, Any
 
 from infer.errors import InferError, UsageError
 from infer.text import roles
-from infer.text import tool_fallback as retelling
+from infer.text.dialect_choice import TemplateDialects, known_markers
 from infer.text.dialects import Dialect
 from infer.text.marker_escaping import MarkerEscaper
-from infer.text.messages import Message, checked
+from infer.text.messages import Message, normalized
+from infer.text.tool_fallback import TemplateFeatures, with_tools_as_text
 
 if TYPE_CHECKING:
     from infer.text.sandbox import Template
 
+log = logging.getLogger("infer")
+
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-"""What clients ask for as `reasoning_effort`, from the least."""
+"""What clients ask for as `reasoning_effort`, from the least to the most."""
 
 _QUESTION = {"role": "user", "content": "Hello"}
 _ANSWER = {"role": "assistant", "content": "The last word"}
@@ -29,27 +33,31 @@ _FUNCTIONS = ("raise_exception", "strftime_now", "namespace", "range", "dict")
 
 
 class ChatTemplates:
-    """By name. Each is compiled when first used, so a broken one harms nothing else."""
+    """A model's chat templates, by name. Each is compiled when first used, so a broken one harms nothing else."""
 
-    def __init__(self, model: Path, sources: Mapping[str, object], special_tokens: Mapping[str, str]) -> None:
-        self._model, self._has_any = model, any(sources.values())
+    def __init__(
+        self, model: Path, sources: Mapping[str, object], special_tokens: Mapping[str, str], dialects: Sequence[Dialect]
+    ) -> None:
+        self._model = model
+        self._has_any = any(sources.values())
+        self.known_markers = known_markers(dialects)
         self._usable = {
-            name: ChatTemplate(model, source, special_tokens)
+            name: ChatTemplate(model, source, special_tokens, dialects)
             for name, source in sources.items()
             if source and isinstance(source, str)
         }
 
     @property
     def sources(self) -> str:
-        """The text of them all."""
         return "\n".join(template.source for template in self._usable.values())
 
     def __bool__(self) -> bool:
         return self._has_any
 
     def chosen(self, has_tools: bool) -> ChatTemplate:
-        if template := self._usable.get("tool_use" if has_tools and "tool_use" in self._usable else "default"):
-            return template
+        name = "tool_use" if has_tools and "tool_use" in self._usable else "default"
+        if name in self._usable:
+            return self._usable[name]
         raise InferError(
             f"{self._model} has {'no usable default chat template' if self else 'no chat template'}. Use raw "
             "completion (generate, or --raw on the command line), or an instruction-tuned version of the model."
@@ -58,7 +66,7 @@ class ChatTemplates:
 
 @dataclass(frozen=True)
 class RenderedChat:
-    """A prompt, with seals on what came from the caller."""
+    """The text of a chat's prompt, in which markers that came from the caller are escaped."""
 
     history: str
     """What a next turn will start with, whatever the template does to this reply."""
@@ -75,53 +83,75 @@ class RenderedChat:
 class ChatTemplate:
     """One template, and what it takes to get any conversation through it."""
 
-    def __init__(self, model: Path, source: str, special_tokens: Mapping[str, str]) -> None:
-        self._model, self.source, self._special_tokens = model, source, special_tokens
-        self.dialect = Dialect.of(source)
+    def __init__(
+        self, model: Path, source: str, special_tokens: Mapping[str, str], dialects: Sequence[Dialect]
+    ) -> None:
+        self.source = source
+        self._model = model
+        self._special_tokens = special_tokens
+        self._installed_dialects = dialects
+        self._has_checked_calls = False
 
-    def render(self, messages: Sequence[Message], variables: Mapping[str, Any], shield: MarkerEscaper) -> RenderedChat:
+    @functools.cached_property
+    def dialects(self) -> TemplateDialects:
+        return TemplateDialects.choose(self.source, self._installed_dialects)
+
+    def warn_of_unknown_calls(self) -> None:
+        """Logs, once, that the template has a notation for calls that no dialect reads."""
+        if self._has_checked_calls or self.dialects.is_recognised:
+            return
+        self._has_checked_calls = True
+        if self._features.tools or self._features.calls or "tool_calls" in self.source:
+            log.warning(
+                "no dialect knows how %s writes tool calls, so they may come back as text. Force a call with "
+                "tool_choice, or install a dialect for this model, or write one (infer new-plugin dialect NAME).",
+                self._model,
+            )
+
+    def render(self, messages: Sequence[Message], variables: Mapping[str, Any], escaper: MarkerEscaper) -> RenderedChat:
         try:
-            messages = checked(messages, self.source, shield, self.dialect)
-            variables = self._with_known_effort(shield.sealed(variables))
+            messages = normalized(messages, self.source, escaper, self.dialects)
+            variables = self._with_known_effort(escaper.escape(variables))
         except RecursionError:
             raise UsageError("the messages or the template's variables are nested too deeply. Flatten them.") from None
         *earlier, last = messages
         is_prefill = last["role"] == "assistant" and last.get("prefix") is True
         if is_prefill and "tool_calls" not in last and variables["add_generation_prompt"]:
-            return self._continued(earlier or [{"role": "user", "content": ""}], last, variables, shield)
+            return self._continued(earlier or [{"role": "user", "content": ""}], last, variables, escaper)
         return self._rendered(messages, variables)
 
     def _continued(
-        self, earlier: Sequence[Message], last: Message, variables: Mapping[str, Any], shield: MarkerEscaper
+        self, earlier: Sequence[Message], last: Message, variables: Mapping[str, Any], escaper: MarkerEscaper
     ) -> RenderedChat:
         """A prefill is the start of the answer, unless it has reasoning or the template is sure to open a block."""
-        thinking = self.dialect.thinking
+        dialect = self.dialects.reasoning
         prefill: str = last["content"]
-        if thinking is None:
+        if dialect is None:
             return replace(self._rendered(earlier, variables), prefill=prefill)
-        if thinking.closing not in prefill:  # It may close the block that the template opens.
-            prefill = prefill.replace(shield.sealed(thinking.closing), thinking.closing, 1)
-        if "reasoning" in last and not prefill.lstrip().startswith(thinking.opening):
-            answer = f"\n{thinking.closing}{thinking.gap}{prefill}" if prefill else ""
-            prefill = f"{thinking.opening}\n{last['reasoning']}{answer}"
-        has_block = prefill.lstrip().startswith(thinking.opening)
-        has_reasoning = has_block or thinking.closing in prefill
+        if dialect.closing not in prefill:  # It may close the block that the template opens.
+            prefill = prefill.replace(escaper.escape(dialect.closing), dialect.closing, 1)
+        if "reasoning" in last and not prefill.lstrip().startswith(dialect.opening):
+            answer = f"\n{dialect.closing}{dialect.gap}{prefill}" if prefill else ""
+            prefill = f"{dialect.opening}\n{last['reasoning']}{answer}"
+        has_block = prefill.lstrip().startswith(dialect.opening)
+        has_reasoning = has_block or dialect.closing in prefill
         rendered = self._rendered(earlier, variables)
-        if prefill and rendered.text.rstrip().endswith(thinking.closing if has_reasoning else thinking.opening):
+        if prefill and rendered.text.rstrip().endswith(dialect.closing if has_reasoning else dialect.opening):
             rendered = self._rendered(earlier, {"enable_thinking": has_reasoning, **variables})
-        if has_block and rendered.text.rstrip().endswith(thinking.opening):
-            prefill = prefill.lstrip().removeprefix(thinking.opening)
+        if has_block and rendered.text.rstrip().endswith(dialect.opening):
+            prefill = prefill.lstrip().removeprefix(dialect.opening)
             prefill = prefill.removeprefix("\n") if rendered.text.endswith("\n") else prefill
         return replace(rendered, prefill=prefill)
 
     def _rendered(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> RenderedChat:
         tools = variables.get("tools")
         if tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages):
-            messages = retelling.retold(messages, tools, self._skills, self.dialect.calling)
-        brief = {**variables, "tools": tools[:1]} if isinstance(tools, list) else variables
-        messages = roles.arranged(messages, self.dialect.calling, lambda tagged: self._run(tagged, brief))
+            messages = with_tools_as_text(messages, tools, self._features, self.dialects.calling)
+        # The trial renderings below cost less with one tool than with all.
+        with_one_tool = {**variables, "tools": tools[:1]} if isinstance(tools, list) else variables
+        messages = roles.arranged(messages, self.dialects.calling, lambda tagged: self._run(tagged, with_one_tool))
         text = self._run(messages, variables)
-        opening, end_of_turn = self._turn_markup(brief) if variables["add_generation_prompt"] else ("", "")
+        opening, end_of_turn = self._turn_markup(with_one_tool) if variables["add_generation_prompt"] else ("", "")
         if end_of_turn and text.endswith(end_of_turn):
             return RenderedChat(text, opening)  # Gemma 4's template opens no reply after a turn with text and results.
         return RenderedChat(text.removesuffix(opening), opening if text.endswith(opening) else "")
@@ -149,16 +179,17 @@ class ChatTemplate:
 
     @functools.cached_property
     def _efforts(self) -> list[str]:
-        taken = []
+        accepted = []
         for effort in EFFORTS:
             with suppress(InferError):
                 variables = {"add_generation_prompt": True, "enable_thinking": True, "reasoning_effort": effort}
                 self._run([_QUESTION], variables)
-                taken.append(effort)
-        return taken
+                accepted.append(effort)
+        return accepted
 
     def _run(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         defaults = {"tools": None, "documents": None, **self._special_tokens}
+        defaults |= self.dialects.calling.template_variables(variables.get("tools"))
         return self._compiled.render({**defaults, **variables, "messages": messages})
 
     @functools.cached_property
@@ -168,8 +199,8 @@ class ChatTemplate:
         return Template(self.source, self._model)
 
     @functools.cached_property
-    def _skills(self) -> retelling.TemplateFeatures:
-        return retelling.TemplateFeatures.probed(self._run)
+    def _features(self) -> TemplateFeatures:
+        return TemplateFeatures.probed(self._run)
 
 
 def checked_variables(variables: object) -> dict[str, Any]:

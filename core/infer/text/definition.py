@@ -9,8 +9,7 @@ Definition = dict[str, Any]
 
 MAX_TOKENS = 1 << 22
 MAX_ADDED_TOKENS = 1 << 18
-MAX_ADDED_TEXT = 1 << 22
-"""Characters."""
+MAX_ADDED_TEXT = 1 << 22  # In characters.
 MAX_STAGES = 64
 MAX_GROWTH = 1 << 10
 """How many times as long the stages may make a text or a token."""
@@ -27,7 +26,7 @@ _FLAGS = ("add_prefix_space", "byte_fallback", "fuse_unk", "ignore_merges", "inv
 
 
 def added_token(id: int, content: str, *, special: bool) -> Definition:
-    """A definition's entry for a token that is matched whole, before the text is normalised and split."""
+    """A definition's entry for a token that is matched as a unit, before the text is normalised and split."""
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     return {"id": id, "content": content, "special": special, **flags}
 
@@ -39,11 +38,13 @@ def needs_bos(architecture: str) -> bool:
 
 def check_definition(definition: Definition) -> None:
     """Raises `ValueError`, or whatever a missing or mistyped key leads to."""
-    model, added = definition["model"], definition["added_tokens"]
+    model = definition["model"]
+    added = definition["added_tokens"]
     vocab = model["vocab"]
     ids = [*(vocab.values() if isinstance(vocab, dict) else [len(vocab)]), *(token["id"] for token in added)]
-    if wrong := [id for id in ids if type(id) is not int or not 0 <= id < MAX_TOKENS]:
-        raise ValueError(f"it has the token id {wrong[0]!r}, and ids are integers below {MAX_TOKENS:,}")
+    for id in ids:
+        if type(id) is not int or not 0 <= id < MAX_TOKENS:
+            raise ValueError(f"it has the token id {id!r}, and ids are integers below {MAX_TOKENS:,}")
     if len(added) > MAX_ADDED_TOKENS or sum(len(token["content"]) for token in added) > MAX_ADDED_TEXT:
         raise ValueError(
             f"its added tokens pass the limit of {MAX_ADDED_TOKENS:,}, or of {MAX_ADDED_TEXT:,} characters"
@@ -62,9 +63,9 @@ def _stages(kind: str, stage: Any) -> Iterator[Definition]:
     if not isinstance(stage, dict | None):
         raise ValueError(f"its {kind} is {stage!r}, which is not an object")
     if stage and stage.get("type") == "Sequence":
-        if not isinstance(inner := stage[_SEQUENCES[kind]], list):
+        if not isinstance(stage[_SEQUENCES[kind]], list):
             raise ValueError(f"the {_SEQUENCES[kind]} of its {kind} are not a list")
-        for each in inner:
+        for each in stage[_SEQUENCES[kind]]:
             yield from _stages(kind, each)
     elif stage:
         yield stage

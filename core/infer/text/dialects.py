@@ -1,4 +1,4 @@
-"""How a model marks its reasoning and its tool calls, as its chat template shows."""
+"""Dialects: how a family of models writes tool calls and reasoning. Plugins bring them, through `infer_dialects`."""
 
 from __future__ import annotations
 
@@ -6,83 +6,97 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from infer.text import calls
-from infer.text.calls import Call
-from infer.text.literals import GEMMA_QUOTE
+from infer.text.calls import Call, CallWriter, from_text, read_json, write_json
+from infer.text.literals import Literals, escaped
+from infer.text.parameters import Parameters, ValueTypes
+from infer.text.scanner import Mismatch, Reading, Scanner
+
+__all__ = [
+    "Call",
+    "CallDialect",
+    "CallWriter",
+    "Dialect",
+    "Literals",
+    "Mismatch",
+    "Parameters",
+    "Reading",
+    "ReasoningDialect",
+    "Scanner",
+    "ValueTypes",
+    "escaped",
+    "from_text",
+    "read_json",
+]
 
 
-@dataclass(frozen=True)
-class Thinking:
+@dataclass(frozen=True, kw_only=True)
+class Dialect:
+    """What both kinds of dialect have. A chat template gets one of each kind, chosen independently."""
+
+    name: str
+    recognises: Callable[[str], bool]
+    """Whether a chat template, given as its source, is one that the dialect is for."""
+    rank: int = 0
+    """Of the dialects that recognise a template, the highest is used. Those that come with infer rank below 0."""
     opening: str
     closing: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReasoningDialect(Dialect):
+    """The markers around a block of reasoning at the start of a reply."""
+
     gap: str = ""
-    """Between the block and the answer."""
+    """What the model writes between the block and the answer."""
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return (*_token_names(self.opening), *_token_names(self.closing))
 
 
-@dataclass(frozen=True)
-class Calling:
-    opening: str
-    """With none, a call is a JSON object in place of the answer."""
-    closing: str
+@dataclass(frozen=True, kw_only=True)
+class CallDialect(Dialect):
+    """The markers around one or more tool calls, and the notation between them.
+
+    With an empty `opening`, calls take the place of the answer. With an empty `closing`, they end by themselves.
+    """
+
+    read: Callable[[Scanner, CallWriter], Reading[None]] = read_json
+    """Reads one call, or raises `Mismatch`."""
+    write: Callable[[Call], str] = write_json
+    """Writes one call without its markers, for a template that does not write calls itself."""
+    padding: str = ""
+    """What is written inside the markers, and between calls."""
+    arguments_key: str = "arguments"
+    """The key of the arguments in a constrained call, which is always JSON."""
+    skip_before: tuple[str, ...] = ("[", ",", ";", "```json", "```xml", "```")
+    skip_after: tuple[str, ...] = ("}", "]", ";")
     starts: tuple[str, ...] = ("{",)
     """What a call begins with, by which it is found when the model has left out the opening marker."""
-    writer: Callable[[Call], str] = calls.write_json
-    """For a template that does not write earlier calls itself."""
-    padding: str = ""
-    """Inside the markers, and between calls."""
+    unmistakable_start: str = ""
+    """One of the `starts` that ordinary text does not have, so that such a call also counts after some text."""
     other_markers: tuple[str, ...] = ()
-    handover: str | None = None
+    """Control tokens inside a call. The reader sees no others."""
+    headers: tuple[str, ...] = ()
+    """Markup that the model writes between the parts of a reply, and that is dropped from its text."""
+    end_token: str | None = None
     """A token with which the model waits for results, in place of ending its turn."""
-    arguments_key: str = "arguments"
+    template_variables: Callable[[object], dict[str, object]] = lambda tools: {}
+    """Given a chat's tools, any variables that the template needs besides the usual ones."""
 
     @property
     def markers(self) -> tuple[str, ...]:
         return tuple(filter(None, (self.opening, self.closing, *self.other_markers)))
 
-    def write(self, call: Call) -> str:
-        return self.padding.join((self.opening, self.writer(call), self.closing))
-
-
-PYTHON_TAG = "<|python_tag|>"
-
-HERMES = Calling("<tool_call>", "</tool_call>", padding="\n")
-TAGS = Calling("<tool_call>", "</tool_call>", (calls.FUNCTION_TAG, "{"), padding="\n")
-PYTHON = Calling("<|tool_call_start|>", "<|tool_call_end|>", ("[",), calls.write_python)
-GEMMA = Calling(
-    "<|tool_call>", "<tool_call|>", (calls.GEMMA_CALL,), other_markers=(GEMMA_QUOTE,), handover="<|tool_response>"
-)
-BARE = Calling("", "", (PYTHON_TAG, "{"), other_markers=(PYTHON_TAG,), arguments_key="parameters")
-
-KNOWN_MARKERS = frozenset(("<think>", "</think>", *HERMES.markers, "<tool_response>", "</tool_response>"))
-"""Vocabularies have these even where the template does not name them."""
-
-_SIGNS = (
-    (GEMMA, ("<|tool_call>",)),
-    (TAGS, ("<tool_call>", "<function=", "<parameter=")),
-    (HERMES, ("<tool_call>",)),
-    (PYTHON, ("<|tool_call_start|>",)),
-    (PYTHON, ("List of tools: ",)),
-    (BARE, ("<|start_header_id|>", '"parameters":')),
-)
-
-
-@dataclass(frozen=True)
-class Dialect:
-    thinking: Thinking | None = None
-    calling: Calling = HERMES
-
-    @classmethod
-    def of(cls, template: str) -> Dialect:
-        calling = next((calling for calling, signs in _SIGNS if all(sign in template for sign in signs)), HERMES)
-        if "<|channel>" in template:
-            return cls(Thinking("<|channel>thought", "<channel|>"), calling)
-        if re.search("</?think>", template):
-            gap = "\n\n" if re.search(r"</think>(\\n|\n){2}", template) else ""
-            return cls(Thinking("<think>", "</think>", gap), calling)
-        return cls(None, calling)
-
     @property
-    def thinking_markers(self) -> tuple[str, ...]:
-        """What may be a token of its own: `<|channel>`, and not the name that follows it."""
-        thinking = self.thinking
-        return (thinking.opening[: thinking.opening.index(">") + 1], thinking.closing) if thinking else ()
+    def header_markers(self) -> tuple[str, ...]:
+        return tuple(name for header in self.headers for name in _token_names(header))
+
+    def text_of(self, call: Call) -> str:
+        """The call as the model would write it, with its markers."""
+        return self.padding.join((self.opening, self.write(call), self.closing))
+
+
+def _token_names(markup: str) -> list[str]:
+    """The parts that may be tokens of their own: `<|channel>`, and not the word that follows it."""
+    return re.findall(r"<[^<>]+>|\[[^\[\]]+\]", markup) or [markup]

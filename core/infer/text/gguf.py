@@ -19,6 +19,7 @@ from infer.errors import InferError, NoTokenizer
 from infer.text import merges
 from infer.text.chat import ChatTemplates
 from infer.text.definition import Definition, added_token, needs_bos
+from infer.text.dialects import Dialect
 from infer.text.pretokenizers import SPLITS, Split
 from infer.text.tokenizer import Tokenizer
 from infer.text.vocabulary import Vocabulary, cached_definition
@@ -35,7 +36,7 @@ MATCHING_FLAGS = ("lstrip", "rstrip", "single_word", "normalized")
 """How an added token is found in a text. GGUF has no keys for them, so our own files list the ids that have each."""
 
 _TURN_MARKER = r"<\|\w+\|?>|<\w+\|>|<\w+_of_turn>"
-_WORDS = {
+_TYPE_NAMES = {
     str: "text",
     int: "an integer",
     bool: "a boolean",
@@ -64,16 +65,20 @@ class Fields:
     def get(self, name: str, kind: type[T]) -> T | None:
         value = self.checkpoint.metadata.get(f"tokenizer.ggml.{name}")
         if value is not None and not isinstance(value, kind):
-            raise damaged(self.checkpoint.path, f"tokenizer.ggml.{name} has the wrong type: it is not {_WORDS[kind]}")
+            raise damaged(
+                self.checkpoint.path, f"tokenizer.ggml.{name} has the wrong type: it is not {_TYPE_NAMES[kind]}"
+            )
         return value
 
     def require(self, name: str, kind: type[T]) -> T:
-        if (value := self.get(name, kind)) is None:
+        value = self.get(name, kind)
+        if value is None:
             raise damaged(self.checkpoint.path, f"tokenizer.ggml.{name} is missing")
         return value
 
     def flag(self, name: str, *, default: bool) -> bool:
-        return default if (value := self.get(name, bool)) is None else value
+        value = self.get(name, bool)
+        return default if value is None else value
 
     def strings(self, name: str) -> list[str]:
         # The checkpoint's own array would keep the text that it has read, for as long as the model lives.
@@ -83,7 +88,8 @@ class Fields:
         values = self.require(name, np.ndarray)
         if values.shape != (self.count,):
             raise damaged(self.checkpoint.path, f"it has {self.count} tokens, and {values.size} of {name}")
-        if (wrong := values[~is_valid(values)]).size:
+        wrong = values[~is_valid(values)]
+        if wrong.size:
             raise damaged(self.checkpoint.path, f"tokenizer.ggml.{name} has the impossible value {wrong[0]}")
         return list(values.tolist())
 
@@ -97,8 +103,10 @@ class Fields:
         return len(self.require("tokens", Strings))
 
 
-def read(checkpoint: Checkpoint) -> Tokenizer:
-    fields, path, metadata = Fields(checkpoint), checkpoint.path, checkpoint.metadata
+def read(checkpoint: Checkpoint, dialects: Sequence[Dialect]) -> Tokenizer:
+    fields = Fields(checkpoint)
+    path = checkpoint.path
+    metadata = checkpoint.metadata
     model = fields.get("model", str)
     if model not in ("gpt2", "llama", "gemma4"):
         advice = "Use a file with byte-level BPE (gpt2) or SentencePiece (llama, gemma4)."
@@ -106,8 +114,7 @@ def read(checkpoint: Checkpoint) -> Tokenizer:
             raise NoTokenizer(f"{path} has no tokenizer. {advice}")
         raise InferError(f"{path} has a tokenizer of the unknown kind {model!r:.80}. {advice}")
     adds_bos = fields.flag("add_bos_token", default=model != "gpt2" or _split(fields).adds_bos)
-    if needs_bos(checkpoint.architecture):
-        adds_bos = True
+    adds_bos |= needs_bos(checkpoint.architecture)
     adds_eos = fields.flag("add_eos_token", default=False)
 
     templates = {
@@ -122,20 +129,17 @@ def read(checkpoint: Checkpoint) -> Tokenizer:
     vocabulary = Vocabulary(path, definition, rows=max((fields.count, *(table.shape[:1] if table else ()))))
 
     ids = {role: id for role, name in ROLES.items() if (id := fields.token_id(name)) is not None}
+    names = {f"{role}_token": vocabulary.piece(id).opening.decode(errors="replace") for role, id in ids.items()}
     ends = [fields.token_id(role) for role in ("eos", "eot", "eom")]
     ends += vocabulary.special_ids.intersection(map(vocabulary.id_of, USUAL_ENDS))
     return Tokenizer(
         vocabulary,
-        ChatTemplates(path, templates, {f"{role}_token": _name(vocabulary, id) for role, id in ids.items()}),
+        ChatTemplates(path, templates, names, dialects),
         bos_id=ids.get("bos"),
         prefix=[ids["bos"]] if adds_bos and "bos" in ids else [],
         suffix=[ids["eos"]] if adds_eos and "eos" in ids else [],
         declared_ends=[id for id in ends if id is not None],
     )
-
-
-def _name(vocabulary: Vocabulary, id: int) -> str:
-    return vocabulary.piece(id).opening.decode(errors="replace")
 
 
 def _content(value: object) -> str | bytes | memoryview:
@@ -146,8 +150,9 @@ def _content(value: object) -> str | bytes | memoryview:
 
 def _split(fields: Fields) -> Split:
     name = fields.get("pre", str)
-    if split := next((split for split in SPLITS if name in split.names), None):
-        return split
+    for split in SPLITS:
+        if name in split.names:
+            return split
     found = f"names the unknown pre-tokenizer {name!r:.80}" if name else "does not name its pre-tokenizer"
     raise InferError(
         f"{fields.checkpoint.path} {found} (tokenizer.ggml.pre). Load the model's Hugging Face folder, or a file with "
@@ -197,7 +202,7 @@ def _byte_level(fields: Fields) -> Definition:
         "normalizer": {"type": "NFC"} if fields.flag("normalizer.nfc", default=False) else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*cuts, to_bytes]},
         "decoder": to_bytes,
-        "model": {"merges": _listed_merges(fields), "ignore_merges": split.whole_words},
+        "model": {"merges": _listed_merges(fields), "ignore_merges": split.ignore_merges},
     }
 
 
@@ -209,7 +214,8 @@ def _sentencepiece(fields: Fields, vocab: dict[str, int], kinds: list[int]) -> D
     decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
     metaspace = None
     if fields.flag("add_space_prefix", default=is_scored):
-        if scheme := fields.get("metaspace.prepend_scheme", str):  # Our own key, for which texts get the space.
+        scheme = fields.get("metaspace.prepend_scheme", str)  # Our own key, which says what texts get the space.
+        if scheme:
             metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
         else:
             normalizers.insert(0, {"type": "Prepend", "prepend": "▁"})

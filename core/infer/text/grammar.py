@@ -41,31 +41,35 @@ def grammar_for(
         answers.append("calls")
     rules["start"] = rules["answer"] = " | ".join(answers)
 
-    if thinking := form.thinking:
-        closing = re.escape(thinking.closing)
-        if thinking.closing in controls:
+    reasoning = form.reasoning
+    if reasoning:
+        closing = re.escape(reasoning.closing)
+        if reasoning.closing in controls:
             rules["THOUGHT"] = f"{_regex(_ANYTHING)} & ~{_regex(_ANYTHING + closing + _ANYTHING)}"
-            rules["thought"] = f"THOUGHT {_literal(thinking.closing, controls)}"
+            rules["thought"] = f"THOUGHT {_literal(reasoning.closing, controls)}"
         else:
             rules["thought[lazy]"] = _regex(_ANYTHING + closing)
-        block = f"thought {_literal(thinking.gap, {})} answer"
+        block = f"thought {_literal(reasoning.gap, {})} answer"
         if regex is not None:  # An answer that began as a block does would be read as one.
-            rules["DIRECT"] = f"MATCH & ~{_regex(re.escape(thinking.opening) + _ANYTHING)}"
+            rules["DIRECT"] = f"MATCH & ~{_regex(re.escape(reasoning.opening) + _ANYTHING)}"
         direct = "answer" if regex is None else "DIRECT"
-        rules["start"] = block if form.is_thinking else f"{direct} | {_literal(thinking.opening, controls)} {block}"
+        rules["start"] = (
+            block if form.starts_in_reasoning else f"{direct} | {_literal(reasoning.opening, controls)} {block}"
+        )
     # llguidance runs ahead through forced text to spell it in the tokenizer's own tokens, and knows no limit in that.
     may_force = max(json_rules.longest_run, _longest_run(regex or "")) <= _MAX_FORCED
     return ("" if may_force else NO_FORCING) + "\n".join(f"{name}: {body}" for name, body in rules.items())
 
 
 def _longest_run(regex: str) -> float:
-    """No less than the text in a row that a regular expression can leave no choice in."""
+    """An upper bound on the length of a text that a regular expression can force."""
     return len(regex) * math.prod(max(float(count), 1) for count in re.findall(r"\{\s*([0-9]+)", regex))
 
 
 def _calls(form: ReplyFormat, controls: Mapping[str, int]) -> dict[str, str]:
-    """JSON between the dialect's markers."""
-    calling, options = form.calling, []
+    """The rules for calls, which are JSON between the dialect's markers."""
+    calling = form.calling
+    options = []
     for index, name in enumerate(form.tools.schemas):
         head = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{calling.arguments_key}": '
         options.append(f"{_literal(head, {})} arguments{index}")

@@ -18,7 +18,7 @@ MAX_TOKENS = 1 << 16
 
 @dataclass
 class Compiled:
-    """Matchers that have read nothing. Each reply takes copies."""
+    """A compiled grammar, as matchers that have read nothing. Each reply takes copies of them."""
 
     tokens: LLMatcher
     bytewise: LLMatcher | None
@@ -33,7 +33,7 @@ class _Entry:
 
 
 class GrammarCache:
-    """Safe to call from several threads. One waits only for the grammar that it wants."""
+    """An LRU cache of compiled grammars. It is thread-safe, and a thread waits only for the grammar that it wants."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import logging
 import os
@@ -20,6 +19,7 @@ from infer.errors import InferError, NoTokenizer
 from infer.text import merges
 from infer.text.chat import ChatTemplates
 from infer.text.definition import Definition, added_token, needs_bos
+from infer.text.dialects import Dialect
 from infer.text.tokenizer import Tokenizer
 from infer.text.vocabulary import Vocabulary, cached_definition
 
@@ -30,6 +30,8 @@ _MAX_NAMES = 1 << 12
 
 @dataclass(frozen=True)
 class Files:
+    """The tokenizer's files in a model's folder, and the settings in them."""
+
     folder: Path
     settings: Mapping[str, Any]
     names: Mapping[str, str]
@@ -57,7 +59,8 @@ class Files:
 
     def templates(self) -> dict[str, object]:
         files = {file.stem: file for file in self.folder.glob("additional_chat_templates/*.jinja")}
-        if os.path.lexists(default := self.folder / "chat_template.jinja"):
+        default = self.folder / "chat_template.jinja"
+        if os.path.lexists(default):
             files["default"] = default
         if files:
             return {name: _template_in(file) for name, file in files.items()}
@@ -67,9 +70,9 @@ class Files:
         return stored if isinstance(stored, dict) else {"default": stored}
 
 
-def read(checkpoint: Checkpoint) -> Tokenizer:
-    files = Files.of(folder := checkpoint.path)
-    settings, names = files.settings, files.names
+def read(checkpoint: Checkpoint, dialects: Sequence[Dialect]) -> Tokenizer:
+    folder = checkpoint.path
+    files = Files.of(folder)
     inner = checkpoint.metadata.get("text_config")
     configs = (checkpoint.generation, checkpoint.metadata, inner if isinstance(inner, Mapping) else {})
 
@@ -77,31 +80,35 @@ def read(checkpoint: Checkpoint) -> Tokenizer:
         """Configurations give a number, a list of them, or null."""
         values = [config[key] for config in sources if config.get(key) is not None]
         numbers = [item for value in values for item in (value if isinstance(value, list) else [value])]
-        if wrong := [item for item in numbers if item is not None and type(item) is not int]:
-            raise damaged(folder, f"its config sets {key} to {wrong[0]!r}, which is not an integer")
+        for number in numbers:
+            if number is not None and type(number) is not int:
+                raise damaged(folder, f"its config sets {key} to {number!r}, which is not an integer")
         return [number for number in numbers if number is not None]
 
     rows = max(stated("vocab_size"), default=0)
     vocabulary = Vocabulary(folder, _definition(files), rows)
 
     def ids(role: str) -> list[int]:
-        named = vocabulary.id_of(names[role]) if role in names else None
+        named = vocabulary.id_of(files.names[role]) if role in files.names else None
         return [id for id in (named, *stated(f"{role}_id")) if id is not None and 0 <= id < vocabulary.size]
 
-    bos, eos = ids("bos_token")[:1], ids("eos_token")
+    bos = ids("bos_token")[:1]
+    eos = ids("eos_token")
     # transformers stops at no other token than those of generation_config.json. Without any, nothing would stop it.
     own_settings = [checkpoint.generation] if (folder / GENERATION_CONFIG).exists() else []
     ends = [id for id in stated("eos_token_id", own_settings) if 0 <= id < vocabulary.size]
     prefix, suffix = _post_processor_ids(vocabulary)
-    if isinstance(adds := settings.get("add_bos_token"), bool):
-        prefix = (prefix or bos) if adds else []
+    adds_bos = files.settings.get("add_bos_token")
+    if isinstance(adds_bos, bool):
+        prefix = (prefix or bos) if adds_bos else []
     if needs_bos(checkpoint.architecture):
         prefix = prefix or bos
-    if isinstance(adds := settings.get("add_eos_token"), bool):
-        suffix = (suffix or eos[:1]) if adds else []
+    adds_eos = files.settings.get("add_eos_token")
+    if isinstance(adds_eos, bool):
+        suffix = (suffix or eos[:1]) if adds_eos else []
     return Tokenizer(
         vocabulary,
-        ChatTemplates(folder, files.templates(), names),
+        ChatTemplates(folder, files.templates(), files.names, dialects),
         bos_id=next(iter(bos + prefix), None),
         prefix=prefix,
         suffix=suffix,
@@ -117,7 +124,8 @@ def _definition(files: Files) -> Path:
         )
 
     def define() -> Definition:
-        model = (definition := files.definition())["model"]
+        definition = files.definition()
+        model = definition["model"]
         if "merges" in model and not (model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")):
             model["merges"] = merges.pruned(model["merges"], len(model["vocab"]))
         if read_bytes(file) != data[:]:  # It would be cached under the old content's name.
@@ -132,11 +140,13 @@ def _definition(files: Files) -> Path:
 
 def _post_processor_ids(vocabulary: Vocabulary) -> tuple[list[int], list[int]]:
     """What the post-processor puts before and after a text, as seen on the text of some ordinary token."""
-    if not (frame := vocabulary.encode("", post_process=True)):
+    frame = vocabulary.encode("", post_process=True)
+    if not frame:
         return [], []
     pieces = (vocabulary.piece(id).opening for id in range(vocabulary.size) if id not in vocabulary.added_ids)
     text = next((piece.decode() for piece in pieces if piece.isalnum()), "")
-    plain, framed = vocabulary.encode(text), vocabulary.encode(text, post_process=True)
+    plain = vocabulary.encode(text)
+    framed = vocabulary.encode(text, post_process=True)
     cut = max((at for at in range(len(frame) + 1) if framed[at : at + len(plain)] == plain), default=None)
     if cut is None:
         raise damaged(vocabulary.source, "its tokenizer's post_processor leaves out the text")
@@ -156,13 +166,12 @@ def _json(file: Path) -> dict[str, Any]:
 
 
 def _template_in(file: Path) -> object:
-    """One that cannot be read counts as absent, so that raw completion still works."""
+    """A template that cannot be read counts as absent, so that raw completion still works."""
     try:
         if file.suffix == ".json":
             return _json(file).get("chat_template")
         data = read_bytes(file)
-        encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        return data.decode(encoding).replace("\r\n", "\n")
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")  # As the JSON files beside it are read.
     except UnicodeError:
         log.warning("cannot read the chat template %s: it is not UTF-8. Download it again.", file)
     except InferError as error:

@@ -1,4 +1,4 @@
-"""Reads values as JSON, Python and Gemma write them, since models mix the three, and writes JSON as it goes."""
+"""Reads values as JSON and Python write them, since models mix the two, and writes JSON as it goes."""
 
 from __future__ import annotations
 
@@ -7,13 +7,12 @@ import math
 import re
 import sys
 
-from infer.text.scanner import SPACE, Mismatch, Reading, Scanner, Sink, read_whole
+from infer.text.scanner import Mismatch, Reading, Scanner, Sink, read_all
 from infer.text.unicode import well_formed
 
-GEMMA_QUOTE = '<|"|>'
 MAX_DEPTH = 100
 
-_QUOTES = (GEMMA_QUOTE, '"""', "'''", '"', "'")
+_QUOTES = ('"""', "'''", '"', "'")
 _WORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f", "\\": "\\", "/": "/", "'": "'", '"': '"'}
 _WORD = re.compile(r"[\w.+-]*")
@@ -24,16 +23,16 @@ _KEYS = {sign: re.compile(rf"[^{sign},(){{}}\n]*") for sign in ":="}
 def as_json(text: str) -> str:
     """The JSON of a text that is one value. It raises `Mismatch` otherwise."""
     pieces: list[str] = []
-    read_whole(text, lambda scanner: read_value(scanner, pieces.append))
+    read_all(text, lambda scanner: Literals(scanner).value(pieces.append))
     return "".join(pieces)
 
 
 def escaped(text: str) -> str:
-    """As it stands between the quotes of a JSON string."""
+    """The text as it stands between the quotes of a JSON string."""
     return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
-def voiding(members: str) -> str:
+def nulling_suffix(members: str) -> str:
     """What to add to the unfinished members of an object, so that each is null to a client that parses partial JSON."""
     signs = re.sub(r'"(?:[^"\\]++|\\.)*+"', "0", members)
     signs, quote, _ = signs.partition('"')
@@ -47,100 +46,115 @@ def voiding(members: str) -> str:
     return ending + "".join(f', "{escaped(key)}": null' for key in json.loads(f"{{{members}{ending}}}"))
 
 
-def read_value(scanner: Scanner, write: Sink, depth: int = 0) -> Reading[None]:
-    if depth > MAX_DEPTH:
-        raise Mismatch
-    opening = yield from scanner.take(*_QUOTES, "{", "[", "(")
-    if opening in _QUOTES:
-        write('"')
-        yield from _read_quoted(scanner, opening, lambda text: write(escaped(text)))
-        write('"')
-    elif opening == "{":
-        write("{")
-        yield from read_members(scanner, write, depth)
-        write("}")
-    elif opening:
-        write("[")
-        yield from _read_items(scanner, write, depth)
-        write("]")
-    else:
-        write((yield from _read_word(scanner)))
+class Literals:
+    """Reads literal values from a scanner. A method that takes `write` passes their JSON to it, piece by piece."""
 
+    def __init__(self, scanner: Scanner, raw_quote: str = "") -> None:
+        """`raw_quote` is a marker that the model puts around strings in which nothing is escaped."""
+        self._scanner = scanner
+        self._raw_quote = raw_quote
+        self._quotes = (raw_quote, *_QUOTES) if raw_quote else _QUOTES
 
-def read_members(scanner: Scanner, write: Sink, depth: int = 0, sign: str = ":", closing: str = "}") -> Reading[None]:
-    """The pairs of an object or of a Python call, from after its opening bracket. The brackets are not written."""
-    is_doubled = yield from scanner.take("{" if closing == "}" else "")
-    separator = ""
-    while not (yield from scanner.take(closing)):
-        key = yield from read_key(scanner, sign)
-        write(f'{separator}"{escaped(key)}": ')
-        yield from read_value(scanner, write, depth + 1)
-        yield from _end_item(scanner, closing)
-        separator = ", "
-    if is_doubled:
-        yield from scanner.take(closing)
-
-
-def read_key(scanner: Scanner, sign: str = ":") -> Reading[str]:
-    """A key, with or without quotes, and the sign that follows it."""
-    key = yield from read_string(scanner)
-    if key is None:
-        yield from scanner.run(SPACE)
-        key = (yield from scanner.run(_KEYS[sign])).strip()
-        if not key:
+    def value(self, write: Sink, depth: int = 0) -> Reading[None]:
+        if depth > MAX_DEPTH:
             raise Mismatch
-    yield from scanner.expect(sign)
-    return key
-
-
-def read_string(scanner: Scanner) -> Reading[str | None]:
-    """The text of the string that is next, if one is."""
-    quote = yield from scanner.take(*_QUOTES)
-    if not quote:
-        return None
-    pieces: list[str] = []
-    yield from _read_quoted(scanner, quote, pieces.append)
-    return "".join(pieces)
-
-
-def _read_items(scanner: Scanner, write: Sink, depth: int) -> Reading[None]:
-    separator = ""
-    while not (yield from scanner.take("]", ")")):
-        write(separator)
-        yield from read_value(scanner, write, depth + 1)
-        yield from _end_item(scanner, "]", ")")
-        separator = ", "
-
-
-def _end_item(scanner: Scanner, *closings: str) -> Reading[None]:
-    if not (yield from scanner.sees(*closings)):
-        yield from scanner.expect(",")
-
-
-def _read_word(scanner: Scanner) -> Reading[str]:
-    yield from scanner.run(SPACE)
-    word = yield from scanner.run(_WORD)
-    if _NUMBER.fullmatch(word) and math.isfinite(float(word)):
-        return word
-    if word.lower() not in _WORDS:
-        raise Mismatch
-    return _WORDS[word.lower()]
-
-
-def _read_quoted(scanner: Scanner, quote: str, write: Sink) -> Reading[None]:
-    """Gemma's strings have no escapes. LFM2 escapes no apostrophe, so a quote only ends a string where one can end."""
-    marks = (quote,) if quote == GEMMA_QUOTE else (quote, "\\")
-    while True:
-        mark = yield from scanner.until(marks, write)
-        if not mark:
-            raise Mismatch
-        yield from scanner.read(len(mark))
-        if mark == "\\":
-            write((yield from _read_escape(scanner, is_python=quote != '"')))
-        elif mark == GEMMA_QUOTE or (yield from scanner.sees(*",:)]}")) or (yield from scanner.sees_end()):
-            return
+        opening = yield from self._scanner.take(*self._quotes, "{", "[", "(")
+        if opening in self._quotes:
+            write('"')
+            yield from self._quoted(opening, lambda text: write(escaped(text)))
+            write('"')
+        elif opening == "{":
+            write("{")
+            yield from self.members(write, depth=depth)
+            write("}")
+        elif opening:
+            write("[")
+            yield from self._items(write, depth)
+            write("]")
         else:
-            write(mark)
+            write((yield from self._word()))
+
+    def arguments(self, write: Sink) -> Reading[None]:
+        """Reads an object, a string that holds one, or null, and writes its members without the braces."""
+        start = yield from self._scanner.take("{", "null", "None")
+        if start == "{":
+            yield from self.members(write)
+        elif not start:
+            text = yield from self.string()
+            arguments = "" if text is None else as_json(text.strip() or "{}")
+            if not arguments.startswith("{"):
+                raise Mismatch
+            write(arguments[1:-1])
+
+    def members(self, write: Sink, sign: str = ":", closing: str = "}", depth: int = 0) -> Reading[None]:
+        """Reads the pairs of an object or a Python call, from after its opening bracket. No brackets are written."""
+        is_doubled = yield from self._scanner.take("{" if closing == "}" else "")
+        separator = ""
+        while not (yield from self._scanner.take(closing)):
+            key = yield from self.key(sign)
+            write(f'{separator}"{escaped(key)}": ')
+            yield from self.value(write, depth + 1)
+            yield from self._end_item(closing)
+            separator = ", "
+        if is_doubled:
+            yield from self._scanner.take(closing)
+
+    def key(self, sign: str = ":") -> Reading[str]:
+        """Reads a key, with or without quotes, and the sign that follows it, which is `:` or `=`."""
+        key = yield from self.string()
+        if key is None:
+            yield from self._scanner.spaces()
+            key = (yield from self._scanner.run(_KEYS[sign])).strip()
+            if not key:
+                raise Mismatch
+        yield from self._scanner.expect(sign)
+        return key
+
+    def string(self) -> Reading[str | None]:
+        """Reads a string and returns its text, or None if no string is next."""
+        quote = yield from self._scanner.take(*self._quotes)
+        if not quote:
+            return None
+        pieces: list[str] = []
+        yield from self._quoted(quote, pieces.append)
+        return "".join(pieces)
+
+    def _items(self, write: Sink, depth: int) -> Reading[None]:
+        separator = ""
+        while not (yield from self._scanner.take("]", ")")):
+            write(separator)
+            yield from self.value(write, depth + 1)
+            yield from self._end_item("]", ")")
+            separator = ", "
+
+    def _end_item(self, *closings: str) -> Reading[None]:
+        if not (yield from self._scanner.sees(*closings)):
+            yield from self._scanner.expect(",")
+
+    def _word(self) -> Reading[str]:
+        yield from self._scanner.spaces()
+        word = yield from self._scanner.run(_WORD)
+        if _NUMBER.fullmatch(word) and math.isfinite(float(word)):
+            return word
+        if word.lower() not in _WORDS:
+            raise Mismatch
+        return _WORDS[word.lower()]
+
+    def _quoted(self, quote: str, write: Sink) -> Reading[None]:
+        """Some models escape no apostrophe, so a quote ends a string only where a string can end."""
+        scanner = self._scanner
+        is_raw = quote == self._raw_quote
+        while True:
+            mark = yield from scanner.until((quote,) if is_raw else (quote, "\\"), write)
+            if not mark:
+                raise Mismatch
+            yield from scanner.read(len(mark))
+            if mark == "\\":
+                write((yield from _read_escape(scanner, is_python=quote != '"')))
+            elif is_raw or (yield from scanner.sees(*",:)]}")) or (yield from scanner.sees_end()):
+                return
+            else:
+                write(mark)
 
 
 def _read_escape(scanner: Scanner, *, is_python: bool) -> Reading[str]:

@@ -26,11 +26,12 @@ from infer.text.vocabulary import Vocabulary
 
 
 class Masks:
-    """One for a model. Control tokens match no text, and unused rows have no bytes, so neither is ever allowed."""
+    """Compiles constraints against one model's vocabulary. No text matches a control token or an unused row."""
 
     def __init__(self, vocabulary: Vocabulary, ends: Set[int]) -> None:
-        self._vocabulary, self._speller = vocabulary, _Speller(vocabulary, ends)
-        self._tokenizer = LLTokenizer(TokenizerWrapper(self._speller), eos_token=sorted(ends))
+        self._vocabulary = vocabulary
+        self._adapter = _TokenizerAdapter(vocabulary, ends)
+        self._tokenizer = LLTokenizer(TokenizerWrapper(self._adapter), eos_token=sorted(ends))
         self._byte_tokenizer = byte_tokenizer()
         self._cache = GrammarCache()
         self._overruns: dict[str, dict[str, list[int]]] = {}
@@ -56,11 +57,12 @@ class Masks:
     def strict_calls(self, form: ReplyFormat, parser: ReplyParser, vocab: int) -> StrictCalls:
         """The arguments of a tool that is not strict may be any object."""
         schemas = {name: {"type": "object"} for name in form.tools.schemas} | dict(form.tools.strict)
-        tools, calling = replace(form.tools, schemas=schemas), replace(form.calling, opening="")
-        opened = replace(form, thinking=None, tools=tools, calling=calling)
-        matcher = self.matcher(opened, None, None, vocab, "the schema of a strict tool")
-        if (opening := form.calling.opening) not in self._overruns:
-            self._overruns[opening] = overruns(opening, self._speller.tokens)
+        tools = replace(form.tools, schemas=schemas)
+        after_opening = replace(form, reasoning=None, tools=tools, calling=replace(form.calling, opening=""))
+        matcher = self.matcher(after_opening, None, None, vocab, "the schema of a strict tool")
+        opening = form.calling.opening
+        if opening not in self._overruns:
+            self._overruns[opening] = overruns(opening, self._adapter.tokens)
         return StrictCalls(matcher, parser, self._overruns[opening], vocab)
 
     def _compile(
@@ -71,31 +73,31 @@ class Masks:
         controls: Mapping[str, int],
     ) -> Compiled:
         rules = compile_schemas(schemas, self._byte_tokenizer)
-        if form.thinking and regex is not None:  # One that nothing fits should not come to light after the reasoning.
-            _started(self._tokenizer, grammar_for(replace(form, thinking=None), rules, regex, controls))
-        tokens = _started(self._tokenizer, grammar_for(form, rules, regex, controls))
+        if form.reasoning and regex is not None:  # One that nothing fits should not come to light after the reasoning.
+            _checked_matcher(self._tokenizer, grammar_for(replace(form, reasoning=None), rules, regex, controls))
+        tokens = _checked_matcher(self._tokenizer, grammar_for(form, rules, regex, controls))
         if not rules.has_sets:
             return Compiled(tokens, None)
         bytewise_controls = {marker: id for id, marker in enumerate(controls, FIRST_CONTROL)}
-        return Compiled(
-            tokens, _started(self._byte_tokenizer, grammar_for(form, rules, regex, bytewise_controls, PROBE))
-        )
+        bytewise_grammar = grammar_for(form, rules, regex, bytewise_controls, PROBE)
+        return Compiled(tokens, _checked_matcher(self._byte_tokenizer, bytewise_grammar))
 
     @functools.cached_property
     def _token_index(self) -> TokenIndex:
-        return TokenIndex(self._speller.tokens)
+        return TokenIndex(self._adapter.tokens)
 
 
-def _started(tokenizer: LLTokenizer, lark: str) -> LLMatcher:
+def _checked_matcher(tokenizer: LLTokenizer, lark: str) -> LLMatcher:
     matcher = new_matcher(tokenizer, lark)
     matcher.compute_bitmask()  # Some faults only show here.
-    if problems := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
+    problems = [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings()
+    if problems:
         raise SchemaError(reason_for(problems[0]))
     return matcher
 
 
 class Matcher:
-    """The constraint of one reply."""
+    """Follows one reply through its grammar, and gives the mask of the tokens that may come next."""
 
     def __init__(
         self,
@@ -152,7 +154,7 @@ class Matcher:
         """Other replies may have used up the lexer that they share with this one, so it starts again with its own.
 
         If that fails too, so does the reply: a failed matcher allows the end, which would pass half an answer off
-        as whole.
+        as complete.
         """
         self._compiled.tokens_served = MAX_TOKENS
         if self._compile:
@@ -163,20 +165,23 @@ class Matcher:
             self._tokens = tokens
             for token in tokens:
                 self._consume(token)
-        if error := self._error():
-            raise self._failure(reason_for(error))
+        if self._error():
+            raise self._failure(reason_for(self._error()))
 
     def _failure(self, reason: str) -> InferError:
         return InferError(f"{self._name} could not be enforced to the end: {reason}. Simplify it.")
 
 
-class _Speller:
+class _TokenizerAdapter:
     """A vocabulary as llguidance asks for it. It is called to tokenise text that the grammar leaves no choice in."""
 
     def __init__(self, vocabulary: Vocabulary, ends: Set[int]) -> None:
-        self._vocabulary, self._controls = vocabulary, vocabulary.special_ids | ends
-        self.tokens, self.special_token_ids = vocabulary.all_bytes(), sorted(self._controls)
-        self.eos_token_id, self.bos_token_id = min(ends), None
+        self._vocabulary = vocabulary
+        self._controls = vocabulary.special_ids | ends
+        self.tokens = vocabulary.all_bytes()
+        self.special_token_ids = sorted(self._controls)
+        self.eos_token_id = min(ends)
+        self.bos_token_id = None
 
     def __call__(self, data: bytes) -> list[int]:
         with suppress(InferError, UnicodeError):

@@ -16,15 +16,15 @@ from typing import TypeVar
 Merge = str | Sequence[str]
 """Two tokens, as a pair or with a space between them."""
 
-_MOST_WORK = 1 << 27
-"""The sum of the squares of the tokens' lengths, which is what finding their last merges costs."""
+_MAX_WORK = 1 << 27
+"""A limit on the sum of the squares of the tokens' lengths, which is what finding their last merges costs."""
 
 Key = TypeVar("Key", bound=Hashable)
 
 
 def from_scores(scores: Mapping[str, float]) -> list[tuple[str, str]]:
     """The merges of a SentencePiece model, which joins the neighbours that make the piece with the highest score."""
-    if _is_too_much(scores):
+    if _is_too_costly(scores):
         raise ValueError(f"its tokens are too long, with up to {max(map(len, scores)):,} characters")
     # It takes the leftmost of equals, so that a run of spaces grows to its longest piece before another starts.
     pieces = sorted(scores, key=lambda piece: (-scores[piece], -len(piece)))
@@ -39,14 +39,14 @@ def pruned(merges: Sequence[Merge], vocab_size: int) -> Sequence[Merge]:
         return merges
     ranks = {tuple(merge.split(" ") if isinstance(merge, str) else merge): rank for rank, merge in enumerate(merges)}
     ways = Counter(map("".join, ranks))
-    if _is_too_much(token for token, count in ways.items() if count > 1):
+    if _is_too_costly(token for token, count in ways.items() if count > 1):
         return merges
     last = {_last_merge(token, ranks, lambda *pair: pair) for token, count in ways.items() if count > 1}
     return sorted((pair for pair in ranks if pair in last or ways["".join(pair)] == 1), key=ranks.__getitem__)
 
 
-def _is_too_much(tokens: Iterable[str]) -> bool:
-    return sum(len(token) ** 2 for token in tokens) > _MOST_WORK
+def _is_too_costly(tokens: Iterable[str]) -> bool:
+    return sum(len(token) ** 2 for token in tokens) > _MAX_WORK
 
 
 def _last_merge(token: str, ranks: Mapping[Key, int], key: Callable[[str, str], Key]) -> tuple[str, str] | None:
@@ -54,7 +54,8 @@ def _last_merge(token: str, ranks: Mapping[Key, int], key: Callable[[str, str], 
     parts = list(token)
     while len(parts) > 2:
         neighbours = list(map(ranks.get, map(key, parts, parts[1:]), repeat(math.inf)))
-        if (lowest := min(neighbours)) == math.inf:
+        lowest = min(neighbours)
+        if lowest == math.inf:
             return None
         at = neighbours.index(lowest)
         parts[at] += parts.pop(at + 1)

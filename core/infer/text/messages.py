@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from infer.errors import UsageError, unknown
-from infer.text.dialects import Dialect
+from infer.text.dialect_choice import TemplateDialects
 from infer.text.marker_escaping import MarkerEscaper
 from infer.text.unicode import well_formed
 
@@ -25,11 +25,11 @@ _CALL = '{"type": "function", "function": {"name": "add", "arguments": {"a": 1}}
 
 
 class _Markup(str):
-    """Our own text in a message. Its control tokens are meant."""
+    """Text that infer itself puts in a message. Its control tokens are not escaped."""
 
 
 def take_images(messages: Any, markup: Callable[[], str]) -> tuple[Any, list[Any]]:
-    """The messages with text in place of each image, and the images. What is malformed is left for `checked`."""
+    """The messages with text in place of each image, and the images. Faults are left for `normalized`."""
     images = []
 
     def as_text(part: object) -> object:
@@ -40,8 +40,8 @@ def take_images(messages: Any, markup: Callable[[], str]) -> tuple[Any, list[Any
         return {"type": "text", "text": _Markup(markup())}
 
     def changed(message: object) -> object:
-        if isinstance(message, Mapping) and isinstance(parts := message.get("content"), list | tuple):
-            return {**message, "content": list(map(as_text, parts))}
+        if isinstance(message, Mapping) and isinstance(message.get("content"), list | tuple):
+            return {**message, "content": list(map(as_text, message["content"]))}
         return message
 
     is_list = isinstance(messages, Sequence) and not isinstance(messages, str)
@@ -60,8 +60,8 @@ def certain_text(messages: object) -> str:
     return "".join(texts)
 
 
-def checked(messages: object, template: str, shield: MarkerEscaper, dialect: Dialect) -> list[Message]:
-    """Sealed copies."""
+def normalized(messages: object, template: str, escaper: MarkerEscaper, dialects: TemplateDialects) -> list[Message]:
+    """Checked copies of the messages, with their content as one string and their markers escaped."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise UsageError(f"a chat needs a list of one or more messages, such as [{_EXAMPLE}].")
     if len(messages) > MAX_MESSAGES:
@@ -76,27 +76,28 @@ def checked(messages: object, template: str, shield: MarkerEscaper, dialect: Dia
             if is_markup:
                 content += text
             else:
-                content += _sealed_reply(text, shield, dialect) if role == "assistant" else shield.sealed(text)
-        result.append({"role": role, "content": content} | shield.sealed(well_formed(_other_fields(message, where))))
+                content += _escaped_reply(text, escaper, dialects) if role == "assistant" else escaper.escape(text)
+        result.append({"role": role, "content": content} | escaper.escape(well_formed(_other_fields(message, where))))
     return result
 
 
-def _sealed_reply(text: str, shield: MarkerEscaper, dialect: Dialect) -> str:
+def _escaped_reply(text: str, escaper: MarkerEscaper, dialects: TemplateDialects) -> str:
     """The model's own call markers stay tokens, as when it wrote them, and so do those of a block at the start.
 
-    Any other thinking marker is text, since templates cut a reply at each one and drop what comes before.
+    Any other reasoning marker is text, since templates cut a reply at each one and drop what comes before.
     """
-    thinking = dialect.thinking
+    block_dialect = dialects.reasoning
     block = ""
-    if thinking and text.lstrip().startswith(thinking.opening):
-        reasoning, closing, text = text.partition(thinking.closing)
-        block = shield.sealed(reasoning + closing, (*dialect.thinking_markers, *dialect.calling.markers))
-    sealed: str = block + shield.sealed(text, dialect.calling.markers)
-    return sealed
+    if block_dialect and text.lstrip().startswith(block_dialect.opening):
+        reasoning, closing, text = text.partition(block_dialect.closing)
+        block = escaper.escape(reasoning + closing, (*block_dialect.markers, *dialects.calling.markers))
+    escaped: str = block + escaper.escape(text, dialects.calling.markers)
+    return escaped
 
 
 def _role(message: object, where: str, template: str) -> str:
-    if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str):
+    role = message.get("role") if isinstance(message, Mapping) else None
+    if not isinstance(role, str):
         raise UsageError(f"{where} has no role. A message looks like {_EXAMPLE}.")
     if re.search(rf"""['"]{re.escape(role)}['"]""", template) and re.fullmatch(r"[\w -]+", role):
         return role  # A template may have roles of its own.
@@ -118,19 +119,22 @@ def _texts(message: Message, where: str) -> list[str]:
 
 
 def _text_of(part: object, where: str) -> str:
-    if isinstance(part, Mapping) and part.get("type") == "text" and isinstance(text := part.get("text"), str):
+    text = part.get("text") if isinstance(part, Mapping) and part.get("type") == "text" else None
+    if isinstance(text, str):
         return text
     raise UsageError(f'{where} is not a text part. Give parts such as {{"type": "text", "text": "Hello"}}.')
 
 
 def _other_fields(message: Message, where: str) -> dict[str, Any]:
-    """Without those that are null, and with the reasoning under each of the names that templates have for it."""
+    """The fields besides role and content that are not null, with the reasoning under each name that templates use."""
     fields = {key: value for key, value in message.items() if value is not None and key not in ("role", "content")}
-    if reasoning := next((fields[key] for key in _REASONING_KEYS if fields.get(key)), None):
+    reasoning = next((fields[key] for key in _REASONING_KEYS if fields.get(key)), None)
+    if reasoning:
         if not isinstance(reasoning, str):
             raise UsageError(f"{where} has reasoning of type {type(reasoning).__name__}. Give a string.")
         fields |= dict.fromkeys(_REASONING_KEYS, reasoning)
-    if not isinstance(calls := fields.pop("tool_calls", ()), list | tuple):
+    calls = fields.pop("tool_calls", ())
+    if not isinstance(calls, list | tuple):
         raise UsageError(f"{where}.tool_calls is not a list. Give one such as [{_CALL}].")
     if calls:
         fields["tool_calls"] = [_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]

@@ -54,7 +54,7 @@ class ValueTypes:
         return not (self.is_declared and may_convert and self.names - {"string"})
 
     def json_of(self, text: str) -> str:
-        """The text as a value of one of the types, or else as a string."""
+        """The JSON of the text as a value of one of the types, or else as a string."""
         string = f'"{escaped(text)}"'
         if self.is_string(text) or text in self.strings:
             return string
@@ -76,7 +76,7 @@ class Parameters:
         self._root = root
 
     def types_of(self, name: str, earlier: Mapping[str, str]) -> ValueTypes:
-        """The `earlier` arguments, as they were written, rule out the branches of a union whose tag is another."""
+        """What a parameter may be. The `earlier` arguments, as written, rule out union branches with another tag."""
 
         def declared(schema: Schema) -> ValueTypes:
             properties = _mapping(schema.get("properties"))

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Split:
+    """One family's pre-tokenizer: the regular expressions that cut a text into words."""
+
     names: tuple[str, ...]
     patterns: tuple[str, ...]
     """Each cuts the pieces that the one before it left."""
-    whole_words: bool = False
+    ignore_merges: bool = False
     """Whether a word that is a token is taken as it is, without merging."""
     adds_bos: bool = False
-    """The default, for files that do not say."""
+    """Whether a text gets BOS, in files that do not say."""
 
 
 def _words(word: str, number: str, symbols: str = r"[^\s\p{L}\p{N}]+[\r\n]*") -> str:
@@ -21,7 +23,8 @@ def _words(word: str, number: str, symbols: str = r"[^\s\p{L}\p{N}]+[\r\n]*") ->
 
 
 def _cased_word(ending: str = "") -> str:
-    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    upper = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+    lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
     return f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
 
 
@@ -29,7 +32,8 @@ _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _WORD = _CONTRACTION + "|" + _LEAD + r"\p{L}+"
 _MARKED_WORD = _CONTRACTION + "|" + _LEAD + r"[\p{L}\p{M}]+"
-DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
+DIGIT = r"\p{N}"
+_DIGITS = r"\p{N}{1,3}"
 _SYMBOLS_AND_SLASHES = r"[^\s\p{L}\p{N}]+[\r\n/]*"
 GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
@@ -39,15 +43,15 @@ SPLITS = (
     Split(("qwen2", "deepseek-r1-qwen", "stablelm2", "megrez", "hunyuan"), (_words(_WORD, DIGIT),)),
     Split(("qwen35",), (_words(_MARKED_WORD, DIGIT, r"[^\s\p{L}\p{M}\p{N}]+[\r\n]*"),)),
     Split(("dbrx", "smaug-bpe", "chatglm-bpe"), (_words(_WORD, _DIGITS),)),
-    Split(("glm4", "glm5"), (_words(_WORD, _DIGITS),), whole_words=True),
+    Split(("glm4", "glm5"), (_words(_WORD, _DIGITS),), ignore_merges=True),
     Split(
         ("llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "midm-2.0", "lfm2"),
         (_words(_WORD, _DIGITS),),
-        whole_words=True,
+        ignore_merges=True,
         adds_bos=True,
     ),
     Split(
-        ("tekken", "pixtral"), (_words(_cased_word(), DIGIT, _SYMBOLS_AND_SLASHES),), whole_words=True, adds_bos=True
+        ("tekken", "pixtral"), (_words(_cased_word(), DIGIT, _SYMBOLS_AND_SLASHES),), ignore_merges=True, adds_bos=True
     ),
     Split(("gpt-4o", "llama4"), (_words(_cased_word(_CONTRACTION + "?"), _DIGITS, _SYMBOLS_AND_SLASHES),)),
 )

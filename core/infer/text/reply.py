@@ -16,14 +16,15 @@ from infer.text.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A call that the model has made. Its `arguments` are the text of a JSON object."""
+
     name: str
     arguments: str
-    """A JSON object."""
 
 
 @dataclass(frozen=True)
 class PartialCall:
-    """More of a call, while the model writes it. If the call breaks off, its arguments never become whole JSON."""
+    """More of a call, while the model writes it. If the call breaks off, its arguments never become valid JSON."""
 
     name: str
     """Only the first piece of each call has it."""
@@ -32,7 +33,7 @@ class PartialCall:
 
 @dataclass(frozen=True)
 class Logprob:
-    """By the model's own distribution, before any option changes it."""
+    """A token's log probability by the model's own distribution, before any option changes it."""
 
     token: int
     logprob: float
@@ -42,7 +43,7 @@ class Logprob:
 
 @dataclass(frozen=True)
 class Delta:
-    """What has become certain since the last."""
+    """The part of a streamed reply that has become certain since the delta before it."""
 
     text: str = ""
     reasoning: str = ""
@@ -70,6 +71,8 @@ class Chat:
 
 
 class Constraint(Protocol):
+    """Limits the tokens of one reply, as a grammar does."""
+
     def allowed(self) -> NDArray[np.bool_] | None:
         """For each token id, whether it may come next; or None if all may."""
 
@@ -82,7 +85,7 @@ class Reader:
     def __init__(
         self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str], form: ReplyFormat | None = None
     ) -> None:
-        """With no form, all is text."""
+        """With no `form`, the reply is all text."""
         form = form or ReplyFormat()
         # An embedding table may be padded beyond the ids that the tokenizer knows. Those rows have no text.
         self._known = tokenizer.vocab_size
@@ -99,7 +102,7 @@ class Reader:
         return self._stops.found and self._controls.as_given(self._stops.found)
 
     def push(self, token: int) -> list[Delta]:
-        """There is more than one delta only where text follows a call."""
+        """The deltas that a token adds. There is more than one only where text follows a call."""
         text = self._decoder.push(token) if token < self._known else ""
         return self._deltas(self.parser.push(text + self._controls.stand_in(token)))
 

@@ -3,34 +3,36 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
-from infer.text.calls import FUNCTION_END, FUNCTION_TAG, CallReader
-from infer.text.dialects import HERMES, PYTHON_TAG, Calling, Dialect, Thinking
-from infer.text.literals import voiding
-from infer.text.scanner import SPACE, Mismatch, Reading, Scanner, Sink
+from infer.text.calls import Schemas, read_json
+from infer.text.dialect_choice import JSON_CALLS, TemplateDialects
+from infer.text.dialects import CallDialect, ReasoningDialect
+from infer.text.literals import nulling_suffix
+from infer.text.scanner import Mismatch, Reading, Scanner, Sink
 from infer.text.tools import Tools
 
-_BEFORE_A_CALL = (PYTHON_TAG, "[", ",", ";", "```json", "```xml", "```")
 _FENCE = "```json"
-_AFTER_A_CALL = ("}", "]", ";", FUNCTION_END)
 
 
 class Kind(Enum):
+    """What a part of a reply is."""
+
     REASONING = auto()
     TEXT = auto()
     ARGUMENTS = auto()
     """More of the call that is being written. Its first part has the name. It may yet turn out to be text."""
     CALL = auto()
-    """A whole call, right after the last of its `ARGUMENTS`."""
+    """A finished call, right after the last of its `ARGUMENTS`."""
 
 
 class Part(NamedTuple):
+    """A piece of a reply. The text of a call is the JSON of its arguments."""
+
     kind: Kind
     text: str
-    """Of a call, its arguments."""
     name: str = ""
 
 
@@ -38,31 +40,44 @@ class Part(NamedTuple):
 class ReplyFormat:
     """What a reply may consist of: a block of reasoning, and then text and calls."""
 
-    thinking: Thinking | None = None
-    is_thinking: bool = False
-    """The prompt has opened the block."""
-    calling: Calling = HERMES
+    reasoning: ReasoningDialect | None = None
+    starts_in_reasoning: bool = False
+    calling: CallDialect = JSON_CALLS
     tools: Tools = field(default_factory=Tools)
     markers: tuple[str, ...] = ()
-    """Control tokens with these names must reach the splitter."""
+    """Control tokens with these names must reach the parser."""
     is_constrained: bool = False
-    """The answer is then given out exactly, and nothing inside it is a call."""
+    """A grammar decides the answer. It is then given out exactly, and nothing inside it is a call."""
+    prefix: str = ""
+    """The end of the prompt, where the parser must read that as the start of the reply."""
 
     @classmethod
     def after(
-        cls, prompt_end: str, dialect: Dialect, tools: Tools, *, is_constrained: bool = False, prefill: str = ""
+        cls,
+        prompt_end: str,
+        dialects: TemplateDialects,
+        tools: Tools,
+        *,
+        is_constrained: bool = False,
+        prefill: str = "",
     ) -> ReplyFormat:
-        """The template's last words and then the prefill tell whether the model is reasoning, has done so, or may."""
-        thinking = dialect.thinking
-        is_thinking = False
-        if thinking:
+        """The format of the reply to a prompt, whose end tells whether the model is reasoning, has done so, or may."""
+        reasoning = dialects.reasoning
+        starts_in_reasoning = False
+        if reasoning:
             end = prompt_end.rstrip()
-            is_open = end.endswith(thinking.opening) or prefill.lstrip().startswith(thinking.opening)
-            is_thinking = is_open and thinking.closing not in prefill
-            if not is_thinking and (prefill.strip() or end.endswith(thinking.closing)):
-                thinking = None
-        markers = (*(dialect.thinking_markers if thinking else ()), *(dialect.calling.markers if tools.schemas else ()))
-        return cls(thinking, is_thinking, dialect.calling, tools, markers, is_constrained)
+            is_open = end.endswith(reasoning.opening) or prefill.lstrip().startswith(reasoning.opening)
+            starts_in_reasoning = is_open and reasoning.closing not in prefill
+            if not starts_in_reasoning and (prefill.strip() or end.endswith(reasoning.closing)):
+                reasoning = None
+        calling = dialects.calling
+        prefix = calling.opening if prompt_end.endswith(calling.opening) and not (prefill or is_constrained) else ""
+        is_ambiguous = prefix or any(header.startswith(calling.opening) for header in calling.headers)
+        if tools.strict and is_ambiguous and not is_constrained:  # No marker tells a grammar when to take over.
+            calling = replace(calling, opening="")
+        markers = calling.header_markers + (reasoning.markers if reasoning else ())
+        markers += calling.markers if tools.schemas else ()
+        return cls(reasoning, starts_in_reasoning, calling, tools, markers, is_constrained, prefix)
 
 
 @dataclass(frozen=True)
@@ -74,11 +89,11 @@ class _Block:
     """How far the text looked like calls."""
     is_closed: bool = False
     is_broken: bool = False
-    """Whether the last began as a call, and is none."""
+    """Whether the last one began as a call, and is none."""
 
 
 class ReplyParser:
-    """Reads one reply.
+    """Splits the text of one reply into parts, as it arrives.
 
     A call after its opening marker is given out while it is written. One with no such marker, or inside the reasoning,
     might be an example. It is held, and counts only if what follows it leaves no doubt.
@@ -88,15 +103,18 @@ class ReplyParser:
         self._form = form
         self._calling = form.calling
         self._scanner = Scanner()
+        self._scanner.append(form.prefix)
         self._parts: list[Part] = []
         self._space = ""
         """White space that is dropped if only a marker or calls follow it."""
         self._has_text = False
         self._follows_call = False
-        # A grammar holds a call from its opening marker on, so it could not vouch for any other.
-        self._takes_stray_calls = bool(form.tools.schemas) and not form.is_constrained and not form.tools.strict
+        # A grammar allows only JSON after an opening marker, and could not vouch for a call anywhere else.
+        has_grammar = form.is_constrained or bool(form.tools.strict)
+        self._takes_stray_calls = bool(form.tools.schemas) and not has_grammar
+        self._read_call = read_json if has_grammar else form.calling.read
         self.is_in_call = False
-        """From the end of an opening marker in the answer to the end of its closing one."""
+        """True from the end of an opening marker in the answer to the end of its closing one."""
         self._reading = self._reply()
 
     @property
@@ -105,8 +123,8 @@ class ReplyParser:
         return self._scanner.unread
 
     def push(self, text: str, *, is_last: bool = False, is_cut: bool = False) -> list[Part]:
-        """`is_cut` says of the last text that the model did not end the reply itself."""
-        self._scanner.feed(text)
+        """The parts that this text makes certain. `is_cut` says that a limit has ended the reply, not the model."""
+        self._scanner.append(text)
         if is_last:
             self._scanner.end(is_cut=is_cut)
         next(self._reading, None)
@@ -115,42 +133,52 @@ class ReplyParser:
         return parts
 
     def _reply(self) -> Reading[None]:
-        thinking = self._form.thinking
-        if thinking and (self._form.is_thinking or (yield from self._opens(thinking))):
-            yield from self._reasoning(thinking)
+        reasoning = self._form.reasoning
+        if reasoning and (self._form.starts_in_reasoning or (yield from self._opens(reasoning))):
+            yield from self._reasoning(reasoning)
         if self._form.tools.schemas:
             yield from self._text_and_calls()
         if self._follows_call and self._form.tools.is_single:
             yield from self._scanner.until((), lambda _: None)
-        yield from self._scanner.until((), self._say_rest)
-        self._say_rest("")
+        yield from self._text_until((), self._add_final_text)
+        self._add_final_text("")
 
-    def _opens(self, thinking: Thinking) -> Reading[bool]:
-        if self._form.is_constrained and not (yield from self._scanner.peek(thinking.opening)):
+    def _text_until(self, markers: tuple[str, ...], sink: Sink) -> Reading[str]:
+        """As `Scanner.until`, but it drops the dialect's headers."""
+        headers = () if self._form.is_constrained else self._calling.headers
+        while True:
+            marker = yield from self._scanner.until(markers + headers, sink)
+            header = yield from self._scanner.peek(*headers)
+            if not header:
+                return marker
+            yield from self._scanner.read(len(header))
+
+    def _opens(self, reasoning: ReasoningDialect) -> Reading[bool]:
+        if self._form.is_constrained and not (yield from self._scanner.peek(reasoning.opening)):
             return False
-        return bool((yield from self._scanner.take(thinking.opening)))
+        return bool((yield from self._scanner.take(reasoning.opening)))
 
-    def _reasoning(self, thinking: Thinking) -> Reading[None]:
+    def _reasoning(self, reasoning: ReasoningDialect) -> Reading[None]:
         scanner = self._scanner
         yield from self._skip_line_ends()
         opening = self._calling.opening if self._takes_stray_calls else ""
-        markers = (thinking.closing, opening) if opening else (thinking.closing,)
+        markers = (reasoning.closing, opening) if opening else (reasoning.closing,)
         while True:
-            marker = yield from scanner.until(markers, self._think)
-            if marker != opening or not marker or (yield from self._calls_that_end_the_reply(thinking)):
+            marker = yield from scanner.until(markers, self._add_reasoning)
+            if marker != opening or not marker or (yield from self._calls_that_end_the_reply(reasoning)):
                 break
         self._space = ""
-        yield from scanner.take(thinking.closing)
+        yield from scanner.take(reasoning.closing)
         if not self._form.is_constrained:
             yield from self._skip_line_ends()
-        elif (yield from scanner.peek(thinking.gap)):
-            yield from scanner.read(len(thinking.gap))
+        elif (yield from scanner.peek(reasoning.gap)):
+            yield from scanner.read(len(reasoning.gap))
 
     def _skip_line_ends(self) -> Reading[None]:
         while (yield from self._scanner.peek("\n")):
             yield from self._scanner.read(1)
 
-    def _calls_that_end_the_reply(self, thinking: Thinking) -> Reading[bool]:
+    def _calls_that_end_the_reply(self, reasoning: ReasoningDialect) -> Reading[bool]:
         """A model may go from its reasoning to its calls and stop, and never close the block."""
         start = self._scanner.position
         parts: list[Part] = []
@@ -160,32 +188,35 @@ class ReplyParser:
                 break
             yield from self._scanner.skip(self._calling.closing)
             if (yield from self._scanner.sees_end()):
-                yield from self._scanner.run(SPACE)
+                yield from self._scanner.spaces()
                 self._add_calls(parts)
                 return True
-        yield from self._pass_over(start, self._scanner.position, thinking.closing, self._think)
+        yield from self._pass_over(start, self._scanner.position, reasoning.closing, self._add_reasoning)
         return False
 
     def _text_and_calls(self) -> Reading[None]:
-        """It returns at the end, or when no call can follow."""
+        """Reads the answer to its end, or until no call can follow."""
         scanner = self._scanner
         opening = self._calling.opening
         markers = self._calling.starts
         if opening:
             markers = (opening, *markers, _FENCE) if self._takes_stray_calls else (opening,)
-        replace_the_answer = self._form.is_constrained or not opening
+        calls_replace_answer = self._form.is_constrained or not opening
         while not (self._follows_call and self._form.tools.is_single):
-            if replace_the_answer:
-                self._say((yield from scanner.run(SPACE)))
+            if calls_replace_answer:
+                self._add_text((yield from scanner.spaces()))
                 marker = yield from scanner.peek(*markers)
             else:
-                marker = yield from scanner.until(markers, self._say)
+                marker = yield from self._text_until(markers, self._add_text)
             if not marker:
                 break
-            yield from self._marked_calls() if marker == opening or not opening else self._unmarked_calls(marker)
+            if marker == opening or not opening:
+                yield from self._marked_calls()
+            else:
+                yield from self._unmarked_calls(marker)
             if self._follows_call:
                 yield from scanner.skip(self._calling.closing)  # Models double it.
-            elif replace_the_answer:
+            elif calls_replace_answer:
                 break
 
     def _marked_calls(self) -> Reading[None]:
@@ -198,34 +229,35 @@ class ReplyParser:
         self._follows_call = block.count > 0
         if not block.count:
             scanner.rewind(start)
-            self._say((yield from scanner.read(len(self._calling.opening))))
+            self._add_text((yield from scanner.read(len(self._calling.opening))))
         if block.is_broken and self._calling.opening:
             yield from self._rest_of_broken_call()
 
     def _rest_of_broken_call(self) -> Reading[None]:
-        """It is text up to its own closing marker. A call inside it is one that its arguments quote."""
+        """A broken call is text up to its own closing marker, since a call inside it is one that it quotes."""
+        markers = tuple(filter(None, (self._calling.opening, self._calling.closing)))
         depth = 1
         while depth:
-            marker = yield from self._scanner.until((self._calling.opening, self._calling.closing), self._say)
+            marker = yield from self._scanner.until(markers, self._add_text)
             if not marker:
                 return
             depth += 1 if marker == self._calling.opening else -1
-            self._say((yield from self._scanner.read(len(marker))))
+            self._add_text((yield from self._scanner.read(len(marker))))
 
     def _unmarked_calls(self, marker: str) -> Reading[None]:
-        """The closing marker shows that they are meant. So does the end of a reply, if they cannot be mere JSON."""
+        """Calls with no opening marker count if a closing one follows, or if they end the reply and are not data."""
         scanner = self._scanner
         start = scanner.position
         parts: list[Part] = []
-        block = yield from self._read_calls(parts, most=None)
+        block = yield from self._read_calls(parts, most=None, is_marked=False)
         are_meant = block.is_closed
-        if block.count and not are_meant and (marker == FUNCTION_TAG or not self._has_text):
+        if block.count and not are_meant and (marker == self._calling.unmistakable_start or not self._has_text):
             yield from scanner.take("```" if marker == _FENCE else "")
             are_meant = (yield from scanner.sees(self._calling.opening)) or (yield from scanner.sees_end())
         if are_meant:
             self._add_calls(parts)
         else:
-            yield from self._pass_over(start, block.reach, self._calling.opening, self._say)
+            yield from self._pass_over(start, block.reach, self._calling.opening, self._add_text)
 
     def _pass_over(self, start: int, end: int, marker: str, sink: Sink) -> Reading[None]:
         """Gives out what was read in vain, up to any marker in it. So no text is tried again and again."""
@@ -234,23 +266,22 @@ class ReplyParser:
         self._scanner.rewind(start + len(text))
         sink(text)
 
-    def _read_calls(self, parts: list[Part], most: int | None) -> Reading[_Block]:
-        """The calls within one pair of markers, from after the opening one."""
+    def _read_calls(self, parts: list[Part], most: int | None, *, is_marked: bool = True) -> Reading[_Block]:
+        """Reads the calls within one pair of markers, from after the opening one."""
         scanner = self._scanner
         calling = self._calling
         count = 0
         while count != most:
             start = scanner.position
-            writer = _PartWriter(parts)
-            reader = CallReader(scanner, self._form.tools.schemas, calling.opening, calling.closing, writer)
+            writer = _PartWriter(parts, self._form.tools.schemas, calling, is_first=is_marked and not count)
             try:
-                yield from scanner.skip(*_BEFORE_A_CALL, "" if count else calling.opening)
-                yield from reader.read()
+                yield from scanner.skip("" if count else calling.opening, *calling.skip_before)
+                yield from self._read_call(scanner, writer)
             except Mismatch:
                 writer.abandon(is_cut=scanner.was_cut)
-                reach = scanner.position if reader.looks_like_a_call else start
+                reach = scanner.position if writer.looks_like_a_call else start
                 scanner.rewind(start)
-                return _Block(count, reach, is_broken=reader.looks_like_a_call)
+                return _Block(count, reach, is_broken=writer.looks_like_a_call)
             writer.finish()
             count += 1
             if (calling.closing or count != most) and (yield from self._closes()):
@@ -260,12 +291,12 @@ class ReplyParser:
     def _closes(self) -> Reading[bool]:
         """Reads what models leave after a call, and the closing marker if that is next."""
         scanner = self._scanner
-        yield from scanner.skip(*_AFTER_A_CALL)
+        yield from scanner.skip(*self._calling.skip_after)
         start = scanner.position
         yield from scanner.take("```")
         if (yield from scanner.take(self._calling.closing)):
             return True
-        yield from scanner.run(SPACE)
+        yield from scanner.spaces()
         if scanner.unread and self._calling.closing.startswith(scanner.unread):  # The reply has ended inside it.
             yield from scanner.read(len(scanner.unread))
         else:
@@ -278,43 +309,51 @@ class ReplyParser:
         self._parts += parts
         self._follows_call = True
 
-    def _think(self, text: str) -> None:
+    def _add_reasoning(self, text: str) -> None:
         words = text.rstrip("\n")
         if words:
             self._parts.append(Part(Kind.REASONING, self._space + words))
             self._space = ""
         self._space += text[len(words) :]
 
-    def _say(self, text: str) -> None:
+    def _add_text(self, text: str) -> None:
         words = text.rstrip()
         if words:
-            said = self._space + words
-            self._add_text(said.lstrip() if self._follows_call and not self._has_text else said)
+            spaced = self._space + words
+            self._emit_text(spaced.lstrip() if self._follows_call and not self._has_text else spaced)
             self._space = ""
             self._has_text = True
             self._follows_call = False
         self._space += text[len(words) :]
 
-    def _say_rest(self, text: str) -> None:
+    def _add_final_text(self, text: str) -> None:
         """No call can follow, so white space is held only while it is all that has come after one."""
-        self._say(text)
+        self._add_text(text)
         if not self._follows_call:
-            self._add_text(self._space)
+            self._emit_text(self._space)
             self._space = ""
 
-    def _add_text(self, text: str) -> None:
+    def _emit_text(self, text: str) -> None:
         self._parts.append(Part(Kind.TEXT, text))
 
 
 class _PartWriter:
-    """Adds one call to a list of parts. The last brace waits for the end, so a call that breaks off is never JSON."""
+    """The `CallWriter` that adds to a list of parts. The last brace waits, so a call that breaks off is never JSON."""
 
-    def __init__(self, parts: list[Part]) -> None:
+    def __init__(self, parts: list[Part], schemas: Schemas, dialect: CallDialect, *, is_first: bool) -> None:
+        self.schemas = schemas
+        self.opening = dialect.opening
+        self.closing = dialect.closing
+        self.is_first = is_first
+        self.looks_like_a_call = False
         self._parts = parts
         self._name = ""
         self._pieces: list[str] = []
 
     def begin(self, name: str) -> None:
+        self.looks_like_a_call = True
+        if name not in self.schemas:
+            raise Mismatch
         self._name = name
         self._parts.append(Part(Kind.ARGUMENTS, "{", name))
 
@@ -327,14 +366,14 @@ class _PartWriter:
         self._parts.append(Part(Kind.CALL, f"{{{''.join(self._pieces)}}}", self._name))
 
     def abandon(self, *, is_cut: bool) -> None:
-        """Takes the call back if none of it has gone out. Otherwise it is made void, unless a limit has cut it."""
+        """Takes the call back if none of it has gone out. Otherwise, unless a limit cut it, its values become null."""
         if not self._name:
             return
         unsent = list(itertools.takewhile(lambda part: part.kind is Kind.ARGUMENTS, reversed(self._parts)))
         if any(part.name for part in unsent):
             del self._parts[-1 - [bool(part.name) for part in unsent].index(True) :]
         elif not is_cut:
-            self.write(voiding("".join(self._pieces)))
+            self.write(nulling_suffix("".join(self._pieces)))
 
 
 def _joined(parts: list[Part]) -> list[Part]:

@@ -1,7 +1,7 @@
 """Rearranges a conversation that a template would refuse, or would leave some text out of.
 
 A template is tried on a sample of the chat that has a short number in place of each text. If one is missing, the
-rewrites below are added in turn until none is, and then those that were not needed are taken back.
+rewrites below are added one by one until none is, and then those that were not needed are taken back.
 """
 
 from __future__ import annotations
@@ -12,9 +12,9 @@ import re
 from collections.abc import Callable, Sequence
 
 from infer.errors import InferError
-from infer.text import tool_fallback as retelling
-from infer.text.dialects import Calling
+from infer.text.dialects import CallDialect
 from infer.text.messages import Message
+from infer.text.tool_fallback import with_calls_as_text, with_results_from_the_user
 
 Messages = Sequence[Message]
 Rewrite = Callable[[Messages], Messages]
@@ -23,9 +23,9 @@ _TAG = re.compile("70707[0-9]{9}")
 _SYSTEM_ROLES = ("system", "developer")
 
 
-def arranged(messages: Messages, calling: Calling, render: Callable[[Messages], str]) -> Messages:
+def arranged(messages: Messages, calling: CallDialect, render: Callable[[Messages], str]) -> Messages:
     """The messages with the fewest changes that make the template show every text; or as they are, if none do."""
-    return _rewritten(messages, _needed(_sample(messages), _rewrites(calling), render))
+    return _rewritten(messages, _needed_rewrites(_sample(messages), _rewrites(calling), render))
 
 
 def _sample(messages: Messages) -> Messages:
@@ -46,8 +46,10 @@ def _shape(message: Message) -> object:
     return message["role"], bool(message["content"].strip()), id_lengths
 
 
-def _needed(messages: Messages, rewrites: Sequence[Rewrite], render: Callable[[Messages], str]) -> list[Rewrite]:
-    if _shows_all(messages, render):
+def _needed_rewrites(
+    messages: Messages, rewrites: Sequence[Rewrite], render: Callable[[Messages], str]
+) -> list[Rewrite]:
+    if _shows_every_text(messages, render):
         return []
     needed: list[Rewrite] = []
     result = messages
@@ -56,13 +58,13 @@ def _needed(messages: Messages, rewrites: Sequence[Rewrite], render: Callable[[M
         if changed != result:
             needed.append(rewrite)
             result = changed
-            if _shows_all(result, render):
+            if _shows_every_text(result, render):
                 break
     else:
         return []
     for index in reversed(range(len(needed) - 1)):
         fewer = needed[:index] + needed[index + 1 :]
-        if _shows_all(_rewritten(messages, fewer), render):
+        if _shows_every_text(_rewritten(messages, fewer), render):
             needed = fewer
     return needed
 
@@ -73,8 +75,8 @@ def _rewritten(messages: Messages, rewrites: Sequence[Rewrite]) -> Messages:
     return messages
 
 
-def _rewrites(calling: Calling) -> list[Rewrite]:
-    """From the mildest. Each leaves a text where it stood, so that the next turn can start from this one's cache."""
+def _rewrites(calling: CallDialect) -> list[Rewrite]:
+    """The rewrites, mildest first. Each leaves a text where it stood, so the next turn can use the prefix cache."""
     return [
         _with_one_opening_system_message,
         _with_later_system_messages_from_the_user,
@@ -85,8 +87,8 @@ def _rewrites(calling: Calling) -> list[Rewrite]:
         _with_system_messages_from_the_user,
         _with_neighbours_joined,
         _with_the_user_first,
-        lambda messages: [retelling.with_calls_as_text(message, calling) for message in messages],
-        retelling.with_results_from_the_user,
+        lambda messages: [with_calls_as_text(message, calling) for message in messages],
+        with_results_from_the_user,
         _with_only_user_and_assistant,
         _with_neighbours_joined,
         _with_the_user_last,
@@ -94,7 +96,7 @@ def _rewrites(calling: Calling) -> list[Rewrite]:
     ]
 
 
-def _shows_all(messages: Messages, render: Callable[[Messages], str]) -> bool:
+def _shows_every_text(messages: Messages, render: Callable[[Messages], str]) -> bool:
     tags: list[str] = []
 
     def tag() -> str:
@@ -176,7 +178,7 @@ def _with_short_call_ids(messages: Messages) -> Messages:
 
 
 def _with_neighbours_joined(messages: Messages) -> Messages:
-    """For templates that insist that the roles alternate. Nothing is joined on after calls, nor to a result."""
+    """Some templates insist that the roles alternate. Nothing is joined on after calls, nor to a result."""
     runs: list[list[Message]] = []
     for message in messages:
         last = runs[-1][-1] if runs else None
@@ -207,7 +209,7 @@ def _with_the_user_last(messages: Messages) -> Messages:
 
 
 def _as_one_transcript(messages: Messages) -> Messages:
-    """For a template that shows only one turn."""
+    """The last resort, for a template that shows only one turn."""
     turns = [message for message in messages if message["content"]]
     if len(turns) < 2:
         return [_from_the_user(_joined(messages))]

@@ -1,4 +1,4 @@
-"""Runs a chat template in Jinja's sandbox, in the dialect that transformers gives template authors."""
+"""Runs a chat template in Jinja's sandbox, with the functions and filters that transformers gives it."""
 
 from __future__ import annotations
 
@@ -21,41 +21,42 @@ from jinja2.visitor import NodeTransformer
 
 from infer.checkpoints.base import clipped
 from infer.errors import InferError
-from infer.text.template_budget import Allowance, Overdrawn
+from infer.text.template_budget import OverBudget, TemplateBudget
 
 MAX_CHARACTERS = 1 << 19
 MAX_WORDS = 1 << 17
-"""As Jinja cuts a template up. Compiling takes a time that goes by these."""
+"""Words are the tokens of Jinja's lexer. The time that compiling takes goes by their number."""
 
 _UNBOUNDED = frozenset(
     ("encode", "expandtabs", "to_bytes", "translate", "striptags", "pprint", "urlize", "wordwrap", "fromkeys")
 )
 """Methods and filters whose cost is hard to foresee, and that a chat has no use for."""
-_WAY_OUT = "Use raw completion (--raw), or another copy of the model."
+_ADVICE = "Use raw completion (--raw), or another copy of the model."
 
 
 class Template:
-    """A template is code from a stranger, so anything that it raises is the template's fault."""
+    """A compiled chat template. It is code from a stranger, so anything that it raises is reported as its fault."""
 
     def __init__(self, source: str, model: Path) -> None:
-        self._name, self._sandbox = f"the chat template of {model}", _Sandbox()
+        self._name = f"the chat template of {model}"
+        self._sandbox = _Sandbox()
         try:
             if len(source) > MAX_WORDS and (len(source) > MAX_CHARACTERS or self._sandbox.words_in(source) > MAX_WORDS):
-                raise Overdrawn(f"it passes the limit of {MAX_CHARACTERS:,} characters, or of {MAX_WORDS:,} words")
-            with self._sandbox.within(Allowance(source)):  # Jinja works out constants as it compiles.
+                raise OverBudget(f"it passes the limit of {MAX_CHARACTERS:,} characters, or of {MAX_WORDS:,} words")
+            with self._sandbox.within(TemplateBudget(source)):  # Jinja works out constants as it compiles.
                 tree = _Metering().visit(self._sandbox.parse(source))
                 self._template = self._sandbox.from_string(tree.set_environment(self._sandbox))
         except Exception as error:
-            raise InferError(f"{self._name} is broken: {clipped(str(error))}. {_WAY_OUT}") from error
+            raise InferError(f"{self._name} is broken: {clipped(str(error))}. {_ADVICE}") from error
 
     def render(self, variables: Mapping[str, Any]) -> str:
         try:
-            with self._sandbox.within(Allowance(dict(variables), len(variables["messages"]))):
+            with self._sandbox.within(TemplateBudget(dict(variables), len(variables["messages"]))):
                 return self._template.render(variables)
         except _Refusal as refusal:
             raise InferError(f"{self._name} refuses these messages: {clipped(str(refusal))}") from None
-        except Overdrawn as excess:
-            raise InferError(f"{self._name} {excess}, and was stopped. {_WAY_OUT}") from None
+        except OverBudget as excess:
+            raise InferError(f"{self._name} {excess}, and was stopped. {_ADVICE}") from None
         except Exception as error:
             raise InferError(
                 f"{self._name} failed on these messages: {clipped(str(error))}. "
@@ -64,7 +65,7 @@ class Template:
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """Jinja keeps a template from Python's insides. This also keeps each thread's run within its allowance."""
+    """Jinja keeps a template from Python's insides. This also keeps each thread's run within its budget."""
 
     intercepted_binops = frozenset(("+", "-", "*", "**", "%"))
 
@@ -73,17 +74,17 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         self._run = threading.local()
         filters = {**self.filters, "tojson": self._to_json}
         self.filters = {name: self._metered(name, each) for name, each in filters.items() if name not in _UNBOUNDED}
-        self.filters[_Metering.FILTER] = lambda value: self._allowance.charged(value)
+        self.filters[_Metering.FILTER] = lambda value: self._budget.charged(value)
         self.globals.update(raise_exception=_refuse, strftime_now=_now, namespace=_Namespace)
         del self.globals["lipsum"]
 
     @contextmanager
-    def within(self, allowance: Allowance) -> Iterator[None]:
-        self._run.allowance = allowance
+    def within(self, budget: TemplateBudget) -> Iterator[None]:
+        self._run.budget = budget
         try:
             yield
         finally:
-            del self._run.allowance
+            del self._run.budget
 
     def words_in(self, source: str) -> int:
         return sum(1 for _ in self.lex(source))
@@ -99,43 +100,45 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator != "+":
-            self._allowance.check_call(operator, left, [right])
-        return self._allowance.charged(super().call_binop(context, operator, left, right))
+            self._budget.check_call(operator, left, [right])
+        return self._budget.charged(super().call_binop(context, operator, left, right))
 
     def call(self, context: Context, function: Any, /, *args: Any, **keywords: Any) -> Any:
         owner = getattr(getattr(function, "__wrapped__", function), "__self__", None)
-        if name := function.__name__ if isinstance(owner, str) else "":
+        name = function.__name__ if isinstance(owner, str) else ""
+        if name:
             args = tuple(map(_listed, args))
         # Jinja passes the variables of loops and blocks along in keywords of its own.
         named = (value for key, value in keywords.items() if key not in ("_loop_vars", "_block_vars"))
-        self._allowance.check_call(name, owner, [*args, *named])
-        return self._allowance.charged(super().call(context, function, *args, **keywords))
+        self._budget.check_call(name, owner, [*args, *named])
+        return self._budget.charged(super().call(context, function, *args, **keywords))
 
     def call_test(self, *args: Any, **keywords: Any) -> Any:
-        return self._allowance.charged(super().call_test(*args, **keywords))
+        return self._budget.charged(super().call_test(*args, **keywords))
 
     def concat(self, texts: Iterable[str]) -> str:
-        return self._allowance.charged(self._allowance.joined(texts))
+        return self._budget.charged(self._budget.joined(texts))
 
     @property
-    def _allowance(self) -> Allowance:
-        allowance: Allowance = self._run.allowance
-        return allowance
+    def _budget(self) -> TemplateBudget:
+        budget: TemplateBudget = self._run.budget
+        return budget
 
     def _taken(self, holder: object, value: Any) -> Any:
         """The size of a namespace, or of a loop, says nothing of what it holds."""
-        return value if isinstance(holder, dict | list | str) else self._allowance.charged(value)
+        return value if isinstance(holder, dict | list | str) else self._budget.charged(value)
 
     def _metered(self, name: str, filter: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(filter)
         def metered(*args: Any, **keywords: Any) -> Any:
-            start, allowance = int(isinstance(args[0], Context | Environment | nodes.EvalContext)), self._allowance
+            budget = self._budget
+            start = int(isinstance(args[0], Context | Environment | nodes.EvalContext))
             subject, *rest = args[start:]
             subject = _listed(subject) if name in ("join", "sum") else subject
             named = sorted(keywords, key=lambda key: key != "old")  # The cost of `replace` depends on the order.
-            allowance.check_call(name, subject, [*rest, *map(keywords.get, named)])
+            budget.check_call(name, subject, [*rest, *map(keywords.get, named)])
             result = filter(*args[:start], subject, *rest, **keywords)
-            return allowance.each(result) if isinstance(result, Iterator) else allowance.charged(result)
+            return budget.each(result) if isinstance(result, Iterator) else budget.charged(result)
 
         return metered
 
@@ -149,11 +152,11 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     ) -> str:
         """Jinja's own filter sorts keys and escapes for HTML, which is not what models were trained on."""
         encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-        return self._allowance.joined(encoder.iterencode(value))
+        return self._budget.joined(encoder.iterencode(value))
 
 
 class _Metering(NodeTransformer):
-    """Charges for the values and the turns of loops that pass through none of the sandbox's methods."""
+    """Charges for the values and the iterations of loops that pass through none of the sandbox's methods."""
 
     FILTER = "(charged)"
 
@@ -166,8 +169,8 @@ class _Metering(NodeTransformer):
                 loop.test = loop.test and self._charged(loop.test)
         is_sliced = isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)
         is_built = isinstance(node, nodes.List | nodes.Dict | nodes.Tuple) and getattr(node, "ctx", "load") == "load"
-        is_dear = isinstance(node, nodes.Concat) or _searches(node)
-        return self._charged(node) if is_sliced or is_built or is_dear else node
+        is_costly = isinstance(node, nodes.Concat) or _searches(node)
+        return self._charged(node) if is_sliced or is_built or is_costly else node
 
     def _charged(self, node: nodes.Node) -> nodes.Expr:
         return nodes.Filter(node, self.FILTER, [], [], None, None, lineno=node.lineno or 1)
@@ -209,5 +212,5 @@ def _now(format: str) -> str:
 
 
 def _listed(value: Any) -> Any:
-    """So that it can be measured."""
+    """An iterator becomes a list, so that it can be measured."""
     return list(value) if isinstance(value, Iterator) else value

@@ -1,7 +1,7 @@
 """A cursor over text that is still arriving.
 
-Whatever reads with it is a generator, which yields when it cannot decide without more text. So a parser reads like one
-for a whole text, takes linear time, and gives the same result however the text is cut into pieces.
+Whatever reads with it is a generator, which yields when it cannot decide without more text. So a parser looks like one
+for a finished text, takes linear time, and gives the same result however the text is cut into pieces.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ Sink = Callable[[str], object]
 """Takes text piece by piece."""
 
 _MOST_SKIPPED = 4
-SPACE = re.compile(r"\s*")
+_SPACE = re.compile(r"\s*")
 
 
 class Mismatch(Exception):
@@ -28,7 +28,7 @@ class Mismatch(Exception):
 
 
 class Scanner:
-    """It keeps what has been read, so that a parser can look ahead and go back."""
+    """A cursor over the text of a reply. It keeps what has been read, so that a parser can look ahead and go back."""
 
     def __init__(self) -> None:
         self._past: list[str] = []
@@ -38,7 +38,7 @@ class Scanner:
         self._has_ended = False
         self.was_cut = False
 
-    def feed(self, text: str) -> None:
+    def append(self, text: str) -> None:
         if self._at:
             self._past.append(self._text[: self._at])
             self._past_length += self._at
@@ -46,7 +46,7 @@ class Scanner:
         self._at = 0
 
     def end(self, *, is_cut: bool = False) -> None:
-        """No more will come. A text that `is_cut` would have gone on."""
+        """Marks the end of the text. `is_cut` says that a limit has ended it, and not the model."""
         self._has_ended = True
         self.was_cut = is_cut
 
@@ -67,13 +67,13 @@ class Scanner:
         self._at = position - self._past_length
 
     def read(self, count: int) -> Reading[str]:
-        """So many characters, or all that are left."""
+        """Reads so many characters, or all that are left."""
         while len(self._text) - self._at < count and not self._has_ended:
             yield
         return self._advance(min(self._at + count, len(self._text)))
 
     def run(self, characters: re.Pattern[str]) -> Reading[str]:
-        """The longest run of a class of characters, given as `[…]*`."""
+        """Reads the longest run of a class of characters, given as `[…]*`."""
         pieces = []
         while True:
             found = characters.match(self._text, self._at)
@@ -82,6 +82,9 @@ class Scanner:
             if self._at < len(self._text) or self._has_ended:
                 return "".join(pieces)
             yield
+
+    def spaces(self) -> Reading[str]:
+        return self.run(_SPACE)
 
     def peek(self, *literals: str) -> Reading[str]:
         """The first of the literals that stands right at the cursor, or "". The cursor stays."""
@@ -95,7 +98,7 @@ class Scanner:
     def take(self, *literals: str) -> Reading[str]:
         """Reads white space and one of the literals. If none is there, it reads nothing and returns ""."""
         start = self.position
-        yield from self.run(SPACE)
+        yield from self.spaces()
         literal = yield from self.peek(*literals)
         if literal:
             self._at += len(literal)
@@ -104,13 +107,14 @@ class Scanner:
         return literal
 
     def expect(self, *literals: str) -> Reading[str]:
+        """As `take`, but it raises `Mismatch` if none is there."""
         literal = yield from self.take(*literals)
         if not literal:
             raise Mismatch
         return literal
 
     def skip(self, *literals: str) -> Reading[None]:
-        """Reads a few of the literals. A longer run is a model in a loop."""
+        """Reads up to four of the literals in a row. A longer run would be a model in a loop."""
         for _ in range(_MOST_SKIPPED):
             if not (yield from self.take(*literals)):
                 return
@@ -125,7 +129,7 @@ class Scanner:
     def sees_end(self) -> Reading[bool]:
         """Whether only white space is left of a text that was not cut. The cursor stays."""
         start = self.position
-        yield from self.run(SPACE)
+        yield from self.spaces()
         is_end = self._at == len(self._text) and not self.was_cut
         self.rewind(start)
         return is_end
@@ -159,10 +163,10 @@ class Scanner:
         return next((at for at in places if any(self._is_unfinished(each, at) for each in literals)), end)
 
 
-def read_whole(text: str, parser: Callable[[Scanner], Reading[T]]) -> T:
+def read_all(text: str, parser: Callable[[Scanner], Reading[T]]) -> T:
     """What the parser makes of all of a text. It raises `Mismatch` if something is left."""
     scanner = Scanner()
-    scanner.feed(text)
+    scanner.append(text)
     scanner.end()
     try:
         next(parser(scanner))

@@ -32,8 +32,10 @@ class StopMatcher:
         if not self._stops:
             return text
         text = self._held + text
-        if found := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
+        found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if found:
+            self.stopped = True
+            self._held = ""
             end, start = min(found)
             self.found = text[start:end]
             return text[:start]
@@ -43,7 +45,8 @@ class StopMatcher:
 
     def flush(self) -> str:
         """The text that is still held back when no more will come."""
-        held, self._held = self._held, ""
+        held = self._held
+        self._held = ""
         return held
 
 
@@ -66,7 +69,7 @@ class ControlStops:
                 rewritten = rewritten.replace(name, stand_in)
             self._given[rewritten] = stop
         self.stops = list(dict.fromkeys([*stops, *self._given]))
-        """Each as it was given, since a model may spell a name out, and with stand-ins."""
+        """Each stop string twice: with stand-ins, and as it was given, since a model may spell a name out."""
 
     def stand_in(self, token: int) -> str:
         return self._of_token.get(token, "")

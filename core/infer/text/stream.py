@@ -16,7 +16,9 @@ class StreamDecoder:
         self, vocabulary: Vocabulary, prompt_ids: Sequence[int], skipped: Set[int], *, started: bool = False
     ) -> None:
         """Once a text has `started`, no token loses its leading space."""
-        self._vocabulary, self._skipped, self._started = vocabulary, skipped, started
+        self._vocabulary = vocabulary
+        self._skipped = skipped
+        self._started = started
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         # The prompt may end inside a character, whose first bytes then lie in its last three tokens at most.
         visible = (token for token in reversed(prompt_ids) if self._is_visible(vocabulary.checked(token)))
@@ -29,8 +31,9 @@ class StreamDecoder:
         if not self._is_visible(token):
             return ""
         piece = self._vocabulary.piece(token)
-        started, self._started = self._started, True
-        return self._utf8.decode(piece.continuing if started else piece.opening)
+        data = piece.continuing if self._started else piece.opening
+        self._started = True
+        return self._utf8.decode(data)
 
     def flush(self) -> str:
         """U+FFFD if the sequence ends inside a character, and otherwise nothing."""

@@ -18,8 +18,11 @@ class StrictCalls:
     """Leaves reasoning and text free, and holds each call to a grammar from the end of its opening marker."""
 
     def __init__(self, matcher: Matcher, parser: ReplyParser, overruns: Mapping[str, list[int]], vocab: int) -> None:
-        self._matcher, self._parser, self._overruns, self._vocab = matcher, parser, overruns, vocab
-        self._is_used = False
+        self._matcher = matcher
+        self._parser = parser
+        self._overruns = overruns
+        self._vocab = vocab
+        self._was_in_call = False
 
     def allowed(self) -> NDArray[np.bool_] | None:
         if self._parser.is_in_call:
@@ -28,17 +31,17 @@ class StrictCalls:
         return np.isin(np.arange(self._vocab), banned, invert=True) if banned else None
 
     def accept(self, token: int) -> None:
-        """The splitter has not seen the token yet."""
+        """It is called before the parser sees the token."""
         if self._parser.is_in_call:
             self._matcher.accept(token)
-        elif self._is_used:
+        elif self._was_in_call:
             self._matcher.reset()
-        self._is_used = self._parser.is_in_call
+        self._was_in_call = self._parser.is_in_call
 
 
 def overruns(marker: str, tokens: Sequence[bytes]) -> dict[str, list[int]]:
     """After each start of a marker, the tokens that finish it and go on, and so would begin a call unchecked."""
-    whole = marker.encode()
-    likely = [(id, piece[:-1]) for id, piece in enumerate(tokens) if whole[-1] in piece[:-1]]
+    marker_bytes = marker.encode()
+    likely = [(id, piece[:-1]) for id, piece in enumerate(tokens) if marker_bytes[-1] in piece[:-1]]
     starts = (marker[:size] for size in range(len(marker)))
-    return {start: [id for id, piece in likely if whole in start.encode() + piece] for start in starts}
+    return {start: [id for id, piece in likely if marker_bytes in start.encode() + piece] for start in starts}

@@ -13,11 +13,11 @@ T = TypeVar("T")
 
 SECONDS = 2.0
 SECONDS_A_MESSAGE = 0.01
-"""Times one more for each 500 messages, since some templates go through them all at each one."""
+"""It is added again for each 500 messages, since some templates go through them all at each one."""
 LARGEST = 1 << 20
-"""The size of a value, beyond eight times that of the conversation. A character counts 1, and an item `_ITEM` more."""
+"""The largest size of a value, beyond eight times that of the chat. A character counts 1, and an item `_ITEM` more."""
 TOTAL = 1 << 24
-"""The size of all values together, beyond 32 times that of the conversation for each of its messages."""
+"""The largest size of all values together, beyond 32 times that of the conversation for each of its messages."""
 
 _ITEM = 16
 _NUMBER_BITS = 1 << 10
@@ -25,30 +25,33 @@ _ENDLESS = 1 << 62
 _CONTAINERS = (list, tuple, dict, set, KeysView, ValuesView, ItemsView)
 
 
-class Overdrawn(Exception):
-    """Its text is a clause about the template."""
+class OverBudget(Exception):
+    """A template has passed a limit. The message is a clause that says which."""
 
 
-class Allowance:
-    """It grows with the conversation, since templates look back over the messages and build on their own output."""
+class TemplateBudget:
+    """The limits of one run of a template. They grow with the conversation, since templates look back over it."""
 
     def __init__(self, given: object = None, messages: int = 0) -> None:
         self._known: dict[int, tuple[int, object]] = {}
         size = self.size_of(given)
-        self._largest, self._left = LARGEST + 8 * size, TOTAL + 32 * size * messages
+        self._largest = LARGEST + 8 * size
+        self._left = TOTAL + 32 * size * messages
         self._seconds = SECONDS + SECONDS_A_MESSAGE * messages * (1 + messages / 500) + size / TOTAL
-        self._soonest, self._end = time.monotonic() + self._seconds, time.thread_time() + self._seconds
+        self._wall_deadline = time.monotonic() + self._seconds
+        self._cpu_deadline = time.thread_time() + self._seconds
 
     def check(self, size: int = 0) -> None:
-        """Before something of this size is made."""
+        """Raises `OverBudget` if the time is up, or if a value of this size may not be made."""
         if size > self._largest or self._left < 0:
-            raise Overdrawn("needs more memory than a template may have")
+            raise OverBudget("needs more memory than a template may have")
         # Only this thread's own work counts, but its clock is the slower one to read.
-        if time.monotonic() > self._soonest and time.thread_time() > self._end:
-            raise Overdrawn(f"did not finish in {self._seconds:.0f} seconds")
+        if time.monotonic() > self._wall_deadline and time.thread_time() > self._cpu_deadline:
+            raise OverBudget(f"did not finish in {self._seconds:.0f} seconds")
 
     def charged(self, value: T) -> T:
-        self._left -= (size := self.size_of(value))
+        size = self.size_of(value)
+        self._left -= size
         self.check(size)
         return value
 
@@ -56,9 +59,11 @@ class Allowance:
         return map(self.charged, values)
 
     def joined(self, texts: Iterable[str]) -> str:
-        parts, size = [], 0
+        parts = []
+        size = 0
         for text in texts:
-            self.check(size := size + len(text))
+            size += len(text)
+            self.check(size)
             parts.append(text)
         return "".join(parts)
 
@@ -72,16 +77,16 @@ class Allowance:
             return self.size_of(value.__self__)
         if not isinstance(value, _CONTAINERS):
             return 0
-        if (
-            id(value) not in self._known
-        ):  # No template can change a container. It is held, so that its id stays its own.
+        # No template can change a container. It is held, so that its id stays its own.
+        if id(value) not in self._known:
             items = (*value, *value.values()) if isinstance(value, dict) else value
             self._known[id(value)] = _ITEM * (len(items) + 1) + sum(map(self.size_of, items)), value
         return self._known[id(value)][0]
 
     def check_call(self, name: str, subject: Any, arguments: Sequence[Any]) -> None:
-        """Before an operator, a filter or a method. Those named here can make far more than they are given."""
-        size, others = self.size_of(subject), sum(map(self.size_of, arguments))
+        """Checks an operator, a filter or a method before it runs. Those named here can make far more than they get."""
+        size = self.size_of(subject)
+        others = sum(map(self.size_of, arguments))
         self.check(max(size, others))
         numbers = sum(abs(each) for each in arguments if isinstance(each, int))
         match name, subject, *arguments:
@@ -106,7 +111,7 @@ class Allowance:
             case "round", *_:
                 self.check(numbers**2)
             case "strip" | "lstrip" | "rstrip" | "trim" | "rfind" | "rindex" | "rsplit" | "rpartition", *_:
-                self.check(size * others >> 10)  # These take time, not room.
+                self.check(size * others >> 10)  # These take time, not memory.
 
 
 def _formatted(form: str, arguments: int) -> int:
@@ -117,5 +122,5 @@ def _formatted(form: str, arguments: int) -> int:
         specifications = []
     specifications += re.findall(r"[%)](?=([-#+ \d.*]*))", form) if "%" in form else []
     if any(re.search(r"[{*]|\d{6}", each) for each in specifications):
-        raise Overdrawn("formats a value to a width that has no bound")
+        raise OverBudget("formats a value to a width that has no bound")
     return sum(arguments + sum(map(int, re.findall(r"\d+", each))) for each in specifications)

@@ -1,10 +1,10 @@
-"""A Hugging Face tokenizer as GGUF metadata. That is read back, and refused unless it gives the same tokens."""
+"""Writes a Hugging Face tokenizer as GGUF metadata, which is read back, and refused unless it gives the same tokens."""
 
 from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from infer.checkpoints.gguf_header import Strings
 from infer.errors import InferError, NoTokenizer
 from infer.text import gguf, hf
 from infer.text.definition import Definition
+from infer.text.dialects import Dialect
 from infer.text.gguf import MATCHING_FLAGS, ROLES, USUAL_ENDS, Kind
 from infer.text.pretokenizers import DIGIT, GPT2, SPLITS
 from infer.text.tokenizer import Tokenizer
@@ -30,13 +31,13 @@ _FIRST_SPACE = {"type": "Prepend", "prepend": "▁"}
 
 
 class _Inexpressible(Exception):
-    """The message is a clause about the tokenizer."""
+    """GGUF cannot express the tokenizer. The message is a clause that says why."""
 
 
-def tokenizer_keys(checkpoint: Checkpoint, rows: int) -> Keys:
-    """For an embedding table of so many rows, each of which GGUF gives a token."""
+def tokenizer_keys(checkpoint: Checkpoint, rows: int, dialects: Sequence[Dialect] = ()) -> Keys:
+    """The metadata of a tokenizer, with a token for each of the embedding table's `rows`."""
     try:
-        original = hf.read(checkpoint)
+        original = hf.read(checkpoint, dialects)
     except NoTokenizer:
         log.warning("%s has no tokenizer.json, so the file will take token ids only.", checkpoint.path)
         return {"tokenizer.ggml.model": "none"}
@@ -48,12 +49,12 @@ def tokenizer_keys(checkpoint: Checkpoint, rows: int) -> Keys:
         tokens, kinds = _tokens(definition, rows)
         shared = {"tokens": Strings.of(tokens), "token_type": kinds} | _special_ids(original, files.names, tokens)
         shared |= _matching_flags(definition, rows)
-        for own in (
-            _byte_level(definition) if "ByteLevel" in str(definition.get("decoder")) else _pieces(definition, tokens)
-        ):
+        is_byte_level = "ByteLevel" in str(definition.get("decoder"))
+        for own in _byte_level(definition) if is_byte_level else _pieces(definition, tokens):
             keys = {f"tokenizer.ggml.{key}": value for key, value in (own | shared).items()} | _templates(files)
-            copy = gguf.read(replace(checkpoint, convention="gguf", metadata=keys, tensors={}))
-            if (fault := _disagreement(original, copy, definition, kinds)) is None:
+            copy = gguf.read(replace(checkpoint, convention="gguf", metadata=keys, tensors={}), dialects)
+            fault = _disagreement(original, copy, definition, kinds)
+            if fault is None:
                 return keys
         raise _Inexpressible(fault)
     except _Inexpressible as problem:
@@ -68,17 +69,20 @@ def _tokens(definition: Definition, rows: int) -> tuple[list[str], Any]:
     model = definition["model"]
     if max(model["vocab"].values()) >= rows:
         raise _Inexpressible(f"it has more tokens than the model's {rows}")
-    tokens, kinds = [f"[PAD{id}]" for id in range(rows)], np.full(rows, Kind.UNUSED, np.int32)
+    tokens = [f"[PAD{id}]" for id in range(rows)]
+    kinds = np.full(rows, Kind.UNUSED, np.int32)
     for token, id in model["vocab"].items():
         is_byte = model.get("byte_fallback") and re.fullmatch("<0x[0-9A-F]{2}>", token)
-        tokens[id], kinds[id] = token, Kind.BYTE if is_byte else Kind.NORMAL
+        tokens[id] = token
+        kinds[id] = Kind.BYTE if is_byte else Kind.NORMAL
     for added in definition["added_tokens"]:
         # A run of spaces is made by merges, and must be decoded as a piece is.
         is_piece = not added["special"] and "▁" in added["content"] and added["content"] in model["vocab"]
-        if (id := added["id"]) < rows and not is_piece:
-            tokens[id], kinds[id] = added["content"], Kind.CONTROL if added["special"] else Kind.USER_DEFINED
-    if (unknown := model["vocab"].get(model.get("unk_token"))) is not None:
-        kinds[unknown] = Kind.UNKNOWN
+        if added["id"] < rows and not is_piece:
+            tokens[added["id"]] = added["content"]
+            kinds[added["id"]] = Kind.CONTROL if added["special"] else Kind.USER_DEFINED
+    if model.get("unk_token") in model["vocab"]:
+        kinds[model["vocab"][model["unk_token"]]] = Kind.UNKNOWN
     return tokens, kinds
 
 
@@ -92,11 +96,14 @@ def _matching_flags(definition: Definition, rows: int) -> Keys:
 
 
 def _special_ids(tokenizer: Tokenizer, names: Mapping[str, str], tokens: list[str]) -> Keys:
-    ids = {role: tokens.index(names[key]) for role in ROLES if names.get(key := f"{role}_token") in tokens}
-    plain, framed = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=True)
-    adds_bos, adds_eos = framed[:1] != plain[:1], framed[-1:] != plain[-1:]
+    ids = {role: tokens.index(names[f"{role}_token"]) for role in ROLES if names.get(f"{role}_token") in tokens}
+    plain = tokenizer.encode("a")
+    framed = tokenizer.encode("a", add_special_tokens=True)
+    adds_bos = framed[:1] != plain[:1]
+    adds_eos = framed[-1:] != plain[-1:]
     ends = sorted(id for id in tokenizer.end_ids if id < len(tokens))
-    if (bos := framed[0] if adds_bos else tokenizer.bos_id) is not None:
+    bos = framed[0] if adds_bos else tokenizer.bos_id
+    if bos is not None:
         ids["bos"] = bos
     if adds_eos or ("eos" not in ids and ends):
         ids["eos"] = framed[-1] if adds_eos else ends[0]
@@ -119,7 +126,8 @@ def _byte_level(definition: Definition) -> Iterator[Keys]:
         raise _Inexpressible(f"GGUF has nothing like its normalizer, {normalizers!r:.200}")
     patterns = tuple(pattern for stage in _stages(definition, "pre_tokenizer") for pattern in _patterns(stage))
     wanted = patterns, bool(definition["model"].get("ignore_merges"))
-    if not (splits := [split for split in SPLITS if (split.patterns, split.whole_words) == wanted]):
+    splits = [split for split in SPLITS if (split.patterns, split.ignore_merges) == wanted]
+    if not splits:
         raise _Inexpressible(f"GGUF has no name for its pre_tokenizer, which cuts by {list(patterns)!r:.300}")
     keys = {"model": "gpt2", "pre": splits[0].names[0], "merges": _listed_merges(definition)}
     yield keys | ({"normalizer.nfc": True} if normalizers else {})
@@ -131,21 +139,20 @@ def _patterns(stage: Definition) -> list[str]:
             return [GPT2] if stage.get("use_regex", True) else []
         case {"type": "Digits", "individual_digits": True}:
             return [DIGIT]
-        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": behavior, "invert": invert} if (
-            behavior,
-            invert,
-        ) in (("Isolated", False), ("Removed", True)):
-            return [pattern.replace(r"[\p{L}]", r"\p{L}").replace("\r", r"\r").replace("\n", r"\n")]
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": behavior, "invert": invert}:
+            if (behavior, invert) in (("Isolated", False), ("Removed", True)):
+                return [pattern.replace(r"[\p{L}]", r"\p{L}").replace("\r", r"\r").replace("\n", r"\n")]
     raise _Inexpressible(f"GGUF has nothing like its pre_tokenizer, {stage!r:.200}")
 
 
 def _pieces(definition: Definition, tokens: list[str]) -> Iterator[Keys]:
-    """SentencePiece: by scores, which every reader knows, or failing that by the list of merges."""
+    """The ways to write SentencePiece: by scores, which every reader knows, or failing that by the list of merges."""
     has_prefix = False
     scheme: Keys = {}
     for stage in (*_stages(definition, "normalizer"), *_stages(definition, "pre_tokenizer")):
         if stage["type"] == "Metaspace" and stage["replacement"] == "▁" and not stage.get("split", True):
-            if (when := stage.get("prepend_scheme", "always")) != "never":
+            when = stage.get("prepend_scheme", "always")
+            if when != "never":
                 has_prefix = True
                 scheme = {"metaspace.prepend_scheme": when}
         elif stage == _FIRST_SPACE:
@@ -163,7 +170,8 @@ def _pieces(definition: Definition, tokens: list[str]) -> Iterator[Keys]:
 
 
 def _stages(definition: Definition, name: str) -> list[Definition]:
-    if not (stage := definition.get(name)):
+    stage = definition.get(name)
+    if not stage:
         return []
     return list(stage.get("normalizers", stage.get("pretokenizers"))) if stage["type"] == "Sequence" else [stage]
 
@@ -174,8 +182,9 @@ def _merges(definition: Definition) -> list[list[str]]:
 
 def _listed_merges(definition: Definition) -> Strings:
     merges = _merges(definition)
-    if spaced := next((merge for merge in merges if " " in "".join(merge)), None):
-        raise _Inexpressible(f"its merge {spaced} has a space, which in GGUF parts the two tokens")
+    for merge in merges:
+        if " " in "".join(merge):
+            raise _Inexpressible(f"its merge {merge} has a space, which in GGUF parts the two tokens")
     return Strings.of(map(" ".join, merges))
 
 
@@ -189,7 +198,8 @@ def _disagreement(original: Tokenizer, copy: Tokenizer, definition: Definition, 
         ids = original.encode(text, add_special_tokens=True)
         if ids != copy.encode(text, add_special_tokens=True):
             return f"the text {text!r:.80} would get other tokens"
-    if lost := sorted(id for id in original.end_ids - copy.end_ids if id < len(kinds)):
+    lost = sorted(id for id in original.end_ids - copy.end_ids if id < len(kinds))
+    if lost:
         return f"it has more end tokens than GGUF has room for, such as {original.decode(lost[:1])}"
     if _rendered(original) != _rendered(copy):
         return "its chat template uses special tokens that GGUF has no keys for"

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from infer.errors import InferError, PromptTooLong, UsageError
 from infer.forking import ForkSafeLock
 from infer.text.chat import ChatTemplates, RenderedChat
-from infer.text.dialects import Dialect
+from infer.text.dialect_choice import TemplateDialects
 from infer.text.marker_escaping import MarkerEscaper
 from infer.text.messages import Message, certain_text
 from infer.text.stream import StreamDecoder
@@ -21,10 +21,10 @@ if TYPE_CHECKING:
     from infer.text.masks import Masks
 
 _PROMPT_END = 256
-"""Characters enough for a marker and the white space after it."""
+"""How many characters of a prompt's end are kept: enough for a marker and the white space after it."""
 _SLICE = 1 << 16
 _TOKENS_OF_A_CUT = 16
-"""More than a cut through a word or a marker adds."""
+"""A bound on the tokens that a cut through a word or a marker adds."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class ChatPrompt:
 
 
 class Tokenizer:
-    """A model's way between text and token ids. It is safe to call from several threads."""
+    """Converts between a model's token ids and text or chats. It is safe to call from several threads."""
 
     def __init__(
         self,
@@ -54,10 +54,13 @@ class Tokenizer:
         declared_ends: list[int],
     ) -> None:
         """`prefix` and `suffix` are the ids that the model wants around a text: usually BOS, or nothing."""
-        self._vocabulary, self._templates = vocabulary, templates
-        self._prefix, self._suffix, self._declared_ends = prefix, suffix, declared_ends
+        self._vocabulary = vocabulary
+        self._templates = templates
+        self._prefix = prefix
+        self._suffix = suffix
+        self._declared_ends = declared_ends
         self.bos_id = bos_id
-        self._shield = MarkerEscaper(vocabulary, templates.sources)
+        self._escaper = MarkerEscaper(vocabulary, templates.sources, templates.known_markers)
         self._masks: Masks | None = None
         self._lock = ForkSafeLock()
 
@@ -69,7 +72,7 @@ class Tokenizer:
     @functools.cached_property
     def end_ids(self) -> frozenset[int]:
         """The ids that end a reply: those that the model's files declare, and the chat template's end of turn."""
-        return frozenset(self._declared_ends + self._end_of_turn() + self._handover())
+        return frozenset(self._declared_ends + self._end_of_turn() + self._end_of_calls())
 
     @property
     def has_chat_template(self) -> bool:
@@ -105,9 +108,13 @@ class Tokenizer:
         """What a token adds to a text, which may be part of a character. A control token gives its name."""
         return self._vocabulary.piece(self._vocabulary.checked(id)).continuing
 
-    def dialect(self, *, has_tools: bool = False) -> Dialect:
+    def dialect(self, *, has_tools: bool = False) -> TemplateDialects:
         """How the chat template marks reasoning and tool calls."""
-        return self._templates.chosen(has_tools).dialect
+        return self._templates.chosen(has_tools).dialects
+
+    def warn_of_unknown_calls(self) -> None:
+        """Logs, once, if the chat template has a notation for tool calls that no dialect reads."""
+        self._templates.chosen(has_tools=True).warn_of_unknown_calls()
 
     def masks(self) -> Masks:
         """The vocabulary as constraints need it. That takes a moment, the first time."""
@@ -119,7 +126,7 @@ class Tokenizer:
 
     def render_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **variables: Any) -> str:
         """OpenAI-style messages through the chat template, which also sees `variables` such as `tools`."""
-        return self._shield.unsealed(self._rendered(messages, add_generation_prompt, variables).text)
+        return self._escaper.unescape(self._render(messages, add_generation_prompt, variables).text)
 
     def encode_chat(
         self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **variables: Any
@@ -128,7 +135,7 @@ class Tokenizer:
 
         A model that wants BOS gets one, whether or not its template writes it.
         """
-        return self._with_prefix(self._shield.encode(self._rendered(messages, add_generation_prompt, variables).text))
+        return self._with_prefix(self._escaper.encode(self._render(messages, add_generation_prompt, variables).text))
 
     def chat_prompt(self, messages: Sequence[Message], variables: Mapping[str, Any], most_tokens: int) -> ChatPrompt:
         """As `encode_chat`, with what a generation needs besides. It raises as `refuse_far_too_long` does."""
@@ -138,11 +145,11 @@ class Tokenizer:
             raise PromptTooLong.of(
                 "the prompt", len(messages) + self.count_roughly(text), most_tokens, is_estimate=True
             )
-        rendered = self._rendered(messages, True, variables)
+        rendered = self._render(messages, True, variables)
         text = rendered.text
-        self.refuse_far_too_long(self._shield.unsealed(text), most_tokens)
-        ids = self._with_prefix(self._shield.encode(text))
-        reply_start = self._shield.encode(rendered.opening + rendered.prefill)
+        self.refuse_far_too_long(self._escaper.unescape(text), most_tokens)
+        ids = self._with_prefix(self._escaper.encode(text))
+        reply_start = self._escaper.encode(rendered.opening + rendered.prefill)
         end = text[: len(text) - len(rendered.prefill)][-_PROMPT_END:]
         return ChatPrompt(ids, max(len(ids) - len(reply_start), 0), end, rendered.prefill)
 
@@ -169,18 +176,18 @@ class Tokenizer:
         named = (id for text in texts for id in self.encode(well_formed(text)) if id in self._vocabulary.special_ids)
         return {self.token_bytes(id).decode(errors="replace"): id for id in named}
 
-    def _rendered(
+    def _render(
         self, messages: Sequence[Message], add_generation_prompt: bool, variables: Mapping[str, Any]
     ) -> RenderedChat:
         template = self._templates.chosen(variables.get("tools") is not None)
-        return template.render(messages, {"add_generation_prompt": add_generation_prompt, **variables}, self._shield)
+        return template.render(messages, {"add_generation_prompt": add_generation_prompt, **variables}, self._escaper)
 
     def _with_prefix(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self._prefix)] == self._prefix else self._prefix + ids
 
-    def _handover(self) -> list[int]:
+    def _end_of_calls(self) -> list[int]:
         try:
-            name = self.dialect().calling.handover
+            name = self.dialect().calling.end_token
         except InferError:
             return []
         token = self._vocabulary.id_of(name) if name else None

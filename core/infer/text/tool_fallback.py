@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from infer.errors import InferError
-from infer.text.calls import Call
-from infer.text.dialects import Calling
+from infer.text.dialect_choice import EXAMPLE_CALL
+from infer.text.dialects import Call, CallDialect
 from infer.text.messages import Message
 
 
 @dataclass(frozen=True)
 class TemplateFeatures:
-    """What a template writes by itself."""
+    """What a template writes by itself, as found by rendering a sample chat."""
 
     tools: bool
     calls: bool
@@ -31,7 +31,7 @@ class TemplateFeatures:
         call = {"id": "123456789", "type": "function", "function": function}
         result = {"role": "tool", "tool_call_id": call["id"], "name": "probe_tool", "content": "probe_result"}
 
-        def after(count: int) -> str:
+        def render_calls(count: int) -> str:
             turns = [{"role": "assistant", "content": "", "tool_calls": [call] * count}, *[result] * count]
             messages = [{"role": "user", "content": "Hello"}, *(turns if count else ())]
             try:
@@ -39,35 +39,40 @@ class TemplateFeatures:
             except InferError:
                 return ""
 
-        none, one, two = after(0), after(1), after(2)
-        tools, calls = "probe_tool" in none, "probe_argument" in one
+        one_call = render_calls(1)
+        tools = "probe_tool" in render_calls(0)
+        calls = "probe_argument" in one_call
+        several_calls = render_calls(2).count("probe_argument") > 1
         # A template that knows nothing of tools may print any role, but its model has not seen that one.
-        return cls(tools, calls, two.count("probe_argument") > 1, "probe_result" in one and (tools or calls))
+        return cls(tools, calls, several_calls, results="probe_result" in one_call and (tools or calls))
 
 
-def retold(messages: Sequence[Message], tools: object, skills: TemplateFeatures, calling: Calling) -> Sequence[Message]:
-    if not skills.calls:
+def with_tools_as_text(
+    messages: Sequence[Message], tools: object, features: TemplateFeatures, calling: CallDialect
+) -> Sequence[Message]:
+    if not features.calls:
         messages = [with_calls_as_text(message, calling) for message in messages]
-    elif not skills.several_calls:
-        messages = _with_one_call_a_turn(messages)
-    if not skills.results:
+    elif not features.several_calls:
+        messages = _with_one_call_per_turn(messages)
+    if not features.results:
         messages = with_results_from_the_user(messages)
-    return _with_tools_described(messages, tools, calling) if tools and not skills.tools else messages
+    return _with_tools_described(messages, tools, calling) if tools and not features.tools else messages
 
 
-def with_calls_as_text(message: Message, calling: Calling) -> Message:
-    written = [calling.write(Call(**call["function"])) for call in message.get("tool_calls", ())]
+def with_calls_as_text(message: Message, calling: CallDialect) -> Message:
+    written = [calling.text_of(Call(**call["function"])) for call in message.get("tool_calls", ())]
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
     return rest | {"content": calling.padding.join(filter(None, [message["content"], *written]))}
 
 
-def _with_one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
+def _with_one_call_per_turn(messages: Sequence[Message]) -> list[Message]:
     """Each result follows its own call, by its id or else by its place."""
     turns: list[Message] = []
     rest = deque(messages)
     while rest:
         message = rest.popleft()
-        if len(calls := message.get("tool_calls", ())) < 2:
+        calls = message.get("tool_calls", ())
+        if len(calls) < 2:
             turns.append(message)
             continue
         results = []
@@ -88,7 +93,8 @@ def with_results_from_the_user(messages: Sequence[Message]) -> list[Message]:
     turns: list[Message] = []
     follows_result = False
     for message in messages:
-        if is_result := message["role"] == "tool":
+        is_result = message["role"] == "tool"
+        if is_result:
             message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
         if (is_result or follows_result) and turns and turns[-1]["role"] == message["role"] == "user":
             message = {**message, "content": f"{turns.pop()['content']}\n{message['content']}"}
@@ -97,10 +103,10 @@ def with_results_from_the_user(messages: Sequence[Message]) -> list[Message]:
     return turns
 
 
-def _with_tools_described(messages: Sequence[Message], tools: Any, calling: Calling) -> list[Message]:
-    """In the first message, because not every template takes a system message."""
+def _with_tools_described(messages: Sequence[Message], tools: Any, calling: CallDialect) -> list[Message]:
+    """The description goes in the first message, because not every template takes a system message."""
     listing = "\n".join(json.dumps(tool, ensure_ascii=False, default=str) for tool in tools)
-    example = calling.write(Call("function_name", {"parameter": "value"}))
+    example = calling.text_of(EXAMPLE_CALL)
     about = f"You may call these functions:\n<tools>\n{listing}\n</tools>\n\nTo call one, write:\n{example}"
     first, *rest = messages
     if first["role"] not in ("system", "developer", "user"):

@@ -17,10 +17,12 @@ _CHOICES = '"auto", "none", "required" or {"type": "function", "function": {"nam
 
 @dataclass(frozen=True)
 class Tools:
+    """A request's tools, with what `tool_choice` and `parallel_tool_calls` say about calling them."""
+
     definitions: list[dict[str, Any]] | None = None
-    """What the model is told of."""
+    """The tools that the model is told of."""
     schemas: Schemas = field(default_factory=dict)
-    """Of those that it may call."""
+    """The parameters of the tools that it may call."""
     is_forced: bool = False
     is_single: bool = False
 
@@ -69,7 +71,8 @@ def _definition(tool: object, where: str) -> dict[str, Any]:
         raise UsageError(f"{where} has a description that is not text. Give a string.")
     if not isinstance(function.get("strict", False), bool):
         raise UsageError(f"{where} cannot have strict {function['strict']!r:.80}: it should be true or false.")
-    if isinstance(parameters := function.get("parameters"), dict):  # Clients in Go write an empty list as null.
+    parameters = function.get("parameters")
+    if isinstance(parameters, dict):  # Clients in Go write an empty list as null.
         nullable = ("properties", "required")
         function["parameters"] = {
             key: value for key, value in parameters.items() if value is not None or key not in nullable
@@ -86,13 +89,14 @@ def _describes_object(schema: object) -> bool:
         isinstance(schema, dict)
         and schema.get("type", "object") == "object"
         and isinstance(schema.get("properties", {}), dict)
-        and isinstance(required := schema.get("required", []), list)
-        and all(isinstance(name, str) for name in required)
+        and isinstance(schema.get("required", []), list)
+        and all(isinstance(name, str) for name in schema.get("required", []))
     )
 
 
 def _chosen(choice: object) -> str:
     function = choice.get("function") if isinstance(choice, Mapping) and choice.get("type") == "function" else None
-    if isinstance(function, Mapping) and isinstance(name := function.get("name"), str):
+    name = function.get("name") if isinstance(function, Mapping) else None
+    if isinstance(name, str):
         return name
     raise UsageError(f"tool_choice cannot be {choice!r:.80}. Give {_CHOICES}.")

@@ -39,7 +39,8 @@ def cached_definition(
     code = (module.read_bytes() for module in sorted(Path(__file__).parent.glob("*.py")))
 
     def write(path: Path) -> None:
-        check_definition(definition := define())
+        definition = define()
+        check_definition(definition)
         path.write_text(json.dumps(definition, ensure_ascii=False, separators=(",", ":")), encoding="utf-8")
 
     try:
@@ -51,7 +52,7 @@ def cached_definition(
 
 
 class Vocabulary:
-    """Text to ids, and each id to bytes. `rows` is the height of the model's embedding table, which may be padded."""
+    """Turns text into ids, and each id into bytes. `rows` is the height of the embedding table, which may be padded."""
 
     def __init__(self, source: Path, definition: Path, rows: int) -> None:
         import tokenizers
@@ -68,7 +69,8 @@ class Vocabulary:
         except BaseException as error:  # The library has no class of its own for errors, and a panic is no `Exception`.
             raise damaged(source, f"its tokenizer cannot be loaded ({error})") from error
         _release_free_memory()
-        if suffixed := re.search(r'"(BPEDecoder|CTC)"', decoder):
+        suffixed = re.search(r'"(BPEDecoder|CTC)"', decoder)
+        if suffixed:
             raise InferError(
                 f"the tokenizer of {source} has a {suffixed[1]} decoder, which cannot stream. Use another."
             )
@@ -77,8 +79,7 @@ class Vocabulary:
         self.added_ids = frozenset[int](added)
         self.special_ids = frozenset[int](id for id, token in added.items() if token.special)
         self.special_names = [str(added[id].content) for id in self.special_ids]
-        self.unspecial_names = [str(added[id].content) for id in self.added_ids - self.special_ids]
-        """Of the added tokens that are not control tokens."""
+        self.plain_added_names = [str(added[id].content) for id in self.added_ids - self.special_ids]
         self.size: int = max(rows, library.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1)
         if self.size > MAX_TOKENS:
             raise damaged(source, f"its vocabulary has {self.size:,} tokens, and the limit is {MAX_TOKENS:,}")
@@ -93,7 +94,8 @@ class Vocabulary:
     def encode(self, text: str, *, parse_special: bool = True, post_process: bool = False) -> list[int]:
         if not isinstance(text, str):
             raise UsageError(f"only text can be encoded, not {type(text).__name__}. Pass a str.")
-        if surrogate := re.search("[\ud800-\udfff]", text):
+        surrogate = re.search("[\ud800-\udfff]", text)
+        if surrogate:
             raise UsageError(
                 f"the text is not valid Unicode: character {surrogate.start()} is the lone surrogate "
                 f"U+{ord(surrogate[0]):04X}. Check the encoding that it was read with."
@@ -116,15 +118,16 @@ class Vocabulary:
         return list(encoding.ids)
 
     def encode_literal(self, text: str, *, is_first: bool) -> list[int]:
-        """Without control tokens. Some tokenizers imply a space at the very start, which later text must not get."""
+        """Encodes with no control tokens. Only the first text gets the space that some tokenizers imply."""
         if not is_first and self._marks_start:
             return self.encode_inside(text)
         return self.encode(text, parse_special=False)
 
     def encode_inside(self, text: str) -> list[int]:
-        """As in the middle of a text, where no space is implied: after a line end, unless the two would merge."""
+        """Encodes as in the middle of a text, with no implied space: after a line end, unless the two would merge."""
         for lead in ("\n", "\0"):
-            before, ids = self.encode(lead), self.encode(lead + text, parse_special=False)
+            before = self.encode(lead)
+            ids = self.encode(lead + text, parse_special=False)
             if ids[: len(before)] == before:
                 return ids[len(before) :]
         return self.encode(text, parse_special=False)
@@ -136,10 +139,11 @@ class Vocabulary:
     def checked(self, id: int) -> int:
         """The id as a plain int, if the model has such a token."""
         try:
-            if 0 <= (token := operator.index(id)) < self.size and not isinstance(id, bool):
-                return token
+            token = operator.index(id)
         except TypeError:
-            pass
+            token = -1
+        if 0 <= token < self.size and not isinstance(id, bool):
+            return token
         raise UsageError(f"{id!r} is not a token id of this model. Use integers from 0 to {self.size - 1}.")
 
     def id_of(self, name: str) -> int | None:
@@ -161,12 +165,13 @@ def _byte_level_piece(library: Any, added_ids: frozenset[int], id: int) -> Piece
 def _decoded_piece(library: Any, id: int) -> Piece:
     """Decoding a token once and then twice shows how the decoder treats it at the start and after another."""
     once, twice = (library.decode([id] * count, skip_special_tokens=False) for count in (1, 2))
-    if once == "\ufffd" and (byte := re.fullmatch("<0x([0-9A-Fa-f]{2})>", library.id_to_token(id))):
+    byte = re.fullmatch("<0x([0-9A-Fa-f]{2})>", library.id_to_token(id)) if once == "\ufffd" else None
+    if byte:
         return Piece(bytes.fromhex(byte[1]), bytes.fromhex(byte[1]))
     return Piece(once.encode(), twice[len(once) :].encode())
 
 
 def _release_free_memory() -> None:
     """Loading frees about half of the memory that it takes, which glibc keeps resident unless told otherwise."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+    if sys.platform == "linux" and hasattr(ctypes.CDLL(None), "malloc_trim"):
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,1 +1,59 @@
-"""How each family of models writes tool calls and reasoning."""
+"""How each family of models writes tool calls and reasoning.
+
+A template may name the markers of several dialects, so the more particular ones rank higher. No two of a kind share a
+rank, and all are below 0, so that another plugin's dialect wins by default.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from infer import hookimpl
+
+if TYPE_CHECKING:
+    from infer.text.dialects import Dialect
+
+INFER_API = 2
+
+
+@hookimpl
+def infer_dialects() -> list[Dialect]:
+    from infer_dialects import (
+        apriel,
+        deepseek,
+        firefunction,
+        functionary,
+        gemma,
+        hermes,
+        lfm2,
+        llama3,
+        llm_jp,
+        minicpm,
+        mistral,
+        nemotron,
+        qwen,
+        think,
+    )
+
+    return [
+        apriel.APRIEL,
+        deepseek.DEEPSEEK_R1,
+        deepseek.DEEPSEEK_V3_1,
+        firefunction.FIREFUNCTION,
+        functionary.FUNCTIONARY_3_1,
+        functionary.FUNCTIONARY_3_2,
+        gemma.FUNCTION_GEMMA,
+        gemma.GEMMA4,
+        gemma.THOUGHT_CHANNEL,
+        hermes.HERMES,
+        lfm2.LFM2,
+        llama3.LLAMA3,
+        llm_jp.ANALYSIS_CHANNEL,
+        llm_jp.LLM_JP,
+        minicpm.MINICPM5,
+        mistral.MISTRAL,
+        nemotron.NEMOTRON,
+        qwen.QWEN_TAGS,
+        think.THINK,
+        think.THINK_WITH_GAP,
+    ]

@@ -21,8 +21,9 @@ _PRIVATE_TYPES = 1000
 
 @dataclass(frozen=True)
 class Names:
+    """The names of a new plugin. `name` is that of its folder, its entry point, and the thing that it registers."""
+
     name: str
-    """Of the folder, the entry point, and the backend, architecture or format."""
 
     def __post_init__(self) -> None:
         if len(self.name) > _LONGEST or not re.fullmatch(r"[A-Za-z][A-Za-z0-9]*([-_][A-Za-z0-9]+)*", self.name):
@@ -41,7 +42,8 @@ class Names:
         return self.module.replace("_", "-")
 
     def check_free(self, kind: str, plugins: Plugins) -> None:
-        if holder := next(self._holders(kind, plugins), None):
+        holder = next(self._holders(kind, plugins), None)
+        if holder:
             raise UsageError(f"the name {self.name!r} is taken by {holder}. Choose another.")
 
     def _holders(self, kind: str, plugins: Plugins) -> Iterator[str]:
@@ -55,7 +57,7 @@ class Names:
 
 
 def free_ggml_id(name: str, wanted: int | None, plugins: Plugins) -> int:
-    """By default it follows from the name, so that two authors are unlikely to get the same."""
+    """A new format's GGUF type. By default it follows from the name, so that two authors seldom get the same."""
     taken = {format.ggml_id: format.name for format in plugins.formats.all}
     if wanted is None:
         return next(n for n in itertools.count(_PRIVATE_TYPES + zlib.crc32(name.encode()) % 2**16) if n not in taken)
@@ -70,6 +72,8 @@ def _claims(kind: str, plugins: Plugins) -> Iterator[tuple[str, str]]:
         yield from ((kind, name) for name in plugins.backends.names)
     elif kind == "format":
         yield from ((kind, name) for name in plugins.formats.names)
+    elif kind == "dialect":
+        yield from ((kind, name) for name in plugins.dialects.names)
     else:
         yield from ((kind, name) for name in plugins.architectures.names)
         for architecture in plugins.architectures.all:

@@ -23,7 +23,7 @@ def render(kind: str, names: Names, **extra: object) -> dict[Path, str]:
 
 
 def write(folder: Path, files: Mapping[Path, str]) -> None:
-    """All of them or none, and never into a folder that is there already."""
+    """Writes all the files or none, and never into a folder that is there already."""
     try:
         folder.mkdir()
         try:

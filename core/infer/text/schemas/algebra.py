@@ -101,9 +101,9 @@ class Algebra:
             case "not":
                 return self._subtract_all(shapes, [value], path, "not")
             case "if":
-                holding = self._intersect(self._intersect(shapes, value, path), node.get("then", True), path)
+                matching = self._intersect(self._intersect(shapes, value, path), node.get("then", True), path)
                 otherwise = self._intersect(shapes, node.get("else", True), path)
-                return holding + self._subtract_all(otherwise, [value], path, "if")
+                return matching + self._subtract_all(otherwise, [value], path, "if")
             case _ if keyword in _DEPENDENCIES:
                 for name, needs in value.items():
                     needed = self._derive("needs", needs, {"required": needs}) if isinstance(needs, list) else needs
@@ -121,7 +121,8 @@ class Algebra:
                 found += [shape.meeting(self._exactly(value)) for value in own]
                 continue
             allowed = set(own if shape.choices is None else shape.choices)
-            if choices := tuple(value for value in own if value in allowed):
+            choices = tuple(value for value in own if value in allowed)
+            if choices:
                 found.append(replace(shape, choices=choices))
         return found
 
@@ -198,7 +199,8 @@ class Algebra:
             return []
         if "type" in schema and not _of_type(shape, schema["type"]):
             return [shape]
-        if shape.kind == "object" and (tagged := self._told_by_tag(shape, schema)):
+        tagged = self._told_by_tag(shape, schema) if shape.kind == "object" else None
+        if tagged:
             return [tagged]
         found: list[Shape] = []
         inexpressible = None

@@ -48,7 +48,8 @@ def reason_for(error: str) -> str:
         return "no text that this model can write fits it"
     if error.startswith("fuel exhausted"):
         return "its patterns, with their lengths and formats, are too complex"
-    if found := re.search(r"^error: (.*)", error, re.MULTILINE):
+    found = re.search(r"^error: (.*)", error, re.MULTILINE)
+    if found:
         return found[1]
     return re.sub(r"^at \d+\(\d+\): |\. Enable .*", "", error.partition("\n")[0])[:300].rstrip(".")
 

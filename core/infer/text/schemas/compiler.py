@@ -32,6 +32,8 @@ _MAX_OVERLAPPING = 4
 
 @dataclass(frozen=True)
 class JsonRules:
+    """The grammar rules that some JSON schemas compile to."""
+
     rules: dict[str, str]
     """By name, with one for each schema. There is one layout, which leaves a model no white space to get lost in."""
     has_sets: bool

@@ -68,7 +68,7 @@ class _State(NamedTuple):
 
 
 class DistinctItems:
-    """The sets of one reply."""
+    """Enforces `uniqueItems` in one reply, by forbidding the tokens that would repeat an item of a set."""
 
     def __init__(self, matcher: LLMatcher, index: TokenIndex, controls: Mapping[int, int]) -> None:
         """`controls` gives the byte tokenizer's id for each of the model's control tokens that the grammar has."""
@@ -96,7 +96,8 @@ class DistinctItems:
         self.matcher.consume_tokens(list(piece))
 
     def _suspects(self, allowed: NDArray[np.bool_]) -> list[int]:
-        state, index = self._state, self._index
+        state = self._state
+        index = self._index
         if not state.containers:
             return index.with_whole_item
         if not state.is_in_string:
@@ -124,7 +125,8 @@ class DistinctItems:
         self.matcher.rollback(len(path))
         for byte in choices:
             longer = path + bytes([byte])
-            if (successor := self._step(state, longer)) is not None:
+            successor = self._step(state, longer)
+            if successor is not None:
                 yield successor, longer
 
     def _after(self, piece: bytes) -> _State | None:

@@ -82,6 +82,8 @@ _FORMS: dict[str, tuple[_Check, str]] = {
 
 
 class Document:
+    """One JSON schema, indexed so that its references can be followed."""
+
     def __init__(self, root: Node) -> None:
         self._addressed: dict[str, Any] = {_ROOT: root}
         self._targets: dict[int, tuple[str, str]] = {}

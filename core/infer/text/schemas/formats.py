@@ -39,9 +39,9 @@ _IPV6_INTERFACE = rf"{_IPV6}(?:/(?:12[0-8]|1[01]\d|[1-9]?\d))?"
 
 def _ipv4_network(prefix: int) -> str:
     """An address whose bits after the prefix are zero."""
-    whole, bits = divmod(prefix, 8)
+    octets, bits = divmod(prefix, 8)
     partial = "(?:" + "|".join(map(str, range(0, 256, 256 >> bits))) + ")"
-    return r"\.".join([*[_OCTET] * whole, partial, "0", "0", "0"][:4]) + f"/{prefix}"
+    return r"\.".join([*[_OCTET] * octets, partial, "0", "0", "0"][:4]) + f"/{prefix}"
 
 
 def _ipv6_network(groups: int) -> str:

@@ -48,7 +48,9 @@ class Budget:
 
 def check_size(schemas: Iterable[object]) -> None:
     """Stops as soon as a limit is passed, so that a refusal is quick whatever the size."""
-    level, values, characters = list(schemas), 0, 0
+    level = list(schemas)
+    values = 0
+    characters = 0
     for _ in range(MAX_NESTING):
         below: list[object] = []
         for value in level:

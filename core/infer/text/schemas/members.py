@@ -55,7 +55,8 @@ class Members:
         key = (start, end, least, most)
         if key not in self._runs:
             self._runs[key] = self._run(start, end, int(least), most) if least <= most else None
-        if run := self._runs[key]:
+        run = self._runs[key]
+        if run:
             yield run
 
     def _run(self, start: int, end: int, least: int, most: float) -> Alternative:

@@ -27,7 +27,7 @@ class Range:
     low: Decimal
     high: Decimal
     step: Fraction | None
-    """What they are all multiples of. It is whole for integers."""
+    """What they are all multiples of."""
 
     @classmethod
     def of(cls, shape: Shape) -> Range:
@@ -96,7 +96,7 @@ def _inclusive_bound(shape: Shape, keyword: str, exclusive: str, sign: int, step
 
 
 def _fractions(step: Fraction | None) -> str | None:
-    """A regular expression for what may follow the whole part of a multiple. None if that depends on the whole part."""
+    """A regular expression for what may follow the integer part of a multiple. None if that depends on that part."""
     if step is None:
         return _FRACTION
     if step == 1:
@@ -117,26 +117,26 @@ def _magnitudes(low: Decimal, high: Decimal, fraction: str, terminals: Terminals
     if low:
         conditions.append(f"/{_at_least(low)}/")
     if high.is_finite():
-        whole, decimals = _digits(high)
-        exactly = rf"{whole}\.{decimals}0*" if decimals else rf"{whole}(\.0+)?"
+        integer, decimals = _digits(high)
+        exactly = rf"{integer}\.{decimals}0*" if decimals else rf"{integer}(\.0+)?"
         conditions.append(f"(~/{_at_least(high)}/ | /{exactly}/)")
     return terminals.define(" & ".join(conditions))
 
 
 def _at_least(bound: Decimal) -> str:
     """A regular expression that, of the well-formed numbers with no sign, matches those from the bound up."""
-    whole, fraction = _digits(bound)
-    options = [f"[0-9]{{{len(whole) + 1},}}{_FRACTION}"]
-    stem = whole if fraction else whole.rstrip("0")
-    options += [f"{start}[0-9]{{{len(whole) - size}}}{_FRACTION}" for start, size in _greater_starts(stem)]
+    integer, fraction = _digits(bound)
+    options = [f"[0-9]{{{len(integer) + 1},}}{_FRACTION}"]
+    stem = integer if fraction else integer.rstrip("0")
+    options += [f"{start}[0-9]{{{len(integer) - size}}}{_FRACTION}" for start, size in _greater_starts(stem)]
     if not fraction:
-        return "|".join([*options, f"{stem}[0-9]{{{len(whole) - len(stem)}}}{_FRACTION}"])
+        return "|".join([*options, f"{stem}[0-9]{{{len(integer) - len(stem)}}}{_FRACTION}"])
     significant = fraction.lstrip("0")
     zeros = len(fraction) - len(significant)
     starts = [f"0{{{zeros}}}{start}" for start in (significant, *(start for start, _ in _greater_starts(significant)))]
     if zeros:
         starts.append(f"0{{0,{zeros - 1}}}[1-9]")
-    return "|".join([*options, rf"{whole}\.({'|'.join(starts)})[0-9]*"])
+    return "|".join([*options, rf"{integer}\.({'|'.join(starts)})[0-9]*"])
 
 
 def _greater_starts(digits: str) -> list[tuple[str, int]]:
@@ -145,8 +145,8 @@ def _greater_starts(digits: str) -> list[tuple[str, int]]:
 
 
 def _digits(number: Decimal) -> tuple[str, str]:
-    whole, _, fraction = format(number.copy_abs(), "f").partition(".")
-    return whole, fraction.rstrip("0")
+    integer, _, fraction = format(number.copy_abs(), "f").partition(".")
+    return integer, fraction.rstrip("0")
 
 
 def _multiples(numbers: Range) -> str:

@@ -20,16 +20,22 @@ class Characters:
 
 @dataclass(frozen=True)
 class Sequence:
+    """Items that match one after another."""
+
     items: tuple[Pattern, ...]
 
 
 @dataclass(frozen=True)
 class Choice:
+    """Branches of which any one may match."""
+
     branches: tuple[Pattern, ...]
 
 
 @dataclass(frozen=True)
 class Repeat:
+    """An item that matches from `least` to `most` times, or with no upper limit."""
+
     item: Pattern
     least: int
     most: int | None
@@ -37,11 +43,15 @@ class Repeat:
 
 @dataclass(frozen=True)
 class Lookahead:
+    """An item that must, or must not, match at a place, without taking any text."""
+
     item: Pattern
     is_negative: bool
 
 
 class Anchor(Enum):
+    """A condition on a place in the text."""
+
     START = auto()
     END = auto()
     WORD_BOUNDARY = auto()
@@ -76,7 +86,7 @@ _COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 def parse(pattern: str) -> Pattern:
     if len(pattern) > MAX_PATTERN:
         raise SchemaError(f"it has more than the limit of {MAX_PATTERN:,} characters")
-    return _Parser(pattern).whole()
+    return _Parser(pattern).parse()
 
 
 class _Parser:
@@ -85,7 +95,7 @@ class _Parser:
         self._position = 0
         self._flags: set[str] = set()
 
-    def whole(self) -> Pattern:
+    def parse(self) -> Pattern:
         pattern = self._choice()
         if self._position < len(self._text):
             raise SchemaError("it closes a group that is not open")

@@ -16,6 +16,8 @@ _RULE = re.compile(r"(r\d+)(?:\{(\d+))?")
 
 
 class Rules:
+    """The named rules of a grammar, while it is being built."""
+
     def __init__(self) -> None:
         self._alternatives: dict[str, list[Alternative]] = {}
         self._symbols = 0

@@ -40,6 +40,8 @@ class _Before(Flag):
 
 
 class Searches:
+    """Builds the terminals that match the JSON strings in which a pattern is found."""
+
     def __init__(self, terminals: Terminals, budget: Budget) -> None:
         self._terminals = terminals
         self._budget = budget

@@ -63,7 +63,6 @@ class Shape:
 
     @cached_property
     def required(self) -> dict[str, None]:
-        """In order."""
         return dict.fromkeys(name for names in self.values("required") for name in names)
 
     @cached_property

@@ -80,7 +80,8 @@ class Strings:
             formats.append("base64")
         if not (patterns or formats or shape.excluded_patterns or shape.excluded_texts):
             return sized
-        if not patterns and (unknown := [name for name in formats if name not in (*FORMATS, "zoneinfo")]):
+        unknown = [name for name in formats if name not in (*FORMATS, "zoneinfo")]
+        if unknown and not patterns:
             raise SchemaError(f"it has no pattern for an unknown format: {unknown[0]:.80}")
 
         written = [self.matching(pattern) for pattern in patterns]

@@ -1,0 +1,54 @@
+"""Chooses a chat template's dialects among the installed ones."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from infer.errors import InferError
+from infer.text.dialects import Call, CallDialect, Dialect, ReasoningDialect
+
+D = TypeVar("D", bound=Dialect)
+
+JSON_CALLS = CallDialect(
+    name="json", recognises=lambda template: False, opening="<tool_call>", closing="</tool_call>", padding="\n"
+)
+"""The notation that a model is asked to use when its template has none that is known."""
+EXAMPLE_CALL = Call("function_name", {"parameter": "value"})
+
+
+@dataclass(frozen=True)
+class TemplateDialects:
+    """How the model of one chat template writes its reasoning and its calls."""
+
+    reasoning: ReasoningDialect | None
+    calling: CallDialect
+    is_recognised: bool
+    """Whether `calling` is the template's own notation, and not the fallback."""
+
+    @classmethod
+    def choose(cls, template: str, installed: Sequence[Dialect]) -> TemplateDialects:
+        own = _best(CallDialect, template, installed)
+        # A plugin that knows the fallback's notation also knows the mistakes that models make in it.
+        calling = own or _best(CallDialect, JSON_CALLS.text_of(EXAMPLE_CALL), installed) or JSON_CALLS
+        return cls(_best(ReasoningDialect, template, installed), calling, own is not None)
+
+
+def known_markers(installed: Sequence[Dialect]) -> frozenset[str]:
+    """The markers of reasoning, calls and results. A vocabulary may have them though its template does not."""
+    markers = {*JSON_CALLS.markers, "<tool_response>", "</tool_response>"}
+    return frozenset(markers.union(*(d.markers for d in installed if isinstance(d, CallDialect | ReasoningDialect))))
+
+
+def _best(kind: type[D], template: str, installed: Sequence[Dialect]) -> D | None:
+    fitting = [dialect for dialect in installed if isinstance(dialect, kind) and dialect.recognises(template)]
+    highest = max((dialect.rank for dialect in fitting), default=0)
+    best = [dialect for dialect in fitting if dialect.rank == highest]
+    if len(best) > 1:
+        names = " and ".join(sorted(repr(dialect.name) for dialect in best))
+        raise InferError(
+            f"the dialects {names} recognise this chat template with the same rank, {highest}. "
+            "Uninstall one of them, or give it another rank."
+        )
+    return best[0] if best else None

@@ -1,0 +1,11 @@
+"""Apriel and MiniMax-M1: `<tool_calls>[{"name": "f", "arguments": {"x": 1}}]</tool_calls>`."""
+
+from infer.text.dialects import CallDialect
+
+APRIEL = CallDialect(
+    name="apriel",
+    recognises=lambda template: "<tool_calls>" in template and '"arguments"' in template,
+    rank=-58,
+    opening="<tool_calls>",
+    closing="</tool_calls>",
+)
