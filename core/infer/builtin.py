@@ -9,6 +9,7 @@ from infer.hookspecs import hookimpl
 
 if TYPE_CHECKING:
     from infer.checkpoints import CheckpointReader
+    from infer.compiler.passes import GraphPass
     from infer.engine.logits_processor import LogitsProcessor
     from infer.formats import Format
     from infer.ops.cases import Case
@@ -27,6 +28,13 @@ def infer_ops(formats: Sequence[Format]) -> list[Case]:
     from infer.conformance.cases import format_cases, mixed_cases, plain_cases
 
     return [*plain_cases(), *mixed_cases(formats), *(case for format in formats for case in format_cases(format))]
+
+
+@hookimpl
+def infer_graph_passes() -> list[GraphPass]:
+    from infer.compiler.fusion import FUSIONS
+
+    return list(FUSIONS)
 
 
 @hookimpl

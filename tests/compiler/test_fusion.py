@@ -4,7 +4,8 @@ import pytest
 
 import infer
 from backends import engine_of
-from infer.compiler.fusion import fuse
+from infer.compiler.fusion import FUSIONS
+from infer.compiler.passes import run_passes
 from infer.graph.builder import Step
 from infer.graph.ir import Weight
 from infer.layers import embed, silu
@@ -33,7 +34,7 @@ def test_each_architecture_gets_every_fusion(tmp_path, arch, rest, head_norms):
     mix = {"*": "Q4_0", "attn_v": "Q8_0", "ffn_up": "F16"}
     nodes = nodes_of(write_model(tmp_path / "m.gguf", arch, Shape(layers=3), mix))
     assert Counter(type(node.op).__name__ for node in nodes) == SHARED | rest
-    packed = [node.inputs[1:] for node in nodes if isinstance(node.op, MatMul) and len(node.outputs) > 1]
+    packed = [node.inputs.weights for node in nodes if isinstance(node.op, MatMul) and len(node.outputs) > 1]
     assert [[weight.stored.format.name for weight in weights] for weights in packed] == [["Q4_0", "Q4_0", "Q8_0"]] * 3
     assert all((node.op.rotary.eps is not None) == head_norms for node in nodes if isinstance(node.op, Attend))
 
@@ -51,5 +52,6 @@ def test_a_value_that_is_needed_elsewhere_is_not_fused_away(needed):
     gate = x @ weights["blk.0.ffn_gate.weight"]
     result = silu(gate) * (x @ weights["blk.0.ffn_up.weight"])
     graph = step.graph(result + gate if needed == "by a node" else result)
-    nodes = fuse(graph.nodes, [graph.result] if needed == "by a node" else [graph.result, gate.activation])
+    kept = [graph.result] if needed == "by a node" else [graph.result, gate.activation]
+    nodes = run_passes(FUSIONS, list(graph.nodes), kept, max_bindings=12)
     assert any(gate.activation in node.outputs for node in nodes)

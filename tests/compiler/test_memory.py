@@ -5,12 +5,12 @@ from hypothesis import strategies as st
 
 import infer
 from backends import engine_of
-from infer.compiler.memory_plan import Life, plan_memory
+from infer.compiler.memory_plan import LiveRange, plan_memory
 from random_models import Shape, write_model
 
-LIVES = st.lists(
+RANGES = st.lists(
     st.builds(
-        lambda nbytes, first, length: Life(nbytes, first, first + length),
+        lambda nbytes, first, length: LiveRange(nbytes, first, first + length),
         st.integers(0, 1000),
         st.integers(0, 20),
         st.integers(0, 8),
@@ -20,20 +20,21 @@ LIVES = st.lists(
 
 
 @settings(deadline=None)
-@given(LIVES)
-def test_tensors_fit_their_buffers_and_never_meet_in_one(lives):
-    plan = plan_memory(lives)
-    placed = list(zip(lives, plan.buffer_of, strict=True))
-    assert all(life.nbytes <= plan.sizes[buffer] for life, buffer in placed)
+@given(RANGES)
+def test_tensors_fit_their_buffers_and_never_meet_in_one(ranges):
+    sizes, buffer_of = plan_memory(dict(enumerate(ranges)))
+    placed = [(live, buffer_of[index]) for index, live in enumerate(ranges)]
+    assert all(live.nbytes <= sizes[buffer] for live, buffer in placed)
     for (a, a_buffer), (b, b_buffer) in combinations(placed, 2):
         assert a_buffer != b_buffer or a.last < b.first or b.last < a.first
 
 
 @settings(deadline=None)
-@given(LIVES)
-def test_there_are_only_as_many_buffers_as_tensors_alive_at_once(lives):
-    busiest = max(sum(life.first <= time <= life.last for life in lives) for time in range(30))
-    assert len(plan_memory(lives).sizes) == busiest
+@given(RANGES)
+def test_there_are_only_as_many_buffers_as_tensors_alive_at_once(ranges):
+    busiest = max(sum(live.first <= time <= live.last for live in ranges) for time in range(30))
+    sizes, _ = plan_memory(dict(enumerate(ranges)))
+    assert len(sizes) == busiest
 
 
 def test_more_layers_need_no_more_activations(tmp_path):

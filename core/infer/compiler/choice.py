@@ -14,31 +14,35 @@ from infer.lang import Kernel
 
 @dataclass(frozen=True)
 class Choice:
+    """The candidate that runs a site, and the launches that it has planned for it."""
+
     candidate: Candidate
     launches: Sequence[Launch]
     instead_of: Candidate | None = None
-    """The usual candidate, if tuning has chosen another."""
+    """The default candidate, if tuning has chosen another."""
 
 
 def accepting(site: Site[Any], candidates: Iterable[Candidate]) -> list[Candidate]:
-    """The best first."""
-    willing = (each for each in candidates if each.is_written_for(site) and each.accepts(site))
-    return sorted(willing, key=lambda candidate: (-candidate.rank, candidate.name))
+    """The candidates that accept a site, with the best first."""
+    matching = (each for each in candidates if each.is_written_for(site) and each.accepts(site))
+    return sorted(matching, key=lambda candidate: (-candidate.rank, candidate.name))
 
 
 def attempt(site: Site[Any], candidate: Candidate, device: DeviceInfo) -> Choice | str:
-    """The candidate's launches, or what it needs that the device lacks."""
-    if lacking := candidate.needs - device.features:
-        return " and ".join(sorted(lacking))
+    """Plan the candidate's launches, or say what it needs that the device lacks."""
+    if not candidate.needs <= device.features:
+        return " and ".join(sorted(candidate.needs - device.features))
     launches = candidate.plan(site)
-    excesses = (excess(launch.code, device.limits) for launch in launches if isinstance(launch.code, Kernel))
-    return next(filter(None, excesses), None) or Choice(candidate, launches)
+    exceeded = (exceeded_limit(launch.code, device.limits) for launch in launches if isinstance(launch.code, Kernel))
+    return next(filter(None, exceeded), None) or Choice(candidate, launches)
 
 
 def choose(site: Site[Any], candidates: Iterable[Candidate], device: DeviceInfo) -> Choice:
-    op, problem = type(site.op).__name__, "it has no kernel for it"
+    op = type(site.op).__name__
+    problem = "it has no kernel for it"
     for candidate in accepting(site, candidates):
-        if isinstance(outcome := attempt(site, candidate, device), Choice):
+        outcome = attempt(site, candidate, device)
+        if isinstance(outcome, Choice):
             return outcome
         problem = f"its kernel {candidate.name!r} needs {outcome}, which {device.name} lacks"
         if site.settings.missing_feature == "fail":
@@ -47,8 +51,8 @@ def choose(site: Site[Any], candidates: Iterable[Candidate], device: DeviceInfo)
     raise InferError(f"the {device.backend} backend cannot run {op}: {problem}. Try --backend cpu.")
 
 
-def excess(kernel: Kernel, limits: Limits) -> str | None:
-    """What it needs more of than the limits allow."""
+def exceeded_limit(kernel: Kernel, limits: Limits) -> str | None:
+    """What the kernel needs more of than the device allows, if anything."""
     demands = [
         (kernel.workgroup, limits.workgroup, "invocations in a workgroup"),
         (kernel.shared_bytes, limits.shared, "bytes of workgroup memory"),

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from infer.graph.ir import Activation, Cache, ExternalInput, Graph, Input, Node, State, inputs_of
 from infer.ops import Select
 
@@ -11,27 +9,28 @@ from infer.ops import Select
 def cut_head(graph: Graph) -> tuple[list[Node], list[Node]]:
     """The head is all that follows the last op to need other rows: the last layer's MLP too, not only the logits."""
     if graph.pools:
-        return _cut_at_selections(graph)
-    last = max(i for i, node in enumerate(graph.nodes) if _needs_the_step(node))
-    body, rest = list(graph.nodes[: last + 1]), graph.nodes[last + 1 :]
-    made = {output for node in body for output in node.outputs}
-    live = [source for source in inputs_of(rest, Activation) if source in made]
-    selects = [Node(Select(), (source,), (Activation(source.width),)) for source in live]
-    chosen: dict[Input, Input] = {node.inputs[0]: node.outputs[0] for node in selects}
-    return body, selects + [replace(node, inputs=tuple(chosen.get(i, i) for i in node.inputs)) for node in rest]
+        return _cut_at_selects(graph)
+    end = 1 + max(i for i, node in enumerate(graph.nodes) if _needs_all_rows(node))
+    body = list(graph.nodes[:end])
+    rest = graph.nodes[end:]
+    written = {output for node in body for output in node.outputs}
+    selects = [Node.of(Select(), x) for x in inputs_of(rest, Activation) if x in written]
+    selected: dict[Input, Input] = {node.inputs.x: node.outputs.out for node in selects}
+    return body, selects + [Node(node.op, (selected.get(x, x) for x in node.inputs), node.outputs) for node in rest]
 
 
-def _cut_at_selections(graph: Graph) -> tuple[list[Node], list[Node]]:
-    """The forward has said which rows go on, so the head is all that stems from them."""
-    body, head, selected = list[Node](), list[Node](), set[Input]()
+def _cut_at_selects(graph: Graph) -> tuple[list[Node], list[Node]]:
+    """A pooling forward selects rows itself, so its head is all that depends on them."""
+    head: dict[Node, None] = {}
+    selected = set[Input]()
     for node in graph.nodes:
-        is_head = isinstance(node.op, Select) or not selected.isdisjoint(node.inputs)
-        (head if is_head else body).append(node)
-        selected.update(node.outputs if is_head else ())
-    return body, head
+        if isinstance(node.op, Select) or not selected.isdisjoint(node.inputs):
+            head[node] = None
+            selected.update(node.outputs)
+    return [node for node in graph.nodes if node not in head], list(head)
 
 
-def _needs_the_step(node: Node) -> bool:
-    """Whether it keeps state, or makes its output from the step's tokens or positions."""
+def _needs_all_rows(node: Node) -> bool:
+    """Whether the node keeps state, or makes its output from the step's tokens or positions."""
     kinds = {type(source) for source in node.inputs}
     return bool(kinds & {Cache, State, ExternalInput}) or Activation not in kinds

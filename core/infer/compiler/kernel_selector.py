@@ -1,4 +1,4 @@
-"""An open device, with the kernels that may be used on it."""
+"""Chooses the kernels of one open device."""
 
 from __future__ import annotations
 
@@ -11,37 +11,32 @@ from infer.compiler.lowering import Lowered
 from infer.compiler.partitioning import PartitionedGraph
 from infer.compiler.tuning_cache import TuningCache
 from infer.compiler.vetting import faulty
-from infer.graph.ir import Graph
 from infer.kernels import Candidate, Site
-from infer.settings import Settings
 
 
 class KernelSelector:
+    """Gives each site its best kernel on a device. It prefers what tuning has found, and avoids what proves faulty."""
+
     def __init__(self, device: Device, candidates: Iterable[Candidate]) -> None:
-        self.device, self._candidates, self._tuning_cache = device, list(candidates), TuningCache(device)
+        self.device = device
+        self._candidates = list(candidates)
+        self._tuning_cache = TuningCache(device)
         self._chosen: dict[Site[Any], Choice] = {}
 
-    def lower(self, partitioned: PartitionedGraph, number: int) -> Lowered:
-        return Lowered(partitioned, number, self._candidates, self._best)
+    def lower(self, partitioned: PartitionedGraph, device_index: int) -> Lowered:
+        return Lowered(partitioned, device_index, self._candidates, self._select)
 
-    def whole(self, graph: Graph, settings: Settings, *, vetted: bool) -> Lowered:
-        """All of a graph, on this device."""
-        partitioned = PartitionedGraph(graph, {0: self.device}, settings)
-        lowered = self.lower(partitioned, 0)
-        while vetted and self.drops_kernels(lowered):
-            lowered = self.lower(partitioned, 0)
-        return lowered
-
-    def drops_kernels(self, lowered: Lowered) -> bool:
-        """Whether some of its native kernels prove faulty. They are then not chosen again."""
-        if dropped := faulty(lowered.choices, self.device, self._candidates):
+    def drop_faulty_kernels(self, lowered: Lowered) -> bool:
+        """Vet the native kernels in use. If any is dropped this returns true, and the graph must be lowered again."""
+        dropped = faulty(lowered.choices, self.device, self._candidates)
+        if dropped:
             self._candidates = [candidate for candidate in self._candidates if candidate not in dropped]
             self._tuning_cache.disregard([candidate.name for candidate in dropped])
             self._chosen.clear()
         return bool(dropped)
 
-    def _best(self, site: Site[Any]) -> Choice:
+    def _select(self, site: Site[Any]) -> Choice:
         if site not in self._chosen:
-            usual = choose(site, self._candidates, self.device.info)
-            self._chosen[site] = self._tuning_cache.prefer(self._candidates, site, usual)
+            default = choose(site, self._candidates, self.device.info)
+            self._chosen[site] = self._tuning_cache.prefer(self._candidates, site, default)
         return self._chosen[site]

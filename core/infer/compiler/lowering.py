@@ -1,4 +1,4 @@
-"""Gives each node a kernel, and works out what memory the result needs. Nothing is allocated or read here."""
+"""Gives each of a device's nodes a kernel, and plans the memory that the launches need."""
 
 from __future__ import annotations
 
@@ -7,85 +7,73 @@ from functools import cached_property, partial
 from typing import Any
 
 from infer.compiler.choice import Choice, choose
-from infer.compiler.memory_plan import Life, plan_memory
-from infer.compiler.merging import Merger
-from infer.compiler.partitioning import PartitionedGraph, matrices_of, rows_that_fit
-from infer.compiler.segment import Merged, Planned, Segment, Slot
+from infer.compiler.launch_merging import LaunchMerger
+from infer.compiler.memory_plan import LiveRange, plan_memory
+from infer.compiler.partitioning import PartitionedGraph
+from infer.compiler.segment import BufferRef, LaunchGroup, Planned, Segment, bind
+from infer.compiler.weight_splitting import matrices_of, rows_that_fit
 from infer.graph.ir import Activation, Cache, Constant, ExternalInput, Input, Node, State, Weight, inputs_of
 from infer.kernels import STEP, Candidate, Launch, Operand, Site
 from infer.ops import Copy
 from infer.step import SLOTS
-from infer.tensor import Matrix, Pages, Rows, Scratch, Slots, Spec, Vector
+from infer.tensor import Pages, Rows, Scratch, Slots, Spec, Vector
 
-HEAD_ROWS = 32
-"""Most rows of logits that exist at once."""
+_MAX_HEAD_ROWS = 32
+"""The most rows of logits that exist at once."""
 
 
 class Lowered:
-    """One device's part of an outline."""
+    """One device's part of a partitioned graph, as launches and the sizes of their buffers.
+
+    Nothing is allocated, so the placement planner can make one just to see whether it would fit.
+    """
 
     def __init__(
         self,
         partitioned: PartitionedGraph,
         number: int,
         candidates: Sequence[Candidate],
-        best: Callable[[Site[Any]], Choice] | None = None,
+        select: Callable[[Site[Any]], Choice] | None = None,
     ) -> None:
-        """`best` may put another kernel, with the same order within a KV page, in the usual one's place."""
-        self.partitioned, self.number, self.device = partitioned, number, partitioned.devices[number]
-        self.graph, self.settings = graph, settings = partitioned.graph, partitioned.settings
-        self._candidates = candidates
-        self._best = best or partial(choose, candidates=candidates, device=self.device.info)
+        """`select` may put another kernel, with the same order within a KV page, in the default one's place."""
+        self.partitioned = partitioned
+        self.graph = partitioned.graph
+        self.settings = partitioned.settings
+        self.number = number
+        self.device = partitioned.devices[number]
         self.partitions = [partition for partition in partitioned.partitions if partition.device == number]
-        body, head = (
-            [n for partition in self.partitions if partition.segment == name for n in partition.nodes]
-            for name in ("body", "head")
-        )
-        nodes = [*body, *head]
-        self.matrices = matrices_of(nodes, self.device)
-        # A sequence that is read whole keeps nothing between steps, so there is little to save by quantising it.
-        kv_dtype = "f16" if graph.needs_whole_sequence and settings.kv_dtype != "f32" else settings.kv_dtype
-        self.pages = {cache: Pages.of(kv_dtype, cache.width, cache.head_dim) for cache in inputs_of(nodes, Cache)}
-        self.states = {state: Slots(state.width) for state in inputs_of(nodes, State)}
-        self.givens = {given.name: given for given in inputs_of(nodes, ExternalInput)}
-        self.constants = inputs_of(nodes, Constant)
         self.choices: dict[Site[Any], Choice] = {}
-        self._lives: dict[Hashable, Life] = {}
+        self._candidates = candidates
+        self._select = select or partial(choose, candidates=candidates, device=self.device.info)
+        self._live: dict[Hashable, LiveRange] = {}
         self._page_orders: dict[Cache | State, str] = {}
-        self._merger = Merger(self.device.info.limits)
+        self._merger = LaunchMerger(self.device.info.limits)
 
-        # Rows that only the head reads still come from the body.
+        body = [node for node in partitioned.segments["body"] if partitioned.device_of[node] == number]
+        head = [node for node in partitioned.segments["head"] if partitioned.device_of[node] == number]
+        self.nodes = [*body, *head]
+        self.matrices = matrices_of(self.nodes, self.device)
+        kv_dtype = self.settings.kv_dtype
+        if self.graph.needs_whole_sequence and kv_dtype != "f32":
+            kv_dtype = "f16"  # Such a model keeps nothing between steps, so quantising would save little.
+        self.pages = {kv: Pages.of(kv_dtype, kv.width, kv.head_dim) for kv in inputs_of(self.nodes, Cache)}
+        self.states = {state: Slots(state.width) for state in inputs_of(self.nodes, State)}
+        self.external_inputs = {each.name: each for each in inputs_of(self.nodes, ExternalInput)}
+        self.constants = inputs_of(self.nodes, Constant)
+
+        # What the head reads from the body has the body's number of rows, even if another device wrote it.
         from_body = [x for x in inputs_of(head, Activation) if partitioned.maker[x] not in partitioned.segments["head"]]
-        self.body = self._segment(body, 0, settings.prefill_chunk, max((x.width for x in from_body), default=0))
-        self.head = self._segment(head, len(body), min(self.body.max_rows, HEAD_ROWS))
-        kinds: dict[Input, int] = {cache: cache.kind for cache in self.pages}
-        kinds.update(dict.fromkeys(self.states, SLOTS))
-        copies = [Node(Copy(kind), (held,), ()) for held, kind in kinds.items() if not graph.pools]
-        moves = len(graph.windows) + 1
-        self.copies = Segment(copies, {moves: [self._lower(node, 0, moves) for node in copies]})
+        widest = max((x.width for x in from_body), default=0)
+        self.body = self._lower_segment(body, 0, self.settings.prefill_chunk, widest)
+        self.head = self._lower_segment(head, len(body), min(self.body.max_rows, _MAX_HEAD_ROWS))
+        self.copies = self._lower_copies()
 
-        self._outlast_legs()
-        # The head may run several times on one body's rows, and its results are read after it.
-        for x in from_body:
-            self._stretch(x, nbytes=4 * x.width * self.body.max_rows, last=len(nodes))
-        for result in self._lives.keys() & {graph.result, partitioned.picks}:
-            self._stretch(result, last=len(nodes))
-        plan = plan_memory(list(self._lives.values()))
-        self.buffer_sizes = plan.sizes
-        self.buffer_of = dict(zip(self._lives, plan.buffer_of, strict=True))
-        self.uploads = [weights for node in nodes if (weights := self.streamed_by(node))]
-        """The streamed matrices, node by node."""
-        self.slot_sizes, self.slot_of = self._plan_slots()
-
-    @property
-    def resident(self) -> dict[Weight, Matrix]:
-        """The matrices that are stored once and stay."""
-        stacks = self.partitioned.stacks
-        return {w: matrix for w, matrix in self.matrices.items() if w not in self.slot_of and w not in stacks}
+        self.buffer_sizes, self.buffer_of = self._plan_activations(from_body)
+        self.staging_sizes, self.staging_of = self._plan_staging()
 
     @cached_property
     def unit_bytes(self) -> dict[int, list[int]]:
-        """For each kind of page, and for slots: what one of them takes in each buffer."""
+        """For each kind of KV page, and for state slots, the bytes that one of them takes in each buffer."""
         units: dict[int, list[int]] = {}
         for cache, pages in self.pages.items():
             units.setdefault(cache.kind, []).append(pages.page_bytes)
@@ -93,102 +81,74 @@ class Lowered:
 
     @property
     def launches(self) -> list[Launch]:
-        """All that steps may submit: those of each site, unless it always runs merged, and the merged ones."""
-        sites, merged = dict[Site[Any], None](), dict[Any, Launch]()
+        """Every distinct launch that a step may submit, so that the device can compile them together."""
+        sites: dict[Site[Any], Choice] = {}
+        merged: dict[Any, Launch] = {}
         for segment in (self.body, self.head, self.copies):
             for rows in segment.plans:
-                for run in segment.runs(segment.nodes, rows):
-                    if len(run.nodes) > 1:
-                        merged.update({launch.code: launch for launch in run.launches})
+                for group in segment.runs(segment.nodes, rows):
+                    if len(group.nodes) > 1:
+                        merged.update({launch.code: launch for launch in group.launches})
                     else:
-                        sites[segment.planned(run.nodes[0], rows).site] = None
-        return [*(launch for site in sites for launch in self.choices[site].launches), *merged.values()]
+                        site = segment.planned(group.nodes[0], rows).site
+                        sites[site] = self.choices[site]
+        return [*(launch for choice in sites.values() for launch in choice.launches), *merged.values()]
 
-    def streamed_by(self, node: Node) -> list[Weight]:
+    def streamed_weights(self, node: Node) -> list[Weight]:
         streamed = self.partitioned.streamed if self.device.info.is_remote else ()  # The host may share a tied table.
         return [weight for weight in node.inputs if isinstance(weight, Weight) and weight in streamed]
 
-    def _plan_slots(self) -> tuple[list[int], dict[Weight, int]]:
-        """Two nodes' matrices are on the device at a time: those in use, and the next."""
-        lives: dict[Weight, Life] = {}
-        for time, weights in enumerate(self.uploads):
-            for weight in weights:
-                first = lives[weight].first if weight in lives else time - 1
-                lives[weight] = Life(-(-self.matrices[weight].nbytes // 4) * 4, first, time)
-        plan = plan_memory(list(lives.values()))
-        return plan.sizes, dict(zip(lives, plan.buffer_of, strict=True))
-
-    def _outlast_legs(self) -> None:
-        """What a leg takes is there from its start, and what it gives until its end."""
-        start = 0
-        for partition in self.partitions:
-            for x in partition.takes:
-                self._stretch(x, first=start)
-            start += len(partition.nodes)
-            for x in partition.gives:
-                self._stretch(x, last=start - 1)
-
-    def _stretch(self, key: Hashable, nbytes: int = 0, first: int = 2**62, last: int = 0) -> None:
-        life = self._lives.get(key, Life(0, first, last))
-        self._lives[key] = Life(max(life.nbytes, nbytes), min(life.first, first), max(life.last, last))
-
-    def _segment(self, nodes: Sequence[Node], start: int, wanted_rows: int, width: int = 0) -> Segment:
-        """It takes fewer rows than are wanted if a grid, a buffer or rows of that `width` would be too large."""
+    def _lower_segment(self, nodes: Sequence[Node], start: int, wanted_rows: int, width: int = 0) -> Segment:
+        """The segment takes fewer rows than wanted if a grid, a buffer or rows of that `width` would be too large."""
         limits = self.device.info.limits
-        choices, lives, max_rows = dict(self.choices), dict(self._lives), min(wanted_rows, limits.groups)
-        buckets = [max_rows] if self.graph.needs_whole_sequence else self.device.buckets(max_rows)  # None decodes.
+        saved = dict(self.choices), dict(self._live)
+        max_rows = min(wanted_rows, limits.groups)
+        # A model that takes whole sequences never decodes, so it needs no small buckets.
+        buckets = [max_rows] if self.graph.needs_whole_sequence else self.device.buckets(max_rows)
         plans = {rows: [self._lower(node, time, rows) for time, node in enumerate(nodes, start)] for rows in buckets}
-        largest = max([4 * width * max_rows, *(life.nbytes for life in self._lives.values())])
+        largest = max([4 * width * max_rows, *(live.nbytes for live in self._live.values())])
         if largest <= limits.binding:
-            return Segment(nodes, plans, self._merge(nodes, plans[1], start) if 1 in plans else {})
-        self.choices, self._lives = choices, lives
-        return self._segment(nodes, start, rows_that_fit(self.device, "activations", -(-largest // max_rows)), width)
+            return Segment(nodes, plans, self._merge_launches(nodes, plans[1], start) if 1 in plans else {})
+        self.choices, self._live = saved
+        fewer_rows = rows_that_fit(self.device, "activations", -(-largest // max_rows))
+        return self._lower_segment(nodes, start, fewer_rows, width)
 
-    def _merge(self, nodes: Sequence[Node], plans: Sequence[Planned], start: int) -> dict[Node, Merged]:
-        """All that merged nodes touch is alive at once, so no two of those things may share a buffer."""
-        if not (self.settings.fuse and self.device.info.is_remote):
-            return {}
-        planned, times = dict(zip(nodes, plans, strict=True)), {node: time for time, node in enumerate(nodes, start)}
-        runs = [
-            run
-            for partition in self.partitions
-            if partition.nodes[0] in planned
-            for run in self._merger.merge(partition.nodes, planned)
-        ]
-        for run in runs:
-            for slot in run.launches[0].arguments:
-                if isinstance(slot, Slot) and slot.key in self._lives:
-                    self._stretch(slot.key, first=times[run.nodes[0]], last=times[run.nodes[-1]])
-        return {run.nodes[0]: run for run in runs}
+    def _lower_copies(self) -> Segment:
+        """The launches that copy a KV page or a state slot, when a sequence forks."""
+        kinds: dict[Input, int] = {cache: cache.kind for cache in self.pages}
+        kinds.update(dict.fromkeys(self.states, SLOTS))
+        nodes = [Node(Copy(kind), (cache,), ()) for cache, kind in kinds.items() if not self.graph.pools]
+        max_copies = len(self.graph.windows) + 1
+        return Segment(nodes, {max_copies: [self._lower(node, 0, max_copies) for node in nodes]})
 
     def _lower(self, node: Node, time: int, max_rows: int) -> Planned:
+        """Choose a node's kernel, and mark what it touches as live at `time`, which is its place among the nodes."""
         inputs = {Operand(f"in{i}", self._spec(source)): source for i, source in enumerate(node.inputs)}
         outputs = {Operand(f"out{i}", self._spec(output)): output for i, output in enumerate(node.outputs)}
-        site = Site(node.op, tuple(inputs), tuple(outputs), max_rows, self.settings)
-        if (choice := self.choices.get(site)) is None:
-            choice = self.choices[site] = self._best(site)
-        for cache in (source for source in node.inputs if isinstance(source, Cache | State) and node.outputs):
-            # Every bucket, and every layer that shares the cache, must find its pages as the first has left them.
-            if (
-                order := self._page_orders.setdefault(cache, choice.candidate.page_order)
-            ) != choice.candidate.page_order:
-                agreeing = [candidate for candidate in self._candidates if candidate.page_order == order]
-                choice = self.choices[site] = choose(site, agreeing, self.device.info)
+        site = Site(node.op, inputs, outputs, max_rows, self.settings)
+        choice = self._choose(node, site)
         keys: dict[Operand[Any], Hashable] = {STEP: STEP, **inputs, **outputs}
 
-        def slot(operand: Operand[Any]) -> Slot:
+        def reference(operand: Operand[Any]) -> BufferRef:
             key = keys.get(operand, (node, operand.name))
             if isinstance(operand.spec, Rows | Scratch):
-                self._stretch(
-                    key, operand.spec.row_bytes * max_rows, 0 if isinstance(key, ExternalInput) else time, time
-                )
-            return Slot(key)
+                first = 0 if isinstance(key, ExternalInput) else time
+                self._keep_live(key, operand.spec.row_bytes * max_rows, first, time)
+            return BufferRef(key)
 
-        launches = [
-            Launch(each.code, tuple(slot(a) if isinstance(a, Operand) else a for a in each.arguments), each.grid)
-            for each in choice.launches
-        ]
-        return Planned(site, launches, choice.candidate)
+        return Planned(site, [bind(launch, Operand, reference) for launch in choice.launches], choice.candidate)
+
+    def _choose(self, node: Node, site: Site[Any]) -> Choice:
+        choice = self.choices.get(site)
+        if choice is None:
+            choice = self.choices[site] = self._select(site)
+        for cache in (source for source in node.inputs if isinstance(source, Cache | State) and node.outputs):
+            # Every bucket, and every layer that shares the cache, must find its pages as the first has left them.
+            page_order = self._page_orders.setdefault(cache, choice.candidate.page_order)
+            if page_order != choice.candidate.page_order:
+                agreeing = [candidate for candidate in self._candidates if candidate.page_order == page_order]
+                choice = self.choices[site] = choose(site, agreeing, self.device.info)
+        return choice
 
     def _spec(self, source: Input) -> Spec:
         match source:
@@ -202,3 +162,47 @@ class Lowered:
                 return self.pages[source]
             case State():
                 return self.states[source]
+
+    def _merge_launches(self, nodes: Sequence[Node], one_row: Sequence[Planned], start: int) -> dict[Node, LaunchGroup]:
+        if not (self.settings.fuse and self.device.info.is_remote):
+            return {}
+        lowered_nodes = dict(zip(nodes, one_row, strict=True))
+        times = {node: time for time, node in enumerate(nodes, start)}
+        partitions = (partition for partition in self.partitions if partition.nodes[0] in times)
+        groups = [group for partition in partitions for group in self._merger.merge(partition.nodes, lowered_nodes)]
+        # All that a merged launch touches is live at once, so no two of those tensors may share a buffer.
+        for group in groups:
+            for argument in group.launches[0].arguments:
+                if isinstance(argument, BufferRef) and argument.key in self._live:
+                    self._keep_live(argument.key, first=times[group.nodes[0]], last=times[group.nodes[-1]])
+        return {group.nodes[0]: group for group in groups}
+
+    def _keep_live(self, key: Hashable, nbytes: int = 0, first: int = 2**62, last: int = 0) -> None:
+        """Widen a tensor's live range to include these bounds."""
+        live = self._live.get(key, LiveRange(0, first, last))
+        self._live[key] = LiveRange(max(live.nbytes, nbytes), min(live.first, first), max(live.last, last))
+
+    def _plan_activations(self, from_body: Sequence[Activation]) -> tuple[list[int], dict[Hashable, int]]:
+        # What a partition receives is live from its start, and what it sends is live until its end.
+        start = 0
+        for partition in self.partitions:
+            for x in partition.receives:
+                self._keep_live(x, first=start)
+            start += len(partition.nodes)
+            for x in partition.sends:
+                self._keep_live(x, last=start - 1)
+        # The head may run several times on one body's rows, and its results are read after it.
+        for x in from_body:
+            self._keep_live(x, nbytes=4 * x.width * self.body.max_rows, last=len(self.nodes))
+        for result in self._live.keys() & {self.graph.result, self.partitioned.top_k}:
+            self._keep_live(result, last=len(self.nodes))
+        return plan_memory(self._live)
+
+    def _plan_staging(self) -> tuple[list[int], dict[Weight, int]]:
+        """Streamed weights pass through staging buffers, which hold those of the running node and of the next."""
+        live: dict[Weight, LiveRange] = {}
+        for time, weights in enumerate(filter(None, map(self.streamed_weights, self.nodes))):
+            for weight in weights:
+                first = live[weight].first if weight in live else time - 1
+                live[weight] = LiveRange(-(-self.matrices[weight].nbytes // 4) * 4, first, time)
+        return plan_memory(live)

@@ -1,13 +1,16 @@
-"""The memory plan: tensors whose lives do not overlap share a buffer."""
+"""The memory plan: tensors whose live ranges do not overlap share a buffer."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TypeVar
+
+Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
-class Life:
+class LiveRange:
     """A tensor is needed from node `first` to node `last`, both included."""
 
     nbytes: int
@@ -15,24 +18,22 @@ class Life:
     last: int
 
 
-@dataclass(frozen=True)
-class MemoryPlan:
-    sizes: list[int]
-    """Bytes in each buffer."""
-    buffer_of: list[int]
-    """Each life's buffer. Tensors get whole buffers, as some devices cannot read and write one in the same launch."""
+def plan_memory(ranges: Mapping[Key, LiveRange]) -> tuple[list[int], dict[Key, int]]:
+    """Return the size of each buffer, and each tensor's buffer.
 
-
-def plan_memory(lives: Sequence[Life]) -> MemoryPlan:
+    Live tensors never share a buffer at offsets, since some devices cannot read and write one in the same launch.
+    """
     sizes: list[int] = []
     busy_until: list[int] = []
-    buffer_of = [0] * len(lives)
-    for index, life in sorted(enumerate(lives), key=lambda item: (item[1].first, -item[1].nbytes)):
-        free = [buffer for buffer, last in enumerate(busy_until) if last < life.first]
-        # The one that has to grow least, and of those the smallest.
-        buffer = min(free, key=lambda b: (max(life.nbytes - sizes[b], 0), sizes[b]), default=len(sizes))
+    buffer_of = dict.fromkeys(ranges, 0)
+    for key, live in sorted(ranges.items(), key=lambda item: (item[1].first, -item[1].nbytes)):
+        free = [buffer for buffer, last in enumerate(busy_until) if last < live.first]
+        # Take the buffer that has to grow least, and of those the smallest.
+        buffer = min(free, key=lambda b: (max(live.nbytes - sizes[b], 0), sizes[b]), default=len(sizes))
         if buffer == len(sizes):
             sizes.append(0)
             busy_until.append(0)
-        sizes[buffer], busy_until[buffer], buffer_of[index] = max(sizes[buffer], life.nbytes), life.last, buffer
-    return MemoryPlan(sizes, buffer_of)
+        sizes[buffer] = max(sizes[buffer], live.nbytes)
+        busy_until[buffer] = live.last
+        buffer_of[key] = buffer
+    return sizes, buffer_of

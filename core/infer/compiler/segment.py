@@ -1,8 +1,8 @@
-"""What lowering makes of a run of nodes: launches for each bucket of rows, with slots in place of buffers."""
+"""What lowering produces: launches for each bucket of row counts, with references in place of buffers."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,28 +12,28 @@ from infer.kernels import Candidate, Launch, Site
 
 
 @dataclass(frozen=True)
-class Slot:
-    """Stands for a buffer in a lowered launch: an input of the graph, a node's scratch, or the step table."""
+class BufferRef:
+    """Stands for a buffer that is not allocated yet: a tensor of the graph, a node's scratch, or the step table."""
 
     key: Hashable
 
 
 @dataclass(frozen=True)
 class Planned:
-    """A node, for one bucket of rows."""
+    """A node's kernel and launches, for one bucket."""
 
     site: Site[Any]
     launches: Sequence[Launch]
     candidate: Candidate
 
     def work(self, positions: int) -> int:
-        """For one row, in multiply-adds of a tiled kernel."""
+        """The cost of one row that attends to so many positions, in multiply-adds of a tiled kernel."""
         return int(self.candidate.slowness * self.site.op.work(self.site, positions))
 
 
 @dataclass(frozen=True)
-class Merged:
-    """Neighbouring nodes, and launches that do the work of them all."""
+class LaunchGroup:
+    """One node, or neighbours whose kernels are merged, with the launches that run them."""
 
     nodes: tuple[Node, ...]
     launches: Sequence[Launch]
@@ -41,34 +41,40 @@ class Merged:
 
 @dataclass(frozen=True)
 class Segment:
-    """Nodes that read one step table."""
+    """One device's lowered nodes that read the same step table: its body, its head, or its copies of pages."""
 
     nodes: Sequence[Node]
     plans: dict[int, list[Planned]]
-    """For each bucket of rows, from the smallest."""
-    merged: Mapping[Node, Merged] = field(default_factory=dict)
-    """For steps of one row, by the first of their nodes."""
+    """The lowered nodes by bucket, from the smallest. A bucket is the most rows that its launches take."""
+    merged: Mapping[Node, LaunchGroup] = field(default_factory=dict)
+    """The merged launches for steps of one row, by the first of their nodes."""
 
     @property
     def max_rows(self) -> int:
         return max(self.plans)
 
     @cached_property
-    def index(self) -> dict[Node, int]:
+    def _index(self) -> dict[Node, int]:
         return {node: i for i, node in enumerate(self.nodes)}
 
     def bucket(self, rows: int) -> int:
         return next(bucket for bucket in self.plans if bucket >= rows)
 
     def planned(self, node: Node, rows: int) -> Planned:
-        return self.plans[self.bucket(rows)][self.index[node]]
+        return self.plans[self.bucket(rows)][self._index[node]]
 
-    def runs(self, nodes: Sequence[Node], rows: int) -> Iterator[Merged]:
-        """The launches of some neighbouring nodes. Only nodes that are all among them are merged."""
-        at, has_one_row = 0, self.bucket(rows) == 1
-        while at < len(nodes):
-            run = self.merged.get(nodes[at]) if has_one_row else None
-            if not (run and at + len(run.nodes) <= len(nodes)):
-                run = Merged((nodes[at],), self.planned(nodes[at], rows).launches)
-            yield run
-            at += len(run.nodes)
+    def runs(self, nodes: Sequence[Node], rows: int) -> Iterator[LaunchGroup]:
+        """The launches of consecutive nodes. A merged launch is used only if all of its nodes are among them."""
+        merged = self.merged if self.bucket(rows) == 1 else {}
+        start = 0
+        while start < len(nodes):
+            group = merged.get(nodes[start])
+            if not (group and start + len(group.nodes) <= len(nodes)):
+                group = LaunchGroup((nodes[start],), self.planned(nodes[start], rows).launches)
+            yield group
+            start += len(group.nodes)
+
+
+def bind(launch: Launch, kind: type, resolve: Callable[[Any], object]) -> Launch:
+    """The same launch, with `resolve(argument)` in place of each argument of this type."""
+    return Launch(launch.code, tuple(resolve(a) if isinstance(a, kind) else a for a in launch.arguments), launch.grid)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from infer.backend import Device, Part
 from infer.buffers import Buffer
 from infer.checkpoints import StoredTensor
+from infer.compiler.segment import bind
 from infer.kernels import STEP, Launch, Operand, Site
 from infer.lang import Element
 from infer.ops import Floats, Select, TopK
@@ -25,17 +26,20 @@ from infer.synthetic import random_weights
 from infer.tensor import PAGE, Codes, Matrix, Pages, Rows, Scratch, Slots, Vector, pages_for
 
 POISON = 0x7FC0FFFF
-"""A NaN as a float32, and as either of its halves."""
+"""Fills memory that must be written or left alone. It is a NaN as a float32, and so is either of its halves."""
 
 # How far a result may be from the expected one, as a share of its size plus the root mean square of all.
-FLOAT32, HALF_CACHE, NARROW_ACTIVATIONS = 2e-4, 5e-3, 3e-2
+FLOAT32 = 2e-4
+HALF_CACHE = 5e-3
+NARROW_ACTIVATIONS = 3e-2
 
-_KINDS, _SLOTS = 2, 3
+_PAGE_TABLES = 2
+_SLOTS = 3
 _NOISE = 4e-6
-"""More than backends' keys differ by before they are quantised, as a share of the largest in a run."""
+"""A bound on how far backends' keys differ before they are quantised, as a share of the largest in a block."""
 
 Results = list[list[Floats]]
-"""For each step, each output."""
+"""The outputs of each step."""
 
 
 class Mismatch(Exception):
@@ -49,9 +53,12 @@ class _Step:
 
 
 class Trial:
+    """Random inputs and a few steps for one site, on which a kernel is compared with another or with NumPy."""
+
     def __init__(self, site: Site[Any], pages: int = 1) -> None:
         """An op that keeps state is run until a sequence has more than so many `pages`."""
-        self.site, self._rng = site, np.random.default_rng(0)
+        self.site = site
+        self._rng = np.random.default_rng(0)
         self.matrices = {o: self._matrix(o.spec) for o in site.inputs if isinstance(o.spec, Matrix)}
         self._vectors = {o: self._normal(o.spec.width) / 3 + 1 for o in site.inputs if isinstance(o.spec, Vector)}
         self._caches = [operand for operand in site.inputs if isinstance(operand.spec, Pages)]
@@ -60,9 +67,9 @@ class Trial:
         self._page_count = sum(map(pages_for, self._depths))
         tables = self._sequences() if self._caches or self._states else self._separate_steps()
         self._steps = [_Step(table, self._activations()) for table in tables]
-        if self._caches and isinstance(codes := self._caches[0].spec.element, Codes):
+        if self._caches and isinstance(self._caches[0].spec.element, Codes):
             for step in self._steps:
-                self._avoid_ties(step, codes)
+                self._avoid_ties(step, self._caches[0].spec.element)
 
     @property
     def tolerance(self) -> float:
@@ -72,6 +79,7 @@ class Trial:
 
     @cached_property
     def definition(self) -> Results:
+        """The results of the op's NumPy definition."""
         fixed: dict[Operand[Any], Floats] = {o: stored.decode() for o, stored in self.matrices.items()} | self._vectors
         for cache in self._caches:
             fixed[cache] = np.zeros((self._page_count, PAGE), cache.spec.token)
@@ -87,11 +95,9 @@ class Trial:
     def run(self, device: Device, launches: Sequence[Launch]) -> Results:
         with ExitStack() as held:
             buffers = self._buffers(device, launches, held)
-            bound = [
-                Launch(each.code, tuple(buffers[a] if isinstance(a, Operand) else a for a in each.arguments), each.grid)
-                for each in launches
-            ]
-            replay, results = device.record([Part(bound, buffers[STEP], self.site.max_rows)]), []
+            bound = [bind(launch, Operand, buffers.__getitem__) for launch in launches]
+            replay = device.record([Part(bound, buffers[STEP], self.site.max_rows)])
+            results = []
             for step in self._steps:
                 for operand, buffer in buffers.items():
                     if operand in step.rows:
@@ -107,10 +113,11 @@ class Trial:
         for step, outputs in enumerate(zip(actual, expected, strict=True)):
             for operand, got, wanted in zip(self.site.outputs, *outputs, strict=True):
                 size = np.abs(wanted.astype(np.float64))
-                # A pick is a token id or one of the inputs, which may be a stand-in for infinity.
+                # Top-k outputs are token ids and copies of logits, which may stand for infinity.
                 spread = 0 if isinstance(self.site.op, TopK) else np.sqrt(np.mean(size**2))
                 allowed = self.tolerance * (size + spread) if spread else 1e-6 * np.maximum(size, 1)
-                if (wrong := np.argwhere(~(np.abs(got - wanted.astype(np.float64)) <= allowed))).size:
+                wrong = np.argwhere(~(np.abs(got - wanted.astype(np.float64)) <= allowed))
+                if wrong.size:
                     place = tuple(wrong[0].tolist())
                     raise Mismatch(
                         f"{operand.name}{list(place)} of step {step} is {got[place]:.6g}, not {wanted[place]:.6g} "
@@ -147,9 +154,9 @@ class Trial:
         return self._rng.standard_normal(shape, np.float32)
 
     def _matrix(self, spec: Matrix) -> StoredTensor:
-        shape, format = (spec.rows, spec.columns), spec.layout.format
-        data = random_weights(format, shape, spec.columns**-0.5, self._rng)
-        return StoredTensor("weights", shape, format, data.tobytes())
+        shape = spec.rows, spec.columns
+        data = random_weights(spec.layout.format, shape, spec.columns**-0.5, self._rng)
+        return StoredTensor("weights", shape, spec.layout.format, data.tobytes())
 
     def _activations(self) -> dict[Operand[Any], Floats]:
         # Wide-ranging values find overflows, but would turn a softmax into a step.
@@ -163,31 +170,36 @@ class Trial:
 
     def _avoid_ties(self, step: _Step, codes: Codes) -> None:
         """Draw heads again until all backends must give them the same codes. No tolerance then has to cover a flip."""
-        given = {cache: np.empty(0, codes.dtype) for cache in self._caches} | self._vectors | step.rows
-        inputs = [given[operand] for operand in self.site.inputs]
+        values = {cache: np.empty(0, codes.dtype) for cache in self._caches} | self._vectors | step.rows
+        k = values[self.site.inputs.k]
+        v = values[self.site.inputs.v]
         while True:
-            _, keys = self.site.op.prepare(StepTable(step.table), *inputs)
-            ties = _near_a_tie(codes, keys), _near_a_tie(codes, inputs[2])
+            _, keys = self.site.op.prepare(StepTable(step.table), *(values[o] for o in self.site.inputs))
+            ties = _near_a_tie(codes, keys), _near_a_tie(codes, v)
             if not np.any(ties):
                 return
-            for x, tied in zip(inputs[1:3], ties, strict=True):
+            for x, tied in zip((k, v), ties, strict=True):
                 x.reshape(-1, codes.head_dim)[tied] = self._normal(int(tied.sum()), codes.head_dim)
 
     def _separate_steps(self) -> Iterator[NDArray[np.int32]]:
         """A full step, a short one, and a single row."""
-        most, rng = self.site.max_rows, self._rng
-        for rows in (most, max(most - 3, 1), 1):
+        max_rows = self.site.max_rows
+        rng = self._rng
+        for rows in (max_rows, max(max_rows - 3, 1), 1):
             if isinstance(self.site.op, Select | TopK):
-                sources, picks = rng.integers(0, most, rows), [self._picks(row) for row in range(rows)]
-                yield head_table(sources.tolist(), picks, (rng.integers(0, sources + 1) + 1).tolist())
+                sources = rng.integers(0, max_rows, rows)
+                requests = [self._top_k_request(row) for row in range(rows)]
+                yield head_table(sources.tolist(), requests, (rng.integers(0, sources + 1) + 1).tolist())
             else:
                 vocab = min((operand.spec.rows for operand in self.matrices), default=1)
                 tokens = [vocab - 1, *rng.integers(0, vocab, rows - 1).tolist()]
-                start, coordinates = int(rng.integers(0, 40_000)), rng.integers(0, 40_000, (rows, 3), np.int32)
-                pages, given = np.zeros((0, _KINDS), np.int32), [range(start + 1, start + 3)]
-                yield body_table([Span(tokens, start, pages, coordinates=coordinates, given=given)])
+                start = int(rng.integers(0, 40_000))
+                coordinates = rng.integers(0, 40_000, (rows, 3), np.int32)
+                pages = np.zeros((0, _PAGE_TABLES), np.int32)
+                external = [range(start + 1, start + 3)]
+                yield body_table([Span(tokens, start, pages, coordinates=coordinates, given=external)])
 
-    def _picks(self, row: int) -> TopKRequest:
+    def _top_k_request(self, row: int) -> TopKRequest:
         vocab = self.site.inputs[0].spec.width
         tokens = self._rng.permutation(vocab)[: vocab // 3].astype(np.int32)
         changes: Floats = np.abs(self._normal(len(tokens), 3)) + 0.5
@@ -196,15 +208,18 @@ class Trial:
 
     def _sequences(self) -> Iterator[NDArray[np.int32]]:
         """Two sequences on shuffled pages, which share some steps."""
-        order = self._rng.permutation(self._page_count).astype(np.int32).repeat(_KINDS).reshape(-1, _KINDS)
-        pages, lengths = np.split(order, [pages_for(self._depths[0])]), [0, 0]
+        shuffled = self._rng.permutation(self._page_count).astype(np.int32)[:, None].repeat(_PAGE_TABLES, axis=1)
+        pages = np.split(shuffled, [pages_for(self._depths[0])])
+        lengths = [0, 0]
         while lengths != list(self._depths):
-            spans, room = [], self.site.max_rows
-            for which, most in ((1, min(room - 1, 2) if lengths[0] < self._depths[0] else room), (0, room)):
-                if (count := min(most, room, self._depths[which] - lengths[which])) > 0:
+            spans = []
+            free = self.site.max_rows
+            for which, limit in ((1, min(free - 1, 2) if lengths[0] < self._depths[0] else free), (0, free)):
+                count = min(limit, free, self._depths[which] - lengths[which])
+                if count > 0:
                     spans.append(Span([0] * count, lengths[which], pages[which], slot=2 - which))
                     lengths[which] += count
-                    room -= count
+                    free -= count
             yield body_table(spans)
 
 
@@ -231,8 +246,10 @@ def _poison(buffer: Buffer) -> None:
 
 def _written(buffer: Buffer, operand: Operand[Rows], rows: int) -> Floats:
     words = buffer.memory.read(buffer.nbytes).view(np.uint32).reshape(-1, operand.spec.width)
-    if (missed := np.argwhere(words[:rows] == POISON)).size:
+    missed = np.argwhere(words[:rows] == POISON)
+    if missed.size:
         raise Mismatch(f"{operand.name}{missed[0].tolist()} is not written, or comes from memory that was not")
-    if (stray := np.argwhere(words[rows:] != POISON)).size:
+    stray = np.argwhere(words[rows:] != POISON)
+    if stray.size:
         raise Mismatch(f"row {rows + stray[0, 0]} of {operand.name} is written, in a step of {rows} rows")
     return words[:rows].view(np.float32).copy()

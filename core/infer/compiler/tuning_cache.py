@@ -1,4 +1,4 @@
-"""The kernels that `infer tune` found faster than the usual choice, kept in the cache for each device and driver."""
+"""The kernels that `infer tune` found faster than the default choice, kept in the cache for each device and driver."""
 
 from __future__ import annotations
 
@@ -18,62 +18,66 @@ from infer.user_files import replacing
 log = logging.getLogger("infer")
 
 
-def rivals(site: Site[Any], usual: Candidate, candidates: Iterable[Candidate], device: DeviceInfo) -> list[Candidate]:
-    """The other candidates that tuning may choose. A kernel for any op is no rival to one made for this."""
-    if must_keep_bits(site, device):
+def rivals(site: Site[Any], default: Candidate, candidates: Iterable[Candidate], device: DeviceInfo) -> list[Candidate]:
+    """The other candidates that tuning may choose. A generic kernel never replaces one written for this op."""
+    if _must_keep_bits(site, device):
         return []
-    others = (each for each in accepting(site, candidates) if each.name != usual.name)
-    return [each for each in others if each.page_order == usual.page_order and (each.op or not usual.op)]
+    others = (each for each in accepting(site, candidates) if each.name != default.name)
+    return [each for each in others if each.page_order == default.page_order and (each.op or not default.op)]
 
 
 def variants(site: Site[Any], candidate: Candidate, device: DeviceInfo) -> list[Candidate]:
-    return [each for each in candidate.variants if each.same_bits or not must_keep_bits(site, device)]
+    return [each for each in candidate.variants if each.same_bits or not _must_keep_bits(site, device)]
 
 
-def must_keep_bits(site: Site[Any], device: DeviceInfo) -> bool:
-    """The CPU is deterministic whatever the settings."""
+def _must_keep_bits(site: Site[Any], device: DeviceInfo) -> bool:
+    """Whether tuning must leave the results bit-identical. The CPU is deterministic whatever the settings."""
     return site.settings.deterministic or not device.is_remote
 
 
 def on_trial(site: Site[Any], candidate: Candidate, device: DeviceInfo) -> Choice | None:
-    """Conformance does not run variants, so whatever tuning picks is vetted as native kernels are."""
+    """Plan a candidate for tuning. Conformance runs no variants, so it is marked native and will be vetted."""
     outcome = attempt(site, replace(candidate, native=True), device)
     return outcome if isinstance(outcome, Choice) else None
 
 
 class TuningCache:
+    """The file that names the fastest kernel for each tuned site, on one device and driver."""
+
     def __init__(self, device: Device) -> None:
-        self._device, info = device, device.info
+        self._device = device
+        info = device.info
         name = fingerprint(info.backend, info.name, info.driver, repr(sorted(info.features)), repr(info.limits))
         self.path = cache_dir() / "tuning" / f"{name}.json"
         self._names = self._read()
 
-    def prefer(self, candidates: Collection[Candidate], site: Site[Any], usual: Choice) -> Choice:
-        """The winner for a site, if it has one that is still allowed."""
-        if not (self._names and site.settings.tuned and (name := self._names.get(self._key(site, usual)))):
-            return usual
+    def prefer(self, candidates: Collection[Candidate], site: Site[Any], default: Choice) -> Choice:
+        """The tuned kernel for a site if it is still allowed, or else the default."""
+        name = self._names.get(self._key(site, default)) if self._names and site.settings.tuned else None
+        if not name:
+            return default
         info = self._device.info
-        allowed = [usual.candidate, *rivals(site, usual.candidate, candidates, info)]
+        allowed = [default.candidate, *rivals(site, default.candidate, candidates, info)]
         allowed += [variant for each in allowed for variant in variants(site, each, info)]
         choice = next((on_trial(site, each, info) for each in allowed if each.name == name), None)
-        return replace(choice, instead_of=usual.candidate) if choice else usual
+        return replace(choice, instead_of=default.candidate) if choice else default
 
     def disregard(self, names: Collection[str]) -> None:
         self._names = {key: name for key, name in self._names.items() if name not in names}
 
-    def keep(self, usual: Mapping[Site[Any], Choice], won: Mapping[Site[Any], Candidate]) -> None:
-        """Of the `usual` sites, those that were not `won` go back to their usual kernels. Other models' are left."""
-        keys = {site: self._key(site, choice) for site, choice in usual.items()}
+    def keep(self, defaults: Mapping[Site[Any], Choice], winners: Mapping[Site[Any], Candidate]) -> None:
+        """Save the winners. The other sites given go back to their default kernels, and other models' sites stay."""
+        keys = {site: self._key(site, choice) for site, choice in defaults.items()}
         self._names = {key: name for key, name in self._read().items() if key not in keys.values()}
-        self._names |= {keys[site]: candidate.name for site, candidate in won.items()}
+        self._names |= {keys[site]: candidate.name for site, candidate in winners.items()}
         with replacing(self.path, make_folder=True) as file:
             file.write(json.dumps(self._names, indent=1).encode())
 
-    def _key(self, site: Site[Any], usual: Choice) -> str:
+    def _key(self, site: Site[Any], default: Choice) -> str:
         sizes = [_sizes(operand.spec) for operand in (*site.inputs, *site.outputs)]
-        code = self._device.identify(usual.launches)
-        settings = site.settings.threads, site.settings.activations, must_keep_bits(site, self._device.info)
-        return fingerprint(usual.candidate.name, code, repr((sizes, site.max_rows, settings)))
+        code = self._device.identify(default.launches)
+        settings = site.settings.threads, site.settings.activations, _must_keep_bits(site, self._device.info)
+        return fingerprint(default.candidate.name, code, repr((sizes, site.max_rows, settings)))
 
     def _read(self) -> dict[str, str]:
         try:

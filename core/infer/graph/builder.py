@@ -1,4 +1,4 @@
-"""Symbolic tensors. Running a forward on them writes down its graph."""
+"""Symbolic tensors. Running a forward on them records its graph."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Tensor:
         return self.activation.width
 
     def apply(self, op: Op, *others: Tensor | Input) -> Tensor:
-        """An op whose first input is this tensor, and whose one output has its shape if it is as wide."""
+        """Apply an op with one output to this tensor and `others`. A result of the same width keeps the shape."""
         (result,) = self.step.apply(op, self, *others)
         return Tensor(self.step, result.activation, self.shape) if result.width == self.width else result
 
@@ -40,7 +40,7 @@ class Tensor:
         return product + weight.bias if weight.bias else product
 
     def transformed(self, transform: Transform | None) -> Tensor:
-        """Matrices that want the same transform of the same tensor share it."""
+        """Apply a weight's input transform. Weights that need the same transform of a tensor share one node."""
         if transform is None:
             return self
         return self.step.once((self.activation, transform), lambda: self.apply(transform.op, *transform.constants))
@@ -51,7 +51,8 @@ class Tensor:
     def __mul__(self, other: Tensor | Constant | float) -> Tensor:
         return self._combine(operator.mul, other)
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
 
     def _combine(self, formula: Callable[..., object], other: Tensor | Constant | float) -> Tensor:
         if isinstance(other, Tensor | Constant):
@@ -68,23 +69,22 @@ class Step:
         self._shared: dict[Hashable, Any] = {}
 
     def apply(self, op: Op, *inputs: Tensor | Input) -> tuple[Tensor, ...]:
-        sources = tuple(source.activation if isinstance(source, Tensor) else source for source in inputs)
-        outputs = tuple(map(Activation, op.widths(*(source.width for source in sources))))
-        self._nodes.append(Node(op, sources, outputs))
-        return tuple(Tensor(self, output, (output.width,)) for output in outputs)
+        node = Node.of(op, *(source.activation if isinstance(source, Tensor) else source for source in inputs))
+        self._nodes.append(node)
+        return tuple(Tensor(self, output, (output.width,)) for output in node.outputs)
 
-    def given(self, given: ExternalInput) -> Tensor:
-        return Tensor(self, given, (given.width,))
+    def given(self, external: ExternalInput) -> Tensor:
+        return Tensor(self, external, (external.width,))
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Something that every layer with the same key shares."""
+        """Call `make` the first time that a key is seen, so that layers can share its result."""
         if key not in self._shared:
             self._shared[key] = make()
         shared: T = self._shared[key]
         return shared
 
     def page_table(self, window: int | None) -> int:
-        """The kind of page table for layers that look this far back."""
+        """The index of the page table for layers with this sliding window."""
         if window not in self._windows:
             self._windows.append(window)
         return self._windows.index(window)

@@ -10,12 +10,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from infer.checkpoints import StoredTensor
+from infer.kernels import Operands
 from infer.ops import Op, Select
 
 
 @dataclass(frozen=True, eq=False)
 class Activation:
-    """float32 [rows, width], written by one node."""
+    """A float32 tensor of [rows, width] that one node writes."""
 
     width: int
 
@@ -38,13 +39,13 @@ class Constant:
     origin: Origin | None = None
 
     def map(self, change: Callable[[NDArray[np.float32]], ArrayLike], width: int | None = None) -> Constant:
-        """Another constant, worked out from this one."""
+        """Derive another constant from this one."""
         return replace(self, width=width or self.width, read=lambda: np.ravel(change(self.read())).astype(np.float32))
 
 
 @dataclass(frozen=True)
 class Transform:
-    """An op that takes activations and then these constants."""
+    """An op to apply to an activation, with the constants that are its other inputs."""
 
     op: Op
     constants: tuple[Constant, ...] = ()
@@ -60,7 +61,7 @@ class Wrapping:
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """A matrix, [outputs, inputs], with the bias that `x @ weight` adds."""
+    """A matrix of [outputs, inputs], with the bias that `x @ weight` adds."""
 
     stored: StoredTensor
     bias: Constant | None = None
@@ -74,7 +75,7 @@ class Weight:
 
 @dataclass(frozen=True, eq=False)
 class Cache:
-    """One layer's keys, or its values."""
+    """One layer's paged keys, or its paged values. `kind` is the index of its page table."""
 
     width: int
     kind: int
@@ -83,7 +84,7 @@ class Cache:
 
 @dataclass(frozen=True, eq=False)
 class State:
-    """What one layer carries from token to token, for each sequence."""
+    """The recurrent state that one layer carries from token to token, for each sequence."""
 
     width: int
 
@@ -100,23 +101,37 @@ Input = Activation | Constant | Weight | Cache | State | ExternalInput
 InputT = TypeVar("InputT", Activation, Constant, Weight, Cache, State, ExternalInput)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, init=False)
 class Node:
+    """One use of an op. Its operands can be read by the names that the op gives them, as in `node.inputs.x`."""
+
     op: Op
-    inputs: tuple[Input, ...]
-    outputs: tuple[Activation, ...]
+    inputs: Operands[Input]
+    outputs: Operands[Activation]
+
+    def __init__(self, op: Op, inputs: Iterable[Input], outputs: Iterable[Activation]) -> None:
+        inputs = Operands.named(inputs, op.input_names)
+        outputs = Operands.named(outputs, op.output_names)
+        vars(self).update(op=op, inputs=inputs, outputs=outputs)
+
+    @classmethod
+    def of(cls, op: Op, *inputs: Input) -> Node:
+        """A node with new activations for its outputs."""
+        return cls(op, inputs, map(Activation, op.widths(*(source.width for source in inputs))))
 
 
 @dataclass(frozen=True)
 class Graph:
+    """A traced forward. Each node comes after those that write its inputs."""
+
     nodes: tuple[Node, ...]
     result: Activation
     windows: tuple[int | None, ...]
-    """For each kind of page table, how far back its layers look."""
+    """The sliding window of each page table, or None for full attention."""
 
     @property
     def pools(self) -> bool:
-        """Whether its result is made from several rows or from chosen ones, and so is not each token's logits."""
+        """Whether the result is pooled from the rows, as an embedding is, and so is not each token's logits."""
         return any(isinstance(node.op, Select) for node in self.nodes)
 
     @property
@@ -125,5 +140,5 @@ class Graph:
 
 
 def inputs_of(nodes: Iterable[Node], kind: type[InputT]) -> list[InputT]:
-    """Each input of a kind once, in order of first use."""
+    """The distinct inputs of one type, in order of first use."""
     return list(dict.fromkeys(source for node in nodes for source in node.inputs if isinstance(source, kind)))

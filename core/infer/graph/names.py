@@ -13,9 +13,10 @@ from infer.ops import Average, Elementwise, Embed, LayerNorm, MatMul, RmsNorm, S
 
 @dataclass(frozen=True)
 class Stage:
+    """The name of an activation: its layer, if it is in one, and its role there."""
+
     layer: int | None
     role: str
-    """Its name within the layer."""
 
     @property
     def name(self) -> str:
@@ -23,7 +24,7 @@ class Stage:
 
 
 def stages_of(graph: Graph) -> dict[Activation, Stage]:
-    """In the order that they are made."""
+    """Name every activation, in the order that they are computed."""
     layers = dict(zip(graph.nodes, layers_of(graph.nodes), strict=True))
     layer_of = {output: layer for node, layer in layers.items() for output in node.outputs}
     roles = {output: _role(node) for node in graph.nodes for output in node.outputs}
@@ -32,26 +33,30 @@ def stages_of(graph: Graph) -> dict[Activation, Stage]:
             roles[node.outputs[0]] = roles[product.outputs[0]]
             roles[product.outputs[0]] += "_unbiased"
 
-    lasts = {layer: activation for activation, layer in layer_of.items() if layer is not None}
-    roles |= dict.fromkeys(lasts.values(), "output")
+    last_of_layer = {layer: activation for activation, layer in layer_of.items() if layer is not None}
+    roles |= dict.fromkeys(last_of_layer.values(), "output")
     read_by_layers = inputs_of((node for node, layer in layers.items() if layer is not None), Activation)
-    if embedding := next((each for each in read_by_layers if layer_of[each] is None), None):
+    embedding = next((each for each in read_by_layers if layer_of[each] is None), None)
+    if embedding:
         roles[embedding] = "embedding"
     roles[graph.result] = "pooled" if graph.pools else "logits"
 
-    stages, seen = {}, Counter[Stage]()
+    stages = {}
+    seen = Counter[Stage]()
     for activation, role in roles.items():
-        seen[stage := Stage(layer_of[activation], role)] += 1
+        stage = Stage(layer_of[activation], role)
+        seen[stage] += 1
         stages[activation] = stage if seen[stage] == 1 else Stage(stage.layer, f"{role}_{seen[stage]}")
     return stages
 
 
 def layers_of(nodes: Sequence[Node]) -> list[int | None]:
-    """A node is in the layer of the last weight that was used, until the last layer is left."""
+    """Each node's layer, which is that of the latest weight used. Nodes before and after the layers have None."""
     end = next((i for i, node in enumerate(nodes) if isinstance(node.op, Select | Average)), len(nodes))
     origins = [_origin(node) for node in nodes[:end]]
     last = max((i for i, origin in enumerate(origins) if origin and origin.layer is not None), default=0)
-    layers, layer = list[int | None](), None
+    layers: list[int | None] = []
+    layer = None
     for i, origin in enumerate(origins):
         if origin and (origin.layer is not None or i > last):
             layer = origin.layer
@@ -64,8 +69,9 @@ def _origin(node: Node) -> Origin | None:
 
 
 def _role(node: Node) -> str:
-    if isinstance(node.op, MatMul | Embed | RmsNorm | LayerNorm) and (origin := _origin(node)):
+    origin = _origin(node)
+    if origin and isinstance(node.op, MatMul | Embed | RmsNorm | LayerNorm):
         return origin.entry
-    if isinstance(node.op, Elementwise) and (name := getattr(node.op.formula, "__name__", "")).isidentifier():
-        return name
+    if isinstance(node.op, Elementwise) and getattr(node.op.formula, "__name__", "").isidentifier():
+        return node.op.formula.__name__
     return re.sub(r"(?<=.)(?=[A-Z])", "_", type(node.op).__name__).lower()

@@ -1,4 +1,4 @@
-"""A run of a model's layers in a process of its own, with their weights, KV pages and state. See `pipeline.py`."""
+"""The worker's side of `pipeline.py`: some of a model's layers, with their weights, KV pages and state."""
 
 from __future__ import annotations
 
@@ -11,72 +11,68 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from infer.compiler.device_map import AWAY
+from infer.compiler.device_map import OTHER_PROCESS
 from infer.graph.ir import Activation, inputs_of
 from infer.model.loading import prepared
-from infer.placement.fitting import Fit, Fitting
-from infer.placement.planner import Tiers
+from infer.placement.fitting import FitResult, Fitting
+from infer.placement.planner import LayerStats
 from infer.plugins import Plugins
 from infer.runtime.executor import Capacity, Floats, HeadOutput, StepInputs
 
 
 @dataclass(frozen=True)
 class StageOutput:
-    """What a stage hands to the next."""
+    """What a stage hands to the next. An activation goes by its index in the traced graph, which all stages share."""
 
-    carried: Mapping[int, Floats]
-    """Live activations, each by its place among those that the forward wrote."""
-    answers: Sequence[HeadOutput] = ()
+    activations: Mapping[int, Floats]
+    head_outputs: Sequence[HeadOutput] = ()
     expert_counts: tuple[int, int] = (0, 0)
 
 
 @dataclass(frozen=True)
-class Loaded:
-    fit: Fit
+class StageInfo:
+    """What a stage reports once it has loaded, including the activations that it receives and sends."""
+
+    fit: FitResult
     capacity: Capacity
-    takes: frozenset[int]
-    gives: frozenset[int]
-    givens: frozenset[str]
+    receives: frozenset[int]
+    sends: frozenset[int]
+    external_inputs: frozenset[str]
 
 
 class PipelineStage:
-    """Its methods take and return plain data. `open` comes first, and then `load`."""
+    """Runs a range of layers for a `Pipeline`. Its methods take and return plain data. Call `open`, then `load`."""
 
     def __init__(self) -> None:
-        self._held = ExitStack()
+        self._cleanup = ExitStack()
 
     def open(self, source: str, backend: str, arch: str | None, settings: Mapping[str, Any]) -> tuple[int, list[int]]:
-        """The bytes that it has room for, and the sizes of the tiers in the file that it found."""
+        """Return the bytes that this stage can hold, and the sizes of the layers in the file that it found."""
         plugins = Plugins()
-        traced, first, checked = prepared(plugins, source, backend, arch, "default", settings)
-        self._fitting = self._held.enter_context(closing(Fitting(plugins, traced, first, checked)))
-        return self._fitting.room(), list(Tiers.of(traced.graph).sizes)
+        traced, first, resolved = prepared(plugins, source, backend, arch, "default", settings)
+        self._fitter = self._cleanup.enter_context(closing(Fitting(plugins, traced, first, resolved)))
+        return self._fitter.total_memory(), list(LayerStats.of(traced.graph).sizes)
 
-    def load(self, span: range) -> Loaded:
-        program, fit = self._fitting.start(span=span)
-        self._program = self._held.enter_context(closing(program))
+    def load(self, layers: range) -> StageInfo:
+        program, fit = self._fitter.start(layers=layers)
+        self._program = self._cleanup.enter_context(closing(program))
         partitioned = program.partitioned
-        written = [output for node in partitioned.as_written.nodes for output in node.outputs]
-        tiers = {x: partitioned.tier_of[node] for x, node in partitioned.maker.items()}
-        later = {
-            x for node, tier in partitioned.tier_of.items() if tier >= span.stop for x in inputs_of([node], Activation)
-        }
-        needed = later.union(
-            x for partition in partitioned.partitions if partition.device != AWAY for x in partition.takes
-        )
-        self._takes = {n: x for n, x in enumerate(written) if x in needed and tiers[x] < span.start}
-        self._gives = {n: x for n, x in enumerate(written) if x in later and tiers[x] < span.stop}
-        givens = frozenset(
-            name for device_state in program.device_states.values() for name in device_state.lowered.givens
-        )
-        return Loaded(fit, program.capacity, frozenset(self._takes), frozenset(self._gives), givens)
+        traced = [output for node in partitioned.traced_graph.nodes for output in node.outputs]
+        written_in = {x: partitioned.tier_of[node] for x, node in partitioned.maker.items()}
+        read_later = set(inputs_of((n for n, layer in partitioned.tier_of.items() if layer >= layers.stop), Activation))
+        # What only a later stage reads must pass through this one.
+        needed = read_later.union(*(each.receives for each in partitioned.partitions if each.device != OTHER_PROCESS))
+        self._receives = {n: x for n, x in enumerate(traced) if x in needed and written_in[x] < layers.start}
+        self._sends = {n: x for n, x in enumerate(traced) if x in read_later and written_in[x] < layers.stop}
+        external = frozenset(name for state in program.device_states.values() for name in state.lowered.external_inputs)
+        return StageInfo(fit, program.capacity, frozenset(self._receives), frozenset(self._sends), external)
 
-    def step(self, order: StepInputs, before: StageOutput) -> StageOutput:
+    def step(self, inputs: StepInputs, previous: StageOutput) -> StageOutput:
         program = self._program
-        program.carried.update({self._takes[number]: rows for number, rows in before.carried.items()})
-        answers = [(None if logits is None else logits.copy(), picks) for logits, picks in program.start(order)()]
-        hits, misses = map(operator.add, before.expert_counts, program.expert_counts())
-        return StageOutput({number: program.carried[x] for number, x in self._gives.items()}, answers, (hits, misses))
+        program.transferred.update({self._receives[index]: rows for index, rows in previous.activations.items()})
+        heads = [(None if logits is None else logits.copy(), top_k) for logits, top_k in program.start(inputs)()]
+        hits, misses = map(operator.add, previous.expert_counts, program.expert_counts())
+        return StageOutput({index: program.transferred[x] for index, x in self._sends.items()}, heads, (hits, misses))
 
     def copy(self, table: NDArray[np.int32]) -> None:
         self._program.copy(table)
@@ -94,4 +90,4 @@ class PipelineStage:
         self._program.resize_cache(kind, count)
 
     def close(self) -> None:
-        self._held.close()
+        self._cleanup.close()

@@ -1,4 +1,4 @@
-"""Finds the devices that the user's words mean."""
+"""Finds and opens the devices that the backend, `device` and `layer_split` settings name."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ _started_drivers: dict[str, tuple[int, list[DeviceInfo]]] = {}
 def first_device(plugins: Plugins, backend: str, settings: Settings) -> DeviceInfo:
     if not settings.layer_split:
         return choose_device(plugins, backend, settings.device).restricted(settings)
-    first, *_ = shares = read_split(settings.layer_split)
+    shares = read_split(settings.layer_split)
+    first = shares[0]
     if backend != "auto" and backend not in [share.backend for share in shares]:
         raise UsageError(f"the backend is {backend}, and layer_split does not name it. Leave out one of them.")
     if settings.device is not None:
@@ -40,8 +41,9 @@ def choose_device(plugins: Plugins, backend: str, wanted: str | None, *, quietly
             raise Unavailable(f"no backend has a device.{''.join(reasons)} See `infer doctor`.")
     if wanted is not None:
         ids = {device.id for device in devices}
-        if not (devices := [device for device in devices if device.id == wanted]):
+        if wanted not in ids:
             raise unknown("device", wanted, ids)
+        devices = [device for device in devices if device.id == wanted]
     best = min(devices, key=_rank)
     if best.kind == "software" and not quietly:
         log.warning("%s is a software driver, so it is slow. --backend cpu is faster here.", best.name)
@@ -55,6 +57,7 @@ def peers_of(plugins: Plugins, first: DeviceInfo) -> list[DeviceInfo]:
 
 
 def processor(plugins: Plugins) -> DeviceInfo | None:
+    """The best CPU device, if any backend has one."""
     return min((device for device in _real_devices(plugins)[0] if device.kind == "cpu"), key=_rank, default=None)
 
 
@@ -68,7 +71,7 @@ def open_device(plugins: Plugins, info: DeviceInfo, settings: Settings) -> Devic
 
 
 def _inherited_devices(backend: str) -> list[DeviceInfo] | None:
-    """Those that an ancestor found. Their driver's threads are not in this process, so a call to it could hang."""
+    """The devices that were found before a fork. Their driver's threads are gone, so a call to it could hang."""
     process, devices = _started_drivers.get(backend, (None, None))
     return None if process == os.getpid() else devices
 
@@ -78,8 +81,9 @@ def _rank(device: DeviceInfo) -> tuple[bool, bool, int, str, str]:
 
 
 def _real_devices(plugins: Plugins) -> tuple[list[DeviceInfo], list[str]]:
-    """And why other backends have none."""
-    devices, reasons = [], []
+    """The GPUs and CPUs of all backends, and the reason why each of the other backends has none."""
+    devices = []
+    reasons = []
     for backend in plugins.backends.all:
         try:
             devices += [device for device in _devices_of(backend) if device.kind in ("gpu", "cpu")]
@@ -89,8 +93,9 @@ def _real_devices(plugins: Plugins) -> tuple[list[DeviceInfo], list[str]]:
 
 
 def _devices_of(backend: Backend) -> list[DeviceInfo]:
-    """At least one. A driver can fail in any way that it likes."""
-    if inherited := _inherited_devices(backend.name):
+    """A backend's devices. Finding none, or any failure of its driver, raises `Unavailable`."""
+    inherited = _inherited_devices(backend.name)
+    if inherited:
         return list(inherited)
     try:
         with fork_unsafe():

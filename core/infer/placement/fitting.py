@@ -1,4 +1,4 @@
-"""Opens devices as the planner asks about them, and settles on a placement and a context. No weight is read."""
+"""Settles on a placement, a context and a prefill chunk that fit in the devices' memory, and loads the program."""
 
 from __future__ import annotations
 
@@ -16,17 +16,20 @@ from infer.compiler.kernel_selector import KernelSelector
 from infer.compiler.lowering import Lowered
 from infer.compiler.partitioning import PartitionedGraph
 from infer.errors import InferError, format_bytes
+from infer.graph.ir import Graph
 from infer.placement.budget import MemoryBudget, Need, context_in_buffers, context_in_memory
 from infer.placement.devices import open_device
-from infer.placement.planner import Tiers, plan
+from infer.placement.one_device import graph_passes
+from infer.placement.planner import LayerStats, plan
 from infer.placement.portion import portion_of
 from infer.placement.request import (
-    host_among,
-    idle_settings,
+    has_gpu,
+    host_index,
     named_devices,
     placement_request,
     settings_on,
-    with_helpers,
+    unused_settings,
+    with_fallbacks,
 )
 from infer.plugins import Plugins
 from infer.runtime.portion import Portion
@@ -39,13 +42,13 @@ log = logging.getLogger("infer")
 _USEFUL_CONTEXT = 4096
 """Unless the user sets the context, it shrinks to this before any weights leave the device."""
 _SHORT_CONTEXT = 512
-"""Unless the user sets the chunk, that shrinks before the context falls below this."""
+"""Unless the user sets the prefill chunk, that shrinks before the context falls below this."""
 _SMALLER_CHUNKS = (64, 16)
 
 
 @dataclass(frozen=True)
-class Fit:
-    """What was chosen, as plain data."""
+class FitResult:
+    """The context that fits, what each device holds, and what the user should be told about it."""
 
     context: int
     portions: Sequence[Portion]
@@ -57,27 +60,26 @@ class Fit:
         for note in self.notes:
             log.warning("%s", note)
         if self.short_because:
-            log.warning(
-                "the context is %d tokens, not the model's %d, because %s.",
-                self.context,
-                own_context,
-                self.short_because,
-            )
+            message = "the context is %d tokens, not the model's %d, because %s."
+            log.warning(message, self.context, own_context, self.short_because)
         elif self.context > own_context:
             log.warning("the model was made for a context of %d tokens, and may write nonsense beyond it.", own_context)
 
 
-class _Shortage(OutOfMemory):
+class _DoesNotFit(OutOfMemory):
     """A device cannot hold its part. The message has no advice yet."""
 
-    def __init__(self, problem: str, context: int, *, weights_fit: bool) -> None:
-        """`context` is the most that would fit."""
+    def __init__(self, problem: str, max_context: int, *, weights_fit: bool) -> None:
         super().__init__(problem)
-        self.context, self.weights_fit = context, weights_fit
+        self.max_context = max_context
+        self.weights_fit = weights_fit
 
 
 class Fitting:
-    """It closes whatever devices it has not handed to a program."""
+    """Fits a model to its devices, by compiling the placements that the planner proposes and estimating their memory.
+
+    It opens a device when it first needs it, and closes those that it has not handed to a program.
+    """
 
     def __init__(
         self,
@@ -85,221 +87,235 @@ class Fitting:
         traced: Traced,
         first: DeviceInfo,
         settings: Settings,
-        auxiliary: Traced | None = None,
-        span: range | None = None,
+        draft: Traced | None = None,
+        layers: range | None = None,
     ) -> None:
-        """It leaves room on the first device for a guest's weights. With a `span`, it places only those tiers."""
-        self._plugins, self._traced, self._settings, self._guest = plugins, traced, settings, auxiliary
-        self._tiers = Tiers.of(traced.graph)
-        self._span = span or range(len(self._tiers.sizes))
+        """It reserves memory on the first device for a `draft` model. A pipeline stage places only its `layers`."""
+        self._plugins = plugins
+        self._traced = traced
         self._first = first
-        self._infos = self._named = named_devices(plugins, first, settings)
+        self._settings = settings
+        self._draft = draft
+        self._draft_bytes = 0
+        self._stats = LayerStats.of(traced.graph)
+        self._layers = layers or range(len(self._stats.sizes))
+        self._wanted_context = settings.context or traced.config.context
+        self._is_one_step = traced.graph.needs_whole_sequence
+        """Whether a text must fit in one step, so that the chunk is the context."""
+        self._named = self._devices = named_devices(plugins, first, settings)
         self._selectors: dict[int, KernelSelector] = {}
-        self._rooms: dict[int, MemoryBudget] = {}
-        self._reserved = 0
-        self._outline: PartitionedGraph | None = None
-        self._parts: dict[int, Lowered] = {}
+        self._budgets: dict[int, MemoryBudget] = {}
+        self._partitioned: PartitionedGraph | None = None
+        self._lowered: dict[int, Lowered] = {}
 
-    def room(self) -> int:
-        """Bytes on the devices that were named."""
-        return sum(self._weight(n) for n in range(len(self._named)) if n != host_among(self._named))
+    def total_memory(self) -> int:
+        """The bytes that the named devices have for the model."""
+        return sum(self._memory(index) for index in range(len(self._named)) if index != host_index(self._named))
 
-    def start(self, tell: Callable[[Fit], None] | None = None, span: range | None = None) -> tuple[Program, Fit]:
-        """`tell` hears of the choice before the weights are loaded."""
-        self._span = span or self._span
+    def start(
+        self, announce: Callable[[FitResult], None] | None = None, layers: range | None = None
+    ) -> tuple[Program, FitResult]:
+        """Choose a placement, vet its kernels and load it. `announce` is called before any weights are read."""
+        self._layers = layers or self._layers
         parts, fit = self.choose()
-        while [part for part in parts if self._selectors[part.number].drops_kernels(part)]:
-            self._outline = None
+        while [part for part in parts if self._selectors[part.number].drop_faulty_kernels(part)]:
+            self._partitioned = None
             parts, fit = self.choose()
-        if tell:
-            tell(fit)
+        if announce:
+            announce(fit)
         with ExitStack() as undo:
             with unchanged(self._traced.checkpoint.tensors.values()):
                 for part in parts:
-                    del self._selectors[part.number]
+                    del self._selectors[part.number]  # The program closes this device from now on.
                 program = undo.enter_context(closing(Program(parts)))
             undo.pop_all()
         return program, fit
 
-    def choose(self) -> tuple[list[Lowered], Fit]:
+    def choose(self) -> tuple[list[Lowered], FitResult]:
+        """Choose a placement and compile each device's part of it. No weights are read."""
         try:
-            return self._choose_chunk()
-        except _Shortage as shortage:
-            raise OutOfMemory(f"{shortage}. {self._advice(shortage)}.") from None
+            return self._fit()
+        except _DoesNotFit as failure:
+            raise OutOfMemory(f"{failure}. {self._advice(failure)}.") from None
 
     def close(self) -> None:
-        with ExitStack() as each:
+        with ExitStack() as cleanup:
             while self._selectors:
-                each.callback(self._selectors.popitem()[1].device.close)
+                cleanup.callback(self._selectors.popitem()[1].device.close)
 
-    def _choose_chunk(self) -> tuple[list[Lowered], Fit]:
-        """As a last resort, the default number of tokens in a step is lowered."""
-        found, chunks = list[tuple[list[Lowered], Fit]](), self._chunks()
+    def _fit(self) -> tuple[list[Lowered], FitResult]:
+        """Try smaller prefill chunks until the context is long enough, and take the one with the longest context."""
+        found: list[tuple[list[Lowered], FitResult]] = []
+        chunks = self._chunks()
         for chunk in chunks:
             try:
-                found.append(self._choose_with(chunk))
-            except _Shortage as shortage:
-                if not found and (chunk == chunks[-1] or not shortage.weights_fit):
+                parts, fit = self._fit_with_chunk(chunk)
+            except _DoesNotFit as failure:
+                if not found and (chunk == chunks[-1] or not failure.weights_fit):
                     raise
                 continue
-            if found[-1][1].context >= min(self._wanted, chunk if self._is_whole else _SHORT_CONTEXT):
+            found.append((parts, fit))
+            if fit.context >= min(self._wanted_context, chunk if self._is_one_step else _SHORT_CONTEXT):
                 break
-        return max(found, key=lambda choice: choice[1].context)
+        return max(found, key=lambda each: each[1].context)
 
     def _chunks(self) -> list[int]:
-        settings, chunk = self._settings, self._settings.prefill_chunk
-        if self._is_whole:
-            return [chunk] if settings.context else [chunk, *_halves(chunk)]
-        may_shrink = "prefill_chunk" not in settings.model_fields_set
+        chunk = self._settings.prefill_chunk
+        if self._is_one_step:
+            return [chunk] if self._settings.context else [chunk, *_powers_of_two_below(chunk)]
+        may_shrink = "prefill_chunk" not in self._settings.model_fields_set
         return [chunk, *(n for n in _SMALLER_CHUNKS if may_shrink and n < chunk)]
 
-    def _choose_with(self, chunk: int) -> tuple[list[Lowered], Fit]:
+    def _fit_with_chunk(self, chunk: int) -> tuple[list[Lowered], FitResult]:
         settings = self._settings.model_copy(update={"prefill_chunk": chunk})
-        least = settings.context or min(self._wanted, chunk if self._is_whole else _USEFUL_CONTEXT)
-        if self._guest:
-            self._reserved = Need.of(self._seat(0).whole(self._guest.graph, settings, vetted=False), 1).total
+        min_context = settings.context or min(self._wanted_context, chunk if self._is_one_step else _USEFUL_CONTEXT)
+        if self._draft:
+            draft = self._partition(self._draft.graph, settings)
+            self._draft_bytes = Need.of(self._selector(0).lower(draft, 0), 1).total
 
-        def fits(placement: Placement, number: int) -> bool:
-            need = Need.of(self._lowered(placement, number, settings), least)
-            return self._rooms[number].holds(need.total + self._reserved * (number == 0))
+        def fits(placement: Placement, index: int) -> bool:
+            estimate = Need.of(self._lower(placement, index, settings), min_context)
+            return self._budgets[index].holds(estimate.total + self._reserved(index))
 
-        def planned(devices: Sequence[DeviceInfo], settings: Settings) -> Placement:
-            self._infos = list(devices)
-            return plan(self._tiers, placement_request(self._tiers, self._span, devices, self._weight, settings), fits)
+        def plan_on(devices: Sequence[DeviceInfo], settings: Settings) -> Placement:
+            self._devices = list(devices)
+            request = placement_request(self._stats, self._layers, devices, self._memory, settings)
+            return plan(self._stats, request, fits)
 
         # Other devices are not even looked for while the named ones will do.
-        as_asked = planned(self._named, settings.model_copy(update={"offload": "off"}))
-        placement, short = as_asked, next((number for number in as_asked.devices if not fits(as_asked, number)), None)
-        if settings.cpu_experts or short is not None:
-            placement = planned(with_helpers(self._plugins, self._named, settings), settings)
+        placement = as_asked = plan_on(self._named, settings.model_copy(update={"offload": "off"}))
+        overfull = next((index for index in as_asked.devices if not fits(as_asked, index)), None)
+        if settings.cpu_experts or overfull is not None:
+            placement = plan_on(with_fallbacks(self._plugins, self._named, settings), settings)
 
-        parts = [self._lowered(placement, number, settings) for number in placement.devices]
-        context, reason = min((self._context(part) for part in parts), key=lambda found: found[0])
+        parts = [self._lower(placement, index, settings) for index in placement.devices]
+        context, reason = min(map(self._context, parts), key=lambda found: found[0])
         portions = [portion_of(part, context) for part in parts if part.partitions]
-        notes = list(idle_settings(self._tiers, self._named, settings))
+        notes = list(unused_settings(self._stats, self._named, settings))
         if placement != as_asked or len(portions) > 1:
             is_forced = placement != as_asked and not (settings.cpu_experts and placement.host_experts)
-            why = f"{self._rooms[short].reason}, so " if is_forced and short is not None else ""
+            why = f"{self._budgets[overfull].reason}, so " if is_forced and overfull is not None else ""
             notes.append(f"{why}{'; '.join(map(str, portions))}.")
-        if chunk != self._settings.prefill_chunk and not self._is_whole:
+        if chunk != self._settings.prefill_chunk and not self._is_one_step:
             notes.append(f"prefill_chunk is {chunk}, because memory is short. Prompts are read more slowly.")
-        return parts, Fit(context, portions, reason, notes)
-
-    @property
-    def _is_whole(self) -> bool:
-        """Whether a text must fit in one step, so that the chunk is the context."""
-        return self._traced.graph.needs_whole_sequence
-
-    @property
-    def _wanted(self) -> int:
-        return self._settings.context or self._traced.config.context
+        return parts, FitResult(context, portions, reason, notes)
 
     def _context(self, lowered: Lowered) -> tuple[int, str | None]:
-        """The most that a device allows, and why it is no more. One that the user set is never cut."""
-        info, context, reason, is_set = lowered.device.info, self._wanted, None, self._settings.context
-        if lowered.graph.needs_whole_sequence and context > lowered.body.max_rows:
-            context, reason = lowered.body.max_rows, "a text must fit in one step"
+        """The longest context that a device allows, and why it is no longer. One that the user set is never cut."""
+        context, reason = self._context_within_limits(lowered)
+        user_context = self._settings.context
+        budget = self._budgets[lowered.number]
+        reserved = self._reserved(lowered.number)
+        in_memory = context_in_memory(lowered, context, budget, reserved)
+        if in_memory == context:
+            return context, reason
+        if in_memory and not user_context:
+            return in_memory, budget.reason
+        estimate = Need.of(lowered, user_context or 1)
+        subject = f"with a context of {user_context} tokens, the model" if user_context else "the model"
+        is_shared = len(lowered.partitions) < len(lowered.partitioned.partitions)
+        part = f" for {portion_of(lowered, 1).holds} alone" if is_shared else ""
+        draft = f", its draft needs {format_bytes(reserved)}" if reserved else ""
+        problem = f"{subject} needs {estimate}{part}{draft}, and {budget.reason}"
+        weights_fit = budget.holds(estimate.weights + reserved)
+        raise _DoesNotFit(problem, self._max_context(lowered.partitioned), weights_fit=weights_fit)
+
+    def _context_within_limits(self, lowered: Lowered) -> tuple[int, str | None]:
+        """The longest context that the size of a step and of a single buffer allow, and why it is no longer."""
+        name = lowered.device.info.name
+        binding = lowered.device.info.limits.binding
+        buffer_limit = f"a buffer of {name} holds {format_bytes(binding)}"
+        context = self._wanted_context
+        reason = None
+        if self._is_one_step and context > lowered.body.max_rows:
+            context = lowered.body.max_rows
+            reason = "a text must fit in one step"
             if context == lowered.settings.prefill_chunk < self._settings.prefill_chunk:
                 reason += " and memory is short"
-            if is_set:
-                raise OutOfMemory(f"{reason}, and {info.name} holds {context} tokens in one. Use that context or less.")
-        if (state := max((slots.slot_bytes for slots in lowered.states.values()), default=0)) > info.limits.binding:
-            raise OutOfMemory(
-                f"a layer's state takes {format_bytes(state)}, and a buffer of {info.name} holds "
-                f"{format_bytes(info.limits.binding)}. Try --backend cpu."
-            )
-        if (bound := context_in_buffers(lowered, context)) < context:
-            reason = f"a buffer of {info.name} holds {format_bytes(info.limits.binding)}"
-            if is_set or not bound:
-                advice = f"Use a context of {bound} or less" if bound else "Try --backend cpu"
-                raise OutOfMemory(f"a layer's keys for {context} tokens are too large: {reason}. {advice}.")
-            context = bound
-        room, reserved = self._rooms[lowered.number], self._reserved * (lowered.number == 0)
-        if (bound := context_in_memory(lowered, context, room, reserved)) == context:
+            if self._settings.context:
+                raise OutOfMemory(f"{reason}, and {name} holds {context} tokens in one. Use that context or less.")
+        state = max((slots.slot_bytes for slots in lowered.states.values()), default=0)
+        if state > binding:
+            raise OutOfMemory(f"a layer's state takes {format_bytes(state)}, and {buffer_limit}. Try --backend cpu.")
+        in_buffers = context_in_buffers(lowered, context)
+        if in_buffers == context:
             return context, reason
-        if bound and not is_set:
-            return bound, room.reason
-        need = Need.of(lowered, is_set or 1)
-        subject = f"with a context of {is_set} tokens, the model" if is_set else "the model"
-        part = (
-            f" for {portion_of(lowered, 1).holds} alone"
-            if len(lowered.partitions) < len(lowered.partitioned.partitions)
-            else ""
-        )
-        draft = f", its draft needs {format_bytes(reserved)}" if reserved else ""
-        problem = f"{subject} needs {need}{part}{draft}, and {room.reason}"
-        raise _Shortage(
-            problem, self._most_context(lowered.partitioned), weights_fit=room.holds(need.weights + reserved)
-        )
+        if self._settings.context or not in_buffers:
+            advice = f"Use a context of {in_buffers} or less" if in_buffers else "Try --backend cpu"
+            raise OutOfMemory(f"a layer's keys for {context} tokens are too large: {buffer_limit}. {advice}.")
+        return in_buffers, buffer_limit
 
-    def _most_context(self, partitioned: PartitionedGraph) -> int:
-        parts = (self._lowered(partitioned.placement, number, partitioned.settings) for number in partitioned.devices)
-        return min(
-            context_in_memory(part, self._wanted, self._rooms[part.number], self._reserved * (part.number == 0))
-            for part in parts
-        )
+    def _max_context(self, partitioned: PartitionedGraph) -> int:
+        parts = ((i, self._lower(partitioned.placement, i, partitioned.settings)) for i in partitioned.devices)
+        return min(context_in_memory(p, self._wanted_context, self._budgets[i], self._reserved(i)) for i, p in parts)
 
-    def _advice(self, shortage: _Shortage) -> str:
-        """What has been seen to work, if anything has."""
-        if shortage.context and not self._is_whole:
-            return f"Use a context of {shortage.context} or less"
-        for advice, change in self._options(shortage):
+    def _advice(self, failure: _DoesNotFit) -> str:
+        """A change of settings with which the model has been checked to fit, if there is one."""
+        if failure.max_context and not self._is_one_step:
+            return f"Use a context of {failure.max_context} or less"
+        for advice, change in self._remedies(failure):
             if any(getattr(self._settings, name) != value for name, value in change.items()):
                 settings = self._settings.model_copy(update=change)
-                auxiliary = None if "speculate" in change else self._guest
-                other = Fitting(self._plugins, self._traced, self._first, settings, auxiliary, self._span)
+                draft = None if "speculate" in change else self._draft
+                other = Fitting(self._plugins, self._traced, self._first, settings, draft, self._layers)
                 with closing(other), suppress(InferError):
-                    other._choose_chunk()
+                    other._fit()
                     return advice
-        if not any(each.is_remote for each in self._named):
+        if not has_gpu(self._named):
             return "Use a smaller model or format"
         return f"Use --backend cpu{' without memory_limit' * bool(self._settings.memory_limit)}, or a smaller model"
 
-    def _options(self, shortage: _Shortage) -> Iterator[tuple[str, dict[str, object]]]:
+    def _remedies(self, failure: _DoesNotFit) -> Iterator[tuple[str, dict[str, object]]]:
         settings = self._settings
-        if self._is_whole and settings.context and shortage.weights_fit:
-            for context in _halves(settings.context):
+        if self._is_one_step and settings.context and failure.weights_fit:
+            for context in _powers_of_two_below(settings.context):
                 yield f"Use a context of {context} or less", {"context": context, "prefill_chunk": context}
-        if any(each.is_remote for each in self._named):
+        if has_gpu(self._named):
             if settings.layer_split and any(share.layers for share in read_split(settings.layer_split)):
                 devices = re.sub(r"=[^,]*", "", settings.layer_split)
                 yield f"Set layer_split to {devices}, without counts", {"layer_split": devices}
             yield "Leave out expert_cache", {"expert_cache": None}
             yield "Set offload to cpu, to run the rest there", {"offload": "cpu"}
             yield "Set offload to stream, to upload weights as they are needed", {"offload": "stream"}
-        if self._guest:
+        if self._draft:
             yield "Turn speculate off", {"speculate": "off"}
         yield "Turn repack off, to read the weights from their file", {"repack": False}
-        if shortage.weights_fit and not self._is_whole:
+        if failure.weights_fit and not self._is_one_step:
             yield "Set prefill_chunk to 1", {"prefill_chunk": 1}
 
-    def _lowered(self, placement: Placement, number: int, settings: Settings) -> Lowered:
-        """The latest outline is kept, which is all that a model that fits at once ever has."""
-        if not self._outline or (self._outline.placement, self._outline.settings) != (placement, settings):
-            devices = {each: self._seat(each).device for each in placement.devices}
-            self._outline, self._parts = PartitionedGraph(self._traced.graph, devices, settings, placement), {}
-        if number not in self._parts:
-            self._parts[number] = self._seat(number).lower(self._outline, number)
-        return self._parts[number]
+    def _lower(self, placement: Placement, index: int, settings: Settings) -> Lowered:
+        """Only the latest placement is cached, which is enough for a model that fits at the first try."""
+        if not self._partitioned or (self._partitioned.placement, self._partitioned.settings) != (placement, settings):
+            self._partitioned = self._partition(self._traced.graph, settings, placement)
+            self._lowered = {}
+        if index not in self._lowered:
+            self._lowered[index] = self._selector(index).lower(self._partitioned, index)
+        return self._lowered[index]
 
-    def _seat(self, number: int) -> KernelSelector:
-        if number not in self._selectors:
-            info, settings = self._infos[number], settings_on(self._infos, number, self._settings)
+    def _partition(self, graph: Graph, settings: Settings, placement: Placement | None = None) -> PartitionedGraph:
+        devices = {index: self._selector(index).device for index in (placement.devices if placement else [0])}
+        return PartitionedGraph(graph, devices, settings, placement, graph_passes(self._plugins, settings))
+
+    def _selector(self, index: int) -> KernelSelector:
+        """Open a device on first use, and measure its memory."""
+        if index not in self._selectors:
+            settings = settings_on(self._devices, index, self._settings)
             with ExitStack() as undo:
-                device = undo.enter_context(closing(open_device(self._plugins, info, settings)))
-                self._rooms[number], self._selectors[number] = (
-                    MemoryBudget.on(device),
-                    KernelSelector(device, self._plugins.kernels(device.info)),
-                )
+                device = undo.enter_context(closing(open_device(self._plugins, self._devices[index], settings)))
+                self._budgets[index] = MemoryBudget.on(device)
+                self._selectors[index] = KernelSelector(device, self._plugins.kernels(device.info))
                 undo.pop_all()
-        return self._selectors[number]
+        return self._selectors[index]
 
-    def _weight(self, number: int) -> int:
-        """A device's room. Those that do not tell count as equals."""
-        self._seat(number)
-        return self._rooms[number].nbytes or 2**33
+    def _memory(self, index: int) -> int:
+        """A device's bytes, for sharing out layers. Devices that do not report them count as equals."""
+        self._selector(index)
+        return self._budgets[index].nbytes or 2**33
+
+    def _reserved(self, index: int) -> int:
+        return self._draft_bytes if index == 0 else 0
 
 
-def _halves(tokens: int) -> list[int]:
-    """The powers of two below, as far as the least chunk."""
-    return [n for bits in reversed(range(tokens.bit_length())) if _SMALLER_CHUNKS[-1] <= (n := 1 << bits) < tokens]
+def _powers_of_two_below(tokens: int) -> list[int]:
+    """They descend as far as the smallest chunk."""
+    return [1 << bits for bits in reversed(range(tokens.bit_length())) if _SMALLER_CHUNKS[-1] <= 1 << bits < tokens]

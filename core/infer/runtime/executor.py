@@ -1,4 +1,4 @@
-"""What an engine asks of a forward, whether it runs on this process's devices or in stages elsewhere."""
+"""The interface through which the engine runs a model, on this process's devices or in pipeline stages."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ Floats = NDArray[np.float32]
 
 @dataclass(frozen=True)
 class HeadInputs:
-    """One run of the head, and what to read back from it."""
+    """The step table for one run of the head, and whether to read back its logits and its top-k tokens."""
 
     table: NDArray[np.int32]
     logits: bool
@@ -29,30 +29,31 @@ class HeadInputs:
 
 @dataclass(frozen=True)
 class StepInputs:
-    """A step."""
+    """The step tables of one step: the body's, and one for each run of the head."""
 
     body: NDArray[np.int32]
     heads: Sequence[HeadInputs]
     given: Sequence[tuple[str, int, Floats]] = ()
-    """Values for some rows of a `ExternalInput`: its name, the first row, and the values."""
+    """Values for some rows of an `ExternalInput`: its name, the first row, and the values."""
 
 
 HeadOutput = tuple[Floats | None, Floats | None]
-"""A head's logits, and its picks."""
+"""The logits and the top-k tokens of one run of the head, or None for what was not asked for."""
 
 
 @dataclass(frozen=True)
 class Capacity:
+    """The step sizes that an executor was compiled for, in ascending order, and what its KV cache costs."""
+
     body_buckets: Sequence[int]
-    """Rising to the most rows in a step."""
     head_buckets: Sequence[int]
     unit_bytes: Mapping[int, int]
-    """What a page of each kind takes over all layers, and a slot."""
+    """The bytes of one KV page of each kind, and of one state slot, over all layers."""
     has_top_k: bool
 
     @classmethod
     def of_all(cls, parts: Sequence[Capacity]) -> Capacity:
-        """Of a forward that passes through each."""
+        """The capacity of a model that is spread over these devices or stages."""
 
         def merged(lists: Iterable[Sequence[int]]) -> list[int]:
             lists = list(lists)
@@ -68,39 +69,40 @@ class Capacity:
 
 
 class Executor(Protocol):
-    """Whatever it is told is carried out in that order."""
+    """Runs the steps of a model and holds its KV cache. Calls take effect in the order that they are made."""
 
     graph: Graph
     capacity: Capacity
     counts: dict[int, int]
-    """How many pages of each kind there are, and how many slots."""
+    """How many KV pages of each kind are allocated, and how many state slots."""
     depth: int
-    """How many steps it can work on at once."""
+    """How many steps can be in flight at once."""
     closed: bool
     auxiliaries: set[Program]
-    """They use one of its devices, and are closed with it."""
+    """Programs that serve this model, such as a draft model or a vision encoder. They are closed with it."""
 
     def auxiliary_device(self, *, is_large: bool) -> Device:
-        """Where a second program goes. No room was left for one that is large."""
+        """The device for an auxiliary program. Placement has reserved no memory for a large one."""
 
-    def start(self, order: StepInputs) -> Callable[[], list[HeadOutput]]:
-        """The function waits for the answers. At a `depth` of 1, they are good only until the next step."""
+    def start(self, inputs: StepInputs) -> Callable[[], list[HeadOutput]]:
+        """Submit a step, and return a function that waits for it. At `depth` 1, the next step reuses its outputs."""
 
-    def copy(self, table: NDArray[np.int32]) -> None: ...
+    def copy(self, table: NDArray[np.int32]) -> None:
+        """Copy the KV pages and state slots that a copy table lists."""
 
     def wait(self) -> None:
-        """Until all that was submitted has run."""
+        """Block until all that was submitted has run."""
 
     def most_rows(self, positions: int) -> int:
-        """How many rows a step may have if they look back this far."""
+        """How many rows a step may have if they attend to so many positions."""
 
     def has_room(self, counts: Mapping[int, int], promised: bool) -> bool:
-        """For so many pages and slots. What was `promised` at load is refused only by a limit."""
+        """Whether the cache can grow to these counts. Only a hard limit refuses what was `promised` at load."""
 
     def resize_cache(self, kind: int, count: int) -> None:
-        """Have `count` pages of a kind, or slots, keeping what is in them."""
+        """Set the number of KV pages of a kind, or of state slots, and keep their contents."""
 
     def expert_counts(self) -> tuple[int, int]:
-        """The hits and misses of its caches of experts. It may be called from any thread."""
+        """The hits and misses of the expert caches. This may be called from any thread."""
 
     def close(self) -> None: ...

@@ -1,4 +1,4 @@
-"""A lowered graph on its devices. A step writes its tables, and replays each leg with what the others hand it."""
+"""A compiled model on its devices. A step writes its tables and replays each partition in turn."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infer.backend import Device, DeviceLost
+from infer.buffers import Buffer
 from infer.checkpoints.mapped import FileChanged
 from infer.checkpoints.watch import FileWatch
-from infer.compiler.device_map import AWAY
+from infer.compiler.device_map import OTHER_PROCESS
 from infer.compiler.lowering import Lowered
 from infer.compiler.partitioning import Partition
 from infer.compiler.segment import Planned
@@ -27,7 +28,7 @@ from infer.step import ROWS, SamplingParams
 
 @dataclass(frozen=True)
 class Stop:
-    """A node of a watched step. It has not run yet, and the watcher must `run` it."""
+    """A watched step, paused before one of its nodes. The watcher must call `run` to run that node."""
 
     node: Node
     planned: Planned
@@ -41,44 +42,46 @@ class Stop:
 
 
 class Program:
+    """The `Executor` for this process's devices. It holds a `DeviceState` for each, and moves activations between."""
+
     depth = 1
 
     def __init__(
         self,
         parts: Sequence[Lowered],
-        host: Executor | None = None,
-        lender: DeviceState | None = None,
+        primary: Executor | None = None,
+        weights_from: DeviceState | None = None,
         *,
         has_own_device: bool = False,
     ) -> None:
-        """It owns the devices, unless it is a guest on its host's. A guest may borrow the same graph's matrices."""
-        self.partitioned, self.graph, self._host = parts[0].partitioned, parts[0].graph, host
-        self._owns_devices = has_own_device or not host
-        self.device_states = {lowered.number: DeviceState(lowered, lender) for lowered in parts}
-        self.lowered, self.device = parts[0], parts[0].device
-        """The first."""
+        """A program closes its devices, unless it is an auxiliary that runs on a device of its `primary`."""
+        self.lowered = parts[0]
+        self.device = parts[0].device
+        self.graph = parts[0].graph
+        self.partitioned = parts[0].partitioned
+        self.device_states = {lowered.number: DeviceState(lowered, weights_from) for lowered in parts}
         self.capacity = Capacity.of_all(list(map(_capacity, parts)))
         self.counts = dict.fromkeys(self.capacity.unit_bytes, 0)
-        self.carried: dict[Activation, Floats] = {}
-        """What the legs of the last step have handed on."""
-        self.closed, self.auxiliaries = False, set[Program]()
-        if host:
-            host.auxiliaries.add(self)
-        self._partitions = [
-            partition for partition in self.partitioned.partitions if partition.device in self.device_states
-        ]
-        self._partitions += [
-            Partition(each.number, "copies", tuple(each.copies.nodes)) for each in parts if each.copies.nodes
-        ]
-        self._routes: dict[tuple[str, ...], list[tuple[Partition, ...]]] = {}
+        self.transferred: dict[Activation, Floats] = {}
+        """The activations that passed from one device to another in the latest step."""
+        self.closed = False
+        self.auxiliaries = set[Program]()
+        self._primary = primary
+        self._owns_devices = has_own_device or not primary
+        self._needs_whole_sequence = self.graph.needs_whole_sequence
+        self._partitions = [each for each in self.partitioned.partitions if each.device in self.device_states]
+        self._partitions += [Partition(p.number, "copies", tuple(p.copies.nodes)) for p in parts if p.copies.nodes]
+        self._groups: dict[tuple[str, ...], list[tuple[Partition, ...]]] = {}
         self._watcher: Callable[[Stop], None] | None = None
-        self._relay: TokenFeeder | None = None
+        self._feeder: TokenFeeder | None = None
+        if primary:
+            primary.auxiliaries.add(self)
         try:
-            for device_state in self.device_states.values():
-                device_state.fill()
-            self._files = FileWatch(tensor for each in self.device_states.values() for tensor in each.in_place)
-            if len(self.device_states) == 1 and not host and AWAY not in self.partitioned.placement.tiers:
-                self._relay = TokenFeeder.of(device_state)
+            for state in self.device_states.values():
+                state.fill()
+            self._files = FileWatch(tensor for state in self.device_states.values() for tensor in state.in_place)
+            if len(parts) == 1 and not primary and OTHER_PROCESS not in self.partitioned.placement.layer_devices:
+                self._feeder = TokenFeeder.of(state)
         except BaseException:
             self.close()
             raise
@@ -87,71 +90,74 @@ class Program:
         host = self.partitioned.placement.host
         return self.partitioned.devices[host] if is_large and host is not None else self.device
 
-    def start(self, order: StepInputs) -> Callable[[], list[HeadOutput]]:
+    def start(self, inputs: StepInputs) -> Callable[[], list[HeadOutput]]:
         self._check_files()
-        for name, row, values in order.given:
-            self._give(name, row, values)
-        if not order.heads:
-            self.run(body=order.body)
-        answers = list[HeadOutput]()
-        for head in order.heads:
-            self.run(**({} if answers else {"body": order.body}), head=head.table)
-            rows, logits, picks = int(head.table[ROWS]), None, None
-            if head.picks and self.partitioned.picks:
-                picks = self.read(self.partitioned.picks, rows).copy()
-            if head.logits:
-                logits = self.read(self.graph.result, rows)
-            answers.append((logits.copy() if logits is not None and len(order.heads) > 1 else logits, picks))
+        for name, row, values in inputs.given:
+            self._write_external(name, row, values)
+        if not inputs.heads:
+            self.run(body=inputs.body)
+        outputs: list[HeadOutput] = []
+        for head in inputs.heads:
+            body = {} if outputs else {"body": inputs.body}  # The body is submitted with the first head.
+            self.run(**body, head=head.table)
+            rows = int(head.table[ROWS])
+            top_k = self.read(self.partitioned.top_k, rows).copy() if head.picks and self.partitioned.top_k else None
+            logits = self.read(self.graph.result, rows) if head.logits else None
+            outputs.append((logits.copy() if logits is not None and len(inputs.heads) > 1 else logits, top_k))
         self._check_files()  # A file may have changed while the step read it.
-        return lambda: answers
+        return lambda: outputs
 
     def can_multi_step(self, rows: int) -> bool:
-        return bool(self._relay and not self._watcher and rows <= self.lowered.head.max_rows and self._relay.ready())
+        if not self._feeder or self._watcher:
+            return False
+        return rows <= self.lowered.head.max_rows and self._feeder.try_allocate()
 
     def start_multi_step(
         self, bodies: Sequence[NDArray[np.int32]], head: NDArray[np.int32], sampling_params: Sequence[SamplingParams]
     ) -> Callable[[], tuple[Floats, list[list[int]]]]:
-        """Submit a step for each body, whose tokens the device chooses from the last one's picks."""
-        relay = self._relay
-        assert relay
-        (device_state,), rows = self.device_states.values(), dict.fromkeys(("body", "head"), len(sampling_params))
-        device_state.set_tables({"body": bodies[0], "head": head})
+        """Submit a decode step for each body table. The device samples each step's tokens from the step before."""
+        feeder = self._feeder
+        assert feeder
+        (state,) = self.device_states.values()
+        rows = dict.fromkeys(("body", "head"), len(sampling_params))
+        state.set_tables({"body": bodies[0], "head": head})
         for step in range(len(bodies)):
-            for partitions in self._route(tuple(rows)):
-                device_state.run(partitions, rows)
+            for partitions in self._partition_groups(tuple(rows)):
+                state.run(partitions, rows)
             if step + 1 < len(bodies):
-                device_state.set_tables({"body": bodies[step + 1]})
-            relay.hand_on(step, sampling_params)
+                state.set_tables({"body": bodies[step + 1]})
+            feeder.sample(step, sampling_params)
 
-        def results() -> tuple[Floats, list[list[int]]]:
-            picks_and_tokens = relay.read(len(bodies), len(sampling_params))
+        def finish() -> tuple[Floats, list[list[int]]]:
+            results = feeder.read(len(bodies), len(sampling_params))
             self._check_files()
-            return picks_and_tokens
+            return results
 
-        return results
+        return finish
 
     def copy(self, table: NDArray[np.int32]) -> None:
         self.run(copies=table)
 
     def run(self, **tables: NDArray[np.int32]) -> None:
-        """Replay the `body`, the `head`, or both. The head continues the last body. Or make `copies`."""
+        """Replay the segments whose tables are given: `body`, `head` or `copies`. A head continues the last body."""
         rows = {name: int(table[ROWS]) for name, table in tables.items()}
-        for device_state in self.device_states.values():
-            device_state.set_tables(tables)
-        for partitions in self._route(tuple(tables)):
-            device_state = self.device_states[partitions[0].device]
-            for x in partitions[0].takes:
-                device_state.buffer(x).memory.write(self.carried[x])
+        for state in self.device_states.values():
+            state.set_tables(tables)
+        for partitions in self._partition_groups(tuple(tables)):
+            state = self.device_states[partitions[0].device]
+            for x in partitions[0].receives:
+                state.buffer(x).memory.write(self.transferred[x])
             if self._watcher:
-                self._run_watched(device_state, partitions, tables, self._watcher)
+                for partition in partitions:
+                    self._run_watched(partition, tables[partition.segment], self._watcher)
             else:
-                device_state.run(partitions, rows)
-            for x in partitions[-1].gives:
-                self.carried[x] = self.read(x, rows[partitions[-1].segment]).copy()
+                state.run(partitions, rows)
+            for x in partitions[-1].sends:
+                self.transferred[x] = self.read(x, rows[partitions[-1].segment]).copy()
 
     @contextmanager
     def watched(self, watcher: Callable[[Stop], None]) -> Iterator[None]:
-        """Inside, steps run the same kernels on the same buffers, but a node at a time, so that none is merged."""
+        """Pause steps before each node. They run the same kernels on the same buffers, but no launches are merged."""
         self._watcher = watcher
         try:
             yield
@@ -159,8 +165,8 @@ class Program:
             self._watcher = None
 
     def only(self, task: str) -> DeviceState:
-        """For a task that is about one device, with all the weights on it."""
-        if len(self.device_states) > 1 or self.partitioned.streamed or self.partitioned.stacks:
+        """The state of the one device that holds all the weights. If there is none, the error names the `task`."""
+        if len(self.device_states) > 1 or self.partitioned.uploads_weights:
             raise UsageError(
                 f"{task} needs the whole model on one device. Leave out layer_split, cpu_experts and expert_cache, "
                 "or use a smaller model of the same family."
@@ -168,113 +174,97 @@ class Program:
         return self.device_states[self.lowered.number]
 
     def wait(self) -> None:
-        for device_state in self.device_states.values():
-            device_state.wait()
+        for state in self.device_states.values():
+            state.wait()
 
     def write(self, activation: Activation, values: Floats) -> None:
-        self._holder(activation).buffer(activation).memory.write(np.ascontiguousarray(values, np.float32))
+        self._buffer(activation).memory.write(np.ascontiguousarray(values, np.float32))
 
     def read(self, activation: Activation, rows: int) -> Floats:
-        """[rows, width]. It is good until the next run."""
-        data = self._holder(activation).buffer(activation).memory.read(4 * rows * activation.width)
+        """An activation as [rows, width]. The array is valid until the next run."""
+        data = self._buffer(activation).memory.read(4 * rows * activation.width)
         return data.view(np.float32).reshape(rows, activation.width)
 
     def has_room(self, counts: Mapping[int, int], promised: bool) -> bool:
-        return all(device_state.has_room(counts, promised=promised) for device_state in self.device_states.values())
+        return all(state.has_room(counts, promised=promised) for state in self.device_states.values())
 
     def resize_cache(self, kind: int, count: int) -> None:
-        self.counts[kind] = min(self.counts.get(kind, 0), count)
-        for device_state in self.device_states.values():
-            device_state.resize_cache(kind, count)
+        self.counts[kind] = min(self.counts.get(kind, 0), count)  # This stays true if a device fails part of the way.
+        for state in self.device_states.values():
+            state.resize_cache(kind, count)
         self.counts[kind] = count
 
     def most_rows(self, positions: int) -> int:
-        if self._takes_whole_sequences:
+        if self._needs_whole_sequence:
             return self.capacity.body_buckets[-1]
-        return min(device_state.most_rows(positions) for device_state in self.device_states.values())
-
-    @cached_property
-    def _takes_whole_sequences(self) -> bool:
-        return self.graph.needs_whole_sequence
+        return min(state.most_rows(positions) for state in self.device_states.values())
 
     def expert_counts(self) -> tuple[int, int]:
-        caches = [
-            cache.lru
-            for device_state in self.device_states.values()
-            for cache in list(device_state.expert_caches.values())
-        ]
-        return sum(cache.hits for cache in caches), sum(cache.misses for cache in caches)
+        lrus = [cache.lru for state in self.device_states.values() for cache in list(state.expert_caches.values())]
+        return sum(lru.hits for lru in lrus), sum(lru.misses for lru in lrus)
 
     def close(self) -> None:
         if self.closed:
             return
         self.closed = True
-        with ExitStack() as each_device:
+        with ExitStack() as cleanup:
             for device in self.partitioned.devices.values():
-                each_device.callback(device.close if self._owns_devices else device.pool.trim)
-            if self._relay:
-                self._relay.close()
-            for device_state in self.device_states.values():
-                device_state.close()
+                cleanup.callback(device.close if self._owns_devices else device.pool.trim)
+            if self._feeder:
+                self._feeder.close()
+            for state in self.device_states.values():
+                state.close()
             for auxiliary in list(self.auxiliaries):
                 auxiliary.close()
-            if self._host:
-                self._host.auxiliaries.discard(self)
+            if self._primary:
+                self._primary.auxiliaries.discard(self)
 
     def _check_files(self) -> None:
-        """Without its weights a program is as lost as without its device, and so is all that it has cached."""
+        """A changed weight file counts as a lost device, since the KV cache can no longer be trusted either."""
         try:
             self._files.check()
         except FileChanged as error:
             raise DeviceLost(str(error)) from error
 
-    def _holder(self, activation: Activation) -> DeviceState:
-        return self.device_states[self.partitioned.device_of[self.partitioned.maker[activation]]]
+    def _buffer(self, activation: Activation) -> Buffer:
+        return self.device_states[self.partitioned.device_of[self.partitioned.maker[activation]]].buffer(activation)
 
-    def _give(self, name: str, row: int, values: Floats) -> None:
-        for device_state in self.device_states.values():
-            if given := device_state.lowered.givens.get(name):
-                device_state.buffer(given).memory.write(np.ascontiguousarray(values, np.float32), 4 * row * given.width)
+    def _write_external(self, name: str, row: int, values: Floats) -> None:
+        for state in self.device_states.values():
+            external = state.lowered.external_inputs.get(name)
+            if external:
+                state.buffer(external).memory.write(np.ascontiguousarray(values, np.float32), 4 * row * external.width)
 
-    def _route(self, segments: tuple[str, ...]) -> list[tuple[Partition, ...]]:
-        """The legs of some segments. The body's last and the head's first are submitted as one if they can be."""
-        if segments not in self._routes:
-            route = list[tuple[Partition, ...]]()
-            for partition in (partition for partition in self._partitions if partition.segment in segments):
-                if route and self._runs_on(route[-1][-1], partition):
-                    route[-1] += (partition,)
+    def _partition_groups(self, segments: tuple[str, ...]) -> list[tuple[Partition, ...]]:
+        """The partitions of some segments, grouped where they can be submitted together, as a body and head can."""
+        if segments not in self._groups:
+            groups: list[tuple[Partition, ...]] = []
+            for partition in (each for each in self._partitions if each.segment in segments):
+                if groups and self._can_join(groups[-1][-1], partition):
+                    groups[-1] += (partition,)
                 else:
-                    route.append((partition,))
-            self._routes[segments] = route
-        return self._routes[segments]
+                    groups.append((partition,))
+            self._groups[segments] = groups
+        return self._groups[segments]
 
-    def _runs_on(self, before: Partition, partition: Partition) -> bool:
-        uploads = self.partitioned.streamed or self.partitioned.stacks
-        return before.device == partition.device and not (before.gives or partition.takes or uploads)
+    def _can_join(self, first: Partition, second: Partition) -> bool:
+        needs_host = first.sends or second.receives or self.partitioned.uploads_weights
+        return first.device == second.device and not needs_host
 
     @cached_property
-    def _alone(self) -> dict[Node, tuple[Partition]]:
-        return {
-            node: (Partition(partition.device, partition.segment, (node,)),)
-            for partition in self._partitions
-            for node in partition.nodes
-        }
+    def _single_nodes(self) -> dict[Node, Partition]:
+        """A partition for each node alone. They are kept because recordings are looked up by partition."""
+        return {node: Partition(each.device, each.segment, (node,)) for each in self._partitions for node in each.nodes}
 
-    def _run_watched(
-        self,
-        device_state: DeviceState,
-        partitions: Sequence[Partition],
-        tables: Mapping[str, NDArray[np.int32]],
-        watcher: Callable[[Stop], None],
-    ) -> None:
-        for partition in partitions:
-            table, rows = tables[partition.segment], int(tables[partition.segment][ROWS])
-            for node in partition.nodes:
-                run = partial(device_state.run, self._alone[node], {partition.segment: rows})
-                planned = device_state.segments[partition.segment].planned(node, rows)
-                watcher(Stop(node, planned, partition.segment == "head", table, run))
+    def _run_watched(self, partition: Partition, table: NDArray[np.int32], watcher: Callable[[Stop], None]) -> None:
+        state = self.device_states[partition.device]
+        rows = int(table[ROWS])
+        for node in partition.nodes:
+            run = partial(state.run, (self._single_nodes[node],), {partition.segment: rows})
+            lowered_node = state.segments[partition.segment].planned(node, rows)
+            watcher(Stop(node, lowered_node, partition.segment == "head", table, run))
 
 
 def _capacity(lowered: Lowered) -> Capacity:
     units = {kind: sum(sizes) for kind, sizes in lowered.unit_bytes.items()}
-    return Capacity(list(lowered.body.plans), list(lowered.head.plans), units, lowered.partitioned.picks is not None)
+    return Capacity(list(lowered.body.plans), list(lowered.head.plans), units, lowered.partitioned.top_k is not None)
