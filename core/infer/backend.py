@@ -16,17 +16,8 @@ if TYPE_CHECKING:
     from infer.settings import Settings
     from infer.tensor import Layout, Matrix
 
-__all__ = [
-    "Backend",
-    "Device",
-    "DeviceInfo",
-    "DeviceLost",
-    "KnowsFreeMemory",
-    "Limits",
-    "Part",
-    "ShowsSource",
-    "Unavailable",
-]
+__all__ = ["Backend", "Device", "DeviceInfo", "DeviceLost", "Limits", "Part", "Unavailable"]
+__all__ += ["KnowsFreeMemory", "ShowsSource"]  # What a device may also offer.
 
 
 class Unavailable(InferError):
@@ -57,9 +48,11 @@ class Limits:
 
 @dataclass(frozen=True)
 class DeviceInfo:
+    """What a backend reports about one of its devices, without opening it."""
+
     backend: str
     id: str
-    """What the setting `device` calls it."""
+    """The value of the setting `device` that selects it."""
     name: str
     kind: Literal["gpu", "cpu", "software", "reference", "emulated"]
     """`software` is a GPU driver that runs on the processor, and `emulated` is test equipment. `--backend auto` takes
@@ -78,11 +71,11 @@ class DeviceInfo:
 
     @property
     def is_remote(self) -> bool:
-        """Whether its memory is not the host's, so that tokens are better picked there than logits read back."""
+        """Whether its memory is not the host's, so that top-k on the device is faster than reading logits back."""
         return self.kind not in ("cpu", "reference")
 
     def restricted(self, settings: Settings) -> DeviceInfo:
-        """The lesser device that the settings ask it to pretend to be."""
+        """This device without the features that the settings hide, and with the limits that they lower."""
         features = self.features - set(settings.hide_features)
         if "subgroups" not in features:
             features -= {"matrix"}
@@ -98,7 +91,7 @@ class DeviceInfo:
 
 @dataclass(frozen=True)
 class Part:
-    """Launches whose operands are now buffers, for the rows in one step table, of which there are at most so many."""
+    """Launches to record, with buffers in place of operands. They share a step table of at most `max_rows` rows."""
 
     launches: Sequence[Launch]
     table: Buffer
@@ -106,17 +99,19 @@ class Part:
 
 
 class Backend(Protocol):
+    """A way to run kernels, such as CUDA or the CPU. It lists its devices, and opens one for a model."""
+
     @property
     def name(self) -> str: ...
 
     def devices(self) -> Sequence[DeviceInfo]:
-        """At least one, or raise `Unavailable`."""
+        """List at least one device, or raise `Unavailable`."""
 
     def open(self, device: DeviceInfo, settings: Settings) -> Device: ...
 
 
 class Device(Protocol):
-    """One model's hold on a device. It is called from one thread at a time."""
+    """A device that one model has opened, with its memory and its kernels. It is called from one thread at a time."""
 
     @property
     def info(self) -> DeviceInfo: ...
@@ -128,10 +123,10 @@ class Device(Protocol):
         """Row counts to record for, rising to `max_rows`. A step replays the smallest that holds it."""
 
     def layout(self, format: Format, *, multiplied: bool) -> Layout:
-        """How to hold a matrix, which is multiplied or only has rows looked up. It never depends on free memory."""
+        """How to store a matrix, which is multiplied or only has rows looked up. It never depends on free memory."""
 
     def prepare(self, launches: Sequence[Launch], matrices: Sequence[tuple[StoredTensor, Matrix]]) -> None:
-        """Sees all that will be recorded and stored beforehand, so as to compile it together."""
+        """Compile ahead of time, in one batch, for what will be recorded and stored."""
 
     def store(self, matrices: Sequence[tuple[StoredTensor, Matrix]]) -> Sequence[Buffer]:
         """Bring each matrix into its layout, without holding it twice. If it fails, it leaves no buffer behind."""
@@ -143,7 +138,7 @@ class Device(Protocol):
         """A function that submits all the launches, in order. It need not wait for them."""
 
     def close(self) -> None:
-        """Close the pool, and let go of everything else."""
+        """Close the pool, and free everything else."""
 
 
 @runtime_checkable

@@ -1,7 +1,5 @@
 """The buffer pool. A backend supplies memory; the pool reuses it, counts it, and catches its misuse."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,21 +14,17 @@ __all__ = ["Buffer", "BufferPool", "Memory", "OutOfMemory", "PoolError"]
 
 
 class Memory(Protocol):
-    """Bytes on a device. Reads, writes, copies and freeing all take their turn among the device's launches."""
+    """An allocation on a device. Reads, writes, copies and freeing are all queued in order with its launches."""
 
     def write(self, data: NDArray[Any], offset: int = 0) -> None:
-        """`data` is contiguous, and is the caller's again on return. Sizes and offsets are multiples of four."""
+        """Upload contiguous `data`, which the caller may reuse on return. Sizes and offsets are multiples of four."""
 
     def read(self, nbytes: int) -> NDArray[np.uint8]:
-        """The first bytes. The result may be a view, good until the device next runs or is written to."""
+        """Read from the start. The result may be a view, valid until the device next runs or is written to."""
 
     def copy_from(self, other: Self, nbytes: int) -> None: ...
 
     def free(self) -> None: ...
-
-
-Allocator = Callable[[int], Memory]
-"""Gives that many bytes, with any content, or raises MemoryError."""
 
 
 class PoolError(RuntimeError):
@@ -38,7 +32,7 @@ class PoolError(RuntimeError):
 
 
 class OutOfMemory(InferError):
-    """The device, or `memory_limit`, has no room."""
+    """An allocation exceeds the device's memory, or `memory_limit`."""
 
 
 class Buffer:
@@ -46,7 +40,8 @@ class Buffer:
 
     def __init__(self, memory: Memory, nbytes: int, label: str) -> None:
         self._memory: Memory | None = memory
-        self.nbytes, self.label = nbytes, label
+        self.nbytes = nbytes
+        self.label = label
 
     @property
     def memory(self) -> Memory:
@@ -56,9 +51,15 @@ class Buffer:
 
 
 class BufferPool:
-    def __init__(self, allocate: Allocator, limit: int | None = None, largest: int | None = None) -> None:
-        """`limit` is the most bytes in all, and `largest` the most in one buffer."""
-        self._allocate, self.limit, self._largest = allocate, limit, largest
+    """Leases one device's memory, and keeps released buffers for the next request of the same size.
+
+    `allocate(nbytes)` may raise MemoryError. `limit` is the most bytes in all, and `largest` the most in one buffer.
+    """
+
+    def __init__(self, allocate: Callable[[int], Memory], limit: int | None = None, largest: int | None = None) -> None:
+        self._allocate = allocate
+        self.limit = limit
+        self._largest = largest
         self._leases: dict[Buffer, bool] = {}  # Whether the memory is the allocator's, and so can be reused.
         self._idle: defaultdict[int, list[Memory]] = defaultdict(list)
         self.in_use = 0
@@ -68,15 +69,15 @@ class BufferPool:
         self.peak = 0
         """The most that was ever held."""
         self.releases = 0
-        """While this count stands still, every buffer that was good still is."""
+        """While this count is unchanged, every buffer that was valid still is."""
 
     def acquire(self, nbytes: int, label: str) -> Buffer:
-        """A buffer with any content."""
+        """Lease an uninitialised buffer."""
         if self._idle.get(nbytes):
             return self._lease(self._idle[nbytes].pop(), nbytes, label, reusable=True)
         if self._largest is not None and nbytes > self._largest:
             raise self._shortage(nbytes, label, f"a buffer on this device holds {format_bytes(self._largest)}")
-        self._make_room(nbytes, label)
+        self._check_limit(nbytes, label)
         try:
             memory = self._allocate(nbytes)
         except MemoryError:
@@ -84,7 +85,7 @@ class BufferPool:
                 raise self._shortage(nbytes, label, "the device has no more") from None
             self.trim()
             return self.acquire(nbytes, label)
-        self._hold(nbytes)
+        self.held += nbytes
         return self._lease(memory, nbytes, label, reusable=True)
 
     @contextmanager
@@ -97,15 +98,16 @@ class BufferPool:
 
     def adopt(self, memory: Memory, nbytes: int, label: str) -> Buffer:
         """Take charge of memory from elsewhere, which costs the device `nbytes`: nothing, if it is a mapped file."""
-        self._make_room(nbytes, label)
-        self._hold(nbytes)
+        self._check_limit(nbytes, label)
+        self.held += nbytes
         return self._lease(memory, nbytes, label, reusable=False)
 
     def release(self, buffer: Buffer) -> None:
         if buffer not in self._leases:
             fault = "released twice" if buffer._memory is None else "not of this pool"
             raise PoolError(f"the buffer {buffer.label!r} is {fault}")
-        memory, buffer._memory = buffer.memory, None
+        memory = buffer.memory
+        buffer._memory = None
         self.in_use -= buffer.nbytes
         self.releases += 1
         if self._leases.pop(buffer):
@@ -130,20 +132,17 @@ class BufferPool:
         if leaked:
             raise PoolError(f"leaked buffers: {', '.join(buffer.label for buffer in leaked)}")
 
-    def _make_room(self, nbytes: int, label: str) -> None:
+    def _check_limit(self, nbytes: int, label: str) -> None:
         if self.limit is not None and self.held + nbytes > self.limit:
             self.trim()
             if self.held + nbytes > self.limit:
                 raise self._shortage(nbytes, label, f"memory_limit is {format_bytes(self.limit)}")
 
-    def _hold(self, nbytes: int) -> None:
-        self.held += nbytes
-        self.peak = max(self.peak, self.held)
-
     def _lease(self, memory: Memory, nbytes: int, label: str, *, reusable: bool) -> Buffer:
         buffer = Buffer(memory, nbytes, label)
         self._leases[buffer] = reusable
         self.in_use += nbytes
+        self.peak = max(self.peak, self.held)
         return buffer
 
     def _shortage(self, nbytes: int, label: str, reason: str) -> OutOfMemory:

@@ -66,7 +66,7 @@ class Block:
 
 @dataclass(frozen=True)
 class KnownAnswer:
-    """A block, with Σ w[i] and Σ i·w[i] of its weights as something other than the description worked them out."""
+    """A test vector for a format: a block, with Σ w[i] and Σ i·w[i] of its weights from an independent decoder."""
 
     block: bytes
     total: float
@@ -96,7 +96,7 @@ class Format(ABC):
         return self.name
 
     def size_of(self, shape: tuple[int, ...]) -> int:
-        """Bytes in a tensor of this shape."""
+        """The number of bytes in a tensor of this shape."""
         return math.prod(shape) // self.weights * self.nbytes
 
     def run(self, row: Block, n: Int, count: int) -> list[Float]:
@@ -105,18 +105,18 @@ class Format(ABC):
         return [self.value(row.after(i // self.weights * self.nbytes), i % self.weights) for i in columns]
 
     def decode(self, data: NDArray[np.uint8]) -> NDArray[np.float32]:
-        """The weights of whole blocks, flat."""
+        """Dequantise complete blocks to a flat array."""
         blocks = data.reshape(-1, self.nbytes)
         decoded = np.empty((len(blocks), self.weights), np.float32)
         index = np.arange(self.weights, dtype=np.int32)
-        run = max(1, 2**16 // self.weights)  # Few enough blocks for the temporaries to stay in cache.
+        batch = max(1, 2**16 // self.weights)  # Few enough blocks for the temporaries to stay in cache.
         with np.errstate(invalid="ignore", over="ignore"):
-            for start in range(0, len(blocks), run):
-                decoded[start : start + run] = self.value(Block.of(blocks[start : start + run]), index)
+            for start in range(0, len(blocks), batch):
+                decoded[start : start + batch] = self.value(Block.of(blocks[start : start + batch]), index)
         return decoded.reshape(-1)
 
     def encode(self, weights: NDArray[np.float32]) -> NDArray[np.uint8]:
-        """Finite [blocks, weights] to [blocks, nbytes], each block by itself. Only formats with this are written."""
+        """Quantise finite [blocks, weights] to [blocks, nbytes], block by block. A format needs this to be written."""
         raise NotImplementedError(f"{self.name} has no encode")
 
     @property
@@ -185,14 +185,15 @@ class BlockFormat(Format):
         return 1
 
     def value(self, block: Block, i: Int) -> Float:
-        g, code = i // self.group, self.code(block, i)
+        g = i // self.group
+        code = self.code(block, i)
         level = (lookup(self.table, code) if self.table else code) - self.zero
         scaled = self.block_scale(block) * to_float(self.group_scale(block, g)) * to_float(level)
         return scaled - self.block_min(block) * to_float(self.group_min(block, g)) if self._has("block_min") else scaled
 
     @cached_property
     def traits(self) -> Traits:
-        """Found by running the description on sample blocks, so that it cannot disagree with a declaration."""
+        """The traits are found by running the description on sample blocks, so they cannot disagree with it."""
         block = Block.of(sample_blocks(self.nbytes))
         groups = np.arange(self.weights // self.group, dtype=np.int32)
         with np.errstate(all="ignore"):
@@ -215,7 +216,8 @@ def check_description(format: Format) -> None:
         return
     blocks = sample_blocks(format.nbytes)
     with np.errstate(all="ignore"):
-        decoded, described = format.decode(blocks.ravel()), Format.decode(format, blocks.ravel())
+        decoded = format.decode(blocks.ravel())
+        described = Format.decode(format, blocks.ravel())
         is_comparable = np.isfinite(described) & np.isfinite(decoded)
         agrees = np.allclose(decoded[is_comparable], described[is_comparable], rtol=1e-5, atol=0)
     if not agrees:
@@ -229,14 +231,18 @@ class _Index(Value):
     """`run · length + offset`, where only the run is traced. Dividing it leaves as much as possible constant."""
 
     def __init__(self, run: Value, length: int, offset: int) -> None:
-        self.kernel, self._run, self._length, self._offset = run.kernel, run, length, offset
+        self.kernel = run.kernel
+        self._run = run
+        self._length = length
+        self._offset = offset
 
     @property
     def let(self) -> Let:  # type: ignore[override]
         return (self._run * self._length + self._offset).let
 
     def __floordiv__(self, n: Int) -> Int:
-        if isinstance(n, int) and (common := math.gcd(n, self._length)) > 1:
+        common = math.gcd(n, self._length) if isinstance(n, int) else 1
+        if common > 1:
             return _index(self._run, self._length // common, self._offset // common) // (n // common)
         return super().__floordiv__(n)
 
@@ -276,5 +282,6 @@ def _float_kind(values: Float) -> FloatKind:
 
 
 def _int_kind(values: Int) -> SmallInt:
-    low, high = np.min(values), np.max(values)
-    return "u8" if low >= 0 and high < 256 else "i8" if low >= -128 and high < 128 else "wide"
+    if np.min(values) >= 0 and np.max(values) < 256:
+        return "u8"
+    return "i8" if np.min(values) >= -128 and np.max(values) < 128 else "wide"

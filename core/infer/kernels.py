@@ -1,4 +1,4 @@
-"""Kernel candidates: the ways that a device has to run an op, and the launches that they come to."""
+"""Kernel candidates, which are the ways that a device can run an op, and the launches that they plan."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from infer.ops import Op
     from infer.settings import Settings
 
-__all__ = ["STEP", "Candidate", "Launch", "Operand", "PerRows", "Site", "portable"]
+__all__ = ["STEP", "Candidate", "Launch", "Operand", "Operands", "PerRows", "Site", "portable"]
 
 T = TypeVar("T")
 OpT = TypeVar("OpT", bound="Op", covariant=True)
@@ -22,7 +22,7 @@ SpecT = TypeVar("SpecT", bound=Spec, covariant=True)
 
 @dataclass(frozen=True)
 class Operand(Generic[SpecT]):
-    """Stands for a buffer in a launch. One that a candidate makes itself, with a `Scratch` spec, is given to it."""
+    """A placeholder for a buffer in a launch. A candidate gets temporary memory by making one with a `Scratch` spec."""
 
     name: str
     spec: SpecT
@@ -37,16 +37,16 @@ class Operands(tuple[T, ...]):
     An optional one that is absent is None. A name that the op has marked with `*` gives all the remaining ones.
     """
 
-    _names: tuple[str, ...]
+    names: tuple[str, ...] = ()
 
     @classmethod
     def named(cls, operands: Iterable[T], names: tuple[str, ...]) -> Operands[T]:
         result = cls(operands)
-        result._names = names
+        result.names = names
         return result
 
     def __getattr__(self, name: str) -> Any:
-        names = vars(self).get("_names", ())
+        names = self.names
         if f"*{name}" in names:
             return self[names.index(f"*{name}") :]
         if name not in names:
@@ -91,6 +91,8 @@ class PerRows:
 
 @dataclass(frozen=True)
 class Launch:
+    """One run of a kernel over a grid of workgroups."""
+
     code: Any
     """An `infer.lang.Kernel`, or something native that the backend knows."""
     arguments: tuple[Any, ...]
@@ -100,12 +102,14 @@ class Launch:
 
 @dataclass(frozen=True)
 class Candidate:
+    """One way to run an op on a device. The compiler uses the highest-ranked candidate that fits each site."""
+
     name: str
     op: type[Op] | None
     """The op that it runs, and never a subclass of that. With None it runs any, through the op's own methods."""
     plan: Callable[[Site[Any]], Sequence[Launch]]
     rank: int = 0
-    """The highest is tried first. Portable kernels have 0."""
+    """The highest rank is tried first. Portable kernels have rank 0."""
     needs: frozenset[str] = frozenset()
     """Features that the device must have."""
     accepts: Callable[[Site[Any]], bool] = lambda site: True
@@ -114,11 +118,11 @@ class Candidate:
     slowness: int = 1
     """Roughly how many times longer than a tiled kernel it takes for a multiply-add. It shortens submissions."""
     page_order: str = "portable"
-    """Names its order within a KV page. A cache is only ever given to candidates that agree on it."""
+    """The name of its layout within a KV page. All candidates that share a cache must agree on it."""
     variants: tuple[Candidate, ...] = ()
     """The same kernel on other schedules, each with a name of its own. Only `infer tune` tries them."""
     same_bits: bool = False
-    """Of a variant: whether it gives exactly what its candidate does, and so may be used under `deterministic`."""
+    """Whether this variant gives exactly its candidate's results, and so may be used under `deterministic`."""
     options: frozenset[str] = frozenset()
     """The op's options that it handles, as `Op.options_in_use` names them. It gets no site that uses another."""
 

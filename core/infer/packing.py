@@ -2,10 +2,8 @@
 
 A *step* is a word with a byte for each of four neighbouring weights, and a chunk is eight steps. Codes are cut into
 planes of 8, 4, 2 or 1 bits, from the low bits up, and a plane of width w packs 8 / w steps into each of its w words.
-So every width from 1 to 8 bits takes no more room than in the file, and comes out with a shift and a mask a plane.
+So every width from 1 to 8 bits takes no more space than in the file, and unpacks with a shift and a mask a plane.
 """
-
-from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
@@ -24,7 +22,8 @@ def packable(format: Format) -> TypeGuard[BlockFormat]:
     """Whether the tuned kernels know its traits. Any other format is read in place by the portable ones."""
     if not isinstance(format, BlockFormat) or type(format).value is not BlockFormat.value:
         return False  # Traits do not tell all of a format that has arithmetic of its own.
-    traits, levels = format.traits, format.table or (0,)
+    traits = format.traits
+    levels = format.table or (0,)
     return (
         traits.weights % CHUNK == 0
         and (traits.group == CHUNK // 2 or traits.group % CHUNK == 0)

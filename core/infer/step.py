@@ -1,26 +1,18 @@
 """The step table: all that changes from one run of a program to the next, as int32 words.
 
-    header      rows, kinds of page table
-    records     for each row: token, position, where its sequence's pages start in this table, its sequence's slot of
-                recurrent state, that sequence's first and last row, whether values are given for it, three coordinates
-    pages       for each sequence: [page index, kind]
+It is a header, then a record for each row, then the lists that records point to. There are three kinds:
 
-Rows of one sequence are adjacent and in order. The head has a table of its own:
-
-    header      rows, unused
-    records     for each row: tokens to pick, adjustments, where those start in this table, the body's row, and
-                how many rows of that sequence end there
-    adjustments for each: a token, then the bits of its bias, penalty and cost
-
-So have copies within the cache, with a record for each `Move`.
+    body    A record describes a token. The lists are each sequence's pages, as [page index, kind].
+            The rows of one sequence are adjacent and in order.
+    head    A record names a row of the body, and the top-k that it wants. The lists are logit adjustments:
+            a token, then the bits of its bias, penalty and cost.
+    copy    A record is a `Move` within the cache.
 """
 
-from __future__ import annotations
-
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,22 +20,27 @@ from numpy.typing import NDArray
 from infer.lang import Float, Int, float_from_bits
 from infer.tensor import PAGE
 
-__all__ = ["StepTable"]
+__all__ = ["LAYOUT", "StepTable"]
 
-HEADER, RECORD = 2, 10
+HEADER = 2
+RECORD = 10
 ROWS, KINDS = range(HEADER)
-TOKEN, POSITION, PAGES, SLOT, FIRST_ROW, LAST_ROW, GIVEN, COORDINATES = range(8)
-PICKS, ADJUSTMENTS, ADJUSTMENTS_AT, SOURCE, EXTENT = range(5)
+TOKEN, POSITION, PAGES, SLOT, FIRST_ROW, LAST_ROW, EXTERNAL, COORDINATES = range(8)  # A record of the body.
+TOP_K, ADJUSTMENTS, ADJUSTMENTS_AT, SOURCE, EXTENT = range(5)  # A record of the head.
+
+LAYOUT = {"HEADER": HEADER, "RECORD": RECORD, "ROWS": ROWS, "KINDS": KINDS}
+"""Provisional: the sizes and offsets, in words, with which native code reads a table of the body."""
+LAYOUT |= {"POSITION": POSITION, "PAGES": PAGES, "SLOT": SLOT, "FIRST_ROW": FIRST_ROW, "LAST_ROW": LAST_ROW}
 
 SLOTS = -1
-"""Stands beside the kinds of page, for slots of recurrent state."""
+"""The kind of a `Move` that copies recurrent state, and not a page."""
 Move = tuple[int, int, int]
-"""A kind, and the page or slot to copy from and to."""
+"""A copy within the cache: its kind, then the source and target pages or slots."""
 
 
 @dataclass(frozen=True)
 class Span:
-    """Consecutive tokens of one sequence."""
+    """The consecutive tokens that one sequence contributes to a step."""
 
     tokens: Sequence[int]
     start: int
@@ -53,17 +50,17 @@ class Span:
     coordinates: NDArray[np.int32] | None = None
     """[token, (time, row, column)], if they are not all the token's position."""
     given: Sequence[range] = ()
-    """Positions that have values of their own, such as an image's."""
+    """The positions whose values come from outside the model, such as an image's embeddings."""
 
-    def only(self, n: int) -> Span:
-        """Of its `n`th token alone."""
+    def only(self, n: int) -> Self:
+        """The span of its `n`th token alone."""
         coordinates = None if self.coordinates is None else self.coordinates[n : n + 1]
         return replace(self, tokens=self.tokens[n : n + 1], start=self.start + n, coordinates=coordinates)
 
 
 @dataclass(frozen=True)
 class TopKRequest:
-    """A wish for a row's `count` best tokens, after some logits are changed as `infer.ops.pick.adjusted` says."""
+    """A request for a row's `count` likeliest tokens, after the logits of `tokens` are adjusted by `changes`."""
 
     count: int
     tokens: NDArray[np.int32]
@@ -80,11 +77,15 @@ class SamplingParams:
     top_p: float
     min_p: float
     numbers: Sequence[float]
-    """The random number of each."""
+    """A uniform random number for each token."""
+
+
+def _field_reader(field: int) -> Callable[["StepTable", Int], Int]:
+    return lambda self, row: self._field(row, field)
 
 
 class StepTable:
-    """Reads the table. `words` is a NumPy array, or a kernel's buffer."""
+    """Reads a step table, alike in an op's definition and in its kernel: `words` is a NumPy array or a buffer."""
 
     def __init__(self, words: Any) -> None:
         self._words = words
@@ -93,47 +94,31 @@ class StepTable:
     def rows(self) -> Int:
         return self._words[ROWS]
 
-    def token(self, row: Int) -> Int:
-        return self._field(row, TOKEN)
-
-    def position(self, row: Int) -> Int:
-        return self._field(row, POSITION)
-
-    def source(self, row: Int) -> Int:
-        return self._field(row, SOURCE)
-
-    def extent(self, row: Int) -> Int:
-        return self._field(row, EXTENT)
+    token = _field_reader(TOKEN)
+    position = _field_reader(POSITION)
+    slot = _field_reader(SLOT)
+    """The sequence's slot of recurrent state. At position 0 it holds stale values, which count as zeros."""
+    first_row = _field_reader(FIRST_ROW)
+    """The first row of this step that belongs to the same sequence."""
+    last_row = _field_reader(LAST_ROW)
+    sequence = _field_reader(PAGES)
+    """A number that only the rows of one sequence share."""
+    source = _field_reader(SOURCE)
+    """The row of the body that a row of the head continues."""
+    extent = _field_reader(EXTENT)
+    """How many rows of that sequence end at the source row."""
+    picks = _field_reader(TOP_K)
+    adjustments = _field_reader(ADJUSTMENTS)
 
     def coordinate(self, row: Int, axis: Int) -> Int:
         return self._field(row, COORDINATES + axis)
 
     def is_given(self, row: Int) -> Any:
-        return self._field(row, GIVEN) != 0
-
-    def slot(self, row: Int) -> Int:
-        """Of recurrent state. At position 0 it holds another sequence's, and counts as zeros."""
-        return self._field(row, SLOT)
-
-    def first_row(self, row: Int) -> Int:
-        """Of the row's sequence, in this step."""
-        return self._field(row, FIRST_ROW)
-
-    def last_row(self, row: Int) -> Int:
-        return self._field(row, LAST_ROW)
-
-    def sequence(self, row: Int) -> Int:
-        """A number that only the rows of one sequence share."""
-        return self._field(row, PAGES)
+        """Whether the row has values from outside the model."""
+        return self._field(row, EXTERNAL) != 0
 
     def move(self, row: Int) -> tuple[Int, Int, Int]:
         return self._field(row, 0), self._field(row, 1), self._field(row, 2)
-
-    def picks(self, row: Int) -> Int:
-        return self._field(row, PICKS)
-
-    def adjustments(self, row: Int) -> Int:
-        return self._field(row, ADJUSTMENTS)
 
     def adjustment(self, row: Int, n: Int) -> tuple[Int, Float, Float, Float]:
         at = self._field(row, ADJUSTMENTS_AT) + 4 * n
@@ -151,26 +136,29 @@ class StepTable:
 def body_table(spans: Sequence[Span]) -> NDArray[np.int32]:
     rows = sum(len(span.tokens) for span in spans)
     words = [rows, spans[0].pages.shape[1]]
-    pages, first = HEADER + rows * RECORD, 0
+    pages_at = HEADER + rows * RECORD
+    first = 0
     for span in spans:
         last = first + len(span.tokens) - 1
         for position, token in enumerate(span.tokens, span.start):
-            words += token, position, pages, span.slot, first, last, any(position in run for run in span.given)
+            words += token, position, pages_at, span.slot, first, last, any(position in run for run in span.given)
             words += [position] * 3 if span.coordinates is None else span.coordinates[position - span.start].tolist()
-        pages, first = pages + span.pages.size, last + 1
+        pages_at += span.pages.size
+        first = last + 1
     return np.concatenate([np.array(words, np.int32), *(span.pages.reshape(-1) for span in spans)])
 
 
 def head_table(
-    sources: Sequence[int], picks: Sequence[TopKRequest | None] = (), extents: Sequence[int] = ()
+    sources: Sequence[int], top_k: Sequence[TopKRequest | None] = (), extents: Sequence[int] = ()
 ) -> NDArray[np.int32]:
-    words, lists = [len(sources), 0], []
+    words = [len(sources), 0]
+    lists = []
     end = HEADER + len(sources) * RECORD
-    for source, wish, extent in itertools.zip_longest(sources, picks, extents):
-        count, adjustments = (wish.count, len(wish.tokens)) if wish else (0, 0)
-        words += count, adjustments, end, source, extent or 1, *[0] * (RECORD - 5)
-        if wish and adjustments:
-            lists.append(np.column_stack([wish.tokens, wish.changes.view(np.int32)]).reshape(-1))
+    for source, request, extent in itertools.zip_longest(sources, top_k, extents):
+        adjustments = len(request.tokens) if request else 0
+        words += request.count if request else 0, adjustments, end, source, extent or 1, *[0] * (RECORD - 5)
+        if request and adjustments:
+            lists.append(np.column_stack([request.tokens, request.changes.view(np.int32)]).reshape(-1))
             end += 4 * adjustments
     return np.concatenate([np.array(words, np.int32), *lists])
 

@@ -1,8 +1,7 @@
 """Random weights in any format, made from its description alone."""
 
-from __future__ import annotations
-
 import math
+from functools import partialmethod
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,13 +13,14 @@ from infer.lang import Float, Int
 def random_weights(format: Format, shape: tuple[int, ...], std: float, rng: np.random.Generator) -> NDArray[np.uint8]:
     """A tensor's bytes, flat. Its weights have a mean of 0 and about this standard deviation."""
     count = math.prod(shape) // format.weights
-    if kind := format.float_kind:
-        return _encode(rng.standard_normal(count, np.float32) * std, kind).reshape(-1)
+    if format.float_kind:
+        return _encode(rng.standard_normal(count, np.float32) * std, format.float_kind).reshape(-1)
 
     # Random bytes make good codes but bad scales, so the floats of a block are found and set.
     finder = _FloatFinder(format.nbytes)
     format.value(finder, np.arange(format.weights, dtype=np.int32))
-    if not (fields := list(finder.fields.items())):
+    fields = finder.fields.items()
+    if not fields:
         return rng.choice(_nearest_blocks(format, std, rng), count).reshape(-1)
 
     def blocks(count: int, values: NDArray[np.floating]) -> NDArray[np.uint8]:
@@ -58,17 +58,12 @@ class _FloatFinder(Block):
         self.fields.update(dict.fromkeys(np.unique(offset).tolist(), kind))
         return np.float32(0)
 
-    def f16(self, offset: Int) -> Float:
-        return self._note(offset, "f16")
-
-    def bf16(self, offset: Int) -> Float:
-        return self._note(offset, "bf16")
-
-    def f32(self, offset: Int) -> Float:
-        return self._note(offset, "f32")
+    f16 = partialmethod(_note, kind="f16")
+    bf16 = partialmethod(_note, kind="bf16")
+    f32 = partialmethod(_note, kind="f32")
 
 
 def _encode(values: NDArray[np.floating], kind: FloatKind) -> NDArray[np.uint8]:
-    """[values, bytes]"""
+    """The bytes of each value as a float of this kind: [values, bytes]."""
     data = values.astype("<f2" if kind == "f16" else "<f4")[:, None].view(np.uint8)
     return np.ascontiguousarray(data[:, 2:]) if kind == "bf16" else data

@@ -11,8 +11,10 @@ import numpy as np
 
 from infer.formats import Block, Format
 from infer.lang import Element, Float, Int, Kernel
+from infer.packing import CHUNK, pack_chunk, packable, unpack_step
 
-__all__ = ["PAGE", "InPlace", "Layout", "Matrix", "Pages", "Rows", "Scratch", "Slots", "Vector"]
+__all__ = ["PAGE", "InPlace", "Layout", "Matrix", "Pages", "Rows", "Scratch", "Slots", "Spec", "Vector"]
+__all__ += ["CHUNK", "MatrixReader", "pack_chunk", "packable", "unpack_step"]  # Provisional, for a backend's layouts.
 
 PAGE = 64
 """Tokens in a page of the KV cache."""
@@ -22,7 +24,7 @@ MatrixReader = Callable[[Int, Int], Float]
 
 
 class Layout(Protocol):
-    """How a device holds a matrix. It is hashable, and equal layouts are read by the same code.
+    """How a device stores a matrix. A layout is hashable, and equal layouts are read by the same code.
 
     Experts can be cached if a matrix is its experts' bytes end to end, each as a matrix of its own would have them.
     """
@@ -38,7 +40,7 @@ class Layout(Protocol):
 
 @dataclass(frozen=True)
 class InPlace:
-    """The checkpoint's own bytes."""
+    """The layout that leaves a matrix as the checkpoint's own bytes."""
 
     format: Format
 
@@ -75,6 +77,8 @@ class Vector:
 
 @dataclass(frozen=True)
 class Matrix:
+    """Weights: [rows, columns], stored in a layout that the device chose."""
+
     rows: int
     columns: int
     layout: Layout
@@ -86,7 +90,7 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Codes:
-    """A quantised head: for each run of it, a word for the scale and then words of codes. See `infer.ops.codes`."""
+    """The element of a quantised KV cache. Each run of a head has one word for its scale, then words of codes."""
 
     bits: int
     head_dim: int
@@ -101,7 +105,7 @@ class Codes:
 
     @property
     def run(self) -> int:
-        """Values that share a scale."""
+        """How many values share a scale."""
         return self.head_dim if self.head_dim % 32 else 32
 
     @property
@@ -123,13 +127,12 @@ class Codes:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """Of a run."""
         return np.dtype([("scale", np.float32), (self.name, np.int32, (self.run_words - 1,))])
 
     @classmethod
     def of(cls, dtype: np.dtype[Any], head_dim: int) -> Codes | None:
-        """Those that an array holds, if any."""
-        return next((codes for bits in (8, 4) if (codes := cls(bits, head_dim)).dtype == dtype), None)
+        """The quantisation whose runs have this dtype, or None for a cache of floats."""
+        return next((codes for codes in (cls(8, head_dim), cls(4, head_dim)) if codes.dtype == dtype), None)
 
 
 @dataclass(frozen=True)
@@ -168,7 +171,7 @@ class Slots:
 
 @dataclass(frozen=True)
 class Scratch:
-    """Bytes for each row of the step, that pass between the launches of one op."""
+    """Temporary memory that passes between the launches of one op, with `row_bytes` for each row of the step."""
 
     row_bytes: int
 

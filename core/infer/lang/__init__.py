@@ -34,31 +34,7 @@ from infer.lang.kernel import Kernel, Schedule
 from infer.lang.memory import Array, Variable
 from infer.lang.value import Value
 
-__all__ = [
-    "Array",
-    "Element",
-    "Float",
-    "Int",
-    "Kernel",
-    "Scalar",
-    "Schedule",
-    "Value",
-    "Variable",
-    "bits_of",
-    "cos",
-    "dot4",
-    "exp",
-    "float_from_bits",
-    "float_from_half",
-    "fma",
-    "lookup",
-    "maximum",
-    "minimum",
-    "pack_halves",
-    "round_to_int",
-    "sin",
-    "sqrt",
-    "tanh",
-    "to_float",
-    "where",
-]
+__all__ = ["Array", "Element", "Float", "Int", "Kernel", "Scalar", "Schedule", "Value", "Variable"]
+__all__ += ["cos", "dot4", "exp", "fma", "maximum", "minimum", "sin", "sqrt", "tanh"]  # Arithmetic.
+__all__ += ["bits_of", "float_from_bits", "float_from_half", "pack_halves", "round_to_int", "to_float"]  # Conversions.
+__all__ += ["lookup", "where"]  # In place of Python's indexing and `if`.

@@ -1,7 +1,5 @@
 """Functions of the language. Those on `Int` and `Float` mean the same for NumPy arrays and Python numbers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -15,19 +13,25 @@ Int: TypeAlias = Any
 Float: TypeAlias = Any
 
 
-def _traced(*operands: object) -> Value | None:
-    return next((operand for operand in operands if isinstance(operand, Value)), None)
-
-
 def _unary(op: str, on_arrays: Callable[[Any], Any]) -> Callable[[Float], Float]:
-    def function(x: Float) -> Float:
-        return x.kernel.emit(op, Scalar.F32, as_float(x)) if isinstance(x, Value) else on_arrays(x)
+    return lambda x: x.kernel.emit(op, Scalar.F32, as_float(x)) if isinstance(x, Value) else on_arrays(x)
+
+
+def _binary(op: str, on_arrays: Callable[[Any, Any], Any]) -> Callable[[Float, Float], Float]:
+    def function(a: Float, b: Float) -> Float:
+        traced = a if isinstance(a, Value) else b
+        return binary(traced.kernel, op, a, b) if isinstance(traced, Value) else on_arrays(a, b)
 
     return function
 
 
-exp, sqrt, sin, cos = _unary("exp", np.exp), _unary("sqrt", np.sqrt), _unary("sin", np.sin), _unary("cos", np.cos)
+exp = _unary("exp", np.exp)
+sqrt = _unary("sqrt", np.sqrt)
+sin = _unary("sin", np.sin)
+cos = _unary("cos", np.cos)
 _tanh = _unary("tanh", np.tanh)
+minimum = _binary("min", np.minimum)
+maximum = _binary("max", np.maximum)
 
 
 def tanh(x: Float) -> Float:
@@ -35,18 +39,8 @@ def tanh(x: Float) -> Float:
     return _tanh(minimum(maximum(x, -15.0), 15.0))
 
 
-def minimum(a: Float, b: Float) -> Float:
-    traced = _traced(a, b)
-    return np.minimum(a, b) if traced is None else binary(traced.kernel, "min", a, b)
-
-
-def maximum(a: Float, b: Float) -> Float:
-    traced = _traced(a, b)
-    return np.maximum(a, b) if traced is None else binary(traced.kernel, "max", a, b)
-
-
 def where(condition: Any, then: Float, otherwise: Float) -> Float:
-    """A choice. Both sides are evaluated, so both must be safe to read."""
+    """Choose between two values. Both are evaluated, so both must be safe to read."""
     if isinstance(condition, bool):
         return then if condition else otherwise
     if not isinstance(condition, Value):

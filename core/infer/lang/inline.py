@@ -1,11 +1,10 @@
-"""Joins kernels into one: every workgroup of the last first does the whole work of those before it, its *guests*.
+"""Fuses kernels into one: every workgroup of the last kernel first repeats all the work of the producers before it.
 
-A guest has one workgroup. What it writes is handed on in workgroup memory, and only the first workgroup also writes it
-to the guest's buffer. No arithmetic changes, so the results have the same bits as those of separate launches.
+A producer has one workgroup. Its results are passed on in workgroup memory, and only the first workgroup also writes
+them to its buffer. No arithmetic changes, so the results have the same bits as those of separate launches.
 """
 
-from __future__ import annotations
-
+import functools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
@@ -20,7 +19,7 @@ Call = tuple[Kernel, Sequence[Hashable]]
 
 
 def can_inline(calls: Sequence[Call]) -> bool:
-    """Whether they have workgroups of one size, and the guests' results are floats that only later kernels read."""
+    """Whether they have workgroups of one size, and the producers' results are floats that only later kernels read."""
     kernels = [kernel for kernel, _ in calls]
     if len({k.workgroup for k in kernels}) > 1 or len({k.subgroup for k in kernels} - {0}) > 1:
         return False
@@ -35,34 +34,35 @@ def can_inline(calls: Sequence[Call]) -> bool:
 
 
 def inline(calls: Sequence[Call], lengths: Mapping[Hashable, int]) -> Kernel:
-    """`lengths` has the floats in each of the guests' results. The parameters of the whole have the calls' keys."""
+    """Fuse the calls into a kernel whose parameters have their keys. `lengths` counts the floats in each result."""
     kernels = [kernel for kernel, _ in calls]
     schedule = replace(kernels[-1].schedule, subgroup=max(kernel.subgroup for kernel in kernels))
-    k, held = Kernel("_".join(kernel.name for kernel in kernels), schedule), dict[Hashable, Array]()
+    k = Kernel("_".join(kernel.name for kernel in kernels), schedule)
+    shared: dict[Hashable, Array] = {}
     for n, (kernel, keys) in enumerate(calls[:-1], 1):
-        wanted = {key for _, later in calls[n:] for key in later}
+        read_later = {key for _, later in calls[n:] for key in later}
         for key, memory in zip(keys, kernel.parameters, strict=True):
-            if memory.writable and key in wanted:
-                held[key] = k.shared(-(-lengths[key] // 4) * 4)
-        _Copier(k, kernel, keys, held, is_guest=True).copy(kernel.body)
+            if memory.writable and key in read_later:
+                shared[key] = k.shared(-(-lengths[key] // 4) * 4)
+        _Copier(k, (kernel, keys), shared, is_producer=True).copy(kernel.body)
         k.barrier()
-    _Copier(k, *calls[-1], held, is_guest=False).copy(kernels[-1].body)
+    _Copier(k, calls[-1], shared, is_producer=False).copy(kernels[-1].body)
     return k
 
 
 class _Copier:
     """Traces one kernel's statements again, inside another."""
 
-    def __init__(
-        self, k: Kernel, source: Kernel, keys: Sequence[Hashable], held: Mapping[Hashable, Array], *, is_guest: bool
-    ) -> None:
-        self._k, self._is_guest = k, is_guest
+    def __init__(self, k: Kernel, call: Call, shared: Mapping[Hashable, Array], *, is_producer: bool) -> None:
+        source, keys = call
+        self._k = k
+        self._is_producer = is_producer
         self._keys = dict(zip(source.parameters, keys, strict=True))
-        self._held = {memory: held[key] for memory, key in self._keys.items() if key in held}
-        self._places = {"group_x": minimum(k.group_x, 0) if is_guest else k.group_x, "group_y": k.group_y}
-        self._places["local"] = k.local
+        self._shared = {memory: shared[key] for memory, key in self._keys.items() if key in shared}
+        group_x = minimum(k.group_x, 0) if is_producer else k.group_x
+        self._ids = {"group_x": group_x, "group_y": k.group_y, "local": k.local}
         self._values: dict[Let, Number] = {}
-        self._memories: dict[Memory, Memory] = {}
+        self._memory = functools.cache(self._declare)
 
     def copy(self, statements: Sequence[Statement]) -> None:
         k = self._k
@@ -86,30 +86,27 @@ class _Copier:
         return self._values[argument] if isinstance(argument, Let) else argument
 
     def _let(self, let: Let) -> Number:
-        if let.op in self._places:
-            return self._places[let.op]
-        args, memory = list(map(self._value, let.args)), let.memory
-        if memory and memory in self._held:
-            args, memory = [0, args[0] * memory.length + args[1]], self._held[memory].memory
+        if let.op in self._ids:
+            return self._ids[let.op]
+        args = list(map(self._value, let.args))
+        memory = let.memory
+        if memory and memory in self._shared:
+            args = [0, args[0] * memory.length + args[1]]
+            memory = self._shared[memory].memory
         elif memory:
             memory = self._memory(memory)
         return self._k.emit(let.op, let.type, *args, memory=memory, pure=False)
 
     def _store(self, memory: Memory, row: Number, column: Number, value: Number) -> None:
         k = self._k
-        if memory in self._held:
-            self._held[memory][row * memory.length + column] = value
+        if memory in self._shared:
+            self._shared[memory][row * memory.length + column] = value
         store = Store(self._memory(memory), *k.arguments(row, column, value))
-        if self._is_guest and memory in self._keys:
+        if self._is_producer and memory in self._keys:
             with k.when(k.group_x == 0):
                 k.append(store)
         else:
             k.append(store)
-
-    def _memory(self, memory: Memory) -> Memory:
-        if memory not in self._memories:
-            self._memories[memory] = self._declare(memory)
-        return self._memories[memory]
 
     def _declare(self, memory: Memory) -> Memory:
         """Kernels that read a buffer in the same way, as all do the step table, share a binding."""

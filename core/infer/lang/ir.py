@@ -45,6 +45,7 @@ __all__ = [
     "Store",
     "TileOp",
     "type_of",
+    "walk",
 ]
 
 
@@ -105,6 +106,8 @@ Argument = Let | bool | int | float
 
 @dataclass(frozen=True, eq=False)
 class Store:
+    """A write of `value` to the element `row · length + column` of a memory."""
+
     memory: Memory
     row: Argument
     column: Argument
@@ -113,6 +116,8 @@ class Store:
 
 @dataclass(frozen=True, eq=False)
 class Loop:
+    """`for index in range(start, stop, step)`, which cannot be left early."""
+
     index: Let
     start: Argument
     stop: Argument
@@ -122,6 +127,8 @@ class Loop:
 
 @dataclass(frozen=True, eq=False)
 class If:
+    """A branch, which has no `else`."""
+
     condition: Argument
     body: list[Statement] = field(default_factory=list)
 
@@ -148,7 +155,7 @@ class Fragment:
 
 @dataclass(frozen=True, eq=False)
 class TileOp:
-    """What a whole subgroup does with fragments.
+    """An operation on fragments, which all lanes of a subgroup execute together.
 
     `zero` takes (sum), and `multiply` takes (sum, a, b) and adds a · bᵀ to the sum. `load` fills an `a` or `b` from
     words of workgroup memory, two values to a word; `store` writes a sum to floats there. Row r lies at

@@ -11,29 +11,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from infer.lang.ir import (
-    Argument,
-    Barrier,
-    Element,
-    Fragment,
-    If,
-    Let,
-    Loop,
-    Memory,
-    Scalar,
-    Statement,
-    TileOp,
-    type_of,
-)
+from infer.lang.ir import Argument, Barrier, Element, Fragment, If, Let, Loop, Memory, Scalar, Statement, TileOp
 from infer.lang.memory import Array, PackedArray, Variable
-from infer.lang.value import Number, Value, argument, binary
+from infer.lang.value import Number, Value, argument, binary, scalar_of
 
 _SMALL_TABLE = 64
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """What a kernel is traced for."""
+    """The shape of the hardware that a kernel is traced for."""
 
     workgroup: int = 1
     subgroup: int = 0
@@ -56,27 +43,31 @@ class Tables:
     starts: dict[bytes, int] = field(default_factory=dict)
 
     def add(self, entries: bytes) -> int:
-        """The word at which they start."""
+        """Append a table unless it is already there, and return the word at which it starts."""
         if entries not in self.starts:
-            self.starts[entries], self.data = len(self.data) // 4, self.data + entries
+            self.starts[entries] = len(self.data) // 4
+            self.data += entries
         return self.starts[entries]
 
 
 class Kernel:
-    """One kernel, run by a two-dimensional grid of workgroups."""
+    """Records one kernel, for a two-dimensional grid of workgroups, while Python code calls its methods."""
 
     def __init__(self, name: str, schedule: Schedule | None = None) -> None:
-        self.name, self.schedule = name, schedule or Schedule()
-        self.workgroup, self.subgroup = self.schedule.workgroup, self.schedule.subgroup
+        self.name = name
+        self.schedule = schedule or Schedule()
+        self.workgroup = self.schedule.workgroup
+        self.subgroup = self.schedule.subgroup
         self.fragments: list[Fragment] = []
         self.memories: list[Memory] = []
         self.body: list[Statement] = []
         self._block = self.body
         self._known: dict[Hashable, Let] = {}  # What is in scope, by name and by how it was computed.
         self._exchanges: list[Array] = []
-        self._tables: tuple[Tables, Array] | None = None
+        self._tables = Tables()
         self._numbers = itertools.count()
-        self.group_x, self.group_y = self.emit("group_x", Scalar.I32), self.emit("group_y", Scalar.I32)
+        self.group_x = self.emit("group_x", Scalar.I32)
+        self.group_y = self.emit("group_y", Scalar.I32)
         self.local: Any = self.emit("local", Scalar.I32) if self.workgroup > 1 else 0
 
     @property
@@ -103,8 +94,7 @@ class Kernel:
         return self._declare(Memory(self._name("own"), "private", element, length))
 
     def variable(self, initial: Number) -> Variable:
-        is_float = type_of(argument(initial)) is Scalar.F32
-        variable = Variable(self.private(1, Element.F32 if is_float else Element.I32))
+        variable = Variable(self.private(1, Element.F32 if scalar_of(initial) is Scalar.F32 else Element.I32))
         variable.value = initial
         return variable
 
@@ -120,10 +110,16 @@ class Kernel:
         """On a GPU a large table lies in a buffer: a shader compiler may copy a constant array to every invocation."""
         if len(entries) <= _SMALL_TABLE or not self.schedule.words_only:
             return self.table(entries)[index]
-        self._tables = tables, words = self._tables or (key := Tables(), self.buffer(key, Element.I32))
+        words = self._table_words
         if all(isinstance(entry, int) for entry in entries):
-            return words[index + tables.add(struct.pack(f"<{len(entries)}I", *(entry % 2**32 for entry in entries)))]
-        return self.emit("from_bits", Scalar.F32, words[index + tables.add(struct.pack(f"<{len(entries)}f", *entries))])
+            packed = struct.pack(f"<{len(entries)}I", *(entry % 2**32 for entry in entries))
+            return words[index + self._tables.add(packed)]
+        packed = struct.pack(f"<{len(entries)}f", *entries)
+        return self.emit("from_bits", Scalar.F32, words[index + self._tables.add(packed)])
+
+    @functools.cached_property
+    def _table_words(self) -> Array:
+        return self.buffer(self._tables, Element.I32)
 
     # Control flow
 
@@ -144,7 +140,7 @@ class Kernel:
         with self._inside(If(self.arguments(condition)[0])):
             yield
 
-    # Working together. Every invocation of the workgroup must reach these.
+    # Collective operations. Every invocation of the workgroup must reach these.
 
     def barrier(self, *, buffers: bool = False) -> None:
         if self.workgroup > 1:
@@ -155,14 +151,16 @@ class Kernel:
         return self.reduce_each(op, [value])[0]
 
     def reduce_each(self, op: Literal["add", "max"], values: Sequence[Value]) -> list[Value]:
-        """Several reductions for the barriers of one."""
+        """Reduce several values at the cost in barriers of one."""
         width = self.subgroup or 1
         if self.subgroup:
             values = [self.emit(f"subgroup_{op}", value.type, value, pure=False) for value in values]
         while width < self.workgroup:
             # Runs of `width` invocations agree. Up to eight of them are joined in each round.
-            runs, joined = self.workgroup // width, min(self.workgroup // width, 8)
-            partial, run = self._exchange(len(values) * runs, values[0]), self.local // width
+            runs = self.workgroup // width
+            joined = min(runs, 8)
+            partial = self._exchange(len(values) * runs, values[0])
+            run = self.local // width
             with self.when(self.local % width == 0):
                 for n, value in enumerate(values):
                     partial[n * runs + run] = value
@@ -176,7 +174,7 @@ class Kernel:
         return list(values)
 
     def sum_lanes(self, values: Sequence[Value], lanes: int) -> list[Value]:
-        """Sums over each run of `lanes` invocations, good in the run's first. Subgroups or not, the order is one."""
+        """Sum each run of `lanes` invocations into its first, in the same order with or without subgroups."""
         strides = [1 << bit for bit in range(lanes.bit_length() - 1)]
         if lanes <= max(self.subgroup, 1):
             for stride in strides:
@@ -223,12 +221,13 @@ class Kernel:
 
     def folded(self, width: int, count: int) -> Kernel:
         """This kernel for a grid whose `count` workgroups along x lie in runs of `width`, one after another along z."""
-        x, z = Let("folded_x", Scalar.I32, "group_x"), Let("folded_z", Scalar.I32, "group_z")
+        x = Let("folded_x", Scalar.I32, "group_x")
+        z = Let("folded_z", Scalar.I32, "group_z")
         start = Let("folded_start", Scalar.I32, "mul", (z, width))
-        whole = Let(self.group_x.let.name, Scalar.I32, "add", (start, x))
-        wanted = Let("folded_wanted", Scalar.BOOL, "lt", (whole, count))
+        group_x = Let(self.group_x.let.name, Scalar.I32, "add", (start, x))
+        in_range = Let("folded_wanted", Scalar.BOOL, "lt", (group_x, count))
         result = copy.copy(self)
-        result.body = [x, z, start, whole, wanted, If(wanted, self.body[1:])]
+        result.body = [x, z, start, group_x, in_range, If(in_range, self.body[1:])]
         return result
 
     # Recording
@@ -237,11 +236,12 @@ class Kernel:
         """Record `op(*args)`, or find it if it has been computed already."""
         arguments = self.arguments(*args)
         reusable = pure and not (memory and memory.writable)
-        # By their text, so that 1 and 1.0, or 0.0 and -0.0, stay apart.
-        recipe = (op, memory, *[a if isinstance(a, Let) else repr(a) for a in arguments]) if reusable else None
-        if (let := self._known.get(recipe)) is None:
+        # Constants are compared by their text, so that 1 and 1.0, or 0.0 and -0.0, stay apart.
+        expression = (op, memory, *[a if isinstance(a, Let) else repr(a) for a in arguments]) if reusable else None
+        let = self._known.get(expression)
+        if let is None:
             let = Let(self._name("v"), type, op, arguments, memory)
-            self._known[recipe or let] = self._known[let] = let
+            self._known[expression or let] = self._known[let] = let
             self._block.append(let)
         return Value(self, let)
 
@@ -260,7 +260,9 @@ class Kernel:
     @contextmanager
     def _inside(self, statement: Loop | If) -> Iterator[None]:
         self.append(statement)
-        outer, self._block, known = self._block, statement.body, len(self._known)
+        outer = self._block
+        known = len(self._known)
+        self._block = statement.body
         yield
         self._block = outer
         while len(self._known) > known:

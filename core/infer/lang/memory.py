@@ -4,60 +4,65 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from infer.lang.ir import Element, Memory, Scalar, Store, type_of
-from infer.lang.value import Number, Value, argument, as_float
+from infer.lang.ir import Element, Memory, Scalar, Store
+from infer.lang.value import Number, Value, as_float, scalar_of
 
 if TYPE_CHECKING:
     from infer.lang.kernel import Kernel
 
 
 class Array:
-    """Memory, indexed as `array[column]` or `array[row, column]`. Only a row need fit in 31 bits, not the whole."""
+    """Memory, indexed as `array[column]` or `array[row, column]`. Only the size of a row has to fit in 31 bits."""
 
     def __init__(self, kernel: Kernel, memory: Memory) -> None:
-        self.kernel, self.memory = kernel, memory
+        self.kernel = kernel
+        self.memory = memory
 
     def __getitem__(self, index: Number | tuple[Number, Number]) -> Value:
-        return self.kernel.emit("load", self.memory.element.scalar, *self._place(index), memory=self.memory)
+        return self.kernel.emit("load", self.memory.element.scalar, *self._row_column(index), memory=self.memory)
 
     def __setitem__(self, index: Number | tuple[Number, Number], value: Number) -> None:
         if not self.memory.writable:
             raise TypeError(f"{self.memory.name} is read-only")
         if self.memory.element.scalar is Scalar.F32:
             value = as_float(value)
-        elif type_of(argument(value)) is not Scalar.I32:
+        elif scalar_of(value) is not Scalar.I32:
             raise TypeError(f"{self.memory.name} holds integers")
-        self.kernel.append(Store(self.memory, *self.kernel.arguments(*self._place(index), value)))
+        self.kernel.append(Store(self.memory, *self.kernel.arguments(*self._row_column(index), value)))
 
     def load4(self, row: Number, column: Number) -> list[Value]:
         """Four 32-bit elements in one load. The column and the length of a row must be multiples of four."""
         scalar = self.memory.element.scalar
-        vector = self.kernel.emit("load4", scalar, *self._place((row, column)), memory=self.memory)
+        vector = self.kernel.emit("load4", scalar, *self._row_column((row, column)), memory=self.memory)
         return [self.kernel.emit("lane", scalar, vector, lane) for lane in range(4)]
 
     def store_pair(self, row: Number, column: Number, first: Value, second: Value) -> None:
-        """Two neighbours, from an even place. On some devices this is the only way to write halves."""
-        self[row, column], self[row, column + 1] = first, second
+        """Write two neighbours, starting at an even index. On some devices this is the only way to write halves."""
+        self[row, column] = first
+        self[row, column + 1] = second
 
-    def _place(self, index: Number | tuple[Number, Number]) -> tuple[Number, Number]:
+    def _row_column(self, index: Number | tuple[Number, Number]) -> tuple[Number, Number]:
         row, column = index if isinstance(index, tuple) else (0, index)
-        if type_of(argument(row)) is not Scalar.I32 or type_of(argument(column)) is not Scalar.I32:
+        if scalar_of(row) is not Scalar.I32 or scalar_of(column) is not Scalar.I32:
             raise TypeError(f"an index into {self.memory.name} must be an integer")
         return row, column
 
 
 class PackedArray(Array):
-    """Narrow elements in an array of words."""
+    """An array of bytes or halves, on a device that can only address 32-bit words."""
 
     def __init__(self, words: Array, element: Element, stride: int) -> None:
         super().__init__(words.kernel, words.memory)
-        self._words, self._element, self._stride = words, element, stride
+        self._words = words
+        self._element = element
+        self._stride = stride
 
     def __getitem__(self, index: Number | tuple[Number, Number]) -> Value:
-        row, column = self._place(index)
-        per_word, bits = 4 // self._element.nbytes, 8 * self._element.nbytes
-        place = row * self._stride + column
-        field = self._words[place // per_word] >> place % per_word * bits & (2**bits - 1)
+        row, column = self._row_column(index)
+        bits = 8 * self._element.nbytes
+        per_word = 32 // bits
+        flat = row * self._stride + column
+        field = self._words[flat // per_word] >> flat % per_word * bits & (2**bits - 1)
         return self.kernel.emit("from_half", Scalar.F32, field) if self._element is Element.F16 else field
 
     def __setitem__(self, index: Number | tuple[Number, Number], value: Number) -> None:

@@ -1,7 +1,5 @@
 """Prints a kernel in a language of the C family. A dialect adds the signature and whatever it spells differently."""
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,6 +19,8 @@ _INFIX = {
 
 
 class Printer(ABC):
+    """Translates a traced kernel to source text. Each C-like dialect is a subclass."""
+
     SCALARS: ClassVar[Mapping[Scalar, str]] = {Scalar.BOOL: "bool", Scalar.I32: "int", Scalar.F32: "float"}
     ELEMENTS: ClassVar[Mapping[Element, str]] = {
         Element.U8: "unsigned char",
@@ -50,7 +50,7 @@ class Printer(ABC):
 
     @abstractmethod
     def function(self, kernel: Kernel, body: str) -> str:
-        """The whole source, given the body. It must make each of `kernel.parameters` known by its name."""
+        """Wrap the body in a function, which must declare each of `kernel.parameters` by its name."""
 
     def source(self, kernel: Kernel) -> str:
         declarations = [self.declaration(memory) for memory in kernel.memories if memory.space != "argument"]

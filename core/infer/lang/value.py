@@ -18,11 +18,12 @@ _BITWISE = frozenset({"and", "or", "xor"})
 _RIGHT_IDENTITY = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1, "shl": 0, "shr": 0, "or": 0, "xor": 0}
 
 
-def _operator(op: str, *, reflected: bool = False) -> Callable[[Value, Number], Value]:
-    def method(self: Value, other: Number) -> Value:
-        return binary(self.kernel, op, *((other, self) if reflected else (self, other)))
+def _operator(op: str) -> Callable[[Value, Number], Value]:
+    return lambda self, other: binary(self.kernel, op, self, other)
 
-    return method
+
+def _with_reflection(op: str) -> tuple[Callable[[Value, Number], Value], Callable[[Value, Number], Value]]:
+    return _operator(op), lambda self, other: binary(self.kernel, op, other, self)
 
 
 class Value:
@@ -33,25 +34,26 @@ class Value:
     """
 
     def __init__(self, kernel: Kernel, let: Let) -> None:
-        self.kernel, self.let = kernel, let
+        self.kernel = kernel
+        self.let = let
 
     @property
     def type(self) -> Scalar:
         return self.let.type
 
-    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
-    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", reflected=True)
-    __mod__, __rmod__ = _operator("mod"), _operator("mod", reflected=True)
-    __lshift__, __rlshift__ = _operator("shl"), _operator("shl", reflected=True)
-    __rshift__, __rrshift__ = _operator("shr"), _operator("shr", reflected=True)
-    __and__, __rand__ = _operator("and"), _operator("and", reflected=True)
-    __or__, __ror__ = _operator("or"), _operator("or", reflected=True)
-    __xor__, __rxor__ = _operator("xor"), _operator("xor", reflected=True)
-    __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
-    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+    __add__, __radd__ = _with_reflection("add")
+    __sub__, __rsub__ = _with_reflection("sub")
+    __mul__, __rmul__ = _with_reflection("mul")
+    __truediv__, __rtruediv__ = _with_reflection("div")
+    __floordiv__, __rfloordiv__ = _with_reflection("floordiv")
+    __mod__, __rmod__ = _with_reflection("mod")
+    __lshift__, __rlshift__ = _with_reflection("shl")
+    __rshift__, __rrshift__ = _with_reflection("shr")
+    __and__, __rand__ = _with_reflection("and")
+    __or__, __ror__ = _with_reflection("or")
+    __xor__, __rxor__ = _with_reflection("xor")
+    __lt__, __le__, __gt__, __ge__ = map(_operator, ("lt", "le", "gt", "ge"))
+    __eq__, __ne__ = map(_operator, ("eq", "ne"))  # type: ignore[assignment]
 
     def __neg__(self) -> Value:
         return self.kernel.emit("neg", self.type, self)
@@ -67,6 +69,10 @@ def argument(number: Number) -> Argument:
     return number.let if isinstance(number, Value) else number
 
 
+def scalar_of(number: Number) -> Scalar:
+    return type_of(argument(number))
+
+
 def as_float(number: Number) -> Number:
     if not isinstance(number, Value):
         return float(number)
@@ -75,7 +81,7 @@ def as_float(number: Number) -> Number:
 
 def unify(a: Number, b: Number) -> tuple[Scalar, Number, Number]:
     """Bring two operands to one type."""
-    types = {type_of(argument(a)), type_of(argument(b))}
+    types = {scalar_of(a), scalar_of(b)}
     if len(types) == 1:
         return types.pop(), a, b
     if Scalar.BOOL in types:

@@ -3,41 +3,19 @@
 from infer.ops.attention import Attend, Rotary
 from infer.ops.base import Floats, Op, RowKernel
 from infer.ops.copy import Copy
-from infer.ops.elementwise import Elementwise
+from infer.ops.elementwise import Elementwise, gelu, silu
 from infer.ops.experts import Experts, Mix, Route
 from infer.ops.gather import Average, Concatenate, Embed, Interpolate, Overlay, Select, Slice
 from infer.ops.matmul import GatedMatMul, MatMul
 from infer.ops.norm import AddNorm, LayerNorm, RmsNorm
 from infer.ops.pick import TopK
-from infer.ops.recurrent import Convolve, DeltaNet
+from infer.ops.recurrent import L2_EPS, Convolve, DeltaNet
 from infer.ops.rope import Angles, Rotate
+from infer.ops.sums import Sums
 
-__all__ = [
-    "AddNorm",
-    "Angles",
-    "Attend",
-    "Average",
-    "Concatenate",
-    "Convolve",
-    "Copy",
-    "DeltaNet",
-    "Elementwise",
-    "Embed",
-    "Experts",
-    "Floats",
-    "GatedMatMul",
-    "Interpolate",
-    "LayerNorm",
-    "MatMul",
-    "Mix",
-    "Op",
-    "Overlay",
-    "RmsNorm",
-    "Rotary",
-    "Rotate",
-    "Route",
-    "RowKernel",
-    "Select",
-    "Slice",
-    "TopK",
-]
+__all__ = ["Floats", "Op", "RowKernel"]  # For writing an op.
+__all__ += ["AddNorm", "Elementwise", "GatedMatMul", "LayerNorm", "MatMul", "RmsNorm"]
+__all__ += ["Angles", "Attend", "Convolve", "Copy", "DeltaNet", "Rotary", "Rotate"]
+__all__ += ["Experts", "Mix", "Route", "TopK"]
+__all__ += ["Average", "Concatenate", "Embed", "Interpolate", "Overlay", "Select", "Slice"]
+__all__ += ["L2_EPS", "Sums", "gelu", "silu"]  # Provisional, for a backend's native kernels.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from infer.errors import InferError
-from infer.kernels import Launch, Operand, Site
+from infer.kernels import Launch, Operand, Operands, Site
 from infer.lang import Array, Element, Float, Int, Schedule, exp, maximum, minimum, where
 from infer.ops.base import Floats, Op, RowKernel
 from infer.ops.codes import CodedPages, Head, decode, encode, hadamard
@@ -23,7 +23,7 @@ NO_SCORE = -3.0e38
 
 
 def saturate_half(x: Float) -> Float:
-    """A NaN stays one."""
+    """Clamp to the range of an f16. A NaN stays a NaN."""
     return where(x > 65504.0, 65504.0, where(x < -65504.0, -65504.0, x))
 
 
@@ -37,7 +37,7 @@ class Rotary:
 
 @dataclass(frozen=True)
 class Attend(Op):
-    """(q, k, v, key pages, value pages), then angles if `rotary`, then the norm weights of q and k if it has `eps`.
+    """Paged attention. It takes `angles` if it has a `rotary`, and `q_norm` and `k_norm` if that has an `eps`.
 
     The step's keys and values are stored first, so each is read as the cache rounds it, wherever the batch was cut.
     An f16 cache saturates: it never holds an infinity. For a quantised one, see `infer.ops.codes`.
@@ -94,42 +94,43 @@ class Attend(Op):
     def capped(self, score: Float) -> Float:
         return soft_cap(score, self.cap) if self.cap else score
 
-    def prepare(self, step: StepTable, *inputs: Floats) -> tuple[Floats, Floats]:
-        """Queries and keys as they meet, but for the cache's rounding."""
-        q, k, _, keys, _, *extra = inputs
+    def prepare(self, step: StepTable, *arrays: Floats) -> tuple[Floats, Floats]:
+        """The queries and keys whose products are the scores, before the cache rounds the keys."""
+        inputs = Operands.named(arrays, self.input_names)
+        q = inputs.q
+        k = inputs.k
         if self.rotary:
             if self.rotary.eps is not None:
-                q, k = normalize(q, extra[1], self.rotary.eps), normalize(k, extra[2], self.rotary.eps)
-            q, k = (self.rotary.rotate.compute(step, x, extra[0])[0] for x in (q, k))
-        if codes := Codes.of(keys.dtype, self.head_dim):
-            return hadamard(q, codes.hadamard), hadamard(k / codes.hadamard, codes.hadamard)
-        return q, k
+                q = normalize(q, inputs.q_norm, self.rotary.eps)
+                k = normalize(k, inputs.k_norm, self.rotary.eps)
+            q, k = (self.rotary.rotate.compute(step, x, inputs.angles)[0] for x in (q, k))
+        codes = Codes.of(inputs.key_cache.dtype, self.head_dim)
+        return (hadamard(q, codes.hadamard), hadamard(k / codes.hadamard, codes.hadamard)) if codes else (q, k)
 
-    def compute(self, step: StepTable, *inputs: Floats) -> list[Floats]:
-        (q, k), (v, keys, values) = self.prepare(step, *inputs), inputs[2:5]
-        codes = Codes.of(keys.dtype, self.head_dim)
+    def compute(self, step: StepTable, *arrays: Floats) -> list[Floats]:
+        inputs = Operands.named(arrays, self.input_names)
+        q, k = self.prepare(step, *arrays)
+        codes = Codes.of(inputs.key_cache.dtype, self.head_dim)
 
-        def rounded(x: Floats) -> Floats:
-            return encode(codes, x) if codes else np.clip(x, np.finfo(keys.dtype).min, np.finfo(keys.dtype).max)
-
-        def heads(held: Floats) -> Floats:
-            return (decode(codes, held) if codes else held.astype(np.float32)).reshape(len(held), self.kv_heads, -1)
+        def heads(cached: Floats) -> Floats:
+            floats = decode(codes, cached) if codes else cached.astype(np.float32)
+            return floats.reshape(len(cached), self.kv_heads, -1)
 
         rows = np.arange(step.rows)
         positions = step.position(rows)
-        for cache, new in ((keys, k), (values, v)):
-            cache[step.page(rows, self.kind, positions), positions % PAGE] = rounded(new)
+        for cache, new in ((inputs.key_cache, k), (inputs.value_cache, inputs.v)):
+            rounded = encode(codes, new) if codes else new.clip(np.finfo(cache.dtype).min, np.finfo(cache.dtype).max)
+            cache[step.page(rows, self.kind, positions), positions % PAGE] = rounded
 
         out = np.empty_like(q)
         for row, position in enumerate(positions):
             seen = np.arange(self.first_seen(position), self.last_seen(step, row) + 1)
-            place = step.page(row, self.kind, seen), seen % PAGE
-            past_k, past_v = heads(keys[place]), heads(values[place])
+            slots = step.page(row, self.kind, seen), seen % PAGE
             query = q[row].reshape(self.kv_heads, -1, self.head_dim)
-            scores = self.capped(query @ past_k.transpose(1, 2, 0) * self.scale)
+            scores = self.capped(query @ heads(inputs.key_cache[slots]).transpose(1, 2, 0) * self.scale)
             weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
             weights /= weights.sum(axis=-1, keepdims=True)
-            out[row] = (weights @ past_v.transpose(1, 0, 2)).reshape(-1)
+            out[row] = (weights @ heads(inputs.value_cache[slots]).transpose(1, 0, 2)).reshape(-1)
         return [out]
 
     def launches(self, site: Site[Attend], schedule: Schedule) -> list[Launch]:
@@ -137,11 +138,14 @@ class Attend(Op):
         return [self._store(site, schedule, queries), self._attend(site, schedule, queries)]
 
     def _store(self, site: Site[Attend], schedule: Schedule, queries: Operand[Scratch]) -> Launch:
-        """A workgroup for each query head, and one for each KV head."""
+        """Prepare the queries and append to the cache, with a workgroup for each query head and each KV head."""
         k = RowKernel("attention_store", schedule)
-        cache, q_out, heads = _pages(k, site, writable=True), k.floats(queries, writable=True), Heads(k, site)
+        cache = _pages(k, site, writable=True)
+        q_out = k.floats(queries, writable=True)
+        heads = Heads(k, site)
         with k.row() as row:
-            head, kv_head = minimum(k.group_x, self.heads - 1), maximum(k.group_x - self.heads, 0)
+            head = minimum(k.group_x, self.heads - 1)
+            kv_head = maximum(k.group_x - self.heads, 0)
             query, key = heads.prepare(queries=[(row, head)], keys=[(row, kv_head)])
             with k.when(k.group_x < self.heads):
                 for i in k.spread(self.head_dim):
@@ -151,47 +155,52 @@ class Attend(Op):
         return k.launch(self.heads + self.kv_heads)
 
     def _attend(self, site: Site[Attend], schedule: Schedule, queries: Operand[Scratch]) -> Launch:
-        """A workgroup for each query head: softmax with a running maximum, a page at a time."""
+        """Online softmax, a page at a time, with a workgroup for each query head."""
         k = RowKernel("attention", schedule)
-        q, cache = k.floats(queries), _pages(k, site, writable=False)
-        out = k.floats(site.outputs[0], writable=True)
-        weights, mixed = k.shared(PAGE), k.shared(self.head_dim)
+        q = k.floats(queries)
+        cache = _pages(k, site, writable=False)
+        out = k.floats(site.outputs.out, writable=True)
+        weights = k.shared(PAGE)
+        accumulator = k.shared(self.head_dim)
         with k.row() as row:
-            head, kv_head = k.group_x * self.head_dim, k.group_x // (self.heads // self.kv_heads)
-            first, last = self.first_seen(k.step.position(row)), self.last_seen(k.step, row)
-            query = cache.query(lambda i: q[row, head + i])
-            top, total = k.variable(NO_SCORE), k.variable(0.0)
+            head_start = k.group_x * self.head_dim
+            kv_head = k.group_x // (self.heads // self.kv_heads)
+            first = self.first_seen(k.step.position(row))
+            last = self.last_seen(k.step, row)
+            query = cache.query(lambda i: q[row, head_start + i])
+            row_max = k.variable(NO_SCORE)
+            partial_sum = k.variable(0.0)
             for i in k.spread(self.head_dim):
-                mixed[i] = 0.0
+                accumulator[i] = 0.0
             for tile in k.loop(first // PAGE * PAGE, last + 1, PAGE):
-                page, begin, end = (
-                    k.step.page(row, self.kind, tile),
-                    maximum(first, tile),
-                    minimum(last + 1, tile + PAGE),
-                )
-                old_top = top.value
+                page = k.step.page(row, self.kind, tile)
+                begin = maximum(first, tile)
+                end = minimum(last + 1, tile + PAGE)
+                # Score the page's keys, and raise the running maximum.
+                old_max = row_max.value
                 for key in k.loop(begin + k.local, end, k.workgroup):
                     score = k.variable(0.0)
                     for i in k.loop(0, self.head_dim):
                         score.value += query(i) * cache.key(page, kv_head, key - tile, i)[0]
                     weights[key - tile] = capped = self.capped(score.value)
-                    top.value = maximum(top.value, capped)
-                top.value = k.reduce("max", top.value)
-                fade = exp(maximum(old_top - top.value, -128.0))
-                total.value *= fade
+                    row_max.value = maximum(row_max.value, capped)
+                row_max.value = k.reduce("max", row_max.value)
+                # Rescale the earlier pages' sums to the new maximum, and add this page's.
+                rescale = exp(maximum(old_max - row_max.value, -128.0))
+                partial_sum.value *= rescale
                 for key in k.loop(begin + k.local, end, k.workgroup):
-                    weights[key - tile] = weight = exp(weights[key - tile] - top.value)
-                    total.value += weight
+                    weights[key - tile] = weight = exp(weights[key - tile] - row_max.value)
+                    partial_sum.value += weight
                 k.barrier()
                 for i in k.spread(self.head_dim):
-                    blend = k.variable(mixed[i] * fade)
+                    total = k.variable(accumulator[i] * rescale)
                     for key in k.loop(begin, end):
-                        blend.value += weights[key - tile] * cache.value(page, kv_head, key - tile, i)[0]
-                    mixed[i] = blend.value
+                        total.value += weights[key - tile] * cache.value(page, kv_head, key - tile, i)[0]
+                    accumulator[i] = total.value
                 k.barrier()
-            whole = k.reduce("add", total.value)
+            row_sum = k.reduce("add", partial_sum.value)
             for i in k.spread(self.head_dim):
-                out[row, head + i] = mixed[i] / whole
+                out[row, head_start + i] = accumulator[i] / row_sum
         return k.launch(self.heads)
 
     def key_at(self, head: Int, slot: Int, i: Int) -> Int:
@@ -208,11 +217,14 @@ class _FloatPages:
     """Traces a layer's pages, which it reads a value at a time."""
 
     def __init__(self, k: RowKernel, site: Site[Attend], *, writable: bool) -> None:
-        self._k, self._op, self._half = k, site.op, site.inputs[3].spec.element is Element.F16
-        self._keys, self._values = (k.floats(operand, writable=writable) for operand in site.inputs[3:5])
+        self._k = k
+        self._op = site.op
+        self._keys = k.floats(site.inputs.key_cache, writable=writable)
+        self._values = k.floats(site.inputs.value_cache, writable=writable)
+        self._half = site.inputs.key_cache.spec.element is Element.F16
 
-    def query(self, given: Head) -> Head:
-        return given
+    def query(self, head: Head) -> Head:
+        return head
 
     def key(self, page: Int, head: Int, slot: Int, i: Int) -> list[Float]:
         return [self._keys[page, self._op.key_at(head, slot, i)]]
@@ -221,49 +233,55 @@ class _FloatPages:
         return [self._values[page, self._op.value_at(head, slot, i)]]
 
     def store(self, row: Int, head: Int, key: Head, value: Head) -> None:
-        k, op, position = self._k, self._op, self._k.step.position(row)
-        page, slot = k.step.page(row, op.kind, position), position % PAGE
-        for i in k.loop(2 * k.local, op.head_dim, 2 * k.workgroup):
-            for array, at, read in ((self._keys, op.key_at, key), (self._values, op.value_at, value)):
+        k = self._k
+        position = k.step.position(row)
+        page = k.step.page(row, self._op.kind, position)
+        slot = position % PAGE
+        for i in k.loop(2 * k.local, self._op.head_dim, 2 * k.workgroup):
+            for array, at, read in ((self._keys, self._op.key_at, key), (self._values, self._op.value_at, value)):
                 pair = read(i), read(i + 1)
                 array.store_pair(page, at(head, slot, i), *(map(saturate_half, pair) if self._half else pair))
 
 
 def _pages(k: RowKernel, site: Site[Attend], *, writable: bool) -> _FloatPages | CodedPages:
-    if isinstance(site.inputs[3].spec.element, Codes):
+    if isinstance(site.inputs.key_cache.spec.element, Codes):
         return CodedPages(k, site, 1, writable=writable)
     return _FloatPages(k, site, writable=writable)
 
 
 class Heads:
-    """Traces reads of the step's own heads, as `Attend` takes them in."""
+    """Traces reads of the step's new queries, keys and values, with the norms and rotation that `Attend` applies."""
 
     def __init__(self, k: RowKernel, site: Site[Attend]) -> None:
-        self._k, self._op, self._inputs = k, site.op, site.inputs
-        self._bind = functools.cache(lambda index: k.floats(site.inputs[index]))
+        self._k = k
+        self._op = site.op
+        self._inputs = site.inputs
+        self._bind = functools.cache(lambda name: k.floats(getattr(site.inputs, name)))
 
     def value(self, row: Int, head: Int) -> Head:
-        return self._raw(2, row, head)
+        return self._raw("v", row, head)
 
     def prepare(self, queries: Sequence[tuple[Int, Int]] = (), keys: Sequence[tuple[Int, Int]] = ()) -> list[Head]:
-        """Each (row, head), normed and turned; queries first. Every invocation of the workgroup must come here."""
-        places = [(index, row, head) for index, group in enumerate((queries, keys)) for row, head in group]
-        heads, rotary = [self._raw(*place) for place in places], self._op.rotary
+        """Each (row, head), normed and rotated, with queries first. Every invocation of the workgroup must call it."""
+        wanted = [("q", *each) for each in queries] + [("k", *each) for each in keys]
+        heads = [self._raw(*each) for each in wanted]
+        rotary = self._op.rotary
         if rotary is None:
             return heads
 
         def normed(head: Head, scale: Float, weight: Array) -> Head:
             return lambda i: head(i) * scale * weight[i]
 
-        def turned(head: Head, row: Int) -> Head:
-            angles, pairs = self._bind(5), self._inputs[5].spec.width // 2
-            return lambda i: rotary.rotate.turn(head, lambda j: angles[row, j], pairs, i)
+        def rotated(head: Head, row: Int) -> Head:
+            angles = self._bind("angles")
+            pairs = self._inputs.angles.spec.width // 2
+            return lambda i: rotary.rotate.rotated(head, lambda j: angles[row, j], pairs, i)
 
         if rotary.eps is not None:
             scales = inverse_rms(self._k, heads, self._op.head_dim, rotary.eps)
-            heads = list(map(normed, heads, scales, (self._bind(6 + index) for index, _, _ in places)))
-        return list(map(turned, heads, (row for _, row, _ in places)))
+            heads = list(map(normed, heads, scales, (self._bind(f"{name}_norm") for name, _, _ in wanted)))
+        return list(map(rotated, heads, (row for _, row, _ in wanted)))
 
-    def _raw(self, index: int, row: Int, head: Int) -> Head:
-        x = self._bind(index)
+    def _raw(self, name: str, row: Int, head: Int) -> Head:
+        x = self._bind(name)
         return lambda i: x[row, head * self._op.head_dim + i]

@@ -1,10 +1,10 @@
-"""What every op provides, and the frame that portable kernels share."""
+"""The base class of ops, and the tracer that their portable kernels are written with."""
 
 from __future__ import annotations
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import MISSING, fields, is_dataclass, replace
 from typing import Any, ClassVar, TypeAlias
@@ -12,49 +12,54 @@ from typing import Any, ClassVar, TypeAlias
 from numpy.typing import NDArray
 
 from infer.errors import InferError
-from infer.kernels import STEP, Launch, Operand, PerRows, Site
-from infer.lang import Array, Element, Kernel, Schedule, Value, minimum
+from infer.kernels import STEP, Launch, Operand, Operands, PerRows, Site
+from infer.lang import Array, Element, Float, Int, Kernel, Schedule, Value, maximum, minimum
 from infer.step import StepTable
 from infer.tensor import PAGE, Matrix, MatrixReader, Pages, Rows, Scratch, Slots, Spec, Vector
 
 Floats: TypeAlias = NDArray[Any]
 
-_COLUMNS = 4096
-_TWO_TILES = 141
+_COLUMNS = 4096  # The most that one workgroup takes of a row.
+_TWO_TILES = 141  # Enough rows of a matrix to reach into a second tile of any kernel.
 
 
 class Op(ABC):
-    """A frozen dataclass of an op's constants. Without pages or slots among its inputs, it treats each row alone.
+    """An operation in a graph: a frozen dataclass of its constants, with a NumPy definition and portable kernels.
 
+    Without pages or slots among its inputs, it treats each row alone.
     A subclass of an op is another op. It gets no tuned kernel or fusion of its parent's.
     """
 
     input_names: ClassVar[tuple[str, ...]] = ("x",)
-    """What kernels call the inputs, as in `site.inputs.x`. Optional ones come last, or one with `*` takes the rest."""
+    """What kernels call the inputs, as in `site.inputs.x`. By default these are the parameters of `compute`."""
     output_names: ClassVar[tuple[str, ...]] = ("out",)
     _definition: ClassVar[tuple[str, ...]] = ("compute",)
     """The methods that NumPy runs and no kernel does."""
 
     def __init_subclass__(cls, **keywords: Any) -> None:
-        """A class that changes the definition does not inherit the kernel that was written for the old one."""
         super().__init_subclass__(**keywords)
+        parameters = list(inspect.signature(cls.compute).parameters.values())[2:]  # After `self` and `step`.
+        names = tuple(f"*{each.name}" if each.kind is each.VAR_POSITIONAL else each.name for each in parameters)
+        if cls.input_names is Op.input_names and "*inputs" not in names:
+            cls.input_names = names
+        # A class that changes the definition does not inherit the kernel that was written for the old one.
         methods = {"launches", *cls._definition}
         nearest = next(base for base in cls.__mro__ if methods & vars(base).keys())
         parents = (base for base in cls.__mro__[1:] if issubclass(base, Op) and not inspect.isabstract(base))
         if "launches" not in vars(nearest) and any(parent.launches is cls.launches for parent in parents):
             cls.launches = _refuse_launches  # type: ignore[method-assign]
 
-    @abstractmethod
-    def widths(self, *inputs: int) -> tuple[int, ...]:
-        """The width of each output, from those of the inputs. A matrix counts as wide as it has rows."""
+    def widths(self, *inputs: Any, **named: Any) -> tuple[int, ...]:
+        """The width of each output from those of the inputs, by default the first's. A matrix's width is its rows."""
+        return inputs[:1]
 
     @abstractmethod
-    def compute(self, step: StepTable, *inputs: Floats) -> Sequence[Floats]:
+    def compute(self, step: StepTable, *inputs: Any, **named: Any) -> Sequence[Floats]:
         """The definition. Activations are [rows, width], matrices are decoded, and pages are [pages, PAGE, …]."""
 
     @abstractmethod
     def launches(self, site: Site[Any], schedule: Schedule) -> Sequence[Launch]:
-        """The same in the kernel language, for any device."""
+        """Trace kernels that compute the same as the definition, for any device."""
 
     def options_in_use(self, site: Site[Any]) -> set[str]:
         """The names of the fields that differ from their defaults, and of the optional inputs that are given."""
@@ -64,7 +69,7 @@ class Op(ABC):
         return {field.name for field in optional if getattr(self, field.name) != field.default}
 
     def work(self, site: Site[Any], positions: int) -> int:
-        """Multiply-adds for one row that looks back so far, if they are enough to matter."""
+        """The multiply-adds for one row with a context of `positions`, if they are enough to matter."""
         return 0
 
     def traffic(self, site: Site[Any], rows: int, positions: int) -> int:
@@ -90,7 +95,7 @@ class Op(ABC):
         return False
 
     def legal(self, index: int, values: Floats) -> Floats:
-        """For conformance: random rows of one of the inputs, turned into ones that the op takes."""
+        """For conformance: make random rows valid as the op's input number `index`."""
         return values
 
     def comparable(self, site: Site[Any], values: Floats) -> Floats:
@@ -110,7 +115,7 @@ def _refuse_launches(self: Op, site: Site[Any], schedule: Schedule) -> Sequence[
 
 
 class RowKernel(Kernel):
-    """A kernel whose grid has the step's rows along y."""
+    """A kernel whose grid has the step's rows along y. It reads the step table as `step`."""
 
     def __init__(self, name: str, schedule: Schedule) -> None:
         super().__init__(name, schedule)
@@ -127,6 +132,28 @@ class RowKernel(Kernel):
 
     def matrix(self, operand: Operand[Matrix]) -> MatrixReader:
         return operand.spec.layout.reader(self, operand, operand.spec.columns)
+
+    def bind(self, operands: Operands[Operand[Any]], *, writable: bool = False) -> Operands[Any]:
+        """Declare a site's inputs or its outputs, and keep their names. Recurrent state is always writable."""
+        arrays = (
+            self.matrix(x) if isinstance(x.spec, Matrix) else self.floats(x, writable=writable or type(x.spec) is Slots)
+            for x in operands
+        )
+        return Operands.named(arrays, operands.names)
+
+    def sum_over(self, count: Int, term: Callable[[Int], Float]) -> Value:
+        """The sum of `term(i)` for i below `count`. The workgroup shares the loop, and every invocation gets it."""
+        total = self.variable(0.0)
+        for i in self.spread(count):
+            total.value += term(i)
+        return self.reduce("add", total.value)
+
+    def max_over(self, count: Int, term: Callable[[Int], Float], initial: Float) -> Value:
+        """The maximum of `initial` and every `term(i)`, in the manner of `sum_over`."""
+        largest = self.variable(initial)
+        for i in self.spread(count):
+            largest.value = maximum(largest.value, term(i))
+        return self.reduce("max", largest.value)
 
     @contextmanager
     def row(self) -> Iterator[Value]:
@@ -158,5 +185,5 @@ class RowKernel(Kernel):
         return -(-width // _COLUMNS)
 
     def launch(self, groups: int = 1, rows: int = 1) -> Launch:
-        """`groups` workgroups for every `rows` rows."""
+        """Launch this kernel with `groups` workgroups for every `rows` rows."""
         return Launch(self, tuple(memory.key for memory in self.parameters), (groups, PerRows(rows)))

@@ -31,8 +31,8 @@ def _rank(x: Float) -> Int:
     return bits_of(x) & 0x7FFFFFFE | bits_of(x) >> 31 & 1
 
 
-def _scale(codes: Codes, top_rank: Int) -> Float:
-    return float_from_bits(top_rank & 0x7FFFFFFE | top_rank << 31) * (1 / codes.lowest)
+def _scale(codes: Codes, max_rank: Int) -> Float:
+    return float_from_bits(max_rank & 0x7FFFFFFE | max_rank << 31) * (1 / codes.lowest)
 
 
 def _field(codes: Codes, x: Float, scale: Float, place: Int) -> Int:
@@ -46,7 +46,7 @@ def _value(codes: Codes, word: Int, scale: Float, place: Int) -> Float:
 
 
 def encode(codes: Codes, x: Floats) -> Floats:
-    """[rows, width] to [rows, runs] of `codes.dtype`."""
+    """Quantise [rows, width] to [rows, runs] of `codes.dtype`."""
     runs = x.reshape(len(x), -1, codes.run)
     scales = _scale(codes, _rank(runs).max(axis=-1, keepdims=True))
     with np.errstate(all="ignore"):
@@ -64,7 +64,7 @@ def decode(codes: Codes, records: Floats) -> Floats:
 
 
 def hadamard(x: Floats, size: int) -> Floats:
-    """Of each `size` values. It is not normalised: dot products grow by `size`."""
+    """The Hadamard transform of each `size` values. It is not normalised: dot products grow by `size`."""
     for stage in range(size.bit_length() - 1):
         a, b = np.split(x.reshape(len(x), -1, 2 << stage), 2, axis=-1)
         x = np.concatenate([a + b, a - b], axis=-1).reshape(x.shape)
@@ -79,11 +79,13 @@ class CodedPages:
     """
 
     def __init__(self, k: RowKernel, site: Site[Attend], count: int, *, writable: bool) -> None:
-        self._k, self._op, self._count = k, site.op, count
-        self._codes: Codes = site.inputs[3].spec.element
-        self._keys, self._values = (
-            k.buffer(o, Element.I32, o.spec.page_bytes // 4, writable=writable) for o in site.inputs[3:5]
-        )
+        self._k = k
+        self._kind = site.op.kind
+        self._count = count
+        self._codes: Codes = site.inputs.key_cache.spec.element
+        page_words = site.inputs.key_cache.spec.page_bytes // 4
+        self._keys = k.buffer(site.inputs.key_cache, Element.I32, page_words, writable=writable)
+        self._values = k.buffer(site.inputs.value_cache, Element.I32, page_words, writable=writable)
 
     def key(self, page: Int, head: Int, slot: Int, i: Int) -> list[Float]:
         return self._read(lambda word: self._keys[page, self._key_at(head, slot, word)], i)
@@ -92,13 +94,15 @@ class CodedPages:
         return self._read(lambda word: self._values[page, self._value_at(head, slot, word)], i)
 
     def store(self, row: Int, head: Int, key: Head, value: Head) -> None:
-        k, codes, position = self._k, self._codes, self._k.step.position(row)
-        page, slot = k.step.page(row, self._op.kind, position), position % PAGE
-        dim = codes.head_dim
-        both = k.shared(2 * dim)
-        for i in k.spread(dim):
-            both[i], both[dim + i] = key(i) * (1 / codes.hadamard), value(i)
-        self.transform(both, dim)
+        k = self._k
+        codes = self._codes
+        position = k.step.position(row)
+        page = k.step.page(row, self._kind, position)
+        slot = position % PAGE
+        both = k.shared(2 * codes.head_dim)
+        for i in k.spread(codes.head_dim):
+            both[i], both[codes.head_dim + i] = key(i) * (1 / codes.hadamard), value(i)
+        self.transform(both, codes.head_dim)
         for at in k.spread(2 * codes.head_words):
             word = self._encode(both, at // codes.run_words * codes.run, at % codes.run_words)
             with k.when(at < codes.head_words):
@@ -106,11 +110,11 @@ class CodedPages:
             with k.when(at >= codes.head_words):
                 self._values[page, self._value_at(head, slot, at - codes.head_words)] = word
 
-    def query(self, given: Head) -> Head:
-        """As it meets the keys."""
+    def query(self, original: Head) -> Head:
+        """The query after the same Hadamard transform as the keys."""
         head = self._k.shared(self._codes.head_dim)
         for i in self._k.spread(self._codes.head_dim):
-            head[i] = given(i)
+            head[i] = original(i)
         self.transform(head, self._codes.head_dim)
         return head.__getitem__
 
@@ -127,25 +131,28 @@ class CodedPages:
             k.barrier()
 
     def _encode(self, values: Array, start: Int, index: Int) -> Int:
-        """One word of the run at `start`."""
-        k, codes = self._k, self._codes
-        top = k.variable(0)
+        """Trace word `index` of the run at `start`. Word 0 is the scale."""
+        k = self._k
+        codes = self._codes
+        max_rank = k.variable(0)
         for i in k.loop(start, start + codes.run):
-            top.value = maximum(top.value, _rank(values[i]))
-        scale = _scale(codes, top.value)
+            max_rank.value = maximum(max_rank.value, _rank(values[i]))
+        scale = _scale(codes, max_rank.value)
         word = k.variable(bits_of(scale))
         with k.when(index > 0):
-            word.value, first = 0, (index - 1) * codes.per_word
+            first = (index - 1) * codes.per_word
+            word.value = 0
             for place in k.loop(0, minimum(codes.run - first, codes.per_word)):
                 word.value |= _field(codes, values[start + first + place], scale, place)
         return word.value
 
     def _read(self, load: Callable[[Int], Int], i: Int) -> list[Float]:
-        codes, count = self._codes, self._count
-        start, within = i // codes.run * codes.run_words, i % codes.run
+        codes = self._codes
+        start = i // codes.run * codes.run_words
+        within = i % codes.run
         scale = float_from_bits(load(start))
-        words = [load(start + 1 + within // codes.per_word + n) for n in range(-(-count // codes.per_word))]
-        places = [within % codes.per_word] if count == 1 else range(codes.per_word)
+        words = [load(start + 1 + within // codes.per_word + n) for n in range(-(-self._count // codes.per_word))]
+        places = [within % codes.per_word] if self._count == 1 else range(codes.per_word)
         return [_value(codes, word, scale, place) for word in words for place in places]
 
     def _key_at(self, head: Int, slot: Int, word: Int) -> Int:

@@ -13,25 +13,26 @@ from infer.tensor import Pages
 
 @dataclass(frozen=True)
 class Copy(Op):
-    """(pages or slots). It makes the step's moves of its kind, bit for bit, and has no output."""
+    """Copies pages or slots within a cache, bit for bit, for each of the step's moves that is of its `kind`."""
 
-    input_names = ("cache",)
+    output_names = ()
 
     kind: int
 
     def widths(self, *inputs: int) -> tuple[int, ...]:
         return ()
 
-    def compute(self, step: StepTable, *inputs: Floats) -> list[Floats]:
+    def compute(self, step: StepTable, cache: Floats) -> list[Floats]:
         for kind, source, target in map(step.move, range(step.rows)):
             if kind == self.kind:
-                inputs[0][target] = inputs[0][source]
+                cache[target] = cache[source]
         return []
 
     def launches(self, site: Site[Copy], schedule: Schedule) -> list[Launch]:
-        k, spec = RowKernel("copy", schedule), site.inputs[0].spec
-        count = (spec.page_bytes if isinstance(spec, Pages) else spec.slot_bytes) // 4
-        words = k.buffer(site.inputs[0], Element.I32, count, writable=True)
+        k = RowKernel("copy", schedule)
+        cache = site.inputs.cache
+        count = (cache.spec.page_bytes if isinstance(cache.spec, Pages) else cache.spec.slot_bytes) // 4
+        words = k.buffer(cache, Element.I32, count, writable=True)
         with k.row() as row:
             kind, source, target = k.step.move(row)
             with k.when(kind == self.kind):

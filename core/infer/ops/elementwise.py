@@ -10,7 +10,6 @@ from infer.kernels import Launch, Site
 from infer.lang import Float, Schedule, exp, maximum, minimum, tanh, where
 from infer.ops.base import Floats, Op, RowKernel
 from infer.step import StepTable
-from infer.tensor import Rows, Vector
 
 
 def sigmoid(x: Float) -> Float:
@@ -32,7 +31,7 @@ def silu(x: Float) -> Float:
 
 
 def gelu(x: Float) -> Float:
-    """The tanh form."""
+    """The tanh approximation of GELU."""
     return 0.5 * x * (1.0 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
 
 
@@ -60,15 +59,13 @@ class Chain:
     count: int
 
     def __call__(self, *inputs: Float) -> Float:
-        fed = self.inner.formula(*inputs[self.at : self.at + self.count], *self.inner.constants)
-        return self.outer.formula(*inputs[: self.at], fed, *inputs[self.at + self.count :], *self.outer.constants)
+        inner = self.inner.formula(*inputs[self.at : self.at + self.count], *self.inner.constants)
+        return self.outer.formula(*inputs[: self.at], inner, *inputs[self.at + self.count :], *self.outer.constants)
 
 
 @dataclass(frozen=True)
 class Elementwise(Op):
-    """`formula(*inputs, *constants)`. Inputs are activations, or vectors for every row. A width of 1 is repeated."""
-
-    input_names = ("*operands",)
+    """Applies `formula(*operands, *constants)`. A vector is broadcast over rows, and a width of 1 over columns."""
 
     formula: Callable[..., Float]
     constants: tuple[float, ...] = ()
@@ -78,16 +75,16 @@ class Elementwise(Op):
             raise ValueError(f"{self.formula.__name__} cannot take inputs of widths {inputs}")
         return (max(inputs),)
 
-    def compute(self, step: StepTable, *inputs: Floats) -> list[Floats]:
-        return [self.formula(*inputs, *self.constants)]
+    def compute(self, step: StepTable, *operands: Floats) -> list[Floats]:
+        return [self.formula(*operands, *self.constants)]
 
     def launches(self, site: Site[Elementwise], schedule: Schedule) -> list[Launch]:
         k = RowKernel("elementwise", schedule)
-        inputs, out = [k.floats(operand) for operand in site.inputs], k.floats(site.outputs[0], writable=True)
+        inputs = k.bind(site.inputs)
+        out = k.floats(site.outputs.out, writable=True)
+        widths = [operand.spec.width for operand in site.inputs]
         with k.row() as row:
-            for i in k.columns(site.outputs[0].spec.width):
-                values = (
-                    x[row, 0 if o.spec in (Rows(1), Vector(1)) else i] for x, o in zip(inputs, site.inputs, strict=True)
-                )
+            for i in k.columns(site.outputs.out.spec.width):
+                values = (x[row, 0 if width == 1 else i] for x, width in zip(inputs, widths, strict=True))
                 out[row, i] = self.formula(*values, *self.constants)
-        return [k.launch(k.groups_for(site.outputs[0].spec.width))]
+        return [k.launch(k.groups_for(site.outputs.out.spec.width))]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -22,36 +21,33 @@ def product(x: Floats, matrix: Floats) -> Floats:
 
 def dot(k: RowKernel, x: Array, row: Int, matrix: Operand[Matrix], output: Int, start: Int = 0) -> Float:
     """Traces one output, from the activations at `start` in a row."""
-    weight, total = k.matrix(matrix), k.variable(0.0)
-    for i in k.spread(matrix.spec.columns):
-        total.value += x[row, start + i] * weight(output, i)
-    return k.reduce("add", total.value)
-
-
-class _Product(Op):
-    def work(self, site: Site[Any], positions: int) -> int:
-        return sum(matrix.spec.rows * matrix.spec.columns for matrix in site.inputs[1:])
+    weight = k.matrix(matrix)
+    return k.sum_over(matrix.spec.columns, lambda i: x[row, start + i] * weight(output, i))
 
 
 @dataclass(frozen=True)
-class MatMul(_Product):
-    """(x, *matrices) to a product with each. They share a launch, and each keeps its own format."""
+class MatMul(Op):
+    """Multiplies x by each of several matrices. They share a launch, and each keeps its own format."""
 
-    input_names = ("x", "*weights")
     output_names = ("*products",)
 
-    def widths(self, *inputs: int) -> tuple[int, ...]:
-        return inputs[1:]
+    def widths(self, x: int, *weights: int) -> tuple[int, ...]:
+        return weights
 
-    def compute(self, step: StepTable, *inputs: Floats) -> list[Floats]:
-        return [product(inputs[0], matrix) for matrix in inputs[1:]]
+    def work(self, site: Site[MatMul], positions: int) -> int:
+        return sum(matrix.spec.rows * matrix.spec.columns for matrix in site.inputs.weights)
+
+    def compute(self, step: StepTable, x: Floats, *weights: Floats) -> list[Floats]:
+        return [product(x, matrix) for matrix in weights]
 
     def launches(self, site: Site[MatMul], schedule: Schedule) -> list[Launch]:
         k = RowKernel("matmul", schedule)
-        x, start = k.floats(site.inputs[0]), 0
+        x = k.floats(site.inputs.x)
+        start = 0
         with k.row() as row:
-            for matrix, result in zip(site.inputs[1:], site.outputs, strict=True):
-                out, output = k.floats(result, writable=True), k.group_x - start
+            for matrix, result in zip(site.inputs.weights, site.outputs.products, strict=True):
+                out = k.floats(result, writable=True)
+                output = k.group_x - start
                 with k.when((output >= 0) & (output < matrix.spec.rows)):
                     total = dot(k, x, row, matrix, output)
                     with k.when(k.local == 0):
@@ -61,25 +57,26 @@ class MatMul(_Product):
 
 
 @dataclass(frozen=True)
-class GatedMatMul(_Product):
-    """(x, gate, up) to activation(x · gate) * (x · up)."""
-
-    input_names = ("x", "gate", "up")
+class GatedMatMul(Op):
+    """The first half of a gated MLP: activation(x · gate) * (x · up)."""
 
     activation: Callable[[Float], Float]
 
-    def widths(self, *inputs: int) -> tuple[int, ...]:
-        return inputs[1:2]
+    def widths(self, x: int, gate: int, up: int) -> tuple[int, ...]:
+        return (gate,)
 
-    def compute(self, step: StepTable, *inputs: Floats) -> list[Floats]:
-        x, gate, up = inputs
+    def work(self, site: Site[GatedMatMul], positions: int) -> int:
+        return sum(matrix.spec.rows * matrix.spec.columns for matrix in (site.inputs.gate, site.inputs.up))
+
+    def compute(self, step: StepTable, x: Floats, gate: Floats, up: Floats) -> list[Floats]:
         return [self.activation(product(x, gate)) * product(x, up)]
 
     def launches(self, site: Site[GatedMatMul], schedule: Schedule) -> list[Launch]:
         k = RowKernel("gated_matmul", schedule)
-        x, out = k.floats(site.inputs[0]), k.floats(site.outputs[0], writable=True)
+        x = k.floats(site.inputs.x)
+        out = k.floats(site.outputs.out, writable=True)
         with k.row() as row:
-            gate, up = (dot(k, x, row, matrix, k.group_x) for matrix in site.inputs[1:])
+            gate, up = (dot(k, x, row, matrix, k.group_x) for matrix in (site.inputs.gate, site.inputs.up))
             with k.when(k.local == 0):
                 out[row, k.group_x] = self.activation(gate) * up
-        return [k.launch(site.outputs[0].spec.width)]
+        return [k.launch(site.outputs.out.spec.width)]

@@ -20,7 +20,7 @@ def normalize(x: Floats, weight: Floats, eps: float) -> Floats:
 
 
 def inverse_rms(k: Kernel, runs: Sequence[Callable[[Int], Float]], size: int, eps: float) -> list[Float]:
-    """For each of several runs of `size` values."""
+    """Trace 1 / RMS for each of several runs of `size` values."""
     squares = [k.variable(0.0) for _ in runs]
     for i in k.spread(size):
         for total, element in zip(squares, runs, strict=True):
@@ -31,93 +31,84 @@ def inverse_rms(k: Kernel, runs: Sequence[Callable[[Int], Float]], size: int, ep
 
 @dataclass(frozen=True)
 class RmsNorm(Op):
-    """(x, weight). Each run of x that is as long as the weight is normalised by itself."""
-
-    input_names = ("x", "weight")
+    """RMS normalisation. Each run of x that is as long as the weight, such as a head, is normalised by itself."""
 
     eps: float
 
-    def widths(self, *inputs: int) -> tuple[int, ...]:
-        return inputs[:1]
-
-    def compute(self, step: StepTable, *inputs: Floats) -> list[Floats]:
-        x, weight = inputs
+    def compute(self, step: StepTable, x: Floats, weight: Floats) -> list[Floats]:
         return [normalize(x, weight, self.eps)]
 
     def launches(self, site: Site[RmsNorm], schedule: Schedule) -> list[Launch]:
         k = RowKernel("rms_norm", schedule)
-        (x, weight), out = map(k.floats, site.inputs), k.floats(site.outputs[0], writable=True)
-        width, size = (operand.spec.width for operand in site.inputs)
+        out = k.floats(site.outputs.out, writable=True)
+        inputs = k.bind(site.inputs)
+        size = site.inputs.weight.spec.width
         with k.row() as row:
             start = k.group_x * size
-            (scale,) = inverse_rms(k, [lambda i: x[row, start + i]], size, self.eps)
+            (scale,) = inverse_rms(k, [lambda i: inputs.x[row, start + i]], size, self.eps)
             for i in k.spread(size):
-                out[row, start + i] = x[row, start + i] * scale * weight[i]
-        return [k.launch(width // size)]
+                out[row, start + i] = inputs.x[row, start + i] * scale * inputs.weight[i]
+        return [k.launch(site.inputs.x.spec.width // size)]
 
 
 @dataclass(frozen=True)
 class AddNorm(Op):
-    """(a, b, weight) to (a + b, its norm). Given a fourth input, b is first normalised with that weight."""
+    """Gives residual + x, and the RMS norm of that sum. With an `x_weight`, x is normalised before it is added."""
 
-    input_names = ("residual", "x", "weight", "x_weight")
     output_names = ("total", "normed")
 
     eps: float
 
-    def widths(self, *inputs: int) -> tuple[int, ...]:
-        return inputs[:2]
+    def widths(self, residual: int, x: int, *weights: int) -> tuple[int, ...]:
+        return residual, x
 
     def options_in_use(self, site: Site[AddNorm]) -> set[str]:
-        return super().options_in_use(site) | ({"first_norm"} if len(site.inputs) > 3 else set())
+        return super().options_in_use(site) | ({"first_norm"} if site.inputs.x_weight else set())
 
-    def compute(self, step: StepTable, *inputs: Floats) -> list[Floats]:
-        a, b, weight, *first = inputs
-        total = a + (normalize(b, first[0], self.eps) if first else b)
+    def compute(
+        self, step: StepTable, residual: Floats, x: Floats, weight: Floats, x_weight: Floats | None = None
+    ) -> list[Floats]:
+        total = residual + (x if x_weight is None else normalize(x, x_weight, self.eps))
         return [total, normalize(total, weight, self.eps)]
 
     def launches(self, site: Site[AddNorm], schedule: Schedule) -> list[Launch]:
         k = RowKernel("add_norm", schedule)
-        a, b, weight, *first = map(k.floats, site.inputs)
-        total, out = (k.floats(operand, writable=True) for operand in site.outputs)
-        width = site.inputs[0].spec.width
+        inputs = k.bind(site.inputs)
+        outputs = k.bind(site.outputs, writable=True)
+        width = site.inputs.residual.spec.width
         with k.row() as row:
-            (b_scale,) = inverse_rms(k, [lambda i: b[row, i]], width, self.eps) if first else [1.0]
+            (x_scale,) = inverse_rms(k, [lambda i: inputs.x[row, i]], width, self.eps) if inputs.x_weight else [1.0]
 
-            def summed(i: Int) -> Float:
-                return a[row, i] + (b[row, i] * b_scale * first[0][i] if first else b[row, i])
+            def total(i: Int) -> Float:
+                if inputs.x_weight:
+                    return inputs.residual[row, i] + inputs.x[row, i] * x_scale * inputs.x_weight[i]
+                return inputs.residual[row, i] + inputs.x[row, i]
 
-            (scale,) = inverse_rms(k, [summed], width, self.eps)
+            (scale,) = inverse_rms(k, [total], width, self.eps)
             for i in k.spread(width):
-                total[row, i], out[row, i] = summed(i), summed(i) * scale * weight[i]
+                normed = total(i) * scale * inputs.weight[i]
+                outputs.total[row, i] = total(i)
+                outputs.normed[row, i] = normed
         return [k.launch()]
 
 
 @dataclass(frozen=True)
 class LayerNorm(Op):
-    """(x, weight, bias)"""
-
-    input_names = ("x", "weight", "bias")
+    """Layer normalisation of each row, with a weight and a bias."""
 
     eps: float
 
-    def widths(self, *inputs: int) -> tuple[int, ...]:
-        return inputs[:1]
-
-    def compute(self, step: StepTable, *inputs: Floats) -> list[Floats]:
-        x, weight, bias = inputs
+    def compute(self, step: StepTable, x: Floats, weight: Floats, bias: Floats) -> list[Floats]:
         return [normalize(x - x.mean(axis=-1, keepdims=True), weight, self.eps) + bias]
 
     def launches(self, site: Site[LayerNorm], schedule: Schedule) -> list[Launch]:
         k = RowKernel("layer_norm", schedule)
-        (x, weight, bias), out = map(k.floats, site.inputs), k.floats(site.outputs[0], writable=True)
-        width = site.inputs[0].spec.width
+        out = k.floats(site.outputs.out, writable=True)
+        inputs = k.bind(site.inputs)
+        width = site.inputs.x.spec.width
         with k.row() as row:
-            total = k.variable(0.0)
+            mean = k.sum_over(width, lambda i: inputs.x[row, i]) / width
+            (scale,) = inverse_rms(k, [lambda i: inputs.x[row, i] - mean], width, self.eps)
             for i in k.spread(width):
-                total.value += x[row, i]
-            mean = k.reduce("add", total.value) / width
-            (scale,) = inverse_rms(k, [lambda i: x[row, i] - mean], width, self.eps)
-            for i in k.spread(width):
-                out[row, i] = (x[row, i] - mean) * scale * weight[i] + bias[i]
+                out[row, i] = (inputs.x[row, i] - mean) * scale * inputs.weight[i] + inputs.bias[i]
         return [k.launch()]

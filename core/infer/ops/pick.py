@@ -14,9 +14,18 @@ from infer.step import StepTable
 from infer.tensor import Scratch
 
 MAX_TOP_K = 64
-FORBIDDEN, NOT_FINITE = -3.0e38, 3.0e38
-"""Kernels cannot count on infinities, so these stand for minus infinity, and for plus infinity or NaN."""
-_TAKEN = -3.4e38
+FORBIDDEN = -3.0e38  # Stands for minus infinity, which kernels cannot count on.
+NOT_FINITE = 3.0e38  # Stands for plus infinity or NaN.
+TAKEN = -3.4e38  # Lies below every score, so that none is selected twice.
+
+
+def is_nan(x: Float) -> Int:
+    return bits_of(x) & 0x7FFFFFFF > 0x7F800000
+
+
+def first_equal(k: RowKernel, count: Int, read: Callable[[Int], Float], value: Float, default: int) -> Int:
+    """Trace the lowest i below `count` for which `read(i)` is `value`. No index may be above `default`."""
+    return -k.max_over(count, lambda i: where(read(i) == value, -i, -default), -default)
 
 
 def adjusted(logit: Float, bias: Float, penalty: Float, cost: Float) -> Float:
@@ -26,99 +35,77 @@ def adjusted(logit: Float, bias: Float, penalty: Float, cost: Float) -> Float:
 
 @dataclass(frozen=True)
 class TopK(Op):
-    """Logits to MOST_PICKS token ids, then their adjusted logits: best first, with ties to the lower id.
+    """Gives MAX_TOP_K token ids, then their adjusted logits. The best comes first, and ties go to the lower id.
 
     The step table says how many each row wants, and how its logits are to be adjusted. The rest of the row is zero.
     """
 
-    input_names = ("logits",)
-
     def widths(self, *inputs: int) -> tuple[int, ...]:
         return (2 * MAX_TOP_K,)
 
-    def compute(self, step: StepTable, *inputs: Floats) -> list[Floats]:
+    def compute(self, step: StepTable, logits: Floats) -> list[Floats]:
         out = np.zeros((step.rows, 2, MAX_TOP_K), np.float32)
-        for row, logits in enumerate(inputs[0].copy()):
+        for row, scores in enumerate(logits.copy()):
             tokens, *changes = step.adjustment(row, np.arange(step.adjustments(row)))
             with np.errstate(over="ignore"):
-                logits[tokens] = adjusted(logits[tokens], *changes)
-            logits = np.clip(np.nan_to_num(logits, nan=NOT_FINITE), FORBIDDEN, NOT_FINITE)
-            best = np.argsort(-logits, kind="stable")[: step.picks(row)]
-            out[row, :, : len(best)] = best, logits[best]
+                scores[tokens] = adjusted(scores[tokens], *changes)
+            scores = np.clip(np.nan_to_num(scores, nan=NOT_FINITE), FORBIDDEN, NOT_FINITE)
+            best = np.argsort(-scores, kind="stable")[: step.picks(row)]
+            out[row, :, : len(best)] = best, scores[best]
         return [out.reshape(step.rows, -1)]
 
     def launches(self, site: Site[TopK], schedule: Schedule) -> list[Launch]:
-        """Workgroups adjust a slice each and note its best. Then one keeps taking the best slice's best."""
-        vocab = site.inputs[0].spec.width
+        vocab = site.inputs.logits.spec.width
         size = max(8 * schedule.workgroup, 256)
         slices = -(-vocab // size)
-        scores, tops = Operand("scores", Scratch(4 * vocab)), Operand("tops", Scratch(4 * slices))
+        scores_operand = Operand("scores", Scratch(4 * vocab))
+        maxima_operand = Operand("maxima", Scratch(4 * slices))
 
+        # First, each workgroup adjusts one slice of the logits, and finds its maximum.
         k = RowKernel("pick_slices", schedule)
-        logits, out_scores, out_tops = k.floats(site.inputs[0]), *(k.floats(o, writable=True) for o in (scores, tops))
-        held, start = k.shared(size), k.group_x * size
+        logits = k.floats(site.inputs.logits)
+        scores, maxima = (k.floats(each, writable=True) for each in (scores_operand, maxima_operand))
+        tile = k.shared(size)
+        start = k.group_x * size
         with k.row() as row, k.when(k.step.picks(row) > 0):
-            count, top = minimum(vocab - start, size), k.variable(FORBIDDEN)
+            count = minimum(vocab - start, size)
+            slice_max = k.variable(FORBIDDEN)
             for i in k.spread(count):
-                held[i] = logits[row, start + i]
+                tile[i] = logits[row, start + i]
             k.barrier()
             for n in k.spread(k.step.adjustments(row)):
                 token, *changes = k.step.adjustment(row, n)
                 with k.when((token >= start) & (token < start + count)):
-                    held[token - start] = adjusted(held[token - start], *changes)
+                    tile[token - start] = adjusted(tile[token - start], *changes)
             k.barrier()
             for i in k.spread(count):
-                is_nan = bits_of(held[i]) & 0x7FFFFFFF > 0x7F800000
-                out_scores[row, start + i] = score = where(
-                    is_nan, NOT_FINITE, minimum(maximum(held[i], FORBIDDEN), NOT_FINITE)
-                )
-                top.value = maximum(top.value, score)
-            best = k.reduce("max", top.value)
+                score = where(is_nan(tile[i]), NOT_FINITE, minimum(maximum(tile[i], FORBIDDEN), NOT_FINITE))
+                scores[row, start + i] = score
+                slice_max.value = maximum(slice_max.value, score)
+            best = k.reduce("max", slice_max.value)
             with k.when(k.local == 0):
-                out_tops[row, k.group_x] = best
-        return [k.launch(slices), self._rounds(site, schedule, scores, tops, size)]
+                maxima[row, k.group_x] = best
+        first_launch = k.launch(slices)
 
-    def _rounds(
-        self,
-        site: Site[TopK],
-        schedule: Schedule,
-        scores_operand: Operand[Scratch],
-        tops_operand: Operand[Scratch],
-        size: int,
-    ) -> Launch:
-        """An element is read and written by one invocation only, so no barrier is needed but those of reductions."""
-        vocab, slices = site.inputs[0].spec.width, tops_operand.spec.row_bytes // 4
+        # Then one workgroup repeatedly takes the best token of the best slice. Each element is read and written by
+        # one invocation only, so the reductions' barriers are enough.
         k = RowKernel("pick", schedule)
-        scores, tops, out = (k.floats(o, writable=True) for o in (scores_operand, tops_operand, site.outputs[0]))
-
-        def largest(read: Callable[[Int], Float], count: Int) -> Float:
-            top = k.variable(_TAKEN)
-            for i in k.spread(count):
-                top.value = maximum(top.value, read(i))
-            return k.reduce("max", top.value)
-
-        def first_equal(read: Callable[[Int], Float], count: Int, value: Float) -> Int:
-            negated = k.variable(-vocab)
-            for i in k.spread(count):
-                negated.value = maximum(negated.value, where(read(i) == value, -i, -vocab))
-            return -k.reduce("max", negated.value)
-
-        def take(row: Int, n: Int) -> None:
-            best = largest(lambda i: tops[row, i], slices)
-            which = first_equal(lambda i: tops[row, i], slices, best)
-            start, count = which * size, minimum(vocab - which * size, size)
-            index = first_equal(lambda i: scores[row, start + i], count, best)
-            with k.when(k.local == index % k.workgroup):
-                scores[row, start + index] = _TAKEN
-                out[row, n], out[row, MAX_TOP_K + n] = start + index, best
-            rest = largest(lambda i: scores[row, start + i], count)
-            with k.when(k.local == which % k.workgroup):
-                tops[row, which] = rest
-
+        scores, maxima, out = (k.floats(o, writable=True) for o in (scores_operand, maxima_operand, site.outputs.out))
         with k.row() as row:
             wanted = minimum(k.step.picks(row), vocab)
             for n in k.loop(wanted + k.local, MAX_TOP_K, k.workgroup):
-                out[row, n], out[row, MAX_TOP_K + n] = 0.0, 0.0
+                out[row, n] = out[row, MAX_TOP_K + n] = 0.0
             for n in k.loop(0, wanted):
-                take(row, n)
-        return k.launch()
+                best = k.max_over(slices, lambda i: maxima[row, i], TAKEN)
+                best_slice = first_equal(k, slices, lambda i: maxima[row, i], best, vocab)
+                start = best_slice * size
+                count = minimum(vocab - start, size)
+                index = first_equal(k, count, lambda i: scores[row, start + i], best, vocab)  # noqa: B023
+                with k.when(k.local == index % k.workgroup):
+                    scores[row, start + index] = TAKEN
+                    out[row, n] = start + index
+                    out[row, MAX_TOP_K + n] = best
+                runner_up = k.max_over(count, lambda i: scores[row, start + i], TAKEN)  # noqa: B023
+                with k.when(k.local == best_slice % k.workgroup):
+                    maxima[row, best_slice] = runner_up
+        return [first_launch, k.launch()]

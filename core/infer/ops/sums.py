@@ -14,23 +14,24 @@ RUN = 16384
 
 @dataclass(frozen=True)
 class Sums(Op):
-    """(a vector) to the sum of each run of it, in a step of one row."""
+    """Sums each `RUN` floats of a vector, in a step of one row."""
 
-    def widths(self, *inputs: int) -> tuple[int, ...]:
-        return (inputs[0] // RUN,)
+    def widths(self, x: int) -> tuple[int, ...]:
+        return (x // RUN,)
 
-    def compute(self, step: StepTable, *inputs: Floats) -> list[Floats]:
-        return [inputs[0].reshape(1, -1, RUN).sum(axis=-1)]
+    def compute(self, step: StepTable, x: Floats) -> list[Floats]:
+        return [x.reshape(1, -1, RUN).sum(axis=-1)]
 
     def launches(self, site: Site[Sums], schedule: Schedule) -> list[Launch]:
         k = RowKernel("sums", schedule)
-        values, out = k.floats(site.inputs[0]), k.floats(site.outputs[0], writable=True)
+        inputs = k.bind(site.inputs)
+        out = k.floats(site.outputs.out, writable=True)
         with k.row() as row:
-            total = k.variable(0.0)
+            partial = k.variable(0.0)
             for i in k.spread(RUN // 4):
-                a, b, c, d = values.load4(0, k.group_x * RUN + 4 * i)
-                total.value += (a + b) + (c + d)
-            whole = k.reduce("add", total.value)
+                a, b, c, d = inputs.x.load4(0, k.group_x * RUN + 4 * i)
+                partial.value += (a + b) + (c + d)
+            total = k.reduce("add", partial.value)
             with k.when(k.local == 0):
-                out[row, k.group_x] = whole
-        return [k.launch(site.outputs[0].spec.width)]
+                out[row, k.group_x] = total
+        return [k.launch(site.outputs.out.spec.width)]

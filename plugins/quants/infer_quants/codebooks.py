@@ -30,7 +30,8 @@ class Codebook(Format):
 class IQ1_S(Codebook):
     """Each 32 weights have 16 bits: the top three bits of four entries, a step, and the sign of their shift."""
 
-    ggml_id, nbytes = 19, 50
+    ggml_id = 19
+    nbytes = 50
     known = known(nbytes, 2.52685547, -1497.03552)
 
     def block_scale(self, block: Block) -> Float:
@@ -48,7 +49,8 @@ class IQ1_S(Codebook):
 class IQ1_M(Codebook):
     """The last four 16-bit words each hold four steps, under a nibble of the block's scale."""
 
-    ggml_id, nbytes = 29, 56
+    ggml_id = 29
+    nbytes = 56
     known = known(nbytes, -2479680, 137712960)
 
     def block_scale(self, block: Block) -> Float:
@@ -65,7 +67,8 @@ class IQ1_M(Codebook):
 class IQ2_XXS(Codebook):
     """Each 32 weights have eight bytes: four entries, then four times seven signs, then a step."""
 
-    ggml_id, nbytes = 16, 66
+    ggml_id = 16
+    nbytes = 66
     known = known(nbytes, 96.4942932, 4552.03537)
 
     def block_scale(self, block: Block) -> Float:
@@ -83,7 +86,8 @@ class IQ2_XXS(Codebook):
 class IQ2_XS(Codebook):
     """Each eight weights have 16 bits: an entry, then seven signs."""
 
-    ggml_id, nbytes = 17, 74
+    ggml_id = 17
+    nbytes = 74
     known = known(nbytes, 188.313904, 15376.8789)
 
     def block_scale(self, block: Block) -> Float:
@@ -98,7 +102,10 @@ class IQ2_XS(Codebook):
 
 
 class IQ2_S(Codebook):
-    ggml_id, nbytes = 22, 82
+    """Each eight weights have a 10-bit entry and a byte of signs."""
+
+    ggml_id = 22
+    nbytes = 82
     known = known(nbytes, -101.153183, -7742.28516)
 
     def block_scale(self, block: Block) -> Float:
@@ -115,7 +122,8 @@ class IQ2_S(Codebook):
 class IQ3_XXS(Codebook):
     """After the entries, each 32 weights have a word: four times seven signs, then a step."""
 
-    ggml_id, nbytes = 18, 98
+    ggml_id = 18
+    nbytes = 98
     known = known(nbytes, -86.418457, 468.352661)
 
     def block_scale(self, block: Block) -> Float:
@@ -130,7 +138,10 @@ class IQ3_XXS(Codebook):
 
 
 class IQ3_S(Codebook):
-    ggml_id, nbytes = 21, 110
+    """Each four weights have a 9-bit entry, and each weight has a sign bit."""
+
+    ggml_id = 21
+    nbytes = 110
     known = known(nbytes, 183.955078, 25437.0959)
 
     def block_scale(self, block: Block) -> Float:

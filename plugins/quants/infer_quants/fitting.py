@@ -18,45 +18,57 @@ Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
 
 
-def best_scale(format: BlockFormat, groups: Floats, landings: Iterable[float]) -> Floats:
-    """[groups, 1], for [groups, weights]. A landing is a place among the levels at which to try the largest weight.
+def best_scale(format: BlockFormat, groups: Floats, peak_levels: Iterable[float]) -> Floats:
+    """The scale of each group: [groups, 1], for [groups, weights]. It may be negative.
 
-    Each gives a set of levels, whose best scale is a least-squares fit. It may be negative.
+    Each of `peak_levels` is a level to try mapping the largest weight to. That rounds every weight to a level, and
+    the scale for those levels is a weighted least-squares fit.
     """
     x = np.ascontiguousarray(groups.T)
-    low, high = x.min(axis=0), x.max(axis=0)
+    low = x.min(axis=0)
+    high = x.max(axis=0)
     peak = np.where(high > -low, high, low)
     x = ratio(x, peak)
-    care = _care(x)
-    scale, best = np.zeros_like(peak), np.zeros_like(peak)
-    for landing in landings:
-        levels = _nearest_levels(format, x * np.float32(landing))
-        weighted = care * levels
-        along = _total(weighted * x)
-        fit = ratio(along, _total(weighted * levels))
-        is_better = (gain := fit * along) > best
-        scale, best = np.where(is_better, fit, scale), np.where(is_better, gain, best)
+    importance = _importance(x)
+    scale = np.zeros_like(peak)
+    best_gain = np.zeros_like(peak)
+    for peak_level in peak_levels:
+        levels = _nearest_levels(format, x * np.float32(peak_level))
+        weighted = importance * levels
+        covariance = _total(weighted * x)
+        fit = ratio(covariance, _total(weighted * levels))
+        gain = fit * covariance
+        is_better = gain > best_gain
+        scale = np.where(is_better, fit, scale)
+        best_gain = np.where(is_better, gain, best_gain)
     return np.reshape(scale * peak, (-1, 1))
 
 
 def best_range(format: BlockFormat, groups: Floats, *, spans_zero: bool = False) -> tuple[Floats, Floats]:
     """The two floats of `scale · code + offset`, each [groups, 1]. With `spans_zero`, no offset is positive."""
-    x, top = np.ascontiguousarray(groups.T), 2**format.bits - 1
+    x = np.ascontiguousarray(groups.T)
+    max_code = 2**format.bits - 1
     low = np.minimum(x.min(axis=0), 0) if spans_zero else x.min(axis=0)
     span = x.max(axis=0) - low
-    unit, care = ratio(x - low, span), _care(ratio(x, np.abs(x).max(axis=0)))
-    care = ratio(care, _total(care))
-    mean = _total(care * unit)
-    scale, offset, best = np.full_like(span, 1 / top), np.zeros_like(span), np.zeros_like(span)
+    unit = ratio(x - low, span)
+    importance = _importance(ratio(x, np.abs(x).max(axis=0)))
+    importance = ratio(importance, _total(importance))
+    mean = _total(importance * unit)
+    scale = np.full_like(span, 1 / max_code)
+    offset = np.zeros_like(span)
+    best_gain = np.zeros_like(span)
     for below, above in ((0, 0), (0, 0.4), (0.4, 0), (0.4, 0.4), (0, -0.4), (-0.4, 0), (0.4, -0.4), (-0.4, 0.4)):
-        codes = _nearest_levels(format, unit * (top + below + above) - below)
-        mean_code = _total(care * codes)
+        codes = _nearest_levels(format, unit * (max_code + below + above) - below)
+        mean_code = _total(importance * codes)
         centred = codes - mean_code
-        along = _total(care * centred * unit)
-        fit = ratio(along, _total(care * centred * centred))
+        covariance = _total(importance * centred * unit)
+        fit = ratio(covariance, _total(importance * centred * centred))
         start = mean - fit * mean_code
-        is_better = ((gain := fit * along) > best) & ((low + start * span <= 0) | (not spans_zero))
-        scale, offset, best = (np.where(is_better, *pair) for pair in ((fit, scale), (start, offset), (gain, best)))
+        gain = fit * covariance
+        is_better = (gain > best_gain) & ((low + start * span <= 0) | (not spans_zero))
+        scale = np.where(is_better, fit, scale)
+        offset = np.where(is_better, start, offset)
+        best_gain = np.where(is_better, gain, best_gain)
     return (scale * span)[:, None], (low + offset * span)[:, None]
 
 
@@ -83,11 +95,11 @@ def for_each_weight(format: BlockFormat, scale: NDArray[np.float16], factors: Fl
 
 
 def ratio(dividend: NDArray[Any], divisor: NDArray[Any]) -> Floats:
-    """Zero where the divisor is."""
+    """The quotient, or zero where the divisor is zero."""
     return np.asarray(dividend / np.where(divisor == 0, np.inf, divisor).astype(np.float32), np.float32)
 
 
-def _care(x: Floats) -> Floats:
+def _importance(x: Floats) -> Floats:
     """How much each weight's error counts. A model suffers more from a clipped outlier than its square says."""
     squares = x * x
     return np.sqrt(squares + _total(squares) / len(x))
@@ -100,7 +112,7 @@ def _nearest_levels(format: BlockFormat, steps: Floats) -> Floats:
 
 
 def _by_halves(table: tuple[int, ...], steps: Floats) -> Bytes:
-    """The levels are whole and ascend, so all within one half of a step have the same nearest one."""
+    """The levels are ascending integers, so all values within one half of a step have the same nearest one."""
     return np.take(_codes_of_halves(table), ((np.clip(steps, table[0], table[-1]) - table[0]) * 2).astype(np.intp))
 
 
@@ -111,7 +123,7 @@ def _codes_of_halves(table: tuple[int, ...]) -> Bytes:
 
 
 def _total(x: Floats) -> Floats:
-    """Down each column, in one order however many there are, so that a block never depends on its neighbours."""
+    """Sum each column, in one order however many there are, so that a block never depends on its neighbours."""
     while half := len(x) // 2:
         x = x[:half] + x[half:]
     return x.reshape(-1)

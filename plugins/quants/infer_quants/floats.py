@@ -9,7 +9,12 @@ from infer_quants.fitting import Bytes, Floats
 
 
 class F32(Format):
-    ggml_id, safetensors_dtype, weights, nbytes = 0, "F32", 1, 4
+    """32-bit IEEE floats."""
+
+    ggml_id = 0
+    safetensors_dtype = "F32"
+    weights = 1
+    nbytes = 4
     file_type = 0
     known = KnownAnswer(bytes.fromhex("0000c0bf"), -1.5, 0.0)
 
@@ -21,7 +26,12 @@ class F32(Format):
 
 
 class F16(Format):
-    ggml_id, safetensors_dtype, weights, nbytes = 1, "F16", 1, 2
+    """16-bit IEEE floats."""
+
+    ggml_id = 1
+    safetensors_dtype = "F16"
+    weights = 1
+    nbytes = 2
     file_type = 1
     known = KnownAnswer(bytes.fromhex("00be"), -1.5, 0.0)
 
@@ -33,7 +43,12 @@ class F16(Format):
 
 
 class BF16(Format):
-    ggml_id, safetensors_dtype, weights, nbytes = 30, "BF16", 1, 2
+    """The upper halves of 32-bit floats."""
+
+    ggml_id = 30
+    safetensors_dtype = "BF16"
+    weights = 1
+    nbytes = 2
     file_type = 32
     known = KnownAnswer(bytes.fromhex("c0bf"), -1.5, 0.0)
 

@@ -18,7 +18,13 @@ from infer_quants.fitting import (
 
 
 class Q2_K(BlockFormat):
-    ggml_id, weights, nbytes, group, bits = 10, 256, 84, 16, 2
+    """2-bit codes, in groups of 16 that each have a 4-bit scale and minimum."""
+
+    ggml_id = 10
+    weights = 256
+    nbytes = 84
+    group = 16
+    bits = 2
     known = known(nbytes, -6675.98041, -819626.03)
 
     def code(self, block: Block, i: Int) -> Int:
@@ -38,7 +44,14 @@ class Q2_K(BlockFormat):
 
 
 class Q3_K(BlockFormat):
-    ggml_id, weights, nbytes, group, bits, zero = 11, 256, 110, 16, 3, 4
+    """3-bit codes, in groups of 16 that each have a signed 6-bit scale."""
+
+    ggml_id = 11
+    weights = 256
+    nbytes = 110
+    group = 16
+    bits = 3
+    zero = 4
     known = known(nbytes, -17827.7812, -3278729.95)
 
     def code(self, block: Block, i: Int) -> Int:
@@ -52,7 +65,13 @@ class Q3_K(BlockFormat):
 
 
 class Q4_K(BlockFormat):
-    ggml_id, weights, nbytes, group, bits = 12, 256, 144, 32, 4
+    """4-bit codes, in groups of 32 that each have a 6-bit scale and minimum."""
+
+    ggml_id = 12
+    weights = 256
+    nbytes = 144
+    group = 32
+    bits = 4
     file_type = 14
     known = known(nbytes, -438207244, -4.89130415e10)
 
@@ -78,12 +97,14 @@ class Q4_K(BlockFormat):
     def _fit(self, weights: Floats) -> tuple[Bytes, Bytes]:
         """The 16 bytes of scales and minimums, and the codes."""
         scales, offsets = best_range(self, groups_of(self, weights), spans_zero=True)
-        (scale, factors), (least, depths) = factored(scales, len(weights), 63), factored(-offsets, len(weights), 63)
-        raised = weights + for_each_weight(self, least, depths)
-        six_bits = np.stack([factors, depths], axis=1).astype(np.uint8)
-        early, late = six_bits[..., :4].reshape(-1, 8), six_bits[..., 4:].reshape(-1, 8)
-        header = joined(scale, least, early | late >> 4 << 6, packed(late, bits=4, run=4))
-        return header, nearest_codes(self, raised, for_each_weight(self, scale, factors))
+        block_scale, group_scales = factored(scales, len(weights), 63)
+        block_min, group_mins = factored(-offsets, len(weights), 63)
+        raised = weights + for_each_weight(self, block_min, group_mins)
+        six_bits = np.stack([group_scales, group_mins], axis=1).astype(np.uint8)
+        early = six_bits[..., :4].reshape(-1, 8)
+        late = six_bits[..., 4:].reshape(-1, 8)
+        header = joined(block_scale, block_min, early | late >> 4 << 6, packed(late, bits=4, run=4))
+        return header, nearest_codes(self, raised, for_each_weight(self, block_scale, group_scales))
 
 
 def _six_bits(byte: Int, nibble: Int, g: Int) -> Int:
@@ -92,7 +113,11 @@ def _six_bits(byte: Int, nibble: Int, g: Int) -> Int:
 
 
 class Q5_K(Q4_K):
-    ggml_id, nbytes, bits = 13, 176, 5
+    """Q4_K with a fifth bit for each code, stored before the low four."""
+
+    ggml_id = 13
+    nbytes = 176
+    bits = 5
     file_type = 16
     known = known(nbytes, -438199440, -4.89119813e10)
 
@@ -105,7 +130,14 @@ class Q5_K(Q4_K):
 
 
 class Q6_K(BlockFormat):
-    ggml_id, weights, nbytes, group, bits, zero = 14, 256, 210, 16, 6, 32
+    """6-bit codes, in groups of 16 that each have a signed 8-bit scale."""
+
+    ggml_id = 14
+    weights = 256
+    nbytes = 210
+    group = 16
+    bits = 6
+    zero = 32
     file_type = 18
     known = known(nbytes, 9467.21094, 1600738.69)
 
@@ -126,7 +158,14 @@ class Q6_K(BlockFormat):
 
 
 class Q8_K(BlockFormat):
-    ggml_id, weights, nbytes, group, bits, zero = 15, 256, 292, 256, 8, 128
+    """An f32 scale, then a signed byte for each weight. The sums that ggml stores after them are not read."""
+
+    ggml_id = 15
+    weights = 256
+    nbytes = 292
+    group = 256
+    bits = 8
+    zero = 128
     known = known(nbytes, -3.54218771e37, 1.26101871e40)
 
     def code(self, block: Block, i: Int) -> Int:

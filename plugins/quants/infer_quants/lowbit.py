@@ -7,16 +7,18 @@ import numpy as np
 from infer.formats import Block, BlockFormat, KnownAnswer
 from infer.lang import Float, Int, lookup, where
 from infer_quants.fields import field, joined, known, packed
-from infer_quants.fitting import (
-    Bytes,
-    Floats,
-    best_scale,
-    nearest_codes,
-)
+from infer_quants.fitting import Bytes, Floats, best_scale, nearest_codes
 
 
 class Q1_0(BlockFormat):
-    ggml_id, weights, nbytes, group, bits, table = 41, 128, 18, 128, 1, (-1, 1)
+    """An f16 scale, then a sign bit for each weight."""
+
+    ggml_id = 41
+    weights = 128
+    nbytes = 18
+    group = 128
+    bits = 1
+    table = (-1, 1)
     file_type = 40
     known = KnownAnswer(bytes.fromhex("0038 a501" + "00" * 13 + "80"), -58, -3915)
 
@@ -34,7 +36,12 @@ class Q1_0(BlockFormat):
 class Q2_0(BlockFormat):
     """Ternary models have no use for code 3, but it is legal, and means +2."""
 
-    ggml_id, weights, nbytes, group, bits, zero = 42, 64, 18, 64, 2, 1
+    ggml_id = 42
+    weights = 64
+    nbytes = 18
+    group = 64
+    bits = 2
+    zero = 1
     file_type: ClassVar[int | None] = 41
     known = KnownAnswer(bytes.fromhex("0034 e492" + "55" * 13 + "15"), 0.5, -12.25)
 
@@ -45,13 +52,18 @@ class Q2_0(BlockFormat):
         return block.f16(0)
 
     def encode(self, weights: Floats) -> Bytes:
-        """Ternary weights come out as they are, since the first landing fits them exactly."""
+        """Ternary weights come out as they are, since the first peak level fits them exactly."""
         scale = best_scale(self, weights, (1, 2, 2.4, 2.8, 3.3, 4, -1, -1.5, -2, -2.5, -3)).astype(np.float16)
         return joined(scale, packed(nearest_codes(self, weights, scale), bits=2, run=1))
 
 
 class PQ2_0(Q2_0):
-    ggml_id, weights, nbytes, group = 142, 128, 34, 128
+    """Bonsai's Q2_0 with blocks of 128 weights."""
+
+    ggml_id = 142
+    weights = 128
+    nbytes = 34
+    group = 128
     file_type = None
     known = KnownAnswer(
         bytes.fromhex("c621 80566598a49066440662865211892869 542829028aa484585412422164998806"), 0, -1.68016052
@@ -66,7 +78,14 @@ class Q2_0_G128(PQ2_0):
 
 
 class PTQ1_0(BlockFormat):
-    ggml_id, weights, nbytes, group, bits, zero = 143, 128, 28, 128, 2, 1
+    """Bonsai's ternary weights, packed up to five to a byte, then an f16 scale."""
+
+    ggml_id = 143
+    weights = 128
+    nbytes = 28
+    group = 128
+    bits = 2
+    zero = 1
     known = KnownAnswer(bytes.fromhex("17273ee5c15e879fa384ec8519ce66d4 b1d20cf21891d8ca 13ee c621"), 0, -1.68016052)
 
     def code(self, block: Block, i: Int) -> Int:
@@ -77,7 +96,14 @@ class PTQ1_0(BlockFormat):
 
 
 class TQ1_0(BlockFormat):
-    ggml_id, weights, nbytes, group, bits, zero = 34, 256, 54, 256, 2, 1
+    """ggml's ternary weights, packed up to five to a byte, then an f16 scale."""
+
+    ggml_id = 34
+    weights = 256
+    nbytes = 54
+    group = 256
+    bits = 2
+    zero = 1
     known = known(nbytes, 0.569824219, 36.7536621)
 
     def code(self, block: Block, i: Int) -> Int:
@@ -88,7 +114,14 @@ class TQ1_0(BlockFormat):
 
 
 class TQ2_0(BlockFormat):
-    ggml_id, weights, nbytes, group, bits, zero = 35, 256, 66, 256, 2, 1
+    """ggml's ternary weights in two bits each, then an f16 scale."""
+
+    ggml_id = 35
+    weights = 256
+    nbytes = 66
+    group = 256
+    bits = 2
+    zero = 1
     known = known(nbytes, 1134168, 150483872)
 
     def code(self, block: Block, i: Int) -> Int:
@@ -100,8 +133,10 @@ class TQ2_0(BlockFormat):
 
 def _trit(block: Block, i: Int, run: int) -> Int:
     """Base-3 digit `i`. Digits fill `run` bytes five deep, then half as many, then an eighth as many four deep."""
-    half, eighth = run // 2, run // 8
-    first, second = i < 5 * run, i < 5 * (run + half)
+    half = run // 2
+    eighth = run // 8
+    first = i < 5 * run
+    second = i < 5 * (run + half)
     at = where(first, i % run, where(second, run + i % half, run + half + i % eighth))
     depth = where(first, i // run, where(second, i // half - 10, i // eighth - 60))
     # A byte is a fraction of 256, so its digits come out at the top when it is multiplied by three.

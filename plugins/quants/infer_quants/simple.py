@@ -5,17 +5,18 @@ import numpy as np
 from infer.formats import Block, BlockFormat
 from infer.lang import Float, Int
 from infer_quants.fields import field, joined, known, packed
-from infer_quants.fitting import (
-    Bytes,
-    Floats,
-    best_range,
-    best_scale,
-    nearest_codes,
-)
+from infer_quants.fitting import Bytes, Floats, best_range, best_scale, nearest_codes
 
 
 class Q4_0(BlockFormat):
-    ggml_id, weights, nbytes, group, bits, zero = 2, 32, 18, 32, 4, 8
+    """An f16 scale, then 4-bit codes around a zero point."""
+
+    ggml_id = 2
+    weights = 32
+    nbytes = 18
+    group = 32
+    bits = 4
+    zero = 8
     file_type = 2
     known = known(nbytes, -2.65319824, -62.7923584)
 
@@ -31,7 +32,13 @@ class Q4_0(BlockFormat):
 
 
 class Q4_1(BlockFormat):
-    ggml_id, weights, nbytes, group, bits = 3, 32, 20, 32, 4
+    """An f16 scale and offset, then 4-bit codes."""
+
+    ggml_id = 3
+    weights = 32
+    nbytes = 20
+    group = 32
+    bits = 4
     file_type = 3
     known = known(nbytes, 1659934.95, 25728984.1)
 
@@ -50,7 +57,14 @@ class Q4_1(BlockFormat):
 
 
 class Q5_0(BlockFormat):
-    ggml_id, weights, nbytes, group, bits, zero = 6, 32, 22, 32, 5, 16
+    """An f16 scale, the fifth bit of each code, then the low four bits."""
+
+    ggml_id = 6
+    weights = 32
+    nbytes = 22
+    group = 32
+    bits = 5
+    zero = 16
     file_type = 8
     known = known(nbytes, 1.8951416, 12.255249)
 
@@ -67,7 +81,13 @@ class Q5_0(BlockFormat):
 
 
 class Q5_1(BlockFormat):
-    ggml_id, weights, nbytes, group, bits = 7, 32, 24, 32, 5
+    """An f16 scale and offset, the fifth bit of each code, then the low four bits."""
+
+    ggml_id = 7
+    weights = 32
+    nbytes = 24
+    group = 32
+    bits = 5
     file_type = 9
     known = known(nbytes, 1659967.8, 25729446.5)
 
@@ -87,7 +107,14 @@ class Q5_1(BlockFormat):
 
 
 class Q8_0(BlockFormat):
-    ggml_id, weights, nbytes, group, bits, zero = 8, 32, 34, 32, 8, 128
+    """An f16 scale, then a signed byte for each weight."""
+
+    ggml_id = 8
+    weights = 32
+    nbytes = 34
+    group = 32
+    bits = 8
+    zero = 128
     file_type = 7
     known = known(nbytes, -22.2363281, -998.613281)
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from infer import Settings
 from infer.backend import DeviceInfo, Part
 from infer.buffers import Buffer, BufferPool
 from infer.checkpoints import StoredTensor
@@ -17,7 +18,6 @@ from infer.formats import Format
 from infer.host import HostMemory, memory_size
 from infer.kernels import Candidate, Launch, Site
 from infer.ops import Floats, Op, Select
-from infer.settings import Settings
 from infer.step import StepTable
 from infer.tensor import PAGE, InPlace, Layout, Matrix, Pages, Rows, Slots, Spec
 
@@ -33,6 +33,8 @@ if hasattr(os, "register_at_fork"):
 
 
 class ReferenceBackend:
+    """Offers one device, NumPy, against which every other backend is checked."""
+
     name = "reference"
 
     def devices(self) -> list[DeviceInfo]:
@@ -43,10 +45,11 @@ class ReferenceBackend:
 
 
 class ReferenceDevice:
-    """Matrices are decoded to float32 when they are first used, outside the pool: four bytes a weight."""
+    """Runs each op's definition. A matrix is decoded to float32 at its first use, and that copy is outside the pool."""
 
     def __init__(self, info: DeviceInfo, settings: Settings) -> None:
-        self.info, self.pool = info, BufferPool(HostMemory.allocate, settings.memory_limit)
+        self.info = info
+        self.pool = BufferPool(HostMemory.allocate, settings.memory_limit)
         self._decoded: dict[Buffer, Floats] = {}
 
     def buckets(self, max_rows: int) -> list[int]:
@@ -93,9 +96,8 @@ class ReferenceDevice:
         data = _bytes(buffer)
         match spec:
             case Rows():
-                return (
-                    data[: len(data) // spec.row_bytes * spec.row_bytes].view(np.float32).reshape(-1, spec.width)[:rows]
-                )
+                usable = len(data) // spec.row_bytes * spec.row_bytes
+                return data[:usable].view(np.float32).reshape(-1, spec.width)[:rows]
             case Slots():
                 return data.view(np.float32).reshape(-1, spec.width)
             case Pages():
