@@ -14,12 +14,12 @@ from infer.backend import DeviceInfo
 from infer.buffers import Buffer, BufferPool
 from infer.cache import fingerprint
 from infer.host import HostMemory, core_count
-from infer.kernels import Launch, PerRows
+from infer.kernels import Launch
 from infer.lang import Kernel
 from infer.tensor import InPlace
 from infer_cpu.dialect import C
 from infer_cpu.native import SHARED, SOURCES, Native
-from infer_cpu.threads import thread_count
+from infer_cpu.threads import pack_arguments, pack_launch, thread_count
 from infer_cpu.tiles import Tiles, tuned_layout
 
 FIND, RUN = range(2)
@@ -108,8 +108,7 @@ class EmulatedDevice:
         self.prepare(launches, [])
         packed = b""
         for launch in launches:
-            grid = (-axis.count if isinstance(axis, PerRows) else axis for axis in launch.grid)
-            packed += self._words(launch.code, self._put(self._words(*launch.arguments)), *grid)
+            packed += pack_launch(self._number(launch.code), self._put(self._words(*launch.arguments)), launch.grid)
         return functools.partial(self._ask, RUN, self._put(packed), self._number(table), len(launches))
 
     def _allocate(self, nbytes):
@@ -129,7 +128,7 @@ class EmulatedDevice:
         return self._functions[value] if isinstance(value, Kernel | Native) else value
 
     def _words(self, *values):
-        return b"".join(struct.pack("d" if isinstance(n, float) else "q", n) for n in map(self._number, values))
+        return pack_arguments(map(self._number, values))
 
     def _ask(self, *request):
         self._process.stdin.write(self._words(*request))

@@ -24,10 +24,10 @@ typedef struct {
     const int32_t *from;
     int32_t *to;
     int64_t width, cells;
-} Relay;
+} Accumulate;
 
 /* Adds to its own cell what another task of the last launch left. One run twice, never or early spoils the sums. */
-KERNEL(relay, Relay) {
+KERNEL(accumulate, Accumulate) {
     const int cell = y * a->width + x;
     a->to[cell] += a->from[a->cells - 1 - cell] + 1;
 }

@@ -28,7 +28,8 @@ from tests.cpu.rig import ARM, X86, Target, need
 
 STRICT = "-Wall", "-Werror"
 PROBE, SUMS = Native("probe.c", "has_feature"), Native("sums.c", "", (("RUN", 16384),))
-ROTATE, EXPERTS = Native("rotate.c", ""), Native("experts.c", "", (("ENTRY_BYTES", 20),))
+ROTATE = Native("rotate.c", "")
+EXPERTS = Native("experts.c", "")
 CONVOLVE = Native("convolve.c", "", (("TAPS", 4), ("ACTIVATION", "SILU")))
 _HEADS = ("KEY_HEADS", 2), ("VALUE_HEADS", 4), ("KEY_DIM", 128), ("VALUE_DIM", 128)
 DELTA_NET = Native("delta_net.c", "", (*_HEADS, ("TILED", 1), ("WIDE", 2), ("L2_EPS", "1e-6f")))

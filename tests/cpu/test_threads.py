@@ -28,15 +28,17 @@ def library():
 
 
 @pytest.fixture(scope="module")
-def relay():
-    kernel = ctypes.CDLL(str(Toolchain().build(exercise("relay").source, PLAIN))).relay
+def accumulate():
+    kernel = ctypes.CDLL(str(Toolchain().build(exercise("accumulate").source, PLAIN))).accumulate
     return ctypes.cast(kernel, ctypes.c_void_p).value
 
 
-def check_relay(pool, relay, width, height, launches, replays=1, pause=0):
+def check_sums(pool, accumulate, width, height, launches, replays=1, pause=0):
     """Each launch reads what the one before wrote, so its cells run through the Fibonacci numbers, less one."""
     cells = np.zeros((2, width * height), np.int32)
-    ways = [(relay, [a.ctypes.data, b.ctypes.data, width, len(a)], (width, height)) for a, b in (cells, cells[::-1])]
+    ways = [
+        (accumulate, [a.ctypes.data, b.ctypes.data, width, len(a)], (width, height)) for a, b in (cells, cells[::-1])
+    ]
     replay = pool.record(ways * (launches // 2), 0)
     for _ in range(replays):
         replay()
@@ -48,21 +50,23 @@ def check_relay(pool, relay, width, height, launches, replays=1, pause=0):
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 4 * core_count() + 1])
-def test_many_short_launches_run_every_task_once_and_in_turn(library, relay, threads):
+def test_many_short_launches_run_every_task_once_and_in_turn(library, accumulate, threads):
     with closing(ThreadPool(library, threads)) as pool:
         for width, height in [(1, 1), (2, 1), (1, 3), (5, 7), (3, 1000)]:
-            check_relay(pool, relay, width, height, launches=2000)
+            check_sums(pool, accumulate, width, height, launches=2000)
 
 
-def test_threads_that_have_gone_to_sleep_take_up_work_again(library, relay):
+def test_threads_that_have_gone_to_sleep_take_up_work_again(library, accumulate):
     with closing(ThreadPool(library, 3)) as pool:
-        check_relay(pool, relay, 3, 1000, launches=2, replays=20, pause=0.003)
+        check_sums(pool, accumulate, 3, 1000, launches=2, replays=20, pause=0.003)
 
 
-def test_a_grid_follows_the_rows_of_the_step_without_being_recorded_again(library, relay):
+def test_a_grid_follows_the_rows_of_the_step_without_being_recorded_again(library, accumulate):
     cells, table = np.zeros((2, 8), np.int32), head_table([0])
     with closing(ThreadPool(library, 2)) as pool:
-        replay = pool.record([(relay, [*(row.ctypes.data for row in cells), 1, 8], (1, PerRows(3)))], table.ctypes.data)
+        replay = pool.record(
+            [(accumulate, [*(row.ctypes.data for row in cells), 1, 8], (1, PerRows(3)))], table.ctypes.data
+        )
         for rows in (1, 3, 4, 7):
             table[:2] = head_table([0] * rows)[:2]
             replay()

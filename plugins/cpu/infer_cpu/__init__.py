@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from infer.hookspecs import hookimpl
+from infer import hookimpl
 
 if TYPE_CHECKING:
     from infer.backend import Backend, DeviceInfo

@@ -9,9 +9,9 @@ import sys
 from functools import cached_property
 from pathlib import Path
 
+from infer import Settings
 from infer.backend import DeviceInfo, Unavailable
 from infer.host import memory_size
-from infer.settings import Settings
 from infer_cpu.compiler import Toolchain
 from infer_cpu.device import CpuDevice, open_library
 from infer_cpu.isa import ISAS, PLAIN
@@ -19,6 +19,8 @@ from infer_cpu.native import Native
 
 
 class CpuBackend:
+    """Offers a device for each instruction set that the processor has, the fastest first."""
+
     name = "cpu"
 
     @cached_property
@@ -28,13 +30,14 @@ class CpuBackend:
     def devices(self) -> list[DeviceInfo]:
         if sys.byteorder != "little" or ctypes.sizeof(ctypes.c_void_p) != 8:
             raise Unavailable("the cpu backend needs a 64-bit, little-endian Python. Use --backend reference.")
-        has = open_library(self._toolchain.build(Native("probe.c", "has_feature").source, PLAIN)).has_feature
-        has.restype = ctypes.c_bool
-        model, memory = _model_name(), memory_size()
+        has_feature = open_library(self._toolchain.build(Native("probe.c", "has_feature").source, PLAIN)).has_feature
+        has_feature.restype = ctypes.c_bool
+        model = _model_name()
+        memory = memory_size()
         return [
             DeviceInfo(self.name, isa.name, f"{model} ({isa.name})", "cpu", frozenset({isa.name}), memory, priority)
             for priority, isa in enumerate(ISAS.values())
-            if isa is PLAIN or has(isa.name.encode())
+            if isa is PLAIN or has_feature(isa.name.encode())
         ][::-1]
 
     def open(self, device: DeviceInfo, settings: Settings) -> CpuDevice:

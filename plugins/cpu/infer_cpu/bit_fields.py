@@ -21,11 +21,13 @@ _SHUFFLES: list[Swaps] = [
     swaps for count in range(3) for swaps in itertools.product(itertools.combinations(range(5), 2), repeat=count)
 ]
 _SWAP_COST = 2
-"""In shifts with their masks."""
+"""The cost of a swap, where a shift with its mask costs 1."""
 
 
 @dataclass(frozen=True)
 class BitFields:
+    """The place in a block of every bit of every code, for a format whose codes are plain bit fields."""
+
     places: NDArray[np.intp]
     """[weight, bit of its code]: the bit of the block that it is."""
     inverted: NDArray[np.intp]
@@ -33,7 +35,7 @@ class BitFields:
 
     @classmethod
     def of(cls, format: BlockFormat) -> BitFields | None:
-        """By flipping each bit of a block in turn. None if that does not explain the codes of other blocks."""
+        """Find the places by flipping one bit of a block at a time. None if they do not explain other blocks' codes."""
 
         def bits_of_codes(blocks: NDArray[np.uint8]) -> NDArray[np.uint8]:
             codes = np.empty((len(blocks), format.weights, 1), np.uint8)
@@ -86,9 +88,9 @@ def joined(fields: Iterable[tuple[Int, int, int]]) -> Int:
 
 @functools.cache
 def _best_shuffle(moves: Sequence[tuple[int, int, int]]) -> Swaps:
-    """For a word whose bits move as (step, from, to).
+    """The cheapest shuffle for a word whose bits move as (step, from, to).
 
-    Fields that lie end to end need one to deal them out to the four bytes. Then a step gets them with a single shift.
+    Fields that lie end to end need one to spread them over the four bytes. Then a step gets them with a single shift.
     """
 
     def cost(swaps: Swaps) -> int:
@@ -106,7 +108,8 @@ def _moved(position: int, swaps: Swaps) -> int:
 
 def _shuffled(word: Int, swaps: Swaps) -> Int:
     for low, high in swaps:
-        distance, rising = 2**high - 2**low, sum(1 << n for n in range(32) if _moved(n, ((low, high),)) > n)
+        distance = 2**high - 2**low
+        rising = sum(1 << n for n in range(32) if _moved(n, ((low, high),)) > n)
         unlike = (word ^ word >> distance) & rising
         word = word ^ unlike ^ unlike << distance
     return word

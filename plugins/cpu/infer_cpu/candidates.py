@@ -9,26 +9,31 @@ from typing import Any
 
 from infer.kernels import STEP, Candidate, Launch, Operand, PerRows, Site, portable
 from infer.lang import Element, Schedule
-from infer.ops import AddNorm, Attend, GatedMatMul, LayerNorm, MatMul, RmsNorm, Rotate
-from infer.ops.sums import RUN, Sums
+from infer.ops import AddNorm, Attend, GatedMatMul, LayerNorm, MatMul, RmsNorm, Rotate, Sums
 from infer.tensor import Scratch
 from infer_cpu.experts import expert_candidates
 from infer_cpu.isa import Isa
 from infer_cpu.native import ACTIVATIONS, BATCH, TASK_QUERIES, TILES, Defines, Native
-from infer_cpu.panels import has_panels, in_both_orders, one_stream_rows, panels_of
+from infer_cpu.panels import has_panels, in_both_orders, one_stream_rows, panel_kernel
 from infer_cpu.recurrent import recurrent_candidates
+from infer_cpu.structs import by_name, launch
 from infer_cpu.threads import thread_count
 from infer_cpu.tiles import quantized_bytes
 
 _LARGEST_HEAD = 1024
+_STORE_ROWS = 16
+"""Rows in one task of appending to the KV cache."""
+_ROW_TASKS = (1, PerRows())
+"""The grid that has a task for each row."""
 
 
 def candidates(isa: Isa) -> list[Candidate]:
     def fills_a_vector(site: Site[Attend]) -> bool:
-        element = site.inputs[3].spec.element
+        element = site.inputs.key_cache.spec.element
         return isa.lanes <= site.op.head_dim <= _LARGEST_HEAD and (isinstance(element, Element) or element.run == 32)
 
-    native, matmul = partial(Candidate, rank=10, native=True), partial(_matmul, lanes=isa.lanes)
+    native = partial(Candidate, rank=10, native=True)
+    matmul = partial(_matmul, lanes=isa.lanes)
     return [
         portable(Schedule(workgroup=1)),
         in_both_orders(native("panels", MatMul, matmul, accepts=_in_panels), isa.lanes),
@@ -54,8 +59,12 @@ def candidates(isa: Isa) -> list[Candidate]:
     ]
 
 
+def _weights(site: Site[Any]) -> Sequence[Operand[Any]]:
+    return (site.inputs.gate, site.inputs.up) if isinstance(site.op, GatedMatMul) else site.inputs.weights
+
+
 def _in_panels(site: Site[Any]) -> bool:
-    return all(has_panels(matrix.spec) for matrix in site.inputs[1:])
+    return all(has_panels(matrix.spec) for matrix in _weights(site))
 
 
 def _gates_in_panels(site: Site[GatedMatMul]) -> bool:
@@ -63,79 +72,118 @@ def _gates_in_panels(site: Site[GatedMatMul]) -> bool:
 
 
 def _matmul(site: Site[MatMul | GatedMatMul], lanes: int, one_stream: bool) -> Sequence[Launch]:
-    x, *matrices = site.inputs
+    x = site.inputs.x
     columns = x.spec.width
     chunks = Operand("chunks", Scratch(quantized_bytes(columns)))
     gated = f"gated_{ACTIVATIONS[site.op.activation]}" if isinstance(site.op, GatedMatMul) else None
+    weights = _weights(site)
+    kernels = [panel_kernel(matrix.spec, lanes, site.settings) for matrix in weights]
+    panels = [math.ceil(matrix.spec.rows / (lanes * TILES)) for matrix in weights]
+    outputs = [site.outputs.out] * 2 if gated else site.outputs.products
+    matrices = [
+        {
+            "panel": kernel.code,
+            "weights": matrix,
+            "tile_bytes": kernel.tile_bytes,
+            "outputs": matrix.spec.rows,
+            "panels": count,
+            "input": chunks if kernel.takes_int8 else x,
+            "out": out,
+        }
+        for matrix, kernel, count, out in zip(weights, kernels, panels, outputs, strict=True)
+    ]
+    product = launch(
+        Native("matmul.c", gated or "matmul"),
+        (PerRows(BATCH), panels[0] if gated else sum(panels)),
+        step=STEP,
+        columns=columns,
+        one_stream_rows=one_stream_rows(kernels, one_stream),
+        matrices=matrices,
+    )
+    if not any(kernel.takes_int8 for kernel in kernels):
+        return [product]
+    return [launch(Native("matmul.c", "quantize"), _ROW_TASKS, step=STEP, x=x, out=chunks, columns=columns), product]
 
-    ways = [panels_of(matrix.spec, lanes, site.settings) for matrix in matrices]
-    arguments: list[object] = [STEP, columns, one_stream_rows(ways, one_stream)]
-    panels = []
-    for matrix, how, out in zip(matrices, ways, site.outputs * 2 if gated else site.outputs, strict=True):
-        panels.append(math.ceil(matrix.spec.rows / (lanes * TILES)))
-        arguments += (
-            how.code,
-            matrix,
-            how.tile_bytes,
-            matrix.spec.rows,
-            panels[-1],
-            chunks if how.takes_int8 else x,
-            out,
-        )
 
-    grid = PerRows(BATCH), panels[0] if gated else sum(panels)
-    product = Launch(Native("matmul.c", gated or "matmul"), tuple(arguments), grid)
-    quantize = Launch(Native("matmul.c", "quantize"), (STEP, x, chunks, columns), (1, PerRows()))
-    return [quantize, product] if chunks in arguments else [product]
+def _by_rows(file: str, symbol: str, site: Site[Any], **constants: float) -> Sequence[Launch]:
+    """Launch a kernel that takes all of a site's operands, and the width of x, with a task for each row."""
+    operands = by_name(site.inputs, site.outputs)
+    return [launch(Native(file, symbol), _ROW_TASKS, **operands, width=site.inputs.x.spec.width, **constants)]
 
 
 def _rms_norm(site: Site[RmsNorm]) -> Sequence[Launch]:
-    widths = (operand.spec.width for operand in site.inputs)
-    arguments = *site.inputs, *site.outputs, *widths, float(site.op.eps)
-    return [Launch(Native("norm.c", "rms_norm"), arguments, (1, PerRows()))]
+    return _by_rows("norm.c", "rms_norm", site, size=site.inputs.weight.spec.width, eps=site.op.eps)
 
 
 def _add_norm(site: Site[AddNorm]) -> Sequence[Launch]:
-    arguments = *(*site.inputs, 0)[:4], *site.outputs, site.inputs[0].spec.width, float(site.op.eps)
-    return [Launch(Native("norm.c", "add_norm"), arguments, (1, PerRows()))]
+    return _by_rows("norm.c", "add_norm", site, eps=site.op.eps)
 
 
 def _layer_norm(site: Site[LayerNorm]) -> Sequence[Launch]:
-    arguments = *site.inputs, *site.outputs, site.inputs[0].spec.width, float(site.op.eps)
-    return [Launch(Native("norm.c", "layer_norm"), arguments, (1, PerRows()))]
+    return _by_rows("norm.c", "layer_norm", site, eps=site.op.eps)
 
 
 def _rotate(site: Site[Rotate]) -> Sequence[Launch]:
-    width, turning = (operand.spec.width for operand in site.inputs)
-    arguments = *site.inputs, *site.outputs, width, site.op.head_dim, turning // 2, int(site.op.adjacent)
-    return [Launch(Native("rotate.c", "rotate"), arguments, (1, PerRows()))]
+    pairs = site.inputs.angles.spec.width // 2
+    return _by_rows("rotate.c", "rotate", site, head_dim=site.op.head_dim, pairs=pairs, adjacent=site.op.adjacent)
 
 
 def _sums(site: Site[Sums], streams: int, ahead: int) -> Sequence[Launch]:
-    runs, code = site.outputs[0].spec.width, Native("sums.c", "sums", (("RUN", RUN),))
-    return [Launch(code, (*site.inputs, *site.outputs, runs, streams, ahead), (math.ceil(runs / streams), 1))]
+    runs = site.outputs.out.spec.width
+    code = Native("sums.c", "sums", (("RUN", site.inputs.x.spec.width // runs),))
+    grid = math.ceil(runs / streams), 1
+    return [launch(code, grid, values=site.inputs.x, out=site.outputs.out, runs=runs, streams=streams, ahead=ahead)]
 
 
 def _attention(site: Site[Attend]) -> Sequence[Launch]:
-    op, rotary = site.op, site.op.rotary
-    q, k, v, keys, values, *extra = site.inputs
-    cap = [("CAP", f"{float(op.cap)}f")] if op.cap else []
-    element = keys.spec.element
+    op = site.op
+    inputs = site.inputs
+    element = inputs.key_cache.spec.element
     bits = 8 * element.nbytes if isinstance(element, Element) else element.bits
+    cap = [("CAP", f"{float(op.cap)}f")] if op.cap else []
     defines: Defines = ("HEAD_DIM", op.head_dim), ("CACHE_BITS", bits), *cap
-    cache = STEP, keys, values, op.kind, op.heads, op.kv_heads
-    queries = Operand("queries", Scratch(q.spec.row_bytes))
-
-    rows = 16
-    turning = (extra[0].spec.width // 2, int(rotary.rotate.adjacent)) if rotary else (0, 0)
-    scalars = float(op.scale), float((rotary and rotary.eps) or 0)
-    arguments = *cache, queries, rows, *turning, *scalars, q, k, v, *extra, *[0] * (3 - len(extra))
-    store = Launch(Native("attention.c", "store_heads", defines), arguments, (PerRows(rows), op.kv_heads))
+    cache = {
+        "step": STEP,
+        "keys": inputs.key_cache,
+        "values": inputs.value_cache,
+        "kind": op.kind,
+        "heads": op.heads,
+        "kv_heads": op.kv_heads,
+    }
+    queries = Operand("queries", Scratch(inputs.q.spec.row_bytes))
+    store = launch(
+        Native("attention.c", "store_heads", defines),
+        (PerRows(_STORE_ROWS), op.kv_heads),
+        cache=cache,
+        queries=queries,
+        tokens=_STORE_ROWS,
+        pairs=inputs.angles.spec.width // 2 if op.rotary else 0,
+        adjacent=op.rotary.rotate.adjacent if op.rotary else False,
+        scale=op.scale,
+        eps=(op.rotary and op.rotary.eps) or 0,
+        q=inputs.q,
+        k=inputs.k,
+        v=inputs.v,
+        angles=inputs.angles,
+        q_norm=inputs.q_norm,
+        k_norm=inputs.k_norm,
+    )
 
     # Heads that share a task share its reads of the cache, but a single token must still occupy every thread.
-    group, threads = op.heads // op.kv_heads, thread_count(site.settings)
+    group = op.heads // op.kv_heads
+    threads = thread_count(site.settings)
     fitting = [n for n in range(1, min(group, TASK_QUERIES) + 1) if group % n == 0 and op.heads // n >= threads]
     heads = max(fitting, default=1)
     rows = min(TASK_QUERIES // heads, 32)
-    arguments = *cache, queries, *site.outputs, rows, heads, op.window or 0, int(op.causal)
-    return [store, Launch(Native("attention.c", "attend", defines), arguments, (PerRows(rows), op.heads // heads))]
+    attend = launch(
+        Native("attention.c", "attend", defines),
+        (PerRows(rows), op.heads // heads),
+        cache=cache,
+        queries=queries,
+        out=site.outputs.out,
+        tokens=rows,
+        heads_per_task=heads,
+        window=op.window or 0,
+        causal=op.causal,
+    )
+    return [store, attend]

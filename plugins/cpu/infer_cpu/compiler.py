@@ -37,11 +37,13 @@ _INTERRUPTED = {_CONTROL_C_EXIT, *(-each for each in signal.Signals if each.name
 
 
 class CompileError(InferError):
-    pass
+    """The C compiler failed on a kernel, or made a library that cannot be loaded."""
 
 
 @dataclass(frozen=True)
 class Compiler:
+    """One C compiler, which builds a kernel's source into a cached shared library."""
+
     command: tuple[str, ...]
     is_zig: bool = False
 
@@ -75,7 +77,8 @@ class Compiler:
             if not (library.parents[1] / "zig").exists():
                 log.warning("Zig is building its C runtime. That takes a minute or two, and happens once.")
             # Linked in the same step, each instruction set would get a runtime of its own.
-            self._run([*inputs, "-c"], compiled := source.with_suffix(".obj"))
+            compiled = source.with_suffix(".obj")
+            self._run([*inputs, "-c"], compiled)
             inputs = (*_FLAGS, *_SHARED_LIBRARY, f"-mcpu={PLAIN.zig_cpu}", compiled)
         self._run([*inputs, "-lm", "-lpthread"], library)
 
@@ -131,15 +134,19 @@ def _loadable(library: Path, compiler: Compiler) -> Path:
 
 
 def find_compilers() -> list[Compiler]:
-    found = []
-    if named := _words(os.environ.get("CC", "")):
-        if program := shutil.which(named[0]):
-            found.append(Compiler((program, *named[1:])))
-        else:
-            log.warning("CC names %s, which is not on the PATH, so another C compiler is used.", named[0])
-    if not found and (program := _system_compiler()):
-        found.append(Compiler((program,)))
-    return found + ([zig] if (zig := find_zig()) else [])
+    """The compiler that CC names or else the system's, and then Zig's."""
+    return [compiler for compiler in (_named_compiler() or _system_compiler(), find_zig()) if compiler]
+
+
+def _named_compiler() -> Compiler | None:
+    words = _words(os.environ.get("CC", ""))
+    if not words:
+        return None
+    program = shutil.which(words[0])
+    if not program:
+        log.warning("CC names %s, which is not on the PATH, so another C compiler is used.", words[0])
+        return None
+    return Compiler((program, *words[1:]))
 
 
 def _words(command: str) -> list[str]:
@@ -151,13 +158,13 @@ def _words(command: str) -> list[str]:
         return [command]
 
 
-def _system_compiler() -> str | None:
+def _system_compiler() -> Compiler | None:
     if sys.platform == "win32":  # MinGW's gcc does not align AVX vectors on the stack, and MSVC's clang lacks pthreads.
         return None
     found = list(filter(None, map(shutil.which, ("cc", "gcc", "clang"))))
     if sys.platform == "darwin" and not _has_developer_tools():
         found = [program for program in found if not program.startswith("/usr/bin/")]
-    return next(iter(found), None)
+    return Compiler((found[0],)) if found else None
 
 
 def _has_developer_tools() -> bool:

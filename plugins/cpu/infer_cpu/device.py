@@ -1,4 +1,4 @@
-"""One model's hold on the processor: its compiled kernels, its weights, and its threads."""
+"""The processor as a device that one model has opened."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from infer import Settings
 from infer.backend import DeviceInfo, Part, Unavailable
 from infer.buffers import Buffer, BufferPool, OutOfMemory
 from infer.cache import fingerprint
@@ -20,7 +21,6 @@ from infer.formats import Format
 from infer.host import HostMemory, core_count
 from infer.kernels import Launch
 from infer.lang import Kernel
-from infer.settings import Settings
 from infer.tensor import InPlace, Layout, Matrix
 from infer_cpu.compiler import Toolchain
 from infer_cpu.dialect import C
@@ -36,9 +36,14 @@ _PIECE = 8 << 20
 
 
 class CpuDevice:
+    """Compiles and loads a model's kernels, repacks its weights into tiles, and runs launches on a thread pool."""
+
     def __init__(self, info: DeviceInfo, toolchain: Toolchain, settings: Settings) -> None:
-        self.info, self.pool = info, BufferPool(_allocate, settings.memory_limit)
-        self._isa, self._toolchain, self._settings = ISAS[info.id], toolchain, settings
+        self.info = info
+        self.pool = BufferPool(_allocate, settings.memory_limit)
+        self._isa = ISAS[info.id]
+        self._toolchain = toolchain
+        self._settings = settings
         self._thread_count = thread_count(settings)
         self._addresses: dict[Code, int] = {}
         self._repackers: dict[Tiles, Kernel] = {}
@@ -65,7 +70,8 @@ class CpuDevice:
         buffers = []
         with ExitStack() as undo:
             for (stored, matrix), size in zip(matrices, sizes, strict=True):
-                target, arena = arena[:size], arena[size:]
+                target = arena[:size]
+                arena = arena[size:]
                 buffers.append(self.pool.adopt(HostMemory(target if size else stored.data), size, stored.name))
                 undo.callback(self.pool.release, buffers[-1])
                 if isinstance(matrix.layout, Tiles):
@@ -89,7 +95,8 @@ class CpuDevice:
         return replay
 
     def close(self) -> None:
-        if threads := self.__dict__.pop("_threads", None):
+        threads = vars(self).pop("_threads", None)  # The pool may never have been started.
+        if threads:
             threads.close()
         self.pool.close()
 
@@ -127,7 +134,8 @@ class CpuDevice:
         return self._repackers[layout]
 
     def _repack(self, stored: StoredTensor, layout: Tiles, target: int) -> None:
-        kernel, (rows, columns) = self._repacker(layout), stored.shape
+        kernel = self._repacker(layout)
+        rows, columns = stored.shape
         self._load([kernel])
         row_bytes = stored.nbytes // rows
         piece = max(_PIECE // row_bytes // layout.lanes, self._thread_count) * layout.lanes
@@ -150,7 +158,7 @@ def _allocate(nbytes: int) -> HostMemory:
 
 
 def open_library(path: Path) -> ctypes.CDLL:
-    """It is never unloaded, so addresses in it stay good."""
+    """Load a library. It is never unloaded, so addresses in it stay valid."""
     try:
         return ctypes.CDLL(str(path))
     except OSError as error:

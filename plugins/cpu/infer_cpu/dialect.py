@@ -11,6 +11,8 @@ from infer.lang.printer import Printer
 
 
 class C(Printer):
+    """Prints a portable kernel as a C function that the thread pool can call."""
+
     OPS: ClassVar[Mapping[str, str]] = {
         **Printer.OPS,
         **{name: f"__builtin_{name}f({{0}})" for name in ("sqrt", "sin", "cos")},

@@ -10,22 +10,24 @@ from infer.kernels import STEP, Candidate, Launch, Operand, PerRows, Site
 from infer.ops import Experts
 from infer.tensor import Scratch
 from infer_cpu.native import ACTIVATIONS, TILES, Native
-from infer_cpu.panels import has_panels, in_both_orders, one_stream_rows, panels_of
+from infer_cpu.panels import has_panels, in_both_orders, one_stream_rows, panel_kernel
+from infer_cpu.structs import launch, size_of
 from infer_cpu.tiles import quantized_bytes
 
-_ENTRY_BYTES = 20
 _HIDDEN_TERMS = 2
 """Rows of int8 for a row inside an expert, 1 or 2. The rounding of one alone exceeds conformance's tolerance."""
 _MOST_EXPERTS = 2**16
-"""A thread's own memory has room to count the choices of so many."""
+"""The most experts whose choices can be counted in a thread's scratch memory."""
 
 
 def expert_candidates(lanes: int) -> list[Candidate]:
     def accepts(site: Site[Experts]) -> bool:
-        op, (_, width, inner) = site.op, site.op.sizes(site)
-        tiled = all(has_panels(stack.spec) for stack in site.inputs[2:])
+        _, width, inner = site.op.sizes(site)
         return (
-            tiled and width % lanes == inner % lanes == 0 and op.activation in ACTIVATIONS and op.count <= _MOST_EXPERTS
+            all(has_panels(stack.spec) for stack in (site.inputs.gates, site.inputs.ups, site.inputs.downs))
+            and width % lanes == inner % lanes == 0
+            and site.op.activation in ACTIVATIONS
+            and site.op.count <= _MOST_EXPERTS
         )
 
     plan = partial(_experts, lanes=lanes)
@@ -36,37 +38,60 @@ def expert_candidates(lanes: int) -> list[Candidate]:
 
 
 def _experts(site: Site[Experts], lanes: int, one_stream: bool) -> list[Launch]:
-    op, settings = site.op, site.settings
-    x, routing, gates, ups, downs = site.inputs
+    op = site.op
+    inputs = site.inputs
     chosen, width, inner = op.sizes(site)
 
-    def scratch(name: str, nbytes: int, *, needed: bool = True) -> Operand[Scratch] | int:
-        """So many bytes for each choice, or a null pointer."""
-        return Operand(name, Scratch(chosen * nbytes)) if needed else 0
+    def scratch(name: str, nbytes: int) -> Operand[Scratch]:
+        """Temporary memory, with `nbytes` for each of a row's choices."""
+        return Operand(name, Scratch(chosen * nbytes))
 
-    order = scratch("order", _ENTRY_BYTES), chosen, op.count
+    def takes_int8(stack: Operand[Any]) -> bool:
+        return panel_kernel(stack.spec, lanes, site.settings).takes_int8
 
-    def launch(symbol: str, *arguments: object, grid: tuple[int, int | PerRows]) -> Launch:
-        return Launch(Native("experts.c", symbol, (("ENTRY_BYTES", _ENTRY_BYTES),)), (*order, *arguments), grid)
+    order = {"entries": scratch("order", size_of("experts.c", "Entry")), "chosen": chosen, "experts": op.count}
 
-    def stage(symbol: str, source: tuple[object, ...], out: object, *stacks: Operand[Any]) -> Launch:
+    def run(symbol: str, grid: tuple[int, int | PerRows], **fields: object) -> Launch:
+        return launch(Native("experts.c", symbol), grid, order=order, **fields)
+
+    def stage(symbol: str, source: dict[str, object], out: object, *stacks: Operand[Any]) -> Launch:
         outputs = stacks[0].spec.rows // op.count
         panels = math.ceil(outputs / (lanes * TILES))
-        ways = [panels_of(stack.spec, lanes, settings) for stack in stacks]
-        arguments = [*source, out, outputs, panels, STEP, one_stream_rows(ways, one_stream)]
-        for stack, how in zip(stacks, ways, strict=True):
-            arguments += how.code, stack, how.tile_bytes, how.takes_int8
-        return launch(symbol, *arguments, grid=(chosen * panels, PerRows()))
+        kernels = [panel_kernel(stack.spec, lanes, site.settings) for stack in stacks]
+        return run(
+            symbol,
+            (chosen * panels, PerRows()),
+            input=source,
+            out=out,
+            outputs=outputs,
+            panels=panels,
+            step=STEP,
+            one_stream_rows=one_stream_rows(kernels, one_stream),
+            stacks=[
+                {"panel": each.code, "weights": stack, "tile_bytes": each.tile_bytes, "takes_int8": each.takes_int8}
+                for stack, each in zip(stacks, kernels, strict=True)
+            ],
+        )
 
-    *first, last = (panels_of(stack.spec, lanes, settings).takes_int8 for stack in (gates, ups, downs))
-    floats = scratch("dealt", 4 * width, needed=not all(first))
-    dealt = floats, scratch("dealt chunks", quantized_bytes(width), needed=any(first)), width, 1
-    chunks = scratch("hidden chunks", _HIDDEN_TERMS * quantized_bytes(inner), needed=last)
-    hidden = scratch("hidden", 4 * inner), chunks, inner, _HIDDEN_TERMS
+    # Each stage's input is kept as floats, as int8 chunks, or as both, according to what its matrices take.
+    is_int8 = [takes_int8(inputs.gates), takes_int8(inputs.ups)]
+    scattered: dict[str, object] = {
+        "floats": None if all(is_int8) else scratch("scattered", 4 * width),
+        "chunks": scratch("scattered chunks", quantized_bytes(width)) if any(is_int8) else None,
+        "columns": width,
+        "terms": 1,
+    }
+    hidden_bytes = _HIDDEN_TERMS * quantized_bytes(inner)
+    hidden: dict[str, object] = {
+        "floats": scratch("hidden", 4 * inner),
+        "chunks": scratch("hidden chunks", hidden_bytes) if takes_int8(inputs.downs) else None,
+        "columns": inner,
+        "terms": _HIDDEN_TERMS,
+    }
     return [
-        launch("sort", STEP, routing, op.first, grid=(1, 1)),
-        launch("deal", *dealt, x, grid=(1, PerRows())),
-        stage(f"gated_{ACTIVATIONS[op.activation]}", dealt, hidden[0], gates, ups),
-        *([launch("quantize", *hidden, grid=(1, PerRows()))] if last else []),
-        stage("down", hidden, site.outputs[0], downs),
+        run("sort", (1, 1), step=STEP, routing=inputs.routing, first_expert=op.first),
+        run("scatter", (1, PerRows()), input=scattered, x=inputs.x),
+        stage(f"gated_{ACTIVATIONS[op.activation]}", scattered, hidden["floats"], inputs.gates, inputs.ups),
+        *([run("quantize", (1, PerRows()), input=hidden)] if hidden["chunks"] else []),
+        stage("down", hidden, site.outputs.out, inputs.downs),
     ]

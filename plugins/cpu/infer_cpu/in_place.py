@@ -8,17 +8,16 @@ from typing import TypeGuard
 
 from infer.formats import Block, BlockFormat, Format
 from infer.lang import Element, Int, Kernel, to_float
-from infer.packing import CHUNK, STEPS, packable
-from infer.tensor import InPlace, Matrix
+from infer.tensor import CHUNK, InPlace, Matrix, packable
 from infer_cpu.bit_fields import BitFields
 from infer_cpu.lanes import Lanes, Span
 from infer_cpu.native import SLICE, Native
 from infer_cpu.tiles import CodeTiles, FloatTiles
 
 _LARGEST_SPAN = 4096
-"""Bytes of a row that a thread's own memory has room to turn at a time."""
+"""The most bytes of a row that can be transposed at a time in a thread's scratch memory."""
 _LARGEST_BLOCK = 512
-"""Weights in a block that is unpacked to int8. Its code is written out in full, and a thread's own memory holds it."""
+"""The most weights in a block that is unpacked to int8. Its code is unrolled, and it must fit the scratch memory."""
 
 
 def fits(matrix: Matrix) -> bool:
@@ -38,8 +37,10 @@ def _span(format: Format) -> int:
 
 @functools.cache
 def decoding_panel(format: Format) -> Native:
-    k, span = Kernel("decode"), _span(format)
-    words, weights = k.buffer("words", Element.I32), k.buffer("weights", Element.F32, writable=True)
+    k = Kernel("decode")
+    span = _span(format)
+    words = k.buffer("words", Element.I32)
+    weights = k.buffer("weights", Element.F32, writable=True)
     row = Block(lambda at: words[at >> 2] >> (at & 3) * 8 & 255)
     for i, weight in enumerate(format.run(row, k.group_x if span > CHUNK else 0, CHUNK)):
         weights[i] = weight
@@ -65,7 +66,8 @@ def int8_panel(format: BlockFormat, lanes: int) -> Native:
 
 
 def _read_block(format: BlockFormat, spacing: int) -> Kernel:
-    k, fields, traits = Kernel("read_block"), BitFields.of(format), format.traits
+    k = Kernel("read_block")
+    fields = BitFields.of(format)
     block = Span(k, format.nbytes, fields.first_byte if fields else 0)
     codes, take = (k.buffer(key, Element.I32, writable=True) for key in ("codes", "TAKE"))
     scales, minima = (k.buffer(key, Element.F32, writable=True) for key in ("scales", "minima"))
@@ -78,9 +80,9 @@ def _read_block(format: BlockFormat, spacing: int) -> Kernel:
     for chunk, first in enumerate(range(0, format.weights, CHUNK)):
         for part, i in enumerate(range(first, first + CHUNK, min(format.group, CHUNK))):
             scales[part] = format.block_scale(block) * to_float(format.group_scale(block, i // format.group))
-            if traits.block_min:
+            if format.traits.block_min:
                 minima[part] = format.block_min(block) * to_float(format.group_min(block, i // format.group))
-        for n in range(STEPS):
-            codes[n] = step(chunk * STEPS + n)
+        for n in range(CHUNK // 4):
+            codes[n] = step(first // 4 + n)
         take[0] = chunk
     return k

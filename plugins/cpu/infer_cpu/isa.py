@@ -7,12 +7,14 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Isa:
+    """An instruction set: the header under `kernels/isa` that wraps it, and the compiler flags that enable it."""
+
     name: str
     header: str
     lanes: int
     """32-bit lanes in a vector."""
     flags: tuple[str, ...] = ()
-    """For gcc and clang."""
+    """The flags for gcc and clang. Zig takes `zig_cpu` instead."""
     zig_cpu: str = "baseline"
 
 

@@ -11,7 +11,7 @@ from infer_cpu.bit_fields import joined
 from infer_cpu.dialect import C
 
 QUAD = 16
-"""Bytes of each row that are turned sideways at a time."""
+"""Bytes of each row that are transposed at a time."""
 
 
 class Span(Block):
@@ -19,8 +19,10 @@ class Span(Block):
 
     def __init__(self, kernel: Kernel, nbytes: int, anchor: int) -> None:
         super().__init__(self._read_byte)
-        self._nbytes, self._anchor = nbytes, anchor
-        self._quads, self._bytes = kernel.buffer("quads", Element.I32), kernel.buffer("bytes", Element.I32)
+        self._nbytes = nbytes
+        self._anchor = anchor
+        self._quads = kernel.buffer("quads", Element.I32)
+        self._bytes = kernel.buffer("bytes", Element.I32)
 
     def u16(self, offset: Int) -> Int:
         return self._field(offset, 2) if isinstance(offset, int) else super().u16(offset)
@@ -44,7 +46,7 @@ class Span(Block):
 class Lanes(C):
     """Prints a kernel's body as a macro. Whatever follows from a row's bytes is a vector.
 
-    The rows are a `Span`, or the buffer "words" if they have been turned already. A store goes to the C array that is
+    The rows are a `Span`, or the buffer "words" if they are transposed already. A store goes to the C array that is
     named by its buffer's key, or calls the macro of that name if the key is in capitals.
     """
 
@@ -61,7 +63,7 @@ class Lanes(C):
 
     def __init__(self) -> None:
         self._vectors: set[Argument] = set()
-        self._turned: set[Argument] = set()
+        self._transposed: set[Argument] = set()
 
     def macro(self, kernel: Kernel) -> str:
         tables = [self.declaration(memory) for memory in kernel.memories if memory.space == "table"]
@@ -96,11 +98,11 @@ class Lanes(C):
         return f"{memory.key}[{self.atom(column)}] = {value} - ({type}){{0}};"
 
     def _word_of_quad(self, let: Let) -> str:
-        """A quad is turned where it is first needed, so that few are in registers at once."""
+        """A quad is transposed where it is first needed, so that few are in registers at once."""
         at, word = let.args
-        turn = "" if at in self._turned else f"vi quad{at}[4]; turn(span, {at}, quad{at}); "
-        self._turned.add(at)
-        return f"{turn}const vi {let.name} = quad{at}[{word}];"
+        transpose = "" if at in self._transposed else f"vi quad{at}[4]; transpose(span, {at}, quad{at}); "
+        self._transposed.add(at)
+        return f"{transpose}const vi {let.name} = quad{at}[{word}];"
 
     def _look_up(self, memory: Memory, index: Argument, type: str) -> str:
         at = self.atom(index)

@@ -7,9 +7,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from infer import step
-from infer.ops.elementwise import gelu, silu
-from infer.tensor import PAGE
+from infer.ops import gelu, silu
+from infer.step import LAYOUT
+from infer.tensor import CHUNK, PAGE
 
 SOURCES = Path(__file__).with_name("kernels")
 
@@ -19,8 +19,6 @@ TILES = 4
 """Tiles in a panel."""
 BATCH = 96
 """Rows that share one unpacking of a panel."""
-CHUNK_BYTES = 64
-"""A chunk of activations as int8, with its scale and sums."""
 SLICE = 8
 """Chunks that are unpacked at a time, so that a panel's stay in L1."""
 AHEAD = 2048
@@ -29,11 +27,11 @@ TASK_QUERIES = 64
 """Most (row, head) pairs in one task of attention."""
 
 ACTIVATIONS: dict[object, str] = {silu: "silu", gelu: "gelu"}
-"""Those that `activation.h` has."""
+"""The activations that `activation.h` has, with their names there."""
 
 
 def _processor() -> str:
-    """Holds its maker's name and its family's number."""
+    """A description of the processor, which includes its vendor and its family's number."""
     try:
         with open("/proc/cpuinfo") as file:
             return file.read(256)
@@ -51,19 +49,19 @@ def prefers_one_stream(lanes: int) -> bool:
     return lanes == 16 and _streams_unaided() and bool(re.search(r"family\W+25\b", _processor(), re.IGNORECASE))
 
 
-_STEP_FIELDS = "HEADER", "RECORD", "ROWS", "KINDS", "POSITION", "PAGES", "SLOT", "FIRST_ROW", "LAST_ROW"
 SHARED = {
     "PAGE": PAGE,
-    **{f"STEP_{name}": getattr(step, name) for name in _STEP_FIELDS},
+    **{f"STEP_{name}": words for name, words in LAYOUT.items()},
     "SCRATCH_BYTES": SCRATCH_BYTES,
     "TILES": TILES,
     "BATCH": BATCH,
-    "CHUNK_BYTES": CHUNK_BYTES,
+    "CHUNK": CHUNK,
     "SLICE": SLICE,
     "AHEAD": AHEAD,
     "STREAMS_UNAIDED": int(_streams_unaided()),
     "TASK_QUERIES": TASK_QUERIES,
 }
+"""The constants that are defined at the top of every kernel's source."""
 
 Defines = tuple[tuple[str, int | str], ...]
 
@@ -82,6 +80,6 @@ class Native:
 
     @property
     def listing(self) -> str:
-        """For people to read."""
+        """The source with the file's text in place of its `#include`, for `infer inspect`."""
         head = f"/* {self.symbol}, in {SOURCES / self.file} */\n"
         return head + self.source.replace(f'#include "{self.file}"\n', (SOURCES / self.file).read_text("utf-8"))

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from infer import Settings
 from infer.formats import Format
 from infer.kernels import Candidate
-from infer.settings import Settings
 from infer.tensor import Matrix
 from infer_cpu import in_place
 from infer_cpu.native import Native, prefers_one_stream
@@ -18,7 +18,9 @@ _ANY_ROWS = 2**31 - 1
 
 
 @dataclass(frozen=True)
-class Panels:
+class PanelKernel:
+    """The C function that multiplies a panel of one matrix, and what the launch must know of it."""
+
     code: Native
     tile_bytes: int
     takes_int8: bool
@@ -31,31 +33,32 @@ def has_panels(matrix: Matrix) -> bool:
     return isinstance(matrix.layout, Tiles) or in_place.fits(matrix)
 
 
-def panels_of(matrix: Matrix, lanes: int, settings: Settings) -> Panels:
-    layout, tile_bytes = matrix.layout, matrix.layout.nbytes(lanes, matrix.columns)
+def panel_kernel(matrix: Matrix, lanes: int, settings: Settings) -> PanelKernel:
+    layout = matrix.layout
+    tile_bytes = layout.nbytes(lanes, matrix.columns)
     if not isinstance(layout, Tiles):
         return _in_place(layout.format, lanes, tile_bytes, settings)
     takes_int8 = isinstance(layout, CodeTiles) and settings.activations == "int8"
     name = "panel_int8" if takes_int8 else "panel_float"
     code = Native(f"{name}.c", name, tuple(layout.defines.items()))
-    return Panels(code, tile_bytes, takes_int8, memory_bound=takes_int8 and int(layout.defines["BITS"]) > 2)
+    return PanelKernel(code, tile_bytes, takes_int8, memory_bound=takes_int8 and int(layout.defines["BITS"]) > 2)
 
 
-def _in_place(format: Format, lanes: int, tile_bytes: int, settings: Settings) -> Panels:
+def _in_place(format: Format, lanes: int, tile_bytes: int, settings: Settings) -> PanelKernel:
     if settings.activations == "int8" and in_place.takes_int8(format):
-        return Panels(in_place.int8_panel(format, lanes), tile_bytes, takes_int8=True, in_place=True)
+        return PanelKernel(in_place.int8_panel(format, lanes), tile_bytes, takes_int8=True, in_place=True)
     code = in_place.float_panel(format, lanes) if format.float_kind else in_place.decoding_panel(format)
-    return Panels(code, tile_bytes, takes_int8=False, in_place=True)
+    return PanelKernel(code, tile_bytes, takes_int8=False, in_place=True)
 
 
-def one_stream_rows(ways: Sequence[Panels], preferred: bool) -> int:
+def one_stream_rows(kernels: Sequence[PanelKernel], preferred: bool) -> int:
     """The most rows in a step for which these matrices are read as one stream.
 
     In place that is always best, since each stream starts with a tile that nothing has prefetched.
     """
-    if all(how.in_place for how in ways):
+    if all(each.in_place for each in kernels):
         return _ANY_ROWS
-    return int(preferred and all(how.memory_bound for how in ways))
+    return int(preferred and all(each.memory_bound for each in kernels))
 
 
 def in_both_orders(candidate: Candidate, lanes: int) -> Candidate:

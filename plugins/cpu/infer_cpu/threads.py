@@ -6,16 +6,17 @@ import ctypes
 import errno
 import os
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from infer import Settings
 from infer.errors import InferError
 from infer.host import HostMemory, core_count
 from infer.kernels import PerRows
-from infer.settings import Settings
 from infer_cpu.native import Native
+from infer_cpu.structs import c_struct
 
 POOL = Native("threads.c", "pool_run")
 
@@ -27,23 +28,39 @@ def thread_count(settings: Settings) -> int:
     return settings.threads or core_count()
 
 
+def pack_arguments(values: Iterable[int | float]) -> bytes:
+    """A kernel's arguments as C has them, with 8 bytes each."""
+    return b"".join(struct.pack("d" if isinstance(value, float) else "q", value) for value in values)
+
+
+def pack_launch(kernel: int, arguments: int, grid: Sequence[int | PerRows]) -> bytes:
+    """A `Launch` of `threads.c`, from the addresses of a kernel and of its arguments."""
+    axes = tuple(-axis.count if isinstance(axis, PerRows) else axis for axis in grid)
+    return bytes(c_struct(POOL.file, "Launch")(kernel=kernel, arguments=arguments, grid=axes))
+
+
 class ThreadPool:
+    """Native threads that share out the tasks of each launch. The thread that replays is one of them."""
+
     def __init__(self, library: Path, threads: int) -> None:
         self._process: int | None = None
         """Where the threads run. A forked child has none of them, and may have been left their locks."""
-        self._library, self._count = ctypes.CDLL(str(library)), threads
+        self._library = ctypes.CDLL(str(library))
+        self._count = threads
         self._library.pool_size.restype = ctypes.c_size_t
         self._start()
 
     def record(self, calls: Sequence[Call], table: int) -> Callable[[], None]:
-        """One C call, without the GIL, that runs them all for the step table at an address."""
-        packed = [b"".join(struct.pack("d" if isinstance(a, float) else "q", a) for a in call[1]) for call in calls]
-        arguments = np.frombuffer(b"".join(packed), np.int64).copy()
-        launches, address = np.empty((len(calls), 4), np.int64), arguments.ctypes.data
-        for i, (kernel, values, grid) in enumerate(calls):
-            launches[i] = kernel, address, *(-axis.count if isinstance(axis, PerRows) else axis for axis in grid)
+        """A function that runs them all in one C call, without the GIL, for the step table at the address `table`."""
+        arguments = np.frombuffer(b"".join(pack_arguments(values) for _, values, _ in calls), np.int64).copy()
+        address = arguments.ctypes.data
+        records = []
+        for kernel, values, grid in calls:
+            records.append(pack_launch(kernel, address, grid))
             address += 8 * len(values)
-        run, call = self._library.pool_run, (ctypes.c_void_p(launches.ctypes.data), len(calls), ctypes.c_void_p(table))
+        launches = np.frombuffer(b"".join(records), np.int64).copy()
+        run = self._library.pool_run
+        call = ctypes.c_void_p(launches.ctypes.data), len(calls), ctypes.c_void_p(table)
 
         def replay(keep_alive: object = (arguments, launches)) -> None:
             if self._process != os.getpid():

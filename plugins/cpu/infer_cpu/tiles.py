@@ -18,9 +18,9 @@ from functools import cached_property
 
 from infer.formats import Block, BlockFormat, Format
 from infer.lang import Element, Float, Int, Kernel, lookup, to_float
-from infer.packing import CHUNK, pack_chunk, packable, unpack_step
-from infer.tensor import InPlace, Layout, MatrixReader
-from infer_cpu.native import CHUNK_BYTES, SLICE
+from infer.tensor import CHUNK, InPlace, Layout, MatrixReader, pack_chunk, packable, unpack_step
+from infer_cpu.native import SLICE
+from infer_cpu.structs import size_of
 
 _SIZES = {"f32": 4, "f16": 2, "bf16": 2, "u8": 1, "i8": 1}
 _LOADERS = {"f32": "load", "f16": "load_half", "bf16": "load_bf16", "u8": "load_u8", "i8": "load_i8"}
@@ -34,18 +34,20 @@ def tuned_layout(format: Format, lanes: int) -> Layout:
 
 
 def quantized_bytes(columns: int) -> int:
-    """In a row of activations, as an int8 panel reads it."""
-    return -(-columns // (CHUNK * SLICE)) * SLICE * CHUNK_BYTES
+    """The size of a row of activations, once it is quantised for the int8 panels."""
+    return -(-columns // (CHUNK * SLICE)) * SLICE * size_of("panel.h", "Chunk")
 
 
 @dataclass(frozen=True)
 class Tiles(ABC):
+    """A layout that interleaves `lanes` rows of a matrix, so that one vector load reads from all of them."""
+
     format: Format
     lanes: int
 
     @property
     def block_bytes(self) -> int:
-        """One block of each row of a tile."""
+        """The size of one block of every row of a tile."""
         return self.format.nbytes * self.lanes
 
     @property
@@ -60,17 +62,20 @@ class Tiles(ABC):
         data = kernel.buffer(key, Element.U8, self.nbytes(1, columns))
 
         def read(row: Int, column: Int) -> Float:
-            tile, start = row // self.lanes, column // self.format.weights * self.block_bytes
+            tile = row // self.lanes
+            start = column // self.format.weights * self.block_bytes
             return self._read(Block(lambda at: data[tile, start + at]), row % self.lanes, column % self.format.weights)
 
         return read
 
     def repack(self) -> Kernel:
-        """(sizes, source, target), with a tile to a workgroup. `sizes` holds the rows, and the blocks in a row."""
+        """Trace the kernel that repacks a tile in each workgroup. `sizes` holds the rows, and the blocks in a row."""
         k = Kernel("repack")
-        sizes, source = k.buffer("sizes", Element.I32), k.buffer("source", Element.U8, self.format.nbytes)
+        sizes = k.buffer("sizes", Element.I32)
+        source = k.buffer("source", Element.U8, self.format.nbytes)
         targets = {e: k.buffer("target", e, self.block_bytes // e.nbytes, writable=True) for e in Element}
-        rows, blocks = sizes[0], sizes[1]
+        rows = sizes[0]
+        blocks = sizes[1]
         for b in k.loop(0, blocks):
             for lane in k.loop(0, self.lanes):
                 row = k.group_x * self.lanes + lane
@@ -90,6 +95,8 @@ class Tiles(ABC):
 
 @dataclass(frozen=True)
 class FloatTiles(Tiles):
+    """Tiles of unquantised weights, which keep their own width."""
+
     @property
     def defines(self) -> dict[str, int | str]:
         return super().defines | {"LOAD_WEIGHTS": _LOADERS[str(self.format.float_kind)]}
@@ -104,6 +111,8 @@ class FloatTiles(Tiles):
 
 @dataclass(frozen=True)
 class _Factor:
+    """A scale or a minimum in a block of a tile: its type, its offset, and how many of it each row has."""
+
     kind: str
     at: int
     count: int
@@ -111,13 +120,18 @@ class _Factor:
 
 @dataclass(frozen=True)
 class CodeTiles(Tiles):
+    """Tiles of quantised weights, with each block's scales and minima before its codes."""
+
     format: BlockFormat
 
     @cached_property
     def _factors(self) -> dict[str, _Factor]:
-        traits, factors, at = self.format.traits, {}, 0
+        traits = self.format.traits
+        factors = {}
+        at = 0
         for name in ("block_scale", "block_min", "group_scale", "group_min"):
-            if (kind := getattr(traits, name)) and (name != "group_min" or traits.block_min):
+            kind = getattr(traits, name)
+            if kind and (name != "group_min" or traits.block_min):
                 factors[name] = _Factor(kind, at, traits.weights // traits.group if name.startswith("group") else 1)
                 at += _SIZES[kind] * factors[name].count * self.lanes
         return factors
@@ -132,7 +146,8 @@ class CodeTiles(Tiles):
 
     @property
     def defines(self) -> dict[str, int | str]:
-        traits, defines = self.format.traits, super().defines
+        traits = self.format.traits
+        defines = super().defines
         levels = traits.table or range(2**traits.bits)
         defines |= {"WEIGHTS": traits.weights, "GROUP": traits.group, "BITS": traits.bits, "CODES_AT": self._codes_at}
         # A table is shifted to start from 0, like plain codes.
@@ -151,8 +166,9 @@ class CodeTiles(Tiles):
 
     def _read(self, block: Block, lane: Int, i: Int) -> Float:
         def factor(name: str, absent: float) -> Float:
-            if not (field := self._factors.get(name)):
+            if name not in self._factors:
                 return absent
+            field = self._factors[name]
             index = (i // self.format.group if field.count > 1 else 0) * self.lanes + lane
             return to_float(getattr(block, field.kind)(field.at + index * _SIZES[field.kind]))
 

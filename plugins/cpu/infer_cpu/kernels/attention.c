@@ -1,4 +1,4 @@
-/* Flash attention over pages, and the launch before it that norms, turns and stores the step's heads.
+/* Flash attention over pages, and the launch before it that norms, rotates and stores the step's heads.
 
    The softmax keeps a running maximum, a page at a time. A query meets the same pages in the same order whatever else
    is in the step, and a key that it must not see gets a weight of exactly zero. */
@@ -17,7 +17,7 @@ typedef struct {
 static void prepare(const Store *a, int row, const float *from, const float *norm, float *head) {
     if (norm) normalize(from, norm, head, HEAD_DIM, a->eps);
     else __builtin_memcpy(head, from, HEAD_DIM * sizeof *head);
-    if (a->angles) turn(head, a->angles + (size_t)row * 2 * a->pairs, a->pairs, a->adjacent);
+    if (a->angles) rotate_head(head, a->angles + (size_t)row * 2 * a->pairs, a->pairs, a->adjacent);
 }
 
 /* A task is `tokens` rows (x) of one KV head (y), with the query heads that read it. */
@@ -70,8 +70,8 @@ static void attend_rows(const Attend *a, int row, int rows, int head, size_t the
         const int position = step_position(cache->step, row + i / heads);
         query->first = first_seen(a, row + i / heads);
         query->last = a->causal ? position : a->window ? min(position + a->window - 1, newest) : newest;
-        query->top = NO_SCORE;
-        query->total = (vf){0};
+        query->row_max = NO_SCORE;
+        query->row_sum = (vf){0};
         for (int v = 0; v < STRIPS * STRIP; v++) query->mixed[v] = (vf){0};
         const size_t at = ((row + i / heads) * cache->heads + head + i % heads) * HEAD_DIM;
         __builtin_memcpy(query->q, a->queries + at, sizeof query->q);
@@ -84,7 +84,7 @@ static void attend_rows(const Attend *a, int row, int rows, int head, size_t the
     }
     for (int i = 0; i < count; i++) {
         float *out = a->out + ((row + i / heads) * cache->heads + head + i % heads) * HEAD_DIM;
-        const float inverse = 1 / sum_lanes(queries[i].total);
+        const float inverse = 1 / sum_lanes(queries[i].row_sum);
         for (int v = 0; v < DIM_VECTORS; v++) store(out + dim_at(v), queries[i].mixed[v] * inverse);
     }
 }

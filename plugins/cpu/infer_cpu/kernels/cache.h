@@ -79,9 +79,9 @@ APART void transform(float *head) {
 
 /* Gives a run's codes, and returns its scale. */
 APART float encode(const float *run, int32_t *codes) {
-    int top = 0;
-    for (int i = 0; i < RUN; i++) top = max(top, (to_bits(run[i]) & 0x7ffffffe) | to_bits(run[i]) >> 31);
-    const float scale = from_bits((top & 0x7ffffffe) | (uint32_t)top << 31) / LOWEST;
+    int max_rank = 0;
+    for (int i = 0; i < RUN; i++) max_rank = max(max_rank, (to_bits(run[i]) & 0x7ffffffe) | to_bits(run[i]) >> 31);
+    const float scale = from_bits((max_rank & 0x7ffffffe) | (uint32_t)max_rank << 31) / LOWEST;
     for (int i = 0; i < RUN; i += LANES) {
         const vi rounded = round_to_ints(vmin(splat(-1 - LOWEST), vmax(splat(LOWEST), load(run + i) / scale)));
         COPY(codes + i, &rounded);

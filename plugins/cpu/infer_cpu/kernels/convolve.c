@@ -6,13 +6,13 @@
 
 typedef struct {
     Step step;
-    const float *x, *weights;
-    float *slots, *out;
+    const float *x, *taps;
+    float *state, *out;
     int64_t width;
 } Convolve;
 
 INLINE float *state_of(const Convolve *a, int row) {
-    return a->slots + step_slot(a->step, row) * (TAPS - 1) * a->width;
+    return a->state + step_slot(a->step, row) * (TAPS - 1) * a->width;
 }
 
 /* The input that came so many tokens before a row's, or null if the sequence is not that long. */
@@ -22,10 +22,10 @@ INLINE const float *earlier(const Convolve *a, int row, int back) {
     return back <= in_step ? a->x + (row - back) * a->width : state_of(a, row) + (TAPS - 1 + in_step - back) * a->width;
 }
 
-INLINE void convolve_some(const float *const *window, const float *weights, float *out, size_t width, int i, int left) {
+INLINE void convolve_some(const float *const *window, const float *taps, float *out, size_t width, int i, int left) {
     vf total = {0};
     UNROLL for (int n = 0; n < TAPS; n++)
-        if (window[n]) total = fused(load_some(window[n] + i, left), load_some(weights + n * width + i, left), total);
+        if (window[n]) total = fused(load_some(window[n] + i, left), load_some(taps + n * width + i, left), total);
 #ifdef ACTIVATION
     total = activate(ACTIVATION, total);
 #endif
@@ -33,16 +33,16 @@ INLINE void convolve_some(const float *const *window, const float *weights, floa
 }
 
 KERNEL(convolve, Convolve) {
-    const int width = a->width, whole = width / LANES * LANES;
-    const float *window[TAPS], *weights = a->weights;
+    const int width = a->width, full = width / LANES * LANES;
+    const float *window[TAPS], *taps = a->taps;
     float *out = a->out + y * a->width;
     UNROLL for (int n = 0; n < TAPS; n++) window[n] = earlier(a, y, TAPS - 1 - n);
-    for (int i = 0; i < whole; i += LANES) convolve_some(window, weights, out, width, i, LANES);
-    if (whole < width) convolve_some(window, weights, out, width, whole, width - whole);
+    for (int i = 0; i < full; i += LANES) convolve_some(window, taps, out, width, i, LANES);
+    if (full < width) convolve_some(window, taps, out, width, full, width - full);
 }
 
 /* From the oldest, so that each is moved before it is overwritten. */
-KERNEL(remember, Convolve) {
+KERNEL(save_state, Convolve) {
     if (y != step_last_row(a->step, y)) return;
     for (int n = 0; n < TAPS - 1; n++) {
         const float *from = earlier(a, y, TAPS - 2 - n);

@@ -13,7 +13,7 @@
 
 /* What a token means to a value head, besides its q, k and v. The scales bring q and k to their lengths. */
 typedef struct {
-    float decay, strength, q_scale, k_scale;
+    float decay, beta, q_scale, k_scale;
 } Gates;
 
 INLINE const float *query_of(const float *qkv, size_t row, int head) {
@@ -45,7 +45,7 @@ KERNEL(prepare, Prepare) {
         const float softplus = (time > 0 ? time : 0) + __builtin_log1pf(inline_exp(-__builtin_fabsf(time)));
         a->gates[at] = (Gates){
             .decay = inline_exp(-a->rates[head] * softplus),
-            .strength = 1 / (1 + inline_exp(-a->b[at])),
+            .beta = 1 / (1 + inline_exp(-a->b[at])),
             .q_scale = 1 / __builtin_sqrtf(squared_length(query_of(a->qkv, y, head)) * KEY_DIM),
             .k_scale = 1 / __builtin_sqrtf(squared_length(key_of(a->qkv, y, head))),
         };
@@ -80,17 +80,17 @@ static void scan_sequence(const Scan *a, int first, int last, int head, int colu
         prefetch_floats(query + INPUTS, KEY_DIM);
         prefetch_floats(next_key + INPUTS, KEY_DIM);
         prefetch_floats(value + INPUTS, WIDE * LANES);
-        vf change[WIDE], result[WIDE] = {0};
+        vf delta[WIDE], result[WIDE] = {0};
         UNROLL for (int j = 0; j < WIDE; j++) {
-            const vf surprise = load(value + j * LANES) - recalled[j] * (gates.decay * gates.k_scale);
-            change[j] = surprise * (gates.strength * gates.k_scale);
+            const vf error = load(value + j * LANES) - recalled[j] * (gates.decay * gates.k_scale);
+            delta[j] = error * (gates.beta * gates.k_scale);
             recalled[j] = (vf){0};
         }
         for (int i = 0; i < KEY_DIM; i++) {
             const vf k = splat(key[i]), q = splat(query[i]), next_k = splat(next_key[i]);
             UNROLL for (int j = 0; j < WIDE; j++) {
                 float *at = state + (i * WIDE + j) * LANES;
-                const vf updated = fused(change[j], k, load(at) * gates.decay);
+                const vf updated = fused(delta[j], k, load(at) * gates.decay);
                 store(at, updated);
                 result[j] = fused(updated, q, result[j]);
                 recalled[j] = fused(updated, next_k, recalled[j]);

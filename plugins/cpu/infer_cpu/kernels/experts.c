@@ -14,7 +14,6 @@ typedef struct {
     int32_t first, count; /* The batch. */
     int32_t place;
 } Entry;
-_Static_assert(sizeof(Entry) == ENTRY_BYTES, "the scratch for the order is sized in Python");
 
 typedef struct {
     Entry *entries;
@@ -68,10 +67,10 @@ typedef struct {
     Order order;
     Input input;
     const float *x;
-} Deal;
+} Scatter;
 
-/* Gives a row (y) to each of its choices. */
-KERNEL(deal, Deal) {
+/* Copies a row (y) to the sorted place of each of its choices. */
+KERNEL(scatter, Scatter) {
     const int columns = a->input.columns;
     const float *row = a->x + (size_t)y * columns;
     for (int rank = 0; a->input.floats && rank < a->order.chosen; rank++) {

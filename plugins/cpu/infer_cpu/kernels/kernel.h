@@ -9,8 +9,8 @@
 #define APART static __attribute__((noinline)) /* For a loop that needs the registers to itself. */
 #define UNROLL _Pragma("GCC unroll 16")
 
-/* A kernel runs one task of a two-dimensional grid. Its arguments are a struct of 8-byte fields, and `scratch` is
-   SCRATCH_BYTES that belong to the thread. */
+/* A kernel runs one task of a two-dimensional grid, and `scratch` is SCRATCH_BYTES that belong to the thread. Its
+   arguments are a `typedef struct` of pointers, int64_t and double, which `structs.py` reads and fills in by name. */
 #define KERNEL(name, Arguments) EXPORT void name(const Arguments *a, int x, int y, void *scratch)
 
 INLINE int min(int a, int b) { return a < b ? a : b; }

@@ -33,7 +33,7 @@ INLINE size_t to_next_panel(const Panel *p, size_t tile_bytes) {
 }
 
 /* Four words, from byte `at` of each row's span on. It reads nothing past the span, which may be the file's last. */
-INLINE void turn(Span span, int at, vi *words) {
+INLINE void transpose(Span span, int at, vi *words) {
 #if SPAN_BYTES < 16
     int32_t rows[LANES][4] = {0};
     for (int lane = 0; lane < LANES; lane++) __builtin_memcpy(rows[lane], span.start + lane * span.stride, SPAN_BYTES);

@@ -14,20 +14,23 @@ KERNEL(rms_norm, Norm) {
 }
 
 typedef struct {
-    const float *left, *right, *weight, *right_weight;
-    float *sum, *out;
+    const float *residual, *x, *weight, *x_weight;
+    float *total, *normed;
     int64_t width;
     double eps;
 } AddNorm;
 
 KERNEL(add_norm, AddNorm) {
     const int width = a->width;
-    const float *left = a->left + y * a->width, *right = a->right + y * a->width;
-    float *sum = a->sum + y * a->width;
-    if (a->right_weight) normalize(right, a->right_weight, sum, width, a->eps), right = sum;
+    const float *residual = a->residual + y * a->width, *in = a->x + y * a->width;
+    float *total = a->total + y * a->width;
+    if (a->x_weight) {
+        normalize(in, a->x_weight, total, width, a->eps);
+        in = total;
+    }
     for (int i = 0; i < width; i += LANES)
-        store_some(sum + i, load_some(left + i, width - i) + load_some(right + i, width - i), width - i);
-    normalize(sum, a->weight, a->out + y * a->width, width, a->eps);
+        store_some(total + i, load_some(residual + i, width - i) + load_some(in + i, width - i), width - i);
+    normalize(total, a->weight, a->normed + y * a->width, width, a->eps);
 }
 
 typedef struct {

@@ -25,7 +25,6 @@ typedef vf Products[TILES];
 
 /* 32 activations of one row as int8: x ≈ scale * q. A weight's zero point and minimum multiply sums of activations,
    which are kept for the first 16, the last 16, and all 32. */
-#define CHUNK 32
 typedef struct {
     int8_t q[CHUNK];
     float scale;
@@ -33,7 +32,6 @@ typedef struct {
     float negated_scaled_sum[3];
     int32_t padding;
 } Chunk;
-_Static_assert(sizeof(Chunk) == CHUNK_BYTES, "the scratch for quantised activations is sized in Python");
 
 /* Chunks lie in the order that a panel reads them: [slice of columns][row][chunk of the slice]. */
 INLINE size_t chunk_index(int rows, int row, unsigned chunk) {

@@ -1,6 +1,6 @@
 /* Weights as they lie in the file, in any format, times float32 activations.
 
-   A tile is LANES rows, one after another. A panel turns a span of each row sideways, so that a lane is a row, and
+   A tile is LANES rows, one after another. A panel transposes a span of each row, so that a lane is a row, and
    runs the format's description on all lanes at once: `in_place.py` prints that as DECODE. Each output is summed in
    column order, however many tokens there are. One token is bound by decoding, and many by the float multipliers. */
 #include "lanes.h"
@@ -19,14 +19,14 @@ _Static_assert(sizeof(Scratch) <= SCRATCH_BYTES / 2, "`in_place.py` bounds a spa
 static __attribute__((noinline)) void decode(const vi *restrict words, int chunk, vf *restrict weights) { DECODE }
 
 /* The last quads are moved back, to end with the span. */
-INLINE void turn_all(Span span, vi *restrict words) {
+INLINE void transpose_all(Span span, vi *restrict words) {
     UNROLL for (int quad = 0; quad < (WORDS + 3) / 4; quad++) {
         const int word = max(min(4 * quad, SPAN_BYTES / 4 - 4), 0);
-        turn(span, 4 * word, words + word);
+        transpose(span, 4 * word, words + word);
     }
     if (SPAN_BYTES > 16 && SPAN_BYTES % 4) {
         vi last[4];
-        turn(span, SPAN_BYTES - 16, last);
+        transpose(span, SPAN_BYTES - 16, last);
         words[WORDS - 1] = (vi)((vu)last[3] >> (4 * WORDS - SPAN_BYTES) * 8);
     }
 }
@@ -53,7 +53,7 @@ EXPORT PANEL(panel_in_place) {
     for (size_t span = 0; span < spans; span++) {
         for (int t = 0; t < TILES; t++) {
             prefetch_part(p->tiles[t] + ahead + span * LANES * SPAN_BYTES, 0, 1);
-            turn_all(span_of(p->tiles[t], spans * SPAN_BYTES, p->missing[t], span, s->spare), s->words[t]);
+            transpose_all(span_of(p->tiles[t], spans * SPAN_BYTES, p->missing[t], span, s->spare), s->words[t]);
         }
         for (int chunk = 0; chunk < SPAN / CHUNK; chunk++) {
             for (int t = 0; t < TILES; t++) decode(s->words[t], chunk, s->weights[t]);

@@ -1,6 +1,6 @@
 /* Quantised weights as they lie in the file, times int8 activations, with the same bits as from repacked tiles.
 
-   A tile is LANES rows, one after another. READ_BLOCK, which `in_place.py` prints, turns a block of each row sideways.
+   A tile is LANES rows, one after another. READ_BLOCK, which `in_place.py` prints, transposes a block of each row.
    For each chunk it fills `codes`, `scales` and `minima` as a repacked tile would, and says TAKE(chunk). One or two
    tokens multiply those in registers, and are bound by memory bandwidth or, for narrow codes, by shuffles and shifts.
    More are bound by the integer multipliers, and share an unpacked slice in L1. No processor foresees reads that hop

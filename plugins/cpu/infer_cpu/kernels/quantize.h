@@ -8,7 +8,7 @@ INLINE void quantize_chunk(const float *x, Chunk *out) {
         values[i] = load(x + i * LANES);
         largest = vmax(largest, (vf)((vi)values[i] & 0x7fffffff));
     }
-    const float top = max_lanes(largest), inverse = top > 1e-30f ? 127 / top : 0;
+    const float max_abs = max_lanes(largest), inverse = max_abs > 1e-30f ? 127 / max_abs : 0;
     UNROLL for (int i = 0; i < CHUNK / LANES; i++) {
         const vf scaled = values[i] * inverse;
         store_i8(out->q + i * LANES, round_to_ints(scaled));
@@ -16,7 +16,7 @@ INLINE void quantize_chunk(const float *x, Chunk *out) {
     }
     const float low = sum_lanes(sums[0]), high = sum_lanes(sums[1]), all[3] = {low, high, low + high};
     /* A NaN among the values reaches the sum, and from there the scale: it must not turn into a number. */
-    out->scale = top * (1.f / 127) + all[2] * 0;
+    out->scale = max_abs * (1.f / 127) + all[2] * 0;
     UNROLL for (int i = 0; i < 3; i++) {
         out->negated_sum[i] = (int32_t)all[i];
         out->negated_scaled_sum[i] = all[i] * out->scale;

@@ -11,5 +11,5 @@ KERNEL(rotate, Rotate) {
     float *out = a->out + y * a->width;
     __builtin_memmove(out, a->x + y * a->width, a->width * sizeof *out);
     for (int head = 0; head < a->width; head += a->head_dim)
-        turn(out + head, a->angles + y * 2 * a->pairs, a->pairs, a->adjacent);
+        rotate_head(out + head, a->angles + y * 2 * a->pairs, a->pairs, a->adjacent);
 }

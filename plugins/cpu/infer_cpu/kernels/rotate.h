@@ -2,7 +2,7 @@
 #pragma once
 #include "kernel.h"
 
-INLINE void turn_pairs(float *restrict first, float *restrict second, int stride, const float *angles, int pairs) {
+INLINE void rotate_pairs(float *restrict first, float *restrict second, int stride, const float *angles, int pairs) {
     for (ptrdiff_t i = 0; i < pairs; i++) {
         const float x = first[i * stride], y = second[i * stride], cosine = angles[i], sine = angles[pairs + i];
         first[i * stride] = x * cosine - y * sine;
@@ -10,7 +10,7 @@ INLINE void turn_pairs(float *restrict first, float *restrict second, int stride
     }
 }
 
-INLINE void turn(float *head, const float *angles, int pairs, bool adjacent) {
-    if (adjacent) turn_pairs(head, head + 1, 2, angles, pairs);
-    else turn_pairs(head, head + pairs, 1, angles, pairs);
+INLINE void rotate_head(float *head, const float *angles, int pairs, bool adjacent) {
+    if (adjacent) rotate_pairs(head, head + 1, 2, angles, pairs);
+    else rotate_pairs(head, head + pairs, 1, angles, pairs);
 }

@@ -13,8 +13,8 @@
 #define STRIPS ((DIM_VECTORS + STRIP - 1) / STRIP)    /* In a value. The last may be padded. */
 
 typedef struct {
-    vf mixed[STRIPS * STRIP], total, fade, scores[KEY_VECTORS];
-    float q[HEAD_DIM], top;
+    vf mixed[STRIPS * STRIP], row_sum, rescale, scores[KEY_VECTORS];
+    float q[HEAD_DIM], row_max;
     int first, last; /* The positions that it sees. */
 } Query;
 
@@ -40,24 +40,25 @@ INLINE void prefetch_next(const Page *page, unsigned part, unsigned parts) {
     }
 }
 
-/* Turns the scores of the page at `start` into weights, and notes how much all earlier ones fade. */
+/* Turns the scores of the page at `start` into weights, and notes the factor that rescales all earlier ones. */
 APART void weigh(Query *query, int start) {
 #ifdef CAP
     float *scores = (float *)query->scores;
     for (int key = 0; key < PAGE; key++) scores[key] = CAP * inline_tanh(scores[key] * (1 / CAP));
 #endif
-    vf largest = splat(query->top);
+    vf largest = splat(query->row_max);
     UNROLL for (int v = 0; v < KEY_VECTORS; v++) {
         const vi position = lane_numbers() + (start + v * LANES);
         const vi seen = (position >= query->first) & (position <= query->last);
         query->scores[v] = choose(seen, query->scores[v], splat(-__builtin_inff()));
         largest = vmax(largest, query->scores[v]);
     }
-    const float top = max_lanes(largest);
-    query->fade = vexp(splat(query->top - top));
-    query->top = top;
-    query->total *= query->fade;
-    UNROLL for (int v = 0; v < KEY_VECTORS; v++) query->total += query->scores[v] = vexp(query->scores[v] - top);
+    const float row_max = max_lanes(largest);
+    query->rescale = vexp(splat(query->row_max - row_max));
+    query->row_max = row_max;
+    query->row_sum *= query->rescale;
+    UNROLL for (int v = 0; v < KEY_VECTORS; v++)
+        query->row_sum += query->scores[v] = vexp(query->scores[v] - row_max);
 }
 
 #define FEW 4 /* Queries that share each load from the cache. */
@@ -85,7 +86,7 @@ INLINE void score(int tall, Query *queries, const Page *page, Seen seen) {
 INLINE void mix(int tall, int wide, Query *queries, const Page *page, Seen seen, int v, int pass, int passes) {
     vf sums[FEW][SUMS];
     UNROLL for (int r = 0; r < tall; r++)
-        UNROLL for (int j = 0; j < wide; j++) sums[r][j] = queries[r].mixed[v + j] * queries[r].fade;
+        UNROLL for (int j = 0; j < wide; j++) sums[r][j] = queries[r].mixed[v + j] * queries[r].rescale;
     for (int key = seen.begin; key < seen.end; key++) {
         prefetch_next(page, (passes + pass) * PAGE + key, 2 * passes * PAGE);
         UNROLL for (int j = 0; j < wide; j++) {
@@ -103,9 +104,9 @@ INLINE void few_queries(int tall, Query *queries, const Page *page) {
     if (seen.begin >= seen.end) return;
     score(tall, queries, page, seen);
     for (int r = 0; r < tall; r++) weigh(queries + r, page->start);
-    const int wide = min(DIM_VECTORS, SUMS / tall), whole = DIM_VECTORS / wide, rest = DIM_VECTORS % wide;
-    for (int pass = 0; pass < whole; pass++) mix(tall, wide, queries, page, seen, pass * wide, pass, whole + !!rest);
-    if (rest) mix(tall, rest, queries, page, seen, whole * wide, whole, whole + 1);
+    const int wide = min(DIM_VECTORS, SUMS / tall), full = DIM_VECTORS / wide, rest = DIM_VECTORS % wide;
+    for (int pass = 0; pass < full; pass++) mix(tall, wide, queries, page, seen, pass * wide, pass, full + !!rest);
+    if (rest) mix(tall, rest, queries, page, seen, full * wide, full, full + 1);
 }
 
 #define TALL 6 /* Queries that share each load from a strip. */
@@ -119,7 +120,7 @@ INLINE void multiply(int tall, bool mixing, Query *queries, const Strip *strip, 
     Strip sums[TALL];
     UNROLL for (int r = 0; r < tall; r++)
         UNROLL for (int j = 0; j < STRIP; j++)
-            sums[r][j] = mixing ? queries[r].mixed[v + j] * queries[r].fade : (vf){0};
+            sums[r][j] = mixing ? queries[r].mixed[v + j] * queries[r].rescale : (vf){0};
     _Pragma("GCC unroll 2") for (int i = lines.begin; i < lines.end; i++)
         UNROLL for (int r = 0; r < tall; r++) {
             const vf x = splat(mixing ? ((const float *)queries[r].scores)[i] : queries[r].q[i]);

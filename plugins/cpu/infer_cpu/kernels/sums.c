@@ -2,7 +2,7 @@
 #include "simd.h"
 
 #define MOST_STREAMS 8
-#define STEP 64 /* Floats that are read from a stream before the next has its turn. */
+#define STEP 64 /* Floats that are read from a stream before moving to the next. */
 
 typedef struct {
     const float *values;

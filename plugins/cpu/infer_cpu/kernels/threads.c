@@ -1,6 +1,6 @@
 /* The thread pool, which replays a list of launches.
 
-   Each thread is dealt a run of a launch's tasks, so that it reads memory in order, and when that is done takes from
+   Each thread is given a run of a launch's tasks, so that it reads memory in order, and when that is done steals from
    the ends of the others'. A launch is over when its tasks are, not when every thread has come by: a thread that has
    lost its core holds up only what it had begun. Waiters spin briefly and then sleep, which frees a core for it. */
 #include <pthread.h>
@@ -40,7 +40,7 @@ typedef struct {
 } Thread;
 
 struct Pool {
-    Counter dealt, done; /* Launches, and tasks, so far. */
+    Counter started, done; /* Launches, and tasks, so far. */
     LINE const Launch *launch;
     int width, count;
     atomic_bool stopping;
@@ -115,7 +115,7 @@ static void *worker(void *argument) {
     Thread *self = argument;
     Pool *pool = self->pool;
     for (long seen = 0;;) {
-        seen = await_change(&pool->dealt, seen, WORKER_AWAKE_NS);
+        seen = await_change(&pool->started, seen, WORKER_AWAKE_NS);
         if (atomic_load(&pool->stopping)) return NULL;
         work(pool, self - pool->threads, pool->count);
     }
@@ -138,7 +138,7 @@ EXPORT void pool_run(Pool *pool, const Launch *launches, int count, Step step) {
             const uint64_t first = (tasks * i + threads - 1) / threads, end = (tasks * (i + 1) + threads - 1) / threads;
             atomic_store_explicit(&pool->threads[i].tasks, end << 32 | first, memory_order_release);
         }
-        add(&pool->dealt, 1);
+        add(&pool->started, 1);
         work(pool, 0, threads);
         for (long done = atomic_load(&pool->done.value); done != (long)tasks;)
             done = await_change(&pool->done, done, CALLER_AWAKE_NS);
@@ -147,9 +147,9 @@ EXPORT void pool_run(Pool *pool, const Launch *launches, int count, Step step) {
 
 EXPORT void pool_stop(Pool *pool) {
     atomic_store(&pool->stopping, true);
-    add(&pool->dealt, 1);
+    add(&pool->started, 1);
     for (int i = 1; i < pool->count; i++) pthread_join(pool->threads[i].handle, NULL);
-    for (Counter *counter = &pool->dealt; counter <= &pool->done; counter++) {
+    for (Counter *counter = &pool->started; counter <= &pool->done; counter++) {
         pthread_mutex_destroy(&counter->mutex);
         pthread_cond_destroy(&counter->changed);
     }
@@ -162,7 +162,7 @@ EXPORT size_t pool_size(int threads) {
 /* `pool` is `pool_size` zeroed bytes, aligned to a page. The caller of `pool_run` is one of the threads. Returns 0, or
    the reason why a thread could not start. */
 EXPORT int pool_start(Pool *pool, int threads) {
-    for (Counter *counter = &pool->dealt; counter <= &pool->done; counter++) {
+    for (Counter *counter = &pool->started; counter <= &pool->done; counter++) {
         pthread_mutex_init(&counter->mutex, NULL);
         pthread_cond_init(&counter->changed, NULL);
     }
