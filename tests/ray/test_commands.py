@@ -132,7 +132,7 @@ def test_discovery_imports_no_ray_and_a_batch_needs_no_server(watched):
         assert infer.plugins.Plugins().clusters["ray"].lack() is None and "ray" not in sys.modules
         sys.modules.update(fastapi=None, uvicorn=None, starlette=None, prometheus_client=None)
         infer_ray.environment.prepare(is_own=True)
-        import infer_ray.answerer, infer_ray.session
+        import infer_ray.batch, infer_ray.session
     """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")

@@ -4,7 +4,7 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from infer_ray.marks import marks_of
+from infer_ray.prefix_hashes import prefix_hashes
 from infer_ray.routing import SLACK, Candidate, Router
 from infer_ray.sizing import even_share
 
@@ -19,15 +19,15 @@ def among(lengths, sequences=64):
 
 def chat(number, turns):
     said = [{"role": ("user", "assistant")[i % 2], "content": f"{number} {i}"} for i in range(2 * turns - 1)]
-    return marks_of([SYSTEM, *said])
+    return prefix_hashes([SYSTEM, *said])
 
 
 @quick
 @given(st.lists(st.tuples(st.lists(st.integers(0, 9), max_size=6), queues), max_size=40), st.integers(1, 30))
 def test_no_prefix_sends_a_request_to_a_swamped_replica_and_memory_is_bounded(requests, sequences):
     router = Router(capacity=5)
-    for marks, lengths in requests:
-        chosen = router.choose(marks, candidates := among(lengths, sequences))
+    for hashes, lengths in requests:
+        chosen = router.choose(hashes, candidates := among(lengths, sequences))
         assert chosen in candidates and chosen.queue <= 2 * min(lengths) + SLACK and len(router) <= 5
         assert chosen.queue < sequences or min(lengths) >= sequences
 
@@ -54,8 +54,8 @@ def test_a_shared_prefix_spreads_evenly_even_with_no_queue(replicas, turns, is_r
     router, served = Router(), Counter()
     for number in range(10 * replicas):
         for turn in range(1, turns + 1):
-            marks = marks_of(f"{SYSTEM['content']}{number}") if is_raw else chat(number, turn)
-            served[router.choose(marks, among([0] * replicas)).id] += 1
+            hashes = prefix_hashes(f"{SYSTEM['content']}{number}") if is_raw else chat(number, turn)
+            served[router.choose(hashes, among([0] * replicas)).id] += 1
     assert len(served) == replicas and min(served.values()) >= 0.8 * 10 * turns
 
 
@@ -68,21 +68,21 @@ def test_a_chat_whose_replica_has_gone_settles_on_another():
 
 @quick
 @given(st.one_of(st.tuples(st.text(max_size=300), st.text()), st.tuples(*[st.lists(st.integers(0, 2**17))] * 2)))
-def test_a_longer_prompt_keeps_the_marks_of_its_start(parts):
-    start, whole = marks_of(parts[0] * 9), marks_of(parts[0] * 9 + parts[1])
+def test_a_longer_prompt_keeps_the_hashes_of_its_start(parts):
+    start, whole = prefix_hashes(parts[0] * 9), prefix_hashes(parts[0] * 9 + parts[1])
     assert whole[: len(start)] == start
 
 
-def test_marks_differ_from_where_prompts_do_and_an_image_makes_few():
-    first, second = marks_of("a" * 200 + "b" + "a" * 200), marks_of("a" * 401)
+def test_hashes_differ_from_where_prompts_do_and_an_image_makes_few():
+    first, second = prefix_hashes("a" * 200 + "b" + "a" * 200), prefix_hashes("a" * 401)
     assert first[:3] == second[:3] and not set(first[3:]) & set(second[3:]) and len(first) == 6
-    assert not set(marks_of([SYSTEM], tools=[{"name": "a"}])) & set(marks_of([SYSTEM]))
-    assert len(marks_of([{"role": "user", "content": "A" * 2**24}])) < 400
+    assert not set(prefix_hashes([SYSTEM], tools=[{"name": "a"}])) & set(prefix_hashes([SYSTEM]))
+    assert len(prefix_hashes([{"role": "user", "content": "A" * 2**24}])) < 400
 
 
-def test_whatever_a_user_gives_has_marks_so_that_the_model_can_refuse_it():
+def test_whatever_a_user_gives_has_hashes_so_that_the_model_can_refuse_it():
     for text in ('"\\ud800"', "5", "{}", "[]", '[{"role": 1}, 2]', "null"):
-        assert marks_of(json.loads(text)) == marks_of(json.loads(text))
+        assert prefix_hashes(json.loads(text)) == prefix_hashes(json.loads(text))
 
 
 @quick

@@ -19,8 +19,9 @@ from infer.engine.engine import Engine
 from infer.engine.sampling import Sampler
 from infer.plugins import Plugins
 from infer_server.config import Config
+from infer_server.http_server import Server, bind
 from infer_server.local import LocalModels
-from infer_server.serving import Server, bind
+from infer_server.routing import RouteTable
 from oracle_cases import MODELS
 from random_models import END_OF_TURN, write_model
 
@@ -68,12 +69,12 @@ class Served:
 
 
 @contextmanager
-def serving(source, settings=None, preset="exact", backend="cpu", **limits):
+def serving(source, settings=None, preset="exact", backend="cpu", plugins=None, **limits):
     config, source = Config(**limits), MODELS / source / "hf" if isinstance(source, str) else source
-    choice = ModelChoice(Plugins(), None, backend, None, preset, {"threads": 1, **(settings or {})})
+    choice = ModelChoice(Plugins(plugins), None, backend, None, preset, {"threads": 1, **(settings or {})})
     with bind("127.0.0.1", 0) as listener, LocalModels(choice, config) as models:
         models.add("tiny", model := infer.load(source, backend, preset=preset, **choice.settings))
-        server = Server(models, config)
+        server = Server(models, config, RouteTable(choice.plugins, config))
         listener.listen()
         (thread := threading.Thread(target=server.run, args=[[listener]])).start()
         served = Served(listener.getsockname()[1], config.api_key, model)

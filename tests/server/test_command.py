@@ -10,14 +10,19 @@ from benchmarks.soak import soak
 from infer import InferError
 from infer.cli import main
 from infer_server.config import Config
-from infer_server.serving import bind, run
+from infer_server.http_server import bind, run
 from oracle_cases import MODELS
 
 MODEL = MODELS / "qwen3/hf"
 
 
-def test_help_imports_nothing_of_the_extra():
-    code = "import sys, infer.cli; infer.cli.main(['--help']); print({'fastapi', 'uvicorn'} & sys.modules.keys())"
+def test_help_and_discovery_import_nothing_of_the_extra():
+    code = """if True:
+        import sys, infer.cli, infer.plugins
+        infer.cli.main(["--help"])
+        assert infer.plugins.Plugins().routes.names
+        print({"fastapi", "uvicorn"} & sys.modules.keys())
+    """
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert " serve " in output and output.endswith("set()\n")
 
@@ -53,7 +58,7 @@ def test_a_port_that_is_taken_while_the_model_loads_is_reported():
     with bind("127.0.0.1", 0) as ours, bind(*ours.getsockname()) as rival:
         rival.listen()
         with pytest.raises(InferError, match="cannot listen on 127"):
-            run(None, Config(), ours)
+            run(None, Config(), None, ours)
 
 
 def test_a_port_in_use_is_reported_before_the_model_is_opened(capsys):

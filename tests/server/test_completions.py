@@ -109,3 +109,25 @@ def test_echoed_offsets_point_into_the_text(serve, case, marker):
     assert [offset for token, offset in places[:-1] if token == marker] == [6, len(prompt) - len(marker)]
     assert all(prompt[offset:].lstrip().startswith(token.strip()) for token, offset in places[1:-1])
     assert (places[0][1], places[-1][1]) == (0, len(prompt))
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", {"prompt": "a", "max_tokens": 1}),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}),
+        ("/v1/messages", {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}),
+        ("/v1/responses", {"input": "a", "max_output_tokens": 1}),
+    ],
+)
+def test_processor_options_reach_the_model(server, monkeypatch, path, body):
+    given = []
+    stream = server.model.stream
+
+    def record(prompt, processor_options, **options):
+        given.append(processor_options)
+        return stream(prompt, **options)
+
+    monkeypatch.setattr(server.model, "stream", record)
+    assert server.call(path, body | {"processor_options": {"dry": {"base": 1.5}}}).status == 200
+    assert given == [{"dry": {"base": 1.5}}]

@@ -68,7 +68,7 @@ def test_a_slow_answer_is_no_idle_connection(serve, steps, impatient):
 
 def test_idle_connections_give_way_to_new_ones(serve, monkeypatch):
     server = serve("qwen3")
-    monkeypatch.setattr(connections, "_most_connections", lambda: 4)
+    monkeypatch.setattr(connections, "_max_connections", lambda: 4)
     monkeypatch.setattr(connections, "FIRST_REQUEST_S", 600)
     with ExitStack() as stack:
         oldest, *_ = (stack.enter_context(connected(server)) for _ in range(8))

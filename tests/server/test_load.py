@@ -33,14 +33,23 @@ def test_work_stops_when_the_client_leaves(serve, steps, body):
     assert server.call(PATH, SHORT).status == 200 and steps.begun == 4
 
 
-def test_scoring_stops_between_groups_when_the_client_leaves(serve, steps):
-    server, steps.allowed = serve("qwen3"), 0
-    connection = server.send("/score", {"prompt": [1], "continuations": [[2, 3]] * 2000})
-    server.until(lambda: steps.begun)
+@pytest.mark.parametrize(
+    ("case", "path", "body"),
+    [
+        ("qwen3", "/score", {"prompt": [1], "continuations": [[2] * 100] * 10}),
+        ("qwen3-embedding", "/v1/embeddings", {"input": [[number] * 100 for number in range(1, 11)]}),
+    ],
+)
+def test_scoring_and_embedding_stop_at_the_next_step_when_the_client_leaves(serve, steps, case, path, body):
+    server = serve(case, {"prefill_chunk": 64, "sequences": 1})
+    steps.allowed = 1
+    connection = server.send(path, body)
+    server.until(lambda: steps.begun == 2)
     connection.close()
+    server.until(lambda: server.metric("infer_requests_total", status="499"))  # The model is still in its step.
     steps.allowed = None
-    server.until(lambda: server.metric("infer_requests_total", status="499"))
-    assert steps.begun < 2000 // 16
+    short = {"prompt": [1], "continuations": [[2]]} if path == "/score" else {"input": [1]}
+    assert server.call(path, short).status == 200 and steps.begun == 3
 
 
 def test_a_full_queue_refuses_until_there_is_room(serve, steps):

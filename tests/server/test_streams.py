@@ -3,7 +3,6 @@ import threading
 
 import pytest
 
-from infer_server import exchange
 from infer_server.runner import LocalRunner
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -67,7 +66,7 @@ def test_a_call_that_breaks_off_is_text_and_its_arguments_are_no_json(agent, scr
 @every_api
 def test_a_stream_shows_life_while_the_model_is_busy(serve, agent_file, steps, monkeypatch, path):
     server = serve(agent_file)
-    monkeypatch.setattr(exchange, "SILENCE_S", 0.05)
+    monkeypatch.setattr("infer_server.request.KEEP_ALIVE_S", 0.05)
     steps.allowed = 0
     with opened(server, path) as response:
         wait_for_signs_of_life(response, path)
@@ -75,9 +74,9 @@ def test_a_stream_shows_life_while_the_model_is_busy(serve, agent_file, steps, m
 
 @every_api
 def test_a_stream_begins_while_its_prompt_is_prepared_and_then_tells_of_a_fault(agent, monkeypatch, path):
-    may_go_on, prepare = threading.Event(), LocalRunner._stream
-    monkeypatch.setattr(exchange, "SILENCE_S", 0.05)
-    monkeypatch.setattr(LocalRunner, "_stream", lambda runner, task: may_go_on.wait(60) and prepare(runner, task))
+    may_go_on, prepare = threading.Event(), LocalRunner._open_stream
+    monkeypatch.setattr("infer_server.request.KEEP_ALIVE_S", 0.05)
+    monkeypatch.setattr(LocalRunner, "_open_stream", lambda *given: may_go_on.wait(60) and prepare(*given))
     with opened(agent, path, temperature=-1) as response:
         wait_for_signs_of_life(response, path)
         may_go_on.set()
@@ -85,7 +84,7 @@ def test_a_stream_begins_while_its_prompt_is_prepared_and_then_tells_of_a_fault(
 
 
 def test_the_official_clients_read_through_signs_of_life(agent, script, monkeypatch):
-    monkeypatch.setattr(exchange, "SILENCE_S", 0.002)
+    monkeypatch.setattr("infer_server.request.KEEP_ALIVE_S", 0.002)
     script("<think>Hm, well.</think>Yes.")
     with agent.openai.chat.completions.stream(model="", messages=HELLO) as events:
         assert events.get_final_completion().choices[0].message.content == "Yes."

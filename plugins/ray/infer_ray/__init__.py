@@ -1,17 +1,18 @@
 """`--ray`: replicas and pipeline stages on a Ray cluster.
 
-in the command:  models or answerer ─▶ pool (routing) ─▶ member ─▶ link
-on the nodes:                                                      ╰─▶ replica ─▶ stages
+In the command's process, `models` (for the server) or `batch` holds a `pool` for each model. The pool chooses a replica
+by its `routing`, keeps each alive with a `supervisor`, and calls it through a `client`. On the nodes run the actors of
+`replica` and `stages`.
 """
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from infer.hookspecs import hookimpl
+from infer import hookimpl
 
 if TYPE_CHECKING:
-    from infer.deployment import Cluster
+    from infer.serving import Cluster
 
 
 @hookimpl

@@ -7,17 +7,19 @@ from urllib.parse import urlsplit
 
 from infer.errors import InferError, UsageError
 
-WAYS_OUT = "Run this on a node of a cluster that `ray start` has started, or use --ray local."
-_KNOCK_S = 5
+NO_CLUSTER_ADVICE = "Run this on a node of a cluster that `ray start` has started, or use --ray local."
+_CONNECT_TIMEOUT_S = 5
 
 
-def knock(address: str) -> None:
+def check_reachable(address: str) -> None:
     try:
         parts = urlsplit(f"//{address}")
         if not (parts.hostname and parts.port and parts.netloc == address):
             raise ValueError
-        socket.create_connection((parts.hostname, parts.port), _KNOCK_S).close()
+        socket.create_connection((parts.hostname, parts.port), _CONNECT_TIMEOUT_S).close()
     except ValueError:
         raise UsageError(f"--ray cannot be {address!r:.200}: it should be HOST:PORT, auto or local.") from None
     except OSError as error:
-        raise InferError(f"there is no Ray cluster at {address}: {error.strerror or error}. {WAYS_OUT}") from None
+        raise InferError(
+            f"there is no Ray cluster at {address}: {error.strerror or error}. {NO_CLUSTER_ADVICE}"
+        ) from None

@@ -55,7 +55,7 @@ class RayCluster:
 
 def _parse_replicas(text: str) -> tuple[str | None, ...]:
     """The backend of each replica, from text such as `2` or `cuda=2,cpu=1`."""
-    from infer_server.service import MAX_REPLICAS
+    from infer_server.cluster_api import MAX_REPLICAS
 
     matches = [_COUNT.fullmatch(part) for part in text.split(",")]
     counts = [(match["backend"], int(match["count"])) for match in matches if match]

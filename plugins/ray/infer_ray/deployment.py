@@ -12,10 +12,10 @@ from infer import InferError
 
 if TYPE_CHECKING:
     from infer.serving import ModelChoice
-    from infer_ray.answerer import PooledAnswerer
+    from infer_ray.batch import BlockingPool
     from infer_ray.models import PooledModels
-    from infer_ray.site import Site
-    from infer_server.config import Config
+    from infer_ray.resources import ClusterResources
+    from infer_server.cluster_api import Config
 
 
 @dataclass(frozen=True)
@@ -33,23 +33,23 @@ class RayDeployment:
         return [backend or choice.backend for backend in self.replica_backends]
 
     @contextmanager
-    def for_batch(self, choice: ModelChoice) -> Iterator[tuple[PooledAnswerer, int]]:
-        with self._connect(choice) as site:
-            from infer_ray.answerer import answering
+    def for_batch(self, choice: ModelChoice) -> Iterator[tuple[BlockingPool, int]]:
+        with self._connect(choice) as resources:
+            from infer_ray.batch import blocking_pool
 
-            with answering(site, choice) as pool_and_sequences:
+            with blocking_pool(resources, choice) as pool_and_sequences:
                 yield pool_and_sequences
 
     @contextmanager
     def for_server(self, choice: ModelChoice, config: Config) -> Iterator[PooledModels]:
-        with self._connect(choice) as site:
+        with self._connect(choice) as resources:
             from infer_ray.models import PooledModels
 
-            yield PooledModels(site, choice, config)
+            yield PooledModels(resources, choice, config)
 
-    def _connect(self, choice: ModelChoice) -> AbstractContextManager[Site]:
+    def _connect(self, choice: ModelChoice) -> AbstractContextManager[ClusterResources]:
         """Refuse what can be refused before anything starts, and then join the cluster."""
-        from infer_ray.address import knock
+        from infer_ray.address import check_reachable
         from infer_ray.environment import prepare
 
         reason = why_unavailable()
@@ -58,7 +58,7 @@ class RayDeployment:
         for backend in set(self.backends(choice)) - {"auto"}:
             choice.plugins.backends[backend]  # The look-up refuses an unknown name.
         if self.address not in ("local", "auto"):
-            knock(self.address)
+            check_reachable(self.address)
         prepare(is_own=self.address == "local")
         from infer_ray.session import connected
 

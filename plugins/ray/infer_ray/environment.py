@@ -34,7 +34,7 @@ ON_OWN_NODES = {
 
 
 def prepare(*, is_own: bool) -> None:
-    """A cluster of our own gets a token, which keeps this machine's other users out."""
+    """Put Ray's settings in the environment. A cluster of our own gets a token, which keeps other users out."""
     os.environ.update(UNLESS_SET | os.environ | ALWAYS)
     if is_own:
         _check_resources(os.environ.get("RAY_OVERRIDE_RESOURCES") or "{}")
@@ -43,7 +43,7 @@ def prepare(*, is_own: bool) -> None:
 
 
 def _check_resources(text: str) -> None:
-    """Ray would print a traceback."""
+    """Refuse a malformed `RAY_OVERRIDE_RESOURCES`, for which Ray would print a traceback."""
     try:
         TypeAdapter(dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]]).validate_json(text, strict=True)
     except ValidationError:

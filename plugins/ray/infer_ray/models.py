@@ -6,57 +6,56 @@ import asyncio
 from dataclasses import replace
 
 from infer import Tokenizer, load_tokenizer
-from infer.cli.choice import ModelChoice
-from infer.errors import NoTokenizer
+from infer.serving import ModelChoice, NoTokenizer
 from infer_ray.pool import Pool
+from infer_ray.resources import ClusterResources
 from infer_ray.runner import PooledRunner
-from infer_ray.scaling import Scaling
-from infer_ray.site import Site
-from infer_server.config import Config
-from infer_server.residents import Residents
-from infer_server.service import Loading
+from infer_ray.scaling import PoolScaler
+from infer_server.cluster_api import Config, LoadRequest, ModelRegistry
 
 
-class PooledModels(Residents[PooledRunner]):
+class PooledModels(ModelRegistry[PooledRunner]):
+    """The registry of a server on Ray. Loading a model starts a pool, and unloading it stops that pool."""
+
     _loop: asyncio.AbstractEventLoop
 
-    def __init__(self, site: Site, defaults: ModelChoice, config: Config) -> None:
+    def __init__(self, resources: ClusterResources, defaults: ModelChoice, config: Config) -> None:
         super().__init__(defaults, config)
-        self._site, self._scalings = site, dict[str, Scaling]()
+        self._resources = resources
+        self._scalers: dict[str, PoolScaler] = {}
 
-    def replicas(self, name: str) -> Scaling:
-        return self._scalings[self._find(name).runner.name]
+    def replicas(self, name: str) -> PoolScaler:
+        return self._scalers[self.runner(name).name]
 
     def close(self) -> None:
-        for runner in self._runners():
+        for runner in self.runners():
             asyncio.run_coroutine_threadsafe(runner.pool.close(), self._loop).result()
 
-    async def _bring(self, loading: Loading, choice: ModelChoice) -> None:
-        self._loop, pool, backends = (
-            asyncio.get_running_loop(),
-            Pool(loading.name, self._site),
-            self._site.deployment.replica_backends,
-        )
-        if loading.replicas or loading.variant.backend:
-            backends = (loading.variant.backend or backends[0],) * (loading.replicas or len(backends))
-        choices = [replace(choice, backend=backend or choice.backend) for backend in backends]
-        recipes = await asyncio.to_thread(self._site.recipes, choices, leaves_room=bool(self._config.model_dirs))
-        await pool.grow(recipes)
+    async def open_runner(self, request: LoadRequest, choice: ModelChoice) -> None:
+        self._loop = asyncio.get_running_loop()
+        backends = self._resources.deployment.backends(choice)
+        if request.replicas or request.overrides.backend:
+            backends = [request.overrides.backend or backends[0]] * (request.replicas or len(backends))
+        choices = [replace(choice, backend=backend) for backend in backends]
+        can_grow = bool(self.config.model_dirs)
+        specs = await asyncio.to_thread(self._resources.replica_specs, choices, keep_half_free=can_grow)
+        pool = Pool(request.name, self._resources)
+        await pool.grow(specs)
         try:
-            tokenizer = await asyncio.to_thread(_tokenizer_of, recipes[0].source)
+            tokenizer = await asyncio.to_thread(_tokenizer_of, specs[0].source)
         except BaseException:
             await pool.close()
             raise
-        self._scalings[pool.name] = Scaling(pool, self._site, choices[0], recipes[0], self._config.drain_timeout)
-        self._admit(PooledRunner(pool, tokenizer))
+        self._scalers[pool.name] = PoolScaler(pool, self._resources, choices[0], specs[0], self.config.drain_timeout)
+        self.register(PooledRunner(pool, tokenizer))
 
-    async def _dismiss(self, runner: PooledRunner) -> None:
-        del self._scalings[runner.name]
+    async def close_runner(self, runner: PooledRunner) -> None:
+        del self._scalers[runner.name]
         await runner.pool.close()
 
 
 def _tokenizer_of(source: str) -> Tokenizer | NoTokenizer:
     try:
         return load_tokenizer(source)
-    except NoTokenizer as error:  # It is raised to whatever needs one.
+    except NoTokenizer as error:  # It is raised later, to whatever needs a tokenizer.
         return error

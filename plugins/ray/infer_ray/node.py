@@ -19,18 +19,23 @@ _OBJECT_STORE_BYTES = 2**30
 """For prompts, images and activations on their way. Only what is used is resident."""
 
 
-class _QuietNode(Node):  # type: ignore[misc]
+class _OfflineNode(Node):  # type: ignore[misc]
+    """A node without Ray's dashboard process."""
+
     def start_api_server(self, **_: object) -> None:
-        """With the dashboard and usage statistics off, it would still call clouds' metadata services, and Ray's own."""
+        """Even with the dashboard and usage statistics off, it would call clouds' metadata services, and Ray's own."""
 
 
 @contextmanager
 def local_node(cpus: int, gpus: int = 0, head: str | None = None) -> Iterator[str]:
-    """Gives the address of its cluster, which is new if there is no head. Its processes end with the calling thread."""
+    """Start a node, and give its cluster's address. With no `head` it is the head. It ends with the calling thread."""
     if ray_constants.ENABLE_RAY_CLUSTER:
         raise InferError("Ray was imported with its defaults, so it would not stay on loopback. Use a new process.")
     parent = get_default_system_temp_dir()  # Python's may be too long a path for a socket.
-    with tempfile.TemporaryDirectory(prefix="ray-", dir=parent, ignore_cleanup_errors=True) as folder, _reaping():
+    with (
+        tempfile.TemporaryDirectory(prefix="ray-", dir=parent, ignore_cleanup_errors=True) as folder,
+        _killing_children(),
+    ):
         parameters = RayParams(
             node_ip_address=LOOPBACK,
             gcs_address=head,
@@ -45,7 +50,7 @@ def local_node(cpus: int, gpus: int = 0, head: str | None = None) -> Iterator[st
             no_monitor=True,
         )
         try:
-            node = _QuietNode(parameters, head=head is None, shutdown_at_exit=False, spawn_reaper=True)
+            node = _OfflineNode(parameters, head=head is None, shutdown_at_exit=False, spawn_reaper=True)
         except Exception as error:
             reason = str(error).partition("\n")[0].rstrip(". ")
             raise InferError(f"Ray did not start: {reason}. Add --debug to see more.") from error
@@ -53,7 +58,7 @@ def local_node(cpus: int, gpus: int = 0, head: str | None = None) -> Iterator[st
 
 
 @contextmanager
-def _reaping() -> Iterator[None]:
+def _killing_children() -> Iterator[None]:
     """Kills the processes that were started inside. If Ray did, agents that were still starting would stay a minute."""
     import psutil  # It comes with Ray, which has put it on the path.
 
@@ -61,11 +66,11 @@ def _reaping() -> Iterator[None]:
     try:
         yield
     finally:
-        doomed = [child for child in psutil.Process().children() if child not in before]
-        for process in doomed:
+        started = [child for child in psutil.Process().children() if child not in before]
+        for process in started:
             with suppress(psutil.NoSuchProcess):
                 process.suspend()  # So that it starts no more.
-                doomed += process.children()
-        for process in doomed:
+                started += process.children()
+        for process in started:
             with suppress(psutil.NoSuchProcess):
                 process.kill()

@@ -7,20 +7,22 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 SLACK = 4
-"""A replica keeps its prefixes while its queue is no longer than twice the shortest, and so many more."""
-FORKS = 2
-"""A prefix earns another replica each time that so many prompts have gone their own ways from it."""
-_RECENT = 128
+"""A replica gets the requests for its prefixes while its queue is at most twice the shortest, plus this many."""
+_FORKS_PER_REPLICA = 2
+"""A prefix spreads to another replica each time that so many prompts have diverged from it."""
+_RECENT_CHOICES = 128
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A replica that is ready, as the router sees it."""
+
     id: int
     """It is never used again once the replica's cache is gone."""
     queue: int
-    """Replies that run or wait."""
+    """How many replies run or wait on it."""
     sequences: int
-    """Most that run."""
+    """How many replies it can run at once."""
 
     @property
     def is_full(self) -> bool:
@@ -29,41 +31,52 @@ class Candidate:
 
 @dataclass
 class _Prefix:
-    holders: set[int]
+    """The replicas that have been sent a prefix, and how many prompts have had it as their longest known one."""
+
+    replicas: set[int]
     forks: int = 0
 
 
 class Router:
-    """Each turn of a chat goes on from another place, and stays. All chats fork from a system prompt, which spreads."""
+    """Sends a prompt to the replica that probably has its longest prefix cached, unless that one is overloaded.
+
+    Each turn of a chat extends a different prefix, so the chat stays on one replica. All chats fork from the same
+    system prompt, so that prefix spreads over the replicas.
+    """
 
     def __init__(self, capacity: int = 65536) -> None:
-        self._prefixes, self._capacity = OrderedDict[Hashable, _Prefix](), capacity
-        self._recent = deque[int](maxlen=_RECENT)
+        self._prefixes = OrderedDict[Hashable, _Prefix]()
+        self._capacity = capacity
+        self._recent = deque[int](maxlen=_RECENT_CHOICES)
 
     def __len__(self) -> int:
         return len(self._prefixes)
 
-    def choose(self, marks: Sequence[Hashable], candidates: Sequence[Candidate]) -> Candidate:
-        chosen, present = min(candidates, key=self._busyness), {each.id for each in candidates}
-        known = (self._prefixes[mark] for mark in reversed(marks) if mark in self._prefixes)
-        if prefix := next((each for each in known if each.holders & present), None):
-            holders = [each for each in candidates if each.id in prefix.holders]
-            holder = min(holders, key=self._busyness)
-            is_swamped = holder.queue > 2 * chosen.queue + SLACK or (holder.is_full and not chosen.is_full)
-            if not (is_swamped or prefix.forks >= FORKS * len(holders)):
-                chosen = holder
-            prefix.forks += 1
-        self._remember(marks, chosen.id, present)
+    def choose(self, hashes: Sequence[Hashable], candidates: Sequence[Candidate]) -> Candidate:
+        """`hashes` are those of the prompt's prefixes, from the shortest to the longest."""
+        chosen = min(candidates, key=self._busyness)
+        ready_ids = {candidate.id for candidate in candidates}
+        known = (self._prefixes[key] for key in reversed(hashes) if key in self._prefixes)
+        longest = next((prefix for prefix in known if prefix.replicas & ready_ids), None)
+        if longest:
+            with_prefix = [candidate for candidate in candidates if candidate.id in longest.replicas]
+            best = min(with_prefix, key=self._busyness)
+            is_overloaded = best.queue > 2 * chosen.queue + SLACK or (best.is_full and not chosen.is_full)
+            should_spread = longest.forks >= _FORKS_PER_REPLICA * len(with_prefix)
+            if not (is_overloaded or should_spread):
+                chosen = best
+            longest.forks += 1
+        self._remember(hashes, chosen.id, ready_ids)
         return chosen
 
     def _busyness(self, candidate: Candidate) -> tuple[bool, int, int]:
         return candidate.is_full, candidate.queue, self._recent.count(candidate.id)
 
-    def _remember(self, marks: Sequence[Hashable], holder: int, present: set[int]) -> None:
-        self._recent.append(holder)
-        for mark in reversed(marks):  # So the end of a prompt is forgotten before its start.
-            prefix = self._prefixes.setdefault(mark, _Prefix(set()))
-            prefix.holders = prefix.holders & present | {holder}
-            self._prefixes.move_to_end(mark)
+    def _remember(self, hashes: Sequence[Hashable], chosen_id: int, ready_ids: set[int]) -> None:
+        self._recent.append(chosen_id)
+        for key in reversed(hashes):  # So the end of a prompt is forgotten before its start.
+            prefix = self._prefixes.setdefault(key, _Prefix(set()))
+            prefix.replicas = (prefix.replicas & ready_ids) | {chosen_id}
+            self._prefixes.move_to_end(key)
         while len(self._prefixes) > self._capacity:
             self._prefixes.popitem(last=False)

@@ -4,47 +4,51 @@ from __future__ import annotations
 
 import asyncio
 
-from infer.cli.choice import ModelChoice
-from infer_ray.member import Member
+from infer.serving import ModelChoice
 from infer_ray.pool import Pool
-from infer_ray.recipe import Recipe
-from infer_ray.site import Site
-from infer_server.problems import Problem
-from infer_server.residents import varied
-from infer_server.service import Variant
+from infer_ray.resources import ClusterResources
+from infer_ray.spec import ReplicaSpec
+from infer_server.cluster_api import ApiError, LoadOverrides, with_overrides
 
 
-class Scaling:
-    """One change is made at a time."""
+class PoolScaler:
+    """Carries out `/admin/models/scale` on one pool, one change at a time."""
 
-    def __init__(self, pool: Pool, site: Site, choice: ModelChoice, usual: Recipe, patience: float) -> None:
-        self._pool, self._site, self._choice, self._usual, self._patience = pool, site, choice, usual, patience
-        self._turn = asyncio.Lock()
+    def __init__(
+        self, pool: Pool, resources: ClusterResources, choice: ModelChoice, spec: ReplicaSpec, drain_timeout: float
+    ) -> None:
+        """`choice` and `spec` are those of the pool's first replica, which new ones are modelled on."""
+        self._pool = pool
+        self._resources = resources
+        self._choice = choice
+        self._spec = spec
+        self._drain_timeout = drain_timeout
+        self._lock = asyncio.Lock()
 
     async def resize(self, count: int) -> None:
-        """Those that have failed are replaced. Of the rest, those that are not ready go first, and then the newest."""
-        async with self._turn:
-            failed = [member for member in self._pool.members if member.state == "failed"]
-            rest = sorted((member for member in self._pool.members if member not in failed), key=_seniority)
-            await self._pool.grow([self._usual] * (count - len(rest)))
-            await self._pool.shrink([*failed, *rest[count:]], self._patience)
+        """Failed replicas are replaced. Of the rest, those that are not ready go first, and then the newest."""
+        async with self._lock:
+            failed = [replica for replica in self._pool.replicas if replica.state == "failed"]
+            rest = [replica for replica in self._pool.replicas if replica not in failed]
+            rest.sort(key=lambda replica: (replica.state != "ready", replica.id))
+            await self._pool.grow([self._spec] * (count - len(rest)))
+            await self._pool.shrink([*failed, *rest[count:]], self._drain_timeout)
 
-    async def add(self, variant: Variant) -> None:
-        async with self._turn:
-            choices, share = [varied(self._choice, variant)], None if self._usual.gpus else self._usual.cpus
-            await self._pool.grow(await asyncio.to_thread(self._site.recipes, choices, leaves_room=True, share=share))
+    async def add(self, overrides: LoadOverrides) -> None:
+        async with self._lock:
+            choice = with_overrides(self._choice, overrides)
+            cpus = None if self._spec.gpus else self._spec.cpus
+            specs = await asyncio.to_thread(self._resources.replica_specs, [choice], keep_half_free=True, cpus=cpus)
+            await self._pool.grow(specs)
 
     async def remove(self, id: int) -> None:
-        async with self._turn:
-            name, members = self._pool.name, {member.id: member for member in self._pool.members}
-            if id not in members:
-                raise Problem(404, f"{name} has no replica {id}. Choose from: {', '.join(map(str, members))}.")
-            if all(member.state == "failed" for other, member in members.items() if other != id):
-                raise Problem(
+        async with self._lock:
+            name = self._pool.name
+            replicas = {replica.id: replica for replica in self._pool.replicas}
+            if id not in replicas:
+                raise ApiError(404, f"{name} has no replica {id}. Choose from: {', '.join(map(str, replicas))}.")
+            if all(replica.state == "failed" for replica in replicas.values() if replica.id != id):
+                raise ApiError(
                     409, f"replica {id} is the last of {name} that can serve. Add another first, or unload the model."
                 )
-            await self._pool.shrink([members[id]], self._patience)
-
-
-def _seniority(member: Member) -> tuple[bool, int]:
-    return member.state != "ready", member.id
+            await self._pool.shrink([replicas[id]], self._drain_timeout)

@@ -1,4 +1,4 @@
-"""Pipeline stages as actors. What one gives goes straight to the next."""
+"""Pipeline stages as actors. Each stage's output goes straight to the next, and not through the replica."""
 
 from __future__ import annotations
 
@@ -9,20 +9,23 @@ from typing import Any
 import ray
 
 from infer.backend import DeviceLost
-from infer.model.pipeline_stage import PipelineStage
-from infer_ray.faults import Lost, receiving, sending
-from infer_server.service import Process
+from infer.serving import PipelineStage
+from infer_ray.errors import ReplicaLost, packing_errors, unpacking_errors
+from infer_server.cluster_api import Process
 
 
 @ray.remote(concurrency_groups={"probes": 1})
 class StageActor:
-    """One thread works, so each caller's calls run in their order. Another answers probes, also in a long step."""
+    """A pipeline stage in an actor.
+
+    One thread does its work, so each caller's calls run in order. Another answers probes, even during a long step.
+    """
 
     def __init__(self) -> None:
         self._stage = PipelineStage()
 
     def call(self, method: str, *arguments: Any) -> Any:
-        with sending():
+        with packing_errors():
             return getattr(self._stage, method)(*arguments)
 
     @ray.method(concurrency_group="probes")  # type: ignore[untyped-decorator]
@@ -31,6 +34,8 @@ class StageActor:
 
 
 class ActorWorkers:
+    """Lets the core's pipeline call stages that are actors. A call returns an object reference at once."""
+
     def __init__(self, actors: Sequence[Any]) -> None:
         self._actors = actors
 
@@ -40,11 +45,11 @@ class ActorWorkers:
     def call(self, stage: int, method: str, *arguments: Any) -> Any:
         return self._actors[stage].call.remote(method, *arguments)
 
-    def result(self, promise: Any) -> Any:
+    def result(self, object_ref: Any) -> Any:
         try:
-            with receiving():
-                return ray.get(promise)
-        except Lost as error:
+            with unpacking_errors():
+                return ray.get(object_ref)
+        except ReplicaLost as error:
             raise DeviceLost(f"a stage is lost: {error}") from None
 
     def close(self) -> None:

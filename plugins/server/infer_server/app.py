@@ -1,35 +1,47 @@
-"""The application: the routes, behind the guard."""
+"""The application: the plugins' routes, behind the guard."""
 
 from __future__ import annotations
 
 from typing import NoReturn
 
 from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from infer_server.config import Config
+from infer_server.errors import ApiError
 from infer_server.guard import Guard
 from infer_server.metrics import Metrics
-from infer_server.problems import Problem
-from infer_server.routes import admin, chat, completions, embeddings, messages, page, responses, status, tokens
-from infer_server.service import Models
+from infer_server.protocols import ModelManager
+from infer_server.routing import RouteTable
 
 
-def create_app(models: Models, config: Config) -> FastAPI:
-    app, metrics = FastAPI(openapi_url=None, redirect_slashes=False), Metrics(models)
-    app.state.models, app.state.config, app.state.metrics = models, config, metrics
-    app.state.reported = set()
-    for module in (chat, completions, responses, messages, embeddings, tokens, status, page):
-        app.include_router(module.router)
-    if config.model_dirs:
-        app.include_router(admin.router)
-    app.add_exception_handler(HTTPException, _no_route)
-    app.add_middleware(Guard, config, metrics)
+def create_app(models: ModelManager, config: Config, table: RouteTable) -> FastAPI:
+    metrics = Metrics(models)
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app.state.models = models
+    app.state.config = config
+    app.state.metrics = metrics
+    app.state.logged_as_ignored = set()
+    app.router.routes.extend(table.routes)
+    # FastAPI's own errors are raised again as ours, so that the guard writes them in the form of their API.
+    app.add_exception_handler(HTTPException, _raise_http_error)
+    app.add_exception_handler(RequestValidationError, _raise_invalid_parameter)
+    app.add_middleware(Guard, config, metrics, table)
     return app
 
 
-async def _no_route(request: Request, error: Exception) -> NoReturn:
+async def _raise_http_error(request: Request, error: Exception) -> NoReturn:
     assert isinstance(error, HTTPException)
+    if request.method in getattr(request.scope.get("route"), "methods", ()):  # A route was found, and has raised it.
+        raise ApiError(error.status_code, str(error.detail))
     path = request.scope["path"]
     advice = "Admin routes need --admin." if path.startswith("/admin/") else "Check the method and the path."
-    raise Problem(error.status_code, f"there is no route for {request.method} {path:.200}. {advice}")
+    raise ApiError(error.status_code, f"there is no route for {request.method} {path:.200}. {advice}")
+
+
+async def _raise_invalid_parameter(request: Request, error: Exception) -> NoReturn:
+    assert isinstance(error, RequestValidationError)
+    finding = error.errors()[0]
+    name = str(finding["loc"][-1])[:200]
+    raise ApiError(400, f"{name} is not valid: {finding['msg']}.", param=name)

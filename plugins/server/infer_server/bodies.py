@@ -1,6 +1,6 @@
 """What the bodies of requests have in common.
 
-A field that would change the answer and cannot be honoured is refused by name. An unknown one is passed over.
+A field that would change the answer and cannot be honoured is refused by name. An unknown one is logged and ignored.
 """
 
 from __future__ import annotations
@@ -11,16 +11,17 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from infer.settings import explain
+from infer.serving import explain
 from infer_server import other_engines
-from infer_server.problems import Json, Problem
+from infer_server.errors import ApiError, Json
 
 T = TypeVar("T")
 
 Items = Annotated[list[T], Field(fail_fast=True)]
-Some = Annotated[list[T], Field(min_length=1, fail_fast=True)]
-Unused = Any
-"""Accepted and dropped, because the answer is the same whatever it says."""
+"""A list whose validation stops at the first bad item, so that a long one cannot make millions of errors."""
+NonEmpty = Annotated[list[T], Field(min_length=1, fail_fast=True)]
+Ignored = Any
+"""A field that is accepted and dropped, because the answer is the same whatever it says."""
 
 
 def _as_texts(value: object) -> object:
@@ -29,7 +30,7 @@ def _as_texts(value: object) -> object:
 
 
 def _as_stops(value: object) -> object:
-    """Forms send a field that was left blank."""
+    """Empty strings are dropped, since web forms send a field that was left blank."""
     stops = _as_texts(value)
     return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
 
@@ -41,20 +42,20 @@ def _with_direct(callers: list[str]) -> list[str]:
 
 
 Text = str | Items[int]
-Texts = Annotated[Some[Text], Field(max_length=2048), BeforeValidator(_as_texts)]
+Texts = Annotated[NonEmpty[Text], Field(max_length=2048), BeforeValidator(_as_texts)]
 """A text, its token ids, or a list of such."""
 Stops = Annotated[Items[Annotated[str, Field(max_length=1024)]], Field(max_length=64), BeforeValidator(_as_stops)]
 Callers = Annotated[Items[str], AfterValidator(_with_direct)]
-"""Of a tool."""
+"""The `allowed_callers` of a tool."""
 
 
-def or_text(kind: str) -> BeforeValidator:
-    """For a list of parts, which may be given as a string."""
+def string_as_part(kind: str) -> BeforeValidator:
+    """A validator for a list of parts, which takes a string as one text part of the given type."""
     return BeforeValidator(lambda value: [{"type": kind, "text": value}] if isinstance(value, str) else value)
 
 
-class Shape(BaseModel):
-    """An object in a request. Null stands for the default."""
+class JsonObject(BaseModel):
+    """The base of every object in a request. Types are strict, and null stands for the default."""
 
     model_config = ConfigDict(extra="allow", strict=True, frozen=True, allow_inf_nan=False)
 
@@ -63,41 +64,41 @@ class Shape(BaseModel):
     def _without_nulls(cls, given: object) -> object:
         return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
 
-    def passed_over(self) -> Iterator[str]:
-        """What this object and those in it have that has no effect here."""
+    def ignored_parts(self) -> Iterator[str]:
+        """Describe whatever has no effect here in this object and those inside it, for the log."""
         yield from (f"the unknown field {name!r:.80}" for name in self.model_extra or ())
         for value in vars(self).values():
             for item in value if isinstance(value, list) else [value]:
-                if isinstance(item, Shape):
-                    yield from item.passed_over()
+                if isinstance(item, JsonObject):
+                    yield from item.ignored_parts()
 
 
-class HostedTool(Shape):
-    """A tool that is built into a hosted service. A reply that never calls it is a valid one."""
+class HostedTool(JsonObject):
+    """A tool that is built into a hosted service. It is ignored, since a reply that never calls it is valid."""
 
     type: str
 
-    def passed_over(self) -> Iterator[str]:
+    def ignored_parts(self) -> Iterator[str]:
         yield f"the hosted tool {self.type!r:.80}"
 
 
-class Cacheable(Shape):
-    """Every prompt is cached, wherever it is marked."""
+class Cacheable(JsonObject):
+    """An object that may carry a cache marker. Markers are ignored, since every prompt is cached."""
 
-    cache_control: Unused = None
-    prompt_cache_breakpoint: Unused = None
+    cache_control: Ignored = None
+    prompt_cache_breakpoint: Ignored = None
 
 
-class Body(Shape):
-    """A whole request."""
+class Body(JsonObject):
+    """The base of a request's body, with the fields that name its model and its user."""
 
     unsupported: ClassVar[Mapping[str, Collection[object]]] = {}
     """Fields that are refused, unless they have one of the values that change nothing."""
-    names_of_inputs: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    fields_by_input: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     """For each word that the model's errors have for an input, the fields that it may have come from."""
 
     model: str | None = None
-    # Each says whose prompt it is.
+    # These say whose prompt it is, and so which cached prefixes it may share.
     user: Any = None
     safety_identifier: Any = None
     prompt_cache_key: Any = None
@@ -108,20 +109,21 @@ class Body(Shape):
         return [self.user, self.safety_identifier]
 
     def field_at_fault(self, message: str) -> str | None:
-        """The field that an error of the model's is about: the first that its words lead to."""
+        """Guess the field that an error of the model's is about: the first one that its words lead to."""
         for word in re.findall(r"\w+", message[:200]):
-            for name in (*self.names_of_inputs.get(word, ()), word):
+            for name in (*self.fields_by_input.get(word, ()), word):
                 if name in self.model_fields_set and name != "model":
                     return name
         return None
 
     @classmethod
     def parse(cls, given: object) -> Self:
+        """Check parsed JSON against this class. A failure is an `ApiError` that names the field."""
         if isinstance(given, dict):
-            given = other_engines.in_our_terms(given, cls.model_fields)
+            given = other_engines.translate_options(given, cls.model_fields)
             for name in sorted(given.keys() & cls.unsupported.keys() - cls.model_fields.keys()):
                 if given.pop(name) not in cls.unsupported[name]:
-                    raise Problem(400, f"{name} is not supported. Leave it out.", "unsupported_parameter", name)
+                    raise ApiError(400, f"{name} is not supported. Leave it out.", "unsupported_parameter", name)
         try:
             return cls.model_validate(given)
         except ValidationError as error:
@@ -129,14 +131,14 @@ class Body(Shape):
             findings = [(list(_path(given, each)), each) for each in error.errors(include_url=False)[:64]]
             path, finding = max(findings, key=lambda each: len(each[0]))
             where = "".join(path).removeprefix(".")[:200]
-            raise Problem(400, _complaint(where or "the body", finding), param=where or None) from None
+            raise ApiError(400, _describe(where or "the body", finding), param=where or None) from None
 
 
-class Sampled(Body):
-    """The options that have the same names here as in Python."""
+class GenerationBody(Body):
+    """The body of a request that generates text, with the options that have the same names in Python."""
 
     unsupported = other_engines.UNSUPPORTED
-    names_of_inputs = {
+    fields_by_input = {
         "prompt": ("messages", "input"),
         "messages": ("input",),
         "image": ("messages", "input"),
@@ -162,13 +164,17 @@ class Sampled(Body):
     ignore_eos: bool | None = None
     json_schema: Json | str | None = None
     regex: str | None = None
+    processor_options: Json | None = None
 
-    def options(self, **more: object) -> Json:
-        own = {name: getattr(self, name) for name in Sampled.model_fields.keys() - {*Body.model_fields, "stream"}}
-        more = {name: value for name, value in more.items() if value is not None}
-        if twice := [name for name in more if own.get(name) is not None]:
-            raise Problem(400, f"{twice[0]} and the format of the response are both set. Give one.", param=twice[0])
-        return {name: value for name, value in own.items() if value is not None} | more
+    def options(self, **extra: object) -> Json:
+        """The options for `Model.stream`: those that this body sets, and any `extra` ones that are not None."""
+        names = GenerationBody.model_fields.keys() - {*Body.model_fields, "stream"}
+        own = {name: getattr(self, name) for name in names}
+        extra = {name: value for name, value in extra.items() if value is not None}
+        twice = [name for name in extra if own.get(name) is not None]
+        if twice:
+            raise ApiError(400, f"{twice[0]} and the format of the response are both set. Give one.", param=twice[0])
+        return {name: value for name, value in own.items() if value is not None} | extra
 
 
 def _path(value: Any, finding: Mapping[str, Any]) -> Iterator[str]:
@@ -190,7 +196,7 @@ def _is_tag(steps: Sequence[Any], number: int) -> bool:
     return number > 1 and isinstance(steps[number - 2], int)
 
 
-def _complaint(where: str, finding: Mapping[str, Any]) -> str:
+def _describe(where: str, finding: Mapping[str, Any]) -> str:
     match finding["type"]:
         case "missing":
             return f"{where} is missing. Add it."

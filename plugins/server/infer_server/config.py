@@ -10,6 +10,8 @@ from infer.errors import UsageError
 
 @dataclass(frozen=True)
 class Config:
+    """The server's access rules and limits, as the flags of `infer serve` give them."""
+
     api_key: str | None = field(default=None, repr=False)
     hosts: tuple[str, ...] = ()
     """Names that the Host header may have, besides `localhost` and plain addresses. `*` is any."""
@@ -19,12 +21,12 @@ class Config:
     max_images: int = 16
     max_image_bytes: int = 16 * 2**20
     max_image_memory: int = 256 * 2**20
-    """What decoding one image may take."""
+    """The memory that decoding one image may take."""
     max_pixels: int = 256_000_000
-    """Of all the images of a request together."""
+    """The limit for all the images of a request together."""
     max_queue: int = 256
     max_logprobs: int = 2_000_000
-    """Of all the choices of a request together, with those of the likeliest tokens in each place."""
+    """The limit for all the choices of a request together, counting the top tokens at each position."""
     drain_timeout: float = 60.0
 
     def __post_init__(self) -> None:

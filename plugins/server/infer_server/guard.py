@@ -1,4 +1,4 @@
-"""What every request passes through: who may ask, how much, and for as long as they stay."""
+"""The middleware that every request passes through."""
 
 from __future__ import annotations
 
@@ -13,55 +13,74 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from infer_server.config import Config
-from infer_server.exchange import json_response
+from infer_server.errors import ApiError, Json
 from infer_server.metrics import Metrics
-from infer_server.problems import Problem
-from infer_server.uploads import Turns, Upload
+from infer_server.request import json_response
+from infer_server.routing import RouteTable
+from infer_server.uploads import Upload, UploadLimiter
 
-_OPEN = ("/", "/chat.js", "/chat.css", "/health")
-"""These need no key. The page asks for it."""
-_HUNG_UP = 499  # As nginx counts it.
+_NEED_NO_KEY = {("GET", "/"), ("GET", "/chat.js"), ("GET", "/chat.css"), ("GET", "/health"), ("HEAD", "/health")}
+"""The chat page asks for the key itself. The method counts, since a plugin may have other routes at these paths."""
+_CLIENT_CLOSED_REQUEST = 499  # As nginx counts it.
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, config: Config, metrics: Metrics) -> None:
-        self._app, self._config, self._metrics = app, config, metrics
+    """Checks a request's host, key and size, cancels its route if the client leaves, and writes its errors."""
+
+    def __init__(self, app: ASGIApp, config: Config, metrics: Metrics, table: RouteTable) -> None:
+        self._app = app
+        self._config = config
+        self._metrics = metrics
+        self._table = table
         self._hosts = {name.lower() for name in config.hosts}
-        self._turns = Turns()
+        self._limiter = UploadLimiter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, answer, started = Request(scope, receive), _Answer(send), time.perf_counter()
-        request.state.upload = upload = Upload(self._turns)
+        started = time.perf_counter()
+        request = Request(scope, receive)
+        sender = _TrackingSender(send)
+        upload = Upload(self._limiter)
+        request.state.upload = upload
         try:
-            self._check_site(request.headers)
-            request.state.key = "" if scope["path"] in _OPEN else self._checked_key(request.headers)
+            self._check_host_and_origin(request.headers)
+            is_open = (request.method, scope["path"]) in _NEED_NO_KEY
+            request.state.key = "" if is_open else self._checked_key(request.headers)
             await upload.receive(request, self._config.max_body)
-            await self._run_until_hung_up(scope, receive, answer)
+            await self._run_until_disconnect(scope, receive, sender, upload)
         except ClientDisconnect:
             pass
-        except Exception as error:
-            if answer.status:
+        except Exception as cause:
+            if sender.status:
                 raise
-            problem = Problem.of(error)
-            is_anthropic = scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
-            body = problem.for_anthropic() if is_anthropic else problem.for_openai()
-            await json_response(body, problem.status, problem.headers)(scope, receive, answer)
+            error = ApiError.of(cause)
+            await json_response(self._error_body(request, error), error.status, error.headers)(scope, receive, sender)
         finally:
-            asyncio.get_running_loop().call_soon(upload.close)  # By then these frames have let go too.
+            asyncio.get_running_loop().call_soon(upload.close)  # By then these frames have let go of the body too.
         route = getattr(scope.get("route"), "path", "other")
-        self._metrics.count_request(route, answer.status if answer.is_whole else _HUNG_UP, started)
+        self._metrics.count_request(route, sender.status if sender.is_complete else _CLIENT_CLOSED_REQUEST, started)
 
-    def _check_site(self, headers: Headers) -> None:
+    def _error_body(self, request: Request, error: ApiError) -> Json:
+        path = request.scope["path"]
+        error_format = self._table.error_format(request.method, path)
+        if error_format:
+            return error_format(error)
+        # Anthropic's clients also call paths that OpenAI's API has, and paths that have no route.
+        if path.startswith("/v1/messages") or "anthropic-version" in request.headers:
+            return error.anthropic_body()
+        return error.openai_body()
+
+    def _check_host_and_origin(self, headers: Headers) -> None:
         """Any web page can send requests here, or point its own name at this address and read the answers too."""
-        host, origin = headers.get("host", ""), headers.get("origin")
-        name = _name_in(f"//{host}")
-        if not (name == "localhost" or _is_address(name) or self._hosts & {name, "*"}):
-            raise Problem(403, f"this server does not answer to {host!r:.200}. Start it with --allow-host NAME.")
+        host = headers.get("host", "")
+        name = _hostname(f"//{host}")
+        if not (name == "localhost" or _is_ip_address(name) or self._hosts & {name, "*"}):
+            raise ApiError(403, f"this server does not answer to {host!r:.200}. Start it with --allow-host NAME.")
+        origin = headers.get("origin")
         if origin is not None and origin.partition("://")[2] != host:
             # A proxy in front may have replaced the Host header.
-            name = _name_in(origin)
-            if name == "localhost" or _is_address(name) or name not in self._hosts:
-                raise Problem(403, f"pages from {origin!r:.200} may not use this server. Call it from a program.")
+            name = _hostname(origin)
+            if name == "localhost" or _is_ip_address(name) or name not in self._hosts:
+                raise ApiError(403, f"pages from {origin!r:.200} may not use this server. Call it from a program.")
 
     def _checked_key(self, headers: Headers) -> str:
         """The client's key. A server that has none takes any, and still keeps their cached prompts apart."""
@@ -72,49 +91,50 @@ class Guard:
         key = self._config.api_key.strip()  # No header can have white space at its ends.
         if not any(hmac.compare_digest(each.encode("latin-1"), key.encode()) for each in offered):
             advice = "Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
-            raise Problem(401, f"the API key is missing or wrong. {advice}", "invalid_api_key")
+            raise ApiError(401, f"the API key is missing or wrong. {advice}", "invalid_api_key")
         return key
 
-    async def _run_until_hung_up(self, scope: Scope, receive: Receive, answer: _Answer) -> None:
-        """The route is cancelled when its client leaves, whatever it is doing. After the body, that is all to hear."""
-        work, hung_up = asyncio.ensure_future(self._app(scope, _silence, answer)), asyncio.ensure_future(receive())
+    async def _run_until_disconnect(
+        self, scope: Scope, receive: Receive, sender: _TrackingSender, upload: Upload
+    ) -> None:
+        """Run the route, and cancel it when its client leaves, whatever it is doing."""
+        route = asyncio.ensure_future(self._app(scope, upload.replay, sender))
+        disconnect = asyncio.ensure_future(receive())  # After the body, no other message can come.
         try:
-            await asyncio.wait([work, hung_up], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([route, disconnect], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            hung_up.cancel()
-            if not answer.is_whole:
-                work.cancel()
-            await asyncio.wait([work])
-        if not work.cancelled():
-            work.result()
+            disconnect.cancel()
+            if not sender.is_complete:
+                route.cancel()
+            await asyncio.wait([route])
+        if not route.cancelled():
+            route.result()
 
 
-class _Answer:
-    """Sends, and remembers how far it got."""
+class _TrackingSender:
+    """An ASGI `send` that remembers how far the response has got."""
 
     def __init__(self, send: Send) -> None:
-        self._send, self.status, self.is_whole = send, 0, False
+        self._send = send
+        self.status = 0
+        self.is_complete = False
 
     async def __call__(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             self.status = message["status"]
         elif not message.get("more_body"):
-            self.is_whole = True
+            self.is_complete = True
         await self._send(message)
 
 
-async def _silence() -> Message:
-    return await asyncio.Future[Message]()
-
-
-def _name_in(url: str) -> str:
+def _hostname(url: str) -> str:
     try:
         return urlsplit(url).hostname or ""
     except ValueError:
         return ""
 
 
-def _is_address(name: str) -> bool:
+def _is_ip_address(name: str) -> bool:
     try:
         ipaddress.ip_address(name)
     except ValueError:

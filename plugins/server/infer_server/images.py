@@ -2,33 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from infer.errors import InferError
-from infer.model.prompts import Messages
-from infer.model.vision.data_urls import is_inline
-from infer.model.vision.images import ImageError, ImageTooLarge, checked_header, name_of, read_file
+from infer import InferError
+from infer.serving import ImageError, ImageTooLarge, checked_header, is_inline, read_file
 from infer_server.config import Config
-from infer_server.problems import Problem
+from infer_server.errors import ApiError
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _WANTED_PIXELS = 1 << 22
 """What a model keeps of an image under the default `image_tokens`."""
 
 
-def images_in(messages: Messages) -> list[str]:
-    """The routes build every part themselves, so this is the only form that an image has."""
-    parts = (part for message in messages if isinstance(message.get("content"), list) for part in message["content"])
-    return [part["image_url"]["url"] for part in parts if part["type"] != "text"]
+def image_urls(prompt: Sequence[Any]) -> Iterator[str]:
+    """The URLs of a chat's images. The model knows more forms of image, and these are refused as unchecked."""
+    if not prompt or isinstance(prompt[0], str | int):
+        return
+    for message in prompt:
+        content = message.get("content") if isinstance(message, Mapping) else None
+        for part in content if isinstance(content, list | tuple) else [content]:
+            match part:
+                case None | str() | {"type": "text"}:
+                    pass
+                case {"type": "image_url", "image_url": {"url": str(url)}} if len(part) == 2:
+                    yield url
+                case _:
+                    raise ApiError(400, "a message has a part that is neither text nor an image_url. Leave it out.")
 
 
 def check_images(urls: Sequence[str], config: Config) -> None:
     try:
         _check(urls, config)
     except ImageError as error:
-        raise Problem.of(error) from None
+        raise ApiError.of(error) from None
     except InferError as error:
-        raise Problem.of(ImageError(str(error))) from None
+        raise ApiError.of(ImageError(str(error))) from None
 
 
 def _check(urls: Sequence[str], config: Config) -> None:
@@ -36,7 +45,7 @@ def _check(urls: Sequence[str], config: Config) -> None:
         raise ImageTooLarge(f"the request has {len(urls)} images, and the limit is {config.max_images}. Send fewer.")
     pixels = 0
     for number, url in enumerate(urls, 1):
-        name = name_of(b"", number, len(urls))
+        name = "an image" if len(urls) == 1 else f"image {number} of {len(urls)}"
         pixels += _decoded_pixels(url, name, config)
         if pixels > config.max_pixels:
             raise ImageTooLarge(
@@ -46,7 +55,7 @@ def _check(urls: Sequence[str], config: Config) -> None:
 
 
 def _decoded_pixels(url: str, name: str, config: Config) -> int:
-    """By the header alone. A JPEG that is decoded to a smaller size counts as that."""
+    """Count an image's pixels by its header alone. A JPEG that is decoded to a smaller size counts as that."""
     if not is_inline(url):
         raise ImageError(f"cannot use {name}, {url!r:.80}: the server fetches nothing. Send a base64 data URL.")
     data = read_file(url, name, config.max_image_bytes)

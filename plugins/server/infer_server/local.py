@@ -1,4 +1,4 @@
-"""The models of this process."""
+"""Models that run in the server's own process."""
 
 from __future__ import annotations
 
@@ -6,21 +6,22 @@ import asyncio
 from typing import NoReturn, Self
 
 from infer import Model
-from infer.cli.choice import ModelChoice
-from infer_server.problems import Problem
-from infer_server.residents import Residents
+from infer.serving import ModelChoice
+from infer_server.errors import ApiError
+from infer_server.protocols import LoadRequest
+from infer_server.registry import ModelRegistry
 from infer_server.runner import LocalRunner
-from infer_server.service import Loading
 
 _NO_REPLICAS = "this server runs its models itself, and has no replicas. Start it with --ray."
 
 
-def ready(choice: ModelChoice) -> Model:
-    return warmed(choice.load()[0])
+def load_and_warm_up(choice: ModelChoice) -> Model:
+    model, _ = choice.load()
+    return warm_up(model)
 
 
-def warmed(model: Model) -> Model:
-    """Its first request waits for no compiler."""
+def warm_up(model: Model) -> Model:
+    """Compile a model's kernels, so that its first request waits for no compiler. If that fails, it is closed."""
     try:
         model.warm_up()
     except BaseException:
@@ -29,15 +30,17 @@ def warmed(model: Model) -> Model:
     return model
 
 
-class LocalModels(Residents[LocalRunner]):
+class LocalModels(ModelRegistry[LocalRunner]):
+    """The registry of a server that has no cluster. Leaving its context closes all its models."""
+
     def add(self, name: str, model: Model) -> None:
-        self._admit(LocalRunner(name, model))
+        self.register(LocalRunner(name, model))
 
     def replicas(self, name: str) -> NoReturn:
-        raise Problem(400, _NO_REPLICAS)
+        raise ApiError(400, _NO_REPLICAS)
 
     def close(self) -> None:
-        for runner in self._runners():
+        for runner in self.runners():
             runner.close()
 
     def __enter__(self) -> Self:
@@ -46,10 +49,10 @@ class LocalModels(Residents[LocalRunner]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    async def _bring(self, loading: Loading, choice: ModelChoice) -> None:
-        if loading.replicas is not None:
-            raise Problem(400, _NO_REPLICAS, param="replicas")
-        self.add(loading.name, await asyncio.to_thread(ready, choice))
+    async def open_runner(self, request: LoadRequest, choice: ModelChoice) -> None:
+        if request.replicas is not None:
+            raise ApiError(400, _NO_REPLICAS, param="replicas")
+        self.add(request.name, await asyncio.to_thread(load_and_warm_up, choice))
 
-    async def _dismiss(self, runner: LocalRunner) -> None:
+    async def close_runner(self, runner: LocalRunner) -> None:
         await asyncio.to_thread(runner.close)

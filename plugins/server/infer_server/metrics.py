@@ -10,10 +10,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from infer import Usage
-from infer_server.service import STATES, Models, Status
+from infer_server.protocols import REPLICA_STATES, ModelManager, ModelStatus
 
-_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
-_LOAD = (
+_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+_LOAD_METRICS = (
     (GaugeMetricFamily, "running", "Sequences that take part in steps."),
     (GaugeMetricFamily, "waiting", "Sequences in the queue."),
     (CounterMetricFamily, "preemptions", "Sequences put back for lack of memory."),
@@ -25,8 +25,11 @@ _LOAD = (
 
 
 class Metrics(Collector):
-    def __init__(self, models: Models) -> None:
-        self._models, self._registry = models, CollectorRegistry()
+    """The metrics of one server. Requests are counted as they end, and the models' load is read at each scrape."""
+
+    def __init__(self, models: ModelManager) -> None:
+        self._models = models
+        self._registry = CollectorRegistry()
         self._requests = Counter("infer_requests", "Requests that have ended.", ["route", "status"], registry=None)
         self._tokens = Counter("infer_tokens", "Tokens of finished work.", ["model", "kind"], registry=None)
         self._duration = _histogram("infer_request_seconds", "From a request's start to its end.", "route")
@@ -48,24 +51,25 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         statuses = self._models.statuses()
-        for kind, name, about in _LOAD:
-            family = kind(f"infer_{name}", about, labels=["model"])
+        for kind, name, description in _LOAD_METRICS:
+            family = kind(f"infer_{name}", description, labels=["model"])
             for status in statuses:
                 family.add_metric([status.name], getattr(status.load, name))
             yield family
-        if pools := [status for status in statuses if status.replicas]:
-            yield from _of_replicas(pools)
+        pools = [status for status in statuses if status.replicas]
+        if pools:
+            yield from _replica_metrics(pools)
 
     def text(self) -> bytes:
         return generate_latest(self._registry)
 
 
-def _of_replicas(pools: Sequence[Status]) -> Iterator[Metric]:
+def _replica_metrics(pools: Sequence[ModelStatus]) -> Iterator[Metric]:
     states = GaugeMetricFamily("infer_replicas", "Replicas in each state.", labels=["model", "state"])
     requests = CounterMetricFamily("infer_replica_requests", "Requests sent to a replica.", labels=["model", "replica"])
     restarts = CounterMetricFamily("infer_replica_restarts", "Times that it was lost.", labels=["model", "replica"])
     for pool in pools:
-        for state in STATES:
+        for state in REPLICA_STATES:
             states.add_metric([pool.name, state], sum(replica.state == state for replica in pool.replicas))
         for replica in pool.replicas:
             requests.add_metric([pool.name, str(replica.id)], replica.requests)
@@ -73,5 +77,5 @@ def _of_replicas(pools: Sequence[Status]) -> Iterator[Metric]:
     yield from (states, requests, restarts)
 
 
-def _histogram(name: str, about: str, label: str) -> Histogram:
-    return Histogram(name, about, [label], buckets=_SECONDS, registry=None)
+def _histogram(name: str, description: str, label: str) -> Histogram:
+    return Histogram(name, description, [label], buckets=_BUCKETS_S, registry=None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping
 
-from infer_server.problems import Json, Problem
+from infer_server.errors import ApiError, Json
 
 _NO_LIMIT = 1 << 24
 """As many tokens as the largest context has."""
@@ -33,8 +33,8 @@ UNSUPPORTED: Mapping[str, Collection[object]] = {
 """Options that would change the answer, each with the values under which it would not."""
 
 
-def in_our_terms(given: Json, fields: Collection[str]) -> Json:
-    """A body with each option under the name that its route has among its `fields`."""
+def translate_options(given: Json, fields: Collection[str]) -> Json:
+    """Rename each option in a body to the name that it has among the route's `fields`."""
     body = {name: value for name, value in given.items() if value is not None}
     body |= {name: int(value) for name, value in body.items() if isinstance(value, float) and value.is_integer()}
     structured = body.get("structured_outputs")
@@ -52,13 +52,15 @@ def in_our_terms(given: Json, fields: Collection[str]) -> Json:
         if ours in _LIMITS and value in (-1, -2):  # llama.cpp's words for no limit.
             value = _NO_LIMIT
         if body.setdefault(ours, value) != value:
-            raise Problem(400, f"{name} and {ours} are one option, with two values. Give one.", param=name)
+            raise ApiError(400, f"{name} and {ours} are one option, with two values. Give one.", param=name)
 
     if body.get("repetition_penalty", 1) == 1 or body.get("repeat_last_n") == -1:
         body.pop("repeat_last_n", None)
     elif "repeat_last_n" in body:
-        whole = "repeat_last_n is not supported: the penalty covers the whole sequence. Leave it out, or set it to -1."
-        raise Problem(400, whole, param="repeat_last_n")
+        message = (
+            "repeat_last_n is not supported: the penalty covers the whole sequence. Leave it out, or set it to -1."
+        )
+        raise ApiError(400, message, param="repeat_last_n")
     return body
 
 
@@ -66,6 +68,6 @@ def logit_bias_as_mapping(value: object) -> object:
     """llama.cpp takes pairs, and false to forbid a token."""
     if isinstance(value, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in value):
         value = {str(token): bias for token, bias in value}
-    return (
-        {token: -1e30 if bias is False else bias for token, bias in value.items()} if isinstance(value, dict) else value
-    )
+    if not isinstance(value, dict):
+        return value
+    return {token: -1e30 if bias is False else bias for token, bias in value.items()}

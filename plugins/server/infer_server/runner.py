@@ -1,11 +1,12 @@
-"""One model of this process, as the event loop uses it. All of its work is done on threads."""
+"""Runs a model of this process for the event loop."""
 
 from __future__ import annotations
 
 import asyncio
+import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -15,117 +16,135 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infer import Completion, InferError, Logprob, Model, Tokenizer
-from infer.engine.stream import Stream
-from infer.model.model import Text
-from infer_server.mailbox import Mailbox
-from infer_server.problems import Problem
-from infer_server.service import MAX_PROMPT_TOKENS, News, Reply, Status, Task
+from infer.serving import Stream
+from infer_server.errors import ApiError
+from infer_server.output_queue import OutputQueue
+from infer_server.protocols import MAX_PROMPT_TOKENS, GenerationRequest, ModelStatus, Output, Reply, Text
 
 T = TypeVar("T")
 
-_GROUP = 16
-"""Texts that are scored or embedded in one call. A client that has left is noticed between calls."""
-_PREPARERS = 4
+_PROMPT_THREADS = 4
 
 
 class LocalRunner:
+    """The `Runner` of a `Model` in this process. The model's calls block, so each of them runs on a thread."""
+
     def __init__(self, name: str, model: Model) -> None:
-        self.name, self.context, self.sequences = name, model.context, model.settings.sequences
-        self._model, self._created = model, int(time.time())
+        self.name = name
+        self.context = model.context
+        self.sequences = model.settings.sequences
+        self._model = model
+        self._created = int(time.time())
         # Every thread inside the model wakes at every step. So a reply that cannot run yet waits here, without one.
-        self._workers = ThreadPoolExecutor(self.sequences, "infer-reply")
-        self._preparers = ThreadPoolExecutor(_PREPARERS, "infer-prompt")
-        self._open = set[Future[None]]()
+        self._reply_threads = ThreadPoolExecutor(self.sequences, "infer-reply")
+        self._prompt_threads = ThreadPoolExecutor(_PROMPT_THREADS, "infer-prompt")
+        self._readers = set[Future[None]]()
 
     @property
     def tokenizer(self) -> Tokenizer:
         return self._model.tokenizer
 
-    def status(self) -> Status:
-        load, held_back = self._model.load, sum(not (each.running() or each.done()) for each in self._open)
-        load = replace(load, waiting=load.waiting + held_back)
-        return Status(self.name, self._created, self.context, self._model.healthy, load)
+    def status(self) -> ModelStatus:
+        load = self._model.load
+        without_thread = sum(not (reader.running() or reader.done()) for reader in self._readers)
+        load = replace(load, waiting=load.waiting + without_thread)
+        return ModelStatus(self.name, self._created, self.context, self._model.healthy, load)
 
     @asynccontextmanager
-    async def prepare(self, tasks: Sequence[Task]) -> AsyncIterator[LocalRun]:
+    async def prepare(self, requests: Sequence[GenerationRequest]) -> AsyncIterator[LocalGroup]:
         streams: list[Stream] = []
-        for task in tasks:
-            streams.append(await self._call(self._preparers, partial(self._stream, task)))
-            if task.prompt is tasks[-1].prompt and streams[-1].prompt_tokens * len(tasks) > MAX_PROMPT_TOKENS:
-                raise Problem(413, f"the choices have over {MAX_PROMPT_TOKENS:,} prompt tokens. Lower n.", param="n")
-        run = LocalRun(self, streams)
+        for request in requests:
+            stream = await self._run_to_end(self._prompt_threads, partial(self._open_stream, request))
+            if request.prompt is requests[-1].prompt and stream.prompt_tokens * len(requests) > MAX_PROMPT_TOKENS:
+                raise ApiError(413, f"the choices have over {MAX_PROMPT_TOKENS:,} prompt tokens. Lower n.", param="n")
+            streams.append(stream)
+        group = LocalGroup(self, streams)
         try:
-            yield run
+            yield group
         finally:
-            run.stop()
-            self._open.difference_update(run.readers)
+            group.stop()
+            self._readers.difference_update(group.readers)
 
     async def logprobs(
         self, prompt: Text, continuations: Sequence[Text], top: int, cache_scope: str
     ) -> list[list[Logprob]]:
-        calls = (
-            partial(self._model.logprobs, prompt, group, top, cache_scope=cache_scope)
-            for group in _groups(continuations)
+        return await self._run_cancellable(
+            lambda cancel: self._model.logprobs(prompt, continuations, top, cache_scope=cache_scope, cancel=cancel)
         )
-        return [found for call in calls for found in await self._call(self._workers, call)]
 
     async def embed(self, texts: Sequence[Text]) -> NDArray[np.float32]:
-        calls = (partial(self._model.embed, group) for group in _groups(texts))
-        return np.concatenate([await self._call(self._workers, call) for call in calls])
+        return await self._run_cancellable(lambda cancel: self._model.embed(texts, cancel=cancel))
 
     async def apply(self, work: Callable[[Model], T]) -> T:
-        """Once it has begun, it runs to its end."""
-        return await self._call(self._workers, partial(work, self._model))
+        """Call a function with the model. Once it has begun, it runs to its end."""
+        return await self._run_to_end(self._reply_threads, partial(work, self._model))
 
     def close(self) -> None:
-        """It blocks for the present step. Whatever is still running or waiting then fails."""
+        """Block until the present step has ended. Whatever is still running or waiting then fails."""
         self._model.close()
-        self._workers.shutdown()
-        self._preparers.shutdown()
+        self._reply_threads.shutdown()
+        self._prompt_threads.shutdown()
 
-    def start(self, read: Callable[[], None]) -> Future[None]:
-        with self.blaming():
-            self._open.add(reader := self._workers.submit(read))
+    def _open_stream(self, request: GenerationRequest) -> Stream:
+        return self._model.stream(request.prompt, **request.options)
+
+    def _start_reader(self, read: Callable[[], None]) -> Future[None]:
+        with self._unhealthy_as_503():
+            reader = self._reply_threads.submit(read)
+        self._readers.add(reader)
         return reader
 
+    async def _run_cancellable(self, work: Callable[[threading.Event], T]) -> T:
+        """Run work that stops at the model's next step once its event is set."""
+        cancel = threading.Event()
+        with self._unhealthy_as_503():
+            try:
+                return await asyncio.wrap_future(self._reply_threads.submit(work, cancel))
+            except asyncio.CancelledError:
+                cancel.set()
+                raise
+
+    async def _run_to_end(self, threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
+        """Run work that cannot be interrupted. Once it has begun, even a cancelled request keeps its lease for it."""
+        with self._unhealthy_as_503():
+            future = threads.submit(work)
+            try:
+                return await asyncio.wrap_future(future)
+            except asyncio.CancelledError:
+                if not future.cancel():
+                    await asyncio.gather(asyncio.wrap_future(future), return_exceptions=True)
+                raise
+
     @contextmanager
-    def blaming(self) -> Iterator[None]:
+    def _unhealthy_as_503(self) -> Iterator[None]:
         """A model that is closed or has lost its device is no fault of the client's."""
         try:
             yield
         except (InferError, RuntimeError) as error:
             if self._model.healthy:
                 raise
-            raise Problem(503, f"{self.name} cannot answer: {error}") from None
-
-    def _stream(self, task: Task) -> Stream:
-        return self._model.stream(task.prompt, **task.options)
-
-    async def _call(self, threads: Executor, work: Callable[[], T]) -> T:
-        with self.blaming():
-            future = threads.submit(work)
-            try:
-                return await asyncio.wrap_future(future)
-            except asyncio.CancelledError:
-                if not future.cancel():  # It has begun, so its request keeps its place in the queue until it ends.
-                    await asyncio.gather(asyncio.wrap_future(future), return_exceptions=True)
-                raise
+            raise ApiError(503, f"{self.name} cannot answer: {error}") from None
 
 
-class LocalRun:
+class LocalGroup:
+    """The `GenerationGroup` of a `LocalRunner`. Each stream is read by a thread, which queues its outputs."""
+
     def __init__(self, runner: LocalRunner, streams: list[Stream]) -> None:
-        self._runner, self._streams, self._mailbox = runner, streams, Mailbox[News | Exception]()
         self.prompt_tokens = [stream.prompt_tokens for stream in streams]
         self.readers: list[Future[None]] = []
+        self._runner = runner
+        self._streams = streams
+        self._queue = OutputQueue[Output | Exception]()
 
-    async def news(self, *, with_deltas: bool) -> AsyncIterator[list[News]]:
-        for index in range(unfinished := len(self._streams)):
-            self.readers.append(self._runner.start(partial(self._read, index, with_deltas)))
+    async def outputs(self, *, with_deltas: bool) -> AsyncIterator[list[Output]]:
+        for index in range(len(self._streams)):
+            self.readers.append(self._runner._start_reader(partial(self._read, index, with_deltas)))
+        unfinished = len(self._streams)
         while unfinished:
-            items = await self._mailbox.take()
-            news = [item for item in items if not isinstance(item, Exception)]
-            unfinished -= sum(isinstance(part, Completion) for _, part in news)
-            yield news
+            items = await self._queue.get_all()
+            outputs = [item for item in items if not isinstance(item, Exception)]
+            unfinished -= sum(isinstance(part, Reply) for _, part in outputs)
+            yield outputs
             for item in items:
                 if isinstance(item, Exception):
                     raise item
@@ -137,16 +156,17 @@ class LocalRun:
             stream.close()
 
     def _read(self, index: int, with_deltas: bool) -> None:
-        stream, put = self._streams[index], self._mailbox.put
+        stream = self._streams[index]
         try:
-            with self._runner.blaming():
+            with self._runner._unhealthy_as_503():
                 for delta in stream.deltas:
                     if with_deltas:
-                        put((index, delta))
-            if completion := stream.completion:  # If not, it was stopped, and nobody is listening.
-                put((index, _reply(completion, stream, self._runner.tokenizer)))
+                        self._queue.put((index, delta))
+            completion = stream.completion
+            if completion:  # A stream that was stopped has none, and nobody is listening.
+                self._queue.put((index, _reply(completion, stream, self._runner.tokenizer)))
         except Exception as error:
-            put(error)
+            self._queue.put(error)
 
 
 def _reply(completion: Completion, stream: Stream, tokenizer: Tokenizer) -> Reply:
@@ -157,7 +177,3 @@ def _reply(completion: Completion, stream: Stream, tokenizer: Tokenizer) -> Repl
         temperature=stream.options.temperature,
         top_p=stream.options.top_p,
     )
-
-
-def _groups(texts: Sequence[Text]) -> Iterator[Sequence[Text]]:
-    return (texts[start : start + _GROUP] for start in range(0, len(texts), _GROUP))

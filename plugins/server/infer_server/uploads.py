@@ -9,66 +9,74 @@ import re
 from typing import Any, NoReturn
 
 from starlette.requests import Request
+from starlette.types import Message
 
-from infer.errors import format_bytes
-from infer.text.unicode import well_formed
-from infer_server.problems import Problem
+from infer.serving import format_bytes, well_formed
+from infer_server.errors import ApiError
 
-SMALL = 1 << 20
-"""A body of so many bytes never waits for a turn."""
-HUGE = 8 << 20
+LARGE_BYTES = 1 << 20
+"""A body of at most so many bytes needs no permit."""
+HUGE_BYTES = 8 << 20
 PAUSE_S = 20
-WHOLE_S = 120
+DEADLINE_S = 120
 MAX_MEMBERS = 250_000
-"""Of objects, lists and fields together."""
+"""The limit for objects, lists and fields together."""
 MAX_VALUES = 4_000_000
 
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
-class Turns:
-    """How many bodies of each size may be in memory while they are read and checked."""
+class UploadLimiter:
+    """Bounds how many large bodies are in memory at once while they are read and checked."""
 
     def __init__(self) -> None:
         self._large = asyncio.Semaphore(2)
         self._huge = asyncio.Semaphore(1)
 
     def for_size(self, size: int) -> asyncio.Semaphore:
-        return self._huge if size > HUGE else self._large
+        return self._huge if size > HUGE_BYTES else self._large
 
 
 class Upload:
-    """The body of one request. A large one takes a turn, from its first megabyte until it has become a prompt."""
+    """The body of one request. A large one holds a permit from its first megabyte until it has become a prompt."""
 
-    def __init__(self, turns: Turns) -> None:
-        self._turns = turns
-        self._turn: asyncio.Semaphore | None = None
+    def __init__(self, limiter: UploadLimiter) -> None:
+        self._limiter = limiter
+        self._permit: asyncio.Semaphore | None = None
         self._data = bytearray()
+        self._was_replayed = False
 
-    async def receive(self, request: Request, most: int) -> None:
-        too_large = f"the request has more than {format_bytes(most)}. Send less, or raise --max-body."
-        if int(request.headers.get("content-length", 0)) > most:
-            raise Problem(413, too_large)
+    async def receive(self, request: Request, max_bytes: int) -> None:
+        too_large = f"the request has more than {format_bytes(max_bytes)}. Send less, or raise --max-body."
+        if int(request.headers.get("content-length", 0)) > max_bytes:
+            raise ApiError(413, too_large)
         chunks = request.stream()
         clock = asyncio.get_running_loop().time
-        deadline = clock() + WHOLE_S
+        deadline = clock() + DEADLINE_S
         try:
             while chunk := await asyncio.wait_for(anext(chunks, b""), min(PAUSE_S, deadline - clock())):
                 self._data += chunk
-                if len(self._data) > most:
-                    raise Problem(413, too_large)
-                if len(self._data) > SMALL and not self._turn:
-                    turn = self._turns.for_size(int(request.headers.get("content-length", most)))
-                    await turn.acquire()
-                    self._turn = turn
-                    deadline = clock() + WHOLE_S
+                if len(self._data) > max_bytes:
+                    raise ApiError(413, too_large)
+                if len(self._data) > LARGE_BYTES and not self._permit:
+                    permit = self._limiter.for_size(int(request.headers.get("content-length", max_bytes)))
+                    await permit.acquire()
+                    self._permit = permit
+                    deadline = clock() + DEADLINE_S
         except TimeoutError:
-            late = f"the request paused for {PAUSE_S} s, or did not arrive within {WHOLE_S} s. Send it again."
-            raise Problem(408, late) from None
+            late = f"the request paused for {PAUSE_S} s, or did not arrive within {DEADLINE_S} s. Send it again."
+            raise ApiError(408, late) from None
+
+    async def replay(self) -> Message:
+        """The ASGI `receive` of a route. It gives the body and then nothing, since the guard watches the client."""
+        if self._was_replayed:
+            await asyncio.Future[None]()
+        self._was_replayed = True
+        return {"type": "http.request", "body": bytes(self._data)}
 
     def take_json(self) -> Any:
-        """The value, with U+FFFD where a client has cut a character in half. The bytes are let go."""
+        """Parse the body and drop its bytes. U+FFFD stands where a client has cut a character in half."""
         try:
             text = self._data.decode("utf-8-sig")
             self._data = bytearray()
@@ -76,30 +84,30 @@ class Upload:
             value = json.loads(text, parse_constant=_refuse_constant)
             return well_formed(value) if _SURROGATE_ESCAPE.search(text) else value
         except (RecursionError, ValueError) as error:
-            raise Problem(400, f"the body is not valid JSON: {error}.") from None
+            raise ApiError(400, f"the body is not valid JSON: {error}.") from None
 
     def release(self) -> None:
-        """Ends the turn."""
-        if self._turn:
-            self._turn.release()
-            self._turn = None
+        """Give the permit back."""
+        if self._permit:
+            self._permit.release()
+            self._permit = None
 
     def close(self) -> None:
-        """The request is over. If it was large and has failed, its traceback's cycles still hold its text."""
+        """Free the body. If a large request has failed, its traceback's cycles still hold its text."""
         self._data = bytearray()
-        if self._turn:
+        if self._permit:
             gc.collect()
         self.release()
 
 
 def _check_size(text: str) -> None:
-    """A parsed value takes tens of times the memory of its text. Signs within strings are taken out only if need be."""
+    """A parsed value takes tens of times the memory of its text. Strings are left out of the count only if need be."""
 
-    def is_within(signs: str) -> bool:
-        return sum(map(signs.count, "[{:")) <= MAX_MEMBERS and signs.count(",") <= MAX_VALUES
+    def is_within(punctuation: str) -> bool:
+        return sum(map(punctuation.count, "[{:")) <= MAX_MEMBERS and punctuation.count(",") <= MAX_VALUES
 
     if not is_within(text) and not is_within(_STRING.sub("", text, count=MAX_VALUES)):
-        raise Problem(
+        raise ApiError(
             413, f"the request has more than {MAX_MEMBERS:,} objects and fields, or {MAX_VALUES:,} values. Send less."
         )
 

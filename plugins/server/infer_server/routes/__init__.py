@@ -1,1 +1,1 @@
-"""One file for each route, or group of them: the shape of its requests, and that of its answers."""
+"""One file for each route, or group of them: the form of its requests, and that of its responses."""

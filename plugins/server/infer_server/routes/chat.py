@@ -11,55 +11,67 @@ from fastapi import APIRouter, Response
 from pydantic import Discriminator, Field, Tag
 
 from infer import Logprob, ToolCall
-from infer.text.reply import Delta, PartialCall
-from infer_server.bodies import Cacheable, HostedTool, Items, Shape, Some, Unused, or_text
-from infer_server.exchange import Current, new_id
-from infer_server.problems import Json, Problem
+from infer.serving import Delta, PartialCall
+from infer_server.bodies import Cacheable, HostedTool, Ignored, Items, JsonObject, NonEmpty, string_as_part
+from infer_server.errors import ApiError, Json
+from infer_server.protocols import Reply, Runner
+from infer_server.request import CurrentRequest, new_id
 from infer_server.routes import conversation
-from infer_server.routes.choices import ChoicesBody, ChoicesWriter, Effort, Hosting, Refusal, finite
-from infer_server.service import Reply, Runner
+from infer_server.routes.choices import ChoicesBody, ChoicesWriter, Effort, HostedServiceFields, Refusal, finite_logprob
 
 router = APIRouter()
 
 
 class TextPart(Cacheable):
+    """A piece of text in a message's content."""
+
     type: Literal["text"]
     text: str
 
-    def plain(self) -> Json:
+    def for_model(self) -> Json:
         return conversation.text_part(self.text)
 
 
-class ImageUrl(Shape):
+class ImageUrl(JsonObject):
+    """Where an image is. Only a data URL is accepted."""
+
     url: str
-    detail: Unused = None
+    detail: Ignored = None
 
 
 class ImagePart(Cacheable):
+    """An image in a message's content."""
+
     type: Literal["image_url"]
     image_url: ImageUrl | str
 
-    def plain(self) -> Json:
+    def for_model(self) -> Json:
         return conversation.image_part(self.image_url if isinstance(self.image_url, str) else self.image_url.url)
 
 
-Parts = Annotated[Items[Annotated[TextPart | ImagePart | Refusal, Field(discriminator="type")]], or_text("text")]
+Parts = Annotated[Items[Annotated[TextPart | ImagePart | Refusal, Field(discriminator="type")]], string_as_part("text")]
 
 
-class CalledFunction(Shape):
+class CalledFunction(JsonObject):
+    """The name and the arguments of a tool call."""
+
     name: str
     arguments: str | Json = ""
-    parsed_arguments: Unused = None
+    parsed_arguments: Ignored = None
 
 
-class Call(Shape):
+class Call(JsonObject):
+    """A tool call that the assistant made earlier in the chat."""
+
     id: str | None = None
     type: Literal["function"] = "function"
     function: CalledFunction
-    index: Unused = None
+    index: Ignored = None
 
 
 class Message(Cacheable):
+    """One message of the chat, of any role."""
+
     role: str
     content: Parts | None = None
     refusal: str | None = None
@@ -72,17 +84,17 @@ class Message(Cacheable):
     function_call: CalledFunction | None = None
     prefix: bool | None = None
     # Clients send back the messages that they were given, with whatever their library has added.
-    annotations: Unused = None
-    parsed: Unused = None
-    provider_specific_fields: Unused = None
+    annotations: Ignored = None
+    parsed: Ignored = None
+    provider_specific_fields: Ignored = None
 
-    def plain(self) -> Json:
+    def for_model(self) -> Json:
         kept = {"role", "name", "reasoning_content", "reasoning", "thinking", "tool_call_id", "prefix"}
         message = self.model_dump(include=kept, exclude_none=True)
         if self.role == "function":
             message["role"] = "tool"
         if self.content is not None or self.role in ("tool", "function"):
-            message["content"] = [part.plain() for part in self.content or ()]
+            message["content"] = [part.for_model() for part in self.content or ()]
         if self.refusal:
             message.setdefault("content", []).append(conversation.text_part(self.refusal))
         called = [Call(function=self.function_call)] if self.function_call else self.tool_calls
@@ -90,17 +102,21 @@ class Message(Cacheable):
         return message | ({"tool_calls": calls} if calls else {})
 
 
-class Function(Shape):
+class Function(JsonObject):
+    """A function that the model may call, with the schema of its parameters."""
+
     name: str
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
 
-    def plain(self) -> Json:
+    def for_model(self) -> Json:
         return conversation.tool(self.name, self.description, self.parameters, self.strict)
 
 
 class Tool(Cacheable):
+    """A function in `tools`, or the one that `tool_choice` forces."""
+
     type: Literal["function"] = "function"
     function: Function
 
@@ -116,37 +132,43 @@ Tools = Items[
 ]
 
 
-def functions_among(tools: Sequence[Tool | HostedTool]) -> list[Json]:
-    return [tool.function.plain() for tool in tools if isinstance(tool, Tool)]
+def function_tools(tools: Sequence[Tool | HostedTool]) -> list[Json]:
+    return [tool.function.for_model() for tool in tools if isinstance(tool, Tool)]
 
 
-class AllowedTools(Shape):
+class AllowedTools(JsonObject):
+    """The tools that the model may call, and whether it must call one."""
+
     mode: Literal["auto", "required"]
     tools: Items[Tool]
 
 
-class AllowedChoice(Shape):
+class AllowedChoice(JsonObject):
+    """A `tool_choice` that allows only some of the tools."""
+
     type: Literal["allowed_tools"]
     allowed_tools: AllowedTools
 
 
-class Reasoning(Shape):
-    """OpenRouter's way to ask for it."""
+class Reasoning(JsonObject):
+    """OpenRouter's way to ask for reasoning."""
 
     effort: Effort | None = None
     enabled: bool | None = None
 
 
-class Thinking(Shape):
-    """DeepSeek's and Anthropic's way."""
+class Thinking(JsonObject):
+    """DeepSeek's and Anthropic's way to ask for reasoning."""
 
     type: Literal["enabled", "adaptive", "disabled"]
 
 
-class ChatBody(ChoicesBody, Hosting):
+class ChatBody(ChoicesBody, HostedServiceFields):
+    """The body of `/v1/chat/completions`."""
+
     unsupported = {**ChoicesBody.unsupported, "audio": (), "web_search_options": (), "moderation": (), "echo": (False,)}  # noqa: RUF012
 
-    messages: Some[Message]
+    messages: NonEmpty[Message]
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     continue_final_message: bool = False
@@ -167,17 +189,17 @@ class ChatBody(ChoicesBody, Hosting):
     modalities: Items[Literal["text"]] | None = None
     verbosity: Literal["low", "medium", "high"] | None = None
     metadata: Any = None
-    prediction: Unused = None
+    prediction: Ignored = None
 
     def users(self) -> list[object]:
         return [*super().users(), self.metadata.get("user_id") if isinstance(self.metadata, dict) else None]
 
     def chat(self) -> list[Json]:
-        *earlier, last = (message.plain() for message in self.messages)
+        *earlier, last = (message.for_model() for message in self.messages)
         if self.continue_final_message and last["role"] == "assistant":
             return [*earlier, last | {"prefix": True}]
         if not self.add_generation_prompt:
-            raise Problem(
+            raise ApiError(
                 400,
                 "add_generation_prompt can be false only where continue_final_message continues a reply.",
                 param="add_generation_prompt",
@@ -185,12 +207,12 @@ class ChatBody(ChoicesBody, Hosting):
         return [*earlier, last]
 
     def tool_options(self) -> Json:
-        """With `functions`, which is how the API began, a reply has one call at most."""
-        tools = functions_among(self.tools) + [function.plain() for function in self.functions]
+        """The generation options for tools. With `functions`, the API's older form, a reply has one call at most."""
+        tools = function_tools(self.tools) + [function.for_model() for function in self.functions]
         given = self.tool_choice or self.function_call
         choice: object = "required" if given == "any" else given
         if isinstance(given, AllowedChoice):
-            tools = conversation.allowed(tools, [tool.function.name for tool in given.allowed_tools.tools])
+            tools = conversation.allowed_tools(tools, [tool.function.name for tool in given.allowed_tools.tools])
             choice = given.allowed_tools.mode
         elif isinstance(given, Tool | Function):
             choice = conversation.tool_named(given.function.name if isinstance(given, Tool) else given.name)
@@ -215,30 +237,32 @@ class ChatBody(ChoicesBody, Hosting):
 
 
 @router.post("/v1/chat/completions")
-async def chat(exchange: Current) -> Response:
-    body = await exchange.read(ChatBody)
+async def chat(request: CurrentRequest) -> Response:
+    body = await request.read(ChatBody)
     if body.top_logprobs and not body.logprobs:
-        raise Problem(400, "top_logprobs needs logprobs. Set that to true.", param="top_logprobs")
-    runner = await exchange.lease(body.model, body.n)
+        raise ApiError(400, "top_logprobs needs logprobs. Set that to true.", param="top_logprobs")
+    runner = await request.lease(body.model, body.n)
     max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     if body.logprobs:
-        max_tokens = body.limit_under_logprobs(
-            max_tokens, body.top_logprobs, [0], runner.context, exchange.config.max_logprobs
+        max_tokens = body.max_tokens_for_logprobs(
+            max_tokens, body.top_logprobs, [0], runner.context, request.config.max_logprobs
         )
-    options = body.options_of_choices(
+    options = body.options_per_choice(
         max_tokens=max_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
         template_variables=body.template_variables(),
         **body.tool_options(),
     )
     writer = ChatWriter(body, runner)
-    return await exchange.answer(
-        runner, exchange.prepare_chat(runner, body.chat(), options), writer, stream=body.stream
-    )
+    return await request.respond(runner, request.prepare(runner, [body.chat()], options), writer, stream=body.stream)
 
 
 class ChatWriter(ChoicesWriter):
-    prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    """Writes a chat completion, or the chunks of a streamed one."""
+
+    id_prefix = "chatcmpl-"
+    response_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def __init__(self, body: ChatBody, runner: Runner) -> None:
         super().__init__(body, runner, body.n)
@@ -246,10 +270,10 @@ class ChatWriter(ChoicesWriter):
         self._has_functions = bool(body.functions)
         self._metadata = body.metadata
         self._calls = Counter[int]()
-        """How many each choice has begun."""
+        """How many tool calls each choice has begun."""
 
-    def whole(self, replies: Sequence[Reply]) -> Json:
-        return super().whole(replies) | ({"metadata": self._metadata} if self._metadata else {})
+    def full_response(self, replies: Sequence[Reply]) -> Json:
+        return super().full_response(replies) | ({"metadata": self._metadata} if self._metadata else {})
 
     def finish_reason(self, reply: Reply) -> str:
         return "function_call" if self._has_functions and reply.finish_reason == "tool_calls" else reply.finish_reason
@@ -264,7 +288,7 @@ class ChatWriter(ChoicesWriter):
             message |= {"function_call": calls[0]["function"]} if self._has_functions else {"tool_calls": calls}
         return {"message": message, "logprobs": self._logprobs(reply.logprobs) if self._with_logprobs else None}
 
-    def opening(self, index: int) -> Json:
+    def first_chunk(self, index: int) -> Json:
         return {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
 
     def add(self, index: int, delta: Delta) -> Iterator[bytes]:
@@ -273,27 +297,27 @@ class ChatWriter(ChoicesWriter):
         for call in delta.partial_calls[1:]:
             yield from super().add(index, Delta(partial_calls=(call,)))
 
-    def piece(self, index: int, delta: Delta) -> Json:
-        piece: Json = {"content": delta.text} if delta.text else {}
+    def delta_chunk(self, index: int, delta: Delta) -> Json:
+        content: Json = {"content": delta.text} if delta.text else {}
         if delta.reasoning:
-            piece["reasoning_content"] = delta.reasoning
+            content["reasoning_content"] = delta.reasoning
         for partial in delta.partial_calls:
             self._calls[index] += bool(partial.name)
             call = _call(partial) if partial.name else {"function": {"arguments": partial.arguments}}
             numbered = [{"index": self._calls[index] - 1, **call}]
-            piece |= {"function_call": call["function"]} if self._has_functions else {"tool_calls": numbered}
-        return {"delta": piece, "logprobs": self._logprobs(delta.logprobs) if delta.logprobs else None}
+            content |= {"function_call": call["function"]} if self._has_functions else {"tool_calls": numbered}
+        return {"delta": content, "logprobs": self._logprobs(delta.logprobs) if delta.logprobs else None}
 
     def _logprobs(self, logprobs: Sequence[Logprob]) -> Json:
         content = [
-            self._token(each.token, each.logprob) | {"top_logprobs": [self._token(*rival) for rival in each.top]}
+            self._token(each.token, each.logprob) | {"top_logprobs": [self._token(*top) for top in each.top]}
             for each in logprobs
         ]
         return {"content": content, "refusal": None}
 
     def _token(self, token: int, logprob: float) -> Json:
         data = self._tokenizer.token_bytes(token)
-        return {"token": self.name_of(token), "logprob": finite(logprob), "bytes": list(data)}
+        return {"token": self.token_name(token), "logprob": finite_logprob(logprob), "bytes": list(data)}
 
 
 def _call(call: ToolCall | PartialCall) -> Json:

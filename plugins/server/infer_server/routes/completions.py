@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from fastapi import APIRouter, Response
 
 from infer import Logprob, Tokenizer
-from infer.text import StreamDecoder
-from infer.text.reply import Delta
+from infer.serving import Delta
 from infer_server.bodies import Texts
-from infer_server.exchange import Current, Exchange
-from infer_server.problems import Json, Problem
-from infer_server.routes.choices import ChoicesBody, ChoicesWriter, finite
+from infer_server.errors import ApiError, Json
+from infer_server.protocols import GenerationGroup, Reply, Runner
+from infer_server.request import ApiRequest, CurrentRequest
+from infer_server.routes.choices import ChoicesBody, ChoicesWriter, finite_logprob
 from infer_server.routes.tokens import encode
-from infer_server.service import Reply, Run, Runner, Task
 
 router = APIRouter()
 
@@ -26,6 +25,8 @@ _SPACE = re.compile(r"\s*")
 
 
 class CompletionsBody(ChoicesBody):
+    """The body of `/v1/completions`."""
+
     prompt: Texts
     max_tokens: int = 16
     echo: bool = False
@@ -37,43 +38,51 @@ class CompletionsBody(ChoicesBody):
 
 @dataclass(frozen=True)
 class Prompt:
+    """One prompt of a request, with what an echo of it needs."""
+
     text: str
     ids: list[int]
     logprobs: Sequence[Logprob] = ()
-    """Of its tokens from the second on, if they are to be echoed."""
+    """The log-probabilities of its tokens from the second on, if they are to be echoed."""
 
 
 @router.post("/v1/completions")
-async def complete(exchange: Current) -> Response:
-    body = await exchange.read(CompletionsBody)
+async def complete(request: CurrentRequest) -> Response:
+    body = await request.read(CompletionsBody)
     if body.best_of not in (None, body.n):
-        raise Problem(400, "best_of is not supported. Ask for n choices, and pick among them.", param="best_of")
-    runner = await exchange.lease(body.model, len(body.prompt) * body.n)
+        raise ApiError(400, "best_of is not supported. Ask for n choices, and pick among them.", param="best_of")
+    runner = await request.lease(body.model, len(body.prompt) * body.n)
     writer = CompletionsWriter(body, runner)
-    return await exchange.answer(runner, _prepare(exchange, body, runner, writer), writer, stream=body.stream)
+    return await request.respond(runner, _prepare(request, body, runner, writer), writer, stream=body.stream)
 
 
-async def _prepare(exchange: Exchange, body: CompletionsBody, runner: Runner, writer: CompletionsWriter) -> Run:
+async def _prepare(
+    request: ApiRequest, body: CompletionsBody, runner: Runner, writer: CompletionsWriter
+) -> GenerationGroup:
     encoded = await encode(runner, body.prompt, "prompt", add_special_tokens=body.add_special_tokens)
     max_tokens: int | None = body.max_tokens
     if body.logprobs is not None:
         echoed = [len(ids) * body.echo for ids in encoded]
-        max_tokens = body.limit_under_logprobs(
-            max_tokens, body.logprobs, echoed, runner.context, exchange.config.max_logprobs
+        max_tokens = body.max_tokens_for_logprobs(
+            max_tokens, body.logprobs, echoed, runner.context, request.config.max_logprobs
         )
-    options = body.options_of_choices(max_tokens=max_tokens, logprobs=body.logprobs)
-    run = await exchange.prepare(runner, [Task(ids, each) for ids in encoded for each in options])
+    options = body.options_per_choice(max_tokens=max_tokens, logprobs=body.logprobs)
+    group = await request.prepare(runner, encoded, options)
     for given, ids in zip(body.prompt, encoded, strict=True):
         text = given if isinstance(given, str) else await asyncio.to_thread(runner.tokenizer.decode, ids, True)
         logprobs: Sequence[Logprob] = ()
         if body.echo and body.logprobs is not None:
-            (logprobs,) = await runner.logprobs(ids[:1], [ids[1:]], body.logprobs, exchange.cache_scope)
+            (logprobs,) = await runner.logprobs(ids[:1], [ids[1:]], body.logprobs, request.cache_scope)
         await asyncio.to_thread(writer.add_prompt, Prompt(text, ids, logprobs))
-    return run
+    return group
 
 
 class CompletionsWriter(ChoicesWriter):
-    prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+    """Writes a plain completion, or the chunks of a streamed one."""
+
+    id_prefix = "cmpl-"
+    response_object = "text_completion"
+    chunk_object = "text_completion"
 
     def __init__(self, body: CompletionsBody, runner: Runner) -> None:
         super().__init__(body, runner, len(body.prompt) * body.n)
@@ -81,39 +90,38 @@ class CompletionsWriter(ChoicesWriter):
         self._with_logprobs = body.logprobs is not None
         self._echoes: list[Json | None] = []
         self._offsets: list[int] = []
-        """Of each choice's next token. They count characters from the start of the prompt, echoed or not."""
-        self._decoders: list[StreamDecoder] = []
+        """Where each choice's next token starts, in characters from the start of the prompt, echoed or not."""
+        self._decoders: list[Callable[[int], str]] = []
+        """For each choice, a function that takes its next token and gives the text that this adds."""
 
     def add_prompt(self, prompt: Prompt) -> None:
-        """Its choices come next, and share one echo."""
+        """Register the next prompt, whose `n` choices share one echo."""
         echo = None
         if self._echo:
             echo = {"text": prompt.text, "logprobs": self._echoed_columns(prompt) if self._with_logprobs else None}
         self._echoes += [echo] * self._n
         self._offsets += [len(prompt.text)] * self._n
-        self._decoders += [self._tokenizer.decoder(prompt.ids) for _ in range(self._n)]
+        self._decoders += [self._tokenizer.decoder(prompt.ids).push for _ in range(self._n)]
 
     def choice(self, index: int, reply: Reply) -> Json:
-        opening = self.opening(index)
-        rest = self.piece(index, Delta(reply.text, logprobs=reply.logprobs) + _end_of(reply))
-        if not opening:
+        echo = self.first_chunk(index)
+        rest = self.delta_chunk(index, Delta(reply.text, logprobs=reply.logprobs) + _end_of(reply))
+        if not echo:
             return rest
-        columns = opening["logprobs"] and {
-            name: opening["logprobs"][name] + new for name, new in rest["logprobs"].items()
-        }
-        return {"text": opening["text"] + rest["text"], "logprobs": columns}
+        columns = echo["logprobs"] and {name: echo["logprobs"][name] + new for name, new in rest["logprobs"].items()}
+        return {"text": echo["text"] + rest["text"], "logprobs": columns}
 
-    def opening(self, index: int) -> Json | None:
+    def first_chunk(self, index: int) -> Json | None:
         return self._echoes[index]
 
-    def piece(self, index: int, delta: Delta) -> Json:
+    def delta_chunk(self, index: int, delta: Delta) -> Json:
         if not self._with_logprobs:
             return {"text": delta.text, "logprobs": None}
         offsets = [self._advance(index, each.token) for each in delta.logprobs]
         return {"text": delta.text, "logprobs": self._columns(delta.logprobs, offsets)}
 
-    def closing(self, index: int, reply: Reply) -> Json:
-        return self.piece(index, _end_of(reply))
+    def last_chunk(self, index: int, reply: Reply) -> Json:
+        return self.delta_chunk(index, _end_of(reply))
 
     def _echoed_columns(self, prompt: Prompt) -> Json:
         offsets = list(_offsets_in(prompt.text, prompt.ids, self._tokenizer))
@@ -123,30 +131,30 @@ class CompletionsWriter(ChoicesWriter):
 
     def _columns(self, logprobs: Sequence[Logprob], offsets: list[int]) -> Json:
         return {
-            "tokens": [self.name_of(each.token) for each in logprobs],
-            "token_logprobs": [finite(each.logprob) for each in logprobs],
+            "tokens": [self.token_name(each.token) for each in logprobs],
+            "token_logprobs": [finite_logprob(each.logprob) for each in logprobs],
             "top_logprobs": list(map(self._top, logprobs)),
             "text_offset": offsets,
         }
 
     def _top(self, found: Logprob) -> dict[str, float]:
-        """The likeliest, and always the token itself. Of two with one name, the likelier stays."""
+        """The likeliest tokens, and always the chosen one. Of two with one name, the likelier stays."""
         top: dict[str, float] = {}
         for token, logprob in (*found.top, (found.token, found.logprob)):
-            top.setdefault(self.name_of(token), finite(logprob))
+            top.setdefault(self.token_name(token), finite_logprob(logprob))
         return top
 
     def _advance(self, index: int, token: int) -> int:
-        """Where a token starts."""
+        """Move a choice's offset past a token, and return where that token starts."""
         offset = self._offsets[index]
-        self._offsets[index] += len(self._decoders[index].push(token))
+        self._offsets[index] += len(self._decoders[index](token))
         return offset
 
 
 def _offsets_in(text: str, ids: Sequence[int], tokenizer: Tokenizer) -> Iterator[int]:
     """Where each token starts in the text that it came from.
 
-    A control token takes room only where the text names it, which it does not for a BOS that was added. Tokenizers
+    A control token has a length only where the text names it, which it does not for a BOS that was added. Tokenizers
     also imply a space after one, or swallow those around it.
     """
     decoder = tokenizer.decoder()

@@ -8,18 +8,22 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from infer import Tokenizer
-from infer_server.bodies import Items, Shape, Unused
-from infer_server.problems import Json, Problem
+from infer_server.bodies import Ignored, Items, JsonObject
+from infer_server.errors import ApiError, Json
 
 
-class Kept(Shape):
+class KeptThinking(JsonObject):
+    """How many of the last turns keep their thinking."""
+
     type: Literal["all", "thinking_turns"]
     value: int = Field(1, ge=1)
 
 
-class ClearThinking(Shape):
+class ClearThinking(JsonObject):
+    """An edit that removes the thinking from a chat's earlier turns."""
+
     type: Literal["clear_thinking_20251015"]
-    keep: Literal["all"] | Kept = "all"
+    keep: Literal["all"] | KeptThinking = "all"
     """By default it is left to the template, which knows what its model was trained on."""
 
     def apply(self, chat: Sequence[Json]) -> list[str]:
@@ -36,22 +40,24 @@ class ClearThinking(Shape):
         return ["".join(message.pop("reasoning_content") for message in turn) for turn in cleared]
 
 
-class Trigger(Shape):
+class Trigger(JsonObject):
+    """The size of a chat, in tokens or tool calls, beyond which an edit is due."""
+
     type: Literal["input_tokens", "tool_uses"]
     value: int
 
 
-class TriggeredEdit(Shape):
-    """It is never made. Until a chat reaches its trigger, that makes no difference."""
+class TriggeredEdit(JsonObject):
+    """An edit that this server cannot make. It is accepted until the chat reaches its trigger."""
 
     type: Literal["clear_tool_uses_20250919", "compact_20260112"]
     trigger: Trigger | None = None
-    keep: Unused = None
-    clear_at_least: Unused = None
-    clear_tool_inputs: Unused = None
-    exclude_tools: Unused = None
-    instructions: Unused = None
-    pause_after_compaction: Unused = None
+    keep: Ignored = None
+    clear_at_least: Ignored = None
+    clear_tool_inputs: Ignored = None
+    exclude_tools: Ignored = None
+    instructions: Ignored = None
+    pause_after_compaction: Ignored = None
 
     def is_due(self, chat: Sequence[Json], prompt_tokens: int) -> bool:
         if self.trigger is None:
@@ -60,7 +66,9 @@ class TriggeredEdit(Shape):
         return (prompt_tokens if self.trigger.type == "input_tokens" else uses) > self.trigger.value
 
 
-class ContextManagement(Shape):
+class ContextManagement(JsonObject):
+    """The edits that a request asks for."""
+
     edits: Items[Annotated[ClearThinking | TriggeredEdit, Field(discriminator="type")]] = Field([])
 
     def apply(self, chat: Sequence[Json], tokenizer: Tokenizer) -> list[Json]:
@@ -79,4 +87,4 @@ class ContextManagement(Shape):
         for index, edit in enumerate(self.edits):
             if isinstance(edit, TriggeredEdit) and edit.is_due(chat, prompt_tokens):
                 where = f"context_management.edits[{index}]"
-                raise Problem(400, f"{where} is due, and {edit.type} is not supported. Shorten the chat.", param=where)
+                raise ApiError(400, f"{where} is due, and {edit.type} is not supported. Shorten the chat.", param=where)

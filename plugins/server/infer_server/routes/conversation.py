@@ -1,4 +1,4 @@
-"""A chat as the model takes it. Each API's own terms are put in these."""
+"""Builds messages and tools in the form that the model takes. Each API's own form is converted with these."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ import json
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
-from infer_server.problems import Json, Problem
+from infer_server.errors import ApiError, Json
 
 ANY_OBJECT: Json = {"type": "object"}
 
-_OUR_REASONING = b"infer-reasoning-1:"
-_OUR_MARK = base64.b64encode(_OUR_REASONING).decode()
+_REASONING_PREFIX = b"infer-reasoning-1:"
+_ENCODED_PREFIX = base64.b64encode(_REASONING_PREFIX).decode()
 
 
 def text_part(text: str) -> Json:
@@ -35,7 +35,7 @@ def as_paragraphs(parts: list[Json]) -> list[Json]:
     return parts
 
 
-def hosted_work(item: Json) -> str:
+def hosted_call_as_text(item: Json) -> str:
     """What a hosted service's own tool did earlier in a chat, as text. What only that service can read is left out."""
 
     def readable(value: object) -> object:
@@ -43,26 +43,26 @@ def hosted_work(item: Json) -> str:
             return {key: readable(each) for key, each in value.items() if not key.startswith("encrypted_")}
         return list(map(readable, value)) if isinstance(value, list) else value
 
-    return as_text(readable(item)).replace("<", "\\u003c")  # In the assistant's turn, a marker would be a token.
+    return as_json(readable(item)).replace("<", "\\u003c")  # In the assistant's turn, a marker would be a token.
 
 
-def as_text(value: object) -> str:
+def as_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def packed(reasoning: str) -> str:
-    """Reasoning for a field that clients give back unread, since the server stores nothing. It is no secret."""
-    return base64.b64encode(_OUR_REASONING + reasoning.encode()).decode()
+def encode_reasoning(reasoning: str) -> str:
+    """Encode reasoning for a field that clients send back unread, since the server stores nothing. It is no secret."""
+    return base64.b64encode(_REASONING_PREFIX + reasoning.encode()).decode()
 
 
-def unpacked(field: object) -> str:
-    """What `packed` was given. A hosted service's own field has nothing that can be read here."""
-    if not isinstance(field, str) or not field.startswith(_OUR_MARK):
+def decode_reasoning(field: object) -> str:
+    """Undo `encode_reasoning`. A field that a hosted service wrote cannot be read here, and gives no text."""
+    if not isinstance(field, str) or not field.startswith(_ENCODED_PREFIX):
         return ""
     try:
-        return base64.b64decode(field).removeprefix(_OUR_REASONING).decode()
+        return base64.b64decode(field).removeprefix(_REASONING_PREFIX).decode()
     except ValueError:
-        raise Problem(400, "a signature or encrypted_content is damaged. Send it back as it came.") from None
+        raise ApiError(400, "a signature or encrypted_content is damaged. Send it back as it came.") from None
 
 
 def tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:
@@ -74,10 +74,11 @@ def tool_named(name: str) -> Json:
     return {"type": "function", "function": {"name": name}}
 
 
-def allowed(tools: Sequence[Json], names: Sequence[str]) -> list[Json]:
-    """Those that a `tool_choice` allows. The model is not shown the others."""
-    if stray := set(names) - {each["function"]["name"] for each in tools}:
-        raise Problem(
+def allowed_tools(tools: Sequence[Json], names: Sequence[str]) -> list[Json]:
+    """The tools that a `tool_choice` allows. The model is not shown the others."""
+    stray = set(names) - {each["function"]["name"] for each in tools}
+    if stray:
+        raise ApiError(
             400, f"tool_choice allows {min(stray)!r:.80}, which is not in tools. Add it.", param="tool_choice"
         )
     return [each for each in tools if each["function"]["name"] in names]
@@ -88,7 +89,7 @@ def tool_call(id: str | None, name: str, arguments: str | Json) -> Json:
 
 
 def effort_variables(effort: str | None) -> Json:
-    """What templates call it. Most know only whether to think."""
+    """The template variables for a reasoning effort. Most templates know only whether to think."""
     if effort is None:
         return {}
     return {"enable_thinking": False} if effort == "none" else {"enable_thinking": True, "reasoning_effort": effort}

@@ -1,4 +1,4 @@
-"""Anthropic's messages: what is asked."""
+"""Anthropic's messages API: its requests and routes."""
 
 from __future__ import annotations
 
@@ -9,49 +9,62 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Response
 from pydantic import Field
 
-from infer.errors import PromptTooLong
-from infer_server.bodies import Items, Sampled, Shape, Some, Stops, Unused, or_text
-from infer_server.exchange import Current, Exchange, json_response
-from infer_server.problems import Json, Problem
+from infer.serving import PromptTooLong
+from infer_server.bodies import GenerationBody, Ignored, Items, JsonObject, NonEmpty, Stops, string_as_part
+from infer_server.errors import ApiError, Json
+from infer_server.protocols import GenerationGroup, Runner
+from infer_server.request import ApiRequest, CurrentRequest, json_response
 from infer_server.routes import conversation
 from infer_server.routes.context_edits import ContextManagement
-from infer_server.routes.message_blocks import AnyTool, Effort, Message, TextBlock, Tool, ToolChange, turn
+from infer_server.routes.message_blocks import AnyTool, Effort, Message, TextBlock, Tool, ToolChange, turn_messages
 from infer_server.routes.messages_writer import MessageWriter
-from infer_server.service import Run, Runner
 
 router = APIRouter()
 
 
-class ToolChoice(Shape):
+class ToolChoice(JsonObject):
+    """Whether the model may, must or must not call a tool, and which one."""
+
     type: Literal["auto", "any", "tool", "none"]
     name: str = ""
     disable_parallel_tool_use: bool = False
 
-    def plain(self) -> str | Json:
+    def for_model(self) -> str | Json:
         return conversation.tool_named(self.name) if self.type == "tool" else self.type.replace("any", "required")
 
 
-class Thinking(Shape):
+class Thinking(JsonObject):
+    """Whether the model reasons, and whether the client is shown that."""
+
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: int | None = None
     display: str = "summarized"
 
 
-class Format(Shape):
+class Format(JsonObject):
+    """A JSON schema that the reply must follow."""
+
     type: Literal["json_schema"]
     schema_: Json = Field(alias="schema")
 
 
-class OutputConfig(Shape):
+class OutputConfig(JsonObject):
+    """The reply's format and the reasoning effort."""
+
     format: Format | None = None
     effort: Effort | None = None
 
 
-class CountBody(Sampled):
-    unsupported = {**Sampled.unsupported, **dict.fromkeys(("container", "thread", "compaction", "resumption"), ())}  # noqa: RUF012
+class CountBody(GenerationBody):
+    """The body of `/v1/messages/count_tokens`. It is that of `/v1/messages`, except that `max_tokens` is optional."""
 
-    messages: Some[Message]
-    system: Annotated[Items[TextBlock], or_text("text")] = Field([])
+    unsupported = {  # noqa: RUF012
+        **GenerationBody.unsupported,
+        **dict.fromkeys(("container", "thread", "compaction", "resumption"), ()),
+    }
+
+    messages: NonEmpty[Message]
+    system: Annotated[Items[TextBlock], string_as_part("text")] = Field([])
     max_tokens: int = 0
     stop_sequences: Stops | None = None
     tools: Items[AnyTool] = Field([])
@@ -62,11 +75,11 @@ class CountBody(Sampled):
     context_management: ContextManagement | None = None
     metadata: dict[str, Any] = Field({})
     chat_template_kwargs: Json = Field({})
-    cache_control: Unused = None
-    diagnostics: Unused = None
-    inference_geo: Unused = None
-    service_tier: Unused = None
-    speed: Unused = None
+    cache_control: Ignored = None
+    diagnostics: Ignored = None
+    inference_geo: Ignored = None
+    service_tier: Ignored = None
+    speed: Ignored = None
 
     def users(self) -> list[object]:
         return [*super().users(), self.metadata.get("user_id")]
@@ -77,8 +90,8 @@ class CountBody(Sampled):
         system = Message(role="system", content=[block for block in self.system if block.text])
         last_question = max((index for index, each in enumerate(self.messages) if each.role == "user"), default=0)
         shown = (each for index, each in enumerate(self.messages) if each.clear_at == "never" or index > last_question)
-        for role, run in groupby([system, *shown], lambda message: message.role):
-            chat += turn(role, [block for message in run for block in message.content])
+        for role, messages in groupby([system, *shown], lambda message: message.role):
+            chat += turn_messages(role, [block for message in messages for block in message.content])
         if chat and chat[-1]["role"] == "assistant" and "tool_calls" not in chat[-1]:
             self._check_prefill()
             chat[-1]["prefix"] = True
@@ -90,9 +103,10 @@ class CountBody(Sampled):
             "a format": self._format or self.json_schema is not None or self.regex is not None,
             "a forced tool_choice": self.tool_choice and self.tool_choice.type in ("any", "tool"),
         }
-        if name := next((name for name, is_there in obstacles.items() if is_there), None):
-            message = f"an assistant's message cannot be continued with {name}. End with a user's message."
-            raise Problem(400, message, param="messages")
+        for name, is_present in obstacles.items():
+            if is_present:
+                message = f"an assistant's message cannot be continued with {name}. End with a user's message."
+                raise ApiError(400, message, param="messages")
 
     @property
     def _format(self) -> Format | None:
@@ -105,7 +119,7 @@ class CountBody(Sampled):
             stop=self.stop_sequences,
             json_schema=self._format and self._format.schema_,
             tools=self._offered_tools() or None,
-            tool_choice=choice and choice.plain(),
+            tool_choice=choice and choice.for_model(),
             parallel_tool_calls=choice and not choice.disable_parallel_tool_use,
             template_variables=self._template_variables(chat) | self.chat_template_kwargs,
         )
@@ -123,7 +137,7 @@ class CountBody(Sampled):
         return {name: value for name, value in hints.items() if value is not None} | {"enable_thinking": thinks}
 
     def _offered_tools(self) -> list[Json]:
-        """Those of the request, with the changes that its system messages make."""
+        """The request's tools, with the changes that its system messages make."""
         tools = [tool for tool in self.tools if isinstance(tool, Tool)]
         withdrawn = set()
         for change in (block for message in self.messages for block in message.content):
@@ -137,31 +151,33 @@ class CountBody(Sampled):
                 withdrawn.add(name)
             else:
                 withdrawn.discard(name)
-        return [tool.plain() for tool in tools if tool.name not in withdrawn]
+        return [tool.for_model() for tool in tools if tool.name not in withdrawn]
 
 
 class MessagesBody(CountBody):
+    """The body of `/v1/messages`."""
+
     max_tokens: int = Field()
 
 
 @router.post("/v1/messages")
-async def create(exchange: Current) -> Response:
-    body = await exchange.read(MessagesBody)
-    runner = await exchange.lease(body.model)
+async def create(request: CurrentRequest) -> Response:
+    body = await request.read(MessagesBody)
+    runner = await request.lease(body.model)
     chat = body.chat()
     edits = await _edit(body, chat, runner)
     writer = MessageWriter(runner.name, body.max_tokens, edits, shows_thinking=body.thinking.display != "omitted")
-    return await exchange.answer(runner, _prepare(exchange, body, chat, runner), writer, stream=body.stream)
+    return await request.respond(runner, _prepare(request, body, chat, runner), writer, stream=body.stream)
 
 
 @router.post("/v1/messages/count_tokens")
-async def count_tokens(exchange: Current) -> Response:
-    body = await exchange.read(CountBody)
-    runner = await exchange.lease(body.model)
+async def count_tokens(request: CurrentRequest) -> Response:
+    body = await request.read(CountBody)
+    runner = await request.lease(body.model)
     chat = body.chat()
     await _edit(body, chat, runner)
     try:
-        (count,) = (await exchange.prepare_chat(runner, chat, [body.chat_options(chat)])).prompt_tokens
+        (count,) = (await request.prepare(runner, [chat], [body.chat_options(chat)])).prompt_tokens
     except PromptTooLong as error:  # Clients count in order to find that out.
         count = error.tokens
     return json_response({"input_tokens": count})
@@ -174,8 +190,8 @@ async def _edit(body: CountBody, chat: list[Json], runner: Runner) -> list[Json]
     return await asyncio.to_thread(body.context_management.apply, chat, runner.tokenizer)
 
 
-async def _prepare(exchange: Exchange, body: CountBody, chat: list[Json], runner: Runner) -> Run:
-    run = await exchange.prepare_chat(runner, chat, [body.chat_options(chat)])
+async def _prepare(request: ApiRequest, body: CountBody, chat: list[Json], runner: Runner) -> GenerationGroup:
+    group = await request.prepare(runner, [chat], [body.chat_options(chat)])
     if body.context_management:
-        body.context_management.refuse_due_edits(chat, run.prompt_tokens[0])
-    return run
+        body.context_management.refuse_due_edits(chat, group.prompt_tokens[0])
+    return group

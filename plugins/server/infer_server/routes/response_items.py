@@ -1,4 +1,4 @@
-"""The items in the input of OpenAI's responses, each added to a chat in the model's terms."""
+"""The input items of OpenAI's responses API. Each adds itself to a chat in the form that the model takes."""
 
 from __future__ import annotations
 
@@ -7,111 +7,129 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from infer_server.bodies import Cacheable, Items, Shape, Some, Unused, or_text
-from infer_server.problems import Json, Problem
+from infer_server.bodies import Cacheable, Ignored, Items, JsonObject, NonEmpty, string_as_part
+from infer_server.errors import ApiError, Json
 from infer_server.routes import conversation
 from infer_server.routes.choices import Refusal
-from infer_server.routes.response_tools import CUSTOM_INPUT, AnyTool, Toolbox
+from infer_server.routes.response_tools import CUSTOM_INPUT, AnyTool, ToolSet
 
 
 class TextPart(Cacheable):
+    """A piece of text in an item's content."""
+
     type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
     text: str
-    annotations: Unused = None
-    logprobs: Unused = None
-    parsed: Unused = None
+    annotations: Ignored = None
+    logprobs: Ignored = None
+    parsed: Ignored = None
 
-    def plain(self) -> Json:
+    def for_model(self) -> Json:
         return conversation.text_part(self.text)
 
 
 class ImagePart(Cacheable):
+    """An image in an item's content. Only a data URL is accepted."""
+
     type: Literal["input_image"]
     image_url: str
-    detail: Unused = None
+    detail: Ignored = None
 
-    def plain(self) -> Json:
+    def for_model(self) -> Json:
         return conversation.image_part(self.image_url)
 
 
-Parts = Annotated[Items[Annotated[TextPart | ImagePart | Refusal, Field(discriminator="type")]], or_text("input_text")]
+Parts = Annotated[
+    Items[Annotated[TextPart | ImagePart | Refusal, Field(discriminator="type")]], string_as_part("input_text")
+]
 
 
-class Item(Shape):
-    id: Unused = None
-    status: Unused = None
+class Item(JsonObject):
+    """The base of every input item."""
+
+    id: Ignored = None
+    status: Ignored = None
 
 
 class Message(Item):
+    """A message of any role."""
+
     type: Literal["message"]
     role: Literal["user", "assistant", "system", "developer"]
     content: Parts
-    phase: Unused = None
+    phase: Ignored = None
 
-    def add_to(self, chat: list[Json], toolbox: Toolbox) -> None:
-        parts = [part.plain() for part in self.content]
+    def add_to(self, chat: list[Json], tool_set: ToolSet) -> None:
+        parts = [part.for_model() for part in self.content]
         if self.role == "assistant":
-            _extend(_assistants_turn(chat), parts)
+            _extend(_assistant_message(chat), parts)
         elif self.role != "user" and len(chat) == 1 and chat[0]["role"] in ("system", "developer"):
             _extend(chat[0], parts)
         else:
             chat.append({"role": self.role, "content": parts})
 
 
-class Thought(Item):
+class ReasoningItem(Item):
+    """The assistant's earlier reasoning: in full, encoded by this server, or as a summary."""
+
     type: Literal["reasoning"]
     content: Items[TextPart] = Field([])
     summary: Items[TextPart] = Field([])
     encrypted_content: Any = None
 
-    def add_to(self, chat: list[Json], toolbox: Toolbox) -> None:
-        turn = _assistants_turn(chat)
-        text = _joined(self.content) or conversation.unpacked(self.encrypted_content) or _joined(self.summary)
+    def add_to(self, chat: list[Json], tool_set: ToolSet) -> None:
+        turn = _assistant_message(chat)
+        text = _joined(self.content) or conversation.decode_reasoning(self.encrypted_content) or _joined(self.summary)
         turn["reasoning_content"] = conversation.paragraphs([turn.get("reasoning_content", ""), text])
 
 
 class Call(Item):
+    """A tool call that the assistant made earlier in the chat."""
+
     type: Literal["function_call", "custom_tool_call"]
     call_id: str | None = None
     name: str
     namespace: str | None = None
     arguments: str | Json = ""
     input: str = ""
-    caller: Unused = None
-    parsed_arguments: Unused = None
+    caller: Ignored = None
+    parsed_arguments: Ignored = None
 
-    def add_to(self, chat: list[Json], toolbox: Toolbox) -> None:
+    def add_to(self, chat: list[Json], tool_set: ToolSet) -> None:
         arguments = self.arguments if self.type == "function_call" else {CUSTOM_INPUT: self.input}
-        call = conversation.tool_call(self.call_id, toolbox.name_for_model(self.name, self.namespace), arguments)
-        _assistants_turn(chat).setdefault("tool_calls", []).append(call)
+        call = conversation.tool_call(self.call_id, tool_set.name_for_model(self.name, self.namespace), arguments)
+        _assistant_message(chat).setdefault("tool_calls", []).append(call)
 
 
 class CallOutput(Item):
+    """A tool's result, which becomes a message with the role `tool`."""
+
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str | None = None
     output: Parts = Field([])
-    caller: Unused = None
-    name: Unused = None
-    namespace: Unused = None
+    caller: Ignored = None
+    name: Ignored = None
+    namespace: Ignored = None
 
-    def add_to(self, chat: list[Json], toolbox: Toolbox) -> None:
-        chat.append({"role": "tool", "tool_call_id": self.call_id, "content": [part.plain() for part in self.output]})
+    def add_to(self, chat: list[Json], tool_set: ToolSet) -> None:
+        chat.append(
+            {"role": "tool", "tool_call_id": self.call_id, "content": [part.for_model() for part in self.output]}
+        )
 
 
-class MoreTools(Item):
+class AddedTools(Item):
     """Tools that the client has added in the middle of a chat."""
 
     type: Literal["additional_tools", "tool_search_output"]
     tools: Items[AnyTool]
-    role: Unused = None
-    call_id: Unused = None
-    execution: Unused = None
+    role: Ignored = None
+    call_id: Ignored = None
+    execution: Ignored = None
 
-    def add_to(self, chat: list[Json], toolbox: Toolbox) -> None:
-        """They are in the toolbox already."""
+    def add_to(self, chat: list[Json], tool_set: ToolSet) -> None:
+        """It adds no message, and `ResponsesBody.tool_set` has collected its tools."""
 
 
-class HostedWork(Item):
+class HostedCall(Item):
     """A call of a built-in tool or its result, in a chat that a hosted model has begun."""
 
     type: Literal[
@@ -129,23 +147,25 @@ class HostedWork(Item):
         "apply_patch_call_output",
     ]
 
-    def add_to(self, chat: list[Json], toolbox: Toolbox) -> None:
-        parts = [conversation.text_part(conversation.hosted_work(self.model_dump(exclude_none=True)))]
+    def add_to(self, chat: list[Json], tool_set: ToolSet) -> None:
+        parts = [conversation.text_part(conversation.hosted_call_as_text(self.model_dump(exclude_none=True)))]
         if self.type.endswith("_output"):
             chat.append({"role": "user", "content": parts})
         else:
-            _extend(_assistants_turn(chat), parts)
+            _extend(_assistant_message(chat), parts)
 
-    def passed_over(self) -> Iterator[str]:
+    def ignored_parts(self) -> Iterator[str]:
         return iter(())
 
 
 class Reference(Item):
+    """A reference to a stored item. It is refused, since nothing is stored."""
+
     type: Literal["item_reference"]
 
-    def add_to(self, chat: list[Json], toolbox: Toolbox) -> None:
+    def add_to(self, chat: list[Json], tool_set: ToolSet) -> None:
         message = "input has an item_reference, and nothing is stored here. Set store to false, and send the items."
-        raise Problem(400, message, param="input")
+        raise ApiError(400, message, param="input")
 
 
 def _as_items(given: object) -> object:
@@ -156,12 +176,12 @@ def _as_items(given: object) -> object:
     return [item | {"type": item.get("type") or "message"} if isinstance(item, dict) else item for item in items]
 
 
-AnyItem = Message | Thought | Call | CallOutput | MoreTools | HostedWork | Reference
-Input = Annotated[Some[Annotated[AnyItem, Field(discriminator="type")]], BeforeValidator(_as_items)]
+AnyItem = Message | ReasoningItem | Call | CallOutput | AddedTools | HostedCall | Reference
+Input = Annotated[NonEmpty[Annotated[AnyItem, Field(discriminator="type")]], BeforeValidator(_as_items)]
 
 
-def _assistants_turn(chat: list[Json]) -> Json:
-    """Reasoning, text and calls are separate items here, and one message to a template."""
+def _assistant_message(chat: list[Json]) -> Json:
+    """The message to add to. Reasoning, text and calls are separate items here, and one message to a template."""
     if not chat or chat[-1]["role"] != "assistant":
         chat.append({"role": "assistant", "content": []})
     return chat[-1]

@@ -1,4 +1,4 @@
-"""OpenAI's responses: what is asked. Nothing is stored, so each request brings the whole conversation."""
+"""OpenAI's responses API: its requests and route. Nothing is stored, so each request brings the whole conversation."""
 
 from __future__ import annotations
 
@@ -7,42 +7,50 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Response
 from pydantic import Field
 
-from infer_server.bodies import Items, Sampled, Shape, Stops, Unused
-from infer_server.exchange import Current
-from infer_server.problems import Json, Problem
+from infer_server.bodies import GenerationBody, Ignored, Items, JsonObject, Stops
+from infer_server.errors import ApiError, Json
+from infer_server.request import CurrentRequest
 from infer_server.routes import conversation
-from infer_server.routes.choices import Effort, Hosting, NamedSchema, PlainFormat
-from infer_server.routes.response_items import Input, MoreTools
-from infer_server.routes.response_tools import AnyTool, Toolbox, ToolChoice
-from infer_server.routes.responses_writer import ResponseWriter
+from infer_server.routes.choices import Effort, HostedServiceFields, NamedSchema, PlainFormat
+from infer_server.routes.response_items import AddedTools, Input
+from infer_server.routes.response_tools import AnyTool, ToolChoice, ToolSet
+from infer_server.routes.responses_writer import ResponsesWriter
 
 router = APIRouter()
 
 
 class SchemaFormat(NamedSchema):
+    """A text format with a JSON schema."""
+
     type: Literal["json_schema"]
 
-    def wanted(self) -> Json:
+    def enforced_schema(self) -> Json:
         return self.schema_
 
 
-class TextConfig(Shape):
+class TextConfig(JsonObject):
+    """The reply's format and verbosity."""
+
     format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] = PlainFormat(type="text")
     verbosity: Literal["low", "medium", "high"] | None = None
 
 
-class Reasoning(Shape):
+class Reasoning(JsonObject):
+    """How hard the model should reason."""
+
     effort: Effort | None = None
-    context: Unused = None  # The template decides which earlier reasoning the model sees.
+    context: Ignored = None  # The template decides which earlier reasoning the model sees.
     mode: Literal["standard"] | None = None
-    # The reasoning itself is given.
-    generate_summary: Unused = None
-    summary: Unused = None
+    # No summary is needed, since the response has the reasoning itself.
+    generate_summary: Ignored = None
+    summary: Ignored = None
 
 
-class ResponsesBody(Sampled, Hosting):
+class ResponsesBody(GenerationBody, HostedServiceFields):
+    """The body of `/v1/responses`."""
+
     unsupported = {  # noqa: RUF012
-        **Sampled.unsupported,
+        **GenerationBody.unsupported,
         **dict.fromkeys(("previous_response_id", "conversation", "prompt", "moderation", "image"), ("",)),
         "context_management": ([],),
     }
@@ -64,22 +72,22 @@ class ResponsesBody(Sampled, Hosting):
     truncation: Literal["disabled", "auto"] = "disabled"
     """No input is ever cut. One that is too long is refused, whatever this says."""
     max_tool_calls: int | None = None  # It counts built-in tools only.
-    storage_routing: Unused = None
-    stream_options: Unused = None
+    storage_routing: Ignored = None
+    stream_options: Ignored = None
 
     def users(self) -> list[object]:
         return [*super().users(), self.metadata.get("user_id")]
 
-    def toolbox(self) -> Toolbox:
-        added = [tool for item in self.input if isinstance(item, MoreTools) for tool in item.tools]
-        return Toolbox(self.tools, added)
+    def tool_set(self) -> ToolSet:
+        added = [tool for item in self.input if isinstance(item, AddedTools) for tool in item.tools]
+        return ToolSet(self.tools, added)
 
-    def chat(self, toolbox: Toolbox) -> list[Json]:
+    def chat(self, tool_set: ToolSet) -> list[Json]:
         chat: list[Json] = []
         if self.instructions:
             chat.append({"role": "system", "content": [conversation.text_part(self.instructions)]})
         for item in self.input:
-            item.add_to(chat, toolbox)
+            item.add_to(chat, tool_set)
         return chat
 
     def template_variables(self) -> Json:
@@ -95,23 +103,25 @@ _ECHOED = {
 
 
 @router.post("/v1/responses")
-async def respond(exchange: Current) -> Response:
-    body = await exchange.read(ResponsesBody)
+async def respond(request: CurrentRequest) -> Response:
+    body = await request.read(ResponsesBody)
     if "message.output_text.logprobs" in body.include:
-        raise Problem(
+        raise ApiError(
             400, "include asks for logprobs, which only chat completions have. Leave it out.", param="include"
         )
-    toolbox = body.toolbox()
-    chat = body.chat(toolbox)
+    tool_set = body.tool_set()
+    chat = body.chat(tool_set)
     options = body.options(
         max_tokens=body.max_output_tokens,
         stop=body.stop,
-        json_schema=body.text.format.wanted(),
-        **toolbox.options(body.tool_choice),
+        json_schema=body.text.format.enforced_schema(),
+        **tool_set.options(body.tool_choice),
         parallel_tool_calls=body.parallel_tool_calls,
         template_variables=body.template_variables(),
     )
-    runner = await exchange.lease(body.model)
+    runner = await request.lease(body.model)
     echoed = dict.fromkeys(_ECHOED) | body.model_dump(include=_ECHOED, by_alias=True, exclude_none=True)
-    writer = ResponseWriter(runner.name, echoed, toolbox, packs_reasoning="reasoning.encrypted_content" in body.include)
-    return await exchange.answer(runner, exchange.prepare_chat(runner, chat, [options]), writer, stream=body.stream)
+    writer = ResponsesWriter(
+        runner.name, echoed, tool_set, encodes_reasoning="reasoning.encrypted_content" in body.include
+    )
+    return await request.respond(runner, request.prepare(runner, [chat], [options]), writer, stream=body.stream)

@@ -1,4 +1,4 @@
-"""OpenAI's responses: what is answered."""
+"""OpenAI's responses API: its responses and their events."""
 
 from __future__ import annotations
 
@@ -9,51 +9,51 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from infer.text.reply import Delta, PartialCall
-from infer_server.exchange import event, new_id
-from infer_server.problems import ContextOverflow, Json, Problem
+from infer.serving import Delta, PartialCall
+from infer_server.errors import ApiError, ContextOverflow, Json
+from infer_server.protocols import GenerationGroup, Reply
+from infer_server.request import new_id, sse_event
 from infer_server.routes import conversation
-from infer_server.routes.response_tools import CUSTOM_INPUT, Toolbox
-from infer_server.service import Reply, Run
+from infer_server.routes.response_tools import CUSTOM_INPUT, ToolSet
 
 _TEXT = "output_text"
 _REASONING = "reasoning_text"
 _ARGUMENTS = "function_call_arguments"
 _INPUT = "custom_tool_call_input"
-"""What an item is made of, as the names of its events have it."""
+"""These are the kinds of content that an item can have, as the names of its events spell them."""
 
 _INPUT_START = f'{{"{CUSTOM_INPUT}": "'
 _IN_A_STRING = re.compile(r'(?:[^"\\]++|\\.)*+')
 
 
-class ResponseWriter:
-    """The output is a list of items, of which only the last can be open."""
+class ResponsesWriter:
+    """Writes one response, or its events. Its output is a list of items, of which only the last can be open."""
 
-    def __init__(self, model: str, echoed: Json, toolbox: Toolbox, *, packs_reasoning: bool) -> None:
-        """`packs_reasoning` gives reasoning as `encrypted_content` too, for clients that send back only that."""
-        self._head = {"id": new_id("resp_"), "object": "response", "created_at": int(time.time()), "model": model}
-        self._head |= {**echoed, "store": False, "service_tier": "default"}
-        self._head |= dict.fromkeys(("error", "incomplete_details", "previous_response_id", "completed_at", "usage"))
-        self._toolbox = toolbox
-        self._packs_reasoning = packs_reasoning
-        self._numbers = itertools.count()
+    def __init__(self, model: str, echoed: Json, tool_set: ToolSet, *, encodes_reasoning: bool) -> None:
+        """`encodes_reasoning` gives reasoning as `encrypted_content` too, for clients that send back only that."""
+        self._common = {"id": new_id("resp_"), "object": "response", "created_at": int(time.time()), "model": model}
+        self._common |= {**echoed, "store": False, "service_tier": "default"}
+        self._common |= dict.fromkeys(("error", "incomplete_details", "previous_response_id", "completed_at", "usage"))
+        self._toolbox = tool_set
+        self._encodes_reasoning = encodes_reasoning
+        self._sequence_numbers = itertools.count()
         self._has_started = False
         self._items: list[Json] = []
-        self._open = ""
-        """What the open item is made of."""
+        self._open_kind = ""
+        """The kind of the open item, or the empty string if none is open."""
         self._pieces: list[str] = []
         self._input = _CustomInput()
 
-    def whole(self, replies: Sequence[Reply]) -> Json:
-        """It is what a stream would end with."""
+    def full_response(self, replies: Sequence[Reply]) -> Json:
+        """The response that a stream of this reply would end with."""
         (reply,) = replies
         calls = tuple(PartialCall(call.name, call.arguments) for call in reply.tool_calls)
         delta = Delta(reply.text, reply.reasoning, reply.tool_calls, partial_calls=calls)
-        for _ in itertools.chain(self.add(0, delta), self._end(_status(reply))):
+        for _ in itertools.chain(self.add(0, delta), self._end_item(_status(reply))):
             pass
         return self._finished(reply)
 
-    def start(self, run: Run) -> Iterator[bytes]:
+    def start(self, group: GenerationGroup) -> Iterator[bytes]:
         return self.keep_alive()
 
     def keep_alive(self) -> Iterator[bytes]:
@@ -66,30 +66,30 @@ class ResponseWriter:
     def add(self, index: int, delta: Delta) -> Iterator[bytes]:
         for kind, text in ((_REASONING, delta.reasoning), (_TEXT, delta.text)):
             if text:
-                if self._open != kind:
-                    yield from self._begin(kind, _item(kind))
-                    yield self._about_part("content_part.added", part=_part(kind, ""))
+                if self._open_kind != kind:
+                    yield from self._begin_item(kind, _item(kind))
+                    yield self._part_event("content_part.added", part=_part(kind, ""))
                 self._pieces.append(text)
-                yield self._about_part(f"{kind}.delta", delta=text, logprobs=[])
+                yield self._part_event(f"{kind}.delta", delta=text, logprobs=[])
         for call in delta.partial_calls:
             if call.name:
                 yield from self._begin_call(call.name)
             self._pieces.append(call.arguments)
-            piece = call.arguments if self._open == _ARGUMENTS else self._input.more(call.arguments)
+            piece = call.arguments if self._open_kind == _ARGUMENTS else self._input.push(call.arguments)
             if piece:
-                yield self._about_item(f"{self._open}.delta", delta=piece)
+                yield self._item_event(f"{self._open_kind}.delta", delta=piece)
 
     def finish(self, index: int, reply: Reply) -> Iterator[bytes]:
-        yield from self._end(_status(reply))
+        yield from self._end_item(_status(reply))
         yield self._event(_status(reply), response=self._finished(reply))
 
-    def fail(self, problem: Problem) -> Iterator[bytes]:
+    def fail(self, error: ApiError) -> Iterator[bytes]:
         if not self._has_started:
             yield from self.keep_alive()
-        yield from self._end("incomplete")
-        code = "invalid_prompt" if problem.status < 500 else "server_error"
-        error = {"code": problem.code if isinstance(problem, ContextOverflow) else code, "message": problem.message}
-        yield self._event("failed", response=self._response("failed", error=error))
+        yield from self._end_item("incomplete")
+        code = "invalid_prompt" if error.status < 500 else "server_error"
+        failure = {"code": error.code if isinstance(error, ContextOverflow) else code, "message": error.message}
+        yield self._event("failed", response=self._response("failed", error=failure))
 
     def _begin_call(self, name: str) -> Iterator[bytes]:
         target = self._toolbox.targets[name]
@@ -97,31 +97,34 @@ class ResponseWriter:
         if target.namespace:
             item["namespace"] = target.namespace
         if target.is_custom:
-            yield from self._begin(_INPUT, {"type": "custom_tool_call", "id": new_id("ctc_"), **item, "input": ""})
+            yield from self._begin_item(_INPUT, {"type": "custom_tool_call", "id": new_id("ctc_"), **item, "input": ""})
             self._input = _CustomInput()
         else:
-            yield from self._begin(_ARGUMENTS, {"type": "function_call", "id": new_id("fc_"), **item, "arguments": ""})
+            yield from self._begin_item(
+                _ARGUMENTS, {"type": "function_call", "id": new_id("fc_"), **item, "arguments": ""}
+            )
 
-    def _begin(self, kind: str, item: Json) -> Iterator[bytes]:
-        yield from self._end("completed")
+    def _begin_item(self, kind: str, item: Json) -> Iterator[bytes]:
+        yield from self._end_item("completed")
         self._items.append(item)
-        self._open = kind
+        self._open_kind = kind
         self._pieces = []
-        yield self._about_item("output_item.added", item=item)
+        yield self._item_event("output_item.added", item=item)
 
-    def _end(self, status: str) -> Iterator[bytes]:
-        """`status` is that of text. A call is complete if its arguments are."""
-        kind, text = self._open, "".join(self._pieces)
-        self._open = ""
+    def _end_item(self, status: str) -> Iterator[bytes]:
+        """Close the open item. `status` applies to text only: a call is complete if its arguments are."""
+        kind = self._open_kind
+        text = "".join(self._pieces)
+        self._open_kind = ""
         if kind in (_TEXT, _REASONING):
-            yield self._about_part(f"{kind}.done", text=text, logprobs=[])
-            yield self._about_part("content_part.done", part=_part(kind, text))
-            if kind == _REASONING and self._packs_reasoning:
-                self._items[-1]["encrypted_content"] = conversation.packed(text)
-            yield self._done(content=[_part(kind, text)], status=status)
+            yield self._part_event(f"{kind}.done", text=text, logprobs=[])
+            yield self._part_event("content_part.done", part=_part(kind, text))
+            if kind == _REASONING and self._encodes_reasoning:
+                self._items[-1]["encrypted_content"] = conversation.encode_reasoning(text)
+            yield self._item_done(content=[_part(kind, text)], status=status)
         elif kind == _ARGUMENTS:
-            yield self._about_item(f"{kind}.done", name=self._items[-1]["name"], arguments=text)
-            yield self._done(arguments=text, status="incomplete" if _parsed(text) is None else "completed")
+            yield self._item_event(f"{kind}.done", name=self._items[-1]["name"], arguments=text)
+            yield self._item_done(arguments=text, status="incomplete" if _parsed(text) is None else "completed")
         elif kind == _INPUT:
             yield from self._end_custom_call(text)
 
@@ -132,24 +135,23 @@ class ResponseWriter:
             self._items[-1]["status"] = "incomplete"
             return
         value = arguments.get(CUSTOM_INPUT, next(iter(arguments.values())) if len(arguments) == 1 else arguments)
-        whole = value if isinstance(value, str) else conversation.as_text(value)
+        tool_input = value if isinstance(value, str) else conversation.as_json(value)
         if not self._input.has_begun:
-            yield self._about_item(f"{_INPUT}.delta", delta=whole)
-        yield self._about_item(f"{_INPUT}.done", input=whole)
-        yield self._done(input=whole, status="completed")
+            yield self._item_event(f"{_INPUT}.delta", delta=tool_input)
+        yield self._item_event(f"{_INPUT}.done", input=tool_input)
+        yield self._item_done(input=tool_input, status="completed")
 
-    def _done(self, **fields: Any) -> bytes:
+    def _item_done(self, **fields: Any) -> bytes:
         self._items[-1] |= fields
-        return self._about_item("output_item.done", item=self._items[-1])
+        return self._item_event("output_item.done", item=self._items[-1])
 
     def _finished(self, reply: Reply) -> Json:
-        read, written = reply.usage.prompt_tokens, reply.usage.completion_tokens
         usage = {
-            "input_tokens": read,
+            "input_tokens": reply.usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": reply.usage.cached_tokens, "cache_write_tokens": 0},
-            "output_tokens": written,
+            "output_tokens": reply.usage.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
-            "total_tokens": read + written,
+            "total_tokens": reply.usage.prompt_tokens + reply.usage.completion_tokens,
         }
         ending: Json = {"completed_at": int(time.time())}
         if reply.finish_reason == "length":
@@ -157,17 +159,17 @@ class ResponseWriter:
         return self._response(_status(reply), usage=usage, temperature=reply.temperature, top_p=reply.top_p, **ending)
 
     def _response(self, status: str, **fields: Any) -> Json:
-        return {**self._head, "status": status, "output": self._items, **fields}
+        return {**self._common, "status": status, "output": self._items, **fields}
 
-    def _about_part(self, kind: str, **fields: Any) -> bytes:
-        return self._about_item(kind, content_index=0, **fields)
+    def _part_event(self, kind: str, **fields: Any) -> bytes:
+        return self._item_event(kind, content_index=0, **fields)
 
-    def _about_item(self, kind: str, **fields: Any) -> bytes:
+    def _item_event(self, kind: str, **fields: Any) -> bytes:
         return self._event(kind, item_id=self._items[-1]["id"], output_index=len(self._items) - 1, **fields)
 
     def _event(self, kind: str, **fields: Any) -> bytes:
         name = f"response.{kind}"
-        return event({"type": name, "sequence_number": next(self._numbers), **fields}, name)
+        return sse_event({"type": name, "sequence_number": next(self._sequence_numbers), **fields}, name)
 
 
 class _CustomInput:
@@ -178,7 +180,7 @@ class _CustomInput:
         self.has_begun = False
         self._has_ended = False
 
-    def more(self, arguments: str) -> str:
+    def push(self, arguments: str) -> str:
         if not self.has_begun and not self._has_ended:
             self._start += arguments
             self.has_begun = self._start.startswith(_INPUT_START)

@@ -11,68 +11,72 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 
 from infer import Logprob, Usage
-from infer.errors import PromptTooLong
-from infer.text.chat import checked_variables
-from infer_server.bodies import Body, Some, Text
-from infer_server.exchange import Current, json_response
-from infer_server.problems import Json, Problem
-from infer_server.routes.chat import Message, Tools, functions_among
-from infer_server.routes.choices import finite
-from infer_server.service import MAX_PROMPT_TOKENS, Runner
+from infer.serving import PromptTooLong, checked_variables
+from infer_server.bodies import Body, NonEmpty, Text
+from infer_server.errors import ApiError, Json
+from infer_server.protocols import MAX_PROMPT_TOKENS, Runner
+from infer_server.request import CurrentRequest, json_response
+from infer_server.routes.chat import Message, Tools, function_tools
+from infer_server.routes.choices import finite_logprob
 
 router = APIRouter()
 
-_MOST_TOKENISED = 1 << 18
+_MIN_TOKENIZE_LIMIT = 1 << 18
 
 
 class TokenizeBody(Body):
+    """Asks for the tokens of either a text or a chat."""
+
     prompt: str | None = None
     add_special_tokens: bool = True
-    messages: Some[Message] | None = None
+    messages: NonEmpty[Message] | None = None
     tools: Tools = Field([])
     chat_template_kwargs: Json = Field({})
 
 
 class ScoreBody(Body):
+    """Asks for the log-probabilities of several continuations of one prompt."""
+
     prompt: Text
-    continuations: Annotated[Some[Text], Field(max_length=2048)]
+    continuations: Annotated[NonEmpty[Text], Field(max_length=2048)]
 
 
 @router.post("/tokenize")
-async def tokenize(exchange: Current) -> Response:
-    body = await exchange.read(TokenizeBody)
-    runner = await exchange.lease(body.model)
+async def tokenize(request: CurrentRequest) -> Response:
+    body = await request.read(TokenizeBody)
+    runner = await request.lease(body.model)
     given = body.model_fields_set & (TokenizeBody.model_fields.keys() - Body.model_fields.keys())
-    most = max(2 * runner.context, _MOST_TOKENISED)
+    max_tokens = max(2 * runner.context, _MIN_TOKENIZE_LIMIT)
     if body.prompt is not None and given <= {"prompt", "add_special_tokens"}:
-        await asyncio.to_thread(runner.tokenizer.refuse_far_too_long, body.prompt, most)
+        await asyncio.to_thread(runner.tokenizer.refuse_far_too_long, body.prompt, max_tokens)
         ids = await asyncio.to_thread(runner.tokenizer.encode, body.prompt, body.add_special_tokens)
     elif body.messages and given <= {"messages", "tools", "chat_template_kwargs"}:
-        variables = checked_variables(body.chat_template_kwargs) | {"tools": functions_among(body.tools) or None}
-        messages = [each.plain() for each in body.messages]
-        ids = (await asyncio.to_thread(runner.tokenizer.chat_prompt, messages, variables, most)).ids
+        variables = checked_variables(body.chat_template_kwargs) | {"tools": function_tools(body.tools) or None}
+        messages = [each.for_model() for each in body.messages]
+        ids = (await asyncio.to_thread(runner.tokenizer.chat_prompt, messages, variables, max_tokens)).ids
     else:
-        raise Problem(400, "give either prompt and add_special_tokens, or messages, tools and chat_template_kwargs.")
+        raise ApiError(400, "give either prompt and add_special_tokens, or messages, tools and chat_template_kwargs.")
     return json_response({"model": runner.name, "tokens": ids, "count": len(ids), "context": runner.context})
 
 
 @router.post("/score")
-async def score(exchange: Current) -> Response:
-    body = await exchange.read(ScoreBody)
-    runner = await exchange.lease(body.model)
+async def score(request: CurrentRequest) -> Response:
+    body = await request.read(ScoreBody)
+    runner = await request.lease(body.model)
     (prompt,) = await encode(runner, [body.prompt], "prompt", add_special_tokens=True)
     continuations = await encode(runner, body.continuations, "continuations", add_special_tokens=False)
-    exchange.end_upload()
+    request.end_upload()
     longest = max(range(len(continuations)), key=lambda index: len(continuations[index]))
-    if (length := len(prompt) + len(continuations[longest])) > runner.context:
+    length = len(prompt) + len(continuations[longest])
+    if length > runner.context:
         raise PromptTooLong.of(f"the prompt with continuations[{longest}]", length, runner.context)
-    found = await runner.logprobs(prompt, continuations, 0, exchange.cache_scope)
-    exchange.metrics.count_tokens(runner.name, Usage(len(prompt) + sum(map(len, found)), 0))
+    found = await runner.logprobs(prompt, continuations, 0, request.cache_scope)
+    request.metrics.count_tokens(runner.name, Usage(len(prompt) + sum(map(len, found)), 0))
     return json_response({"model": runner.name, "prompt_tokens": len(prompt), "data": list(map(_scored, found))})
 
 
 async def encode(runner: Runner, texts: Sequence[Text], field: str, *, add_special_tokens: bool) -> list[list[int]]:
-    """Ids stay as they are. Each text must fit in the context, and `field` is what the request calls them."""
+    """Tokenize texts on a thread, leaving ids as they are. Each must fit in the context. Errors call them `field`."""
 
     def encoded() -> list[list[int]]:
         found = []
@@ -86,7 +90,7 @@ async def encode(runner: Runner, texts: Sequence[Text], field: str, *, add_speci
                 raise PromptTooLong.of(name, len(ids), runner.context)
             total += len(ids)
             if total > MAX_PROMPT_TOKENS:
-                raise Problem(413, f"{field} has over {MAX_PROMPT_TOKENS:,} tokens in all. Split it up.", param=field)
+                raise ApiError(413, f"{field} has over {MAX_PROMPT_TOKENS:,} tokens in all. Split it up.", param=field)
             found.append(ids)
         return found
 
@@ -94,5 +98,5 @@ async def encode(runner: Runner, texts: Sequence[Text], field: str, *, add_speci
 
 
 def _scored(found: Sequence[Logprob]) -> Json:
-    logprobs = np.array([finite(each.logprob) for each in found], np.float32).tolist()
+    logprobs = np.array([finite_logprob(each.logprob) for each in found], np.float32).tolist()
     return {"token_ids": [each.token for each in found], "logprobs": logprobs, "total": sum(logprobs, 0.0)}

@@ -11,17 +11,18 @@ import socket
 
 import uvicorn
 
-from infer.cli.output import note
 from infer.errors import InferError
+from infer.serving import note
 from infer_server.app import create_app
 from infer_server.config import Config
 from infer_server.connections import ACCEPTED_AT_ONCE, IDLE_S, Connection
-from infer_server.service import Loading, Models
+from infer_server.protocols import LoadRequest, ModelManager
+from infer_server.routing import RouteTable
 
 log = logging.getLogger("infer")
 
 _BACKLOG = 2048
-_LAST_WORDS_S = 2
+_ERROR_DELIVERY_S = 2
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -46,8 +47,10 @@ def _cannot_listen(host: str, port: int, error: Exception) -> InferError:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, models: Models, config: Config) -> None:
-        app = create_app(models, config)
+    """uvicorn's server, with our connection timeouts and a shutdown that drains requests for a bounded time."""
+
+    def __init__(self, models: ModelManager, config: Config, table: RouteTable) -> None:
+        app = create_app(models, config, table)
         # With no log_config, uvicorn's records go through the command's handler, which filters control characters.
         super().__init__(
             uvicorn.Config(
@@ -61,7 +64,8 @@ class Server(uvicorn.Server):
                 timeout_keep_alive=IDLE_S,
             )
         )
-        self._models, self._patience = models, config.drain_timeout
+        self._models = models
+        self._drain_timeout = config.drain_timeout
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         """asyncio has one number for how many it accepts at once and how many may wait. Here they differ."""
@@ -72,32 +76,42 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Requests that outlast the drain are ended by closing their models, so that each is told why."""
         draining = asyncio.ensure_future(super().shutdown(sockets))
-        await asyncio.wait([draining], timeout=self._patience)
+        await asyncio.wait([draining], timeout=self._drain_timeout)
         if not draining.done():
             await asyncio.to_thread(self._models.close)
-            await asyncio.wait([draining], timeout=_LAST_WORDS_S)
+            await asyncio.wait([draining], timeout=_ERROR_DELIVERY_S)
             for connection in list(self.server_state.connections):  # Their clients neither send nor read.
                 connection.transport.abort()
         await draining
 
 
-def run(models: Models, config: Config, listener: socket.socket, first: Loading | None = None) -> None:
-    asyncio.run(_serve(models, config, listener, first))
+def run(
+    models: ModelManager,
+    config: Config,
+    table: RouteTable,
+    listener: socket.socket,
+    first_model: LoadRequest | None = None,
+) -> None:
+    """Load `first_model`, if there is one, and serve until a signal comes."""
+    asyncio.run(_serve(models, config, table, listener, first_model))
 
 
-async def _serve(models: Models, config: Config, listener: socket.socket, first: Loading | None) -> None:
-    if first:
-        await models.load(first)
+async def _serve(
+    models: ModelManager, config: Config, table: RouteTable, listener: socket.socket, first_model: LoadRequest | None
+) -> None:
+    if first_model:
+        await models.load(first_model)
     address, port, *_ = listener.getsockname()
     try:
         listener.listen()
     except OSError as error:  # Two servers that start together can both bind a port.
         raise _cannot_listen(address, port, error) from None
-    server = Server(models, config)
+    server = Server(models, config, table)
     # Once it has drained, uvicorn raises the signal again. By default that would kill the process, models and all.
     signal.signal(signal.SIGTERM, server.handle_exit)
     if not config.api_key and not ipaddress.ip_address(address).is_loopback:
         log.warning("whoever can reach this machine can use the server. Set --api-key to prevent that.")
     names = ", ".join(status.name for status in models.statuses()) or "no model yet"
-    note(f"serving {names} at http://{f'[{address}]' if ':' in address else address}:{port}")
+    host = f"[{address}]" if ":" in address else address
+    note(f"serving {names} at http://{host}:{port}")
     await server.serve([listener])

@@ -7,8 +7,8 @@ from typing import Any
 
 from infer.backend import DeviceLost
 from infer.buffers import OutOfMemory
-from infer.errors import InferError, PromptTooLong
-from infer.model.vision.images import ImageError, ImageTooLarge
+from infer.errors import InferError
+from infer.serving import ImageError, ImageTooLarge, PromptTooLong
 
 log = logging.getLogger("infer")
 
@@ -18,16 +18,21 @@ _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rat
 _ANTHROPIC_TYPES = _OPENAI_TYPES | {404: "not_found_error", 413: "request_too_large"}
 
 
-class Problem(Exception):
+class ApiError(Exception):
+    """A failed request: its HTTP status, a message, and OpenAI's `code` and `param` (the field at fault)."""
+
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(status, message, code, param)
-        self.status, self.message, self.code, self.param = status, message, code, param
+        self.status = status
+        self.message = message
+        self.code = code
+        self.param = param
 
     @classmethod
-    def of(cls, error: Exception, param: str | None = None) -> Problem:
-        """`param` is the field at fault, if the error is the client's."""
+    def of(cls, error: Exception, param: str | None = None) -> ApiError:
+        """Give any exception its status. `param` is the field at fault, if the error is the client's."""
         match error:
-            case Problem():
+            case ApiError():
                 return error
             case DeviceLost() | OutOfMemory():
                 return cls(503, str(error))
@@ -45,19 +50,19 @@ class Problem(Exception):
     def headers(self) -> dict[str, str]:
         return {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status, {})
 
-    def for_openai(self) -> Json:
+    def openai_body(self) -> Json:
         kind = _OPENAI_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
-    def for_anthropic(self) -> Json:
+    def anthropic_body(self) -> Json:
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
         # On this code, the client's tool runner goes on without a thread, and sends the whole conversation.
         more = {"details": {"error_code": "thread_unsupported_request"}} if self.param == "thread" else {}
         return {"type": "error", "error": {"type": kind, "message": self.message, **more}}
 
 
-class ContextOverflow(Problem):
-    """Agents know by each API's own words that they should shorten their history."""
+class ContextOverflow(ApiError):
+    """A prompt that is too long, in each API's own words. By those, agents know to shorten their history."""
 
     def __init__(self, error: PromptTooLong, param: str | None) -> None:
         message = (
@@ -65,12 +70,12 @@ class ContextOverflow(Problem):
             f"{error.tokens} tokens. The input exceeds the context window: {error}"
         )
         super().__init__(400, message, "context_length_exceeded", param)
-        self._in_anthropics_words = f"prompt is too long: {error.tokens} tokens > {error.context} maximum; {error}"
+        self._anthropic_message = f"prompt is too long: {error.tokens} tokens > {error.context} maximum; {error}"
 
-    def for_anthropic(self) -> Json:
-        return Problem(self.status, self._in_anthropics_words).for_anthropic()
+    def anthropic_body(self) -> Json:
+        return ApiError(self.status, self._anthropic_message).anthropic_body()
 
 
-def no_such_model(name: str, known: list[str]) -> Problem:
+def no_such_model(name: str, known: list[str]) -> ApiError:
     advice = f"Choose from: {', '.join(known)}." if known else "None is: load one first."
-    return Problem(404, f"no model named {name!r:.200} is loaded. {advice}", "model_not_found", "model")
+    return ApiError(404, f"no model named {name!r:.200} is loaded. {advice}", "model_not_found", "model")

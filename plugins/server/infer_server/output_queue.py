@@ -1,4 +1,4 @@
-"""From worker threads to the event loop."""
+"""Carries outputs from worker threads to the event loop."""
 
 from __future__ import annotations
 
@@ -8,26 +8,31 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-_PAUSE_S = 0.025
+_MIN_INTERVAL_S = 0.025
 
 
-class Mailbox(Generic[T]):
-    """Waking the loop takes a core from the model, so items that come faster than anyone reads go in bundles."""
+class OutputQueue(Generic[T]):
+    """A queue that any thread fills and one coroutine empties, at most every 25 ms.
+
+    Waking the event loop takes a core from the model, so items that come faster than that are delivered together.
+    """
 
     def __init__(self) -> None:
-        self._loop, self._items, self._filled = asyncio.get_running_loop(), deque[T](), asyncio.Event()
-        self._is_awaited, self._next_turn = False, 0.0
+        self._loop = asyncio.get_running_loop()
+        self._items = deque[T]()
+        self._filled = asyncio.Event()
+        self._is_awaited = False
+        self._next_delivery = 0.0
 
     def put(self, item: T) -> None:
-        """From any thread."""
         self._items.append(item)
         if self._is_awaited:
             self._is_awaited = False
             self._loop.call_soon_threadsafe(self._filled.set)
 
-    async def take(self) -> list[T]:
-        """All that there is, and at least one."""
-        await asyncio.sleep(self._next_turn - self._loop.time())
+    async def get_all(self) -> list[T]:
+        """Wait for at least one item, and take all that there are."""
+        await asyncio.sleep(self._next_delivery - self._loop.time())
         try:
             while True:
                 self._filled.clear()
@@ -37,5 +42,5 @@ class Mailbox(Generic[T]):
                 await self._filled.wait()
         finally:
             self._is_awaited = False
-        self._next_turn = self._loop.time() + _PAUSE_S
+        self._next_delivery = self._loop.time() + _MIN_INTERVAL_S
         return [self._items.popleft() for _ in range(len(self._items))]
