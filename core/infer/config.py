@@ -137,10 +137,11 @@ class Config(BaseModel):
 def keys_under(checkpoint: Checkpoint, prefix: str) -> dict[str, Any]:
     """The GGUF keys that have a prefix, without it, and with their arrays as lists."""
     found = {name.removeprefix(prefix): value for name, value in checkpoint.metadata.items() if name.startswith(prefix)}
-    listed = sum(len(value) for value in found.values() if isinstance(value, np.ndarray | Strings))
+    arrays = {name: value for name, value in found.items() if isinstance(value, np.ndarray | Strings)}
+    listed = sum(map(len, arrays.values()))
     if listed > MAX_LISTED:
         raise checkpoint.unusable(f"its {prefix}* keys list {listed:,} items, and the limit is {MAX_LISTED:,}")
-    return {name: _plain(value) for name, value in found.items()}
+    return found | {name: list(each) if isinstance(each, Strings) else each.tolist() for name, each in arrays.items()}
 
 
 def _quantization_kind(settings: object) -> str:
@@ -150,7 +151,3 @@ def _quantization_kind(settings: object) -> str:
         case {"group_size": int(), "bits": int(bits)}:
             return f"MLX's {bits} bits"
     return repr(settings)[:100]
-
-
-def _plain(value: object) -> object:
-    return value.tolist() if isinstance(value, np.ndarray) else list(value) if isinstance(value, Strings) else value

@@ -10,8 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from infer.checkpoints import StoredTensor
-from infer.checkpoints.opaque import Opaque
+from infer.checkpoints.base import Opaque, StoredTensor
 from infer.checkpoints.views import as_matrix
 from infer.config import Config
 from infer.graph.ir import Constant, Graph, Origin, Weight, Wrapping, inputs_of

@@ -49,8 +49,7 @@ def test_a_value_gets_its_type(tmp_path, value, types):
     np.testing.assert_array_equal(field.contents(), value)
 
 
-@pytest.mark.parametrize("alignment", [16, 32, 64])
-def test_tensors_are_aligned_and_held_one_at_a_time(tmp_path, alignment):
+def test_tensors_are_aligned_and_held_one_at_a_time(tmp_path):
     produced = []
 
     def produce():
@@ -60,9 +59,9 @@ def test_tensors_are_aligned_and_held_one_at_a_time(tmp_path, alignment):
         return array
 
     tensors = [LazyTensor(name, (3, 5), F32(), produce) for name in "abc"]
-    write_gguf(tmp_path / "out.gguf", {"general.alignment": 128}, tensors, alignment)
+    write_gguf(tmp_path / "out.gguf", {"general.alignment": 128}, tensors)
     for number, tensor in enumerate(gguf.GGUFReader(tmp_path / "out.gguf").tensors):
-        assert tensor.data_offset % alignment == 0
+        assert tensor.data_offset % 32 == 0
         np.testing.assert_array_equal(tensor.data, np.full((3, 5), number, np.float32), strict=True)
 
 

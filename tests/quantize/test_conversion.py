@@ -15,7 +15,7 @@ from infer.architecture import Architecture
 from infer.checkpoints.gguf import GGUFReader, Strings
 from infer.config import key
 from infer.errors import InferError
-from infer.layers.stacks import stack_experts
+from infer.layers.experts import stack_experts
 from infer.model.quantize.conversion import as_gguf
 from infer.plugins import Plugins
 from infer.tracing import trace

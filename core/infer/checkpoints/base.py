@@ -6,13 +6,14 @@ import mmap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, ClassVar, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from infer.errors import InferError
-from infer.formats import Format
+from infer.formats import Block, Format
+from infer.lang import Float, Int
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,3 +110,23 @@ class CheckpointReader(Protocol):
 
     def describe(self, path: Path) -> Checkpoint:
         """Read only the metadata, so that a tokenizer opens even if its model's weights would not."""
+
+
+class Opaque(Format):
+    """An element type that no weight format reads, such as I64. A file with one opens, since it may go unused."""
+
+    weights: ClassVar[int] = 1
+
+    def value(self, block: Block, i: Int) -> Float:
+        raise InferError(f"no installed plugin reads tensors in {self.name}. Use another file of the model.")
+
+
+_OPAQUE_SIZES = {
+    1: ("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0", "F8_E4M3FNUZ", "F8_E5M2FNUZ"),
+    2: ("U16", "I16"),
+    4: ("U32", "I32"),
+    8: ("U64", "I64", "F64", "C64"),
+}
+OPAQUE_TYPES: dict[str, Format] = {
+    name: type(name, (Opaque,), {"nbytes": size})() for size, names in _OPAQUE_SIZES.items() for name in names
+}

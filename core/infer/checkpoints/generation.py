@@ -49,7 +49,10 @@ def from_model_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def from_gguf(path: Path, metadata: Mapping[str, Any]) -> dict[str, Any]:
     """The settings in GGUF metadata. Samplers that only llama.cpp has keep their own names, such as `mirostat`."""
-    generation = _other_settings(path, metadata)
+    text = metadata.get(_OTHERS, "{}")
+    generation = parse_json(path, text.encode(errors="replace"), _MAX_VALUES) if isinstance(text, str) else None
+    if not isinstance(generation, dict):
+        raise damaged(path, f"{_OTHERS} is not a JSON object")
     for key, value in metadata.items():
         if key.startswith(_SAMPLING):
             generation[SAMPLING_KEYS.get(key, key.removeprefix(_SAMPLING))] = value
@@ -79,20 +82,9 @@ def to_gguf(generation: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[
 
     left_out = (*SAMPLING_KEYS.values(), "do_sample", *_TOKEN_IDS, *_HOUSEKEEPING)
     others = {name: value for name, value in generation.items() if name not in left_out and value is not None}
-    if _are_token_ids(others.get("suppress_tokens")):
+    suppressed = others.get("suppress_tokens")
+    if isinstance(suppressed, list) and all(type(token) is int and 0 <= token < 2**31 for token in suppressed):
         keys[_SUPPRESSED] = np.array(others.pop("suppress_tokens"), np.int32)
     if others:
         keys[_OTHERS] = json.dumps(others)
     return keys
-
-
-def _are_token_ids(value: object) -> bool:
-    return isinstance(value, list) and all(type(item) is int and 0 <= item < 2**31 for item in value)
-
-
-def _other_settings(path: Path, metadata: Mapping[str, Any]) -> dict[str, Any]:
-    text = metadata.get(_OTHERS, "{}")
-    settings = parse_json(path, text.encode(errors="replace"), _MAX_VALUES) if isinstance(text, str) else None
-    if not isinstance(settings, dict):
-        raise damaged(path, f"{_OTHERS} is not a JSON object")
-    return settings

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from infer.checkpoints.adapters import refuse_gguf_adapter
-from infer.checkpoints.base import Checkpoint, StoredTensor
+from infer.checkpoints.base import OPAQUE_TYPES, Checkpoint, StoredTensor
 from infer.checkpoints.files import check_extents, damaged
 from infer.checkpoints.generation import from_gguf
-from infer.checkpoints.gguf_header import MAGIC, Header, Strings, TensorEntry, read_header
-from infer.checkpoints.gguf_types import formats_by_type
-from infer.checkpoints.opaque import OPAQUE_TYPES
+from infer.checkpoints.gguf_header import DEFAULT_ALIGNMENT, MAGIC, Header, Strings, TensorEntry, read_header
 from infer.errors import InferError
 from infer.formats import Format
 
@@ -46,7 +44,8 @@ class GGUFReader:
 
     def read(self, path: Path, formats: Sequence[Format]) -> Checkpoint:
         first = _first_shard(path)
-        headers = [first, *_later_shards(first)]
+        paths = _shard_paths(first) if _split_key(first, "count") > 1 else []
+        headers = [first, *(_read_shard(paths, index) for index in range(1, len(paths)))]
         by_id = formats_by_type(headers, formats)
         tensors: dict[str, StoredTensor] = {}
         for header in headers:
@@ -56,7 +55,7 @@ class GGUFReader:
                     raise damaged(header.path, f"tensor {tensor.name!r} appears twice")
             check_extents(header.path, len(header.data), stored)
         expected = _split_key(first, "tensors.count")
-        if _split_key(first, "count") > 1 and expected not in (0, len(tensors)):
+        if paths and expected not in (0, len(tensors)):
             raise damaged(first.path, f"it promises {expected} tensors, and its shards hold {len(tensors)}")
         return replace(_describe(first), tensors=tensors)
 
@@ -68,7 +67,8 @@ def group_models(files: Iterable[str]) -> dict[str, list[str]]:
     """
     models: dict[str, list[str]] = {}
     for file in sorted(files):
-        if file.lower().endswith(".gguf") and not re.search(r"^\.|mmproj|(^|[-._])imatrix\.gguf$", _base(file)):
+        base = file.rpartition("/")[2].lower()
+        if base.endswith(".gguf") and not re.search(r"^\.|mmproj|(^|[-._])imatrix\.gguf$", base):
             shard = _SHARD.fullmatch(file)
             name = shard["stem"] if shard else file[: -len(".gguf")]
             if name not in models:
@@ -88,10 +88,6 @@ def shards_of(file: Path) -> list[Path]:
     return [file.with_name(name) for name in _shard_names(shard)] if shard else [file]
 
 
-def _base(file: str) -> str:
-    return file.rpartition("/")[2].lower()
-
-
 def _shard_names(shard: re.Match[str]) -> list[str]:
     count = int(shard["count"])
     return [shard_name(shard["stem"] + shard["suffix"], number, count) for number in range(1, max(count, 1) + 1)]
@@ -100,11 +96,6 @@ def _shard_names(shard: re.Match[str]) -> list[str]:
 def _first_shard(path: Path) -> Header:
     header = read_header(path)
     return _read_shard(_shard_paths(header), 0) if _split_key(header, "no") else header
-
-
-def _later_shards(first: Header) -> list[Header]:
-    paths = _shard_paths(first) if _split_key(first, "count") > 1 else []
-    return [_read_shard(paths, index) for index in range(1, len(paths))]
 
 
 def _shard_paths(header: Header) -> list[Path]:
@@ -116,7 +107,7 @@ def _shard_paths(header: Header) -> list[Path]:
             f"{header.path} is shard {number} of {count}, and the others cannot be found from its name. "
             f"Give the shards their original names: this one's ends in -{number:05d}-of-{count:05d}.gguf."
         )
-    return [header.path.with_name(name) for name in _shard_names(shard)]
+    return shards_of(header.path)
 
 
 def _read_shard(paths: Sequence[Path], index: int) -> Header:
@@ -156,3 +147,54 @@ def stored_tensor(header: Header, entry: TensorEntry, formats: Mapping[int, Form
         fault = f"tensor {entry.name!r} has rows of {row}, which {format.name} blocks of {format.weights} do not divide"
         raise damaged(header.path, fault)
     return StoredTensor(entry.name, entry.shape, format, header.data, header.data_start + entry.offset)
+
+
+@dataclass(frozen=True)
+class _Extent:
+    """A tensor, and the bytes from its start to the next one's or to the end of the file."""
+
+    entry: TensorEntry
+    span: int
+    alignment: int
+    is_last: bool
+
+    def fits(self, format: Format) -> bool:
+        size = format.size_of(self.entry.shape)
+        padded = size + -size % self.alignment
+        is_whole_blocks = (self.entry.shape or (1,))[-1] % format.weights == 0
+        return is_whole_blocks and (self.span == padded or (self.is_last and size <= self.span < padded))
+
+
+def formats_by_type(headers: Sequence[Header], formats: Sequence[Format]) -> dict[int, Format]:
+    """The format of each ggml type that a model uses. A type may have several layouts, which only sizes tell apart."""
+    found = {}
+    for type_id in {entry.ggml_id for header in headers for entry in header.entries}:
+        candidates = [format for format in formats if format.ggml_id == type_id]
+        if candidates:
+            found[type_id] = candidates[0] if len(candidates) == 1 else _by_size(headers, type_id, candidates)
+    return found
+
+
+def _by_size(headers: Sequence[Header], type_id: int, candidates: Sequence[Format]) -> Format:
+    extents = [extent for header in headers for extent in _extents(header) if extent.entry.ggml_id == type_id]
+    # A file that was cut short gives its last tensor a false span, so that one only breaks a tie.
+    fitting = [format for format in candidates if all(each.fits(format) for each in extents if not each.is_last)]
+    if len(fitting) > 1:
+        fitting = [format for format in fitting if all(each.fits(format) for each in extents)]
+    if not fitting:
+        names = " nor ".join(format.name for format in candidates)
+        raise damaged(headers[0].path, f"the sizes of its tensors of type {type_id} fit neither {names}")
+    if len(fitting) > 1:
+        raise InferError(
+            f"the formats {' and '.join(format.name for format in fitting)} each claim the type {type_id} in "
+            f"{headers[0].path}, and its sizes fit both. Uninstall one of their plugins, or use another file."
+        )
+    return fitting[0]
+
+
+def _extents(header: Header) -> Iterator[_Extent]:
+    alignment = header.metadata.get("general.alignment", DEFAULT_ALIGNMENT)
+    entries = sorted(header.entries, key=lambda entry: entry.offset)
+    ends = [*(entry.offset for entry in entries[1:]), len(header.data) - header.data_start]
+    for entry, end in zip(entries, ends, strict=False):
+        yield _Extent(entry, end - entry.offset, alignment, is_last=entry is entries[-1])

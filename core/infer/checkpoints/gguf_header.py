@@ -103,7 +103,7 @@ def read_header(path: Path) -> Header:
 
     metadata: dict[str, Any] = {}
     for _ in range(key_count):
-        key = cursor.name()
+        key = cursor.text()
         if key in metadata:
             raise damaged(path, f"the key {key!r} appears twice")
         metadata[key] = cursor.value(key)
@@ -131,7 +131,7 @@ def _check_signature(cursor: _Cursor) -> None:
 
 
 def _read_entry(cursor: _Cursor, alignment: int) -> TensorEntry:
-    name = cursor.name()
+    name = cursor.text()
     dimensions = cursor.unsigned(4)
     if dimensions > MAX_DIMENSIONS:
         raise damaged(cursor.path, f"tensor {name!r} has {dimensions} dimensions, and the limit is {MAX_DIMENSIONS}")
@@ -175,16 +175,13 @@ class _Cursor:
             raise damaged(self.path, f"it claims {count:,} {things}, and the limit is {limit:,}")
         return count
 
-    def text(self, size: int) -> str:
-        return str(self.take(size), "utf-8", "replace")
-
-    def name(self) -> str:
-        return self.text(self.count("bytes in a name", MAX_NAME_BYTES))
+    def text(self, things: str = "bytes in a name", limit: int = MAX_NAME_BYTES) -> str:
+        return str(self.take(self.count(things, limit)), "utf-8", "replace")
 
     def value(self, key: str) -> Any:
         kind = self.unsigned(4)
         if kind == STRING:
-            return self.text(self.count(f"bytes in {key!r}", MAX_TEXT_BYTES))
+            return self.text(f"bytes in {key!r}", MAX_TEXT_BYTES)
         if kind == ARRAY:
             return self._array(key, MAX_DEPTH)
         number = self._numbers(key, kind, 1).item()

@@ -35,12 +35,10 @@ class LazyTensor:
     produce: Callable[[], NDArray[Any] | bytes]
 
 
-def write_gguf(
-    path: str | os.PathLike[str],
-    metadata: Mapping[str, Any],
-    tensors: Iterable[LazyTensor | StoredTensor],
-    alignment: int = DEFAULT_ALIGNMENT,
-) -> None:
+_Tensor = LazyTensor | StoredTensor
+
+
+def write_gguf(path: str | os.PathLike[str], metadata: Mapping[str, Any], tensors: Iterable[_Tensor]) -> None:
     """Write a version 3 file atomically.
 
     NumPy scalars and arrays keep their types. Python's get those that llama.cpp expects of nearly every key: uint32
@@ -51,42 +49,37 @@ def write_gguf(
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".writing-") as folder:
             draft = Path(folder) / path.name
             with draft.open("wb") as file:
-                write_to(file, metadata, list(tensors), alignment)
+                write_to(file, metadata, list(tensors), advance=lambda count: None)
             draft.replace(path)
     except OSError as error:
         raise InferError(f"cannot write {path}: {error.strerror}. Choose a writable folder with room.") from error
 
 
 def write_to(
-    file: BinaryIO,
-    metadata: Mapping[str, Any],
-    tensors: Sequence[LazyTensor | StoredTensor],
-    alignment: int = DEFAULT_ALIGNMENT,
-    advance: Callable[[int], None] = lambda tensors: None,
+    file: BinaryIO, metadata: Mapping[str, Any], tensors: Sequence[_Tensor], advance: Callable[[int], None]
 ) -> None:
-    header = _header(metadata, tensors, alignment)
-    file.write(header + bytes(-len(header) % alignment))
+    """Write a GGUF file to a stream, calling `advance(1)` after each tensor."""
+    header = _header(metadata, tensors)
+    file.write(header + bytes(-len(header) % DEFAULT_ALIGNMENT))
     for tensor in tensors:
         size = sum(map(file.write, _content(tensor)))
         expected = tensor.format.size_of(tensor.shape)
         if size != expected:
             raise ValueError(f"tensor {tensor.name!r} produced {size} bytes in place of {expected}")
-        file.write(bytes(-size % alignment))
+        file.write(bytes(-size % DEFAULT_ALIGNMENT))
         advance(1)
 
 
 def size_of_file(metadata: Mapping[str, Any], tensors: Sequence[StoredTensor]) -> int:
-    sizes = len(_header(metadata, tensors, DEFAULT_ALIGNMENT)), *(tensor.nbytes for tensor in tensors)
+    sizes = len(_header(metadata, tensors)), *(tensor.nbytes for tensor in tensors)
     return sum(size + -size % DEFAULT_ALIGNMENT for size in sizes)
 
 
-def _header(metadata: Mapping[str, Any], tensors: Sequence[LazyTensor | StoredTensor], alignment: int) -> bytes:
-    if alignment < 8 or alignment.bit_count() != 1:
-        raise ValueError(f"the alignment must be a power of two from 8 on, not {alignment}")
+def _header(metadata: Mapping[str, Any], tensors: Sequence[_Tensor]) -> bytes:
     if len({tensor.name for tensor in tensors}) < len(tensors):
         raise ValueError("two tensors have the same name")
-    if alignment != DEFAULT_ALIGNMENT or "general.alignment" in metadata:
-        metadata = {**metadata, "general.alignment": alignment}
+    if "general.alignment" in metadata:
+        metadata = {**metadata, "general.alignment": DEFAULT_ALIGNMENT}
 
     parts = [MAGIC, struct.pack("<IQQ", 3, len(tensors), len(metadata))]
     parts += [_string(key) + _value(key, value) for key, value in metadata.items()]
@@ -103,11 +96,11 @@ def _header(metadata: Mapping[str, Any], tensors: Sequence[LazyTensor | StoredTe
         layout = f"<I{len(shape)}QIQ"
         parts.append(_string(tensor.name) + struct.pack(layout, len(shape), *shape[::-1], format.ggml_id, offset))
         offset += format.size_of(shape)
-        offset += -offset % alignment
+        offset += -offset % DEFAULT_ALIGNMENT
     return b"".join(parts)
 
 
-def _content(tensor: LazyTensor | StoredTensor) -> Iterator[bytes | memoryview]:
+def _content(tensor: _Tensor) -> Iterator[bytes | memoryview]:
     parts = [tensor.produce()] if isinstance(tensor, LazyTensor) else (piece.data for piece in pieces(tensor, _PIECE))
     return (data if isinstance(data, bytes) else data.ravel().view(np.uint8).data for data in parts)
 

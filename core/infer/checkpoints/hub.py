@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import os
 import re
@@ -13,8 +12,7 @@ from pathlib import Path
 from infer.checkpoints import huggingface
 from infer.checkpoints.adapters import refuse_adapter_files, spare_safetensors
 from infer.checkpoints.gguf_names import choose_gguf, ggufs_in, models_among, refuse_cut_files
-from infer.checkpoints.hub_cache import MAIN, Snapshot, cache_folder, look_up
-from infer.checkpoints.hub_errors import explained
+from infer.checkpoints.hub_cache import MAIN, Snapshot, cache_folder, explained, look_up
 from infer.checkpoints.huggingface import CONFIG, INDEX, TOKENIZER_FILES, WEIGHTS
 from infer.checkpoints.previews import Preview
 from infer.errors import InferError
@@ -137,9 +135,10 @@ class _RequiredFiles:
 
     def complete_copy(self, snapshot: Snapshot, files: Collection[str]) -> Path | None:
         """The model's path, if the cache has all of it."""
-        with contextlib.suppress(InferError):
+        try:
             return self.gather(snapshot, files, snapshot.require)
-        return None
+        except InferError:
+            return None
 
     def gather(self, snapshot: Snapshot, files: Collection[str], get: _Get, preview: Preview | None = None) -> Path:
         """Call `get` on each file that is needed, and give the path to open."""

@@ -72,7 +72,8 @@ class HuggingFaceReader:
             if module["type"] == "Dense":
                 own = _read_tensors(path / module["path"], formats).items()
                 tensors |= {f"{number}_Dense.{name}": tensor for name, tensor in own}
-        extras = {"modules": modules, "image_processor": _image_processor(path)}
+        processor, image_processor = (_settings(path / name) for name in PROCESSOR_FILES)
+        extras = {"modules": modules, "image_processor": processor.get("image_processor", image_processor)}
         return replace(checkpoint, tensors=tensors, metadata={**checkpoint.metadata, **extras})
 
 
@@ -150,11 +151,6 @@ def _refuse_other_weights(folder: Path, config: Mapping[str, Any]) -> None:
             f"{folder / CONFIG} names other weights, {named!r:.100} (transformers_weights). "
             f"Name that file {WEIGHTS}, or {INDEX} if it is an index, and take the key out."
         )
-
-
-def _image_processor(folder: Path) -> object:
-    processor, image_processor = (_settings(folder / name) for name in PROCESSOR_FILES)
-    return processor.get("image_processor", image_processor)
 
 
 def read_index(path: Path) -> dict[str, str]:

@@ -14,9 +14,8 @@ from numpy.typing import NDArray
 
 from infer.checkpoints.adapters import HEADER_SAMPLE, refuse_adapter_header
 from infer.checkpoints.base import Checkpoint, StoredTensor
-from infer.checkpoints.gguf import GGUFReader, stored_tensor
+from infer.checkpoints.gguf import GGUFReader, formats_by_type, stored_tensor
 from infer.checkpoints.gguf_header import Header, read_header
-from infer.checkpoints.gguf_types import formats_by_type
 from infer.checkpoints.hub_cache import Snapshot
 from infer.checkpoints.huggingface import HuggingFaceReader, read_modules
 from infer.errors import InferError

@@ -7,9 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from infer.checkpoints.base import StoredTensor
+from infer.checkpoints.base import OPAQUE_TYPES, StoredTensor
 from infer.checkpoints.files import check_extents, check_shape, damaged, incomplete, map_file, parse_json
-from infer.checkpoints.opaque import OPAQUE_TYPES
 from infer.errors import InferError
 from infer.formats import Format
 

@@ -96,7 +96,8 @@ def _on_hub(repo: str, model: Checkpoint) -> list[TowerCandidate]:
         if is_anothers(tower):
             return False
         if not _identities(tower.stem):
-            return not _stated_name(opened) or _agree([_stated_name(opened)], names) or _is_one_model(own, others)
+            is_one_model = all(each.identity in own.identity or own.identity in each.identity for each in others)
+            return not _stated_name(opened) or _agree([_stated_name(opened)], names) or is_one_model
         # A fine-tune is often published with the tower of its base model, whose name is a part of its own.
         relatives = [*names, str(model.metadata.get("general.base_model.0.name", ""))]
         identities = {identity_of(each) for each in relatives}
@@ -143,10 +144,6 @@ def _names_of_neighbours(
 def _entry_of(file: str) -> GGUFName:
     """Parse the name of a model's file, which need not end in `.gguf`."""
     return next(iter(ggufs_in([file])), GGUFName(file, (file,)))
-
-
-def _is_one_model(own: GGUFName, others: Collection[GGUFName]) -> bool:
-    return all(each.identity in own.identity or own.identity in each.identity for each in others)
 
 
 def _stated_name(checkpoint: Checkpoint) -> str:
