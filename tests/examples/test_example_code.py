@@ -1,6 +1,7 @@
 """The examples are short, use public names only, and are what the tutorials show."""
 
 import ast
+import dataclasses
 import importlib
 import re
 from pathlib import Path
@@ -8,6 +9,8 @@ from pathlib import Path
 import pytest
 
 import infer.cli.scaffold
+from infer import layers
+from infer.architecture import Architecture, Name
 
 ROOT = Path(__file__).parents[2]
 TEMPLATES = Path(infer.cli.scaffold.__file__).parent / "templates"
@@ -37,7 +40,9 @@ def test_examples_and_templates_import_public_names_only():
             assert not name.startswith("_") and name in getattr(module, "__all__", [name])
 
 
-@pytest.mark.parametrize("page", ["plugins", "plugin-architecture", "plugin-format", "plugin-backend"])
+@pytest.mark.parametrize(
+    "page", ["plugins", "plugin-architecture", "plugin-encoder", "plugin-format", "plugin-backend"]
+)
 def test_a_tutorial_shows_the_code_of_its_example(page):
     """Each block follows a link to its file, and is a piece of that file."""
     text = (ROOT / "docs" / f"{page}.md").read_text()
@@ -45,3 +50,9 @@ def test_a_tutorial_shows_the_code_of_its_example(page):
     assert len(blocks) == len(re.findall("```(python|toml)", text)) > 0
     for link, code in blocks:
         assert code in (ROOT / "docs" / link).read_text(), link
+
+
+def test_the_reference_has_every_name_that_an_architecture_is_written_with():
+    reference = (ROOT / "docs/plugin-architecture.md").read_text().partition("\n## Reference")[2]
+    names = [*layers.__all__, *(field.name for kind in (Architecture, Name) for field in dataclasses.fields(kind))]
+    assert not [name for name in names if not re.search(rf"`(nn\.)?{name}[`(.]", reference)]

@@ -30,6 +30,11 @@ def test_granite(site, backend):
 
 
 @on_each_backend(usual="cpu")
+def test_bert(site, backend):
+    assert site.passes(EXAMPLES / "infer-bert", backend) == 3
+
+
+@on_each_backend(usual="cpu")
 def test_q6_32(site, backend):
     assert site.passes(EXAMPLES / "infer-q6-32", backend) == 3
 
@@ -41,7 +46,7 @@ def test_llvm_on_some_cells(site):
 
 @thorough
 def test_llvm_on_every_cell(site):
-    from_examples = ["arch/granite", "matmul/Q6_32", "embed/Q6_32"]
+    from_examples = ["arch/granite", "arch/example-bert", "matmul/Q6_32", "embed/Q6_32"]
     assert site.passes(EXAMPLES / "infer-llvm", "llvm") == len([*Suite().subjects, *from_examples]) + 1
 
 
