@@ -1,10 +1,9 @@
 import os
-import zlib
 
 import pytest
 from hypothesis import settings
 
-from devices import GPU_BACKENDS
+from usual_cells import is_usual_cell
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -27,23 +26,13 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--thorough"):
-        left_out = {item for item in items if item.get_closest_marker("thorough") or not is_usual_cell(item)}
+        left_out = {item for item in items if is_thorough(item)}
         items[:] = [item for item in items if item not in left_out]
         config.hook.pytest_deselected(items=list(left_out))
 
 
-def is_usual_cell(item):
-    """The GPU backends share their kernels, so they take turns at the cells that are slow to compile.
-
-    Their architectures are tried by the oracle's cases instead.
-    """
+def is_thorough(item):
+    if item.get_closest_marker("thorough"):
+        return True
     values = item.callspec.params if hasattr(item, "callspec") else {}
-    backend, subject = values.get("conformance_backend"), values.get("conformance_subject", "")
-    kind, _, name = subject.partition("/")
-    if backend not in GPU_BACKENDS or kind not in ("arch", "attention", "matmul", "embed", "experts"):
-        return True
-    if subject in ("matmul/Q4_K", "matmul/Q2_0"):
-        return True
-    # A product costs half as much on OpenCL and CUDA, and attention far more on OpenCL.
-    quick = ["vulkan", "webgpu", "cuda"] if kind == "attention" else [*GPU_BACKENDS, "opencl", "cuda"]
-    return kind != "arch" and backend == quick[zlib.crc32((name or kind).encode()) % len(quick)]
+    return not is_usual_cell(values.get("conformance_backend"), values.get("conformance_subject", ""))

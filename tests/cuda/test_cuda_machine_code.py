@@ -1,6 +1,5 @@
 """What NVIDIA's own compiler makes of the kernels."""
 
-import itertools
 import re
 import shutil
 import subprocess
@@ -43,7 +42,8 @@ from infer_cuda.compiler import Compiler
 from infer_cuda.dialect import CudaC
 from oracle_cases import MODELS
 
-ARCHITECTURES = [80, 90]
+# Both get the same source, and sm_80 is the one that could lack an instruction.
+ARCHITECTURES = [80, pytest.param(90, marks=pytest.mark.thorough)]
 
 HOT = {
     "decode qkv": (qkv(DECODE, "Q4_K", "Q6_K"), "IDP.4A.S8.S8"),
@@ -95,7 +95,12 @@ def machine_code(nvrtc, nvdisasm, architecture, kernel, path):
 
 
 @pytest.mark.parametrize(
-    ("case", "architecture"), [*itertools.product(HOT, ARCHITECTURES), *((case, 90) for case in VARIANTS)]
+    ("case", "architecture"),
+    [
+        *((case, 80) for case in HOT),
+        *(pytest.param(case, 90, marks=pytest.mark.thorough) for case in HOT),
+        *((case, 90) for case in VARIANTS),
+    ],
 )
 def test_a_hot_kernel_stays_in_registers_and_has_its_instructions(nvrtc, nvdisasm, card, architecture, case, tmp_path):
     (where, wanted), (_, info) = (HOT | VARIANTS)[case], card

@@ -34,7 +34,7 @@ def test_published_shapes_decode_in_few_launches_and_move_little_but_weights(sha
     assert 1 <= step.traffic <= 1.1
 
 
-USUAL = [("vulkan", "qwen35moe"), ("cuda", "qwen35moe"), ("opencl", "gemma2")]
+USUAL = [("vulkan", "qwen35moe"), ("cuda", "qwen35moe"), ("cuda", "gemma2")]
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_merged_launches_give_the_bits_of_separate_ones(gpu, case):
 
 @pytest.fixture
 def replies(monkeypatch):
-    """Runs a function with no bursts and then with the longest. Gives its result, and the steps of each burst."""
+    """Runs a function in single steps, then with multi-step decode. Gives its result, and each decode's length."""
     lengths, start = [], Program.start_multi_step
     monkeypatch.setattr(Program, "start_multi_step", lambda *given: lengths.append(len(given[1])) or start(*given))
 
@@ -95,7 +95,7 @@ def test_replies_that_need_the_host_at_every_token_take_single_steps(vulkan, rep
             assert replies(lambda o=options: model.generate([5], max_tokens=5, **o).token_ids)[1] == []
 
 
-def test_the_last_token_of_a_prompt_is_in_no_burst(vulkan, replies):
+def test_the_last_token_of_a_prompt_is_in_no_multi_step_decode(vulkan, replies):
     with infer.load(MODELS / "llama/model.gguf", vulkan, prefill_chunk=64, prefix_cache=0) as model:
         steps, engine = [], engine_of(model)
         engine.room = lambda depth: steps.append(depth) or (1 if len(steps) <= 2 else 64)
@@ -105,7 +105,7 @@ def test_the_last_token_of_a_prompt_is_in_no_burst(vulkan, replies):
     assert lengths == [8]
 
 
-def test_a_device_with_no_memory_for_a_burst_takes_single_steps(vulkan, replies, monkeypatch):
+def test_a_device_with_no_memory_for_multi_step_decode_takes_single_steps(vulkan, replies, monkeypatch):
     def full(pool, nbytes, label, acquire=BufferPool.acquire):
         if label == "a log of picks":
             raise OutOfMemory(label)
@@ -118,7 +118,7 @@ def test_a_device_with_no_memory_for_a_burst_takes_single_steps(vulkan, replies,
 
 
 @pytest.mark.parametrize("case", ["qwen35", "gemma3"])
-def test_bursts_that_go_wrong_or_past_the_end_leave_no_trace(vulkan, replies, monkeypatch, case):
+def test_queued_steps_that_go_wrong_or_past_the_end_leave_no_trace(vulkan, replies, monkeypatch, case):
     read = TokenFeeder.read
 
     def astray(*given):

@@ -22,7 +22,7 @@ def test_a_deterministic_answer_is_the_same_alone_in_a_crowd_preempted_cached_an
         check_sameness(case, backend, others=4 if backend == "cuda" else 16, preset="deterministic")
 
 
-def test_a_draft_is_checked_by_picks_on_the_device_with_each_rows_own_penalties(vulkan, monkeypatch):
+def test_a_draft_is_checked_by_top_k_on_the_device_with_each_rows_own_penalties(vulkan, monkeypatch):
     options, widths = {"max_tokens": 24, "ignore_eos": True, "repetition_penalty": 1.7, "frequency_penalty": 2}, set()
     with infer.load(MODELS / "llama/model.gguf", vulkan, preset="exact") as model:
         plain, program = model.generate([1, 2], **options), model._engine.program

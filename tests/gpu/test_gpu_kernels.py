@@ -55,7 +55,7 @@ def test_narrow_codes_are_read_sixteen_bytes_at_a_time_and_not_looked_up(format)
     (launch,) = on_the_least_device(where).launches
     reads = [each for each in walk(launch.code.body) if isinstance(each, Let) and each.memory]
     # For each of four rows, the codes and then a scale.
-    assert [each.op for each in reads if each.memory.key == where.inputs[1]] == ["load4"] * 4 + ["load"] * 4
+    assert [each.op for each in reads if each.memory.key == where.inputs.weights[0]] == ["load4"] * 4 + ["load"] * 4
     assert not any(each.memory.space == "table" for each in reads)
 
 
@@ -163,6 +163,6 @@ def test_attention_both_ways_is_bit_identical_beside_any_other_sequence():
 def test_ties_go_to_the_lower_expert_whatever_the_logits_hold(logits, chosen):
     trial = Trial(site(ops.Route(3), [Rows(5)], [6], 1))
     for step in trial._steps:
-        step.rows[trial.site.inputs[0]] = np.array([logits], np.float32)
+        step.rows[trial.site.inputs.logits] = np.array([logits], np.float32)
     with runner("vulkan", Settings()) as run:
         assert run(trial)[0][0][0, :3].tolist() == chosen

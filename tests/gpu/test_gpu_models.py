@@ -8,25 +8,30 @@ import pytest
 
 import infer
 from backends import engine_of, logits_in_steps
-from devices import missing, usually_on
+from devices import GPU_BACKENDS, missing, usually_on
 from infer.engine.engine import BatchEntry
 from oracle_cases import MODELS, assert_close, check_case, sources
 from random_models import Shape, float_tensor, random_ids, write_model
 
-# A dense model, a mixture, a hybrid, one that sees and a Bonsai.
+# A dense model, a mixture, a hybrid, one that sees and a Bonsai. CUDA's shim is the quickest, and OpenCL the slowest.
 USUAL = {
-    ("llama", "model.gguf", "exact"),
-    ("lfm2moe", "model.gguf", "exact"),
-    ("qwen35", "model.gguf", "exact"),
-    ("qwen3vl", "model.gguf", "exact"),
-    ("bonsai-qwen3-q1", "model.gguf", "default"),
+    ("llama", "model.gguf", "exact"): ["vulkan"],
+    ("lfm2moe", "model.gguf", "exact"): ["webgpu", "opencl", "cuda"],
+    ("qwen35", "model.gguf", "exact"): ["vulkan", "cuda"],
+    ("qwen3vl", "model.gguf", "exact"): ["cuda"],
+    ("bonsai-qwen3-q1", "model.gguf", "default"): ["vulkan", "webgpu", "cuda"],
 }
 EVERY = [(case, file, preset) for case, file in sources() for preset in ("exact", "default")]
 
 
 @pytest.mark.parametrize(
-    ("case", "file", "preset"),
-    [pytest.param(*each, marks=() if each in USUAL else pytest.mark.thorough) for each in EVERY],
+    ("gpu", "case", "file", "preset"),
+    [
+        pytest.param(gpu, *each, marks=() if gpu in USUAL.get(each, ()) else pytest.mark.thorough)
+        for gpu in GPU_BACKENDS
+        for each in EVERY
+    ],
+    indirect=["gpu"],
 )
 def test_the_oracle_cases_match_in_prefill_and_decode(gpu, case, file, preset):
     check_case(case, file, gpu, preset)

@@ -51,7 +51,7 @@ def test_gelu_of_large_values_is_the_value_or_zero(gpu):
     x = np.array([[11, -11, 21, -21, 1000, -1000]], np.float32)
     with one_op(gpu, Elementwise(gelu), Rows(6)) as (trial, run):
         for step in trial._steps:
-            step.rows[trial.site.inputs[0]] = x
+            step.rows[trial.site.inputs.operands[0]] = x
         np.testing.assert_allclose(run()[0][0], np.maximum(x, 0), rtol=1e-6, atol=1e-4)
 
 

@@ -69,7 +69,7 @@ def test_the_layer_objects_to_a_missing_barrier(validated):
     assert "SYNC-HAZARD" in validated(NO_BARRIERS + DEVICE + OPEN)
 
 
-@pytest.mark.parametrize("size", [4, 8, 16])
+@pytest.mark.parametrize("size", [pytest.param(4, marks=pytest.mark.thorough), 8, 16])
 def test_a_model_is_right_and_draws_no_message_at_each_subgroup_size(validated, info, size):
     adjustable = info.driver.startswith("llvmpipe")
     if not adjustable and size != 8:

@@ -1,0 +1,42 @@
+"""The cells of the conformance matrix that run without --thorough.
+
+The GPU backends share their kernels, and software drivers compile matmul and attention slowly. So each of those
+subjects runs on only some of the backends. Architectures are covered by the oracle's cases instead.
+"""
+
+import zlib
+
+from devices import GPU_BACKENDS
+
+ASSIGNED: dict[str, list[str]] = {
+    "attention": ["cuda"],
+    "attention/both_ways": ["cuda"],
+    "attention/deep": ["opencl"],
+    "attention/q4": ["webgpu"],
+    "attention/q8": ["cuda"],
+    "attention/soft_cap": ["vulkan"],
+    "attention/window": ["opencl"],
+    "experts": ["vulkan"],
+    "matmul/Q4_K": GPU_BACKENDS,
+    # Floats, a table in the shader, and a table in a buffer each take a path of their own through a dialect.
+    "matmul/F16": ["webgpu"],
+    "matmul/IQ4_NL": ["webgpu"],
+    "matmul/IQ3_XXS": ["vulkan"],
+}
+SPREAD: dict[str, list[str]] = {
+    "attention": ["cuda"],
+    "embed": GPU_BACKENDS,
+    "matmul": ["opencl", "cuda"],  # These compile a matmul in half the time of the others.
+}
+"""Any other subject of these kinds goes to one of the backends listed, by a hash of its name."""
+
+
+def is_usual_cell(backend: str | None, subject: str) -> bool:
+    if backend not in GPU_BACKENDS:
+        return True
+    if subject in ASSIGNED:
+        return backend in ASSIGNED[subject]
+    kind = subject.partition("/")[0]
+    if kind in SPREAD:
+        return backend == SPREAD[kind][zlib.crc32(subject.encode()) % len(SPREAD[kind])]
+    return kind != "arch"
