@@ -27,6 +27,8 @@ PROSE = "\n".join(topics[name] for name in ("objects", "execmodel", "exceptions"
 
 @dataclass(frozen=True)
 class Result:
+    """Each engine's mean KL divergence on one model."""
+
     model: str
     tokens: int
     ours: float
@@ -87,7 +89,8 @@ def main(
     threads: int,
     json_path: Path | None,
 ) -> None:
-    prose, results = text.read_text("utf-8", "replace") if text else PROSE, []
+    prose = text.read_text("utf-8", "replace") if text else PROSE
+    results = []
     if not prose:
         raise click.BadParameter("the file is empty.", param_hint="--text")
     for model in models:

@@ -27,6 +27,8 @@ _TRIES = 3
 
 @dataclass(frozen=True)
 class Ceilings:
+    """The best read bandwidth and int8 arithmetic that were measured, and how they were reached."""
+
     bytes_per_s: float
     streams: int
     """How many each thread read at once, in the fastest way."""
@@ -43,7 +45,7 @@ class Ceilings:
 
 
 class Machine:
-    """Finds once how far ahead to prefetch. Its ceilings are then quick to measure again.
+    """Measures this machine's ceilings. It finds once how far ahead to prefetch, so measuring again is quick.
 
     On a shared host they drift, and so does the best number of streams.
     """
@@ -58,7 +60,8 @@ class Machine:
         self._ways = [(streams, min(_AHEAD, key=partial(self._read_s, streams))) for streams in _STREAMS]
 
     def ceilings(self) -> Ceilings:
-        library, threads = self._library, len(self._shares)
+        library = self._library
+        threads = len(self._shares)
         multiply_adds = threads * _STEPS * ctypes.c_int.in_dll(library, "multiply_adds_per_step").value
         multiply_s = _best_s([partial(library.multiply_bytes, _STEPS)] * threads)
         read_s, way = min((self._read_s(*way), way) for way in self._ways)

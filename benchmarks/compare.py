@@ -18,7 +18,7 @@ from benchmarks.work import Work
 
 @dataclass(frozen=True)
 class Result:
-    """In tokens per second, but for the ratio."""
+    """Both engines' speeds on one model in one phase, in tokens per second."""
 
     model: str
     phase: str
@@ -42,7 +42,7 @@ class Result:
 
 
 def top_speed(work: Work, trial: Trial, ceilings: Ceilings, streams: int = 1) -> Speed:
-    """If prefill only multiplied by the weights, and decode only read them and the KV cache."""
+    """The speeds if prefill only multiplied by the weights, and decode only read them and the KV cache."""
     token_bytes = work.weight_bytes / streams + work.kv_bytes(trial.depth + trial.tokens // 2)
     return {"prefill": ceilings.multiply_adds_per_s / work.multiply_adds, "decode": ceilings.bytes_per_s / token_bytes}
 
@@ -71,7 +71,8 @@ def main(
     json_path: Path | None,
     **sizes: int,
 ) -> None:
-    trial, results = Trial(**sizes), []
+    trial = Trial(**sizes)
+    results = []
     ceilings = Machine(trial.threads).ceilings() if backend == "cpu" else None
     for model in models:
         top = top_speed(Work.of(model), trial, ceilings) if ceilings else {}

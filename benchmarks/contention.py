@@ -20,6 +20,8 @@ from benchmarks.speed import PHASES, Speed, Trial, spread_of
 
 @dataclass(frozen=True)
 class Result:
+    """One engine's speed in one phase, with and without a rival for a core."""
+
     model: str
     engine: str
     phase: str
@@ -58,7 +60,8 @@ def with_a_busy_core(measure: Callable[[], Speed]) -> Speed:
 def main(
     models: tuple[Path, ...], peer: Path, peer_args: str, rounds: int, json_path: Path | None, **sizes: int
 ) -> None:
-    trial, results = Trial(**sizes), []
+    trial = Trial(**sizes)
+    results = []
     for model in models:
         engines = {"infer": partial(trial.ours, model), "llama.cpp": partial(trial.theirs, model, peer, peer_args)}
         for engine, measure in engines.items():

@@ -42,7 +42,8 @@ def conformance(backend: str) -> tuple[str, list[str]]:
 def host_ms(model: infer.Model, steps: int = 16) -> float:
     """The median time that a decode step takes to write its tables and submit its launches."""
     program = model._engine.local
-    run, times = program.run, []
+    run = program.run
+    times = []
 
     def timed(**tables: object) -> None:
         started = time.thread_time()
@@ -62,7 +63,8 @@ def speeds(device: DeviceInfo, folder: Path, rounds: int) -> Iterator[dict[str, 
     large = device.kind == "gpu" and (device.memory or LARGE_NEEDS) >= LARGE_NEEDS
     for name, format in [*SMALL, *[LARGE] * large]:
         shape = SHAPES[name].cut(4) if slow else SHAPES[name]
-        if not (path := folder / f"{name}-{format}-{shape.layers}.gguf").exists():
+        path = folder / f"{name}-{format}-{shape.layers}.gguf"
+        if not path.exists():
             write_shape(path, shape, format)
         row = {"Backend": device.backend, "Shape": f"{name} {format}, {shape.layers} layers"}
         with infer.load(path, device.backend, context=1024) as model:
@@ -87,7 +89,10 @@ def speeds(device: DeviceInfo, folder: Path, rounds: int) -> Iterator[dict[str, 
 @command.rounds
 def main(path: Path, backends: Sequence[str], rounds: int) -> None:
     plugins = Plugins()
-    suite, devices, rows, notes = Suite(plugins), [], list[dict[str, str]](), []
+    suite = Suite(plugins)
+    devices = []
+    rows: list[dict[str, str]] = []
+    notes = []
     with tempfile.TemporaryDirectory() as folder:
         for backend in backends or [name for name in plugins.backends.names if name != "reference"]:
             try:

@@ -29,7 +29,8 @@ from infer.plugins import Plugins
 def main(
     format: str, baseline: str, shape: str, threads: int, prompt: int, tokens: int, rounds: int, json_path: Path | None
 ) -> None:
-    trial, formats = Trial(threads, prompt, tokens), [Plugins().formats[name] for name in (format, baseline)]
+    trial = Trial(threads, prompt, tokens)
+    formats = [Plugins().formats[name] for name in (format, baseline)]
     with tempfile.TemporaryDirectory() as folder:
         models = [Path(folder, f"{side}.gguf") for side in ("format", "baseline")]
         for model, each in zip(models, formats, strict=True):

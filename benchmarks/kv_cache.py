@@ -20,6 +20,8 @@ from infer.tracing import trace
 
 @dataclass(frozen=True)
 class Result:
+    """The size and the mean KL divergence of one type of cache on one model."""
+
     model: str
     tokens: int
     kv_dtype: str

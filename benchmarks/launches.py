@@ -24,9 +24,8 @@ from infer.tensor import InPlace, Matrix, Rows, Scratch
 
 DEPTH = 1024
 _LIMITS = Limits(binding=LARGEST_BINDING, bindings=31, workgroup=1024, shared=32 << 10)
-_CARD = DeviceInfo(
-    "any", "0", "a card", "gpu", frozenset({Feature.INT8_DOT, Feature.SUBGROUPS}), limits=_LIMITS, subgroup=32
-)
+_FEATURES = frozenset({Feature.INT8_DOT, Feature.SUBGROUPS})
+_CARD = DeviceInfo("any", "0", "a card", "gpu", _FEATURES, limits=_LIMITS, subgroup=32)
 
 
 def plan(shape: str, format: str = "Q4_K_M", card: DeviceInfo = _CARD) -> Lowered:
@@ -37,8 +36,10 @@ def plan(shape: str, format: str = "Q4_K_M", card: DeviceInfo = _CARD) -> Lowere
 
 @dataclass(frozen=True)
 class Step:
+    """What one decode step of a shape costs on a GPU."""
+
     launches: dict[str, int]
-    """The most in a layer of each kind."""
+    """The most launches in a layer of each kind."""
     traffic: float
     """Bytes of every buffer that is read or written, over those of the file's weights and the cache that are needed.
 
@@ -55,9 +56,11 @@ class Step:
 
 def _launches(lowered: Lowered) -> dict[str, int]:
     """The first layer has the embedding too, and the last runs partly in the head. Angles serve all the layers."""
-    layers, counts = defaultdict[int, list[Node]](list), defaultdict[int, int](int)
+    layers = defaultdict[int, list[Node]](list)
+    counts = defaultdict[int, int](int)
     for run in lowered.body.runs(lowered.body.nodes, 1):
-        layers[layer := lowered.partitioned.tier_of[run.nodes[-1]]] += run.nodes
+        layer = lowered.partitioned.tier_of[run.nodes[-1]]
+        layers[layer] += run.nodes
         counts[layer] += 0 if isinstance(run.nodes[0].op, Angles) and len(run.nodes) == 1 else len(run.launches)
     most = defaultdict[str, int](int)
     for layer in list(layers)[1:-1]:
@@ -75,14 +78,13 @@ def _scratch(lowered: Lowered, site: Site[Any]) -> int:
 def _needed(site: Site[Any]) -> int:
     def as_stored(operand: Operand[Any]) -> Operand[Any]:
         spec = operand.spec
-        return (
-            replace(operand, spec=replace(spec, layout=InPlace(spec.layout.format)))
-            if type(spec) is Matrix
-            else operand
-        )
+        if not isinstance(spec, Matrix):
+            return operand
+        return replace(operand, spec=replace(spec, layout=InPlace(spec.layout.format)))
 
     rows = sum(each.spec.row_bytes for each in (*site.inputs, *site.outputs) if isinstance(each.spec, Rows))
-    return int(site.op.traffic(replace(site, inputs=tuple(map(as_stored, site.inputs))), 1, DEPTH)) - rows
+    stored = Site(site.op, map(as_stored, site.inputs), site.outputs, site.max_rows, site.settings)
+    return int(site.op.traffic(stored, 1, DEPTH)) - rows
 
 
 @click.command(cls=command.Command, help=__doc__)

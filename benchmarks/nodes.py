@@ -17,15 +17,20 @@ from infer_ray.environment import ON_OWN_NODES, prepare
 
 
 class Nodes:
+    """The nodes of a local cluster, which end when `stack` is closed."""
+
     def __init__(self, stack: ExitStack) -> None:
-        self.address, self._stack = "", stack
+        self.address = ""
+        self._stack = stack
 
     def add(self, cpus: int = 1, gpus: int = 0, core: int | None = None) -> subprocess.Popen[str]:
-        """The first is the head. All that runs on one is held to its core, and killing the process kills the node."""
+        """Start a node, pinned to `core`. The first one is the head. Killing the process kills the node."""
         words = [sys.executable, "-m", __name__, str(cpus), str(gpus), "" if core is None else str(core), self.address]
-        pipe, root = subprocess.PIPE, Path(__file__).parents[1]
+        pipe = subprocess.PIPE
+        root = Path(__file__).parents[1]
         node = self._stack.enter_context(subprocess.Popen(words, stdin=pipe, stdout=pipe, text=True, cwd=root))
-        if not (node.stdout and (address := node.stdout.readline().strip())):
+        address = node.stdout.readline().strip() if node.stdout else ""
+        if not address:
             raise InferError("a Ray node did not start. Its own message is above.")
         self.address = address
         return node
@@ -33,7 +38,7 @@ class Nodes:
 
 @contextmanager
 def cluster() -> Iterator[Nodes]:
-    """It has no node yet. Commands that are started inside get its token."""
+    """A cluster that has no node yet. Commands that are started inside get its token."""
     with (
         TemporaryDirectory(prefix="", dir="/tmp") as folder,  # Short, for sockets. A killed node leaves its files.
         patch.dict(os.environ, ON_OWN_NODES, RAY_AUTH_TOKEN=secrets.token_hex(32), RAY_TMPDIR=folder),
@@ -43,7 +48,7 @@ def cluster() -> Iterator[Nodes]:
 
 
 def _hold(cpus: str, gpus: str, core: str, head: str) -> None:
-    """Until stdin is closed."""
+    """Run a node until stdin is closed."""
     if core:
         os.sched_setaffinity(0, {int(core)})
     prepare(is_own=True)

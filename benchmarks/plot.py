@@ -20,14 +20,13 @@ def draw(figures: Sequence[Figure], path: Path) -> None:
     canvas = Canvas(figsize=(10, 1.2 + 0.3 * len(names)), layout="constrained")
     for phase, axes in zip(PHASES, canvas.subplots(1, 2, sharey=True), strict=True):
         for figure in (each for each in figures if each.phase == phase):
-            y, ratio = names.index(figure.row), figure.ratio
+            ratio = figure.ratio
             spread = [[ratio.median - ratio.low], [ratio.high - ratio.median]]
-            axes.barh(y, ratio.median, 0.6, xerr=spread, color="#4c8fc7" if figure.meets_goal else "#e8b162")
-            axes.vlines(figure.goal, y - 0.4, y + 0.4, color="#b0302a")
+            axes.barh(names.index(figure.row), ratio.median, 0.6, xerr=spread, color="#4c8fc7")
         axes.axvline(1, color="grey", linewidth=1, linestyle="dotted")
         axes.set(title=f"{phase.capitalize()}, times llama.cpp", ylim=(len(names) - 0.5, -0.5))
         axes.set_yticks(range(len(names)), names)
         axes.spines[["top", "right"]].set_visible(False)
-    canvas.supxlabel("Median and range. Red marks the goal; amber is short of it and not near the ceiling.", size=9)
+    canvas.supxlabel("Median and range.", size=9)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "infer"}):
         canvas.savefig(path, metadata={"Date": None, "Creator": None})

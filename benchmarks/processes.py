@@ -21,15 +21,17 @@ INFER = shutil.which("infer", path=sysconfig.get_path("scripts")) or "infer"
 
 @dataclass(frozen=True)
 class Finished:
+    """What a process printed, when it first printed, and its peak of resident memory."""
+
     output: str
     first_output_s: float
     peak_bytes: int
-    """Of resident memory."""
 
 
 def run(*command: object, env: Mapping[str, str] | None = None) -> Finished:
     """`env` adds to the environment."""
-    words, environment = list(map(str, command)), {**os.environ, **(env or {})}
+    words = list(map(str, command))
+    environment = {**os.environ, **(env or {})}
     with tempfile.TemporaryFile() as log:
         start = time.perf_counter()
         with subprocess.Popen(

@@ -11,6 +11,8 @@ from infer.layers import Rope
 
 @dataclass(frozen=True)
 class Shape:
+    """The dimensions of one published model."""
+
     arch: str
     layers: int
     width: int
@@ -31,7 +33,8 @@ class Shape:
         return replace(self, layers=layers, keys=keys)
 
 
-_PLAIN, _QWEN35 = Rope(rope_theta=1e6), Rope(rope_theta=1e7, dimensions=64, mrope_section=(11, 11, 10, 0))
+_PLAIN = Rope(rope_theta=1e6)
+_QWEN35 = Rope(rope_theta=1e7, dimensions=64, mrope_section=(11, 11, 10, 0))
 _GEMMA3 = {"attention.sliding_window": 512}
 _LFM2 = {"shortconv.l_cache": 3, "attention.head_count_kv": [8 * (n in (2, 5, 8, 10, 12, 14)) for n in range(16)]}
 
@@ -53,7 +56,8 @@ def _delta(value_heads: int) -> dict[str, int]:
     return {f"ssm.{key}": value for key, value in (sizes | {"inner_size": 128 * value_heads}).items()}
 
 
-_A3B, _35B = _experts(128, 768), _delta(32) | _experts(256, 512) | {"expert_shared_feed_forward_length": 512}
+_A3B = _experts(128, 768)
+_35B = _delta(32) | _experts(256, 512) | {"expert_shared_feed_forward_length": 512}
 
 # fmt: off
 SHAPES = {

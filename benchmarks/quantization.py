@@ -18,6 +18,8 @@ from benchmarks.report import report
 
 @dataclass(frozen=True)
 class Side:
+    """What one quantiser made, and what making it cost."""
+
     size: int
     seconds: float
     peak_bytes: int
@@ -26,6 +28,8 @@ class Side:
 
 @dataclass(frozen=True)
 class Result:
+    """Both quantisers' results in one format."""
+
     format: str
     ours: Side
     theirs: Side
@@ -66,7 +70,8 @@ def main(
     threads: int,
     json_path: Path | None,
 ) -> None:
-    if not (prose := text.read_text("utf-8", "replace") if text else PROSE):
+    prose = text.read_text("utf-8", "replace") if text else PROSE
+    if not prose:
         raise click.BadParameter("the file is empty.", param_hint="--text")
     ids = infer.load_tokenizer(model).encode(prose, add_special_tokens=True)[:tokens]
     results = []

@@ -34,6 +34,8 @@ _REWRITTEN = 8
 
 @dataclass(frozen=True)
 class Client:
+    """Calls the server's JSON routes with its key."""
+
     server: Server
     key: str
 
@@ -52,15 +54,19 @@ class Client:
 
 @dataclass(frozen=True)
 class Served:
+    """How the replicas coped with one mixed load."""
+
     tokens_per_s: float
     """New tokens, over the time of the whole load."""
     least_share: float
-    """Of the requests, that a replica had."""
+    """The smallest share of the requests that any replica had."""
     turns_at_their_prefix: float
 
 
 @dataclass(frozen=True)
 class Step:
+    """The time and the network traffic of one decode step."""
+
     ms: float
     bytes: float
     """On loopback, with Ray's own framing."""
@@ -68,7 +74,8 @@ class Step:
 
 @contextmanager
 def served(model: Path, address: str, stages: int) -> Iterator[Client]:
-    admin = "--admin", "--model-dir", model.parent, "--api-key", (key := secrets.token_hex())
+    key = secrets.token_hex()
+    admin = "--admin", "--model-dir", model.parent, "--api-key", key
     ours = "--name", "model", "--backend", "cpu", "--threads", 1, "--ray", address, "--stages", stages
     with serving("-m", model.absolute(), *ours, *admin) as server:
         yield Client(server, key)
@@ -77,10 +84,12 @@ def served(model: Path, address: str, stages: int) -> Iterator[Client]:
 def mixed_load(client: Client, replicas: int, clients: int, seeds: random.Random) -> Served:
     """Each client has a chat under a shared system prompt, a completion and a score, in an order of its own."""
     client.call("/admin/models/scale", model="model", replicas=replicas)
-    before, started = client.requests(), time.perf_counter()
+    before = client.requests()
+    started = time.perf_counter()
     with ThreadPoolExecutor(clients) as threads:
         results = list(threads.map(partial(_one_client, client, seeds.random()), range(clients)))
-    seconds, shares = time.perf_counter() - started, [b - a for a, b in zip(before, client.requests(), strict=True)]
+    seconds = time.perf_counter() - started
+    shares = [b - a for a, b in zip(before, client.requests(), strict=True)]
     tokens, hits = map(sum, zip(*results, strict=True))
     return Served(tokens / seconds, min(shares) / sum(shares), hits / (clients * (_TURNS - 1)))
 
@@ -90,7 +99,8 @@ def _one_client(client: Client, seed: float, number: int) -> tuple[int, int]:
 
     Every load has the same sizes, and new words.
     """
-    chance, words = random.Random(number), random.Random(seed + number)
+    chance = random.Random(number)
+    words = random.Random(seed + number)
     messages = [{"role": "system", "content": _SYSTEM}]
     tokens = hits = known = 0
     for kind in chance.sample([*["turn"] * _TURNS, "completion", "score"], _TURNS + 2):
@@ -102,19 +112,22 @@ def _one_client(client: Client, seed: float, number: int) -> tuple[int, int]:
             tokens += client.call("/v1/completions", prompt=text, **options)["usage"]["completion_tokens"]
         else:
             messages.append({"role": "user", "content": text})
-            usage = (reply := client.call("/v1/chat/completions", messages=messages, **options))["usage"]
+            reply = client.call("/v1/chat/completions", messages=messages, **options)
+            usage = reply["usage"]
             messages.append({"role": "assistant", "content": reply["choices"][0]["message"]["content"] or ""})
             hits += 0 < known - _REWRITTEN <= usage["prompt_tokens_details"]["cached_tokens"]
-            tokens, known = tokens + usage["completion_tokens"], usage["prompt_tokens"]
+            tokens += usage["completion_tokens"]
+            known = usage["prompt_tokens"]
     return tokens, hits
 
 
 def decode_steps(model: Path, address: str, stages: int, tokens: int, rounds: int) -> list[Step]:
-    """Of one request at a time, so that nothing hides a hop."""
+    """Time one request at a time, so that nothing hides a hop."""
     steps = []
     with served(model, address, stages) as client:
         for _ in range(1 + rounds):
-            sent, started = _loopback_bytes(), time.perf_counter()
+            sent = _loopback_bytes()
+            started = time.perf_counter()
             client.call("/v1/completions", prompt=[100], max_tokens=tokens, **_GREEDY)
             steps.append(Step(1e3 * (time.perf_counter() - started) / tokens, (_loopback_bytes() - sent) / tokens))
     return steps[1:]
@@ -136,7 +149,8 @@ def _added(ours: list[Step], theirs: list[Step], field: str) -> Spread:
 @command.rounds
 @command.json_path
 def main(model: Path, clients: int, tokens: int, rounds: int, json_path: Path | None) -> None:
-    if len(cores := sorted(os.sched_getaffinity(0))) < 2:
+    cores = sorted(os.sched_getaffinity(0))
+    if len(cores) < 2:
         raise InferError("each of two nodes needs a core, and there is one. Use a larger machine.")
     with cluster() as nodes:
         for core in cores[:2]:
@@ -144,7 +158,7 @@ def main(model: Path, clients: int, tokens: int, rounds: int, json_path: Path | 
         with served(model, nodes.address, 1) as client:
             load = partial(mixed_load, client, clients=clients, seeds=random.Random(0))
             one, two = alternate(rounds, partial(load, 1), partial(load, 2))
-        whole, staged = (decode_steps(model, nodes.address, stages, tokens, rounds) for stages in (1, 2))
+        single, staged = (decode_steps(model, nodes.address, stages, tokens, rounds) for stages in (1, 2))
     slow, fast = (Spread.of(run.tokens_per_s for run in runs) for runs in (one, two))
     figures = {
         "One replica, new tokens/s": f"{slow:.0f}",
@@ -152,14 +166,14 @@ def main(model: Path, clients: int, tokens: int, rounds: int, json_path: Path | 
         "Two against one": f"{fast / slow:.2f}",
         "Share of the less used replica": f"{Spread.of(run.least_share for run in two):.0%}",
         "Later turns that reach their prefix": f"{Spread.of(run.turns_at_their_prefix for run in two):.0%}",
-        "Decode step in one process, ms": f"{Spread.of(step.ms for step in whole):.1f}",
+        "Decode step in one process, ms": f"{Spread.of(step.ms for step in single):.1f}",
         "Decode step in two stages, ms": f"{Spread.of(step.ms for step in staged):.1f}",
-        "Added by the hop, ms": f"{_added(staged, whole, 'ms'):.1f}",
-        "Added by the hop, bytes per token": f"{_added(staged, whole, 'bytes'):.0f}",
+        "Added by the hop, ms": f"{_added(staged, single, 'ms'):.1f}",
+        "Added by the hop, bytes per token": f"{_added(staged, single, 'bytes'):.0f}",
     }
     caption = f"{model.stem}, with {clients} clients on the same cores. Medians and ranges of {rounds} rounds."
     rows = [{"Measure": name, "Result": figure} for name, figure in figures.items()]
-    report(caption, rows, json_path, one=one, two=two, whole=whole, staged=staged)
+    report(caption, rows, json_path, one=one, two=two, whole=single, staged=staged)
 
 
 if __name__ == "__main__":

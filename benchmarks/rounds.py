@@ -1,4 +1,4 @@
-"""Measurements taken in turns, so that a machine's drift falls on every side alike, and their statistics."""
+"""Measurements that alternate, so that a machine's drift falls on every side alike, and their statistics."""
 
 from __future__ import annotations
 
@@ -13,16 +13,18 @@ T = TypeVar("T")
 def alternate(rounds: int, *sides: Callable[[], T]) -> list[list[T]]:
     """Each side's results. The order is reversed every round, so that no side always goes first."""
     results: list[list[T]] = [[] for _ in sides]
-    turns = list(zip(sides, results, strict=True))
+    order = list(zip(sides, results, strict=True))
     for _ in range(rounds):
-        for side, taken in turns:
+        for side, taken in order:
             taken.append(side())
-        turns.reverse()
+        order.reverse()
     return results
 
 
 @dataclass(frozen=True)
 class Spread:
+    """A measurement over several rounds: its median, its range and its samples."""
+
     median: float
     low: float
     high: float

@@ -12,7 +12,7 @@ from benchmarks import command
 from benchmarks.processes import INFER, run
 from benchmarks.published import SHAPES
 from benchmarks.report import report
-from benchmarks.table import Made
+from benchmarks.table import RandomModel
 from benchmarks.work import Work
 
 
@@ -21,7 +21,9 @@ def measure(model: Path, prompt: int, rounds: int) -> dict[str, str]:
     _warm_up, *runs = (
         run(INFER, "bench", "-m", model, "--backend", "cpu", *sizes, "--json") for _ in range(1 + rounds)
     )
-    file, cache, peak = model.stat().st_size, Work.of(model).kv_bytes(prompt), max(each.peak_bytes for each in runs)
+    file = model.stat().st_size
+    cache = Work.of(model).kv_bytes(prompt)
+    peak = max(each.peak_bytes for each in runs)
     return {
         "File, MB": f"{file / 1e6:.0f}",
         "Prompt": str(prompt),
@@ -37,7 +39,8 @@ def measure(model: Path, prompt: int, rounds: int) -> dict[str, str]:
 @command.prompt
 @command.rounds
 def main(folder: Path, shape: str, prompt: int, rounds: int) -> None:
-    usual, deep = Made(shape).path(folder), Made(shape, layers=10 * SHAPES[shape].layers).path(folder)
+    usual = RandomModel(shape).path(folder)
+    deep = RandomModel(shape, layers=10 * SHAPES[shape].layers).path(folder)
     rows = [measure(*case, rounds) for case in ((usual, prompt), (deep, prompt), (usual, 10 * prompt))]
     report(f"The {shape} shape in Q4_K_M. Medians of {rounds} runs.", rows, None)
 

@@ -27,6 +27,8 @@ from infer.errors import InferError
 
 @dataclass(frozen=True)
 class Server:
+    """A running `infer serve` on loopback."""
+
     process: subprocess.Popen[str]
     port: int
 
@@ -41,12 +43,12 @@ def serving(*flags: object) -> Iterator[Server]:
     environment = {name: value for name, value in os.environ.items() if name != "INFER_API_KEY"}
     with (
         subprocess.Popen(words, env=environment, stderr=subprocess.PIPE, text=True) as process,
-        ThreadPoolExecutor(1) as relay,
+        ThreadPoolExecutor(1) as forwarder,
     ):
         assert process.stderr
         try:
             port = _port_in(process.stderr)
-            relay.submit(sys.stderr.writelines, process.stderr)
+            forwarder.submit(sys.stderr.writelines, process.stderr)
             yield Server(process, port)
         finally:
             process.terminate()
@@ -55,7 +57,8 @@ def serving(*flags: object) -> Iterator[Server]:
 def _port_in(lines: Iterable[str]) -> int:
     said = ""
     for line in lines:
-        if ready := re.match(r"serving .*:(\d+)$", line):
+        ready = re.match(r"serving .*:(\d+)$", line)
+        if ready:
             return int(ready[1])
         said += line
     raise InferError(f"the server did not start:\n{said}")
@@ -88,7 +91,8 @@ def served(model: Path, threads: int, tokens: int) -> float:
 @command.rounds
 @command.json_path
 def main(models: tuple[Path, ...], rounds: int, json_path: Path | None, **sizes: int) -> None:
-    results, rows = {}, []
+    results = {}
+    rows = []
     for model in models:
         runs = alternate(rounds, partial(served, model, **sizes), partial(alone, model, **sizes))
         results[model.stem] = server, bench = tuple(map(Spread.of, runs))

@@ -35,8 +35,10 @@ _ROTATED = re.compile(r"(blk\.\d+\.(attn_(qkv|gate|q|k|v|output)|ssm_out|ffn_(ga
 
 def write_shape(path: Path, shape: Shape, format: str, hadamard: int | None = None) -> None:
     """`format` is that of every matrix, or the mix Q4_K_M. `hadamard` is the block size of Bonsai's transform."""
-    plugins, rng = Plugins(), np.random.default_rng(0)
-    f32, tensors = plugins.formats["F32"], []
+    plugins = Plugins()
+    rng = np.random.default_rng(0)
+    f32 = plugins.formats["F32"]
+    tensors = []
     found = _tensors(shape)
     for name, (listed, size) in found.items():
         gain = _gain(name, shape)
@@ -61,7 +63,8 @@ def tensor_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
 
 def graph_of(shape: Shape, format: str) -> Graph:
     """The forward over the tensors that `write_shape` would write. They have no bytes."""
-    formats, names = Plugins().formats, _tensors(shape).keys()
+    formats = Plugins().formats
+    names = _tensors(shape).keys()
 
     def empty(name: str, listed: Name, size: tuple[int, ...]) -> StoredTensor:
         chosen = "F32" if listed.is_constant else format_of(format, name, size[-1], names)
@@ -72,7 +75,8 @@ def graph_of(shape: Shape, format: str) -> Graph:
 
 def _tensors(shape: Shape) -> dict[str, tuple[Name, tuple[int, ...]]]:
     """What the architecture's forward asks for."""
-    f32, found = Plugins().formats["F32"], {}
+    f32 = Plugins().formats["F32"]
+    found = {}
 
     def note(name: str, listed: Name, size: tuple[int, ...]) -> StoredTensor:
         found[name] = listed, size

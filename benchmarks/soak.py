@@ -53,13 +53,14 @@ class Stage:
     resident_mib: float
 
 
-def request(draw: random.Random) -> tuple[str, dict[str, Any]]:
-    text, tokens = " ".join(draw.choices(_WORDS, k=draw.randint(1, 40))), draw.randint(1, 24)
+def request(rng: random.Random) -> tuple[str, dict[str, Any]]:
+    text = " ".join(rng.choices(_WORDS, k=rng.randint(1, 40)))
+    tokens = rng.randint(1, 24)
     messages = [{"role": "user", "content": text}]
-    sampled = {"stream": draw.random() < 0.5, "temperature": draw.choice([0, 1]), "seed": draw.randrange(100)}
+    sampled = {"stream": rng.random() < 0.5, "temperature": rng.choice([0, 1]), "seed": rng.randrange(100)}
     chat = {**sampled, "messages": messages, "max_tokens": tokens}
     requests: list[tuple[str, dict[str, Any]]] = [
-        ("/v1/chat/completions", chat | {"n": draw.randint(1, 3), "stop": ["x"]}),
+        ("/v1/chat/completions", chat | {"n": rng.randint(1, 3), "stop": ["x"]}),
         ("/v1/chat/completions", chat | {"response_format": {"type": "json_object"}}),
         (
             "/v1/chat/completions",
@@ -71,30 +72,31 @@ def request(draw: random.Random) -> tuple[str, dict[str, Any]]:
         ("/score", {"prompt": text, "continuations": [" yes", " no"]}),
         ("/tokenize", {"messages": messages}),
     ]
-    return draw.choice(requests)
+    return rng.choice(requests)
 
 
-def mutated(value: Any, draw: random.Random) -> Any:
-    """With nonsense in one place, at any depth."""
-    if not isinstance(value, dict | list) or draw.random() < 0.2:
-        return draw.choice(_NONSENSE)
+def mutated(value: Any, rng: random.Random) -> Any:
+    """A copy with nonsense in one place, at any depth."""
+    if not isinstance(value, dict | list) or rng.random() < 0.2:
+        return rng.choice(_NONSENSE)
     copy: Any = value.copy()
-    place = draw.choice(list(value) if isinstance(value, dict) else range(len(value)))
-    copy[place] = mutated(copy[place], draw)
+    place = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    copy[place] = mutated(copy[place], rng)
     return copy
 
 
 def visit(server: Server, seed: int) -> str:
     """Make one request, and say how it went. What should never happen is in capitals."""
-    draw = random.Random(seed)
-    (path, body), (fate,) = request(draw), draw.choices(list(_FATES), list(_FATES.values()))
+    rng = random.Random(seed)
+    path, body = request(rng)
+    (fate,) = rng.choices(list(_FATES), list(_FATES.values()))
     if fate == "hangs up":
         body |= {name: 1000 for name in ("max_tokens", "max_output_tokens") if name in body}
-    data = json.dumps(mutated(body, draw) if fate == "mutated" else body)
+    data = json.dumps(mutated(body, rng) if fate == "mutated" else body)
     with server.connect() as connection:
         connection.request("POST", path, data[: len(data) // 2] if fate == "cut short" else data)
         if fate == "hangs up":
-            time.sleep(draw.uniform(0, 0.1))
+            time.sleep(rng.uniform(0, 0.1))
             return fate
         response = connection.getresponse()
         answer = response.read()
@@ -111,7 +113,8 @@ def idle_memory(server: Server) -> float:
         with server.connect() as connection:
             connection.request("GET", "/metrics")
             metrics = connection.getresponse().read().decode()
-        if failed := re.search(r'^infer_requests_total.*status="5.*', metrics, re.MULTILINE):
+        failed = re.search(r'^infer_requests_total.*status="5.*', metrics, re.MULTILINE)
+        if failed:
             raise InferError(f"the server has counted a failure: {failed[0]}")
         if not re.search(r"^infer_(running|waiting)\S* [1-9]", metrics, re.MULTILINE):
             resident = re.search(r"^process_resident_memory_bytes (\S+)", metrics, re.MULTILINE)
@@ -121,7 +124,8 @@ def idle_memory(server: Server) -> float:
 
 
 def soak(server: Server, requests: int, clients: int, stages: int) -> tuple[Counter[str], list[Stage]]:
-    outcomes, history = Counter[str](), list[Stage]()
+    outcomes = Counter[str]()
+    history: list[Stage] = []
     with ThreadPoolExecutor(clients) as pool:
         for stage in range(stages):
             seeds = range(requests * stage // stages, requests * (stage + 1) // stages)

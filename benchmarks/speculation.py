@@ -56,12 +56,14 @@ def speed(model: infer.Model, prompt: str, tokens: int, replies: set[str]) -> fl
 def main(
     models: tuple[Path, ...], speculate: str, threads: int, tokens: int, rounds: int, json_path: Path | None
 ) -> None:
-    results, rows = {}, []
+    results = {}
+    rows = []
     for path in models:
         load = partial(infer.load, path, "cpu", threads=threads)
         with load(speculate=speculate) as drafting, load() as plain:
             for name, prompt in PROMPTS.items():
-                replies, before = set[str](), drafting.load
+                replies: set[str] = set()
+                before = drafting.load
                 runs = alternate(rounds + 1, *(partial(speed, m, prompt, tokens, replies) for m in (drafting, plain)))
                 if len(replies) > 1:
                     raise InferError(f"speculation changed the reply of {path} to the prompt {name!r}.")

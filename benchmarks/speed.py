@@ -20,7 +20,7 @@ Speed = dict[str, float]
 
 @dataclass(frozen=True)
 class Trial:
-    """What the two sides have in common."""
+    """The sizes of a run, which infer and llama.cpp are both given."""
 
     threads: int
     prompt: int

@@ -25,6 +25,8 @@ _LONG_PROMPT = " ".join([_PROMPT] * 52)
 
 @dataclass(frozen=True)
 class Result:
+    """The seconds to one model's first token, and infer's peak memory with it."""
+
     model: str
     warm_s: Spread
     theirs_s: Spread

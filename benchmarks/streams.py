@@ -37,7 +37,8 @@ def theirs(peer: Path, model: Path, threads: int, prompt: int, tokens: int, stre
 @command.rounds
 @command.json_path
 def main(models: tuple[Path, ...], peer: Path, rounds: int, json_path: Path | None, **sizes: int) -> None:
-    results, rows = {}, []
+    results = {}
+    rows = []
     for model in models:
         runs = alternate(rounds, partial(ours, model, **sizes), partial(theirs, peer, model, **sizes))
         results[model.stem] = our, their = tuple(map(Spread.of, runs))

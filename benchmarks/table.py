@@ -24,13 +24,10 @@ from benchmarks.speed import PHASES, Trial, spread_of
 from benchmarks.work import Work
 from infer.errors import UsageError
 
-NEAR_CEILING = {"prefill": 0.80, "decode": 0.85}
-"""A figure at this share of its ceiling meets its goal, whatever its ratio."""
-
 
 @dataclass(frozen=True)
-class Made:
-    """A file of random weights."""
+class RandomModel:
+    """A file of random weights in a published shape, which is written when it is first needed."""
 
     shape: str
     format: str = "Q4_K_M"
@@ -38,15 +35,18 @@ class Made:
     hadamard: int | None = None
 
     def path(self, folder: Path) -> Path:
-        path = folder / "-".join(str(each) for each in (self.shape, self.format, self.layers, self.hadamard) if each)
-        if not (path := path.with_name(f"{path.name}.gguf".lower())).exists():
+        name = "-".join(str(each) for each in (self.shape, self.format, self.layers, self.hadamard) if each)
+        path = folder / f"{name}.gguf".lower()
+        if not path.exists():
             shape = SHAPES[self.shape]
             write_shape(path, shape.cut(self.layers or shape.layers), self.format, self.hadamard)
         return path
 
 
 @dataclass(frozen=True)
-class Real:
+class RealModel:
+    """A published model, which the user puts in the folder."""
+
     name: str
 
     def path(self, folder: Path) -> Path:
@@ -57,40 +57,40 @@ class Real:
 
 @dataclass(frozen=True)
 class Row:
+    """A row of the table. One with several streams measures decode alone."""
+
     name: str
-    goals: tuple[float | None, float]
-    """Times llama.cpp's speed, in prefill and in decode."""
-    model: Made | Real
-    peers_model: Made | Real | None = None
+    model: RandomModel | RealModel
+    peers_model: RandomModel | RealModel | None = None
     depth: int = 0
     streams: int = 1
 
 
-_QWEN, _BONSAI = Made("qwen3-0.6b"), Made("bonsai-1.7b", "Q1_0")
+_QWEN = RandomModel("qwen3-0.6b")
+_BONSAI = RandomModel("bonsai-1.7b", "Q1_0")
 ROWS = (
-    Row("SmolLM2-135M", (2, 1.7), Real("smollm2-q4_k_m.gguf")),
-    Row("SmolLM2-135M, BF16 against F16", (1.2, 1.3), Real("smollm2"), Real("smollm2-f16.gguf")),
-    Row("Gemma 3 270M", (2, 1.7), Real("gemma3-270m-q4_k_m.gguf")),
-    Row("Qwen3-0.6B", (1.7, 2), _QWEN),
-    Row("Qwen3-0.6B, depth 4,096", (1.7, 2), _QWEN, depth=4096),
-    Row("Qwen3-0.6B, 8 streams", (None, 3), _QWEN, depth=32, streams=8),
-    Row("Qwen3-0.6B, Q8_0", (1.5, 1.5), Made("qwen3-0.6b", "Q8_0")),
-    Row("Qwen3.5-0.8B", (1.7, 2), Made("qwen3.5-0.8b")),
-    Row("LFM2-1.2B", (1.5, 1.7), Made("lfm2-1.2b")),
-    Row("Qwen3-8B, 8 layers", (1.7, 1.7), Made("qwen3-8b", layers=8)),
-    Row("Qwen3-30B-A3B, 4 layers", (1.5, 1.7), Made("qwen3-30b-a3b", layers=4)),
-    Row("Bonsai-1.7B, Q1_0", (3, 2.5), _BONSAI),
-    Row("Bonsai-1.7B, PQ2_0 against Q1_0", (2.5, 1.5), replace(_BONSAI, format="PQ2_0", hadamard=1024), _BONSAI),
+    Row("SmolLM2-135M", RealModel("smollm2-q4_k_m.gguf")),
+    Row("SmolLM2-135M, BF16 against F16", RealModel("smollm2"), RealModel("smollm2-f16.gguf")),
+    Row("Gemma 3 270M", RealModel("gemma3-270m-q4_k_m.gguf")),
+    Row("Qwen3-0.6B", _QWEN),
+    Row("Qwen3-0.6B, depth 4,096", _QWEN, depth=4096),
+    Row("Qwen3-0.6B, 8 streams", _QWEN, depth=32, streams=8),
+    Row("Qwen3-0.6B, Q8_0", RandomModel("qwen3-0.6b", "Q8_0")),
+    Row("Qwen3.5-0.8B", RandomModel("qwen3.5-0.8b")),
+    Row("LFM2-1.2B", RandomModel("lfm2-1.2b")),
+    Row("Qwen3-8B, 8 layers", RandomModel("qwen3-8b", layers=8)),
+    Row("Qwen3-30B-A3B, 4 layers", RandomModel("qwen3-30b-a3b", layers=4)),
+    Row("Bonsai-1.7B, Q1_0", _BONSAI),
+    Row("Bonsai-1.7B, PQ2_0 against Q1_0", replace(_BONSAI, format="PQ2_0", hadamard=1024), _BONSAI),
 )
 
 
 @dataclass(frozen=True)
 class Figure:
-    """In tokens a second, for each round."""
+    """The speeds of one row in one phase, in tokens a second for each round."""
 
     row: str
     phase: str
-    goal: float
     ours: Spread
     theirs: Spread
     ceiling: Spread
@@ -103,29 +103,26 @@ class Figure:
     def share(self) -> float:
         return (self.ours / self.ceiling).median
 
-    @property
-    def meets_goal(self) -> bool:
-        return self.ratio.median >= self.goal or self.share >= NEAR_CEILING[self.phase]
-
     def cells(self) -> list[str]:
-        ratio, goal = self.ratio, f"{self.goal:g}" + ("" if self.meets_goal else ", short")
+        ratio = self.ratio
         speeds = " / ".join(f"{s.median:.{0 if s.median >= 100 else 1}f}" for s in (self.ours, self.theirs))
-        return [speeds, f"**{ratio.median:.2f}** ({ratio.low:.2f}–{ratio.high:.2f})", goal, f"{self.share:.0%}"]
+        return [speeds, f"**{ratio.median:.2f}** ({ratio.low:.2f}–{ratio.high:.2f})", f"{self.share:.0%}"]
 
 
 def measure(row: Row, folder: Path, peer: Path, machine: Machine, trial: Trial, rounds: int) -> Iterator[Figure]:
-    ours, theirs = row.model.path(folder), (row.peers_model or row.model).path(folder)
-    trial, work = replace(trial, depth=row.depth), Work.of(theirs if ours.is_dir() else ours)
+    ours = row.model.path(folder)
+    theirs = (row.peers_model or row.model).path(folder)
+    trial = replace(trial, depth=row.depth)
+    work = Work.of(theirs if ours.is_dir() else ours)
     sides: list[Callable[[], Any]] = [partial(trial.ours, ours), partial(trial.theirs, theirs, peer, "")]
     if row.streams > 1:
         sizes = trial.threads, row.depth, trial.tokens, row.streams
         sides = [lambda: {"decode": streams.ours(ours, *sizes)}, lambda: {"decode": streams.theirs(peer, ours, *sizes)}]
-    mine, tops, peers = alternate(
+    mine, ceilings, peers = alternate(
         rounds, sides[0], lambda: top_speed(work, trial, machine.ceilings(), row.streams), sides[1]
     )
-    for phase, goal in zip(PHASES, row.goals, strict=True):
-        if goal:
-            yield Figure(row.name, phase, goal, *(spread_of(side, phase) for side in (mine, peers, tops)))
+    for phase in PHASES if row.streams == 1 else ["decode"]:
+        yield Figure(row.name, phase, *(spread_of(side, phase) for side in (mine, peers, ceilings)))
 
 
 def table(figures: Sequence[Figure]) -> list[dict[str, str]]:
@@ -133,8 +130,8 @@ def table(figures: Sequence[Figure]) -> list[dict[str, str]]:
     rows = {name: {"Model": name} for name, _ in cells}
     for name, row in rows.items():
         for n, phase in enumerate(PHASES):
-            headings = phase.capitalize(), *(heading + " " * n for heading in ("Ratio", "Goal", "Of ceiling"))
-            row.update(zip(headings, cells.get((name, phase), [""] * 4), strict=True))
+            headings = phase.capitalize(), *(heading + " " * n for heading in ("Ratio", "Of ceiling"))
+            row.update(zip(headings, cells.get((name, phase), [""] * 3), strict=True))
     return list(rows.values())
 
 
@@ -149,13 +146,16 @@ def table(figures: Sequence[Figure]) -> list[dict[str, str]]:
 def main(
     folder: Path, peer: Path, threads: int, rounds: int, only: str, plot: Path | None, json_path: Path | None
 ) -> None:
-    if not (rows := [row for row in ROWS if only.lower() in row.name.lower()]):
+    rows = [row for row in ROWS if only.lower() in row.name.lower()]
+    if not rows:
         raise UsageError(f"no row has {only!r} in its name. They are: {'; '.join(row.name for row in ROWS)}.")
     if plot:
         from benchmarks.plot import draw
     for model in (each for row in rows for each in (row.model, row.peers_model) if each):
         model.path(folder)
-    machine, trial, figures = Machine(threads), Trial(threads, prompt=256, tokens=64), list[Figure]()
+    machine = Machine(threads)
+    trial = Trial(threads, prompt=256, tokens=64)
+    figures: list[Figure] = []
     for row in rows:
         for figure in measure(row, folder, peer, machine, trial, rounds):
             click.echo(" ".join([row.name, figure.phase, *figure.cells()]), err=True)

@@ -18,7 +18,7 @@ _TEMPLATE = (
 
 
 def byte_level(size: int, split: str) -> dict[str, Any]:
-    """As Qwen and Llama have. `split` names the pre-tokenizer."""
+    """A byte-level BPE tokenizer, as Qwen and Llama have. `split` names the pre-tokenizer."""
     # A byte is spelled as itself if it is printable, and the other 68 as the characters from 256 on.
     alphabet = [*map(chr, (*range(33, 127), *range(161, 173), *range(174, 256 + 68)))]
     merges = _merges(size - len(alphabet) - len(_CONTROLS), space="Ġ")
@@ -27,7 +27,7 @@ def byte_level(size: int, split: str) -> dict[str, Any]:
 
 
 def sentencepiece(size: int) -> dict[str, Any]:
-    """As Gemma has."""
+    """A SentencePiece tokenizer, as Gemma has."""
     tokens = {"<unk>": Kind.UNKNOWN} | {f"<0x{byte:02X}>": Kind.BYTE for byte in range(256)}
     tokens |= dict.fromkeys(f"▁{string.ascii_letters}{string.digits}{string.punctuation}", Kind.NORMAL)
     tokens |= dict.fromkeys(_merges(size - len(tokens) - len(_CONTROLS), space="▁"), Kind.NORMAL)
@@ -37,16 +37,20 @@ def sentencepiece(size: int) -> dict[str, Any]:
 
 def _merges(count: int, space: str) -> dict[str, str]:
     """New tokens, each with the two earlier ones that make it. Like real ones, they average about ten bytes."""
-    rng, merges = random.Random(0), dict[str, str]()
-    starts, endings = [space, *string.ascii_lowercase], list(string.ascii_lowercase)
+    rng = random.Random(0)
+    merges: dict[str, str] = {}
+    starts = [space, *string.ascii_lowercase]
+    endings = list(string.ascii_lowercase)
 
     def draw(tokens: list[str]) -> str:
         """By Zipf's law: the earlier a token, the more often it is part of another."""
         return tokens[int((len(tokens) + 1) ** rng.random()) - 1]
 
     while len(merges) < count:
-        left, right = draw(starts), draw(endings)
-        if (token := left + right) not in merges:
+        left = draw(starts)
+        right = draw(endings)
+        token = left + right
+        if token not in merges:
             merges[token] = f"{left} {right}"
             starts.append(token)
             if not token.startswith(space):

@@ -14,6 +14,8 @@ from infer.tracing import trace
 
 @dataclass(frozen=True)
 class Work:
+    """The bytes and multiply-adds that a token of one model needs, from which its ceilings follow."""
+
     weight_bytes: int
     """Read in a step of decode: all but the experts that are not chosen, and a table that is not also the head."""
     multiply_adds: int
@@ -25,7 +27,9 @@ class Work:
     @classmethod
     def of(cls, model: Path) -> Work:
         traced = trace(Plugins(), model, None)
-        tensors, graph, config = traced.checkpoint.tensors, traced.graph, traced.config
+        tensors = traced.checkpoint.tensors
+        graph = traced.graph
+        config = traced.config
         chosen = config.chosen / config.experts if isinstance(config, MixtureConfig) and config.experts else 1
         layers = [(t, chosen if len(t.shape) == 3 else 1) for name, t in tensors.items() if name.startswith("blk.")]
         head = tensors.get("output.weight") or tensors["token_embd.weight"]

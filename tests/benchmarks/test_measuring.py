@@ -41,12 +41,9 @@ def test_streams_share_the_reading_of_the_weights():
     assert top_speed(work, trial, Ceilings(3000, 1, 0, 500, "plain"), streams=3)["decode"] == 5
 
 
-@pytest.mark.parametrize(
-    ("phase", "ours", "top", "meets"),
-    [("decode", 20, 99, True), ("decode", 17, 20, True), ("decode", 16, 20, False), ("prefill", 16, 20, True)],
-)
-def test_a_figure_meets_its_goal_at_the_ratio_or_near_the_ceiling(phase, ours, top, meets):
-    assert Figure("a", phase, 2, *(Spread.of([each]) for each in (ours, 10, top))).meets_goal == meets
+def test_a_figure_shows_both_speeds_their_ratio_and_the_share_of_the_ceiling():
+    figure = Figure("a", "decode", *(Spread.of([each]) for each in (120, 48, 160)))
+    assert figure.cells() == ["120 / 48.0", "**2.50** (2.50–2.50)", "75%"]
 
 
 def test_the_loops_of_the_ceilings_are_not_optimised_away():
