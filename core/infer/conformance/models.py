@@ -125,5 +125,5 @@ def _random_picture(tower: Traced) -> Picture:
 
 def _embed(engine: Engine, texts: Sequence[Sequence[int]]) -> Floats:
     jobs = [Embedding(ids, can_chunk=not engine.takes_whole_sequences) for ids in texts]
-    Batcher(engine, Settings()).finish(jobs)
+    Batcher(engine, Settings.model_validate({})).finish(jobs)
     return np.array([job.result for job in jobs])

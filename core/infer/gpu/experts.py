@@ -89,8 +89,8 @@ class ByExpert(TokenTiling):
             other = expert_of(choice)
             lower.value += where(other < expert, 1, 0)
             equal.value += where(other == expert, 1, 0)
-        for n, count in enumerate([lower.value, equal.value]):
-            counts[2 * k.local + n] = count
+        for i, own_count in enumerate([lower.value, equal.value]):
+            counts[2 * k.local + i] = own_count
         k.barrier()
 
         start, total, earlier = (k.variable(0) for _ in range(3))

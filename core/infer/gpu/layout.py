@@ -38,10 +38,10 @@ def has_whole_units(matrix: Matrix) -> bool:
 
 
 def bind_rows(k: Kernel, operand: Operand[Matrix]) -> PackedRows | FloatRows:
-    layout, columns = operand.spec.layout, operand.spec.columns
+    layout = operand.spec.layout
     if isinstance(layout, Packed):
-        return PackedRows(k, operand, layout, columns)
-    return (FloatRows if layout.format.float_kind else InPlaceRows)(k, operand, layout.format, columns)
+        return PackedRows(k, operand, layout, operand.spec.columns)
+    return (FloatRows if layout.format.float_kind else InPlaceRows)(k, operand, layout.format, operand.spec.columns)
 
 
 @dataclass(frozen=True)
