@@ -40,11 +40,8 @@ def test_a_plan_fits_if_any_does_and_wastes_no_memory(sizes, joined, moe_layers,
 
     found = plan(stats, PlacementRequest(span, shares, host=host, offload=offload), fits)
     works = all(fits(found, device) for device in found.devices)
-    assert (
-        list(found.layer_devices) == sorted(found.layer_devices)
-        and len(found.layer_devices) == len(sizes)
-        and found.layer_devices[0] == 0
-    )
+    assert list(found.layer_devices) == sorted(found.layer_devices)
+    assert len(found.layer_devices) == len(sizes) and found.layer_devices[0] == 0
     assert all(layer in points for layer in span[1:] if found.layer_devices[layer] != found.layer_devices[layer - 1])
     assert offload == "stream" or not (found.streamed or found.cached_experts)
     assert offload == "cpu" or not (found.host_experts or host in found.layer_devices)

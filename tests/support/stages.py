@@ -4,7 +4,7 @@ import pickle
 
 from infer.errors import InferError
 from infer.model.pipeline import load_stages
-from infer.model.pipeline_stage import Stage
+from infer.model.pipeline_stage import PipelineStage
 from infer.plugins import Plugins
 
 
@@ -14,7 +14,7 @@ class Promise:
 
 class LocalWorkers:
     def __init__(self, count):
-        self.stages, self.is_closed = [Stage() for _ in range(count)], False
+        self.stages, self.is_closed = [PipelineStage() for _ in range(count)], False
         self.open_steps, self.most_open_steps = set(), 0
 
     def __len__(self):

@@ -48,6 +48,8 @@ class Mismatch(Exception):
 
 @dataclass(frozen=True)
 class _Step:
+    """The step table and the input activations of one step."""
+
     table: NDArray[np.int32]
     rows: dict[Operand[Any], Floats]
 
