@@ -60,7 +60,7 @@ class _Copier:
         self._keys = dict(zip(source.parameters, keys, strict=True))
         self._shared = {memory: shared[key] for memory, key in self._keys.items() if key in shared}
         group_x = minimum(k.group_x, 0) if is_producer else k.group_x
-        self._ids = {"group_x": group_x, "group_y": k.group_y, "local": k.local}
+        self._ids: dict[str, Number] = {"group_x": group_x, "group_y": k.group_y, "local": k.local}
         self._values: dict[Let, Number] = {}
         self._memory = functools.cache(self._declare)
 

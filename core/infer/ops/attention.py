@@ -71,10 +71,10 @@ class Attend(Op):
     def needs_whole_sequence(self) -> bool:
         return not self.causal
 
-    def widths(self, *inputs: int) -> tuple[int, ...]:
+    def widths(self, q: int, *others: int) -> tuple[int, ...]:
         if self.head_dim % 2:
             raise InferError(f"heads of {self.head_dim} dimensions are not supported: the number must be even.")
-        return inputs[:1]
+        return (q,)
 
     def work(self, site: Site[Attend], positions: int) -> int:
         return 2 * self.heads * self.head_dim * min(positions, (self.window or positions) * (1 if self.causal else 2))

@@ -69,7 +69,7 @@ def _fields(file: str, declaration: str) -> Iterator[tuple[str, Any]]:
 def _words(kind: Any, value: Any) -> Iterator[object]:
     """Flatten a value to the 8-byte words of its type. Operands and functions become addresses when it is recorded."""
     if issubclass(kind, ctypes.Structure):
-        fields = dict(kind._fields_)  # type: ignore[arg-type]
+        fields = dict(kind._fields_)
         if fields.keys() != value.keys():
             raise TypeError(f"{kind.__name__} has the fields {', '.join(fields)}, and was given {', '.join(value)}")
         for name, field in fields.items():
