@@ -1,10 +1,14 @@
 """Which dialect a template gets, and what a plugin's own dialect can do."""
 
 import json
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+from infer.cli.scaffold.names import Names
+from infer.cli.scaffold.package import render
 from infer.errors import InferError
 from infer.text.dialect_choice import TemplateDialects
 from infer.text.dialects import Call, CallDialect, ReasoningDialect, from_text
@@ -53,3 +57,10 @@ def test_json_is_read_with_no_plugin():
 )
 def test_a_function_of_the_finished_text_is_enough(output, text, numbers):
     assert parse_reply([MINE], "<c>", output, {"f": {}}) == ("", text, [("f", {"n": n}) for n in numbers])
+
+
+def test_the_manuals_examples_run_and_show_what_the_scaffold_writes():
+    page = (Path(__file__).parents[2] / "docs/plugin-dialect.md").read_text("utf-8")
+    blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exec("\n".join(blocks), {})
+    assert blocks[0] in render("dialect", Names("my-calls"))[Path("src/infer_my_calls/dialect.py")]

@@ -9,7 +9,7 @@ TOOLS = {"f": {"properties": {"n": {"type": "integer"}, "s": {"type": "string"}}
 ONE = [("f", {"n": 1})]
 BODY = '{"name": "f", "arguments": {"n": 1}}'
 MISTRAL = "[TOOL_CALLS]"
-MINICPM = "<function name= <param name="
+MINICPM = "<param name= <![CDATA["
 FUNCTIONARY = "<|start_header_id|> <function= </function>"
 HARMONY = "chat_format=llm-jp-harmony-v1"
 BEGIN, END, CALL, CALL_END, SEP = (

@@ -14,6 +14,7 @@ EMPTY = {"type": "function", "function": {"name": "g", "parameters": {"type": "o
 ARGUMENTS = {"n": 7, "s": "a<b"}
 QUESTION = {"role": "user", "content": "The question"}
 CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": ARGUMENTS}}
+SYSTEM = {"role": "system", "content": "Be brief."}  # Some default system prompts would fill the context.
 CHAT = [QUESTION, {"role": "assistant", "tool_calls": [CALL]}]
 UNKNOWN = {
     *("Apertus-8B-Instruct", "ByteDance-Seed-OSS", "Cohere2MoE", "CohereForAI-c4ai-command-r-plus-tool_use"),
@@ -47,18 +48,20 @@ def test_each_templates_own_call_is_read_back_or_is_said_to_be_unknown(real_pupp
             continue
         turn = model.tokenizer.render_chat(CHAT, tools=TOOLS, add_generation_prompt=False)
         turn = turn.rpartition(QUESTION["content"])[2]
-        written = turn[turn.index(model.tokenizer.dialect(has_tools=True).calling.opening or "{") :]
-        closing = "</think>" if model.tokenizer.render_chat([QUESTION]).rstrip().endswith("<think>") else ""
-        if calls_of(model.say(closing + written, tools=TOOLS)) != [("f", ARGUMENTS)]:
-            unread[name] = written
-    assert unread == {}
+        opening = model.tokenizer.dialect(has_tools=True).calling.opening or "{"
+        written = opening + turn.partition(opening)[2]
+        prompt = model.tokenizer.render_chat([QUESTION], tools=TOOLS)
+        closing = "</think>" if prompt.rstrip().endswith("<think>") else ""
+        if calls_of(model.say(closing + written, prompt=[SYSTEM, QUESTION], tools=TOOLS)) != [("f", ARGUMENTS)]:
+            unread[name] = turn
+    assert not unread, str(unread)
     assert warned == UNKNOWN
 
 
 @pytest.mark.parametrize(
     "signs",
     [
-        *("[TOOL_CALLS]", "functools[", "<function name= <param name=", "<start_function_call>"),
+        *("[TOOL_CALLS]", "functools[", "<param name= <![CDATA[", "<start_function_call>"),
         *("<|start_header_id|> <function= </function>", "<\uff5ctool▁calls▁begin\uff5c>"),
         "chat_format=llm-jp-harmony-v1",
     ],
@@ -82,7 +85,7 @@ def test_a_prompt_may_end_with_the_opening_marker(puppet):
 
 
 def test_unknown_calls_are_named_once_and_only_when_the_model_chooses(puppet, caplog):
-    model = puppet("message.tool_calls <tool_call><arg_key>")
+    model = puppet("tool_calls <tool_call><arg_key>", template="{{ tools }}{{ messages[0].content }}")
     model.start()
     model.start(tools=TOOLS, tool_choice="required")
     model.start(tools=TOOLS, tool_choice="none")

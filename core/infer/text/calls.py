@@ -61,11 +61,13 @@ def from_text(parse: Callable[[str], Call]) -> Callable[[Scanner, CallWriter], R
             raise Mismatch
         try:
             name, arguments = parse("".join(pieces))
-            members = json.dumps(dict(arguments), ensure_ascii=False, allow_nan=False)[1:-1]
-        except (RecursionError, ValueError):
+            written = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+        except (LookupError, RecursionError, TypeError, ValueError):
             raise Mismatch from None
+        if not (isinstance(name, str) and isinstance(arguments, dict)):
+            raise Mismatch
         call.begin(name)
-        call.write(well_formed(members))
+        call.write(well_formed(written[1:-1]))
 
     return read
 

@@ -101,7 +101,7 @@ class ChatTemplate:
         if self._has_checked_calls or self.dialects.is_recognised:
             return
         self._has_checked_calls = True
-        if self._features.tools or self._features.calls or "tool_calls" in self.source:
+        if self._features.tools or self._features.calls:
             log.warning(
                 "no dialect knows how %s writes tool calls, so they may come back as text. Force a call with "
                 "tool_choice, or install a dialect for this model, or write one (infer new-plugin dialect NAME).",
@@ -189,8 +189,8 @@ class ChatTemplate:
 
     def _run(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         defaults = {"tools": None, "documents": None, **self._special_tokens}
-        defaults |= self.dialects.calling.template_variables(variables.get("tools"))
-        return self._compiled.render({**defaults, **variables, "messages": messages})
+        extra = self.dialects.calling.template_variables(variables.get("tools"))
+        return self._compiled.render({**defaults, **extra, **variables, "messages": messages})
 
     @functools.cached_property
     def _compiled(self) -> Template:

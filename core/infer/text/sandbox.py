@@ -134,7 +134,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             budget = self._budget
             start = int(isinstance(args[0], Context | Environment | nodes.EvalContext))
             subject, *rest = args[start:]
-            subject = _listed(subject) if name in ("join", "sum") else subject
+            subject = _listed(subject) if name in ("join", "sum", "tojson") else subject
             named = sorted(keywords, key=lambda key: key != "old")  # The cost of `replace` depends on the order.
             budget.check_call(name, subject, [*rest, *map(keywords.get, named)])
             result = filter(*args[:start], subject, *rest, **keywords)

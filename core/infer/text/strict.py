@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,29 +15,29 @@ if TYPE_CHECKING:
     from infer.text.masks import Matcher
 
 
+@dataclass
 class StrictCalls:
     """Leaves reasoning and text free, and holds each call to a grammar from the end of its opening marker."""
 
-    def __init__(self, matcher: Matcher, parser: ReplyParser, overruns: Mapping[str, list[int]], vocab: int) -> None:
-        self._matcher = matcher
-        self._parser = parser
-        self._overruns = overruns
-        self._vocab = vocab
-        self._was_in_call = False
+    matcher: Matcher
+    parser: ReplyParser
+    overruns: Mapping[str, list[int]]
+    vocab: int
+    was_in_call: bool = False
 
     def allowed(self) -> NDArray[np.bool_] | None:
-        if self._parser.is_in_call:
-            return self._matcher.allowed()
-        banned = [id for start, ids in self._overruns.items() if self._parser.held.endswith(start) for id in ids]
-        return np.isin(np.arange(self._vocab), banned, invert=True) if banned else None
+        if self.parser.is_in_call:
+            return self.matcher.allowed()
+        banned = [id for start, ids in self.overruns.items() if self.parser.held.endswith(start) for id in ids]
+        return np.isin(np.arange(self.vocab), banned, invert=True) if banned else None
 
     def accept(self, token: int) -> None:
         """It is called before the parser sees the token."""
-        if self._parser.is_in_call:
-            self._matcher.accept(token)
-        elif self._was_in_call:
-            self._matcher.reset()
-        self._was_in_call = self._parser.is_in_call
+        if self.parser.is_in_call:
+            self.matcher.accept(token)
+        elif self.was_in_call:
+            self.matcher.reset()
+        self.was_in_call = self.parser.is_in_call
 
 
 def overruns(marker: str, tokens: Sequence[bytes]) -> dict[str, list[int]]:

@@ -5,7 +5,7 @@ from infer.text.dialects import CallDialect
 APRIEL = CallDialect(
     name="apriel",
     recognises=lambda template: "<tool_calls>" in template and '"arguments"' in template,
-    rank=-58,
+    rank=-25,  # Apriel 1.5 also names the markers of Hermes.
     opening="<tool_calls>",
     closing="</tool_calls>",
 )

@@ -53,7 +53,7 @@ def _read_value(scanner: Scanner, call: CallWriter, types: ValueTypes) -> Readin
 
 MINICPM5 = CallDialect(
     name="minicpm5",
-    recognises=lambda template: "<function name=" in template and "<param name=" in template,
+    recognises=lambda template: "<param name=" in template and _CDATA in template,
     rank=-53,
     opening="<function",
     closing="</function>",
