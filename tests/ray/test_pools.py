@@ -37,7 +37,8 @@ def hog(client, first_token):
     """A stream that has begun, and keeps its replica full for longer than any test waits."""
     body = {"prompt": [[first_token]] * 20, "n": 100, "max_tokens": 2000, "ignore_eos": True, "stream": True}
     response = (connection := client.send(COMPLETE, body)).getresponse()
-    assert response.readline().startswith(b"data: ")
+    first_event = next(line for line in response if line.strip() and not line.startswith(b": keep-alive"))
+    assert first_event.startswith(b"data: ")
     return connection, response
 
 

@@ -35,9 +35,10 @@ class Router(APIRouter):
 
 @dataclass(frozen=True)
 class _Entry:
+    """A route, with the name and the package of its set, and the form of its errors."""
+
     route: APIRoute
     owner: str
-    """The set of routes that has it, as errors name that."""
     error_format: ErrorFormat | None
 
 

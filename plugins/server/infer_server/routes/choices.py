@@ -101,8 +101,8 @@ class ChoicesBody(GenerationBody):
             return affordable
         raise ApiError(
             400,
-            f"the answer could have over {max_logprobs:,} log-probabilities. Ask for fewer choices, tokens or logprobs, "
-            "or raise --max-logprobs.",
+            f"the answer could have over {max_logprobs:,} log-probabilities. Ask for fewer choices, tokens or "
+            "logprobs, or raise --max-logprobs.",
             param="logprobs",
         )
 
