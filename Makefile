@@ -22,7 +22,7 @@ lint: $(INSTALLED)
 conformance: $(INSTALLED)
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal --thorough \
 		tests/conformance tests/architectures tests/gpu tests/cpu tests/examples tests/docs tests/engine/test_leaks.py \
-		tests/text
+		tests/text tests/cuda tests/vulkan
 
 installs: $(INSTALLED)
 	INFER_TEST_PYTHONS="$(PYTHONS)" $(BIN)/pytest --thorough tests/installs

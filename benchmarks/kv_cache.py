@@ -12,7 +12,7 @@ import infer
 from benchmarks import command
 from benchmarks.accuracy import PROSE, mean_kl, our_logits
 from benchmarks.report import report
-from infer.graph.ir import Cache, inputs_of
+from infer.graph.ir import KvCache, inputs_of
 from infer.plugins import Plugins
 from infer.tensor import Pages
 from infer.tracing import trace
@@ -32,7 +32,7 @@ class Result:
         return {
             "Model": self.model,
             "Tokens": str(self.tokens),
-            "Cache": self.kv_dtype,
+            "KvCache": self.kv_dtype,
             "Bytes a token": str(self.token_bytes),
             "Mean KL": f"{self.kl:.1e}",
         }
@@ -40,7 +40,7 @@ class Result:
 
 def measure(model: Path, tokens: int, threads: int) -> Iterator[Result]:
     ids = infer.load_tokenizer(model).encode(PROSE, add_special_tokens=True)[:tokens]
-    caches = inputs_of(trace(Plugins(), model, None).graph.nodes, Cache)
+    caches = inputs_of(trace(Plugins(), model, None).graph.nodes, KvCache)
     exact = our_logits(model, ids, threads, "exact")
     for kv_dtype in ("f16", "q8", "q4"):
         token_bytes = sum(Pages.of(kv_dtype, cache.width, cache.head_dim).token.itemsize for cache in caches)

@@ -13,7 +13,7 @@ from benchmarks.published import SHAPES
 from benchmarks.report import report
 from benchmarks.shapes import graph_of
 from infer.backend import DeviceInfo, Limits
-from infer.compiler.lowering import Lowered
+from infer.compiler.lowering import LoweredGraph
 from infer.compiler.partitioning import PartitionedGraph
 from infer.gpu import LARGEST_BINDING, Driver, Feature, GpuDevice, gpu_candidates
 from infer.graph.ir import Node
@@ -28,10 +28,12 @@ _FEATURES = frozenset({Feature.INT8_DOT, Feature.SUBGROUPS})
 _CARD = DeviceInfo("any", "0", "a card", "gpu", _FEATURES, limits=_LIMITS, subgroup=32)
 
 
-def plan(shape: str, format: str = "Q4_K_M", card: DeviceInfo = _CARD) -> Lowered:
+def plan(shape: str, format: str = "Q4_K_M", card: DeviceInfo = _CARD) -> LoweredGraph:
     settings = Settings.model_validate({"prefill_chunk": 1})
     device = GpuDevice(card, cast(Driver, None), settings)  # Planning asks nothing of the driver.
-    return Lowered(PartitionedGraph(graph_of(SHAPES[shape], format), {0: device}, settings), 0, gpu_candidates(card))
+    return LoweredGraph(
+        PartitionedGraph(graph_of(SHAPES[shape], format), {0: device}, settings), 0, gpu_candidates(card)
+    )
 
 
 @dataclass(frozen=True)
@@ -54,12 +56,12 @@ class Step:
         return cls(_launches(lowered), moved / sum(map(_needed, sites)))
 
 
-def _launches(lowered: Lowered) -> dict[str, int]:
+def _launches(lowered: LoweredGraph) -> dict[str, int]:
     """The first layer has the embedding too, and the last runs partly in the head. Angles serve all the layers."""
     layers = defaultdict[int, list[Node]](list)
     counts = defaultdict[int, int](int)
     for run in lowered.body.runs(lowered.body.nodes, 1):
-        layer = lowered.partitioned.tier_of[run.nodes[-1]]
+        layer = lowered.partitioned.layer_of[run.nodes[-1]]
         layers[layer] += run.nodes
         counts[layer] += 0 if isinstance(run.nodes[0].op, Angles) and len(run.nodes) == 1 else len(run.launches)
     most = defaultdict[str, int](int)
@@ -70,7 +72,7 @@ def _launches(lowered: Lowered) -> dict[str, int]:
     return dict(most)
 
 
-def _scratch(lowered: Lowered, site: Site[Any]) -> int:
+def _scratch(lowered: LoweredGraph, site: Site[Any]) -> int:
     operands = {each for launch in lowered.choices[site].launches for each in launch.arguments}
     return sum(each.spec.row_bytes for each in operands if isinstance(each, Operand) and isinstance(each.spec, Scratch))
 

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from infer.graph.ir import Cache, State, inputs_of
+from infer.graph.ir import KvCache, State, inputs_of
 from infer.layers import MixtureConfig
 from infer.plugins import Plugins
 from infer.tracing import trace
@@ -36,7 +36,7 @@ class Work:
         return cls(
             round(head.nbytes + sum(tensor.nbytes * share for tensor, share in layers)),
             round(sum(math.prod(tensor.shape) * share for tensor, share in layers if len(tensor.shape) > 1)),
-            tuple((cache.width, graph.windows[cache.kind]) for cache in inputs_of(graph.nodes, Cache)),
+            tuple((cache.width, graph.windows[cache.kind]) for cache in inputs_of(graph.nodes, KvCache)),
             4 * sum(state.width for state in inputs_of(graph.nodes, State)),
         )
 

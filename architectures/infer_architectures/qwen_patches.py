@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from infer.architecture import Picture
+from infer.architecture import PreparedImage
 from infer_architectures.qwen_vision_config import TowerConfig
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def grid_for(height: int, width: int, config: TowerConfig, max_tokens: int) -> t
     return min(rows, max_tokens), min(columns, max_tokens)  # A thin strip is squeezed.
 
 
-def cut_into_patches(image: Image, config: TowerConfig, max_tokens: int) -> Picture:
+def cut_into_patches(image: Image, config: TowerConfig, max_tokens: int) -> PreparedImage:
     """Resize, normalise and cut up an image. The patches of each token are neighbours, and tokens go row by row."""
     rows, columns = grid_for(image.height, image.width, config, max_tokens)
     merge = config.merge
@@ -46,7 +46,7 @@ def cut_into_patches(image: Image, config: TowerConfig, max_tokens: int) -> Pict
     # The corners of the image lie on those of the table of position embeddings.
     places = patches[:, 1:] * (math.isqrt(config.positions) - 1) / np.maximum(patches[-1, 1:], 1)
     inputs = {"pixels": pixels.transpose(0, 3, 1, 4, 6, 2, 5).reshape(len(patches), -1), "places": places}
-    return Picture(inputs, patches, _coordinates(rows, columns))
+    return PreparedImage(inputs, patches, _coordinates(rows, columns))
 
 
 def _coordinates(rows: int, columns: int) -> NDArray[np.int32]:

@@ -64,7 +64,7 @@ def forward(w: Weights, config: TowerConfig, step: Step) -> Tensor:
     def merged(x: Tensor) -> Tensor:
         return step.apply(Select(config.merge**2), x)[0]
 
-    pixels = step.given(ExternalInput("pixels", config.patch_values))
+    pixels = step.external_input(ExternalInput("pixels", config.patch_values))
     interpolate = Interpolate(math.isqrt(config.positions), config.width)
     (x,) = step.apply(interpolate, ExternalInput("places", 2), w.positions)
     x += w.patch_bias

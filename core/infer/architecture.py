@@ -15,7 +15,7 @@ from infer.config import Config
 from infer.graph.builder import Step, Tensor
 from infer.graph.ir import Constant, ExternalInput, Graph, State, Transform, Wrapping
 from infer.ops import Floats
-from infer.weights import Invent, Misfit, Name, Reordering, Tensors, Use, WeightLoader, Weights, check_shape
+from infer.weights import Invent, Misfit, Name, Reordering, Tensors, TensorUse, WeightLoader, Weights, check_shape
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -27,7 +27,7 @@ __all__ = [
     "Family",
     "Misfit",
     "Name",
-    "Picture",
+    "PreparedImage",
     "Reordering",
     "State",
     "Tensors",
@@ -78,7 +78,7 @@ class Architecture:
         """The graph of the forward. No weight is read, but a missing, misshapen or unused one is refused."""
         return self._run(checkpoint, config, wrappings or {}, invent)[0]
 
-    def uses(self, checkpoint: Checkpoint, config: Config) -> list[Use]:
+    def uses(self, checkpoint: Checkpoint, config: Config) -> list[TensorUse]:
         """The tensors that the forward takes, in its order."""
         return list(self._run(checkpoint, config, {}, None)[1].uses.values())
 
@@ -107,7 +107,7 @@ class Family:
 
 
 @dataclass(frozen=True)
-class Picture:
+class PreparedImage:
     """A preprocessed image, ready for the vision tower. Coordinates are (time, row, column), from 0."""
 
     given: Mapping[str, Floats]
@@ -130,7 +130,7 @@ class Vision:
 
     tower: Architecture
     """Its result is, for each token of an image, its row of every `ExternalInput` of the text model, side by side."""
-    prepare: Callable[[Image, Any, int], Picture]
+    prepare: Callable[[Image, Any, int], PreparedImage]
     """Makes the tower's input from (an RGB image, the tower's config, the most tokens that it may come to)."""
     placeholder: str
     markup: str

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from infer.engine.generation import Completion
 
 
-class Answerer(Protocol):
+class TextGenerator(Protocol):
     """A `Model`, or replicas of one that stand in for it. It is called from several threads."""
 
     def generate(self, prompt: str | Sequence[int], **options: Any) -> Completion: ...
@@ -23,7 +23,7 @@ class Answerer(Protocol):
 class Deployment(Protocol):
     """Runs the model of a `ModelChoice` on a cluster. Its contexts are entered on the main thread."""
 
-    def for_batch(self, choice: Any) -> AbstractContextManager[tuple[Answerer, int]]:
+    def for_batch(self, choice: Any) -> AbstractContextManager[tuple[TextGenerator, int]]:
         """Load the replicas. Gives them, and how many requests they run at once."""
 
     def for_server(self, choice: Any, config: Any) -> AbstractContextManager[Any]:

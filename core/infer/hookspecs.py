@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from infer.text.dialects import Dialect
 
 API_VERSION = 2
-"""It rises when something is added for plugins, and nothing is ever taken away. A plugin's `INFER_API` is the version
+"""It rises with each release that adds something for plugins. A plugin's `INFER_API` is the version
 that it needs, 1 if it has none."""
 
 hookspec = pluggy.HookspecMarker("infer")
@@ -57,7 +57,7 @@ def infer_backends() -> Sequence[Backend]:
     """Ways to run a graph. Each opens devices, which keep to the core's specs for:
 
     - tensors (`infer.tensor`): the device chooses the `Layout` of each matrix, and stores it;
-    - buffer pools (`infer.buffers`): it gives an `Allocator`, and the pool does the counting, reuse and checks;
+    - buffer pools (`infer.buffers`): it gives a function that allocates, and the pool counts, reuses and checks;
     - programs (`infer.backend`): it records a list of launches once, and replays it at each step.
     """
 

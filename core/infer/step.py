@@ -107,13 +107,13 @@ class StepTable:
     """The row of the body that a row of the head continues."""
     extent = _field_reader(EXTENT)
     """How many rows of that sequence end at the source row."""
-    picks = _field_reader(TOP_K)
+    top_k = _field_reader(TOP_K)
     adjustments = _field_reader(ADJUSTMENTS)
 
     def coordinate(self, row: Int, axis: Int) -> Int:
         return self._field(row, COORDINATES + axis)
 
-    def is_given(self, row: Int) -> Any:
+    def is_external(self, row: Int) -> Any:
         """Whether the row has values from outside the model."""
         return self._field(row, EXTERNAL) != 0
 

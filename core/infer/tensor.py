@@ -89,7 +89,7 @@ class Matrix:
 
 
 @dataclass(frozen=True)
-class Codes:
+class KvQuantization:
     """The element of a quantised KV cache. Each run of a head has one word for its scale, then words of codes."""
 
     bits: int
@@ -130,7 +130,7 @@ class Codes:
         return np.dtype([("scale", np.float32), (self.name, np.int32, (self.run_words - 1,))])
 
     @classmethod
-    def of(cls, dtype: np.dtype[Any], head_dim: int) -> Codes | None:
+    def of(cls, dtype: np.dtype[Any], head_dim: int) -> KvQuantization | None:
         """The quantisation whose runs have this dtype, or None for a cache of floats."""
         return next((codes for codes in (cls(8, head_dim), cls(4, head_dim)) if codes.dtype == dtype), None)
 
@@ -140,16 +140,18 @@ class Pages:
     """One layer's keys, or its values: [pages, PAGE · width]. The order within a page is the attention kernel's."""
 
     width: int
-    element: Element | Codes
+    element: Element | KvQuantization
 
     @classmethod
     def of(cls, kv_dtype: str, width: int, head_dim: int) -> Pages:
-        return cls(width, Codes(int(kv_dtype[1:]), head_dim) if kv_dtype.startswith("q") else Element(kv_dtype))
+        return cls(
+            width, KvQuantization(int(kv_dtype[1:]), head_dim) if kv_dtype.startswith("q") else Element(kv_dtype)
+        )
 
     @property
     def token(self) -> np.dtype[Any]:
         """A token as the NumPy definition has it: an array of floats, or of runs."""
-        if isinstance(self.element, Codes):
+        if isinstance(self.element, KvQuantization):
             return np.dtype((self.element.dtype, (self.width // self.element.run,)))
         return np.dtype((f"f{self.element.nbytes}", (self.width,)))
 

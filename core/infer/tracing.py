@@ -17,11 +17,11 @@ from infer.graph.ir import ExternalInput, Graph, Wrapping, inputs_of
 from infer.plugins import Plugins
 from infer.text import read_tokenizer
 
-__all__ = ["Source", "Traced", "members", "trace", "trace_checkpoint", "trace_tower"]
+__all__ = ["Source", "TracedModel", "members", "trace", "trace_checkpoint", "trace_tower"]
 
 
 @dataclass(frozen=True)
-class Traced:
+class TracedModel:
     """A checkpoint that has been checked against its architecture, with the graph of its forward."""
 
     checkpoint: Checkpoint
@@ -30,7 +30,7 @@ class Traced:
     graph: Graph
 
 
-def trace(plugins: Plugins, source: Source, arch: str | None) -> Traced:
+def trace(plugins: Plugins, source: Source, arch: str | None) -> TracedModel:
     """Open and trace a model. One on the hub is refused before its download, if its config or header shows a cause."""
     named = None if arch is None else plugins.architectures[arch]
 
@@ -55,7 +55,7 @@ def trace(plugins: Plugins, source: Source, arch: str | None) -> Traced:
     return trace_checkpoint(plugins, checkpoint, architecture_for(checkpoint))
 
 
-def trace_checkpoint(plugins: Plugins, checkpoint: Checkpoint, architecture: Architecture) -> Traced:
+def trace_checkpoint(plugins: Plugins, checkpoint: Checkpoint, architecture: Architecture) -> TracedModel:
     config = architecture.config.read(checkpoint)
     wrappings: dict[str, Wrapping] = {}
     for transform in map(plugins.transforms.__getitem__, plugins.transforms.names):
@@ -64,15 +64,17 @@ def trace_checkpoint(plugins: Plugins, checkpoint: Checkpoint, architecture: Arc
         if both:
             raise InferError(f"{transform.name} and another plugin each transform {min(both)}. Uninstall one of them.")
         wrappings |= more
-    return Traced(checkpoint, architecture, config, architecture.trace(checkpoint, config, wrappings))
+    return TracedModel(checkpoint, architecture, config, architecture.trace(checkpoint, config, wrappings))
 
 
-def trace_tower(plugins: Plugins, source: Source, model: Traced, vision: Vision, mmproj: str | None) -> Traced:
+def trace_tower(
+    plugins: Plugins, source: Source, model: TracedModel, vision: Vision, mmproj: str | None
+) -> TracedModel:
     """Trace the tower that `mmproj` names, or else the model's own, or else the first beside it that belongs to it."""
 
-    def fitted(checkpoint: Checkpoint) -> Traced:
+    def fitted(checkpoint: Checkpoint) -> TracedModel:
         config = vision.tower.config.read(checkpoint)
-        tower = Traced(checkpoint, vision.tower, config, vision.tower.trace(checkpoint, config))
+        tower = TracedModel(checkpoint, vision.tower, config, vision.tower.trace(checkpoint, config))
         gives = tower.graph.result.width
         needs = sum(each.width for each in inputs_of(model.graph.nodes, ExternalInput))
         if gives != needs:
@@ -82,7 +84,7 @@ def trace_tower(plugins: Plugins, source: Source, model: Traced, vision: Vision,
             )
         return tower
 
-    def checked(candidate: TowerCandidate, checkpoint: Checkpoint) -> Traced:
+    def checked(candidate: TowerCandidate, checkpoint: Checkpoint) -> TracedModel:
         if not vision.tower.fits(checkpoint):
             raise InferError(f"{candidate.source} is not a vision tower. Give the model's mmproj file.")
         tower = fitted(checkpoint)
@@ -93,7 +95,7 @@ def trace_tower(plugins: Plugins, source: Source, model: Traced, vision: Vision,
             )
         return tower
 
-    def from_file(candidate: TowerCandidate) -> Traced:
+    def from_file(candidate: TowerCandidate) -> TracedModel:
         check = partial(checked, candidate)
         return check(_open(plugins, candidate.source, check))
 

@@ -76,7 +76,7 @@ class Name:
 
 
 @dataclass(frozen=True)
-class Use:
+class TensorUse:
     """A tensor that a forward took, with what is needed to write it to GGUF. A matrix has no `constant`."""
 
     name: str
@@ -145,7 +145,7 @@ class WeightLoader:
         self._hf = convention == "hf"
         self._tied = config.tied
         self._taken: dict[str, Weight | Constant] = {}
-        self.uses: dict[str, Use] = {}
+        self.uses: dict[str, TensorUse] = {}
         for listed in names.values():
             if self._hf and self._tied and listed.tied_to and listed.hf in self._left:
                 shared = names[listed.tied_to].hf
@@ -173,7 +173,7 @@ class WeightLoader:
         stored = self._pop(name, listed, shape)
         origin = Origin(entry, layer if "{}" in listed.gguf else None)
         constant = replace(self._constant(stored, listed), origin=origin) if listed.is_constant else None
-        use = self.uses[name] = Use(name, listed.gguf.format(layer), listed, sizes, shape, stored, constant)
+        use = self.uses[name] = TensorUse(name, listed.gguf.format(layer), listed, sizes, shape, stored, constant)
         wrapping = self._wrappings.get(stored.name)
         self._taken[name] = constant or Weight(as_matrix(stored, shape[-1]), self._bias(use), wrapping, origin)
         return self._taken[name]
@@ -202,7 +202,7 @@ class WeightLoader:
             self.uses[use.name] = replace(use, listed=replace(use.listed, precision=listed.precision))
         return taken
 
-    def _bias(self, matrix: Use) -> Constant | None:
+    def _bias(self, matrix: TensorUse) -> Constant | None:
         name = _bias_of(matrix.name)
         is_due = name in self._left or getattr(matrix.sizes, matrix.listed.biased or "", False)
         if len(matrix.shape) != 2 or not is_due:
@@ -211,7 +211,9 @@ class WeightLoader:
         stored = self._pop(name, _BIAS, shape)
         reordering = matrix.listed.reordering
         listed = replace(_BIAS, reordering=None if reordering and reordering.axis else reordering)
-        self.uses[name] = Use(name, _bias_of(matrix.gguf), listed, matrix.sizes, shape, stored, self._constant(stored))
+        self.uses[name] = TensorUse(
+            name, _bias_of(matrix.gguf), listed, matrix.sizes, shape, stored, self._constant(stored)
+        )
         return self.uses[name].constant
 
     def _split_joined(self, joined: Joined, layer: int, sizes: object) -> None:

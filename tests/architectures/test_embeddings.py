@@ -43,7 +43,7 @@ def test_a_prompt_that_every_text_should_get_is_refused(tmp_path, name, prompt):
     settings = {"prompts": {"query": prompt}, "default_prompt_name": name}
     (edited_folder(CASE, tmp_path) / "config_sentence_transformers.json").write_text(json.dumps(settings))
     with pytest.raises(infer.InferError, match="default_prompt_name") if name and prompt else nullcontext():
-        assert trace(Plugins(), tmp_path, None).graph.pools
+        assert trace(Plugins(), tmp_path, None).graph.has_pooling
 
 
 @pytest.mark.parametrize("kind", ["custom_st.Transformer", "pylate.models.Dense.Dense"])

@@ -7,7 +7,7 @@ from PIL import Image
 
 import infer
 from backends import BACKENDS, engine_of, logits_in_steps
-from infer.architecture import Picture
+from infer.architecture import PreparedImage
 from infer.layers import Rope
 from infer.model.vision.images import open_image
 from infer.model.vision.placeholders import place
@@ -37,7 +37,7 @@ def test_the_tower_and_the_coordinates_are_those_of_transformers(model):
 
 def test_text_goes_on_from_the_largest_coordinate():
     def picture(rows, columns):
-        return Picture({}, np.empty(0), np.indices((1, rows, columns), np.int32).reshape(3, -1).T)
+        return PreparedImage({}, np.empty(0), np.indices((1, rows, columns), np.int32).reshape(3, -1).T)
 
     runs, coordinates = place(
         [0, 0, *[9] * 10, 0, *[9] * 3, *[9] * 1, 0], 9, [picture(2, 5), picture(3, 1), picture(1, 1)]

@@ -24,7 +24,7 @@ def test_a_slot_starts_from_zeros_and_any_cut_gives_the_same_bits(backend, case)
         for size in (1, 2, 7):
             model.logits(random_ids(9))
             assert np.array_equal(logits_in_steps(model, ids, size, size), alone)
-        assert engine_of(model).program.counts[SLOTS] == 1
+        assert engine_of(model).program.cache_counts[SLOTS] == 1
 
 
 @hybrids

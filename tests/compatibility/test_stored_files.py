@@ -107,6 +107,6 @@ def test_tuning_results_are_read_and_outlast_the_next_tuning(tmp_path, monkeypat
         device = model._engine.program.lowered.device
         (path := TuningCache(device).path).parent.mkdir()
         shutil.copy("tuning.json", path)
-        TuningCache(device).keep({}, {})
+        TuningCache(device).save({}, {})
     assert json.loads(path.read_bytes()) == json.loads(Path("tuning.json").read_bytes()) != {}
     assert not caplog.records

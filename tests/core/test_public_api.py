@@ -1,8 +1,10 @@
-"""What programs and plugins may rely on. Nothing in the snapshot may go, or change but by an optional argument.
+"""What programs and plugins may rely on: the published names that the manual or an example shows.
 
-After adding to it on purpose, raise `API_VERSION` if plugins can use the addition, and run this file to write it again.
+Nothing in the snapshot may go, or change but by an optional argument. After adding to it on purpose, raise
+`API_VERSION` if plugins can use the addition, and run this file to write it again.
 """
 
+import ast
 import dataclasses
 import enum
 import functools
@@ -13,25 +15,36 @@ from pathlib import Path
 
 import click
 import pydantic
+import pytest
 
 from infer import hookspecs
 from infer.architecture import Weights
 from infer.cli.ask import ask
 from infer.cli.commands import infer_commands
 from infer.ops import Op
+from infer.plugins import Plugins
 from infer_server import infer_commands as server_commands
 
+ROOT = Path(__file__).parents[2]
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
-MODULES = (
-    ". architecture backend buffers cache checkpoints cli.choice cli.help config conformance errors forking formats "
-    "gpu host kernels lang lang.ir lang.printer layers ops presets step tensor"
+STABLE = (
+    ". architecture backend buffers cache checkpoints cli.choice cli.help compiler.passes config conformance "
+    "engine.logits_processor errors forking formats host kernels lang lang.ir lang.printer layers ops presets step "
+    "tensor text.dialects text.testing"
 )
+STABLE_MODULES = [f"infer.{name}".rstrip(".") for name in STABLE.split()]
+PUBLISHED_MODULES = {*STABLE_MODULES, "infer.gpu", "infer.serving", "infer_server.api", "infer_server.cluster_api"}
+PROVISIONAL = re.compile(
+    r"infer\.(tensor\.(CHUNK|MatrixReader|packable|pack_chunk|unpack_step)|step\.LAYOUT|ops\.(Sums|L2_EPS|gelu|silu))\b"
+    r"|hook infer_clusters"
+)
+MODULE_WORDS = {word for module in STABLE_MODULES for word in module.split(".")}
 MADE_BY_US = re.compile("Array|Buffer|Model|Probe|Step|StepTable|Tensor|Tokenizer|Value|Variable")
 """Users never call their constructors."""
 INTERNAL = re.compile(
     r"Tokenizer\.(decoder|dialect|masks|token_bytes)|Architecture\.|Name\.|DeviceInfo\.restricted|Command\.|GpuDevice\."
-    r"|Kernel\.(append|arguments|emit|folded|look_up)|Step\.(given|graph|page_table)|Tensor\.transformed|Pages\.of"
-    r"|StepTable\.(adjustment|extent|move|picks)|Rope\.(axes|gather|gguf|to_gguf)|Block\.of|Format\.(encodes|run)"
+    r"|Kernel\.(append|arguments|emit|folded|look_up)|Step\.(external_input|graph|page_table)|Tensor\.transformed|Pages\.of"
+    r"|StepTable\.(adjustment|extent|move|top_k)|Rope\.(axes|gather|gguf|to_gguf)|Block\.of|Format\.(encodes|run)"
 )
 """Methods that the framework calls. So are all those of the built-in ops."""
 
@@ -66,7 +79,7 @@ def members(name, kind):
 
 
 def surface():
-    for module in (importlib.import_module(f"infer.{name}".rstrip(".")) for name in MODULES.split()):
+    for module in map(importlib.import_module, STABLE_MODULES):
         for name in module.__all__:
             value, full = getattr(module, name), f"{module.__name__}.{name}"
             yield full + (arguments(value) if inspect.isfunction(value) else "")
@@ -75,14 +88,50 @@ def surface():
     yield from (f"hook {name}{arguments(hook)}" for name, hook in vars(hookspecs).items() if name.startswith("infer_"))
     shared = {flag for option in ask.params for flag in option.opts if getattr(option, "section", "") == "Settings"}
     for command in (ask, *infer_commands(), *server_commands()):
-        options = (each for each in command.params if isinstance(each, click.Option))
-        flags = {flag for option in options for flag in option.opts} - (set() if command is ask else shared)
+        parameters = command.get_params(click.Context(command, obj=Plugins()))  # Clusters bring some of them.
+        flags = {flag for each in parameters if isinstance(each, click.Option) for flag in each.opts} - {"--help", "-h"}
+        flags -= set() if command is ask else shared
         yield f"command {command.name} {' '.join(sorted(flags))}".rstrip()
 
 
-def test_the_public_names_are_those_of_the_snapshot():
-    assert sorted(set(surface())) == SNAPSHOT.read_text(encoding="utf-8").splitlines()
+def promised():
+    shown = [*ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*/**/*.py"), *ROOT.glob("core/**/*.py.template")]
+    code = " ".join(code_in(file) for file in shown if file.name != "tour.md")
+    words = set(re.findall(r"\w+", code))
+    lines = (line for line in surface() if not PROVISIONAL.match(line))
+    return sorted(
+        {line for line in lines if " " in name_of(line) or words >= set(name_of(line).split(".")[-2:]) - MODULE_WORDS}
+    )
+
+
+def code_in(file):
+    text = file.read_text("utf-8")
+    return " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL)) if file.suffix == ".md" else text
+
+
+def name_of(line):
+    return line.partition("(")[0]
+
+
+def test_the_promised_names_are_those_of_the_snapshot():
+    assert promised() == SNAPSHOT.read_text(encoding="utf-8").splitlines()
+
+
+@pytest.mark.parametrize(
+    "files", ["plugins/*/*/**/*.py", "architectures/**/*.py", "examples/*/*/**/*.py", "core/**/*.py.template"]
+)
+def test_plugins_import_only_published_names(files):
+    checked = 0
+    for file in ROOT.glob(files):
+        others = {"infer"} if "infer_server" in file.parts else {"infer", "infer_server"}
+        for node in ast.walk(ast.parse(file.read_text("utf-8").replace("$", ""))):
+            if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] in others:
+                assert node.module in PUBLISHED_MODULES, (file, node.module)
+                names = {alias.name for alias in node.names if f"{node.module}.{alias.name}" not in PUBLISHED_MODULES}
+                assert names <= set(importlib.import_module(node.module).__all__), (file, node.module)
+                checked += 1
+    assert checked
 
 
 if __name__ == "__main__":
-    SNAPSHOT.write_text("\n".join(sorted(set(surface()))) + "\n", encoding="utf-8")
+    SNAPSHOT.write_text("\n".join(promised()) + "\n", encoding="utf-8")

@@ -12,7 +12,7 @@ import pytest
 from infer.backend import Part
 from infer.cache import fingerprint
 from infer.checkpoints import StoredTensor
-from infer.compiler.choice import choose
+from infer.compiler.kernel_choice import choose
 from infer.hookspecs import hookimpl
 from infer.kernels import STEP, Launch, Operand, Site
 from infer.model.loading import load_with

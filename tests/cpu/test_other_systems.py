@@ -46,16 +46,16 @@ def exports_of_dylib(path):
 def code_of(case, isa, monkeypatch):
     """What a load would compile for an instruction set. None of it is run."""
 
-    class Planned(Exception):
+    class LoweredNode(Exception):
         pass
 
     def stop(device, codes):
-        raise Planned(*codes)
+        raise LoweredNode(*codes)
 
     info = DeviceInfo("cpu", isa, isa, "cpu", frozenset({isa}))
     monkeypatch.setattr("infer_cpu.backend.CpuBackend.devices", lambda _: [info])
     monkeypatch.setattr(CpuDevice, "_load", stop)
-    with pytest.raises(Planned) as planned:
+    with pytest.raises(LoweredNode) as planned:
         infer.load(MODELS / case / "model.gguf", "cpu")
     return planned.value.args
 

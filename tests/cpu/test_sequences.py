@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from infer.backend import Part
-from infer.compiler.choice import choose
+from infer.compiler.kernel_choice import choose
 from infer.compiler.trial import FLOAT32, POISON
 from infer.kernels import STEP, Operand, Site
 from infer.lang import Element

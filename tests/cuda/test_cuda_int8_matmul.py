@@ -9,7 +9,7 @@ import pytest
 
 from cuda_sites import DECODE, PREFILL, down, product, silu
 from infer import ops
-from infer.compiler.choice import choose
+from infer.compiler.kernel_choice import choose
 from infer.compiler.trial import Trial
 from infer.settings import Settings
 from infer_cuda.candidates import candidates

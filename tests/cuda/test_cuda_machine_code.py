@@ -28,8 +28,8 @@ from cuda_sites import (
 from devices import missing
 from infer import ops
 from infer.backend import Unavailable
-from infer.compiler.choice import accepting, choose
-from infer.compiler.lowering import Lowered
+from infer.compiler.kernel_choice import choose, matching_candidates
+from infer.compiler.lowering import LoweredGraph
 from infer.compiler.partitioning import PartitionedGraph
 from infer.gpu.candidates import schedule_for
 from infer.gpu.layout import Packed, tuned_layout
@@ -140,13 +140,15 @@ def test_every_candidate_of_every_op_compiles(nvrtc, card, architecture):
     (backend, info), settings = card, Settings(prefill_chunk=16)
     device = backend.open(info, settings)
     graph = trace(Plugins(), MODELS / "gemma3/model.gguf", None).graph
-    sites = [*Lowered(PartitionedGraph(graph, {0: device}, settings), 0, candidates(info)).choices]
+    sites = [*LoweredGraph(PartitionedGraph(graph, {0: device}, settings), 0, candidates(info)).choices]
     device.close()
     sites += [product(ops.MatMul(), 256, 16, (64, format)) for format in ("Q4_K", "BF16")]
     sites += [site(ops.Route(8), [Rows(256)], [16], 16), delta_net(16, 1, 1, 32)]
     sites += [site(ops.Convolve(4), [Rows(64), Vector(4 * 64), Slots(3 * 64)], [64], 16)]
     plans = {
-        (type(each.op), option.name): (option, each) for each in sites for option in accepting(each, candidates(info))
+        (type(each.op), option.name): (option, each)
+        for each in sites
+        for option in matching_candidates(each, candidates(info))
     }
     assert {name for _, name in plans} == {candidate.name for candidate in candidates(info)}
     compile_all(nvrtc, architecture, (launch.code for option, each in plans.values() for launch in option.plan(each)))

@@ -57,7 +57,7 @@ class Scripted(Job):
     def first_wanted(self):
         return len(self.tokens) - 1
 
-    def take(self, rows):
+    def take_rows(self, rows):
         accepted = next((n for n, token in enumerate(self.draft) if token == 9), len(self.draft))
         self.tokens = self.script[: len(self.tokens) + accepted + 1]
         self.is_over |= len(self.tokens) == len(self.script)
@@ -112,7 +112,7 @@ def test_every_job_reads_its_own_past_and_ends_and_nothing_leaks(
         elif flights and (not turns or len(flights) == steps):
             for turn in flights.pop(0):
                 is_wanted = turn.table.length + turn.count == len(turn.job.tokens)
-                scheduler.settle(turn, turn.job.take(None) if is_wanted else 0)
+                scheduler.settle(turn, turn.job.take_rows(None) if is_wanted else 0)
         time += 1
 
     for _, job, patience in arrivals:
@@ -132,5 +132,7 @@ def test_a_prompt_fills_what_the_decoding_jobs_leave_of_a_step():
         turns = scheduler.plan(32)
         counts.append([turn.count for turn in turns])
         for turn in turns:
-            scheduler.settle(turn, turn.job.take(None) if turn.table.length + turn.count == len(turn.job.tokens) else 0)
+            scheduler.settle(
+                turn, turn.job.take_rows(None) if turn.table.length + turn.count == len(turn.job.tokens) else 0
+            )
     assert counts == [[2, 30], [1, 31], [1, 31], [1, 8, 3]]

@@ -10,7 +10,7 @@ from oracle_cases import MODELS, description, expected, images_of
 def test_no_request_is_the_first_to_run_a_kernel(backend, case, monkeypatch):
     def submissions(device_state, partitions, rows):
         buckets = ((name, device_state.segments[name].bucket(count)) for name, count in rows.items())
-        recorded.update((device_state.lowered.graph.pools, *bucket) for bucket in buckets)
+        recorded.update((device_state.lowered.graph.has_pooling, *bucket) for bucket in buckets)
         return original(device_state, partitions, rows)
 
     recorded, original = set(), DeviceState._submissions

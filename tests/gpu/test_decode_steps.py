@@ -50,7 +50,7 @@ def test_merged_launches_give_the_bits_of_separate_ones(gpu, case):
         program = engine_of(model).program
         assert program.lowered.body.merged and program.lowered.head.merged
         merged = logits_in_steps(model, [5, 9, 2], first=1)
-        with program.watched(lambda stop: stop.run()):
+        with program.with_breakpoints(lambda stop: stop.run()):
             assert np.array_equal(logits_in_steps(model, [5, 9, 2], first=1), merged)
 
 
@@ -98,7 +98,7 @@ def test_replies_that_need_the_host_at_every_token_take_single_steps(vulkan, rep
 def test_the_last_token_of_a_prompt_is_in_no_multi_step_decode(vulkan, replies):
     with infer.load(MODELS / "llama/model.gguf", vulkan, prefill_chunk=64, prefix_cache=0) as model:
         steps, engine = [], engine_of(model)
-        engine.room = lambda depth: steps.append(depth) or (1 if len(steps) <= 2 else 64)
+        engine.token_budget = lambda depth: steps.append(depth) or (1 if len(steps) <= 2 else 64)
         _, lengths = replies(
             lambda: steps.clear() or model.generate([5, 6, 7], max_tokens=9, ignore_eos=True).token_ids
         )
@@ -107,7 +107,7 @@ def test_the_last_token_of_a_prompt_is_in_no_multi_step_decode(vulkan, replies):
 
 def test_a_device_with_no_memory_for_multi_step_decode_takes_single_steps(vulkan, replies, monkeypatch):
     def full(pool, nbytes, label, acquire=BufferPool.acquire):
-        if label == "a log of picks":
+        if label == "the multi-step log":
             raise OutOfMemory(label)
         return acquire(pool, nbytes, label)
 

@@ -10,7 +10,7 @@ from cuda_sites import DECODE, FEW, PREFILL, delta_net, down, experts, plain_att
 from devices import usable
 from infer import ops
 from infer.backend import DeviceInfo, Limits
-from infer.compiler.choice import Choice, attempt, choose
+from infer.compiler.kernel_choice import KernelChoice, attempt, choose
 from infer.compiler.trial import Trial
 from infer.gpu import gpu_candidates
 from infer.lang.ir import Let, walk
@@ -111,7 +111,7 @@ def test_every_schedule_that_tuning_tries_meets_the_definition(backend, case):
     trial, plugins = Trial(TUNABLE[case]), Plugins()
     with usable(backend) as info, closing(plugins.backends[backend].open(info, Settings())) as device:
         variants = choose(trial.site, plugins.kernels(info), info).candidate.variants
-        choices = [each for variant in variants if isinstance(each := attempt(trial.site, variant, info), Choice)]
+        choices = [each for variant in variants if isinstance(each := attempt(trial.site, variant, info), KernelChoice)]
         assert choices
         for choice in choices:
             trial.check(trial.run(device, choice.launches), trial.definition)

@@ -10,7 +10,7 @@ import infer
 from backends import engine_of, logits_in_steps
 from devices import usually_on
 from infer.backend import DeviceLost
-from infer.compiler.choice import choose
+from infer.compiler.kernel_choice import choose
 from infer.compiler.trial import Trial
 from infer.engine.engine import BatchEntry
 from infer.kernels import Operand, Site
@@ -169,7 +169,7 @@ def test_no_submission_passes_the_bound_at_any_depth(vulkan, tmp_path, monkeypat
         engine, submitted = engine_of(model), []
         # The depth is only pretended, so nothing is run: the launches of each submission are weighed instead.
         monkeypatch.setattr(engine.program.device, "record", lambda parts: lambda: submitted.append(parts))
-        rows = engine.room(depth)
+        rows = engine.token_budget(depth)
         with engine.sequence() as table:
             table.length = depth
             with engine.step([BatchEntry(table, random_ids(rows), 0)]):

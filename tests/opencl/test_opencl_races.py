@@ -27,7 +27,7 @@ from cuda_sites import delta_net, experts, site
 from infer import ops
 from infer.compiler.trial import Trial
 from infer.gpu import gpu_candidates
-from infer.compiler.choice import choose
+from infer.compiler.kernel_choice import choose
 from infer.tensor import Rows, Slots, Vector
 from infer_opencl.backend import OpenClBackend
 

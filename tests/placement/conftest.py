@@ -8,7 +8,7 @@ import infer
 from backends import logits_in_steps
 from devices import usable
 from infer.model.loading import draft_of, prepared
-from infer.placement.fitting import Fitting
+from infer.placement.fitting import ModelFitter
 from infer.plugins import Plugins
 from oracle_cases import MODELS, expected, images_of
 
@@ -26,7 +26,7 @@ def chosen():
 
     def of(case, backend, **given):
         traced, info, settings = prepared(plugins, MODELS / case / "model.gguf", backend, None, "default", given)
-        with closing(Fitting(plugins, traced, info, settings, draft_of(plugins, traced, settings))) as fitting:
+        with closing(ModelFitter(plugins, traced, info, settings, draft_of(plugins, traced, settings))) as fitting:
             return fitting.choose()[1]
 
     return of

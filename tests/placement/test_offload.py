@@ -13,7 +13,7 @@ from infer.buffers import OutOfMemory
 from infer.errors import UsageError
 from infer.gpu.device import GpuDevice
 from infer.model.loading import load_with
-from infer.placement.fitting import Fitting
+from infer.placement.fitting import ModelFitter
 from infer.plugins import Plugins
 from oracle_cases import MODELS, assert_close, expected, images_of
 from random_models import Shape, random_ids, write_model
@@ -164,7 +164,7 @@ def test_a_second_card_is_used_before_the_cpu_and_only_their_free_memory(vulkan,
     monkeypatch.setattr(backend, "devices", lambda: cards)
     connect = backend.open
     monkeypatch.setattr(backend, "open", lambda card, settings: rename(connect(info, settings), card))
-    monkeypatch.setattr(Fitting, "start", lambda fitting, tell: chosen.append(fitting.choose()[1]) or 1 / 0)
+    monkeypatch.setattr(ModelFitter, "start", lambda fitting, tell: chosen.append(fitting.choose()[1]) or 1 / 0)
 
     def rename(device, card):
         device.info = card

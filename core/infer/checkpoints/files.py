@@ -48,11 +48,11 @@ def map_file(path: Path) -> MappedFile:
         is_too_large = error.errno == errno.ENOMEM
         cure = "Raise the limit on address space" if is_too_large else "Check its permissions and its disk"
         raise InferError(f"cannot read {path}: {error.strerror}. {cure}.") from error
-    refuse_stand_in(path, data[:256])
+    refuse_lfs_pointer(path, data[:256])
     return data
 
 
-def refuse_stand_in(name: object, start: bytes) -> None:
+def refuse_lfs_pointer(name: object, start: bytes) -> None:
     """Refuse the pointer that a clone without Git LFS has in place of a file."""
     if start.startswith(b"version https://git-lfs"):
         raise InferError(f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository.")

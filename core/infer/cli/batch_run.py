@@ -16,7 +16,7 @@ from infer.cli.output import line_numbers, note, progress, show_json
 from infer.cli.provenance import Provenance, Request
 from infer.cli.records import Line, Record
 from infer.cli.reply import is_incomplete
-from infer.deployment import Answerer, Deployment
+from infer.deployment import Deployment, TextGenerator
 from infer.engine.options import Options
 from infer.errors import InferError, UsageError, unknown
 from infer.model.model import Model
@@ -109,7 +109,7 @@ class BatchRun:
         if self._journal:
             self._journal.tidy()
 
-    def _result(self, model: Answerer, request: Request) -> Record:
+    def _result(self, model: TextGenerator, request: Request) -> Record:
         """Runs on a worker, which stores a finished result itself so that no interruption can lose it."""
         if request.image_files:  # They may have changed since the run began.
             request = self._provenance.request(request.line)
@@ -140,7 +140,7 @@ class BatchRun:
             self._cut_lines.append(result["line"])
 
     @contextmanager
-    def _loaded(self) -> Iterator[tuple[Answerer, int]]:
+    def _loaded(self) -> Iterator[tuple[TextGenerator, int]]:
         """Yield the model, and how many requests it runs at once."""
         if self._deployment:
             with self._deployment.for_batch(self._choice) as replicas:
@@ -162,7 +162,7 @@ def _results(answers: Sequence[Future[Record]], *, in_order: bool) -> Iterator[R
         yield result
 
 
-def _answer(model: Answerer, flags: Mapping[str, object], request: Record) -> Record:
+def _answer(model: TextGenerator, flags: Mapping[str, object], request: Record) -> Record:
     prompt = request.pop("prompt", None)
     messages = request.pop("messages", None)
     if (prompt is None) == (messages is None):

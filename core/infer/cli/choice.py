@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from infer.model.model import Model
     from infer.plugins import Plugins
     from infer.settings import Settings
-    from infer.tracing import Traced
+    from infer.tracing import TracedModel
 
 __all__ = ["model_flags"]
 
@@ -62,7 +62,7 @@ class ModelChoice:
                 raise
             raise InferError(f"{error} This is the default model of {self.arch}: name another with -m.") from error
 
-    def trace(self) -> tuple[Traced, DeviceInfo, Settings]:
+    def trace(self) -> tuple[TracedModel, DeviceInfo, Settings]:
         """Trace the model, and choose its device and settings. No device is opened and no weight is read."""
         with self.opening() as source:
             from infer.model.loading import prepared

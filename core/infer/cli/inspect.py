@@ -49,8 +49,8 @@ def inspect(*, source: str | None, choice: ModelChoice, plan: bool, stage: str |
 def _survey(choice: ModelChoice) -> dict[str, Any]:
     from infer.buffers import OutOfMemory
     from infer.model.loading import draft_of
-    from infer.placement.budget import MemoryBudget, Need, layer_bytes
-    from infer.placement.fitting import Fitting
+    from infer.placement.budget import MemoryBudget, MemoryEstimate, layer_bytes
+    from infer.placement.fitting import ModelFitter
     from infer.placement.one_device import compile_on
     from infer.placement.request import settings_on
 
@@ -60,7 +60,7 @@ def _survey(choice: ModelChoice) -> dict[str, Any]:
     with closing(plugins.backends[info.backend].open(info, settings_on([info], 0, settings))) as device:
         lowered = compile_on(plugins, device, traced.graph, settings, vetted=False)
         budget = MemoryBudget.on(device)
-    with closing(Fitting(plugins, traced, info, settings, draft_of(plugins, traced, settings))) as fitting:
+    with closing(ModelFitter(plugins, traced, info, settings, draft_of(plugins, traced, settings))) as fitting:
         try:
             _, fit = fitting.choose()
             placement = {"context": fit.context, "devices": list(map(asdict, fit.portions))}
@@ -86,7 +86,7 @@ def _survey(choice: ModelChoice) -> dict[str, Any]:
                 "mapped_bytes": need.mapped,
             }
             for context in contexts
-            for need in [Need.of(lowered, context)]
+            for need in [MemoryEstimate.of(lowered, context)]
         ],
         "placement": placement,
     }

@@ -19,7 +19,7 @@ from infer.model.loading import draft_of
 from infer.placement.devices import first_device
 from infer.preset_search import resolve_settings
 from infer.settings import Settings
-from infer.tracing import Traced, trace, trace_tower
+from infer.tracing import TracedModel, trace, trace_tower
 from infer.user_files import file_id, refuse_overwriting
 
 _FOLDER_PATTERNS = (
@@ -40,7 +40,7 @@ class ModelFiles:
 
     choice: ModelChoice
     settings: Settings
-    traced: Traced
+    traced: TracedModel
 
     @staticmethod
     def find(choice: ModelChoice, *, runs_here: bool = True) -> ModelFiles:

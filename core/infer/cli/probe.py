@@ -47,11 +47,11 @@ def probe(
     is given, since most stages lie inside fused kernels.
     """
     from infer.cli.model_files import protect_inputs
-    from infer.graph.names import stages_of
+    from infer.graph.names import activation_names
     from infer.model.probe import probe
 
     if only_list:
-        names = [stage.name for stage in stages_of(choice.trace()[0].graph).values()]
+        names = [stage.name for stage in activation_names(choice.trace()[0].graph).values()]
         return show_json(names) if as_json else show("\n".join(names))
     if output == "-":
         raise UsageError("-o takes a file, since stdout has the statistics. Give a path, such as states.npz.")

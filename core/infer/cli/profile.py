@@ -52,7 +52,10 @@ def profile(
             raise UsageError(f"a {model.arch} model reads a text in one step, so it has no depth. Leave out --depth.")
         if depth >= model.context:
             raise UsageError(f"--depth is {depth}, and the context holds {model.context}. Raise --context.")
-        steps = {"prefill": min(prompt, engine.room(depth), model.context - depth), "decode": int(not model.embeds)}
+        steps = {
+            "prefill": min(prompt, engine.token_budget(depth), model.context - depth),
+            "decode": int(not model.embeds),
+        }
         if not any(steps.values()):
             raise UsageError("an embedding model has only prefill. Raise -p.")
         phases = [profile(engine, model.vocab_size, name, n, depth, repetitions) for name, n in steps.items() if n]

@@ -36,7 +36,7 @@ def tune(*, choice: ModelChoice, depth: int, repetitions: int, forget: bool, as_
         results = {} if forget else tuner.run(note)
         won = {site: result.choice.candidate for site, result in results.items() if result.speedup > 1}
         tuning_cache = TuningCache(program.device)
-        tuning_cache.keep(tuner.usual, won)
+        tuning_cache.save(tuner.usual, won)
         rows = [
             {
                 "stages": ", ".join(entry.stages),

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 
-from infer.graph.ir import Cache, Graph, State
+from infer.graph.ir import Graph, KvCache, State
 from infer.graph.names import layers_of
 
 OTHER_PROCESS = -1
@@ -50,10 +50,10 @@ def layer_indices(graph: Graph) -> list[int]:
 def split_points(graph: Graph) -> list[int]:
     """The layers where another device may take over, and the layer count. Layers that share a cache stay together."""
     layers = layer_indices(graph)
-    first_user: dict[Cache | State, int] = {}
+    first_user: dict[KvCache | State, int] = {}
     joined = set[int]()
     for node, layer in zip(graph.nodes, layers, strict=True):
         if not node.op.needs_whole_sequence:  # Such an op only uses another layer's cache as scratch.
-            for cache in (source for source in node.inputs if isinstance(source, Cache | State)):
+            for cache in (source for source in node.inputs if isinstance(source, KvCache | State)):
                 joined.update(range(first_user.setdefault(cache, layer) + 1, layer + 1))
     return [layer for layer in range(1, max(layers) + 2) if layer not in joined]

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from infer.graph.ir import Activation, Cache, ExternalInput, Graph, Input, Node, State, inputs_of
+from infer.graph.ir import Activation, ExternalInput, Graph, Input, KvCache, Node, State, inputs_of
 from infer.ops import Select
 
 
 def cut_head(graph: Graph) -> tuple[list[Node], list[Node]]:
     """The head is all that follows the last op to need other rows: the last layer's MLP too, not only the logits."""
-    if graph.pools:
+    if graph.has_pooling:
         return _cut_at_selects(graph)
     end = 1 + max(i for i, node in enumerate(graph.nodes) if _needs_all_rows(node))
     body = list(graph.nodes[:end])
@@ -33,4 +33,4 @@ def _cut_at_selects(graph: Graph) -> tuple[list[Node], list[Node]]:
 def _needs_all_rows(node: Node) -> bool:
     """Whether the node keeps state, or makes its output from the step's tokens or positions."""
     kinds = {type(source) for source in node.inputs}
-    return bool(kinds & {Cache, State, ExternalInput}) or Activation not in kinds
+    return bool(kinds & {KvCache, State, ExternalInput}) or Activation not in kinds

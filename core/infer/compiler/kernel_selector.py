@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from infer.backend import Device
-from infer.compiler.choice import Choice, choose
-from infer.compiler.lowering import Lowered
+from infer.compiler.kernel_choice import KernelChoice, choose
+from infer.compiler.lowering import LoweredGraph
 from infer.compiler.partitioning import PartitionedGraph
 from infer.compiler.tuning_cache import TuningCache
-from infer.compiler.vetting import faulty
+from infer.compiler.vetting import faulty_candidates
 from infer.kernels import Candidate, Site
 
 
@@ -21,21 +21,21 @@ class KernelSelector:
         self.device = device
         self._candidates = list(candidates)
         self._tuning_cache = TuningCache(device)
-        self._chosen: dict[Site[Any], Choice] = {}
+        self._chosen: dict[Site[Any], KernelChoice] = {}
 
-    def lower(self, partitioned: PartitionedGraph, device_index: int) -> Lowered:
-        return Lowered(partitioned, device_index, self._candidates, self._select)
+    def lower(self, partitioned: PartitionedGraph, device_index: int) -> LoweredGraph:
+        return LoweredGraph(partitioned, device_index, self._candidates, self._select)
 
-    def drop_faulty_kernels(self, lowered: Lowered) -> bool:
+    def drop_faulty_kernels(self, lowered: LoweredGraph) -> bool:
         """Vet the native kernels in use. If any is dropped this returns true, and the graph must be lowered again."""
-        dropped = faulty(lowered.choices, self.device, self._candidates)
+        dropped = faulty_candidates(lowered.choices, self.device, self._candidates)
         if dropped:
             self._candidates = [candidate for candidate in self._candidates if candidate not in dropped]
             self._tuning_cache.disregard([candidate.name for candidate in dropped])
             self._chosen.clear()
         return bool(dropped)
 
-    def _select(self, site: Site[Any]) -> Choice:
+    def _select(self, site: Site[Any]) -> KernelChoice:
         if site not in self._chosen:
             default = choose(site, self._candidates, self.device.info)
             self._chosen[site] = self._tuning_cache.prefer(self._candidates, site, default)

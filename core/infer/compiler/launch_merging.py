@@ -10,8 +10,8 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from infer.backend import Limits
-from infer.compiler.choice import exceeded_limit
-from infer.compiler.segment import BufferRef, LaunchGroup, Planned
+from infer.compiler.kernel_choice import exceeded_limit
+from infer.compiler.segment import BufferRef, LaunchGroup, LoweredNode
 from infer.graph.ir import Node
 from infer.kernels import STEP, Launch, PerRows
 from infer.lang import Kernel
@@ -30,7 +30,7 @@ class LaunchMerger:
         self._limits = limits
         self._kernels: dict[Hashable, Kernel | None] = {}
 
-    def merge(self, nodes: Sequence[Node], lowered_nodes: Mapping[Node, Planned]) -> Iterator[LaunchGroup]:
+    def merge(self, nodes: Sequence[Node], lowered_nodes: Mapping[Node, LoweredNode]) -> Iterator[LaunchGroup]:
         """Go backwards through one partition, giving each launch the longest prologue that it can take."""
         end = len(nodes)
         while end:
@@ -41,7 +41,7 @@ class LaunchMerger:
                 yield group
             end -= len(group.nodes) if group else 1
 
-    def _try_merge(self, nodes: tuple[Node, ...], lowered_nodes: Sequence[Planned]) -> LaunchGroup | None:
+    def _try_merge(self, nodes: tuple[Node, ...], lowered_nodes: Sequence[LoweredNode]) -> LaunchGroup | None:
         *prologue, main = lowered_nodes
         if not (all(map(_is_small, nodes, prologue)) and (_is_small(nodes[-1], main) or _can_repeat(main, prologue))):
             return None
@@ -61,7 +61,7 @@ class LaunchMerger:
         return LaunchGroup(nodes, [merged, *main.launches[1:]])
 
 
-def _is_small(node: Node, lowered: Planned) -> bool:
+def _is_small(node: Node, lowered: LoweredNode) -> bool:
     if len(lowered.launches) != 1 or not all(isinstance(each.spec, Rows | Vector) for each in lowered.site.inputs):
         return False
     (launch,) = lowered.launches
@@ -70,7 +70,7 @@ def _is_small(node: Node, lowered: Planned) -> bool:
     return _is_one_row(launch) and launch.grid[0] == 1 and not has_scratch
 
 
-def _can_repeat(main: Planned, prologue: Sequence[Planned]) -> bool:
+def _can_repeat(main: LoweredNode, prologue: Sequence[LoweredNode]) -> bool:
     """Whether `main` is a matmul for which the prologue is cheap enough to run in every workgroup."""
     x, *others = [operand.spec for operand in main.site.inputs] or [None]
     if not (isinstance(x, Rows) and any(isinstance(spec, Matrix) for spec in others) and main.launches):

@@ -6,13 +6,13 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
-from infer.compiler.choice import Choice, choose
+from infer.compiler.kernel_choice import KernelChoice, choose
 from infer.compiler.launch_merging import LaunchMerger
 from infer.compiler.memory_plan import LiveRange, plan_memory
 from infer.compiler.partitioning import PartitionedGraph
-from infer.compiler.segment import BufferRef, LaunchGroup, Planned, Segment, bind
+from infer.compiler.segment import BufferRef, LaunchGroup, LoweredNode, Segment, bind
 from infer.compiler.weight_splitting import matrices_of, rows_that_fit
-from infer.graph.ir import Activation, Cache, Constant, ExternalInput, Input, Node, State, Weight, inputs_of
+from infer.graph.ir import Activation, Constant, ExternalInput, Input, KvCache, Node, State, Weight, inputs_of
 from infer.kernels import STEP, Candidate, Launch, Operand, Site
 from infer.ops import Copy
 from infer.step import SLOTS
@@ -22,7 +22,7 @@ _MAX_HEAD_ROWS = 32
 """The most rows of logits that exist at once."""
 
 
-class Lowered:
+class LoweredGraph:
     """One device's part of a partitioned graph, as launches and the sizes of their buffers.
 
     Nothing is allocated, so the placement planner can make one just to see whether it would fit.
@@ -33,7 +33,7 @@ class Lowered:
         partitioned: PartitionedGraph,
         number: int,
         candidates: Sequence[Candidate],
-        select: Callable[[Site[Any]], Choice] | None = None,
+        select: Callable[[Site[Any]], KernelChoice] | None = None,
     ) -> None:
         """`select` may put another kernel, with the same order within a KV page, in the default one's place."""
         self.partitioned = partitioned
@@ -42,11 +42,11 @@ class Lowered:
         self.number = number
         self.device = partitioned.devices[number]
         self.partitions = [partition for partition in partitioned.partitions if partition.device == number]
-        self.choices: dict[Site[Any], Choice] = {}
+        self.choices: dict[Site[Any], KernelChoice] = {}
         self._candidates = candidates
         self._select = select or partial(choose, candidates=candidates, device=self.device.info)
         self._live: dict[Hashable, LiveRange] = {}
-        self._page_orders: dict[Cache | State, str] = {}
+        self._page_orders: dict[KvCache | State, str] = {}
         self._merger = LaunchMerger(self.device.info.limits)
 
         body = [node for node in partitioned.segments["body"] if partitioned.device_of[node] == number]
@@ -56,13 +56,15 @@ class Lowered:
         kv_dtype = self.settings.kv_dtype
         if self.graph.needs_whole_sequence and kv_dtype != "f32":
             kv_dtype = "f16"  # Such a model keeps nothing between steps, so quantising would save little.
-        self.pages = {kv: Pages.of(kv_dtype, kv.width, kv.head_dim) for kv in inputs_of(self.nodes, Cache)}
+        self.pages = {kv: Pages.of(kv_dtype, kv.width, kv.head_dim) for kv in inputs_of(self.nodes, KvCache)}
         self.states = {state: Slots(state.width) for state in inputs_of(self.nodes, State)}
         self.external_inputs = {each.name: each for each in inputs_of(self.nodes, ExternalInput)}
         self.constants = inputs_of(self.nodes, Constant)
 
         # What the head reads from the body has the body's number of rows, even if another device wrote it.
-        from_body = [x for x in inputs_of(head, Activation) if partitioned.maker[x] not in partitioned.segments["head"]]
+        from_body = [
+            x for x in inputs_of(head, Activation) if partitioned.producer[x] not in partitioned.segments["head"]
+        ]
         widest = max((x.width for x in from_body), default=0)
         self.body = self._lower_segment(body, 0, self.settings.prefill_chunk, widest)
         self.head = self._lower_segment(head, len(body), min(self.body.max_rows, _MAX_HEAD_ROWS))
@@ -82,7 +84,7 @@ class Lowered:
     @property
     def launches(self) -> list[Launch]:
         """Every distinct launch that a step may submit, so that the device can compile them together."""
-        sites: dict[Site[Any], Choice] = {}
+        sites: dict[Site[Any], KernelChoice] = {}
         merged: dict[Any, Launch] = {}
         for segment in (self.body, self.head, self.copies):
             for rows in segment.plans:
@@ -117,11 +119,11 @@ class Lowered:
         """The launches that copy a KV page or a state slot, when a sequence forks."""
         kinds: dict[Input, int] = {cache: cache.kind for cache in self.pages}
         kinds.update(dict.fromkeys(self.states, SLOTS))
-        nodes = [Node(Copy(kind), (cache,), ()) for cache, kind in kinds.items() if not self.graph.pools]
+        nodes = [Node(Copy(kind), (cache,), ()) for cache, kind in kinds.items() if not self.graph.has_pooling]
         max_copies = len(self.graph.windows) + 1
         return Segment(nodes, {max_copies: [self._lower(node, 0, max_copies) for node in nodes]})
 
-    def _lower(self, node: Node, time: int, max_rows: int) -> Planned:
+    def _lower(self, node: Node, time: int, max_rows: int) -> LoweredNode:
         """Choose a node's kernel, and mark what it touches as live at `time`, which is its place among the nodes."""
         inputs = {Operand(f"in{i}", self._spec(source)): source for i, source in enumerate(node.inputs)}
         outputs = {Operand(f"out{i}", self._spec(output)): output for i, output in enumerate(node.outputs)}
@@ -136,13 +138,13 @@ class Lowered:
                 self._keep_live(key, operand.spec.row_bytes * max_rows, first, time)
             return BufferRef(key)
 
-        return Planned(site, [bind(launch, Operand, reference) for launch in choice.launches], choice.candidate)
+        return LoweredNode(site, [bind(launch, Operand, reference) for launch in choice.launches], choice.candidate)
 
-    def _choose(self, node: Node, site: Site[Any]) -> Choice:
+    def _choose(self, node: Node, site: Site[Any]) -> KernelChoice:
         choice = self.choices.get(site)
         if choice is None:
             choice = self.choices[site] = self._select(site)
-        for cache in (source for source in node.inputs if isinstance(source, Cache | State) and node.outputs):
+        for cache in (source for source in node.inputs if isinstance(source, KvCache | State) and node.outputs):
             # Every bucket, and every layer that shares the cache, must find its pages as the first has left them.
             page_order = self._page_orders.setdefault(cache, choice.candidate.page_order)
             if page_order != choice.candidate.page_order:
@@ -158,12 +160,14 @@ class Lowered:
                 return Vector(source.width)
             case Weight():
                 return self.matrices[source]
-            case Cache():
+            case KvCache():
                 return self.pages[source]
             case State():
                 return self.states[source]
 
-    def _merge_launches(self, nodes: Sequence[Node], one_row: Sequence[Planned], start: int) -> dict[Node, LaunchGroup]:
+    def _merge_launches(
+        self, nodes: Sequence[Node], one_row: Sequence[LoweredNode], start: int
+    ) -> dict[Node, LaunchGroup]:
         if not (self.settings.fuse and self.device.info.is_remote):
             return {}
         lowered_nodes = dict(zip(nodes, one_row, strict=True))

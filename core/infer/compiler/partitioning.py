@@ -17,7 +17,7 @@ from infer.compiler.passes import GraphPass, run_passes
 from infer.compiler.weight_splitting import check_bindable, matrices_of, rows_that_fit, split_weights
 from infer.errors import InferError
 from infer.graph.ir import Activation, Graph, Node, Weight, inputs_of
-from infer.graph.names import Stage, stages_of
+from infer.graph.names import ActivationName, activation_names
 from infer.ops import Embed, Experts, Mix, TopK
 from infer.settings import Settings
 
@@ -70,7 +70,7 @@ class PartitionedGraph:
         self.top_k: Activation | None = None
         """The best tokens of each row, if the logits are on a GPU, from which reading them all back is slow."""
         last_device = devices.get(self.placement.layer_devices[-1])
-        if last_device and last_device.info.is_remote and not graph.pools:
+        if last_device and last_device.info.is_remote and not graph.has_pooling:
             head.append(Node.of(TopK(), graph.result))
             (self.top_k,) = head[-1].outputs
         self.segments = {"body": body, "head": head}
@@ -79,16 +79,16 @@ class PartitionedGraph:
         for node in nodes:
             if not self.full_stacks.keys().isdisjoint(node.inputs):  # A pass may have put its own op there.
                 _check_cacheable(node)
-        self.tier_of = self._assign_layers(nodes)
-        self.device_of = {node: self._device(node, layer) for node, layer in self.tier_of.items()}
-        self.maker = {output: node for node in nodes for output in node.outputs}
+        self.layer_of = self._assign_layers(nodes)
+        self.device_of = {node: self._device(node, layer) for node, layer in self.layer_of.items()}
+        self.producer = {output: node for node in nodes for output in node.outputs}
         """The node that writes each activation, in the order that they run. Fused-away activations have none."""
         self.streamed = set(inputs_of(filter(self._is_streamed, nodes), Weight)) - self.full_stacks.keys()
         self.partitions = self._with_transfers(list(self._cut()))
 
     @cached_property
-    def stages(self) -> dict[Activation, Stage]:
-        return stages_of(self.traced_graph)
+    def stages(self) -> dict[Activation, ActivationName]:
+        return activation_names(self.traced_graph)
 
     @property
     def uploads_weights(self) -> bool:
@@ -123,7 +123,7 @@ class PartitionedGraph:
         return placement.layer_devices[layer]
 
     def _is_streamed(self, node: Node) -> bool:
-        layer = self.tier_of[node]
+        layer = self.layer_of[node]
         return layer in self.placement.streamed and self.device_of[node] == self.placement.layer_devices[layer]
 
     def _with_expert_cache(self, node: Node) -> Node:
@@ -207,7 +207,7 @@ class PartitionedGraph:
         receives: dict[Partition, list[Activation]] = {partition: [] for partition in partitions}
         for partition in partitions:
             for x in inputs_of(partition.nodes, Activation):
-                is_foreign = self.device_of[self.maker[x]] != partition.device
+                is_foreign = self.device_of[self.producer[x]] != partition.device
                 if is_foreign and receiver.setdefault((partition.device, x), partition) is partition:
                     receives[partition].append(x)
         sent = {x for _, x in receiver}

@@ -19,7 +19,7 @@ class BufferRef:
 
 
 @dataclass(frozen=True)
-class Planned:
+class LoweredNode:
     """A node's kernel and launches, for one bucket."""
 
     site: Site[Any]
@@ -44,7 +44,7 @@ class Segment:
     """One device's lowered nodes that read the same step table: its body, its head, or its copies of pages."""
 
     nodes: Sequence[Node]
-    plans: dict[int, list[Planned]]
+    plans: dict[int, list[LoweredNode]]
     """The lowered nodes by bucket, from the smallest. A bucket is the most rows that its launches take."""
     merged: Mapping[Node, LaunchGroup] = field(default_factory=dict)
     """The merged launches for steps of one row, by the first of their nodes."""
@@ -60,7 +60,7 @@ class Segment:
     def bucket(self, rows: int) -> int:
         return next(bucket for bucket in self.plans if bucket >= rows)
 
-    def planned(self, node: Node, rows: int) -> Planned:
+    def planned(self, node: Node, rows: int) -> LoweredNode:
         return self.plans[self.bucket(rows)][self._index[node]]
 
     def runs(self, nodes: Sequence[Node], rows: int) -> Iterator[LaunchGroup]:

@@ -18,12 +18,12 @@ from infer.compiler.segment import bind
 from infer.kernels import STEP, Launch, Operand, Site
 from infer.lang import Element
 from infer.ops import Floats, Select, TopK
-from infer.ops.codes import encode
-from infer.ops.pick import MAX_TOP_K
+from infer.ops.kv_quantization import encode
+from infer.ops.top_k import MAX_TOP_K
 from infer.packing import CHUNK
 from infer.step import Span, StepTable, TopKRequest, body_table, head_table
 from infer.synthetic import random_weights
-from infer.tensor import PAGE, Codes, Matrix, Pages, Rows, Scratch, Slots, Vector, pages_for
+from infer.tensor import PAGE, KvQuantization, Matrix, Pages, Rows, Scratch, Slots, Vector, pages_for
 
 POISON = 0x7FC0FFFF
 """Fills memory that must be written or left alone. It is a NaN as a float32, and so is either of its halves."""
@@ -69,7 +69,7 @@ class Trial:
         self._page_count = sum(map(pages_for, self._depths))
         tables = self._sequences() if self._caches or self._states else self._separate_steps()
         self._steps = [_Step(table, self._activations()) for table in tables]
-        if self._caches and isinstance(self._caches[0].spec.element, Codes):
+        if self._caches and isinstance(self._caches[0].spec.element, KvQuantization):
             for step in self._steps:
                 self._avoid_ties(step, self._caches[0].spec.element)
 
@@ -170,7 +170,7 @@ class Trial:
                 values[operand] = self.site.op.legal(index, _exact_in_int8(x) if self.matrices else x)
         return values
 
-    def _avoid_ties(self, step: _Step, codes: Codes) -> None:
+    def _avoid_ties(self, step: _Step, codes: KvQuantization) -> None:
         """Draw heads again until all backends must give them the same codes. No tolerance then has to cover a flip."""
         values = {cache: np.empty(0, codes.dtype) for cache in self._caches} | self._vectors | step.rows
         k = values[self.site.inputs.k]
@@ -235,7 +235,7 @@ def _exact_in_int8(x: Floats) -> Floats:
     return exact.reshape(x.shape)
 
 
-def _near_a_tie(codes: Codes, x: Floats) -> Floats:
+def _near_a_tie(codes: KvQuantization, x: Floats) -> Floats:
     """For each head: whether a value lies halfway between codes, or two of opposite signs vie to set a scale."""
     steps = x.reshape(-1, codes.run) / encode(codes, x)["scale"].reshape(-1, 1)
     distance = np.minimum(np.abs(steps % 1 - 0.5), np.abs(steps + codes.lowest))

@@ -10,7 +10,7 @@ from typing import Any
 
 from infer.backend import Device, DeviceInfo
 from infer.cache import cache_dir, fingerprint
-from infer.compiler.choice import Choice, accepting, attempt
+from infer.compiler.kernel_choice import KernelChoice, attempt, matching_candidates
 from infer.kernels import Candidate, Site
 from infer.tensor import Matrix, Spec
 from infer.user_files import replacing
@@ -22,7 +22,7 @@ def rivals(site: Site[Any], default: Candidate, candidates: Iterable[Candidate],
     """The other candidates that tuning may choose. A generic kernel never replaces one written for this op."""
     if _must_keep_bits(site, device):
         return []
-    others = (each for each in accepting(site, candidates) if each.name != default.name)
+    others = (each for each in matching_candidates(site, candidates) if each.name != default.name)
     return [each for each in others if each.page_order == default.page_order and (each.op or not default.op)]
 
 
@@ -35,10 +35,10 @@ def _must_keep_bits(site: Site[Any], device: DeviceInfo) -> bool:
     return site.settings.deterministic or not device.is_remote
 
 
-def on_trial(site: Site[Any], candidate: Candidate, device: DeviceInfo) -> Choice | None:
+def plan_for_tuning(site: Site[Any], candidate: Candidate, device: DeviceInfo) -> KernelChoice | None:
     """Plan a candidate for tuning. Conformance runs no variants, so it is marked native and will be vetted."""
     outcome = attempt(site, replace(candidate, native=True), device)
-    return outcome if isinstance(outcome, Choice) else None
+    return outcome if isinstance(outcome, KernelChoice) else None
 
 
 class TuningCache:
@@ -51,7 +51,7 @@ class TuningCache:
         self.path = cache_dir() / "tuning" / f"{name}.json"
         self._names = self._read()
 
-    def prefer(self, candidates: Collection[Candidate], site: Site[Any], default: Choice) -> Choice:
+    def prefer(self, candidates: Collection[Candidate], site: Site[Any], default: KernelChoice) -> KernelChoice:
         """The tuned kernel for a site if it is still allowed, or else the default."""
         name = self._names.get(self._key(site, default)) if self._names and site.settings.tuned else None
         if not name:
@@ -59,13 +59,13 @@ class TuningCache:
         info = self._device.info
         allowed = [default.candidate, *rivals(site, default.candidate, candidates, info)]
         allowed += [variant for each in allowed for variant in variants(site, each, info)]
-        choice = next((on_trial(site, each, info) for each in allowed if each.name == name), None)
+        choice = next((plan_for_tuning(site, each, info) for each in allowed if each.name == name), None)
         return replace(choice, instead_of=default.candidate) if choice else default
 
     def disregard(self, names: Collection[str]) -> None:
         self._names = {key: name for key, name in self._names.items() if name not in names}
 
-    def keep(self, defaults: Mapping[Site[Any], Choice], winners: Mapping[Site[Any], Candidate]) -> None:
+    def save(self, defaults: Mapping[Site[Any], KernelChoice], winners: Mapping[Site[Any], Candidate]) -> None:
         """Save the winners. The other sites given go back to their default kernels, and other models' sites stay."""
         keys = {site: self._key(site, choice) for site, choice in defaults.items()}
         self._names = {key: name for key, name in self._read().items() if key not in keys.values()}
@@ -73,7 +73,7 @@ class TuningCache:
         with replacing(self.path, make_folder=True) as file:
             file.write(json.dumps(self._names, indent=1).encode())
 
-    def _key(self, site: Site[Any], default: Choice) -> str:
+    def _key(self, site: Site[Any], default: KernelChoice) -> str:
         sizes = [_sizes(operand.spec) for operand in (*site.inputs, *site.outputs)]
         code = self._device.identify(default.launches)
         settings = site.settings.threads, site.settings.activations, _must_keep_bits(site, self._device.info)

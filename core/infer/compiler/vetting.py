@@ -11,7 +11,7 @@ from typing import Any
 
 from infer.backend import Device
 from infer.cache import cached_file, fingerprint, is_cached
-from infer.compiler.choice import Choice, accepting, attempt
+from infer.compiler.kernel_choice import KernelChoice, attempt, matching_candidates
 from infer.errors import InferError
 from infer.kernels import Candidate, Site
 from infer.tensor import Matrix, Rows
@@ -22,7 +22,9 @@ _MAX_ROWS = 67
 """The rows of a check, which are enough for a second tile."""
 
 
-def faulty(choices: Mapping[Site[Any], Choice], device: Device, candidates: Sequence[Candidate]) -> list[Candidate]:
+def faulty_candidates(
+    choices: Mapping[Site[Any], KernelChoice], device: Device, candidates: Sequence[Candidate]
+) -> list[Candidate]:
     """The chosen candidates that give wrong results. Each gets a warning, and the verdicts are cached on disk."""
     info = device.info
     native = {
@@ -49,7 +51,7 @@ def faulty(choices: Mapping[Site[Any], Choice], device: Device, candidates: Sequ
     return dropped
 
 
-def _compile_together(checks: Sequence[_Check], choices: Mapping[Site[Any], Choice], device: Device) -> None:
+def _compile_together(checks: Sequence[_Check], choices: Mapping[Site[Any], KernelChoice], device: Device) -> None:
     """The checks share most of their code with the model, and it all compiles faster at once."""
     launches = [launch for check in checks for launch in (*check.native, *(check.portable or ()))]
     matrices = [(stored, operand.spec) for check in checks for operand, stored in check.trial.matrices.items()]
@@ -60,7 +62,11 @@ class _Check:
     """A small version of a site, with the native and the portable launches to compare on it."""
 
     def __init__(
-        self, site: Site[Any], choices: Mapping[Site[Any], Choice], device: Device, candidates: Sequence[Candidate]
+        self,
+        site: Site[Any],
+        choices: Mapping[Site[Any], KernelChoice],
+        device: Device,
+        candidates: Sequence[Candidate],
     ) -> None:
         from infer.compiler.trial import Trial
 
@@ -71,8 +77,12 @@ class _Check:
         small = Site(op, inputs, outputs, min(site.max_rows, _MAX_ROWS), site.settings)
         self.trial = Trial(small)
         self._device = device
-        plainest = (attempt(small, each, device.info) for each in accepting(small, candidates)[::-1] if not each.native)
-        self.portable = next((choice.launches for choice in plainest if isinstance(choice, Choice)), None)
+        plainest = (
+            attempt(small, each, device.info)
+            for each in matching_candidates(small, candidates)[::-1]
+            if not each.native
+        )
+        self.portable = next((choice.launches for choice in plainest if isinstance(choice, KernelChoice)), None)
         self.native = choices[site].candidate.plan(small)
 
     def fault(self) -> str:

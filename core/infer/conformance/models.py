@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from infer.architecture import Architecture, Family, Name, Picture
+from infer.architecture import Architecture, Family, Name, PreparedImage
 from infer.backend import DeviceInfo
 from infer.checkpoints import Checkpoint, StoredTensor
 from infer.compiler.trial import Mismatch
@@ -24,7 +24,7 @@ from infer.ops import Floats
 from infer.plugins import Plugins
 from infer.settings import Settings
 from infer.synthetic import random_weights
-from infer.tracing import Traced, members, trace_checkpoint
+from infer.tracing import TracedModel, members, trace_checkpoint
 
 PROMPT = 70
 DECODED = 3
@@ -36,8 +36,8 @@ TOLERANCES = {"max": 1e-3, "rms": 0.05}
 class TinyModel:
     """A traced model with random weights, and its vision tower if it has one."""
 
-    text: Traced
-    tower: Traced | None
+    text: TracedModel
+    tower: TracedModel | None
 
 
 def tiny_model(plugins: Plugins, named: Architecture | Family) -> TinyModel:
@@ -53,7 +53,7 @@ def tiny_model(plugins: Plugins, named: Architecture | Family) -> TinyModel:
     q8 = plugins.formats["Q8_0"]
     rng = np.random.default_rng(0)
 
-    def filled(architecture: Architecture) -> Traced:
+    def filled(architecture: Architecture) -> TracedModel:
         tensors: dict[str, StoredTensor] = {}
 
         def invent(name: str, listed: Name, shape: tuple[int, ...]) -> StoredTensor:
@@ -79,7 +79,7 @@ def results_on(plugins: Plugins, model: TinyModel, device: DeviceInfo, settings:
     tokens: list[int] = np.random.default_rng(1).integers(0, model.text.config.vocab, PROMPT + DECODED).tolist()
     engine = start_engine(plugins, model.text, device, fit_chunk(settings, model.text))
     try:
-        if model.text.graph.pools:
+        if model.text.graph.has_pooling:
             return _embed(engine, [tokens[:PROMPT], tokens[PROMPT:]])
         media = None
         vision = model.text.architecture.vision
@@ -108,19 +108,19 @@ def _logits(engine: Engine, tokens: Sequence[int], media: Media | None) -> Float
     rows = []
     with engine.sequence() as table:
         while (start := table.length) < len(tokens):
-            chunk = tokens[start : max(min(start + engine.room(start), PROMPT), start + 1)]
+            chunk = tokens[start : max(min(start + engine.token_budget(start), PROMPT), start + 1)]
             with engine.step([BatchEntry(table, chunk, len(chunk), media=media)]) as logits:
                 rows.append(logits.copy())
     return np.concatenate(rows)
 
 
-def _random_picture(tower: Traced) -> Picture:
+def _random_picture(tower: TracedModel) -> PreparedImage:
     """A picture that is made directly as the tower's inputs, so that conformance needs no image library."""
     rng = np.random.default_rng(2)
     inputs = inputs_of(tower.graph.nodes, ExternalInput)
     patches, tokens = (np.indices((1, side, side), np.int32).reshape(3, -1).T for side in (10, 5))
     rows = {each.name: rng.random((len(patches), each.width), np.float32) for each in inputs}
-    return Picture(rows, patches, tokens)
+    return PreparedImage(rows, patches, tokens)
 
 
 def _embed(engine: Engine, texts: Sequence[Sequence[int]]) -> Floats:

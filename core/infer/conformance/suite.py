@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from infer.backend import Device, DeviceInfo, Unavailable
-from infer.compiler.choice import Choice, accepting, attempt
+from infer.compiler.kernel_choice import KernelChoice, attempt, matching_candidates
 from infer.compiler.trial import Mismatch, Trial
 from infer.conformance.formats import check_format
 from infer.conformance.models import compare, results_on, tiny_model
@@ -104,12 +104,12 @@ class Suite:
         candidates = self._plugins.kernels(info)
         lacking: dict[str, str] = {}
         with closing(open_device(self._plugins, info, self._settings[0])) as device:
-            runs: dict[tuple[int, int, str], tuple[Trial, Choice]] = {}
+            runs: dict[tuple[int, int, str], tuple[Trial, KernelChoice]] = {}
             for number, site in self._sites(device, cases):
                 trial = Trial(site, cases[number].pages)
-                outcomes = {each.name: attempt(site, each, info) for each in accepting(site, candidates)}
+                outcomes = {each.name: attempt(site, each, info) for each in matching_candidates(site, candidates)}
                 lacking |= {name: need for name, need in outcomes.items() if isinstance(need, str)}
-                choices = [choice for choice in outcomes.values() if isinstance(choice, Choice)]
+                choices = [choice for choice in outcomes.values() if isinstance(choice, KernelChoice)]
                 if not choices:
                     raise _Unsupported("; ".join(_needs(lacking)) or f"no kernel for {type(site.op).__name__}")
                 for choice in choices:

@@ -124,10 +124,10 @@ class Batcher:
 
     def step(self) -> None:
         """Start a batch, and finish the oldest unless the program can take one more and there may be jobs for it."""
-        with self.engine.turn():
+        with self.engine.locked():
             try:
                 has_started = self._start()
-                if self._in_flight and not (has_started and len(self._in_flight) < self.engine.program.depth):
+                if self._in_flight and not (has_started and len(self._in_flight) < self.engine.program.max_in_flight):
                     self._finish_oldest()
             except BaseException:
                 while self._in_flight:
@@ -164,12 +164,12 @@ class Batcher:
             scheduler.waiting.append(self._arrived.popleft())
         ready = [job for job in scheduler.running if not (job.is_over or job in scheduler.in_flight)]
         candidates = (*scheduler.running, *itertools.islice(scheduler.waiting, 1))
-        budget = self.engine.room(max((len(job.tokens) for job in candidates), default=0))
+        budget = self.engine.token_budget(max((len(job.tokens) for job in candidates), default=0))
         if self.speculator:
             self.speculator.draft(ready)
         else:
             self._multi_step.draft(ready, budget)
-        return deque(scheduler.plan(budget, self.engine.program.depth))
+        return deque(scheduler.plan(budget, self.engine.program.max_in_flight))
 
     def _abandon(self, chunks: deque[ScheduledChunk]) -> None:
         while chunks:
@@ -226,7 +226,7 @@ class Batcher:
         accepted = 0
         if len(rows):
             with _blamed_on(job):
-                accepted = job.take(rows)
+                accepted = job.take_rows(rows)
         if self.speculator and job.draft:
             self.speculator.record_outcome(job, accepted)
         self.scheduler.settle(chunk, accepted)

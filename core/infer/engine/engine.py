@@ -56,11 +56,11 @@ class Engine:
         self.chunk = program.capacity.body_buckets[-1]
         self.has_top_k = program.capacity.has_top_k
         self.width = program.graph.result.width
-        self.pools = program.graph.pools
+        self.has_pooling = program.graph.has_pooling
         self.takes_whole_sequences = program.graph.needs_whole_sequence
         self.lost: str | None = None
         """Why the device can no longer be used."""
-        self.pages = PageAllocator(program.graph.windows, recurrent=SLOTS in program.counts)
+        self.pages = PageAllocator(program.graph.windows, recurrent=SLOTS in program.cache_counts)
         self.growth = KvGrowth(program, self.pages, context)
         self.reclaimers: list[weakref.WeakMethod[Callable[[], bool]]] = []
         """One for a draft model or a vision tower. Each frees what memory it can, and says whether there was any."""
@@ -101,14 +101,14 @@ class Engine:
             raise DeviceLost(self.lost)
         check_process()
 
-    def room(self, depth: int) -> int:
+    def token_budget(self, depth: int) -> int:
         """The most tokens that a step may have, if its longest sequence already has `depth`."""
-        return self.program.most_rows(depth + self.chunk)
+        return self.program.max_step_rows(depth + self.chunk)
 
     @contextmanager
     def step(self, batch: Sequence[BatchEntry]) -> Iterator[Any]:
-        """Run at most `room` tokens. Gives each wanted row's logits or top k, good until the block ends."""
-        with self.turn():
+        """Run at most `token_budget` tokens. Gives each wanted row's logits or top k, good until the block ends."""
+        with self.locked():
             self._reserve(batch)
             results = self.start(batch)()
             for entry in batch:
@@ -131,7 +131,7 @@ class Engine:
             self.program.copy(copy_table(moves))
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Inside, the device is this thread's, and is sound."""
         with self.lock:
             self.check_health()
@@ -162,9 +162,9 @@ class Engine:
                 engine._is_parents = True
 
     def start(self, batch: Sequence[BatchEntry]) -> Callable[[], Any]:
-        """The middle of `step`, for a caller whose `turn` it is, and who reserves and commits the pages.
+        """The middle of `step`, for a caller who has it `locked`, and who reserves and commits the pages.
 
-        The function waits for the results. As many steps as the program's `depth` may be started before that.
+        The function waits for the results. As many steps as the program's `max_in_flight` may be started before that.
         """
         external: list[tuple[str, int, Floats]] = []
         wanted: list[tuple[int, TopKRequest | None, int]] = []  # The row, its request, and the tokens up to it.

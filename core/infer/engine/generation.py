@@ -92,7 +92,7 @@ class Generation(Job):
     def sampling_params(self, vocab: int, steps: int) -> SamplingParams | None:
         return None if self._needs_logits else self._sampler.sampling_params(vocab, steps)
 
-    def take(self, rows: Any) -> int:
+    def take_rows(self, rows: Any) -> int:
         for accepted, guess in enumerate(self.draft):
             if self._advance(rows[accepted]) != guess or self.finish_reason:
                 return accepted

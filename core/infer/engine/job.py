@@ -66,7 +66,7 @@ class Job(ABC):
         return len(self.tokens) - 1
 
     @abstractmethod
-    def take(self, rows: Any) -> int:
+    def take_rows(self, rows: Any) -> int:
         """Takes the rows from `first_wanted` on, and then the draft's. Returns how much of the draft was right."""
 
     def top_k_requests(self, vocab: int) -> Sequence[TopKRequest]:

@@ -30,7 +30,7 @@ class KvGrowth:
 
     def grow(self) -> None:
         needed = self._pages.extent
-        present = self._program.counts
+        present = self._program.cache_counts
         if all(count <= present[kind] for kind, count in needed.items()):
             return
         self._pages.shrink()  # A step that ran out of memory may have left its demand behind.
@@ -44,9 +44,9 @@ class KvGrowth:
     def shrink(self) -> bool:
         """Frees the pages and slots that nobody has. Returns whether there were any."""
         self._pages.shrink()
-        before = self._bytes(self._program.counts)
-        self._resize({kind: min(count, self._program.counts[kind]) for kind, count in self._pages.extent.items()})
-        return self._bytes(self._program.counts) < before
+        before = self._bytes(self._program.cache_counts)
+        self._resize({kind: min(count, self._program.cache_counts[kind]) for kind, count in self._pages.extent.items()})
+        return self._bytes(self._program.cache_counts) < before
 
     def _choices(self, needed: Counts, present: Counts) -> Iterator[Counts]:
         """Sizes to try, from the largest. The later ones take spare pages from kinds that need not grow."""
@@ -59,18 +59,20 @@ class KvGrowth:
 
     def _with_headroom(self, kind: int, needed: int) -> int:
         """The cache does not grow past one full sequence until it must."""
-        present = self._program.counts[kind]
+        present = self._program.cache_counts[kind]
         grown = max(needed, present * 3 // 2 if kind == SLOTS else max(2 * present, _FIRST_PAGES))
         return min(grown, self._one_sequence[kind]) if needed <= self._one_sequence[kind] else grown
 
     def _fits(self, counts: Counts) -> bool:
-        return self._program.has_room(counts, all(count <= self._one_sequence[kind] for kind, count in counts.items()))
+        return self._program.cache_fits(
+            counts, all(count <= self._one_sequence[kind] for kind, count in counts.items())
+        )
 
     def _bytes(self, counts: Counts) -> int:
         return sum(max(count, 1) * self._units[kind] for kind, count in counts.items())
 
     def _resize(self, counts: Counts) -> None:
-        present = self._program.counts
+        present = self._program.cache_counts
         for kind in sorted(counts, key=lambda kind: counts[kind] > present[kind]):
             if counts[kind] != present[kind]:
                 self._program.resize_cache(kind, counts[kind])

@@ -12,7 +12,7 @@ from typing import Any
 from infer.engine.engine import BatchEntry, Engine
 from infer.engine.job import Job
 from infer.engine.scheduler import ScheduledChunk
-from infer.runtime.multi_step import MOST_STEPS
+from infer.runtime.multi_step import MAX_DECODE_STEPS
 
 SECONDS = 0.04
 """About how long the queued steps last: what a stream or a new request waits, and what a reply's end may waste."""
@@ -60,7 +60,9 @@ class MultiStepDecode:
     def record_time(self, batch: Sequence[BatchEntry], seconds: float) -> None:
         """A batch that had a prompt in it says nothing of how long the next will take."""
         was_decode = all(len(entry.tokens) == self._last_steps for entry in batch)
-        self._wanted_steps = min(int(SECONDS * self._last_steps / max(seconds, 1e-6)), MOST_STEPS) if was_decode else 1
+        self._wanted_steps = (
+            min(int(SECONDS * self._last_steps / max(seconds, 1e-6)), MAX_DECODE_STEPS) if was_decode else 1
+        )
 
 
 def _is_decoding(job: Job) -> bool:

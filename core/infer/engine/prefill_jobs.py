@@ -37,7 +37,7 @@ class Logits(Job):
     def first_wanted(self) -> int:
         return self._done
 
-    def take(self, rows: Sequence[NDArray[np.float32]]) -> int:
+    def take_rows(self, rows: Sequence[NDArray[np.float32]]) -> int:
         self.result[self._done : self._done + len(rows)] = rows
         self._done += len(rows)
         self.is_over |= self._done == len(self.tokens)
@@ -61,7 +61,7 @@ class Score(Job):
     def first_wanted(self) -> int:
         return self._start + len(self.result)
 
-    def take(self, rows: Sequence[NDArray[np.float32]]) -> int:
+    def take_rows(self, rows: Sequence[NDArray[np.float32]]) -> int:
         self.result += [
             logprob_of(row, token, self._top)
             for row, token in zip(rows, self._continuation[len(self.result) :], strict=False)
@@ -80,7 +80,7 @@ class Embedding(Job):
         self.can_chunk = can_chunk
         self.uses_cache = False
 
-    def take(self, rows: Sequence[NDArray[np.float32]]) -> int:
+    def take_rows(self, rows: Sequence[NDArray[np.float32]]) -> int:
         length = np.linalg.norm(rows[0].astype(np.float64))
         if not np.isfinite(length):
             raise InferError("the model's embeddings are not finite, so its weights may be damaged. Download it again.")

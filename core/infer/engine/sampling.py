@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from infer.engine.options import Options
 from infer.errors import InferError
-from infer.ops.pick import FORBIDDEN, MAX_TOP_K, NOT_FINITE, adjusted
+from infer.ops.top_k import FORBIDDEN, MAX_TOP_K, NOT_FINITE, adjusted
 from infer.step import SamplingParams, TopKRequest
 
 _RUN = 256

@@ -9,11 +9,11 @@ def warm_up(engine: Engine) -> None:
     """A step for each bucket, with as few rows as reach it."""
     capacity = engine.program.capacity
     counts = {1, *(rows + 1 for rows in (*capacity.body_buckets[:-1], *capacity.head_buckets[:-1]))}
-    for count in (count for count in sorted(counts) if count <= min(engine.room(0), engine.context)):
-        wanted = 1 if engine.pools else min(count, capacity.head_buckets[-1])
-        with engine.turn(), engine.sequence() as table, engine.step([BatchEntry(table, [0] * count, wanted)]):
+    for count in (count for count in sorted(counts) if count <= min(engine.token_budget(0), engine.context)):
+        wanted = 1 if engine.has_pooling else min(count, capacity.head_buckets[-1])
+        with engine.locked(), engine.sequence() as table, engine.step([BatchEntry(table, [0] * count, wanted)]):
             pass
-    if capacity.unit_bytes and not engine.pools:
-        with engine.turn():
+    if capacity.unit_bytes and not engine.has_pooling:
+        with engine.locked():
             engine.copy([(len(engine.program.graph.windows), 0, 0)])  # No cache is of this kind, so nothing moves.
             engine.program.wait()

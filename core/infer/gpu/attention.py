@@ -20,8 +20,8 @@ from infer.kernels import Launch, Operand, Site
 from infer.lang import Array, Element, Float, Int, Schedule, exp, fma, maximum, minimum, where
 from infer.ops import Attend, RowKernel
 from infer.ops.attention import NO_SCORE, Heads, saturate_half
-from infer.ops.codes import CodedPages, Head
-from infer.tensor import PAGE, Codes, Scratch
+from infer.ops.kv_quantization import Head, QuantizedPages
+from infer.tensor import PAGE, KvQuantization, Scratch
 
 QUERIES = 8
 """Most queries in a workgroup. Each takes eight registers of accumulators."""
@@ -87,9 +87,9 @@ class _FloatPages:
         return array.load4(page, at) + array.load4(page, at + 4)
 
 
-def _pages(k: RowKernel, site: Site[Attend], *, writable: bool) -> _FloatPages | CodedPages:
-    if isinstance(site.inputs.key_cache.spec.element, Codes):
-        return CodedPages(k, site, 8, writable=writable)
+def _pages(k: RowKernel, site: Site[Attend], *, writable: bool) -> _FloatPages | QuantizedPages:
+    if isinstance(site.inputs.key_cache.spec.element, KvQuantization):
+        return QuantizedPages(k, site, 8, writable=writable)
     return _FloatPages(k, site, writable=writable)
 
 
@@ -145,7 +145,7 @@ class _Flash:
             for i in k.spread(op.head_dim):
                 for q in range(count):
                     self.queries[q * op.head_dim + i] = prepared[q](i) * op.scale
-            if isinstance(self.cache, CodedPages):
+            if isinstance(self.cache, QuantizedPages):
                 self.cache.transform(self.queries, count * op.head_dim)
             if stores:
                 with k.when(position // PAGE % self.splits == self.split):

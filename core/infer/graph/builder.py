@@ -73,7 +73,7 @@ class Step:
         self._nodes.append(node)
         return tuple(Tensor(self, output, (output.width,)) for output in node.outputs)
 
-    def given(self, external: ExternalInput) -> Tensor:
+    def external_input(self, external: ExternalInput) -> Tensor:
         return Tensor(self, external, (external.width,))
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:

@@ -74,7 +74,7 @@ class Weight:
 
 
 @dataclass(frozen=True, eq=False)
-class Cache:
+class KvCache:
     """One layer's paged keys, or its paged values. `kind` is the index of its page table."""
 
     width: int
@@ -97,8 +97,8 @@ class ExternalInput:
     width: int
 
 
-Input = Activation | Constant | Weight | Cache | State | ExternalInput
-InputT = TypeVar("InputT", Activation, Constant, Weight, Cache, State, ExternalInput)
+Input = Activation | Constant | Weight | KvCache | State | ExternalInput
+InputT = TypeVar("InputT", Activation, Constant, Weight, KvCache, State, ExternalInput)
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -130,7 +130,7 @@ class Graph:
     """The sliding window of each page table, or None for full attention."""
 
     @property
-    def pools(self) -> bool:
+    def has_pooling(self) -> bool:
         """Whether the result is pooled from the rows, as an embedding is, and so is not each token's logits."""
         return any(isinstance(node.op, Select) for node in self.nodes)
 

@@ -12,7 +12,7 @@ from infer.ops import Average, Elementwise, Embed, LayerNorm, MatMul, RmsNorm, S
 
 
 @dataclass(frozen=True)
-class Stage:
+class ActivationName:
     """The name of an activation: its layer, if it is in one, and its role there."""
 
     layer: int | None
@@ -23,7 +23,7 @@ class Stage:
         return self.role if self.layer is None else f"layers.{self.layer}.{self.role}"
 
 
-def stages_of(graph: Graph) -> dict[Activation, Stage]:
+def activation_names(graph: Graph) -> dict[Activation, ActivationName]:
     """Name every activation, in the order that they are computed."""
     layers = dict(zip(graph.nodes, layers_of(graph.nodes), strict=True))
     layer_of = {output: layer for node, layer in layers.items() for output in node.outputs}
@@ -39,14 +39,14 @@ def stages_of(graph: Graph) -> dict[Activation, Stage]:
     embedding = next((each for each in read_by_layers if layer_of[each] is None), None)
     if embedding:
         roles[embedding] = "embedding"
-    roles[graph.result] = "pooled" if graph.pools else "logits"
+    roles[graph.result] = "pooled" if graph.has_pooling else "logits"
 
     stages = {}
-    seen = Counter[Stage]()
+    seen = Counter[ActivationName]()
     for activation, role in roles.items():
-        stage = Stage(layer_of[activation], role)
+        stage = ActivationName(layer_of[activation], role)
         seen[stage] += 1
-        stages[activation] = stage if seen[stage] == 1 else Stage(stage.layer, f"{role}_{seen[stage]}")
+        stages[activation] = stage if seen[stage] == 1 else ActivationName(stage.layer, f"{role}_{seen[stage]}")
     return stages
 
 

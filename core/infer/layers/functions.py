@@ -9,7 +9,7 @@ import numpy as np
 
 from infer.checkpoints.views import stacked
 from infer.graph.builder import Step, Tensor
-from infer.graph.ir import Cache, Constant, ExternalInput, State, Weight
+from infer.graph.ir import Constant, ExternalInput, KvCache, State, Weight
 from infer.lang import Float
 from infer.ops import Attend, Convolve, Elementwise, Embed, LayerNorm, Overlay, RmsNorm, Slice, elementwise
 from infer.weights import Weights
@@ -135,6 +135,6 @@ def attend(
     kind = step.page_table(window if causal else None)
     # Bidirectional attention has the sequence in one step, so each layer may write over the previous one's cache.
     owner = (k.activation, v.activation, kind) if causal else k.shape
-    caches = step.once((Cache, owner), lambda: (Cache(k.width, kind, head_dim), Cache(v.width, kind, head_dim)))
+    caches = step.once((KvCache, owner), lambda: (KvCache(k.width, kind, head_dim), KvCache(v.width, kind, head_dim)))
     op = Attend(query_heads, kv_heads, head_dim, scale or head_dim**-0.5, window, kind, cap=cap, causal=causal)
     return step.apply(op, q, k, v, *caches)[0]

@@ -13,7 +13,7 @@ from typing import Any
 from infer.backend import DeviceInfo
 from infer.checkpoints import Checkpoint, open_checkpoint
 from infer.checkpoints.mapped import unchanged
-from infer.compiler.lowering import Lowered
+from infer.compiler.lowering import LoweredGraph
 from infer.engine.batcher import Batcher
 from infer.engine.draft_model import DraftModel
 from infer.engine.engine import Engine
@@ -26,16 +26,16 @@ from infer.model.prompts import Prompts
 from infer.model.quantize.at_load import converted
 from infer.model.requests import ModelDefaults
 from infer.model.vision.encoder import VisionEncoder
-from infer.placement.budget import Need
+from infer.placement.budget import MemoryEstimate
 from infer.placement.devices import first_device, open_device, processor
-from infer.placement.fitting import Fitting
+from infer.placement.fitting import ModelFitter
 from infer.placement.one_device import compile_on
 from infer.plugins import Plugins
 from infer.preset_search import resolve_settings as resolve_settings
 from infer.runtime.program import Program
 from infer.settings import Settings
 from infer.text import Tokenizer, read_tokenizer
-from infer.tracing import Source, Traced, trace, trace_tower
+from infer.tracing import Source, TracedModel, trace, trace_tower
 
 _UNCHUNKED_CONTEXT = 8192
 """The default context of a model that takes a text in one step, if its own is longer."""
@@ -72,7 +72,11 @@ def load_with(
 
 
 def assemble(
-    plugins: Plugins, source: Source, traced: Traced, settings: Settings, start: Callable[[Traced | None], Engine]
+    plugins: Plugins,
+    source: Source,
+    traced: TracedModel,
+    settings: Settings,
+    start: Callable[[TracedModel | None], Engine],
 ) -> Model:
     """Builds a model around the engine that `start` gives, which is told of any draft model."""
     with ExitStack() as held:
@@ -102,7 +106,7 @@ def assemble(
         return Model(batcher, prompts, settings, defaults, held.pop_all().close)
 
 
-def _closing_files(model: Traced) -> Callable[[], None]:
+def _closing_files(model: TracedModel) -> Callable[[], None]:
     """Windows lets nobody replace a file that is mapped. One that is still being read goes with its last reader."""
     origins = (origin for tensor in model.checkpoint.tensors.values() for origin in tensor.origins)
     files = {origin.source for origin in origins if isinstance(origin.source, mmap.mmap)}
@@ -117,7 +121,7 @@ def _closing_files(model: Traced) -> Callable[[], None]:
 
 def prepared(
     plugins: Plugins, source: Source, backend: str, arch: str | None, preset: Source, given: Mapping[str, object]
-) -> tuple[Traced, DeviceInfo, Settings]:
+) -> tuple[TracedModel, DeviceInfo, Settings]:
     """The traced model, its first device and its settings. No weight is read."""
     settings = resolve_settings(plugins, preset, given)
     info = first_device(plugins, backend, settings)
@@ -125,7 +129,7 @@ def prepared(
     return traced, info, fit_chunk(settings, traced)
 
 
-def traced_as_set(plugins: Plugins, source: Source, arch: str | None, settings: Settings) -> Traced:
+def traced_as_set(plugins: Plugins, source: Source, arch: str | None, settings: Settings) -> TracedModel:
     """The model with its matrices in the format that the settings ask for."""
     traced = trace(plugins, source, arch)
     if settings.quantize:
@@ -135,7 +139,7 @@ def traced_as_set(plugins: Plugins, source: Source, arch: str | None, settings: 
     return traced
 
 
-def draft_of(plugins: Plugins, model: Traced, settings: Settings) -> Traced | None:
+def draft_of(plugins: Plugins, model: TracedModel, settings: Settings) -> TracedModel | None:
     source = settings.speculate
     if source in ("off", "ngram"):
         return None
@@ -143,7 +147,7 @@ def draft_of(plugins: Plugins, model: Traced, settings: Settings) -> Traced | No
         draft = trace(plugins, source, None)
     except InferError as error:
         raise InferError(f"speculate is off, ngram or a draft model: {error}") from error
-    if draft.graph.pools or model.graph.pools:
+    if draft.graph.has_pooling or model.graph.has_pooling:
         raise InferError(
             f"{source} cannot draft for {model.checkpoint.path}: both must write text. Turn speculate off."
         )
@@ -159,7 +163,7 @@ def _check_same_tokens(ours: Tokenizer | NoTokenizer, theirs: Tokenizer | NoToke
             raise InferError(f"the draft model {source} has another vocabulary. Use a small model of the same family.")
 
 
-def fit_chunk(settings: Settings, traced: Traced) -> Settings:
+def fit_chunk(settings: Settings, traced: TracedModel) -> Settings:
     """A step need hold no more than the context, and must hold all of it if tokens see later ones."""
     if traced.graph.needs_whole_sequence:
         chunk = settings.context or min(traced.config.context, _UNCHUNKED_CONTEXT)
@@ -170,8 +174,8 @@ def fit_chunk(settings: Settings, traced: Traced) -> Settings:
 
 
 def _tower_of(
-    plugins: Plugins, source: Source, traced: Traced, settings: Settings, files: ExitStack
-) -> Callable[[], Traced] | None:
+    plugins: Plugins, source: Source, traced: TracedModel, settings: Settings, files: ExitStack
+) -> Callable[[], TracedModel] | None:
     """A tower that is named, or is the model's own, is checked now. One beside it is looked for when it is used."""
     vision = traced.architecture.vision
     if vision is None:
@@ -179,7 +183,7 @@ def _tower_of(
             raise InferError(f"a {traced.architecture.name} model takes no images here. Leave out mmproj.")
         return None
 
-    def find() -> Traced:
+    def find() -> TracedModel:
         found = trace_tower(plugins, source, traced, vision, settings.mmproj)
         files.callback(_closing_files(found))
         return found
@@ -198,16 +202,16 @@ def _tokenizer_of(plugins: Plugins, checkpoint: Checkpoint) -> Tokenizer | NoTok
 
 
 def start_engine(
-    plugins: Plugins, traced: Traced, info: DeviceInfo, settings: Settings, auxiliary: Traced | None = None
+    plugins: Plugins, traced: TracedModel, info: DeviceInfo, settings: Settings, auxiliary: TracedModel | None = None
 ) -> Engine:
     """Places the model on its devices, and leaves memory for the weights of a draft model."""
-    with closing(Fitting(plugins, traced, info, settings, auxiliary)) as fitting:
+    with closing(ModelFitter(plugins, traced, info, settings, auxiliary)) as fitting:
         program, fit = fitting.start(lambda fit: fit.announce(traced.config.context))
     return Engine(program, fit.context, portions=fit.portions)
 
 
 def start_auxiliary(
-    plugins: Plugins, host: Engine, settings: Settings, traced: Traced, rows: int, context: int | None = None
+    plugins: Plugins, host: Engine, settings: Settings, traced: TracedModel, rows: int, context: int | None = None
 ) -> Engine:
     """A second program on one of an engine's devices, for steps of up to so many rows.
 
@@ -215,9 +219,11 @@ def start_auxiliary(
     """
     graph = traced.graph
     settings = settings.model_copy(update={"prefill_chunk": rows})
-    device = host.program.auxiliary_device(is_large=graph.pools)
+    device = host.program.auxiliary_device(is_large=graph.has_pooling)
     lowered = compile_on(plugins, device, graph, settings, vetted=True)
-    info = processor(plugins) if graph.pools and settings.offload != "off" and _is_too_large(lowered, host) else None
+    info = (
+        processor(plugins) if graph.has_pooling and settings.offload != "off" and _is_too_large(lowered, host) else None
+    )
     with ExitStack() as undo:
         with unchanged(traced.checkpoint.tensors.values()):
             if info:
@@ -227,7 +233,7 @@ def start_auxiliary(
     return Engine(program, context or rows, host)
 
 
-def _on_own_device(plugins: Plugins, info: DeviceInfo, graph: Graph, settings: Settings) -> Lowered:
+def _on_own_device(plugins: Plugins, info: DeviceInfo, graph: Graph, settings: Settings) -> LoweredGraph:
     unlimited = settings.model_copy(update={"memory_limit": None})
     with ExitStack() as undo:
         device = undo.enter_context(closing(open_device(plugins, info, unlimited)))
@@ -236,9 +242,9 @@ def _on_own_device(plugins: Plugins, info: DeviceInfo, graph: Graph, settings: S
     return lowered
 
 
-def _is_too_large(auxiliary: Lowered, host: Engine) -> bool:
+def _is_too_large(auxiliary: LoweredGraph, host: Engine) -> bool:
     """Whether a program does not fit on its GPU, even once the model there has given up its KV cache."""
     info = auxiliary.device.info
     available = auxiliary.device.pool.limit or (info.memory or 2**62) * 7 // 8
     taken = host.portions[0].weight_bytes + host.portions[0].scratch_bytes
-    return info.is_remote and taken + Need.of(auxiliary, auxiliary.body.max_rows).total > available
+    return info.is_remote and taken + MemoryEstimate.of(auxiliary, auxiliary.body.max_rows).total > available

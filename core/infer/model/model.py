@@ -62,7 +62,7 @@ class Model:
         """What each device has of it. `backend` and `device` are the first's."""
         self.backend = self.placement[0].backend
         self.device = self.placement[0].device
-        self.embeds = self._engine.pools
+        self.embeds = self._engine.has_pooling
         """Whether it is an embedding model, which does nothing else."""
 
     @property

@@ -33,7 +33,7 @@ from infer.plugins import Plugins
 from infer.runtime.executor import Capacity, HeadOutput, StepInputs
 from infer.runtime.program import Program
 from infer.settings import Settings
-from infer.tracing import Source, Traced
+from infer.tracing import Source, TracedModel
 
 
 class Workers(Protocol):
@@ -68,7 +68,7 @@ def load_stages(
         path = Path(source).expanduser()
         name = os.fspath(path.absolute() if path.exists() else source)
 
-        def start(_: Traced | None) -> Engine:
+        def start(_: TracedModel | None) -> Engine:
             opened = _call_all(workers, "open", name, backend, arch, settings.model_dump(exclude_unset=True))
             stages = _load(workers, traced.graph, opened)
             fit = _combined([stage.fit for stage in stages])
@@ -118,11 +118,11 @@ class Pipeline:
         self, plugins: Plugins, graph: Graph, settings: Settings, workers: Workers, stages: Sequence[StageInfo]
     ) -> None:
         self.graph = graph
-        self.depth = len(workers)
+        self.max_in_flight = len(workers)
         self.closed = False
         self.auxiliaries = set[Program]()
         self.capacity = Capacity.of_all([stage.capacity for stage in stages])
-        self.counts = dict.fromkeys(self.capacity.unit_bytes, 0)
+        self.cache_counts = dict.fromkeys(self.capacity.unit_bytes, 0)
         self._plugins = plugins
         self._settings = settings
         self._workers = workers
@@ -147,7 +147,7 @@ class Pipeline:
         self._pending_copies = []
         output = StageOutput({})
         for index, stage in enumerate(self._stages):
-            heads = inputs.heads if index == self.depth - 1 else ()
+            heads = inputs.heads if index == self.max_in_flight - 1 else ()
             external = [(name, row, values) for name, row, values in inputs.given if name in stage.external_inputs]
             output = self._workers.call(index, "step", StepInputs(inputs.body, heads, external), output)
 
@@ -160,24 +160,24 @@ class Pipeline:
 
     def copy(self, table: NDArray[np.int32]) -> None:
         """This does not wait. If a copy fails, the next step raises its error."""
-        self._pending_copies += (self._workers.call(stage, "copy", table) for stage in range(self.depth))
+        self._pending_copies += (self._workers.call(stage, "copy", table) for stage in range(self.max_in_flight))
 
     def wait(self) -> None:
         _call_all(self._workers, "wait")
 
-    def most_rows(self, positions: int) -> int:
+    def max_step_rows(self, positions: int) -> int:
         rounded = 1 << positions.bit_length()  # The stages are asked only once for each power of two.
         if rounded not in self._max_rows:
-            self._max_rows[rounded] = min(_call_all(self._workers, "most_rows", rounded))
+            self._max_rows[rounded] = min(_call_all(self._workers, "max_step_rows", rounded))
         return self._max_rows[rounded]
 
-    def has_room(self, counts: Mapping[int, int], promised: bool) -> bool:
-        return all(_call_all(self._workers, "has_room", dict(counts), promised))
+    def cache_fits(self, counts: Mapping[int, int], promised: bool) -> bool:
+        return all(_call_all(self._workers, "cache_fits", dict(counts), promised))
 
     def resize_cache(self, kind: int, count: int) -> None:
-        self.counts[kind] = min(self.counts[kind], count)
+        self.cache_counts[kind] = min(self.cache_counts[kind], count)
         _call_all(self._workers, "resize_cache", kind, count)
-        self.counts[kind] = count
+        self.cache_counts[kind] = count
 
     def expert_counts(self) -> tuple[int, int]:
         return self._expert_counts

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from infer.compiler.device_map import OTHER_PROCESS
 from infer.graph.ir import Activation, inputs_of
 from infer.model.loading import prepared
-from infer.placement.fitting import FitResult, Fitting
+from infer.placement.fitting import FitResult, ModelFitter
 from infer.placement.planner import LayerStats
 from infer.plugins import Plugins
 from infer.runtime.executor import Capacity, Floats, HeadOutput, StepInputs
@@ -50,7 +50,7 @@ class PipelineStage:
         """Return the bytes that this stage can hold, and the sizes of the layers in the file that it found."""
         plugins = Plugins()
         traced, first, resolved = prepared(plugins, source, backend, arch, "default", settings)
-        self._fitter = self._cleanup.enter_context(closing(Fitting(plugins, traced, first, resolved)))
+        self._fitter = self._cleanup.enter_context(closing(ModelFitter(plugins, traced, first, resolved)))
         return self._fitter.total_memory(), list(LayerStats.of(traced.graph).sizes)
 
     def load(self, layers: range) -> StageInfo:
@@ -58,8 +58,10 @@ class PipelineStage:
         self._program = self._cleanup.enter_context(closing(program))
         partitioned = program.partitioned
         traced = [output for node in partitioned.traced_graph.nodes for output in node.outputs]
-        written_in = {x: partitioned.tier_of[node] for x, node in partitioned.maker.items()}
-        read_later = set(inputs_of((n for n, layer in partitioned.tier_of.items() if layer >= layers.stop), Activation))
+        written_in = {x: partitioned.layer_of[node] for x, node in partitioned.producer.items()}
+        read_later = set(
+            inputs_of((n for n, layer in partitioned.layer_of.items() if layer >= layers.stop), Activation)
+        )
         # What only a later stage reads must pass through this one.
         needed = read_later.union(*(each.receives for each in partitioned.partitions if each.device != OTHER_PROCESS))
         self._receives = {n: x for n, x in enumerate(traced) if x in needed and written_in[x] < layers.start}
@@ -80,11 +82,11 @@ class PipelineStage:
     def wait(self) -> None:
         self._program.wait()
 
-    def most_rows(self, positions: int) -> int:
-        return self._program.most_rows(positions)
+    def max_step_rows(self, positions: int) -> int:
+        return self._program.max_step_rows(positions)
 
-    def has_room(self, counts: Mapping[int, int], promised: bool) -> bool:
-        return self._program.has_room(counts, promised)
+    def cache_fits(self, counts: Mapping[int, int], promised: bool) -> bool:
+        return self._program.cache_fits(counts, promised)
 
     def resize_cache(self, kind: int, count: int) -> None:
         self._program.resize_cache(kind, count)

@@ -14,12 +14,12 @@ from infer.compiler.partitioning import PartitionedGraph
 from infer.engine.engine import Engine
 from infer.errors import InferError, UsageError, format_bytes, unknown
 from infer.graph.ir import Activation
-from infer.graph.names import Stage
+from infer.graph.names import ActivationName
 from infer.host import memory_size
 from infer.model.prompts import Prompt
 from infer.model.selection import Selection, selected
 from infer.model.stepping import Positions, walk
-from infer.runtime.program import Stop
+from infer.runtime.program import Breakpoint
 from infer.user_files import replacing
 
 Values = NDArray[np.float32]
@@ -70,13 +70,13 @@ def probe(
     positions = np.unique(selected("tokens", tokens, len(prompt.ids)))
     columns = {each: selected(f"dims, for {stage.name},", dims, each.width) for each, stage in wanted.items()}
     head = {output for node in partitioned.segments["head"] for output in node.outputs}
-    pooled = head if engine.pools else set()  # These have one row, whichever tokens are selected.
+    pooled = head if engine.has_pooling else set()  # These have one row, whichever tokens are selected.
     needed = 4 * len(positions) * sum(map(len, columns.values()))
     if needed > (memory_size() or 2**62) // 2:
         raise InferError(f"these values would take {format_bytes(needed)}. Use fewer tokens, or fewer stages.")
     values = {each: np.empty((1 if each in pooled else len(positions), len(columns[each])), "f4") for each in wanted}
 
-    def visit(stop: Stop, at: Positions) -> None:
+    def visit(stop: Breakpoint, at: Positions) -> None:
         stop.run()
         for output in filter(values.__contains__, stop.node.outputs):
             _, rows, places = np.intersect1d(at, at if output in pooled else positions, return_indices=True)
@@ -88,7 +88,7 @@ def probe(
 
 def matching(
     partitioned: PartitionedGraph, patterns: str | Iterable[str] | None, layers: Selection
-) -> dict[Activation, Stage]:
+) -> dict[Activation, ActivationName]:
     """A pattern is matched against a stage's whole name, and against its name within its layer."""
     stages = partitioned.stages
     if patterns is None:
@@ -102,7 +102,7 @@ def matching(
         if not found:
             raise UsageError("those layers have none of those stages. Choose other layers.")
     wanted = {activation: stage for activation, stage in stages.items() if stage in found}
-    hidden = [stage.name for activation, stage in wanted.items() if activation not in partitioned.maker]
+    hidden = [stage.name for activation, stage in wanted.items() if activation not in partitioned.producer]
     if hidden:
         raise UsageError(f"{hidden[0]} is inside a fused kernel. Load the model with fuse=False, or use --no-fuse.")
     return wanted
@@ -115,7 +115,7 @@ def _listed(patterns: object) -> list[str]:
     return [pattern.strip() for text in listed for pattern in str(text).split(",")]
 
 
-def _matches(pattern: str, stages: Iterable[Stage]) -> list[Stage]:
+def _matches(pattern: str, stages: Iterable[ActivationName]) -> list[ActivationName]:
     stages = list(stages)
     found = [stage for stage in stages if fnmatchcase(stage.name, pattern) or fnmatchcase(stage.role, pattern)]
     if found:

@@ -13,11 +13,11 @@ from infer.engine.published_settings import checked_settings
 from infer.errors import UsageError, unknown
 from infer.model.prompts import Prompt, Prompts
 from infer.text import Tokenizer
-from infer.text.reply import Constraint, OneCall, Reader
+from infer.text.reply import Constraint, Reader, SingleCallConstraint
 from infer.text.reply_parser import ReplyFormat
 
 if TYPE_CHECKING:
-    from infer.text.masks import Masks
+    from infer.text.masks import GrammarCompiler
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def generation_for(
     elif form.tools.schemas:
         constraint = _strict_calls(prompts, form, reader) if form.tools.strict else None
         if form.tools.is_single and ends:
-            constraint = OneCall(reader, ends, prompts.vocab, constraint)
+            constraint = SingleCallConstraint(reader, ends, prompts.vocab, constraint)
     has_grammar = form.is_constrained or bool(form.tools.strict)
     reply = ReplyInfo(None, defaults.generation, prompt.ids, tokenizer.end_ids, prompts.vocab, has_grammar)
     edits = _logits_edits(defaults.processors, options.processor_options or {}, reply)
@@ -119,7 +119,7 @@ def _strict_calls(prompts: Prompts, form: ReplyFormat, reader: Reader) -> Constr
     return _masks(prompts, "strict").strict_calls(form, reader.parser, prompts.vocab)
 
 
-def _masks(prompts: Prompts, name: str) -> Masks:
+def _masks(prompts: Prompts, name: str) -> GrammarCompiler:
     if not prompts.tokenizer.end_ids:
         raise UsageError(f"{name} needs an end token, and this model has none. Use another model.")
     return prompts.tokenizer.masks()

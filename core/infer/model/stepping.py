@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from infer.engine.engine import BatchEntry, Engine
 from infer.engine.pages import PageTable
 from infer.model.prompts import Prompt
-from infer.runtime.program import Stop
+from infer.runtime.program import Breakpoint
 from infer.step import StepTable
 
 Positions = NDArray[np.intp]
-Visitor = Callable[[Stop, Positions], None]
+Visitor = Callable[[Breakpoint, Positions], None]
 """It is given each node with the positions of its rows, and must run it."""
 
 
@@ -22,12 +22,12 @@ def walk(engine: Engine, prompt: Prompt, visit: Visitor, *, decode: int = 0, fir
     """The last `decode` tokens go one by one. The head runs from `first_wanted` on, or once if it pools."""
     ids = prompt.ids
     together = len(ids) if engine.takes_whole_sequences else len(ids) - decode
-    if engine.pools:
+    if engine.has_pooling:
         first_wanted = len(ids) - 1
-    with engine.turn(), engine.sequence() as table:
+    with engine.locked(), engine.sequence() as table:
         while table.length < len(ids):
             start = table.length
-            end = max(min(start + engine.room(start), together), start + 1)
+            end = max(min(start + engine.token_budget(start), together), start + 1)
             entry = BatchEntry(table, ids[start:end], max(end - max(start, first_wanted), 0), media=prompt.media)
             watched_step(engine, entry, visit)
 
@@ -35,18 +35,18 @@ def walk(engine: Engine, prompt: Prompt, visit: Visitor, *, decode: int = 0, fir
 def watched_step(engine: Engine, entry: BatchEntry, visit: Visitor) -> None:
     start = entry.table.length
 
-    def watch(stop: Stop) -> None:
+    def watch(stop: Breakpoint) -> None:
         table = StepTable(stop.table)
         rows = np.arange(stop.rows)
         visit(stop, np.asarray(start + (table.source(rows) if stop.in_head else rows), np.intp))
 
-    with engine.turn(), engine.local.watched(watch), engine.step([entry]):
+    with engine.locked(), engine.local.with_breakpoints(watch), engine.step([entry]):
         pass
 
 
 def fill(engine: Engine, table: PageTable, ids: list[int]) -> None:
     """Runs tokens with no visitor."""
     while ids:
-        budget = engine.room(table.length)
+        budget = engine.token_budget(table.length)
         with engine.step([BatchEntry(table, ids[:budget])]):
             ids = ids[budget:]

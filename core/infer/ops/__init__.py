@@ -8,10 +8,10 @@ from infer.ops.experts import Experts, Mix, Route
 from infer.ops.gather import Average, Concatenate, Embed, Interpolate, Overlay, Select, Slice
 from infer.ops.matmul import GatedMatMul, MatMul
 from infer.ops.norm import AddNorm, LayerNorm, RmsNorm
-from infer.ops.pick import TopK
 from infer.ops.recurrent import L2_EPS, Convolve, DeltaNet
 from infer.ops.rope import Angles, Rotate
 from infer.ops.sums import Sums
+from infer.ops.top_k import TopK
 
 __all__ = ["Floats", "Op", "RowKernel"]  # For writing an op.
 __all__ += ["AddNorm", "Elementwise", "GatedMatMul", "LayerNorm", "MatMul", "RmsNorm"]

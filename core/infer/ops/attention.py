@@ -12,12 +12,12 @@ from infer.errors import InferError
 from infer.kernels import Launch, Operand, Operands, Site
 from infer.lang import Array, Element, Float, Int, Schedule, exp, maximum, minimum, where
 from infer.ops.base import Floats, Op, RowKernel
-from infer.ops.codes import CodedPages, Head, decode, encode, hadamard
 from infer.ops.elementwise import soft_cap
+from infer.ops.kv_quantization import Head, QuantizedPages, decode, encode, hadamard
 from infer.ops.norm import inverse_rms, normalize
 from infer.ops.rope import Rotate
 from infer.step import StepTable
-from infer.tensor import PAGE, Codes, Scratch
+from infer.tensor import PAGE, KvQuantization, Scratch
 
 NO_SCORE = -3.0e38
 
@@ -40,7 +40,7 @@ class Attend(Op):
     """Paged attention. It takes `angles` if it has a `rotary`, and `q_norm` and `k_norm` if that has an `eps`.
 
     The step's keys and values are stored first, so each is read as the cache rounds it, wherever the batch was cut.
-    An f16 cache saturates: it never holds an infinity. For a quantised one, see `infer.ops.codes`.
+    An f16 cache saturates: it never holds an infinity. For a quantised one, see `infer.ops.kv_quantization`.
     """
 
     input_names = ("q", "k", "v", "key_cache", "value_cache", "angles", "q_norm", "k_norm")
@@ -104,13 +104,13 @@ class Attend(Op):
                 q = normalize(q, inputs.q_norm, self.rotary.eps)
                 k = normalize(k, inputs.k_norm, self.rotary.eps)
             q, k = (self.rotary.rotate.compute(step, x, inputs.angles)[0] for x in (q, k))
-        codes = Codes.of(inputs.key_cache.dtype, self.head_dim)
+        codes = KvQuantization.of(inputs.key_cache.dtype, self.head_dim)
         return (hadamard(q, codes.hadamard), hadamard(k / codes.hadamard, codes.hadamard)) if codes else (q, k)
 
     def compute(self, step: StepTable, *arrays: Floats) -> list[Floats]:
         inputs = Operands.named(arrays, self.input_names)
         q, k = self.prepare(step, *arrays)
-        codes = Codes.of(inputs.key_cache.dtype, self.head_dim)
+        codes = KvQuantization.of(inputs.key_cache.dtype, self.head_dim)
 
         def heads(cached: Floats) -> Floats:
             floats = decode(codes, cached) if codes else cached.astype(np.float32)
@@ -243,9 +243,9 @@ class _FloatPages:
                 array.store_pair(page, at(head, slot, i), *(map(saturate_half, pair) if self._half else pair))
 
 
-def _pages(k: RowKernel, site: Site[Attend], *, writable: bool) -> _FloatPages | CodedPages:
-    if isinstance(site.inputs.key_cache.spec.element, Codes):
-        return CodedPages(k, site, 1, writable=writable)
+def _pages(k: RowKernel, site: Site[Attend], *, writable: bool) -> _FloatPages | QuantizedPages:
+    if isinstance(site.inputs.key_cache.spec.element, KvQuantization):
+        return QuantizedPages(k, site, 1, writable=writable)
     return _FloatPages(k, site, writable=writable)
 
 

@@ -126,7 +126,7 @@ class Overlay(Op):
     adds: bool
 
     def compute(self, step: StepTable, x: Floats, external: Floats) -> list[Floats]:
-        marked = step.is_given(np.arange(step.rows))
+        marked = step.is_external(np.arange(step.rows))
         out = x.copy()
         out[marked] = external[marked] + x[marked] if self.adds else external[marked]
         return [out]
@@ -136,7 +136,7 @@ class Overlay(Op):
         out = k.floats(site.outputs.out, writable=True)
         inputs = k.bind(site.inputs)
         with k.row() as row:
-            marked = k.step.is_given(row)
+            marked = k.step.is_external(row)
             for i in k.spread(site.outputs.out.spec.width):
                 overlaid = inputs.external[row, i] + inputs.x[row, i] if self.adds else inputs.external[row, i]
                 out[row, i] = where(marked, overlaid, inputs.x[row, i])

@@ -6,7 +6,7 @@ import bisect
 from dataclasses import dataclass
 
 from infer.backend import Device, KnowsFreeMemory
-from infer.compiler.lowering import Lowered
+from infer.compiler.lowering import LoweredGraph
 from infer.engine.pages import most_pages
 from infer.errors import format_bytes
 from infer.runtime.device_state import STEP_TABLE_RESERVE
@@ -17,7 +17,7 @@ _DRIVER_RESERVE = 256 * 2**20
 
 
 @dataclass(frozen=True)
-class Need:
+class MemoryEstimate:
     """An estimate of the bytes that a device holds at most, for one sequence that fills the context."""
 
     weights: int
@@ -28,7 +28,7 @@ class Need:
     """Weights that a CPU reads straight from their file. They are not in the total, and may outgrow memory."""
 
     @classmethod
-    def of(cls, lowered: Lowered, context: int) -> Need:
+    def of(cls, lowered: LoweredGraph, context: int) -> MemoryEstimate:
         matrices = [matrix for weight, matrix in lowered.matrices.items() if weight not in lowered.staging_of]
         is_cpu = lowered.device.info.kind == "cpu"
         mapped = sum(matrix.nbytes for matrix in matrices if is_cpu and isinstance(matrix.layout, InPlace))
@@ -75,22 +75,22 @@ class MemoryBudget:
         return self.nbytes is None or nbytes <= self.nbytes
 
 
-def layer_bytes(lowered: Lowered, context: int) -> list[int]:
+def layer_bytes(lowered: LoweredGraph, context: int) -> list[int]:
     """The bytes of each layer's keys, and of its values, for a sequence that fills the context."""
     pages = [most_pages(window, context, lowered.body.max_rows) for window in lowered.graph.windows]
     return [pages[cache.kind] * spec.page_bytes for cache, spec in lowered.pages.items()]
 
 
-def context_in_memory(lowered: Lowered, wanted: int, budget: MemoryBudget, reserved: int) -> int:
+def context_in_memory(lowered: LoweredGraph, wanted: int, budget: MemoryBudget, reserved: int) -> int:
     """The most tokens, up to those wanted, that fit beside some reserved bytes. It may be 0."""
 
     def is_too_long(context: int) -> bool:
-        return not budget.holds(Need.of(lowered, context).total + reserved)
+        return not budget.holds(MemoryEstimate.of(lowered, context).total + reserved)
 
     return bisect.bisect_left(range(1, wanted), True, key=is_too_long) if is_too_long(wanted) else wanted
 
 
-def context_in_buffers(lowered: Lowered, wanted: int) -> int:
+def context_in_buffers(lowered: LoweredGraph, wanted: int) -> int:
     """The most tokens, up to those wanted, whose keys fit in one of the device's buffers."""
     binding = lowered.device.info.limits.binding
     return bisect.bisect_right(range(1, wanted + 1), binding, key=lambda n: max(layer_bytes(lowered, n), default=0))

@@ -13,15 +13,15 @@ from infer.buffers import OutOfMemory
 from infer.checkpoints.mapped import unchanged
 from infer.compiler.device_map import Placement
 from infer.compiler.kernel_selector import KernelSelector
-from infer.compiler.lowering import Lowered
+from infer.compiler.lowering import LoweredGraph
 from infer.compiler.partitioning import PartitionedGraph
 from infer.errors import InferError, format_bytes
 from infer.graph.ir import Graph
-from infer.placement.budget import MemoryBudget, Need, context_in_buffers, context_in_memory
+from infer.placement.budget import MemoryBudget, MemoryEstimate, context_in_buffers, context_in_memory
 from infer.placement.devices import open_device
 from infer.placement.one_device import graph_passes
 from infer.placement.planner import LayerStats, plan
-from infer.placement.portion import portion_of
+from infer.placement.portion import describe_portion
 from infer.placement.request import (
     has_gpu,
     host_index,
@@ -35,7 +35,7 @@ from infer.plugins import Plugins
 from infer.runtime.portion import Portion
 from infer.runtime.program import Program
 from infer.settings import Settings, read_split
-from infer.tracing import Traced
+from infer.tracing import TracedModel
 
 log = logging.getLogger("infer")
 
@@ -75,7 +75,7 @@ class _DoesNotFit(OutOfMemory):
         self.weights_fit = weights_fit
 
 
-class Fitting:
+class ModelFitter:
     """Fits a model to its devices, by compiling the placements that the planner proposes and estimating their memory.
 
     It opens a device when it first needs it, and closes those that it has not handed to a program.
@@ -84,10 +84,10 @@ class Fitting:
     def __init__(
         self,
         plugins: Plugins,
-        traced: Traced,
+        traced: TracedModel,
         first: DeviceInfo,
         settings: Settings,
-        draft: Traced | None = None,
+        draft: TracedModel | None = None,
         layers: range | None = None,
     ) -> None:
         """It reserves memory on the first device for a `draft` model. A pipeline stage places only its `layers`."""
@@ -106,7 +106,7 @@ class Fitting:
         self._selectors: dict[int, KernelSelector] = {}
         self._budgets: dict[int, MemoryBudget] = {}
         self._partitioned: PartitionedGraph | None = None
-        self._lowered: dict[int, Lowered] = {}
+        self._lowered: dict[int, LoweredGraph] = {}
 
     def total_memory(self) -> int:
         """The bytes that the named devices have for the model."""
@@ -131,7 +131,7 @@ class Fitting:
             undo.pop_all()
         return program, fit
 
-    def choose(self) -> tuple[list[Lowered], FitResult]:
+    def choose(self) -> tuple[list[LoweredGraph], FitResult]:
         """Choose a placement and compile each device's part of it. No weights are read."""
         try:
             return self._fit()
@@ -143,9 +143,9 @@ class Fitting:
             while self._selectors:
                 cleanup.callback(self._selectors.popitem()[1].device.close)
 
-    def _fit(self) -> tuple[list[Lowered], FitResult]:
+    def _fit(self) -> tuple[list[LoweredGraph], FitResult]:
         """Try smaller prefill chunks until the context is long enough, and take the one with the longest context."""
-        found: list[tuple[list[Lowered], FitResult]] = []
+        found: list[tuple[list[LoweredGraph], FitResult]] = []
         chunks = self._chunks()
         for chunk in chunks:
             try:
@@ -166,15 +166,15 @@ class Fitting:
         may_shrink = "prefill_chunk" not in self._settings.model_fields_set
         return [chunk, *(n for n in _SMALLER_CHUNKS if may_shrink and n < chunk)]
 
-    def _fit_with_chunk(self, chunk: int) -> tuple[list[Lowered], FitResult]:
+    def _fit_with_chunk(self, chunk: int) -> tuple[list[LoweredGraph], FitResult]:
         settings = self._settings.model_copy(update={"prefill_chunk": chunk})
         min_context = settings.context or min(self._wanted_context, chunk if self._is_one_step else _USEFUL_CONTEXT)
         if self._draft:
             draft = self._partition(self._draft.graph, settings)
-            self._draft_bytes = Need.of(self._selector(0).lower(draft, 0), 1).total
+            self._draft_bytes = MemoryEstimate.of(self._selector(0).lower(draft, 0), 1).total
 
         def fits(placement: Placement, index: int) -> bool:
-            estimate = Need.of(self._lower(placement, index, settings), min_context)
+            estimate = MemoryEstimate.of(self._lower(placement, index, settings), min_context)
             return self._budgets[index].holds(estimate.total + self._reserved(index))
 
         def plan_on(devices: Sequence[DeviceInfo], settings: Settings) -> Placement:
@@ -190,7 +190,7 @@ class Fitting:
 
         parts = [self._lower(placement, index, settings) for index in placement.devices]
         context, reason = min(map(self._context, parts), key=lambda found: found[0])
-        portions = [portion_of(part, context) for part in parts if part.partitions]
+        portions = [describe_portion(part, context) for part in parts if part.partitions]
         notes = list(unused_settings(self._stats, self._named, settings))
         if placement != as_asked or len(portions) > 1:
             is_forced = placement != as_asked and not (settings.cpu_experts and placement.host_experts)
@@ -200,7 +200,7 @@ class Fitting:
             notes.append(f"prefill_chunk is {chunk}, because memory is short. Prompts are read more slowly.")
         return parts, FitResult(context, portions, reason, notes)
 
-    def _context(self, lowered: Lowered) -> tuple[int, str | None]:
+    def _context(self, lowered: LoweredGraph) -> tuple[int, str | None]:
         """The longest context that a device allows, and why it is no longer. One that the user set is never cut."""
         context, reason = self._context_within_limits(lowered)
         user_context = self._settings.context
@@ -211,16 +211,16 @@ class Fitting:
             return context, reason
         if in_memory and not user_context:
             return in_memory, budget.reason
-        estimate = Need.of(lowered, user_context or 1)
+        estimate = MemoryEstimate.of(lowered, user_context or 1)
         subject = f"with a context of {user_context} tokens, the model" if user_context else "the model"
         is_shared = len(lowered.partitions) < len(lowered.partitioned.partitions)
-        part = f" for {portion_of(lowered, 1).holds} alone" if is_shared else ""
+        part = f" for {describe_portion(lowered, 1).holds} alone" if is_shared else ""
         draft = f", its draft needs {format_bytes(reserved)}" if reserved else ""
         problem = f"{subject} needs {estimate}{part}{draft}, and {budget.reason}"
         weights_fit = budget.holds(estimate.weights + reserved)
         raise _DoesNotFit(problem, self._max_context(lowered.partitioned), weights_fit=weights_fit)
 
-    def _context_within_limits(self, lowered: Lowered) -> tuple[int, str | None]:
+    def _context_within_limits(self, lowered: LoweredGraph) -> tuple[int, str | None]:
         """The longest context that the size of a step and of a single buffer allow, and why it is no longer."""
         name = lowered.device.info.name
         binding = lowered.device.info.limits.binding
@@ -257,7 +257,7 @@ class Fitting:
             if any(getattr(self._settings, name) != value for name, value in change.items()):
                 settings = self._settings.model_copy(update=change)
                 draft = None if "speculate" in change else self._draft
-                other = Fitting(self._plugins, self._traced, self._first, settings, draft, self._layers)
+                other = ModelFitter(self._plugins, self._traced, self._first, settings, draft, self._layers)
                 with closing(other), suppress(InferError):
                     other._fit()
                     return advice
@@ -283,7 +283,7 @@ class Fitting:
         if failure.weights_fit and not self._is_one_step:
             yield "Set prefill_chunk to 1", {"prefill_chunk": 1}
 
-    def _lower(self, placement: Placement, index: int, settings: Settings) -> Lowered:
+    def _lower(self, placement: Placement, index: int, settings: Settings) -> LoweredGraph:
         """Only the latest placement is cached, which is enough for a model that fits at the first try."""
         if not self._partitioned or (self._partitioned.placement, self._partitioned.settings) != (placement, settings):
             self._partitioned = self._partition(self._traced.graph, settings, placement)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from infer.backend import Device
 from infer.compiler.kernel_selector import KernelSelector
-from infer.compiler.lowering import Lowered
+from infer.compiler.lowering import LoweredGraph
 from infer.compiler.partitioning import PartitionedGraph
 from infer.compiler.passes import GraphPass
 from infer.graph.ir import Graph
@@ -12,7 +12,7 @@ from infer.plugins import Plugins
 from infer.settings import Settings
 
 
-def compile_on(plugins: Plugins, device: Device, graph: Graph, settings: Settings, *, vetted: bool) -> Lowered:
+def compile_on(plugins: Plugins, device: Device, graph: Graph, settings: Settings, *, vetted: bool) -> LoweredGraph:
     """With `vetted`, native kernels that are new to the device's driver are checked first."""
     selector = KernelSelector(device, plugins.kernels(device.info))
     partitioned = PartitionedGraph(graph, {0: device}, settings, passes=graph_passes(plugins, settings))

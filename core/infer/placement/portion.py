@@ -5,20 +5,20 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator
 
-from infer.compiler.lowering import Lowered
+from infer.compiler.lowering import LoweredGraph
 from infer.ops import Embed, Experts
-from infer.placement.budget import Need
+from infer.placement.budget import MemoryEstimate
 from infer.runtime.portion import Portion
 
 
-def portion_of(lowered: Lowered, context: int) -> Portion:
+def describe_portion(lowered: LoweredGraph, context: int) -> Portion:
     info = lowered.device.info
-    estimate = Need.of(lowered, context)
+    estimate = MemoryEstimate.of(lowered, context)
     holds = ", ".join(_contents(lowered))
     return Portion(info.backend, info.name, holds, estimate.weights, estimate.cache, estimate.scratch)
 
 
-def _contents(lowered: Lowered) -> Iterator[str]:
+def _contents(lowered: LoweredGraph) -> Iterator[str]:
     partitioned = lowered.partitioned
     placement = partitioned.placement
     own = {layer for layer, device in enumerate(placement.layer_devices) if device == lowered.number}
@@ -30,7 +30,7 @@ def _contents(lowered: Lowered) -> Iterator[str]:
         if placement.output_layer in layers:
             yield "the head" + manner
     expert_counts = {node: node.op.count for node in lowered.nodes if isinstance(node.op, Experts)}
-    others = {partitioned.tier_of[node] for node in expert_counts} - own
+    others = {partitioned.layer_of[node] for node in expert_counts} - own
     if others:
         yield f"the experts of {_layer_ranges(others)}"
     cached = [count for node, count in expert_counts.items() if partitioned.has_cached_experts(node)]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from infer.backend import Part
 from infer.buffers import Buffer
 from infer.checkpoints import StoredTensor
-from infer.compiler.lowering import Lowered
+from infer.compiler.lowering import LoweredGraph
 from infer.compiler.partitioning import Partition
 from infer.compiler.segment import BufferRef, bind
 from infer.graph.ir import Node, Weight, inputs_of
@@ -31,7 +31,7 @@ class DeviceState:
     KV pages, state slots and step tables grow between steps, and the launches are then recorded again.
     """
 
-    def __init__(self, lowered: Lowered, weights_from: DeviceState | None = None) -> None:
+    def __init__(self, lowered: LoweredGraph, weights_from: DeviceState | None = None) -> None:
         """It loads no matrices if it can share those of `weights_from`, which must have the same graph."""
         self.lowered = lowered
         self.device = lowered.device
@@ -111,12 +111,12 @@ class DeviceState:
     def wait(self) -> None:
         self._owned["body"].memory.read(4)
 
-    def most_rows(self, positions: int) -> int:
+    def max_step_rows(self, positions: int) -> int:
         """How many rows may attend to so many positions in a step, before one node is too much work to submit."""
         heaviest = max((node.work(positions) for node in self._distinct_nodes), default=0)
         return max(min(self.lowered.body.max_rows, self.device.info.limits.work // max(heaviest, 1)), 1)
 
-    def has_room(self, counts: Mapping[int, int], *, promised: bool) -> bool:
+    def cache_fits(self, counts: Mapping[int, int], *, promised: bool) -> bool:
         pool = self.device.pool
         units = self.lowered.unit_bytes
         largest = max((counts[kind] * max(sizes) for kind, sizes in units.items()), default=0)

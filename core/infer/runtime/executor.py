@@ -24,7 +24,7 @@ class HeadInputs:
 
     table: NDArray[np.int32]
     logits: bool
-    picks: bool
+    top_k: bool
 
 
 @dataclass(frozen=True)
@@ -73,9 +73,9 @@ class Executor(Protocol):
 
     graph: Graph
     capacity: Capacity
-    counts: dict[int, int]
+    cache_counts: dict[int, int]
     """How many KV pages of each kind are allocated, and how many state slots."""
-    depth: int
+    max_in_flight: int
     """How many steps can be in flight at once."""
     closed: bool
     auxiliaries: set[Program]
@@ -85,7 +85,7 @@ class Executor(Protocol):
         """The device for an auxiliary program. Placement has reserved no memory for a large one."""
 
     def start(self, inputs: StepInputs) -> Callable[[], list[HeadOutput]]:
-        """Submit a step, and return a function that waits for it. At `depth` 1, the next step reuses its outputs."""
+        """Submits a step, and returns a function that waits for it. With one in flight, the next reuses its outputs."""
 
     def copy(self, table: NDArray[np.int32]) -> None:
         """Copy the KV pages and state slots that a copy table lists."""
@@ -93,10 +93,10 @@ class Executor(Protocol):
     def wait(self) -> None:
         """Block until all that was submitted has run."""
 
-    def most_rows(self, positions: int) -> int:
+    def max_step_rows(self, positions: int) -> int:
         """How many rows a step may have if they attend to so many positions."""
 
-    def has_room(self, counts: Mapping[int, int], promised: bool) -> bool:
+    def cache_fits(self, counts: Mapping[int, int], promised: bool) -> bool:
         """Whether the cache can grow to these counts. Only a hard limit refuses what was `promised` at load."""
 
     def resize_cache(self, kind: int, count: int) -> None:

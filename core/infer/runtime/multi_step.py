@@ -18,12 +18,12 @@ from infer.backend import Part
 from infer.buffers import Buffer, OutOfMemory
 from infer.kernels import Launch, PerRows
 from infer.lang import Element, Float, Int, Kernel, Schedule, exp, float_from_bits, maximum, round_to_int, where
-from infer.ops.pick import MAX_TOP_K
+from infer.ops.top_k import MAX_TOP_K
 from infer.runtime.device_state import DeviceState
 from infer.runtime.executor import Floats
 from infer.step import HEADER, RECORD, TOKEN, SamplingParams
 
-MOST_STEPS = 32
+MAX_DECODE_STEPS = 32
 _FIELDS = 5
 _ENTRY = 2 * MAX_TOP_K + 1
 """The floats that the log has for one row of one step: the top-k ids and logits, and the sampled token."""
@@ -47,16 +47,16 @@ class TokenFeeder:
         partitioned = state.lowered.partitioned
         if not partitioned.top_k or partitioned.uploads_weights or state.device.pool.limit is not None:
             return None
-        code = head.planned(partitioned.maker[partitioned.top_k], 1).launches[-1].code
-        log_fits = 4 * MOST_STEPS * head.max_rows * _ENTRY <= state.device.info.limits.binding
+        code = head.planned(partitioned.producer[partitioned.top_k], 1).launches[-1].code
+        log_fits = 4 * MAX_DECODE_STEPS * head.max_rows * _ENTRY <= state.device.info.limits.binding
         return cls(state, code.schedule) if isinstance(code, Kernel) and log_fits else None
 
     def try_allocate(self) -> bool:
         """Allocate the table and the log on first use. A full device does without, and takes single steps."""
-        sizes = 4 * (2 + _FIELDS * self._max_rows), 4 * MOST_STEPS * self._max_rows * _ENTRY
+        sizes = 4 * (2 + _FIELDS * self._max_rows), 4 * MAX_DECODE_STEPS * self._max_rows * _ENTRY
         with suppress(OutOfMemory):
             for nbytes in sizes[len(self._buffers) :]:
-                self._buffers.append(self._state.device.pool.acquire(nbytes, "a log of picks"))
+                self._buffers.append(self._state.device.pool.acquire(nbytes, "the multi-step log"))
         return len(self._buffers) == len(sizes)
 
     def sample(self, step: int, params: Sequence[SamplingParams]) -> None:

@@ -15,9 +15,9 @@ from infer.buffers import Buffer
 from infer.checkpoints.mapped import FileChanged
 from infer.checkpoints.watch import FileWatch
 from infer.compiler.device_map import OTHER_PROCESS
-from infer.compiler.lowering import Lowered
+from infer.compiler.lowering import LoweredGraph
 from infer.compiler.partitioning import Partition
-from infer.compiler.segment import Planned
+from infer.compiler.segment import LoweredNode
 from infer.errors import UsageError
 from infer.graph.ir import Activation, Node
 from infer.runtime.device_state import DeviceState
@@ -27,11 +27,11 @@ from infer.step import ROWS, SamplingParams
 
 
 @dataclass(frozen=True)
-class Stop:
+class Breakpoint:
     """A watched step, paused before one of its nodes. The watcher must call `run` to run that node."""
 
     node: Node
-    planned: Planned
+    planned: LoweredNode
     in_head: bool
     table: NDArray[np.int32]
     run: Callable[[], None]
@@ -44,11 +44,11 @@ class Stop:
 class Program:
     """The `Executor` for this process's devices. It holds a `DeviceState` for each, and moves activations between."""
 
-    depth = 1
+    max_in_flight = 1
 
     def __init__(
         self,
-        parts: Sequence[Lowered],
+        parts: Sequence[LoweredGraph],
         primary: Executor | None = None,
         weights_from: DeviceState | None = None,
         *,
@@ -61,7 +61,7 @@ class Program:
         self.partitioned = parts[0].partitioned
         self.device_states = {lowered.number: DeviceState(lowered, weights_from) for lowered in parts}
         self.capacity = Capacity.of_all(list(map(_capacity, parts)))
-        self.counts = dict.fromkeys(self.capacity.unit_bytes, 0)
+        self.cache_counts = dict.fromkeys(self.capacity.unit_bytes, 0)
         self.transferred: dict[Activation, Floats] = {}
         """The activations that passed from one device to another in the latest step."""
         self.closed = False
@@ -72,7 +72,7 @@ class Program:
         self._partitions = [each for each in self.partitioned.partitions if each.device in self.device_states]
         self._partitions += [Partition(p.number, "copies", tuple(p.copies.nodes)) for p in parts if p.copies.nodes]
         self._groups: dict[tuple[str, ...], list[tuple[Partition, ...]]] = {}
-        self._watcher: Callable[[Stop], None] | None = None
+        self._watcher: Callable[[Breakpoint], None] | None = None
         self._feeder: TokenFeeder | None = None
         if primary:
             primary.auxiliaries.add(self)
@@ -101,7 +101,7 @@ class Program:
             body = {} if outputs else {"body": inputs.body}  # The body is submitted with the first head.
             self.run(**body, head=head.table)
             rows = int(head.table[ROWS])
-            top_k = self.read(self.partitioned.top_k, rows).copy() if head.picks and self.partitioned.top_k else None
+            top_k = self.read(self.partitioned.top_k, rows).copy() if head.top_k and self.partitioned.top_k else None
             logits = self.read(self.graph.result, rows) if head.logits else None
             outputs.append((logits.copy() if logits is not None and len(inputs.heads) > 1 else logits, top_k))
         self._check_files()  # A file may have changed while the step read it.
@@ -156,7 +156,7 @@ class Program:
                 self.transferred[x] = self.read(x, rows[partitions[-1].segment]).copy()
 
     @contextmanager
-    def watched(self, watcher: Callable[[Stop], None]) -> Iterator[None]:
+    def with_breakpoints(self, watcher: Callable[[Breakpoint], None]) -> Iterator[None]:
         """Pause steps before each node. They run the same kernels on the same buffers, but no launches are merged."""
         self._watcher = watcher
         try:
@@ -185,19 +185,21 @@ class Program:
         data = self._buffer(activation).memory.read(4 * rows * activation.width)
         return data.view(np.float32).reshape(rows, activation.width)
 
-    def has_room(self, counts: Mapping[int, int], promised: bool) -> bool:
-        return all(state.has_room(counts, promised=promised) for state in self.device_states.values())
+    def cache_fits(self, counts: Mapping[int, int], promised: bool) -> bool:
+        return all(state.cache_fits(counts, promised=promised) for state in self.device_states.values())
 
     def resize_cache(self, kind: int, count: int) -> None:
-        self.counts[kind] = min(self.counts.get(kind, 0), count)  # This stays true if a device fails part of the way.
+        self.cache_counts[kind] = min(
+            self.cache_counts.get(kind, 0), count
+        )  # This stays true if a device fails part of the way.
         for state in self.device_states.values():
             state.resize_cache(kind, count)
-        self.counts[kind] = count
+        self.cache_counts[kind] = count
 
-    def most_rows(self, positions: int) -> int:
+    def max_step_rows(self, positions: int) -> int:
         if self._needs_whole_sequence:
             return self.capacity.body_buckets[-1]
-        return min(state.most_rows(positions) for state in self.device_states.values())
+        return min(state.max_step_rows(positions) for state in self.device_states.values())
 
     def expert_counts(self) -> tuple[int, int]:
         lrus = [cache.lru for state in self.device_states.values() for cache in list(state.expert_caches.values())]
@@ -227,7 +229,7 @@ class Program:
             raise DeviceLost(str(error)) from error
 
     def _buffer(self, activation: Activation) -> Buffer:
-        return self.device_states[self.partitioned.device_of[self.partitioned.maker[activation]]].buffer(activation)
+        return self.device_states[self.partitioned.device_of[self.partitioned.producer[activation]]].buffer(activation)
 
     def _write_external(self, name: str, row: int, values: Floats) -> None:
         for state in self.device_states.values():
@@ -256,15 +258,17 @@ class Program:
         """A partition for each node alone. They are kept because recordings are looked up by partition."""
         return {node: Partition(each.device, each.segment, (node,)) for each in self._partitions for node in each.nodes}
 
-    def _run_watched(self, partition: Partition, table: NDArray[np.int32], watcher: Callable[[Stop], None]) -> None:
+    def _run_watched(
+        self, partition: Partition, table: NDArray[np.int32], watcher: Callable[[Breakpoint], None]
+    ) -> None:
         state = self.device_states[partition.device]
         rows = int(table[ROWS])
         for node in partition.nodes:
             run = partial(state.run, (self._single_nodes[node],), {partition.segment: rows})
             lowered_node = state.segments[partition.segment].planned(node, rows)
-            watcher(Stop(node, lowered_node, partition.segment == "head", table, run))
+            watcher(Breakpoint(node, lowered_node, partition.segment == "head", table, run))
 
 
-def _capacity(lowered: Lowered) -> Capacity:
+def _capacity(lowered: LoweredGraph) -> Capacity:
     units = {kind: sum(sizes) for kind, sizes in lowered.unit_bytes.items()}
     return Capacity(list(lowered.body.plans), list(lowered.head.plans), units, lowered.partitioned.top_k is not None)

@@ -7,11 +7,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from infer.text.literals import Literals
-from infer.text.parameters import Schema
 from infer.text.scanner import Mismatch, Reading, Scanner
 from infer.text.unicode import well_formed
 
-Schemas = Mapping[str, Schema]
+Schemas = Mapping[str, Mapping[str, Any]]
 """The JSON schema of each tool's parameters, by the tool's name."""
 
 

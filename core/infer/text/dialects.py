@@ -7,8 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from infer.text.calls import Call, CallWriter, from_text, read_json, write_json
-from infer.text.literals import Literals, escaped
-from infer.text.parameters import Parameters, ValueTypes
+from infer.text.literals import Literals, as_json, escaped
 from infer.text.scanner import Mismatch, Reading, Scanner
 
 __all__ = [
@@ -18,11 +17,10 @@ __all__ = [
     "Dialect",
     "Literals",
     "Mismatch",
-    "Parameters",
     "Reading",
     "ReasoningDialect",
     "Scanner",
-    "ValueTypes",
+    "as_json",
     "escaped",
     "from_text",
     "read_json",

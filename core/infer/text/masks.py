@@ -25,7 +25,7 @@ from infer.text.strict import StrictCalls, overruns
 from infer.text.vocabulary import Vocabulary
 
 
-class Masks:
+class GrammarCompiler:
     """Compiles constraints against one model's vocabulary. No text matches a control token or an unused row."""
 
     def __init__(self, vocabulary: Vocabulary, ends: Set[int]) -> None:

@@ -137,7 +137,7 @@ class Reader:
 
 
 @dataclass(frozen=True)
-class OneCall:
+class SingleCallConstraint:
     """A constraint that ends a reply once it has called a tool, and until then is `inner`."""
 
     reader: Reader

@@ -18,7 +18,7 @@ from infer.text.unicode import well_formed
 from infer.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from infer.text.masks import Masks
+    from infer.text.masks import GrammarCompiler
 
 _PROMPT_END = 256
 """How many characters of a prompt's end are kept: enough for a marker and the white space after it."""
@@ -61,7 +61,7 @@ class Tokenizer:
         self._declared_ends = declared_ends
         self.bos_id = bos_id
         self._escaper = MarkerEscaper(vocabulary, templates.sources, templates.known_markers)
-        self._masks: Masks | None = None
+        self._masks: GrammarCompiler | None = None
         self._lock = ForkSafeLock()
 
     @property
@@ -116,12 +116,12 @@ class Tokenizer:
         """Logs, once, if the chat template has a notation for tool calls that no dialect reads."""
         self._templates.chosen(has_tools=True).warn_of_unknown_calls()
 
-    def masks(self) -> Masks:
+    def masks(self) -> GrammarCompiler:
         """The vocabulary as constraints need it. That takes a moment, the first time."""
-        from infer.text.masks import Masks
+        from infer.text.masks import GrammarCompiler
 
         with self._lock:
-            self._masks = self._masks or Masks(self._vocabulary, self.end_ids)
+            self._masks = self._masks or GrammarCompiler(self._vocabulary, self.end_ids)
             return self._masks
 
     def render_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **variables: Any) -> str:

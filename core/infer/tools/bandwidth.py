@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import numpy as np
 
 from infer.backend import Device, Part
-from infer.compiler.choice import Choice, accepting, attempt
+from infer.compiler.kernel_choice import KernelChoice, attempt, matching_candidates
 from infer.errors import InferError
 from infer.kernels import STEP, Candidate, Launch, Operand, Site
 from infer.ops.sums import RUN, Sums
@@ -37,8 +37,8 @@ def read_ceiling(device: Device, candidates: Iterable[Candidate], settings: Sett
         for start in range(0, nbytes, _UNIT):
             buffers[data].memory.write(ones, start)
         times = []
-        for choice in (attempt(site, each, device.info) for each in accepting(site, candidates)):
-            if not isinstance(choice, Choice):
+        for choice in (attempt(site, each, device.info) for each in matching_candidates(site, candidates)):
+            if not isinstance(choice, KernelChoice):
                 continue
             bound = [
                 Launch(each.code, tuple(buffers[a] if isinstance(a, Operand) else a for a in each.arguments), each.grid)

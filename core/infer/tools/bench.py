@@ -43,7 +43,7 @@ def _seconds(batcher: Batcher, tokenizer: Tokenizer | None, depth: int, prompt: 
         while job.table.length < depth:
             start = job.table.length
             # Asking for logits makes the device finish, so that none of this is timed.
-            with engine.step([BatchEntry(job.table, ids[start : min(start + engine.room(start), depth)])]):
+            with engine.step([BatchEntry(job.table, ids[start : min(start + engine.token_budget(start), depth)])]):
                 pass
         jobs.append(job)
     started = time.perf_counter()

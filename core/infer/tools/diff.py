@@ -19,7 +19,7 @@ from infer.model.probe import Values, probe
 from infer.model.prompts import Prompt
 from infer.model.stepping import Positions, walk
 from infer.ops import Op
-from infer.runtime.program import Stop
+from infer.runtime.program import Breakpoint
 from infer.settings import Settings
 from infer.tools.saved_states import Baseline, baseline_of
 
@@ -61,7 +61,7 @@ def compare(engine: Engine, prompt: Prompt, baseline: Baseline, decode: int) -> 
     diffs: dict[str, StageDiff] = {}
     median_norms: dict[str, float] = {}
 
-    def visit(stop: Stop, at: Positions) -> None:
+    def visit(stop: Breakpoint, at: Positions) -> None:
         stop.run()
         site = stop.planned.site
         for output in stop.node.outputs:
@@ -85,7 +85,7 @@ def compare(engine: Engine, prompt: Prompt, baseline: Baseline, decode: int) -> 
     walk(engine, prompt, visit, decode=decode, first_wanted=min(int(rows[0]) for rows, _ in baseline.values()))
     if not diffs:
         raise InferError("each saved stage is inside a fused kernel, so nothing can be compared. Leave out --fuse.")
-    order = {stage.name: n for n, stage in enumerate(map(stages.get, program.partitioned.maker)) if stage}
+    order = {stage.name: n for n, stage in enumerate(map(stages.get, program.partitioned.producer)) if stage}
     return sorted(diffs.values(), key=lambda diff: order[diff.stage])
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from infer.backend import Device, ShowsSource
-from infer.compiler.choice import Choice, attempt
-from infer.compiler.lowering import Lowered
+from infer.compiler.kernel_choice import KernelChoice, attempt
+from infer.compiler.lowering import LoweredGraph
 from infer.errors import InferError
 from infer.graph.ir import Node
 from infer.kernels import Candidate, Site
@@ -22,11 +22,11 @@ class PlanEntry:
     site: Site[Any]
     stages: Sequence[str]
     count: int
-    choice: Choice
+    choice: KernelChoice
     reason: str
 
 
-def roles_of(lowered: Lowered, node: Node) -> str:
+def roles_of(lowered: LoweredGraph, node: Node) -> str:
     """Name the stages that a node computes. A node that lowering has added is named after its op."""
     roles = [stage.role for output in node.outputs if (stage := lowered.partitioned.stages.get(output))]
     return "+".join(roles) or type(node.op).__name__.lower()
@@ -37,7 +37,7 @@ def formats_of(site: Site[Any]) -> str:
     return "+".join(dict.fromkeys(matrix.layout.format.name for matrix in matrices))
 
 
-def plan_of(lowered: Lowered, device: Device, candidates: Sequence[Candidate]) -> list[PlanEntry]:
+def plan_of(lowered: LoweredGraph, device: Device, candidates: Sequence[Candidate]) -> list[PlanEntry]:
     """List the sites in the order of their first use, with each op's buckets together."""
     nodes: dict[Site[Any], list[Node]] = {}
     for segment in (lowered.body, lowered.head):
@@ -64,7 +64,7 @@ def source_of(entry: PlanEntry, device: Device) -> list[str]:
     return [device.source(launch) for launch in entry.choice.launches]
 
 
-def _reasons(site: Site[Any], choice: Choice, device: Device, candidates: Iterable[Candidate]) -> Iterator[str]:
+def _reasons(site: Site[Any], choice: KernelChoice, device: Device, candidates: Iterable[Candidate]) -> Iterator[str]:
     usual = choice.instead_of or choice.candidate
     for_the_op = [each for each in candidates if each.is_written_for(site) and each.name != usual.name]
     below = [each for each in for_the_op if each.rank <= usual.rank and each.accepts(site)]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from infer.compiler.lowering import Lowered
+from infer.compiler.lowering import LoweredGraph
 from infer.engine.engine import Engine
 from infer.model.stepping import fill
 from infer.tools.kernel_plan import formats_of, roles_of
@@ -88,7 +88,7 @@ def trace_events(phases: Iterable[Phase]) -> Iterator[dict[str, Any]]:
             start += length
 
 
-def _cost(lowered: Lowered, timing: NodeTiming, seconds: float) -> OpCost:
+def _cost(lowered: LoweredGraph, timing: NodeTiming, seconds: float) -> OpCost:
     site = timing.planned.site
     stage = lowered.partitioned.stages.get(timing.node.outputs[0])
     names = roles_of(lowered, timing.node), type(site.op).__name__, formats_of(site), timing.planned.candidate.name

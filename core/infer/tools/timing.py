@@ -6,12 +6,12 @@ import random
 import time
 from dataclasses import dataclass
 
-from infer.compiler.segment import Planned
+from infer.compiler.segment import LoweredNode
 from infer.engine.engine import BatchEntry, Engine
 from infer.engine.pages import PageTable
 from infer.graph.ir import Node
 from infer.model.stepping import Positions, watched_step
-from infer.runtime.program import Stop
+from infer.runtime.program import Breakpoint
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class NodeTiming:
     """The time that one node took in one step."""
 
     node: Node
-    planned: Planned
+    planned: LoweredNode
     rows: int
     context: int
     """The tokens in the sequence, including those of this step."""
@@ -35,7 +35,7 @@ def time_nodes(engine: Engine, table: PageTable, ids: list[int], wanted: int = 1
     times = []
     context = table.length + len(ids)
 
-    def visit(stop: Stop, _: Positions) -> None:
+    def visit(stop: Breakpoint, _: Positions) -> None:
         started = time.perf_counter()
         stop.run()
         engine.program.wait()

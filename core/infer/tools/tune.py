@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from statistics import geometric_mean, median
 from typing import Any
 
-from infer.compiler.choice import Choice, choose
-from infer.compiler.lowering import Lowered
-from infer.compiler.tuning_cache import on_trial, rivals, variants
-from infer.compiler.vetting import faulty
+from infer.compiler.kernel_choice import KernelChoice, choose
+from infer.compiler.lowering import LoweredGraph
+from infer.compiler.tuning_cache import plan_for_tuning, rivals, variants
+from infer.compiler.vetting import faulty_candidates
 from infer.engine.engine import Engine
 from infer.kernels import Candidate, Site
 from infer.model.stepping import fill
@@ -22,7 +22,7 @@ from infer.tools.timing import random_tokens, time_nodes
 MARGIN = 1.03
 """How many times faster a challenger must be, in the median and in most repetitions, to win."""
 
-Choices = Mapping[Site[Any], Choice]
+Choices = Mapping[Site[Any], KernelChoice]
 Times = dict[tuple[Site[Any], int], list[float]]
 """For a site and a number of rows: the seconds of all its nodes, in each repetition."""
 
@@ -31,7 +31,7 @@ Times = dict[tuple[Site[Any], int], list[float]]
 class Result:
     """The fastest kernel for a site, its speedup over the usual one, and how many kernels were timed."""
 
-    choice: Choice
+    choice: KernelChoice
     speedup: float
     tried: int
 
@@ -78,16 +78,18 @@ class Tuner:
                         best[site] = Result(incumbent.choice, incumbent.speedup, incumbent.tried + 1)
         return best
 
-    def _allowed(self, site: Site[Any], incumbent: Choice, alternatives: Sequence[Candidate]) -> list[Choice]:
+    def _allowed(
+        self, site: Site[Any], incumbent: KernelChoice, alternatives: Sequence[Candidate]
+    ) -> list[KernelChoice]:
         """Nodes are timed apart, so one that runs merged keeps the size of workgroup that the merging depends on."""
-        choices = [choice for each in alternatives if (choice := on_trial(site, each, self._device.info))]
+        choices = [choice for each in alternatives if (choice := plan_for_tuning(site, each, self._device.info))]
         if site not in self._merged:
             return choices
         workgroup = incumbent.launches[0].code.workgroup
         return [each for each in choices if getattr(each.launches[0].code, "workgroup", None) == workgroup]
 
     def _vetted(self, choices: Choices) -> Choices:
-        while dropped := faulty(choices, self._device, self._candidates):
+        while dropped := faulty_candidates(choices, self._device, self._candidates):
             choices = {site: choice for site, choice in choices.items() if choice.candidate not in dropped}
         return choices
 
@@ -113,11 +115,11 @@ class Tuner:
         return speedups
 
     def _engine(self, choices: Choices) -> Engine:
-        def best(site: Site[Any]) -> Choice:
+        def best(site: Site[Any]) -> KernelChoice:
             return choices.get(site) or choose(site, self._candidates, self._device.info)
 
         usual = self._device_state.lowered
-        lowered = Lowered(usual.partitioned, usual.number, self._candidates, best)
+        lowered = LoweredGraph(usual.partitioned, usual.number, self._candidates, best)
         return Engine(Program([lowered], self._loaded.program, self._device_state), self._loaded.context, self._loaded)
 
     def _time(self, engine: Engine) -> dict[tuple[Site[Any], int], float]:
@@ -125,12 +127,12 @@ class Tuner:
         program = engine.local
         totals = defaultdict[tuple[Site[Any], int], float](float)
         decodes = not engine.takes_whole_sequences
-        most = min(engine.room(self._depth), engine.context, 512)
+        most = min(engine.token_budget(self._depth), engine.context, 512)
         counts = sorted({min(rows, most) for rows in [*program.lowered.body.plans, *([1] if decodes else [])]})
         with engine.sequence() as table:
             fill(engine, table, random_tokens(self._depth if decodes else 0, self._vocab))
             for count in (count for count in counts if table.length + count <= engine.context):
-                wanted = 1 if program.lowered.graph.pools else min(count, program.lowered.head.max_rows)
+                wanted = 1 if program.lowered.graph.has_pooling else min(count, program.lowered.head.max_rows)
                 for timing in time_nodes(engine, table, random_tokens(count, self._vocab), wanted):
                     totals[timing.planned.site, count] += timing.seconds
         return totals

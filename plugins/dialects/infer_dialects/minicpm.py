@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from infer.text.dialects import CallDialect, CallWriter, Mismatch, Parameters, Reading, Scanner, ValueTypes, escaped
+from infer.text.dialects import CallDialect, CallWriter, Mismatch, Reading, Scanner, escaped
+from infer_dialects.notations.parameters import Parameters, ValueTypes
 from infer_dialects.notations.tags import read_rest_of_tag
 
 _PARAMETER = "<param"

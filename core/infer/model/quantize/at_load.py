@@ -9,10 +9,10 @@ from infer.errors import InferError
 from infer.graph.ir import Weight, inputs_of
 from infer.host import core_count
 from infer.plugins import Plugins
-from infer.tracing import Traced
+from infer.tracing import TracedModel
 
 
-def converted(plugins: Plugins, traced: Traced, format: str, threads: int | None = None) -> Traced:
+def converted(plugins: Plugins, traced: TracedModel, format: str, threads: int | None = None) -> TracedModel:
     """Return the model with its matrices in another format. They are encoded later, when they are read."""
     from infer.model.quantize.conversion import as_gguf, in_gguf_order
     from infer.model.quantize.encoding import encoded, writable_format

@@ -22,14 +22,14 @@ from infer.formats import Format
 from infer.graph.ir import Graph, Weight, inputs_of
 from infer.model.quantize.encoding import encoded
 from infer.model.quantize.graph_equality import difference
-from infer.tracing import Traced
-from infer.weights import Misfit, Use
+from infer.tracing import TracedModel
+from infer.weights import Misfit, TensorUse
 
 if TYPE_CHECKING:
     from infer.plugins import Plugins
 
 
-def as_gguf(plugins: Plugins, source: Traced) -> Traced:
+def as_gguf(plugins: Plugins, source: TracedModel) -> TracedModel:
     """Convert a model, without its tokenizer. Matrices keep their format, and constants are float32."""
     try:
         return _convert(source, plugins.formats["F32"])
@@ -39,7 +39,7 @@ def as_gguf(plugins: Plugins, source: Traced) -> Traced:
         ) from None
 
 
-def in_gguf_order(use: Use, tensor: StoredTensor, config: Config) -> StoredTensor:
+def in_gguf_order(use: TensorUse, tensor: StoredTensor, config: Config) -> StoredTensor:
     """A Hugging Face tensor with its rows or columns where a model with this config, from GGUF, expects them."""
     reordering = use.listed.reordering
     if reordering is None:
@@ -48,7 +48,7 @@ def in_gguf_order(use: Use, tensor: StoredTensor, config: Config) -> StoredTenso
     return tensor if order is None else reordered(replace(tensor, shape=use.shape), reordering.axis, order)
 
 
-def _convert(source: Traced, f32: Format) -> Traced:
+def _convert(source: TracedModel, f32: Format) -> TracedModel:
     architecture = source.architecture
     config = source.config
     for weight in inputs_of(source.graph.nodes, Weight):
@@ -80,10 +80,10 @@ def _convert(source: Traced, f32: Format) -> Traced:
         raise Misfit(f"the file cannot state all of its config, and would be refused since {error.problem}") from None
     moved = [use.listed.reordering for use in uses if ordered[use.gguf] is not plain[use.gguf]]
     _check_same(source, theirs, graph, {use.stored.name for use in uses}, {how.setting for how in moved if how})
-    return Traced(checkpoint, architecture, theirs, graph)
+    return TracedModel(checkpoint, architecture, theirs, graph)
 
 
-def _as_stored(use: Use, f32: Format) -> StoredTensor:
+def _as_stored(use: TensorUse, f32: Format) -> StoredTensor:
     constant = use.constant
     if constant:
         return computed(replace(use.stored, format=f32), use.shape, lambda: constant.read().view(np.uint8))
@@ -92,7 +92,7 @@ def _as_stored(use: Use, f32: Format) -> StoredTensor:
 
 
 def _check_same(
-    source: Traced, theirs: Config, graph: Graph, stored: Collection[str], excused: Collection[str]
+    source: TracedModel, theirs: Config, graph: Graph, stored: Collection[str], excused: Collection[str]
 ) -> None:
     """Raise if the graphs differ. The setting to blame is one whose value from GGUF makes that difference alone."""
     found = difference(source.graph, graph, stored, excused)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from infer.checkpoints import StoredTensor
 from infer.formats import Format
-from infer.weights import Use
+from infer.weights import TensorUse
 
 if TYPE_CHECKING:
     from infer.plugins import Plugins
@@ -25,7 +25,7 @@ _FULL_PRECISION = "F32"
 class Recipe:
     """The format of each matrix: the wanted one, or a wider one if the matrix is sensitive or its rows do not fit."""
 
-    def __init__(self, plugins: Plugins, uses: Iterable[Use], wanted: Format, *, pure: bool = False) -> None:
+    def __init__(self, plugins: Plugins, uses: Iterable[TensorUse], wanted: Format, *, pure: bool = False) -> None:
         """With `pure`, the matrices that ask for high precision are treated as the others."""
         self._formats = plugins.formats
         self._wanted = wanted
@@ -60,7 +60,7 @@ class Recipe:
             return self._fitting(self._by_kind[_kind(tensor.name)], tensor.shape[-1])
         return tensor.format
 
-    def _ideal(self, use: Use) -> Format:
+    def _ideal(self, use: TensorUse) -> Format:
         source = use.stored.format
         wanted = self._wanted
         if not source.float_kind and source.bits_per_weight <= wanted.bits_per_weight:

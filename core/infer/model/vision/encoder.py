@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from infer.architecture import Picture, Vision
+from infer.architecture import PreparedImage, Vision
 from infer.buffers import OutOfMemory
 from infer.engine.engine import BatchEntry, Engine
 from infer.engine.media import Media
@@ -25,7 +25,7 @@ from infer.model.weight_check import check_weights
 from infer.ops import Floats
 
 if TYPE_CHECKING:
-    from infer.tracing import Traced
+    from infer.tracing import TracedModel
 
 log = logging.getLogger("infer")
 
@@ -40,8 +40,8 @@ class VisionEncoder:
         self,
         vision: Vision,
         host: Engine,
-        find: Callable[[], Traced],
-        start: Callable[[Traced, int], Engine],
+        find: Callable[[], TracedModel],
+        start: Callable[[TracedModel, int], Engine],
         most_tokens: int,
     ) -> None:
         """`find` opens the tower, and `start` loads it for images of up to so many patches."""
@@ -51,12 +51,12 @@ class VisionEncoder:
         self._start = start
         self._most_tokens = most_tokens
         self._engine: Engine | None = None
-        self._pictures = weakref.WeakValueDictionary[bytes, Picture]()
+        self._pictures = weakref.WeakValueDictionary[bytes, PreparedImage]()
         self._decoding = ForkSafeLock()
         """One file is decoded at a time, so that requests do not add up their memory."""
         host.reclaimers.append(weakref.WeakMethod(self._unload))
 
-    def prepare(self, images: Sequence[Any]) -> list[Picture]:
+    def prepare(self, images: Sequence[Any]) -> list[PreparedImage]:
         if isinstance(images, str | bytes | os.PathLike) or not isinstance(images, Sequence):
             raise UsageError("images must be a list, even of one.")
         pictures = []
@@ -74,7 +74,7 @@ class VisionEncoder:
                 )
         return pictures
 
-    def _picture(self, source: object, name: str) -> Picture:
+    def _picture(self, source: object, name: str) -> PreparedImage:
         """Requests that run together with the same file, as the choices of one prompt do, share its picture."""
         if not isinstance(source, str | bytes | os.PathLike):
             return self._decoded(source, name)
@@ -85,11 +85,11 @@ class VisionEncoder:
             self._pictures[key] = picture
         return picture
 
-    def _decoded(self, source: object, name: str) -> Picture:
+    def _decoded(self, source: object, name: str) -> PreparedImage:
         image = open_image(source, name, self._most_tokens * _TOKEN_PIXELS)
         return self.vision.prepare(image, self._find().config, self._most_tokens)
 
-    def media(self, ids: Sequence[int], placeholder: int, pictures: Sequence[Picture]) -> Media:
+    def media(self, ids: Sequence[int], placeholder: int, pictures: Sequence[PreparedImage]) -> Media:
         runs, coordinates = place(ids, placeholder, pictures)
         rows = (functools.cache(functools.partial(self._external_inputs, picture)) for picture in pictures)
         return Media(coordinates, list(zip(runs, rows, strict=True)), [picture.digest() for picture in pictures])
@@ -108,16 +108,16 @@ class VisionEncoder:
             self._host.check_health()
             log.warning("the vision tower does not run, so requests with images may fail: %s", error)
 
-    def _external_inputs(self, picture: Picture) -> dict[str, Floats]:
+    def _external_inputs(self, picture: PreparedImage) -> dict[str, Floats]:
         widths = {each.name: each.width for each in inputs_of(self._host.program.graph.nodes, ExternalInput)}
         ends = np.cumsum(list(widths.values()))
         return dict(zip(widths, np.split(self._encode(picture), ends, axis=1), strict=False))
 
-    def _encode(self, picture: Picture) -> Floats:
+    def _encode(self, picture: PreparedImage) -> Floats:
         """A row for each of the picture's tokens."""
         count = len(picture.patches)
         tokens = len(picture.tokens)
-        with self._host.turn():
+        with self._host.locked():
             engine = self._engine_for(count)
             media = Media(picture.patches, [(range(count), lambda: picture.given)])
             with engine.sequence() as table:

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from infer.checkpoints.files import refuse_stand_in
+from infer.checkpoints.files import refuse_lfs_pointer
 from infer.errors import InferError, UsageError, format_bytes
 from infer.model.vision.data_urls import decode_inline, is_inline
 
@@ -86,7 +86,7 @@ def checked_header(
     _require_pillow()
     from infer.model.vision.decoding import read_header
 
-    refuse_stand_in(name, data[:256])
+    refuse_lfs_pointer(name, data[:256])
     with _explained(name):
         header = read_header(data, formats, wanted_pixels)
     if header is None:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from infer.architecture import Picture
+from infer.architecture import PreparedImage
 from infer.errors import UsageError
 
 
-def expand(ids: Sequence[int], placeholder: int, pictures: Sequence[Picture]) -> list[int]:
+def expand(ids: Sequence[int], placeholder: int, pictures: Sequence[PreparedImage]) -> list[int]:
     """Repeat each placeholder for every token of its picture, unless that has been done."""
     if ids.count(placeholder) != len(pictures):
         return list(ids)
@@ -19,7 +19,9 @@ def expand(ids: Sequence[int], placeholder: int, pictures: Sequence[Picture]) ->
     return [token for token in ids for _ in range(next(sizes) if token == placeholder else 1)]
 
 
-def place(ids: Sequence[int], placeholder: int, pictures: Sequence[Picture]) -> tuple[list[range], NDArray[np.int32]]:
+def place(
+    ids: Sequence[int], placeholder: int, pictures: Sequence[PreparedImage]
+) -> tuple[list[range], NDArray[np.int32]]:
     """The positions of each picture, and every token's coordinates. Text goes on from the largest so far."""
     sizes = [len(picture.tokens) for picture in pictures]
     spots = np.flatnonzero(np.equal(ids, placeholder))

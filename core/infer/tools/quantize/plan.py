@@ -25,7 +25,7 @@ from infer.model.quantize.encoding import encoded, writable_format
 from infer.model.quantize.recipe import Recipe
 from infer.plugins import Plugins
 from infer.text.to_gguf import tokenizer_keys
-from infer.tracing import Source, Traced, trace, trace_tower
+from infer.tracing import Source, TracedModel, trace, trace_tower
 
 log = logging.getLogger("infer")
 
@@ -53,10 +53,10 @@ class Plan:
     """The files that `infer quantize` will write, and the models that they must load as."""
 
     format: Format
-    model: Traced
+    model: TracedModel
     """The source under GGUF's names, with its matrices as they were."""
     shards: Sequence[OutputFile]
-    tower: tuple[Traced, OutputFile] | None
+    tower: tuple[TracedModel, OutputFile] | None
     out: Path
     """The output as the user named it. A model that is split has no such file."""
     sources: Sequence[Path]
@@ -90,7 +90,7 @@ def plan_for(
     model = original = trace(plugins, source, arch)
     if original.checkpoint.convention == "hf":
         model = as_gguf(plugins, original)
-        metadata = {**model.checkpoint.metadata, **_described(source, original)}
+        metadata = {**model.checkpoint.metadata, **_described(plugins, source, original)}
     else:
         metadata = _carried_over(model.checkpoint)
     metadata["general.quantization_version"] = _GGML_LAYOUTS
@@ -119,16 +119,17 @@ def _carried_over(checkpoint: Checkpoint) -> dict[str, Any]:
     return kept | {key: np.array(kept[key], kind)[()] for key, kind in checkpoint.number_types.items() if key in kept}
 
 
-def _described(source: Source, model: Traced) -> dict[str, Any]:
+def _described(plugins: Plugins, source: Source, model: TracedModel) -> dict[str, Any]:
     """What a Hugging Face folder says beside its config."""
     checkpoint = model.checkpoint
     origin = parse_source(source)
     name = checkpoint.path.resolve().name if isinstance(origin, Path) else os.path.basename(origin.repo)
     sampling = to_gguf(checkpoint.generation, published_defaults(checkpoint.generation))
-    return {"general.type": "model", "general.name": name, **sampling, **tokenizer_keys(checkpoint, model.config.vocab)}
+    tokenizer = tokenizer_keys(checkpoint, model.config.vocab, plugins.dialects.all)
+    return {"general.type": "model", "general.name": name, **sampling, **tokenizer}
 
 
-def _plan_tower(plugins: Plugins, tower: Traced | None, out: Path) -> tuple[Traced, OutputFile] | None:
+def _plan_tower(plugins: Plugins, tower: TracedModel | None, out: Path) -> tuple[TracedModel, OutputFile] | None:
     """The vision tower keeps its precision. One that is beside the output already, under a fitting name, stays."""
     if tower is None:
         return None
@@ -144,7 +145,7 @@ def _plan_tower(plugins: Plugins, tower: Traced | None, out: Path) -> tuple[Trac
     return tower, OutputFile(out.with_name(f"mmproj-{out.name}"), metadata, tensors)
 
 
-def _tower_of(plugins: Plugins, source: Source, model: Traced, mmproj: str | None) -> Traced | None:
+def _tower_of(plugins: Plugins, source: Source, model: TracedModel, mmproj: str | None) -> TracedModel | None:
     """Find the model's vision tower. One that the user named, or that is part of the model, must be usable."""
     name = model.architecture.name
     vision = model.architecture.vision

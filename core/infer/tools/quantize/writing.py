@@ -18,7 +18,7 @@ from infer.errors import InferError, UsageError, format_bytes
 from infer.model.quantize.graph_equality import difference
 from infer.plugins import Plugins
 from infer.tools.quantize.plan import OutputFile, Plan
-from infer.tracing import Traced, trace, trace_tower
+from infer.tracing import TracedModel, trace, trace_tower
 from infer.user_files import refuse_overwriting
 
 
@@ -120,7 +120,7 @@ def _check_by_loading(plugins: Plugins, plan: Plan, drafts: dict[Path, Path]) ->
         raise InferError(f"nothing was written, since the result would not load as it should: {error}") from error
 
 
-def _compare(planned: Traced, loaded: Traced, *files: OutputFile) -> None:
+def _compare(planned: TracedModel, loaded: TracedModel, *files: OutputFile) -> None:
     for tensor in (tensor for file in files for tensor in file.tensors):
         read = loaded.checkpoint.tensors[tensor.name].format
         if read is not tensor.format:

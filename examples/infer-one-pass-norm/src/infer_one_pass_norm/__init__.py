@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from infer.backend import DeviceInfo
     from infer.kernels import Candidate
 
-INFER_API = 1
+INFER_API = 2
 
 
 @hookimpl

@@ -5,13 +5,17 @@ from infer.kernels import Candidate, Launch, Site
 from infer.lang import Float, Schedule, minimum, sqrt, where
 from infer.ops import RmsNorm, RowKernel
 
-WORKGROUP, REGISTERS = 128, 64
+WORKGROUP = 128
+REGISTERS = 64
 
 
 def one_pass_norm(site: Site[RmsNorm], schedule: Schedule) -> list[Launch]:
     k = RowKernel("one_pass_norm", schedule)
-    (x, weight), out = map(k.floats, site.inputs), k.floats(site.outputs[0], writable=True)
-    width, size = (operand.spec.width for operand in site.inputs)
+    x = k.floats(site.inputs.x)
+    weight = k.floats(site.inputs.weight)
+    out = k.floats(site.outputs.out, writable=True)
+    width = site.inputs.x.spec.width
+    size = site.inputs.weight.spec.width
     with k.row() as row:
         start = k.group_x * size
         mine = [k.local + first for first in range(0, size, k.workgroup)]  # A Python loop is unrolled.
@@ -31,5 +35,5 @@ def candidate(device: DeviceInfo) -> Candidate:
         RmsNorm,
         plan=lambda site: one_pass_norm(site, schedule),
         rank=10,
-        accepts=lambda site: site.inputs[1].spec.width <= WORKGROUP * REGISTERS,
+        accepts=lambda site: site.inputs.weight.spec.width <= WORKGROUP * REGISTERS,
     )

@@ -1,7 +1,7 @@
 /* The KV cache, of CACHE_BITS a value. A page of keys is [KV head][dimension][token], so that a lane is a key and
    scores need no sum across lanes. A page of values is [KV head][token][dimension].
 
-   Under 16 bits it is rounded as `infer.ops.codes` defines, and a head's codes are followed by their scales. A byte of
+   Under 16 bits it is rounded as `infer.ops.kv_quantization` defines, and a head's codes are followed by their scales. A byte of
    4-bit codes holds two neighbouring dimensions of a key, or the same lane of two neighbouring vectors of a value. */
 #pragma once
 #include "simd.h"

@@ -8,7 +8,8 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from infer.text.dialects import CallWriter, Mismatch, Parameters, Reading, Scanner, ValueTypes, escaped
+from infer.text.dialects import CallWriter, Mismatch, Reading, Scanner, escaped
+from infer_dialects.notations.parameters import Parameters, ValueTypes
 
 FUNCTION_TAG = "<function="
 FUNCTION_END = "</function>"

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from infer.text.parameters import Parameters
+from infer_dialects.notations.parameters import Parameters
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 

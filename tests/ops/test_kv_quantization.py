@@ -8,24 +8,24 @@ import pytest
 import infer
 from backends import engine_of, logits_in_steps
 from devices import usable
-from infer.compiler.choice import choose
+from infer.compiler.kernel_choice import choose
 from infer.compiler.trial import FLOAT32, Trial
 from infer.conformance.suite import Suite
 from infer.engine.engine import BatchEntry
 from infer.kernels import Operand, Site
 from infer.lang import Value, round_to_int
 from infer.ops import Attend
-from infer.ops.codes import decode, encode, hadamard
+from infer.ops.kv_quantization import decode, encode, hadamard
 from infer.plugins import Plugins
 from infer.settings import Settings
-from infer.tensor import Codes, Pages, Rows
+from infer.tensor import KvQuantization, Pages, Rows
 from random_models import Shape, random_ids, write_model
 
 IDS = random_ids(100)
 
 
 def rounded(bits, values):
-    codes = Codes(bits, len(values))
+    codes = KvQuantization(bits, len(values))
     return decode(codes, encode(codes, np.float32([values])))[0]
 
 
@@ -71,7 +71,9 @@ def test_kernels_keep_huge_values_zeros_and_nans(backend):
 
 
 def test_a_cell_fails_if_kernels_round_a_hundredth_of_a_step_differently(monkeypatch):
-    monkeypatch.setattr("infer.ops.codes.round_to_int", lambda x: round_to_int(x + 0.01 if isinstance(x, Value) else x))
+    monkeypatch.setattr(
+        "infer.ops.kv_quantization.round_to_int", lambda x: round_to_int(x + 0.01 if isinstance(x, Value) else x)
+    )
     assert Suite().cell("cpu", "attention/q8").status == "fail"
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from infer.kernels import Site
 from infer.lang import Array, Element, Float, Int, bits_of, float_from_bits, maximum, minimum, round_to_int, to_float
 from infer.ops.base import Floats, RowKernel
-from infer.tensor import PAGE, Codes
+from infer.tensor import PAGE, KvQuantization
 
 if TYPE_CHECKING:
     from infer.ops.attention import Attend
@@ -31,21 +31,21 @@ def _rank(x: Float) -> Int:
     return bits_of(x) & 0x7FFFFFFE | bits_of(x) >> 31 & 1
 
 
-def _scale(codes: Codes, max_rank: Int) -> Float:
+def _scale(codes: KvQuantization, max_rank: Int) -> Float:
     return float_from_bits(max_rank & 0x7FFFFFFE | max_rank << 31) * (1 / codes.lowest)
 
 
-def _field(codes: Codes, x: Float, scale: Float, place: Int) -> Int:
+def _field(codes: KvQuantization, x: Float, scale: Float, place: Int) -> Int:
     """The code of x, at its place in a word. If the scale is zero or not finite, any code will do."""
     code = minimum(maximum(round_to_int(x / scale), codes.lowest), -1 - codes.lowest)
     return (code & 2**codes.bits - 1) << codes.bits * place
 
 
-def _value(codes: Codes, word: Int, scale: Float, place: Int) -> Float:
+def _value(codes: KvQuantization, word: Int, scale: Float, place: Int) -> Float:
     return to_float(word << 32 - codes.bits * (place + 1) >> 32 - codes.bits) * scale
 
 
-def encode(codes: Codes, x: Floats) -> Floats:
+def encode(codes: KvQuantization, x: Floats) -> Floats:
     """Quantise [rows, width] to [rows, runs] of `codes.dtype`."""
     runs = x.reshape(len(x), -1, codes.run)
     scales = _scale(codes, _rank(runs).max(axis=-1, keepdims=True))
@@ -57,7 +57,7 @@ def encode(codes: Codes, x: Floats) -> Floats:
     return records
 
 
-def decode(codes: Codes, records: Floats) -> Floats:
+def decode(codes: KvQuantization, records: Floats) -> Floats:
     words, places = np.divmod(np.arange(codes.run, dtype=np.int32), codes.per_word)
     runs: Floats = _value(codes, records[codes.name][..., words], records["scale"][..., None], places)
     return runs.reshape(len(records), -1)
@@ -71,7 +71,7 @@ def hadamard(x: Floats, size: int) -> Floats:
     return x
 
 
-class CodedPages:
+class QuantizedPages:
     """Traces a layer's quantised pages, which it reads `count` values at a time: one, or eight.
 
     A page of keys is [KV head][word][token], so that neighbouring tokens' loads coalesce, and a page of values is
@@ -82,7 +82,7 @@ class CodedPages:
         self._k = k
         self._kind = site.op.kind
         self._count = count
-        self._codes: Codes = site.inputs.key_cache.spec.element
+        self._codes: KvQuantization = site.inputs.key_cache.spec.element
         page_words = site.inputs.key_cache.spec.page_bytes // 4
         self._keys = k.buffer(site.inputs.key_cache, Element.I32, page_words, writable=writable)
         self._values = k.buffer(site.inputs.value_cache, Element.I32, page_words, writable=writable)

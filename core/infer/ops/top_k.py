@@ -50,7 +50,7 @@ class TopK(Op):
             with np.errstate(over="ignore"):
                 scores[tokens] = adjusted(scores[tokens], *changes)
             scores = np.clip(np.nan_to_num(scores, nan=NOT_FINITE), FORBIDDEN, NOT_FINITE)
-            best = np.argsort(-scores, kind="stable")[: step.picks(row)]
+            best = np.argsort(-scores, kind="stable")[: step.top_k(row)]
             out[row, :, : len(best)] = best, scores[best]
         return [out.reshape(step.rows, -1)]
 
@@ -67,7 +67,7 @@ class TopK(Op):
         scores, maxima = (k.floats(each, writable=True) for each in (scores_operand, maxima_operand))
         tile = k.shared(size)
         start = k.group_x * size
-        with k.row() as row, k.when(k.step.picks(row) > 0):
+        with k.row() as row, k.when(k.step.top_k(row) > 0):
             count = minimum(vocab - start, size)
             slice_max = k.variable(FORBIDDEN)
             for i in k.spread(count):
@@ -92,7 +92,7 @@ class TopK(Op):
         k = RowKernel("pick", schedule)
         scores, maxima, out = (k.floats(o, writable=True) for o in (scores_operand, maxima_operand, site.outputs.out))
         with k.row() as row:
-            wanted = minimum(k.step.picks(row), vocab)
+            wanted = minimum(k.step.top_k(row), vocab)
             for n in k.loop(wanted + k.local, MAX_TOP_K, k.workgroup):
                 out[row, n] = out[row, MAX_TOP_K + n] = 0.0
             for n in k.loop(0, wanted):

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
-from infer.text.literals import as_json, escaped
-from infer.text.scanner import Mismatch
+from infer.text.dialects import Mismatch, as_json, escaped
 
 Schema = Mapping[str, Any]
 

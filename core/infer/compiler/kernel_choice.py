@@ -13,7 +13,7 @@ from infer.lang import Kernel
 
 
 @dataclass(frozen=True)
-class Choice:
+class KernelChoice:
     """The candidate that runs a site, and the launches that it has planned for it."""
 
     candidate: Candidate
@@ -22,27 +22,27 @@ class Choice:
     """The default candidate, if tuning has chosen another."""
 
 
-def accepting(site: Site[Any], candidates: Iterable[Candidate]) -> list[Candidate]:
+def matching_candidates(site: Site[Any], candidates: Iterable[Candidate]) -> list[Candidate]:
     """The candidates that accept a site, with the best first."""
     matching = (each for each in candidates if each.is_written_for(site) and each.accepts(site))
     return sorted(matching, key=lambda candidate: (-candidate.rank, candidate.name))
 
 
-def attempt(site: Site[Any], candidate: Candidate, device: DeviceInfo) -> Choice | str:
+def attempt(site: Site[Any], candidate: Candidate, device: DeviceInfo) -> KernelChoice | str:
     """Plan the candidate's launches, or say what it needs that the device lacks."""
     if not candidate.needs <= device.features:
         return " and ".join(sorted(candidate.needs - device.features))
     launches = candidate.plan(site)
     exceeded = (exceeded_limit(launch.code, device.limits) for launch in launches if isinstance(launch.code, Kernel))
-    return next(filter(None, exceeded), None) or Choice(candidate, launches)
+    return next(filter(None, exceeded), None) or KernelChoice(candidate, launches)
 
 
-def choose(site: Site[Any], candidates: Iterable[Candidate], device: DeviceInfo) -> Choice:
+def choose(site: Site[Any], candidates: Iterable[Candidate], device: DeviceInfo) -> KernelChoice:
     op = type(site.op).__name__
     problem = "it has no kernel for it"
-    for candidate in accepting(site, candidates):
+    for candidate in matching_candidates(site, candidates):
         outcome = attempt(site, candidate, device)
-        if isinstance(outcome, Choice):
+        if isinstance(outcome, KernelChoice):
             return outcome
         problem = f"its kernel {candidate.name!r} needs {outcome}, which {device.name} lacks"
         if site.settings.missing_feature == "fail":
