@@ -6,6 +6,7 @@ def test_it_lists_what_is_installed(run):
     result = run("doctor")
     assert result.status == 0 and re.search(r"\n    plain +.+ cpu +[\d.]+ .iB +\d+ +plain\n", result.out)
     assert all(word in result.out for word in ("reference", "gemma3", "Q4_K", "exact", os.environ["INFER_CACHE_DIR"]))
+    assert "\nCache\n" in result.out
 
 
 def test_it_says_why_each_thing_is_missing_and_still_succeeds(run, install):

@@ -1,5 +1,3 @@
-"""`infer doctor`."""
-
 from __future__ import annotations
 
 import platform
@@ -45,7 +43,7 @@ def doctor(plugins: Plugins) -> None:
     _section(f"Your presets, in {user_folder()}", own or [("none",)])
     _section("Commands", [(" ".join(plugins.commands.names),)])
     _section("Clusters", [(each.name, each.lack() or "ready") for each in plugins.clusters.all] or [("none",)])
-    _section("KvCache", [(cache_dir(),)])
+    _section("Cache", [(cache_dir(),)])
 
     # Last, because a hook's failure is known only once it has been called.
     states = {name: f"failed: {why}" for name, why in plugins.failures.items()}
