@@ -19,7 +19,8 @@ from benchmarks.mix import format_of
 from benchmarks.published import SHAPES, Shape
 from infer.architecture import Name
 from infer.checkpoints import Checkpoint, StoredTensor
-from infer.checkpoints.gguf_writer import LazyTensor, write_gguf
+from infer.checkpoints.gguf_writer import write_to
+from infer.checkpoints.views import by_rows, computed
 from infer.errors import UsageError, format_bytes
 from infer.formats import Format
 from infer.graph.ir import Graph
@@ -27,6 +28,7 @@ from infer.layers import Rope
 from infer.plugins import Plugins
 from infer.synthetic import random_weights
 from infer.tracing import members
+from infer.user_files import replacing
 
 _SLAB = 2**24
 """Most weights drawn at a time, which bounds the memory that a large table takes."""
@@ -43,17 +45,18 @@ def write_shape(path: Path, shape: Shape, format: str, hadamard: int | None = No
     for name, (listed, size) in found.items():
         gain = _gain(name, shape)
         if listed.is_constant:
-            tensors.append(LazyTensor(name, size, f32, partial(np.full, size, gain * listed.typical, np.float32)))
+            tensors.append(_lazy(name, size, f32, partial(np.full, size, gain * listed.typical, np.float32)))
         else:
             chosen = plugins.formats[format_of(format, name, size[-1], found.keys())]
             draw = partial(_matrix, chosen, math.prod(size[:-1]), size[-1], gain, rng)
-            tensors.append(LazyTensor(name, size, chosen, draw))
+            tensors.append(_lazy(name, size, chosen, draw))
     if shape.rope.rope_type == "llama3":  # GGUF carries this scaling as a tensor, with a divisor for each pair.
         pairs = shape.head_dim // 2
         divisors = Rope(rope_theta=shape.rope.rope_theta).frequencies(pairs) / shape.rope.frequencies(pairs)
-        tensors.append(LazyTensor("rope_freqs.weight", (pairs,), f32, lambda: divisors))
+        tensors.append(_lazy("rope_freqs.weight", (pairs,), f32, lambda: divisors))
     rotation = _rotation(shape, hadamard, rng) if hadamard else {}
-    write_gguf(path, _config(shape) | _tokenizer(shape) | rotation, tensors)
+    with replacing(path) as file:
+        write_to(file, _config(shape) | _tokenizer(shape) | rotation, tensors, advance=lambda count: None)
 
 
 def tensor_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
@@ -104,6 +107,18 @@ def _gain(name: str, shape: Shape) -> float:
     if shape.tied and name in ("output_norm.weight", "token_embd_norm.weight"):
         return 1 / math.sqrt(shape.width)
     return 1 / math.sqrt(shape.layers) if re.search(r"attn_output|ffn_down|ssm_out|out_proj", name) else 1.0
+
+
+def _lazy(name: str, size: tuple[int, ...], format: Format, produce: Callable[[], NDArray[Any]]) -> StoredTensor:
+    """A tensor that is produced when its first row is read, and leaves memory after its last."""
+    produced = computed(StoredTensor(name, size, format, b""), size, lambda: produce().ravel().view(np.uint8))
+
+    def fill(first: int, stop: int, out: NDArray[np.uint8]) -> None:
+        row_bytes = out.shape[1]
+        out[:] = produced.data.reshape(-1, row_bytes)[first:stop]
+        produced.evict(stop=stop * row_bytes)
+
+    return by_rows(produced, format, fill)
 
 
 def _matrix(format: Format, rows: int, columns: int, gain: float, rng: np.random.Generator) -> NDArray[np.uint8]:

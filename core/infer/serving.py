@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from infer.cli.choice import ModelChoice
-    from infer.cli.deployment import DeployableCommand
-    from infer.cli.help import Flag
+    from infer.cli.help import DeployableCommand, Flag
     from infer.cli.output import note
     from infer.deployment import Cluster, Deployment
     from infer.engine.batcher import Load
@@ -37,8 +36,7 @@ __all__ = [
 
 _NAMES_BY_MODULE = {
     "infer.cli.choice": ["ModelChoice"],
-    "infer.cli.deployment": ["DeployableCommand"],
-    "infer.cli.help": ["Flag"],
+    "infer.cli.help": ["DeployableCommand", "Flag"],
     "infer.cli.output": ["note"],
     "infer.deployment": ["Cluster", "Deployment"],
     "infer.engine.batcher": ["Load"],

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import infer
+from gguf_files import write_gguf
 from infer.checkpoints import open_checkpoint
-from infer.checkpoints.gguf_writer import write_gguf
 from infer.plugins import Plugins
 from oracle_cases import MODELS, assert_close, edited_folder, expected
 from random_models import Shape, random_ids, write_model

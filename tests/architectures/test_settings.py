@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import infer
+from gguf_files import write_gguf
 from infer.checkpoints import open_checkpoint
-from infer.checkpoints.gguf_writer import write_gguf
 from infer.plugins import Plugins
 from infer_architectures.qwen_patches import grid_for
 from infer_architectures.qwen_vision_config import TowerConfig

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from infer.checkpoints.gguf_writer import write_gguf
+from gguf_files import write_gguf
 from infer.errors import InferError
 
 CONFIG = {

@@ -6,8 +6,8 @@ import gguf
 import numpy as np
 import pytest
 
+from gguf_files import write_gguf
 from infer.checkpoints.gguf import Strings
-from infer.checkpoints.gguf_writer import write_gguf
 from infer.errors import InferError
 
 TENSORS = {

@@ -4,10 +4,15 @@ import gguf
 import numpy as np
 import pytest
 
-from infer.checkpoints.gguf_writer import LazyTensor, write_gguf
+from gguf_files import write_gguf
+from infer.checkpoints import StoredTensor, computed
 from infer.errors import InferError
 from infer_quants.floats import F32
 from infer_quants.simple import Q8_0
+
+
+def lazy(name, shape, format, produce):
+    return computed(StoredTensor(name, shape, format, b""), shape, produce)
 
 
 def contents(path):
@@ -56,9 +61,9 @@ def test_tensors_are_aligned_and_held_one_at_a_time(tmp_path):
         assert all(reference() is None for reference in produced)
         array = np.full((3, 5), len(produced), np.float32)
         produced.append(weakref.ref(array))
-        return array
+        return array.reshape(-1).view(np.uint8)
 
-    tensors = [LazyTensor(name, (3, 5), F32(), produce) for name in "abc"]
+    tensors = [lazy(name, (3, 5), F32(), produce) for name in "abc"]
     write_gguf(tmp_path / "out.gguf", {"general.alignment": 128}, tensors)
     for number, tensor in enumerate(gguf.GGUFReader(tmp_path / "out.gguf").tensors):
         assert tensor.data_offset % 32 == 0
@@ -68,13 +73,13 @@ def test_tensors_are_aligned_and_held_one_at_a_time(tmp_path):
 def test_a_failure_leaves_the_old_file_and_nothing_else(tmp_path):
     (path := tmp_path / "out.gguf").write_bytes(b"old")
     with pytest.raises(ValueError, match="3 bytes in place of 16"):
-        write_gguf(path, {}, [LazyTensor("w", (4,), F32(), lambda: b"abc")])
+        write_gguf(path, {}, [lazy("w", (4,), F32(), lambda: np.zeros(3, np.uint8))])
     assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], b"old")
 
 
 def test_rows_must_be_whole_blocks(tmp_path):
     with pytest.raises(InferError, match=r"'w' \(2, 48\) as Q8_0"):
-        write_gguf(tmp_path / "out.gguf", {}, [LazyTensor("w", (2, 48), Q8_0(), bytes)])
+        write_gguf(tmp_path / "out.gguf", {}, [lazy("w", (2, 48), Q8_0(), bytes)])
 
 
 def test_a_missing_folder_is_reported(tmp_path):

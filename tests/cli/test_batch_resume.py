@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import infer
-import infer.cli.file_digests
+import infer.cli.provenance
 import infer.model.loading
 from infer.cli.journal import Journal, open_journal
 from infer.cli.provenance import NEUTRAL_SETTINGS
@@ -159,9 +159,9 @@ def test_a_large_model_is_read_once_until_a_shard_changes(batch, monkeypatch):
         shutil.copy(path, ".") for path in sorted(MODELS.parents[1].glob("compatibility/samples/model-*-of-00002.gguf"))
     )
     reads = []
-    sha256_of = infer.cli.file_digests.sha256_of
-    monkeypatch.setattr(infer.cli.file_digests, "WORTH_REMEMBERING", 0)
-    monkeypatch.setattr(infer.cli.file_digests, "sha256_of", lambda path: reads.append(path) or sha256_of(path))
+    sha256_of = infer.cli.provenance.sha256_of
+    monkeypatch.setattr(infer.cli.provenance, "WORTH_REMEMBERING", 0)
+    monkeypatch.setattr(infer.cli.provenance, "sha256_of", lambda path: reads.append(path) or sha256_of(path))
     assert batch("ab", model=first).status == batch("abc", model=first).status == 0
     assert sorted(reads) == [Path(first), Path(second)]
     change_a_weight(second)

@@ -4,8 +4,9 @@ from importlib.metadata import version
 
 import pytest
 
+from flag_fields import fields_of
 from infer import Model, Settings
-from infer.cli.fields import fields_of, saved_fields
+from infer.cli.flags import saved_fields
 from infer.engine.options import Options
 
 
@@ -84,7 +85,7 @@ def test_help_imports_nothing_that_runs_a_model():
 
 @pytest.mark.parametrize("group", ["settings", "options"])
 def test_the_saved_flags_are_those_of_the_fields(group):
-    assert saved_fields(group) == fields_of(group), "run: python -m infer.cli.fields"
+    assert saved_fields(group) == fields_of(group), "run: python tests/support/flag_fields.py"
 
 
 def test_a_plugin_adds_a_subcommand_with_its_own_exit_status(run, install):

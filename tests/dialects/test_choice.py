@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from infer.cli.scaffold.names import Names
-from infer.cli.scaffold.package import render
+from infer.cli.scaffold import Names, render
 from infer.errors import InferError
 from infer.text.dialect_choice import TemplateDialects
 from infer.text.dialects import Call, CallDialect, ReasoningDialect, from_text

@@ -11,7 +11,7 @@ import pytest
 
 import infer
 from backends import BACKENDS
-from infer.checkpoints.gguf_writer import write_gguf
+from gguf_files import write_gguf
 from infer.model.loading import load_with
 from infer.plugins import Plugins
 from oracle_cases import MODELS, edited_folder

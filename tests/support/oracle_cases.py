@@ -15,8 +15,8 @@ from safetensors.numpy import load_file, save_file
 
 import infer
 from backends import logits_in_steps
+from gguf_files import write_gguf
 from infer.checkpoints.gguf import GGUFReader
-from infer.checkpoints.gguf_writer import write_gguf
 from infer_quants import infer_formats
 
 MODELS = Path(__file__).parents[1] / "oracle" / "models"

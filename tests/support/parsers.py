@@ -13,9 +13,9 @@ import numpy as np
 from safetensors import SafetensorError, deserialize
 from safetensors.numpy import save
 
+from gguf_files import write_gguf
 from infer.checkpoints.gguf import GGUFReader, Strings
 from infer.checkpoints.gguf_header import read_header
-from infer.checkpoints.gguf_writer import write_gguf
 from infer.checkpoints.huggingface import read_index
 from infer.checkpoints.manifest import manifest_text, read_manifest
 from infer.checkpoints.safetensors import read_safetensors

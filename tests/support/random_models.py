@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from gguf_files import write_gguf
 from infer.checkpoints import StoredTensor
-from infer.checkpoints.gguf_writer import write_gguf
 from infer.formats import Format
 from infer.synthetic import random_weights
 from infer_quants import infer_formats

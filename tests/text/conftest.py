@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from gguf_files import write_gguf
 from infer.builtin import infer_checkpoint_readers
 from infer.checkpoints import open_checkpoint
-from infer.checkpoints.gguf_writer import write_gguf
 from infer.text import read_tokenizer
 from infer_quants import infer_formats
 from puppets import DIALECTS, Puppet

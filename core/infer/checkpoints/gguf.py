@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from infer.checkpoints.adapters import refuse_gguf_adapter
@@ -149,22 +149,6 @@ def stored_tensor(header: Header, entry: TensorEntry, formats: Mapping[int, Form
     return StoredTensor(entry.name, entry.shape, format, header.data, header.data_start + entry.offset)
 
 
-@dataclass(frozen=True)
-class _Extent:
-    """A tensor, and the bytes from its start to the next one's or to the end of the file."""
-
-    entry: TensorEntry
-    span: int
-    alignment: int
-    is_last: bool
-
-    def fits(self, format: Format) -> bool:
-        size = format.size_of(self.entry.shape)
-        padded = size + -size % self.alignment
-        is_whole_blocks = (self.entry.shape or (1,))[-1] % format.weights == 0
-        return is_whole_blocks and (self.span == padded or (self.is_last and size <= self.span < padded))
-
-
 def formats_by_type(headers: Sequence[Header], formats: Sequence[Format]) -> dict[int, Format]:
     """The format of each ggml type that a model uses. A type may have several layouts, which only sizes tell apart."""
     found = {}
@@ -176,11 +160,10 @@ def formats_by_type(headers: Sequence[Header], formats: Sequence[Format]) -> dic
 
 
 def _by_size(headers: Sequence[Header], type_id: int, candidates: Sequence[Format]) -> Format:
-    extents = [extent for header in headers for extent in _extents(header) if extent.entry.ggml_id == type_id]
     # A file that was cut short gives its last tensor a false span, so that one only breaks a tie.
-    fitting = [format for format in candidates if all(each.fits(format) for each in extents if not each.is_last)]
+    fitting = [format for format in candidates if all(_fits(each, format, with_last=False) for each in headers)]
     if len(fitting) > 1:
-        fitting = [format for format in fitting if all(each.fits(format) for each in extents)]
+        fitting = [format for format in fitting if all(_fits(each, format, with_last=True) for each in headers)]
     if not fitting:
         names = " nor ".join(format.name for format in candidates)
         raise damaged(headers[0].path, f"the sizes of its tensors of type {type_id} fit neither {names}")
@@ -192,9 +175,18 @@ def _by_size(headers: Sequence[Header], type_id: int, candidates: Sequence[Forma
     return fitting[0]
 
 
-def _extents(header: Header) -> Iterator[_Extent]:
+def _fits(header: Header, format: Format, *, with_last: bool) -> bool:
+    """Whether each tensor of the format's type spans the bytes up to the next. The last one need not be padded."""
     alignment = header.metadata.get("general.alignment", DEFAULT_ALIGNMENT)
     entries = sorted(header.entries, key=lambda entry: entry.offset)
-    ends = [*(entry.offset for entry in entries[1:]), len(header.data) - header.data_start]
+    ends = [entry.offset for entry in entries[1:]]
+    if with_last:
+        ends.append(len(header.data) - header.data_start)
     for entry, end in zip(entries, ends, strict=False):
-        yield _Extent(entry, end - entry.offset, alignment, is_last=entry is entries[-1])
+        if entry.ggml_id == format.ggml_id:
+            size = format.size_of(entry.shape)
+            padded = size + -size % alignment
+            least = size if entry is entries[-1] else padded
+            if (entry.shape or (1,))[-1] % format.weights or not least <= end - entry.offset <= padded:
+                return False
+    return True

@@ -1,13 +1,9 @@
-"""Writes GGUF files, with one tensor, or one piece of it, in memory at a time."""
+"""Writes GGUF files, with one piece of a tensor in memory at a time."""
 
 from __future__ import annotations
 
-import os
 import struct
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -17,7 +13,6 @@ from infer.checkpoints.base import StoredTensor
 from infer.checkpoints.gguf_header import ARRAY, DEFAULT_ALIGNMENT, MAGIC, MAX_DIMENSIONS, NUMBERS, STRING, Strings
 from infer.checkpoints.views import pieces
 from infer.errors import InferError
-from infer.formats import Format
 
 _MAX_NAME_BYTES = 63
 """The specification allows 64 in a tensor's name, of which llama.cpp keeps one to end the text."""
@@ -25,47 +20,20 @@ _PIECE = 2**22
 """How many weights of a stored tensor are in memory at a time."""
 
 
-@dataclass(frozen=True)
-class LazyTensor:
-    """A tensor whose bytes, already in `format`, are produced as it is written. `shape` is in NumPy's order."""
-
-    name: str
-    shape: tuple[int, ...]
-    format: Format
-    produce: Callable[[], NDArray[Any] | bytes]
-
-
-_Tensor = LazyTensor | StoredTensor
-
-
-def write_gguf(path: str | os.PathLike[str], metadata: Mapping[str, Any], tensors: Iterable[_Tensor]) -> None:
-    """Write a version 3 file atomically.
+def write_to(
+    file: BinaryIO, metadata: Mapping[str, Any], tensors: Sequence[StoredTensor], advance: Callable[[int], None]
+) -> None:
+    """Write a version 3 file to a stream, calling `advance(1)` after each tensor.
 
     NumPy scalars and arrays keep their types. Python's get those that llama.cpp expects of nearly every key: uint32
     for an integer, int32 for a list of them (or wider, if they do not fit), and float32.
     """
-    path = Path(path)
-    try:
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".writing-") as folder:
-            draft = Path(folder) / path.name
-            with draft.open("wb") as file:
-                write_to(file, metadata, list(tensors), advance=lambda count: None)
-            draft.replace(path)
-    except OSError as error:
-        raise InferError(f"cannot write {path}: {error.strerror}. Choose a writable folder with room.") from error
-
-
-def write_to(
-    file: BinaryIO, metadata: Mapping[str, Any], tensors: Sequence[_Tensor], advance: Callable[[int], None]
-) -> None:
-    """Write a GGUF file to a stream, calling `advance(1)` after each tensor."""
     header = _header(metadata, tensors)
     file.write(header + bytes(-len(header) % DEFAULT_ALIGNMENT))
     for tensor in tensors:
-        size = sum(map(file.write, _content(tensor)))
-        expected = tensor.format.size_of(tensor.shape)
-        if size != expected:
-            raise ValueError(f"tensor {tensor.name!r} produced {size} bytes in place of {expected}")
+        size = sum(file.write(piece.data.ravel().view(np.uint8).data) for piece in pieces(tensor, _PIECE))
+        if size != tensor.nbytes:
+            raise ValueError(f"tensor {tensor.name!r} produced {size} bytes in place of {tensor.nbytes}")
         file.write(bytes(-size % DEFAULT_ALIGNMENT))
         advance(1)
 
@@ -75,7 +43,7 @@ def size_of_file(metadata: Mapping[str, Any], tensors: Sequence[StoredTensor]) -
     return sum(size + -size % DEFAULT_ALIGNMENT for size in sizes)
 
 
-def _header(metadata: Mapping[str, Any], tensors: Sequence[_Tensor]) -> bytes:
+def _header(metadata: Mapping[str, Any], tensors: Sequence[StoredTensor]) -> bytes:
     if len({tensor.name for tensor in tensors}) < len(tensors):
         raise ValueError("two tensors have the same name")
     if "general.alignment" in metadata:
@@ -98,11 +66,6 @@ def _header(metadata: Mapping[str, Any], tensors: Sequence[_Tensor]) -> bytes:
         offset += format.size_of(shape)
         offset += -offset % DEFAULT_ALIGNMENT
     return b"".join(parts)
-
-
-def _content(tensor: _Tensor) -> Iterator[bytes | memoryview]:
-    parts = [tensor.produce()] if isinstance(tensor, LazyTensor) else (piece.data for piece in pieces(tensor, _PIECE))
-    return (data if isinstance(data, bytes) else data.ravel().view(np.uint8).data for data in parts)
 
 
 def _string(text: str) -> bytes:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import UserDict
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -75,7 +76,7 @@ def origin_of(repo: str, file: Path) -> tuple[Snapshot, str]:
     return Snapshot(repo, commit), "/".join(name)
 
 
-class PublishedHashes(Mapping[str, str]):
+class PublishedHashes(UserDict[str, str]):
     """The hub's hash of each file in a repository: its SHA-256 or, for a file outside LFS, Git's SHA-1."""
 
     def __init__(self, repo: str, revision: str = MAIN) -> None:
@@ -83,22 +84,14 @@ class PublishedHashes(Mapping[str, str]):
 
         if constants.HF_HUB_OFFLINE:
             raise InferError(f"the hashes of {repo} are on the hub, and HF_HUB_OFFLINE is set. Unset it.")
-        self._snapshot, self._listing = look_up(repo, revision, f"the hashes of {repo}")
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._listing)
-
-    def __len__(self) -> int:
-        return len(self._listing)
-
-    def __contains__(self, file: object) -> bool:
-        return file in self._listing
+        self._snapshot, listing = look_up(repo, revision, f"the hashes of {repo}")
+        super().__init__({file: digest or "" for file, digest in listing.items()})
 
     def __getitem__(self, file: str) -> str:
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
         repo = self._snapshot.repo
-        listed = self._listing[file]
+        listed = self.data[file]
         with explained(f"the hash of {file} of {repo}"):
             # Mirrors list no hashes, but give each as its file's ETag.
             digest = listed or get_hf_file_metadata(hf_hub_url(repo, file, revision=self._snapshot.commit)).etag

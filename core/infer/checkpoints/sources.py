@@ -141,11 +141,11 @@ def _folder_of(file: Path) -> Path:
 
 
 def _reader_for(path: Path, readers: Iterable[CheckpointReader]) -> CheckpointReader:
-    matching_candidates = [reader for reader in readers if reader.accepts(path)]
-    if len(matching_candidates) == 1:
-        return matching_candidates[0]
-    if matching_candidates:
-        names = " and ".join(sorted(reader.name for reader in matching_candidates))
+    accepting = [reader for reader in readers if reader.accepts(path)]
+    if len(accepting) == 1:
+        return accepting[0]
+    if accepting:
+        names = " and ".join(sorted(reader.name for reader in accepting))
         raise InferError(f"the readers {names} each claim {path}. Uninstall the plugin that you do not want.")
     if path.is_file():
         map_file(path).close()  # This refuses an empty file or a Git LFS pointer by name.

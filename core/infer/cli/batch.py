@@ -1,5 +1,3 @@
-"""`infer batch`."""
-
 from __future__ import annotations
 
 import sys
@@ -9,8 +7,8 @@ from contextlib import nullcontext
 import click
 
 from infer.cli.choice import ModelChoice, model_flags
-from infer.cli.deployment import DeployableCommand
 from infer.cli.flags import option_flags
+from infer.cli.help import DeployableCommand
 from infer.cli.journal import open_journal
 from infer.cli.records import read_lines
 from infer.deployment import Deployment

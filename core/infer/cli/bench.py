@@ -1,5 +1,3 @@
-"""`infer bench`."""
-
 from __future__ import annotations
 
 import click

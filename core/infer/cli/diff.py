@@ -1,5 +1,3 @@
-"""`infer diff`."""
-
 from __future__ import annotations
 
 import math

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import sys
+import traceback
 from collections.abc import Sequence
 
 import click
 
 from infer.cli.ask import ask
-from infer.cli.failures import report
-from infer.cli.output import console, note
+from infer.cli.output import console, explain, note
+from infer.errors import UsageError
 from infer.plugins import Plugins
 from infer.user_files import tracking_inputs
+
+_FAILED = 1
+_WRONG_USAGE = 2
+_PIPE_CLOSED = 141  # As a shell reports SIGPIPE.
 
 
 def dispatch(arguments: Sequence[str]) -> int:
@@ -36,8 +41,13 @@ def dispatch(arguments: Sequence[str]) -> int:
         except KeyboardInterrupt:
             note()  # The shell's prompt starts a line.
             raise
+        except BrokenPipeError:
+            return _PIPE_CLOSED
         except Exception as error:
-            return report(error, debug=debug)
+            if debug:
+                note(traceback.format_exc(), end="")
+            note(f"error: {explain(error)}")
+            return _WRONG_USAGE if isinstance(error, UsageError | click.UsageError) else _FAILED
     return 0
 
 

@@ -1,5 +1,3 @@
-"""`infer embed`."""
-
 from __future__ import annotations
 
 import logging

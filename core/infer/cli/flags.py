@@ -7,19 +7,46 @@ import json
 import os
 import re
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import click
 
-from infer.cli.fields import Group, model_of, saved_fields
 from infer.cli.help import Flag
 from infer.cli.prompt import name_of, read_text
 from infer.errors import UsageError
 from infer.user_files import parse_json
 
+if TYPE_CHECKING:
+    from infer.settings import UserModel
+
 Callback = Callable[..., None]
+Group = Literal["settings", "options"]
+
+SAVED_FIELDS = Path(__file__).with_name("fields.json")
+"""Importing pydantic would double the time of `infer --help`, so `tests/support/flag_fields.py` saves its fields."""
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
+
+class Field(NamedTuple):
+    """A setting or a generation option, as its flag is parsed and shown in help."""
+
+    name: str
+    form: Literal["value", "switch", "list", "pairs", "schema"]
+    metavar: str | None
+    about: str
+
+
+def saved_fields(group: Group) -> list[Field]:
+    return [Field(*row) for row in json.loads(SAVED_FIELDS.read_bytes())[group]]
+
+
+def model_of(group: Group) -> type[UserModel]:
+    from infer.engine.options import Options
+    from infer.settings import Settings
+
+    return Settings if group == "settings" else Options
 
 
 def count_flag(*names: str, default: int, least: int, about: str) -> Callable[[Callback], Callback]:

@@ -1,5 +1,3 @@
-"""`infer matrix`."""
-
 from __future__ import annotations
 
 from collections.abc import Sequence

@@ -1,18 +1,13 @@
-"""`infer new-plugin`."""
-
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from infer.cli.help import Command
 from infer.cli.output import note, show
 from infer.errors import UsageError
-
-if TYPE_CHECKING:
-    from infer.plugins import Plugins
+from infer.plugins import Plugins
 
 
 @click.command("new-plugin", cls=Command)
@@ -28,8 +23,7 @@ def new_plugin(plugins: Plugins, *, kind: str, name: str, ggml_id: int | None) -
     It installs with pip and passes its own tests as it is. NAME is also what its backend, architecture, format or
     dialect is called.
     """
-    from infer.cli.scaffold.names import Names, free_ggml_id
-    from infer.cli.scaffold.package import render, write
+    from infer.cli.scaffold import Names, free_ggml_id, render, write
 
     if ggml_id is not None and kind != "format":
         raise UsageError("only a format has a --ggml-id. Leave it out.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import json
 import logging
@@ -12,6 +13,8 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TextIO
+
+import click
 
 from infer.errors import InferError
 
@@ -57,6 +60,27 @@ def note(text: str = "", end: str = "\n", *, dim: bool = False) -> None:
     has_styles = os.environ.get("TERM") != "dumb" and (sys.platform != "win32" or "WT_SESSION" in os.environ)
     with suppress(OSError):
         _write(sys.stderr, text + end, _DIM if dim and has_styles and not os.environ.get("NO_COLOR") else "{}")
+
+
+def explain(error: Exception) -> str:
+    """Word any exception as one message for the user."""
+    match error:
+        case InferError():
+            return str(error)
+        case click.UsageError():
+            message = error.format_message()
+            stop = "" if message.endswith((".", "?", "?)")) else "."
+            command = error.ctx.command_path if error.ctx else "infer"
+            return f"{message[:1].lower()}{message[1:]}{stop} See `{command} --help`."
+        case click.ClickException():
+            return error.format_message()
+        case MemoryError():
+            return "out of memory. Use a smaller model or --context."
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT):
+            return f"cannot write {error.filename or 'the output'}: {error.strerror}. Make room on its disk."
+        case _:
+            detail = " ".join(str(error).split()).removesuffix(".")
+            return f"unexpected {type(error).__name__}: {detail or 'no detail'}. Add --debug to see where it happened."
 
 
 @contextmanager

@@ -1,5 +1,3 @@
-"""`infer probe`."""
-
 from __future__ import annotations
 
 import sys

@@ -1,5 +1,3 @@
-"""`infer profile`."""
-
 from __future__ import annotations
 
 import json

@@ -10,15 +10,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from infer.cache import fingerprint
-from infer.cli.file_digests import file_digest
+from infer.cache import cached_file, fingerprint
+from infer.checkpoints.manifest import sha256_of
 from infer.cli.model_files import ModelFiles
+from infer.cli.output import note
 from infer.cli.records import Line, Record
 from infer.cli.reply import Constraint, constraint_in
 from infer.engine.options import Options, resolve
-from infer.errors import InferError
+from infer.errors import InferError, format_bytes
 from infer.model.vision.data_urls import is_inline
 from infer.text.messages import take_images
+from infer.user_files import reading
 
 NEUTRAL_SETTINGS = frozenset(
     {"device", "memory_limit", "offload", "layer_split", "cpu_experts", "expert_cache", "limits"}
@@ -27,6 +29,8 @@ NEUTRAL_SETTINGS = frozenset(
 )
 """These choose where and how fast the same arithmetic runs. Any other setting counts as one that changes answers."""
 _VERSION_1_SETTINGS = ("context", "kv_dtype", "activations", "mmproj", "image_tokens")
+WORTH_REMEMBERING = 16 << 20
+_WORTH_ANNOUNCING = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -101,7 +105,7 @@ class Provenance:
 
 
 def _content_digest(files: Mapping[str, Path]) -> str:
-    digests = {path: file_digest(path) for path in set(files.values())}
+    digests = {path: _file_digest(path) for path in set(files.values())}
     return fingerprint(json.dumps({role: digests[path] for role, path in files.items()}, sort_keys=True))
 
 
@@ -117,6 +121,32 @@ def _in_one_order(value: object) -> object:
 def _image_digest(source: str) -> str | None:
     path = os.path.expanduser(source)
     if os.path.isfile(path):
-        return file_digest(Path(path))
+        return _file_digest(Path(path))
     # A pipe can be read only once, so its result matches no later request.
     return os.urandom(16).hex() if os.path.exists(path) else None
+
+
+def _file_digest(path: Path) -> str:
+    """The SHA-256 of a file. That of a large one is kept in the cache, so that it is read once until it changes."""
+    with reading(path):
+        size = path.stat().st_size
+        if size < WORTH_REMEMBERING:
+            return sha256_of(path)
+        version = _version(path)
+
+    def write(entry: Path) -> None:
+        if size >= _WORTH_ANNOUNCING:
+            note(f"reading {path} ({format_bytes(size)}) to identify it. Later runs skip this.")
+        with reading(path):
+            digest = sha256_of(path)
+            if _version(path) != version:
+                raise InferError(f"{path} changed while it was read. Run this again once it is complete.")
+        entry.write_text(digest, "ascii")
+
+    return cached_file("digests", version, write).read_text("ascii")
+
+
+def _version(path: Path) -> str:
+    """A key that changes with any write. A program can restore a file's mtime, but not its ctime."""
+    status = path.stat()
+    return fingerprint(f"{status.st_dev} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")

@@ -1,5 +1,3 @@
-"""`infer quantize`."""
-
 from __future__ import annotations
 
 import math

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from infer.cli.failures import explain
+from infer.cli.output import explain
 from infer.cli.prompt import filled_lines, name_of, read_text
 from infer.errors import UsageError
 from infer.user_files import STRAY_BYTE, parse_json

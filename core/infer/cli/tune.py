@@ -1,5 +1,3 @@
-"""`infer tune`."""
-
 from __future__ import annotations
 
 from dataclasses import replace

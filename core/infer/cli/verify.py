@@ -1,5 +1,3 @@
-"""`infer verify`."""
-
 from __future__ import annotations
 
 import click

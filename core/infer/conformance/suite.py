@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,11 +10,13 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
+
 from infer.backend import Device, DeviceInfo, Unavailable
 from infer.compiler.kernel_choice import KernelChoice, attempt, matching_candidates
 from infer.compiler.trial import Mismatch, Trial
-from infer.conformance.formats import check_format
 from infer.conformance.models import compare, results_on, tiny_model
+from infer.formats import Format
 from infer.kernels import Operand, Site
 from infer.model.loading import resolve_settings
 from infer.ops.cases import Cached, Case, Weights
@@ -25,6 +28,8 @@ from infer.tensor import Matrix, Pages, Rows, Spec
 PRESETS = ("exact", "default")
 """The strictest first: code that has passed under one is not run again under the next."""
 ARCHITECTURE = "arch/"
+ROUND_TRIP = 0.8
+"""The most error that `encode` may leave, as a share of the weights. One bit leaves 0.6, and a wrong order over 1."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +105,7 @@ class Suite:
     def _kernels(self, info: DeviceInfo, cases: Sequence[Case]) -> str:
         """Run every candidate that accepts a case, not only the one that would be chosen."""
         for format in dict.fromkeys(x.format for case in cases for x in case.inputs if isinstance(x, Weights)):
-            check_format(format)
+            _check_format(format)
         candidates = self._plugins.kernels(info)
         lacking: dict[str, str] = {}
         with closing(open_device(self._plugins, info, self._settings[0])) as device:
@@ -158,3 +163,31 @@ def _where(error: Exception) -> str:
     places = [(frame.f_globals.get("__name__", ""), line) for frame, line in traceback.walk_tb(error.__traceback__)]
     outside = [f" in {module}, line {line}" for module, line in places if module.partition(".")[0] != "infer"]
     return outside[-1] if outside else ""
+
+
+def _check_format(format: Format) -> None:
+    """Hold a format's description to something other than itself. Kernels are then held to the description."""
+    known = getattr(format, "known", None)
+    if known is None or len(known.block) != format.nbytes:
+        raise Mismatch(f"{format.name} needs a `known` answer, whose block has {format.nbytes} bytes")
+    weights = format.decode(np.frombuffer(known.block, np.uint8)).astype(float)
+    for what, terms, expected in (
+        ("total", weights, known.total),
+        ("moment", weights * np.arange(format.weights), known.moment),
+    ):
+        if not math.isclose(terms.sum(), expected, abs_tol=1e-6 * np.abs(terms).sum()):
+            raise Mismatch(f"the known block of {format.name} has the {what} {terms.sum():.9g}, not {expected:.9g}")
+    if format.encodes:
+        _check_round_trip(format)
+
+
+def _check_round_trip(format: Format) -> None:
+    weights = np.random.default_rng(0).normal(0, 0.05, (64, format.weights)).astype(np.float32)
+    weights[0] = 0
+    data = format.encode(weights.copy())
+    if data.dtype != np.uint8 or data.shape != (len(weights), format.nbytes):
+        wanted = [len(weights), format.nbytes]
+        raise Mismatch(f"the `encode` of {format.name} gives {data.dtype} {list(data.shape)}, not uint8 {wanted}")
+    error = np.linalg.norm(format.decode(data) - weights.reshape(-1)) / np.linalg.norm(weights)
+    if not error <= ROUND_TRIP:
+        raise Mismatch(f"what {format.name} encodes comes back with an error of {error:.2g} of its size")

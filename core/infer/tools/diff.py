@@ -21,7 +21,7 @@ from infer.model.stepping import Positions, walk
 from infer.ops import Op
 from infer.runtime.program import Breakpoint
 from infer.settings import Settings
-from infer.tools.saved_states import Baseline, baseline_of
+from infer.tools.saved_states import Baseline
 
 Side = Literal["run", "baseline", "both"]
 
@@ -50,8 +50,11 @@ def usual_tolerance(*sides: Settings) -> float:
 
 
 def record(engine: Engine, prompt: Prompt, decode: int) -> Baseline:
-    """Record every stage of a model that was loaded unfused."""
-    return baseline_of(probe(engine, prompt, "*", decode=decode))
+    """Record every stage of a model that was loaded unfused. A pooled stage's one row counts as the last token's."""
+    found = probe(engine, prompt, "*", decode=decode)
+    positions = np.array(found.positions, np.intp)
+    last = np.array([len(found.token_ids) - 1], np.intp)
+    return {name: (positions if len(rows) == len(positions) else last, rows) for name, rows in found.items()}
 
 
 def compare(engine: Engine, prompt: Prompt, baseline: Baseline, decode: int) -> list[StageDiff]:

@@ -16,20 +16,13 @@ from numpy.typing import NDArray
 
 from infer.compiler.partitioning import PartitionedGraph
 from infer.errors import InferError
-from infer.model.probe import Probe, Values
+from infer.model.probe import Values
 from infer.model.stepping import Positions
 
 log = logging.getLogger("infer")
 
 Baseline = Mapping[str, tuple[Positions, Values]]
 """For each stage, rising positions and their rows."""
-
-
-def baseline_of(probe: Probe) -> Baseline:
-    """A stage that has been pooled has one row, which counts as the last token's."""
-    positions = np.array(probe.positions, np.intp)
-    last = np.array([len(probe.token_ids) - 1], np.intp)
-    return {name: (positions if len(rows) == len(positions) else last, rows) for name, rows in probe.items()}
 
 
 @dataclass(frozen=True)

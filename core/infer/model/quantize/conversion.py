@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -22,11 +21,9 @@ from infer.formats import Format
 from infer.graph.ir import Graph, Weight, inputs_of
 from infer.model.quantize.encoding import encoded
 from infer.model.quantize.graph_equality import difference
+from infer.plugins import Plugins
 from infer.tracing import TracedModel
 from infer.weights import Misfit, TensorUse
-
-if TYPE_CHECKING:
-    from infer.plugins import Plugins
 
 
 def as_gguf(plugins: Plugins, source: TracedModel) -> TracedModel:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,9 +11,7 @@ from infer.checkpoints import StoredTensor
 from infer.checkpoints.views import by_rows, pieces
 from infer.errors import InferError, UsageError, unknown
 from infer.formats import Format
-
-if TYPE_CHECKING:
-    from infer.plugins import Plugins
+from infer.plugins import Plugins
 
 _IN_CACHE = 2**16
 """Weights that are encoded at once."""

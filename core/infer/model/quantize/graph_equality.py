@@ -9,7 +9,6 @@ from collections.abc import Collection
 import numpy as np
 
 from infer.graph.ir import Activation, Constant, Graph, Input, Node, Weight
-from infer.ops import Op
 
 _FLOAT32 = 1e-6
 """GGUF holds its settings in float32."""
@@ -46,14 +45,11 @@ def _node_difference(ours: Node, theirs: Node, excused: Collection[str]) -> str 
     name = type(ours.op).__name__
     if type(ours.op) is not type(theirs.op) or len(ours.inputs) != len(theirs.inputs):
         return f"its op {name} would be another"
-    for (setting, a), b in zip(_settings(ours.op).items(), _settings(theirs.op).values(), strict=True):
+    for setting in (field.name for field in dataclasses.fields(ours.op)):  # type: ignore[arg-type]
+        a, b = (getattr(node.op, setting) for node in (ours, theirs))
         if setting not in excused and not _is_same(a, b):
             return f"the {setting} of its op {name} would be {b!r:.80} in place of {a!r:.80}"
     return None
-
-
-def _settings(op: Op) -> dict[str, object]:
-    return {each.name: getattr(op, each.name) for each in dataclasses.fields(op)}  # type: ignore[arg-type]
 
 
 def _is_same(a: object, b: object) -> bool:

@@ -5,14 +5,11 @@ from __future__ import annotations
 import logging
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from infer.checkpoints import StoredTensor
 from infer.formats import Format
+from infer.plugins import Plugins
 from infer.weights import TensorUse
-
-if TYPE_CHECKING:
-    from infer.plugins import Plugins
 
 log = logging.getLogger("infer")
 

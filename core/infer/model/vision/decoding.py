@@ -6,11 +6,12 @@ import io
 import math
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 from PIL.JpegImagePlugin import JpegImageFile
 
 FULL_SIZE_PIXELS = 1 << 24
@@ -22,16 +23,6 @@ _STRIP_PIXELS = 1 << 19
 _START_OF_SCAN = re.compile(rb"\xff\xda\x00[\x08\x0a\x0c\x0e]")
 _WORKING_BYTES = {"WEBP": 12, "AVIF": 12, "JPEG2000": 12, "TIFF": 3}
 """What a format's decoder may hold for each pixel, besides the decoded image."""
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-"""For each of EXIF's orientations, what undoes it."""
 
 
 @dataclass(frozen=True)
@@ -80,8 +71,11 @@ def to_rgb(image: Image.Image, wanted_pixels: int) -> Image.Image:
     for box in boxes:
         strip = _on_white(to_bytes(image.crop(box)))
         result.paste(strip.reduce(factor), (0, box[1] // factor))
-    turn = _turn_upright(image)
-    return result if turn is None else result.transpose(turn)
+    # Viewers show a photograph whose EXIF is damaged, and its parser raises whatever it likes.
+    with suppress(Exception):
+        result.getexif()[ExifTags.Base.Orientation] = image.getexif()[ExifTags.Base.Orientation]
+    ImageOps.exif_transpose(result, in_place=True)
+    return result
 
 
 def _shrink_factor(image: Image.Image, wanted_pixels: int) -> int:
@@ -143,10 +137,3 @@ def _on_white(image: Image.Image) -> Image.Image:
         layer = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), layer)
     return image.convert("RGB")
-
-
-def _turn_upright(image: Image.Image) -> Image.Transpose | None:
-    try:
-        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # Viewers show a photograph whose EXIF is damaged, and its parser raises whatever it likes.
-        return None

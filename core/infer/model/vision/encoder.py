@@ -8,7 +8,7 @@ import logging
 import os
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -23,9 +23,7 @@ from infer.model.vision.images import name_of, open_image, read_file
 from infer.model.vision.placeholders import place
 from infer.model.weight_check import check_weights
 from infer.ops import Floats
-
-if TYPE_CHECKING:
-    from infer.tracing import TracedModel
+from infer.tracing import TracedModel
 
 log = logging.getLogger("infer")
 
