@@ -20,7 +20,7 @@ from infer.engine.multi_step import MultiStepDecode
 from infer.engine.prefix_cache import PrefixCache
 from infer.engine.scheduler import ScheduledChunk, Scheduler
 from infer.engine.speculation import Speculator
-from infer.errors import InferError
+from infer.errors import InferError, UsageError
 from infer.forking import repair_after_fork
 from infer.settings import Settings
 
@@ -92,6 +92,8 @@ class Batcher:
 
     def finish(self, jobs: Sequence[Job], cancel: threading.Event | None = None) -> None:
         """Runs the jobs to their ends. Once `cancel` is set, it stops after the present step and raises."""
+        if not isinstance(cancel, threading.Event | None):
+            raise UsageError(f"cancel cannot be {cancel!r:.80}: it should be a threading.Event.")
         is_cancelled = cancel.is_set if cancel else bool
         with self.submitted(jobs):
             for job in jobs:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,8 +60,16 @@ class LogitsProcessor:
 class LogitsEdits:
     """All the edits of one reply, in order."""
 
-    def __init__(self, edits: Iterable[tuple[str, LogitsEdit]] = ()) -> None:
-        self._edits = list(edits)
+    def __init__(self) -> None:
+        self._edits: list[tuple[str, LogitsEdit]] = []
+
+    def start(self, processor: LogitsProcessor, reply: ReplyInfo) -> None:
+        with _blamed_on(processor.name):
+            edit = processor.start(reply)
+            if isinstance(edit, LogitsEdit):
+                self._edits.append((processor.name, edit))
+            elif edit is not None:
+                raise TypeError("start should return a LogitsEdit or None")
 
     def total_bias(self, logit_bias: Mapping[int, float]) -> dict[int, float]:
         total = dict(logit_bias)
@@ -75,6 +84,17 @@ class LogitsEdits:
         """The logits for the token after `tokens`. Those that are given stay as they are."""
         result = logits.copy()
         for name, edit in self._edits:
-            if edit.apply and len(tokens) < edit.until and edit.apply(result, tokens) is not None:
-                raise InferError(f"the logits processor {name} returns a value. It should change the logits in place.")
+            with _blamed_on(name):
+                if edit.apply and len(tokens) < edit.until and edit.apply(result, tokens) is not None:
+                    raise TypeError("apply should change the logits in place, and return nothing")
         return result
+
+
+@contextmanager
+def _blamed_on(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InferError:
+        raise
+    except Exception as error:
+        raise InferError(f"the logits processor {name} failed: {error!r}. Mend or uninstall its plugin.") from error

@@ -247,7 +247,7 @@ class Scheduler:
         return [chunk]
 
     def _preempt(self, job: Job) -> None:
-        self.preemptions += 1
+        self.preemptions += bool(job.table and job.table.length)  # One that has not begun loses nothing.
         self._is_full = True
         self._requeue(job)
         if self.running:

@@ -70,8 +70,10 @@ def _logits_edits(processors: Sequence[LogitsProcessor], options: Mapping[str, A
     names = [processor.name for processor in processors]
     for name in options.keys() - names:
         raise unknown("logits processor", name, names)
-    edits = [(each.name, each.start(replace(reply, options=options.get(each.name)))) for each in processors]
-    return LogitsEdits((name, edit) for name, edit in edits if edit)
+    edits = LogitsEdits()
+    for processor in processors:
+        edits.start(processor, replace(reply, options=options.get(processor.name)))
+    return edits
 
 
 def _form(tokenizer: Tokenizer, prompt: Prompt, options: Options) -> ReplyFormat:
