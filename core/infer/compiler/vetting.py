@@ -34,10 +34,10 @@ def faulty_candidates(
     }
     unchecked = [site for key, site in native.items() if not is_cached("verdicts", key)]
     if unchecked:
-        _compile_together([_Check(site, choices, device, candidates) for site in unchecked], choices, device)
+        _compile_together([_Check(site, choices[site], device, candidates) for site in unchecked], choices, device)
 
     def write_verdict(site: Site[Any], file: Path) -> None:
-        file.write_text(_Check(site, choices, device, candidates).fault(), encoding="utf-8")
+        file.write_text(_Check(site, choices[site], device, candidates).fault(), encoding="utf-8")
 
     dropped: list[Candidate] = []
     for key, site in native.items():
@@ -61,13 +61,7 @@ def _compile_together(checks: Sequence[_Check], choices: Mapping[Site[Any], Kern
 class _Check:
     """A small version of a site, with the native and the portable launches to compare on it."""
 
-    def __init__(
-        self,
-        site: Site[Any],
-        choices: Mapping[Site[Any], KernelChoice],
-        device: Device,
-        candidates: Sequence[Candidate],
-    ) -> None:
+    def __init__(self, site: Site[Any], choice: KernelChoice, device: Device, candidates: Sequence[Candidate]) -> None:
         from infer.compiler.trial import Trial
 
         op, specs = site.op.shrunk([operand.spec for operand in site.inputs])
@@ -77,13 +71,10 @@ class _Check:
         small = Site(op, inputs, outputs, min(site.max_rows, _MAX_ROWS), site.settings)
         self.trial = Trial(small)
         self._device = device
-        plainest = (
-            attempt(small, each, device.info)
-            for each in matching_candidates(small, candidates)[::-1]
-            if not each.native
-        )
-        self.portable = next((choice.launches for choice in plainest if isinstance(choice, KernelChoice)), None)
-        self.native = choices[site].candidate.plan(small)
+        portable = (each for each in reversed(matching_candidates(small, candidates)) if not each.native)
+        attempts = (attempt(small, each, device.info) for each in portable)
+        self.portable = next((each.launches for each in attempts if isinstance(each, KernelChoice)), None)
+        self.native = choice.candidate.plan(small)
 
     def fault(self) -> str:
         """How the results differ, or "" if they agree. With no portable kernel, the NumPy definition is expected."""

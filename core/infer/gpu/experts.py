@@ -12,13 +12,13 @@ from functools import partial
 
 from infer.gpu.matmul import MatmulProblem, TokenTile, TokenTiling
 from infer.kernels import Launch, Operand, PerRows, Site
-from infer.lang import Array, Element, Float, Int, Schedule, bits_of, exp, maximum, minimum, round_to_int, where
+from infer.lang import Array, Element, Float, Int, Schedule, exp, maximum, minimum, round_to_int, where
 from infer.ops import Experts, Route, RowKernel
 from infer.ops.elementwise import sigmoid
+from infer.ops.top_k import TAKEN, is_nan
 from infer.tensor import Scratch
 
 _LARGEST = 3.0e38
-_PADDING = -3.4e38  # Lower than any expert's score.
 
 
 def projections(site: Site[Experts], tiling: TokenTiling) -> tuple[MatmulProblem, MatmulProblem]:
@@ -142,8 +142,8 @@ def route(site: Site[Route], schedule: Schedule) -> list[Launch]:
             e = minimum(i, count - 1)
             key = logits[row, e] if bias is None else score(e) + bias[e]
             # A NaN compares with nothing, so it would share a rank.
-            key = where(bits_of(key) & 0x7FFFFFFF > 0x7F800000, _LARGEST, maximum(key, -_LARGEST))
-            keys[i] = where(i < count, key, _PADDING)
+            key = where(is_nan(key), _LARGEST, maximum(key, -_LARGEST))
+            keys[i] = where(i < count, key, TAKEN)
         k.barrier()
         for e in k.spread(count):
             key = keys[e]

@@ -12,13 +12,13 @@ from infer.layers.decoder import (
     decoder_tensors,
     layer_name,
 )
-from infer.layers.encoder import embed_positions
 from infer.layers.experts import TINY_MIXTURE, MixtureConfig, expert_names, mix_experts, mixture_tensors, route
 from infer.layers.functions import (
     attend,
     columns,
     convolve,
     embed,
+    embed_positions,
     exact_gelu,
     gated_mlp,
     gelu,

@@ -12,6 +12,7 @@ from infer.graph.builder import Step, Tensor
 from infer.graph.ir import Constant, ExternalInput, KvCache, State, Weight
 from infer.lang import Float
 from infer.ops import Attend, Convolve, Elementwise, Embed, LayerNorm, Overlay, RmsNorm, Slice, elementwise
+from infer.ops.gather import EmbedPositions
 from infer.weights import Weights
 
 
@@ -19,6 +20,11 @@ def embed(step: Step, table: Weight) -> Tensor:
     """Each token's row of a [vocab, width] table."""
     (rows,) = step.apply(Embed(table.stored.shape[1]), table)
     return rows.transformed(table.wrapping.after_lookup if table.wrapping else None)
+
+
+def embed_positions(step: Step, table: Weight) -> Tensor:
+    """The row of a [positions, width] table at each token's position. A later position gets the last row."""
+    return step.apply(EmbedPositions(table.stored.shape[1]), table)[0]
 
 
 def overlay(x: Tensor, name: str, *, adds: bool = False) -> Tensor:

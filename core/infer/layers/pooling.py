@@ -11,8 +11,7 @@ from pydantic import BaseModel, ConfigDict
 from infer.checkpoints import Checkpoint
 from infer.config import size
 from infer.graph.builder import Tensor
-from infer.layers.encoder import SelectFirst
-from infer.ops import Average, Select
+from infer.ops.gather import Average, Select, SelectFirst
 from infer.weights import Misfit, Name, Weights
 
 POOLING_TENSORS = {

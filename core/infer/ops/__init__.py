@@ -2,10 +2,9 @@
 
 from infer.ops.attention import Attend, Rotary
 from infer.ops.base import Floats, Op, RowKernel
-from infer.ops.copy import Copy
 from infer.ops.elementwise import Elementwise, gelu, silu
 from infer.ops.experts import Experts, Mix, Route
-from infer.ops.gather import Average, Concatenate, Embed, Interpolate, Overlay, Select, Slice
+from infer.ops.gather import Average, Concatenate, Copy, Embed, Interpolate, Overlay, Select, Slice
 from infer.ops.matmul import GatedMatMul, MatMul
 from infer.ops.norm import AddNorm, LayerNorm, RmsNorm
 from infer.ops.recurrent import L2_EPS, Convolve, DeltaNet

@@ -1,4 +1,4 @@
-"""Ops that look values up, or move them between rows and columns."""
+"""Ops that look values up, or move them between rows, columns and pages."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from infer.kernels import Launch, Site
-from infer.lang import Schedule, maximum, minimum, round_to_int, to_float, where
+from infer.lang import Element, Schedule, maximum, minimum, round_to_int, to_float, where
 from infer.ops.base import Floats, Op, RowKernel
 from infer.step import StepTable
+from infer.tensor import Pages
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,24 @@ class Embed(Op):
             inside = (index >= 0) & (index < site.inputs.table.spec.rows)
             for i in k.spread(self.width):
                 out[row, i] = where(inside, inputs.table(where(inside, index, 0), i), 0.0)
+        return [k.launch()]
+
+
+@dataclass(frozen=True)
+class EmbedPositions(Embed):
+    """Looks up each token's position in a table, and not its id."""
+
+    def compute(self, step: StepTable, table: Floats) -> list[Floats]:
+        return [table.take(step.position(np.arange(step.rows)), axis=0, mode="clip")]
+
+    def launches(self, site: Site[Embed], schedule: Schedule) -> list[Launch]:
+        k = RowKernel("embed_positions", schedule)
+        table = k.matrix(site.inputs.table)
+        out = k.floats(site.outputs.out, writable=True)
+        with k.row() as row:
+            position = minimum(k.step.position(row), site.inputs.table.spec.rows - 1)
+            for i in k.spread(self.width):
+                out[row, i] = table(position, i)
         return [k.launch()]
 
 
@@ -93,6 +112,25 @@ class Average(Select):
                 for source in k.loop(end - count, end):
                     total.value += inputs.x[source, i]
                 out[row, i] = total.value / count
+        return [k.launch()]
+
+
+@dataclass(frozen=True)
+class SelectFirst(Average):
+    """Takes the first of the rows that `Average` would take the mean of, which is that of the CLS token."""
+
+    def compute(self, step: StepTable, x: Floats) -> list[Floats]:
+        rows = np.arange(step.rows)
+        return [x[step.source(rows) + 1 - step.extent(rows)]]
+
+    def launches(self, site: Site[Select], schedule: Schedule) -> list[Launch]:
+        k = RowKernel("select_first_rows", schedule)
+        x = k.floats(site.inputs.x)
+        out = k.floats(site.outputs.out, writable=True)
+        with k.row() as row:
+            first = k.step.source(row) + 1 - k.step.extent(row)
+            for i in k.spread(site.inputs.x.spec.width):
+                out[row, i] = x[first, i]
         return [k.launch()]
 
 
@@ -197,3 +235,33 @@ class Concatenate(Op):
                         out[row, i] = k.floats(part)[row, i - start]
                     start += part.spec.width
         return [k.launch(k.groups_for(site.outputs.out.spec.width))]
+
+
+@dataclass(frozen=True)
+class Copy(Op):
+    """Copies pages or slots within a cache, bit for bit, for each of the step's moves that is of its `kind`."""
+
+    output_names = ()
+
+    kind: int
+
+    def widths(self, *inputs: int) -> tuple[int, ...]:
+        return ()
+
+    def compute(self, step: StepTable, cache: Floats) -> list[Floats]:
+        for kind, source, target in map(step.move, range(step.rows)):
+            if kind == self.kind:
+                cache[target] = cache[source]
+        return []
+
+    def launches(self, site: Site[Copy], schedule: Schedule) -> list[Launch]:
+        k = RowKernel("copy", schedule)
+        cache = site.inputs.cache
+        count = (cache.spec.page_bytes if isinstance(cache.spec, Pages) else cache.spec.slot_bytes) // 4
+        words = k.buffer(cache, Element.I32, count, writable=True)
+        with k.row() as row:
+            kind, source, target = k.step.move(row)
+            with k.when(kind == self.kind):
+                for i in k.columns(count):
+                    words[target, i] = words[source, i]
+        return [k.launch(k.groups_for(count))]

@@ -17,11 +17,10 @@ from infer.compiler.lowering import LoweredGraph
 from infer.compiler.partitioning import PartitionedGraph
 from infer.errors import InferError, format_bytes
 from infer.graph.ir import Graph
-from infer.placement.budget import MemoryBudget, MemoryEstimate, context_in_buffers, context_in_memory
+from infer.placement.budget import MemoryBudget, MemoryEstimate, context_in_buffers, context_in_memory, describe_portion
 from infer.placement.devices import open_device
 from infer.placement.one_device import graph_passes
 from infer.placement.planner import LayerStats, plan
-from infer.placement.portion import describe_portion
 from infer.placement.request import (
     has_gpu,
     host_index,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -157,12 +158,6 @@ class _Planner:
 
     def _last_that_fits(self, options: Sequence[Placement], devices: Sequence[int]) -> Placement:
         """Bisect options that need more and more memory. If none fits, this returns the first."""
-        low = 0
-        high = len(options) - 1
-        while low < high:
-            middle = (low + high + 1) // 2
-            if self.fits(options[middle], devices):
-                low = middle
-            else:
-                high = middle - 1
-        return options[low]
+        largest_first = options[::-1]
+        index = bisect.bisect_left(largest_first, True, hi=len(options) - 1, key=lambda each: self.fits(each, devices))
+        return largest_first[index]

@@ -189,9 +189,8 @@ class Program:
         return all(state.cache_fits(counts, promised=promised) for state in self.device_states.values())
 
     def resize_cache(self, kind: int, count: int) -> None:
-        self.cache_counts[kind] = min(
-            self.cache_counts.get(kind, 0), count
-        )  # This stays true if a device fails part of the way.
+        # This stays true if a device fails part of the way.
+        self.cache_counts[kind] = min(self.cache_counts.get(kind, 0), count)
         for state in self.device_states.values():
             state.resize_cache(kind, count)
         self.cache_counts[kind] = count

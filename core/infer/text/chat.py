@@ -39,27 +39,21 @@ class ChatTemplates:
         self, model: Path, sources: Mapping[str, object], special_tokens: Mapping[str, str], dialects: Sequence[Dialect]
     ) -> None:
         self._model = model
-        self._has_any = any(sources.values())
+        self.has_any = any(sources.values())
         self.known_markers = known_markers(dialects)
         self._usable = {
             name: ChatTemplate(model, source, special_tokens, dialects)
             for name, source in sources.items()
             if source and isinstance(source, str)
         }
-
-    @property
-    def sources(self) -> str:
-        return "\n".join(template.source for template in self._usable.values())
-
-    def __bool__(self) -> bool:
-        return self._has_any
+        self.sources = "\n".join(template.source for template in self._usable.values())
 
     def chosen(self, has_tools: bool) -> ChatTemplate:
         name = "tool_use" if has_tools and "tool_use" in self._usable else "default"
         if name in self._usable:
             return self._usable[name]
         raise InferError(
-            f"{self._model} has {'no usable default chat template' if self else 'no chat template'}. Use raw "
+            f"{self._model} has {'no usable default chat template' if self.has_any else 'no chat template'}. Use raw "
             "completion (generate, or --raw on the command line), or an instruction-tuned version of the model."
         )
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,6 @@ from infer.text.schemas.bytewise import FIRST_CONTROL, PROBE, byte_tokenizer, ne
 from infer.text.schemas.compiler import compile_schemas
 from infer.text.schemas.distinct import DistinctItems, TokenIndex
 from infer.text.schemas.limits import SchemaError, check_size
-from infer.text.strict import StrictCalls, overruns
 from infer.text.vocabulary import Vocabulary
 
 
@@ -62,7 +61,7 @@ class GrammarCompiler:
         matcher = self.matcher(after_opening, None, None, vocab, "the schema of a strict tool")
         opening = form.calling.opening
         if opening not in self._overruns:
-            self._overruns[opening] = overruns(opening, self._adapter.tokens)
+            self._overruns[opening] = _overruns(opening, self._adapter.tokens)
         return StrictCalls(matcher, parser, self._overruns[opening], vocab)
 
     def _compile(
@@ -200,3 +199,36 @@ class _TokenizerAdapter:
     @functools.cached_property
     def _ids(self) -> dict[bytes, int]:
         return {piece: id for id, piece in enumerate(self.tokens) if id not in self._controls}
+
+
+@dataclass
+class StrictCalls:
+    """Leaves reasoning and text free, and holds each call to a grammar from the end of its opening marker."""
+
+    matcher: Matcher
+    parser: ReplyParser
+    overruns: Mapping[str, list[int]]
+    vocab: int
+    was_in_call: bool = False
+
+    def allowed(self) -> NDArray[np.bool_] | None:
+        if self.parser.is_in_call:
+            return self.matcher.allowed()
+        banned = [id for start, ids in self.overruns.items() if self.parser.held.endswith(start) for id in ids]
+        return np.isin(np.arange(self.vocab), banned, invert=True) if banned else None
+
+    def accept(self, token: int) -> None:
+        """It is called before the parser sees the token."""
+        if self.parser.is_in_call:
+            self.matcher.accept(token)
+        elif self.was_in_call:
+            self.matcher.reset()
+        self.was_in_call = self.parser.is_in_call
+
+
+def _overruns(marker: str, tokens: Sequence[bytes]) -> dict[str, list[int]]:
+    """After each start of a marker, the tokens that finish it and go on, and so would begin a call unchecked."""
+    marker_bytes = marker.encode()
+    likely = [(id, piece[:-1]) for id, piece in enumerate(tokens) if marker_bytes[-1] in piece[:-1]]
+    starts = (marker[:size] for size in range(len(marker)))
+    return {start: [id for id, piece in likely if marker_bytes in start.encode() + piece] for start in starts}

@@ -138,7 +138,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             named = sorted(keywords, key=lambda key: key != "old")  # The cost of `replace` depends on the order.
             budget.check_call(name, subject, [*rest, *map(keywords.get, named)])
             result = filter(*args[:start], subject, *rest, **keywords)
-            return budget.each(result) if isinstance(result, Iterator) else budget.charged(result)
+            return map(budget.charged, result) if isinstance(result, Iterator) else budget.charged(result)
 
         return metered
 

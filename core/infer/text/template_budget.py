@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import string
 import time
-from collections.abc import ItemsView, Iterable, Iterator, KeysView, Sequence, ValuesView
+from collections.abc import ItemsView, Iterable, KeysView, Sequence, ValuesView
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -54,9 +54,6 @@ class TemplateBudget:
         self._left -= size
         self.check(size)
         return value
-
-    def each(self, values: Iterable[T]) -> Iterator[T]:
-        return map(self.charged, values)
 
     def joined(self, texts: Iterable[str]) -> str:
         parts = []

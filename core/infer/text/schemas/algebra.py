@@ -88,14 +88,13 @@ class Algebra:
             case "const" | "enum":
                 return self._among(shapes, [value] if keyword == "const" else value)
             case "$ref":
-                if id(node) in path:
-                    raise SchemaError(f"the $ref {value!r:.200} leads only back to itself")
-                return self._intersect(shapes, self._document.resolve(node), (*path, id(node)))
+                return self._intersect(shapes, self._document.resolve(node, path), (*path, id(node)))
             case "allOf":
                 for schema in value:
                     shapes = self._intersect(shapes, schema, path)
             case "anyOf":
-                return _distinct([shape for schema in value for shape in self._intersect(shapes, schema, path)])
+                distinct = {shape.key: shape for schema in value for shape in self._intersect(shapes, schema, path)}
+                return list(distinct.values())
             case "oneOf":
                 return self._one_of(shapes, node, path)
             case "not":
@@ -240,9 +239,7 @@ class Algebra:
             case "const" | "enum":
                 return self._not_among(shape, [value] if keyword == "const" else value)
             case "$ref":
-                if id(node) in path:
-                    raise SchemaError(f"the $ref {value!r:.200} leads only back to itself")
-                return self._subtract(shape, self._document.resolve(node), (*path, id(node)))
+                return self._subtract(shape, self._document.resolve(node, path), (*path, id(node)))
             case "allOf":
                 return [rest for schema in value for rest in self._subtract(shape, schema, path)]
             case "anyOf" | "oneOf":
@@ -354,10 +351,6 @@ def _keeping(shape: Shape, choices: list[Any]) -> list[Shape]:
     if len(choices) == len(shape.choices or ()):
         return [shape]
     return [replace(shape, choices=tuple(choices))] if choices else []
-
-
-def _distinct(shapes: list[Shape]) -> list[Shape]:
-    return list({shape.key: shape for shape in shapes}.values())
 
 
 def _are_distinct_texts(branches: list[Schema]) -> bool:

@@ -13,9 +13,8 @@ from llguidance import LLTokenizer
 from infer.text.schemas.algebra import Algebra
 from infer.text.schemas.document import Node
 from infer.text.schemas.limits import Budget, SchemaError
-from infer.text.schemas.members import COMMA, Members, separated
 from infer.text.schemas.numbers import Range, number_symbol
-from infer.text.schemas.rules import Alternative, Rules
+from infer.text.schemas.rules import COMMA, Alternative, Members, Rules, separated
 from infer.text.schemas.shapes import Shape, Term
 from infer.text.schemas.strings import Strings
 from infer.text.schemas.terminals import Terminals, json_literal

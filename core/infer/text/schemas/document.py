@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
@@ -105,8 +105,10 @@ class Document:
                 raise SchemaError(f"{keyword} is {value!r:.80}, and should be {_FORMS[keyword][1]}")
         self._checked[id(node)] = node
 
-    def resolve(self, node: Node) -> Schema:
-        """What the node's `$ref` leads to."""
+    def resolve(self, node: Node, followed: Collection[int] = ()) -> Schema:
+        """What the node's `$ref` leads to. `followed` has the identities of the references that led to the node."""
+        if id(node) in followed:
+            raise SchemaError(f"the $ref {node['$ref']!r:.200} leads only back to itself")
         address, fragment = self._targets[id(node)]
         is_pointer = fragment[:1] in ("", "/")
         target = self._addressed.get(address if is_pointer else f"{address}#{fragment}")

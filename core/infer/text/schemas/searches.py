@@ -24,7 +24,7 @@ from infer.text.schemas.patterns import (
     Repeat,
     Sequence,
 )
-from infer.text.schemas.terminals import EMPTY, Terminals, literal
+from infer.text.schemas.terminals import EMPTY, Terminals, literal, repeated
 
 _ESCAPED = bytes(range(32)) + b'"\\'
 _WORD_BYTES = frozenset((string.ascii_letters + string.digits + "_").encode())
@@ -179,11 +179,6 @@ class Searches:
         """llguidance has Unicode's tables, so it is asked what a class holds."""
         unspelled = self._terminals.define(_regex(characters.members, characters.ignores_case))
         return self._terminals.first_bytes(unspelled)
-
-
-def repeated(symbol: str, least: int, most: int | None) -> str:
-    """Lark for so many of a symbol."""
-    return EMPTY if most == 0 else f"{symbol}{{{least},{'' if most is None else most}}}"
 
 
 def _regex(members: str, ignores_case: bool) -> str:

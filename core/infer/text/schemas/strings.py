@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from infer.text.schemas.formats import FORMATS, FREE_FORMATS, WIDER_FORMATS, time_zones
 from infer.text.schemas.limits import Budget, SchemaError
 from infer.text.schemas.patterns import parse
-from infer.text.schemas.searches import Searches, repeated
+from infer.text.schemas.searches import Searches
 from infer.text.schemas.shapes import Shape
-from infer.text.schemas.terminals import Terminals, json_literal, literal
+from infer.text.schemas.terminals import Terminals, json_literal, literal, repeated
 
 _PYDANTIC_DECIMAL = r"^(?!^[-+.]*$)[+-]?0*"
 """How pydantic's pattern for a `Decimal` starts. It may lack an end, and any text could then follow the digits."""
@@ -35,12 +35,12 @@ class Strings:
     def choices(self, shape: Shape) -> list[str]:
         """Those of a shape's choices that meet its other constraints. A format overrules none of them."""
         least, most = shape.counts("Length")
-        texts = [text for text in shape.choices or () if least <= len(text) <= most]
         wanted = shape.values("pattern")
         return [
             text
-            for text in texts
-            if text not in shape.excluded_texts
+            for text in shape.choices or ()
+            if least <= len(text) <= most
+            and text not in shape.excluded_texts
             and all(self.is_match(pattern, text) for pattern in wanted)
             and not any(self.is_match(pattern, text) for pattern in shape.excluded_patterns)
         ]

@@ -30,6 +30,11 @@ def json_literal(value: object) -> str:
     return literal(json.dumps(value, ensure_ascii=False))
 
 
+def repeated(symbol: str, least: int, most: int | None) -> str:
+    """Lark for so many of a symbol."""
+    return EMPTY if most == 0 else f"{symbol}{{{least},{'' if most is None else most}}}"
+
+
 class Terminals:
     """Names each distinct terminal once. Wherever a terminal may be None, that is the one which matches nothing."""
 
