@@ -110,7 +110,7 @@ class Family:
 class PreparedImage:
     """A preprocessed image, ready for the vision tower. Coordinates are (time, row, column), from 0."""
 
-    given: Mapping[str, Floats]
+    external: Mapping[str, Floats]
     """For each `ExternalInput` of the tower, a row for each patch."""
     patches: NDArray[np.int32]
     """The coordinates of each patch."""
@@ -119,7 +119,7 @@ class PreparedImage:
 
     def digest(self) -> bytes:
         digest = hashlib.sha256()
-        for values in (self.patches, *self.given.values()):
+        for values in (self.patches, *self.external.values()):
             digest.update(np.ascontiguousarray(values).data)
         return digest.digest()
 

@@ -49,7 +49,7 @@ class Span:
     slot: int = 0
     coordinates: NDArray[np.int32] | None = None
     """[token, (time, row, column)], if they are not all the token's position."""
-    given: Sequence[range] = ()
+    external: Sequence[range] = ()
     """The positions whose values come from outside the model, such as an image's embeddings."""
 
     def only(self, n: int) -> Self:
@@ -141,7 +141,7 @@ def body_table(spans: Sequence[Span]) -> NDArray[np.int32]:
     for span in spans:
         last = first + len(span.tokens) - 1
         for position, token in enumerate(span.tokens, span.start):
-            words += token, position, pages_at, span.slot, first, last, any(position in run for run in span.given)
+            words += token, position, pages_at, span.slot, first, last, any(position in run for run in span.external)
             words += [position] * 3 if span.coordinates is None else span.coordinates[position - span.start].tolist()
         pages_at += span.pages.size
         first = last + 1

@@ -31,7 +31,7 @@ def noise(width, height):
 def test_the_tower_and_the_coordinates_are_those_of_transformers(model):
     want, media = expected(CASE), model._prompts.raw(IDS, [IMAGE]).media
     assert np.array_equal(media.coordinates.T, want["position_ids"])
-    ((_, rows),) = media.given
+    ((_, rows),) = media.external
     assert_close(np.stack(list(rows().values())), np.stack([want["image_embeddings"], *want["deepstack_embeddings"]]))
 
 

@@ -104,15 +104,16 @@ def test_of_two_matches_that_overlap_the_first_wins():
         (lambda a, b, c: Replacement([Node(NEGATE, c.outputs, b.outputs)]), "not yet written"),
         (lambda a, b, c: Replacement([a, b]), "another node has written"),
         (lambda a, b, c: Replacement([b], [c]), "must be kept"),
+        (lambda a, b, c: Replacement([Node(Elementwise(operator.add), b.inputs, b.outputs)]), "missing a required"),
         (lambda a, b, c: b, "returned a Node"),
         (lambda a, b, c: b.inputs.missing, "no operand named 'missing'"),
     ],
 )
 def test_a_faulty_pass_is_refused_by_name(rewrite, problem):
     nodes = negations(3)
-    faulty_candidates = GraphPass("mine", 1, lambda node, graph: rewrite(*nodes) if node is nodes[1] else None)
+    faulty = GraphPass("mine", 1, lambda node, graph: rewrite(*nodes) if node is nodes[1] else None)
     with pytest.raises(infer.InferError, match=f"the graph pass 'mine' failed: .*{problem}"):
-        run_passes([faulty_candidates], nodes, nodes[-1].outputs, max_bindings=8)
+        run_passes([faulty], nodes, nodes[-1].outputs, max_bindings=8)
 
 
 def test_the_manual_lists_our_passes():

@@ -63,3 +63,13 @@ def test_the_manuals_examples_run_and_show_what_the_scaffold_writes():
     blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     exec("\n".join(blocks), {})
     assert blocks[0] in render("dialect", Names("my-calls"))[Path("src/infer_my_calls/dialect.py")]
+
+
+def test_a_dialect_that_fails_is_named():
+    with pytest.raises(InferError, match="the dialect 'mine' failed"):
+        TemplateDialects.choose("", [replace(MINE, recognises="<c>")])
+
+
+def test_a_plugins_dialect_is_not_taken_for_a_template_that_has_no_calls():
+    greedy = replace(MINE, recognises=lambda template: "<tool_call>" in template)
+    assert TemplateDialects.choose("{{ messages }}", [*DIALECTS, greedy]).calling.name == "hermes"

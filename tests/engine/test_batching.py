@@ -128,9 +128,9 @@ def test_ctrl_c_waits_for_the_step_and_harms_no_other_request(model, monkeypatch
     options = {"max_tokens": 9, "logprobs": 0, "ignore_eos": True}
     wanted, stream = model.generate("Hi", **options), model.stream("Hi", **options)
     next(stream.deltas)
-    take = stream._generation.take
+    take = stream._generation.take_rows
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(stream._generation, "take", lambda rows: signal.raise_signal(signal.SIGINT) or take(rows))
+        patch.setattr(stream._generation, "take_rows", lambda rows: signal.raise_signal(signal.SIGINT) or take(rows))
         model.generate("Ho")
     assert stream.finish() == wanted
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

@@ -95,6 +95,6 @@ def test_a_processor_that_fails_ends_only_its_own_request():
         return reply.options and LogitsEdit(apply=lambda logits, _: logits + 1)
 
     with with_plugin(lambda: [LogitsProcessor("copies", start)]) as model:
-        with pytest.raises(infer.InferError, match="copies failed.*in place"):
+        with pytest.raises(infer.InferError, match=r"copies failed.*in place"):
             model.generate(PROMPT, processor_options={"copies": True})
         assert model.generate(PROMPT, max_tokens=8).token_ids == FREE

@@ -42,10 +42,10 @@ def picks(logits, count, prompt=(), **options):
     ],
 )
 def test_tokens_come_in_their_shares(options, shares):
-    sampling_params, wanted = 3000, np.array(shares) / sum(shares)
-    counts = Counter(picks(LOGITS, sampling_params, **{"temperature": 1, "seed": 0, **options}))
+    draws, wanted = 3000, np.array(shares) / sum(shares)
+    counts = Counter(picks(LOGITS, draws, **{"temperature": 1, "seed": 0, **options}))
     for token, share in enumerate(wanted):
-        assert abs(counts[token] / sampling_params - share) <= 4 * math.sqrt(share * (1 - share) / sampling_params)
+        assert abs(counts[token] / draws - share) <= 4 * math.sqrt(share * (1 - share) / draws)
 
 
 @settings(deadline=None)
@@ -94,7 +94,7 @@ def test_an_extreme_penalty_works_or_is_refused_by_name(name, value):
 def test_a_seed_repeats_its_draws():
     first, again, *others = (picks(LOGITS, 50, temperature=1, seed=seed) for seed in (7, 7, 8, -1, 2**70, None, None))
     assert first == again
-    assert len({tuple(sampling_params) for sampling_params in (first, *others)}) == 6
+    assert len({tuple(draws) for draws in (first, *others)}) == 6
 
 
 @pytest.mark.parametrize(("logits", "message"), [([0, math.nan], "not finite"), ([-math.inf] * 2, "forbidden")])

@@ -38,7 +38,7 @@ class Puppet:
             logits[list(self.tokenizer.end_ids)] = 1
             if (wish := next(wishes, None)) is not None:
                 logits[wish] = 2
-            generation.take([logits])
+            generation.take_rows([logits])
         return generation.completion()
 
     def babble(self, seed, favours=(), **options):
@@ -49,5 +49,5 @@ class Puppet:
             logits = random.normal(size=self.prompts.vocab).astype(np.float32)
             logits[[*favoured, *self.tokenizer.end_ids]] += 2
             logits[self.tokenizer.vocab_size :] = 100
-            generation.take([logits])
+            generation.take_rows([logits])
         return generation.completion()

@@ -24,7 +24,7 @@ def _gated_matmul(node: Node, graph: GraphView) -> Replacement | None:
         act = graph.absorbable(gated, Elementwise)
         up = graph.absorbable(plain, MatMul)
         if act and up and type(act.op) is Elementwise and act.op in (Elementwise(silu), Elementwise(gelu)):
-            gate = graph.absorbable(act.inputs[0], MatMul)
+            gate = graph.absorbable(act.inputs.operands[0], MatMul)
             if gate and gate.inputs.x is up.inputs.x and gated.width == plain.width:
                 fused = Node(GatedMatMul(act.op.formula), (*gate.inputs, *up.inputs.weights), node.outputs)
                 return Replacement([fused], [gate, up, act])

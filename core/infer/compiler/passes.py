@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from infer.errors import InferError
 from infer.graph.ir import Activation, Constant, Input, Node, Weight, inputs_of
-from infer.ops import Op
+from infer.ops import Elementwise, Op
 
 __all__ = ["Activation", "Constant", "GraphPass", "GraphView", "Node", "Replacement", "Weight"]
 
@@ -95,6 +96,10 @@ def _check_replacement(old: Node, replacement: Replacement) -> None:
     if not isinstance(replacement, Replacement):
         raise TypeError(f"it returned a {type(replacement).__name__}, not a Replacement or None")
     for node in replacement.nodes:
+        # A native kernel would read a missing operand from anywhere.
+        inspect.signature(node.op.compute).bind(None, *node.inputs)
+        if isinstance(node.op, Elementwise):
+            inspect.signature(node.op.formula).bind(*node.inputs, *node.op.constants)
         computed = tuple(node.op.widths(*(source.width for source in node.inputs)))
         declared = tuple(output.width for output in node.outputs)
         if computed != declared or not declared:

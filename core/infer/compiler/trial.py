@@ -199,10 +199,10 @@ class Trial:
                 coordinates = rng.integers(0, 40_000, (rows, 3), np.int32)
                 pages = np.zeros((0, _PAGE_TABLES), np.int32)
                 external = [range(start + 1, start + 3)]
-                yield body_table([Span(tokens, start, pages, coordinates=coordinates, given=external)])
+                yield body_table([Span(tokens, start, pages, coordinates=coordinates, external=external)])
 
     def _top_k_request(self, row: int) -> TopKRequest:
-        vocab = self.site.inputs[0].spec.width
+        vocab = self.site.inputs.logits.spec.width
         tokens = self._rng.permutation(vocab)[: vocab // 3].astype(np.int32)
         changes: Floats = np.abs(self._normal(len(tokens), 3)) + 0.5
         changes[::5] = -3e38, 1, 0

@@ -248,7 +248,9 @@ def _span(entry: BatchEntry) -> Span:
     if media is None:
         return Span(entry.tokens, table.length, table.pages, table.slot or 0)
     coordinates = media.coordinates_of(range(table.length, table.length + len(entry.tokens)))
-    return Span(entry.tokens, table.length, table.pages, table.slot or 0, coordinates, [run for run, _ in media.given])
+    return Span(
+        entry.tokens, table.length, table.pages, table.slot or 0, coordinates, [run for run, _ in media.external]
+    )
 
 
 def _rows_of(output: HeadOutput, requests: Sequence[TopKRequest | None]) -> Iterator[TopKResult | Floats]:

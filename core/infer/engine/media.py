@@ -17,14 +17,14 @@ class Media:
 
     coordinates: NDArray[np.int32]
     """[token, (time, row, column)] of the first tokens. Later ones count on from the largest, on every axis."""
-    given: Sequence[tuple[range, Callable[[], Mapping[str, Floats]]]]
+    external: Sequence[tuple[range, Callable[[], Mapping[str, Floats]]]]
     """Runs of positions, each with a function for its rows by `ExternalInput`. One in the cache is never called."""
     digests: Sequence[bytes] = ()
     """A hash of the image of each run."""
 
     def write_keys(self, tokens: NDArray[np.int64]) -> None:
         """Put negative numbers that stand for the content of each run in place of its tokens."""
-        for (run, _), digest in zip(self.given, self.digests, strict=True):
+        for (run, _), digest in zip(self.external, self.digests, strict=True):
             tokens[run.start : run.stop] = np.resize(np.frombuffer(digest, np.int64), len(run)) | np.int64(-(2**63))
 
     def coordinates_of(self, positions: range) -> NDArray[np.int32]:
@@ -34,7 +34,7 @@ class Media:
 
     def rows_of(self, positions: range) -> Iterator[tuple[str, int, Floats]]:
         """The name of an `ExternalInput`, how far into the positions some of its rows go, and those rows."""
-        for run, values in self.given:
+        for run, values in self.external:
             first = max(run.start, positions.start)
             end = min(run.stop, positions.stop)
             if first < end:

@@ -20,7 +20,7 @@ class Stream(Iterator[str]):
         self._generation = generation
         self.options = generation.options
         """The caller's options, with the model's defaults for the rest."""
-        self.image_tokens = sum(len(run) for run, _ in generation.media.given) if generation.media else 0
+        self.image_tokens = sum(len(run) for run, _ in generation.media.external) if generation.media else 0
         self.deltas: Iterator[Delta] = _deltas(batcher, generation)
         """Iterate over this in place of the stream, to get reasoning, tool calls and log-probabilities too."""
 

@@ -148,7 +148,7 @@ class Pipeline:
         output = StageOutput({})
         for index, stage in enumerate(self._stages):
             heads = inputs.heads if index == self.max_in_flight - 1 else ()
-            external = [(name, row, values) for name, row, values in inputs.given if name in stage.external_inputs]
+            external = [(name, row, values) for name, row, values in inputs.external if name in stage.external_inputs]
             output = self._workers.call(index, "step", StepInputs(inputs.body, heads, external), output)
 
         def finish() -> list[HeadOutput]:

@@ -33,7 +33,7 @@ class StepInputs:
 
     body: NDArray[np.int32]
     heads: Sequence[HeadInputs]
-    given: Sequence[tuple[str, int, Floats]] = ()
+    external: Sequence[tuple[str, int, Floats]] = ()
     """Values for some rows of an `ExternalInput`: its name, the first row, and the values."""
 
 

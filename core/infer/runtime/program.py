@@ -92,7 +92,7 @@ class Program:
 
     def start(self, inputs: StepInputs) -> Callable[[], list[HeadOutput]]:
         self._check_files()
-        for name, row, values in inputs.given:
+        for name, row, values in inputs.external:
             self._write_external(name, row, values)
         if not inputs.heads:
             self.run(body=inputs.body)

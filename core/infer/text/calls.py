@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
+from infer.errors import InferError
 from infer.text.literals import Literals
 from infer.text.scanner import Mismatch, Reading, Scanner
 from infer.text.unicode import well_formed
@@ -64,7 +65,7 @@ def from_text(parse: Callable[[str], Call]) -> Callable[[Scanner, CallWriter], R
         except (LookupError, RecursionError, TypeError, ValueError):
             raise Mismatch from None
         if not (isinstance(name, str) and isinstance(arguments, dict)):
-            raise Mismatch
+            raise InferError(f"{parse!r} should return a name and a dict of arguments. Mend or uninstall its plugin.")
         call.begin(name)
         call.write(well_formed(written[1:-1]))
 

@@ -31,7 +31,8 @@ class TemplateDialects:
     def choose(cls, template: str, installed: Sequence[Dialect]) -> TemplateDialects:
         own = _best(CallDialect, template, installed)
         # A plugin that knows the fallback's notation also knows the mistakes that models make in it.
-        calling = own or _best(CallDialect, JSON_CALLS.text_of(EXAMPLE_CALL), installed) or JSON_CALLS
+        general = [dialect for dialect in installed if dialect.rank < 0]
+        calling = own or _best(CallDialect, JSON_CALLS.text_of(EXAMPLE_CALL), general) or JSON_CALLS
         return cls(_best(ReasoningDialect, template, installed), calling, own is not None)
 
 
@@ -42,7 +43,7 @@ def known_markers(installed: Sequence[Dialect]) -> frozenset[str]:
 
 
 def _best(kind: type[D], template: str, installed: Sequence[Dialect]) -> D | None:
-    fitting = [dialect for dialect in installed if isinstance(dialect, kind) and dialect.recognises(template)]
+    fitting = [dialect for dialect in installed if isinstance(dialect, kind) and _recognises(dialect, template)]
     highest = max((dialect.rank for dialect in fitting), default=0)
     best = [dialect for dialect in fitting if dialect.rank == highest]
     if len(best) > 1:
@@ -52,3 +53,10 @@ def _best(kind: type[D], template: str, installed: Sequence[Dialect]) -> D | Non
             "Uninstall one of them, or give it another rank."
         )
     return best[0] if best else None
+
+
+def _recognises(dialect: Dialect, template: str) -> bool:
+    try:
+        return dialect.recognises(template)
+    except Exception as error:
+        raise InferError(f"the dialect {dialect.name!r} failed: {error!r}. Mend or uninstall its plugin.") from error

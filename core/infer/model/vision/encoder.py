@@ -117,7 +117,7 @@ class VisionEncoder:
         tokens = len(picture.tokens)
         with self._host.locked():
             engine = self._engine_for(count)
-            media = Media(picture.patches, [(range(count), lambda: picture.given)])
+            media = Media(picture.patches, [(range(count), lambda: picture.external)])
             with engine.sequence() as table:
                 entry = BatchEntry(table, [0] * count, tokens, media=media, stride=count // tokens)
                 with engine.step([entry]) as rows:
