@@ -202,7 +202,7 @@ class Trial:
                 yield body_table([Span(tokens, start, pages, coordinates=coordinates, external=external)])
 
     def _top_k_request(self, row: int) -> TopKRequest:
-        vocab = self.site.inputs.logits.spec.width
+        vocab = self.site.inputs[0].spec.width  # Every op of the head gets such a table, whatever its operands.
         tokens = self._rng.permutation(vocab)[: vocab // 3].astype(np.int32)
         changes: Floats = np.abs(self._normal(len(tokens), 3)) + 0.5
         changes[::5] = -3e38, 1, 0

@@ -18,11 +18,10 @@ from infer.formats import Format
 from infer.gpu.attention import FEW_TOKENS
 from infer.gpu.candidates import schedule_for
 from infer.gpu.driver import Dispatch, Driver
-from infer.gpu.layout import Packed
+from infer.gpu.layout import Packed, tuned_layout
 from infer.kernels import Launch, PerRows
 from infer.lang import Kernel
 from infer.lang.kernel import Tables
-from infer.packing import packable
 from infer.settings import Settings
 from infer.tensor import InPlace, Layout, Matrix
 
@@ -50,7 +49,7 @@ class GpuDevice:
         return sorted({min(rows, max_rows) for rows in (1, FEW_TOKENS, self._settings.matvec_rows, 64, max_rows)})
 
     def layout(self, format: Format, *, multiplied: bool) -> Layout:
-        return Packed(format) if multiplied and self._settings.repack and packable(format) else InPlace(format)
+        return tuned_layout(format) if multiplied and self._settings.repack else InPlace(format)
 
     def identify(self, launches: Sequence[Launch]) -> str:
         return fingerprint(*(self._source(launch)[1] for launch in launches))

@@ -20,12 +20,16 @@ from infer import lang
 from infer.formats import Block, BlockFormat, Format
 from infer.kernels import Operand
 from infer.lang import Element, Float, Int, Kernel, Schedule, bits_of, float_from_bits, fma, lookup, to_float
-from infer.packing import CHUNK, STEPS, pack_chunk, planes, unpack_step
-from infer.tensor import Matrix, MatrixReader
+from infer.packing import CHUNK, STEPS, pack_chunk, packable, planes, unpack_step
+from infer.tensor import InPlace, Layout, Matrix, MatrixReader
 
 HalfKind = Literal["f16", "bf16"]
 Factors = list[tuple[Float, Float | None]]
 _BITS = {"u8": 8, "i8": 8, "f16": 16, "f32": 32}
+
+
+def tuned_layout(format: Format) -> Layout:
+    return Packed(format) if packable(format) else InPlace(format)
 
 
 def has_whole_units(matrix: Matrix) -> bool:
