@@ -58,7 +58,7 @@ def trace(plugins: Plugins, source: Source, arch: str | None) -> TracedModel:
 def trace_checkpoint(plugins: Plugins, checkpoint: Checkpoint, architecture: Architecture) -> TracedModel:
     config = architecture.config.read(checkpoint)
     wrappings: dict[str, Wrapping] = {}
-    for transform in map(plugins.transforms.__getitem__, plugins.transforms.names):
+    for transform in plugins.transforms:
         more = transform.wrap(checkpoint)
         both = wrappings.keys() & more
         if both:

@@ -24,4 +24,4 @@ def compile_on(plugins: Plugins, device: Device, graph: Graph, settings: Setting
 
 def graph_passes(plugins: Plugins, settings: Settings) -> list[GraphPass]:
     """Looking each up by name refuses one that two plugins claim, whose order would be undefined."""
-    return [plugins.graph_passes[name] for name in plugins.graph_passes.names if settings.fuse]
+    return list(plugins.graph_passes) if settings.fuse else []
