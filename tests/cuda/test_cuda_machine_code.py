@@ -31,7 +31,7 @@ from infer.backend import Unavailable
 from infer.compiler.kernel_choice import choose, matching_candidates
 from infer.compiler.lowering import LoweredGraph
 from infer.compiler.partitioning import PartitionedGraph
-from infer.gpu.candidates import schedule_for
+from infer.gpu import schedule_for
 from infer.gpu.layout import Packed, tuned_layout
 from infer.model.loading import trace
 from infer.plugins import Plugins

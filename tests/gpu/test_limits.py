@@ -131,7 +131,7 @@ def test_a_lesser_device_gets_other_kernels_and_the_same_answers(vulkan, setting
 
 @pytest.mark.parametrize("limits", ["shared=5000", "bindings=8"])
 def test_buckets_with_different_attention_kernels_share_one_cache(vulkan, limits, monkeypatch):
-    monkeypatch.setattr("infer.gpu.candidates.SOFTWARE_TOKENS", 8)  # As on a real GPU.
+    monkeypatch.setattr("infer.gpu.attention_candidates.SOFTWARE_TOKENS", 8)  # As on a real GPU.
     want = expected("qwen3")
     with infer.load(MODELS / "qwen3/model.gguf", vulkan, preset="exact", limits=limits) as model:
         choices = engine_of(model).program.lowered.choices

@@ -15,10 +15,9 @@ from infer.cache import fingerprint
 from infer.checkpoints import StoredTensor
 from infer.errors import InferError
 from infer.formats import Format
-from infer.gpu.attention import FEW_TOKENS
-from infer.gpu.candidates import schedule_for
 from infer.gpu.driver import Dispatch, Driver
 from infer.gpu.layout import Packed, tuned_layout
+from infer.gpu.variants import schedule_for
 from infer.kernels import Launch, PerRows
 from infer.lang import Kernel
 from infer.lang.kernel import Tables
@@ -46,7 +45,7 @@ class GpuDevice:
         return self.driver.free_memory() if isinstance(self.driver, KnowsFreeMemory) else None
 
     def buckets(self, max_rows: int) -> list[int]:
-        return sorted({min(rows, max_rows) for rows in (1, FEW_TOKENS, self._settings.matvec_rows, 64, max_rows)})
+        return sorted({min(rows, max_rows) for rows in (1, 8, self._settings.matvec_rows, 64, max_rows)})
 
     def layout(self, format: Format, *, multiplied: bool) -> Layout:
         return tuned_layout(format) if multiplied and self._settings.repack else InPlace(format)

@@ -32,6 +32,11 @@ def tuned_layout(format: Format) -> Layout:
     return Packed(format) if packable(format) else InPlace(format)
 
 
+def has_levels(layout: Layout) -> bool:
+    """Whether `bind_rows` reads the weights as signed bytes with factors, which int8 dot products need."""
+    return isinstance(layout, Packed)
+
+
 def has_whole_units(matrix: Matrix) -> bool:
     """Whether the matrix's rows divide into the units that `bind_rows` reads."""
     return matrix.columns % (PackedRows if isinstance(matrix.layout, Packed) else FloatRows).unit == 0

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from infer.gpu.layout import Factors, Packed, PackedRows
+from infer.gpu.layout import Factors, Packed, PackedRows, has_levels
 from infer.gpu.matmul import MatmulProblem, OutputTiles, add_chunk, add_dot, quantize_chunk
 from infer.kernels import Launch
 from infer.lang import Array, Element, Float, Int, Kernel, Schedule, Variable, minimum, where
@@ -43,7 +43,7 @@ def matvec(problem: MatmulProblem, schedule: Schedule, config: TileConfig, *, in
     tokens = problem.tokens.size
     run = _run_length(problem)
     lanes = _lanes(columns // CHUNK, run, k, config.lanes)
-    int8 = int8 and any(isinstance(layout, Packed) for layout in problem.layouts)
+    int8 = int8 and any(map(has_levels, problem.layouts))
     span = min(max(SHARED_CHUNKS // (tokens * lanes * run), 1) * lanes * run * CHUNK, columns) if int8 else columns
     rows_per_pass = k.workgroup // lanes * config.rows
     weight_rows = sum(matrix.spec.rows for matrix in problem.matrices) // problem.experts * problem.tokens.grid[0]

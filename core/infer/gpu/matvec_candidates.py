@@ -1,0 +1,54 @@
+"""The candidates for a matmul of a few tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from infer.backend import DeviceInfo
+from infer.gpu import experts
+from infer.gpu.driver import Feature
+from infer.gpu.matmul import MatmulProblem
+from infer.gpu.matmul_sites import is_readable, takes_int8
+from infer.gpu.matvec import TileConfig, matvec
+from infer.gpu.variants import Variants, schedule_for, with_subgroups, with_variants, workgroup_variants
+from infer.kernels import Candidate, Launch, Site
+from infer.lang import Schedule
+from infer.ops import Experts
+
+SOFTWARE_WORKGROUPS = 16
+"""The number of workgroups that fills a software driver, where each runs on one thread."""
+
+_MATVEC_CHANGES = {
+    "2 rows together": {"rows": 2},
+    "8 rows together": {"rows": 8},
+    "8 lanes to a row": {"lanes": 8},
+    "16 lanes to a row, 2 rows together": {"lanes": 16, "rows": 2},
+    "64 lanes to a row, 8 rows together": {"lanes": 64, "rows": 8},
+    "2 tokens together": {"tokens": 2},
+    "8 tokens, 2 rows together": {"tokens": 8, "rows": 2},
+    "about 64 workgroups": {"workgroups": 64},
+    "about 256 workgroups": {"workgroups": 256},
+    "about 256 workgroups, 2 rows together": {"workgroups": 256, "rows": 2},
+    "about 4096 workgroups": {"workgroups": 4096},
+}
+
+
+def matvec_candidates(device: DeviceInfo) -> Iterator[Candidate]:
+    config = TileConfig(workgroups=SOFTWARE_WORKGROUPS) if device.kind == "software" else TileConfig()
+    plan = partial(_plan_matvec, schedule=schedule_for(device, subgroups=False), config=config)
+    floats = Candidate("matvec", None, partial(plan, int8=False), 10, accepts=is_readable, slowness=4)
+    int8 = Candidate("matvec, int8", None, partial(plan, int8=True), 12, frozenset({Feature.INT8_DOT}), slowness=4)
+    int8 = replace(int8, accepts=lambda site: is_readable(site) and any(takes_int8(site)))
+    configs: Variants = {name: {"config": replace(config, **change)} for name, change in _MATVEC_CHANGES.items()}
+    for each in (floats, int8, with_subgroups(floats, device), with_subgroups(int8, device)):
+        yield with_variants(each, workgroup_variants(each, device) | configs)
+
+
+def _plan_matvec(site: Site[Any], schedule: Schedule, config: TileConfig, *, int8: bool) -> list[Launch]:
+    if not isinstance(site.op, Experts):
+        return matvec(MatmulProblem.of(site, 1 if site.max_rows == 1 else config.tokens), schedule, config, int8=int8)
+    up, down = experts.projections(site, experts.ByChoice(site))
+    return [*matvec(up, schedule, config, int8=int8), *matvec(down, schedule, config, int8=False)]
