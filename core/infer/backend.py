@@ -68,6 +68,8 @@ class DeviceInfo:
     """With the feature `subgroups`: the size that the backend can hold every subgroup to, with all of them full."""
     tile: tuple[int, int, int] | None = None
     """With the feature `matrix`: (m, n, k) of a product of 16-bit floats on the matrix units."""
+    cores: int = 0
+    """A GPU's multiprocessors or compute units, or 0 if its driver does not say. Grids are sized to fill them."""
 
     @property
     def is_remote(self) -> bool:

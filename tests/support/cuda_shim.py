@@ -46,6 +46,7 @@ INVALID_VALUE, NO_MEMORY, INVALID_DEVICE, NO_CONTEXT, BAD_HANDLE, NOT_FOUND, CAP
 POISON = 0x7FFF7FFF
 MOST_GROUPS = (2**31 - 1, 65535, 65535)
 SHARED_MEMORY = 48 << 10
+SHARED_ON_REQUEST = {70: 96 << 10, 75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
 ONE_GRID_AT_A_TIME = threading.Lock()
 
 
@@ -166,8 +167,10 @@ class Card:
     CUDARuntimeError = CUDADriverError = CudaError
     memcpyHostToDevice, memcpyDeviceToHost, memcpyDeviceToDevice = 1, 2, 3
     hostAllocDefault, streamNonBlocking, streamCaptureModeRelaxed = 0, 1, 2
+    CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 
-    def __init__(self, architecture=80, memory=4 << 30, watchdog=False):
+    def __init__(self, architecture=80, memory=4 << 30, watchdog=False, cores=4):
+        self._cores, self._dynamic_shared = cores, {}
         self._architecture, self._memory, self._watchdog = architecture, memory, watchdog
         self._thread, self._numbers = threading.local(), itertools.count(1)
         self.held = {}
@@ -196,6 +199,8 @@ class Card:
             "maxGridSize": MOST_GROUPS,
             "maxThreadsPerBlock": 1024,
             "sharedMemPerBlock": SHARED_MEMORY,
+            "sharedMemPerBlockOptin": SHARED_ON_REQUEST.get(self._architecture, SHARED_MEMORY),
+            "multiProcessorCount": self._cores,
             "kernelExecTimeoutEnabled": int(self._watchdog),
         }
 
@@ -291,6 +296,13 @@ class Card:
         return ctypes.addressof(entry)
 
     @in_context
+    def funcSetAttribute(self, function, attribute, value):
+        most = self.getDeviceProperties(0)["sharedMemPerBlockOptin"]
+        if attribute != self.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES or value > most:
+            raise CudaError(INVALID_VALUE)
+        self._dynamic_shared[function] = value
+
+    @in_context
     def moduleUnload(self, module):
         _ctypes.dlclose(self._destroy("module", module).library._handle)
 
@@ -298,8 +310,9 @@ class Card:
     def launchKernel(self, function, x, y, z, threads, threads_y, threads_z, shared, stream, parameters, extra):
         entry = Entry.from_address(function)
         fits = all(0 < count <= most for count, most in zip((x, y, z), MOST_GROUPS, strict=True))
-        fits &= threads <= entry.threads and entry.shared_end - entry.shared <= SHARED_MEMORY
-        if not fits or (threads_y, threads_z, shared, extra) != (1, 1, 0, 0):
+        fits &= threads <= entry.threads and entry.shared_end - entry.shared <= (shared or SHARED_MEMORY)
+        fits &= shared <= self._dynamic_shared.get(function, SHARED_MEMORY)
+        if not fits or (threads_y, threads_z, extra) != (1, 1, 0):
             raise CudaError(INVALID_VALUE)
         pointers = (ctypes.c_size_t * entry.parameters).from_address(parameters)
         values = (ctypes.c_size_t * entry.parameters)(*(ctypes.c_size_t.from_address(at).value for at in pointers))

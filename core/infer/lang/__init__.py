@@ -22,6 +22,7 @@ from infer.lang.functions import (
     maximum,
     minimum,
     pack_halves,
+    permute_bytes,
     round_to_int,
     sin,
     sqrt,
@@ -35,6 +36,6 @@ from infer.lang.memory import Array, Variable
 from infer.lang.value import Value
 
 __all__ = ["Array", "Element", "Float", "Int", "Kernel", "Scalar", "Schedule", "Value", "Variable"]
-__all__ += ["cos", "dot4", "exp", "fma", "maximum", "minimum", "sin", "sqrt", "tanh"]  # Arithmetic.
+__all__ += ["cos", "dot4", "exp", "fma", "maximum", "minimum", "permute_bytes", "sin", "sqrt", "tanh"]  # Arithmetic.
 __all__ += ["bits_of", "float_from_bits", "float_from_half", "pack_halves", "round_to_int", "to_float"]  # Conversions.
 __all__ += ["lookup", "where"]  # In place of Python's indexing and `if`.

@@ -97,3 +97,18 @@ def pack_halves(low: Value, high: Float) -> Value:
 def dot4(a: Value, b: Value) -> Value:
     """The dot product of two words, each read as four signed bytes."""
     return a.kernel.emit("dot4", Scalar.I32, a, b)
+
+
+def permute_bytes(low: Int, high: Int, selectors: Value) -> Value:
+    """Four of the eight bytes of two words. Byte n is the one that nibble n of `selectors` numbers, from 0 to 7.
+
+    The upper 16 bits of `selectors` are ignored.
+    """
+    k = selectors.kernel
+    if k.schedule.permutes:
+        return k.emit("permute_bytes", Scalar.I32, low, high, selectors)
+    result: Int = 0
+    for n in range(4):
+        word = where(selectors & 4 << 4 * n == 0, low, high)
+        result |= (word >> (selectors >> 4 * n & 3) * 8 & 255) << 8 * n
+    return result

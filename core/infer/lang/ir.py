@@ -14,6 +14,7 @@ The ops of a `Let`, which a dialect spells. Operands have one type, unless it sa
     from_half                           an integer below 65536 to the half with those bits, subnormals too
     pack_halves                         two floats within a half's range to a word, the first in the low bits
     dot4                                two words, as four signed bytes each
+    permute_bytes                       (low, high, selectors), only where the schedule has `permutes`
     load                                (row, column) of `memory`: its element row · length + column
     load4, lane                         the same for four elements from a multiple of four; and (those, 0 to 3)
     group_x group_y group_z, local      the workgroup, and the invocation within it
@@ -112,6 +113,8 @@ class Store:
     row: Argument
     column: Argument
     value: Argument
+    vector: int = 1
+    """If it is 2 or 4, this and the next statements fill an aligned vector, which a dialect may write at once."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,6 +126,8 @@ class Loop:
     stop: Argument
     step: int
     body: list[Statement] = field(default_factory=list)
+    unroll: bool = False
+    """Whether its bounds are constants and it is best unrolled, so that private arrays can stay in registers."""
 
 
 @dataclass(frozen=True, eq=False)

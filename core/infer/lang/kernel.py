@@ -29,6 +29,8 @@ class Schedule:
     """Whether all memory must be read and written in 32-bit words. Then no dialect sees a narrower element."""
     tile: tuple[int, int, int] | None = None
     """(m, n, k) of the matrix units."""
+    permutes: bool = False
+    """Whether `permute_bytes` is one instruction. If not, it is traced as shifts and masks."""
 
     def __post_init__(self) -> None:
         if self.workgroup < 1 or self.workgroup & (self.workgroup - 1) or self.workgroup % (self.subgroup or 1):
@@ -123,11 +125,11 @@ class Kernel:
 
     # Control flow
 
-    def loop(self, start: Number, stop: Number, step: int = 1) -> Iterator[Value]:
+    def loop(self, start: Number, stop: Number, step: int = 1, *, unroll: bool = False) -> Iterator[Value]:
         """`for i in k.loop(start, stop)`: a loop at run time, whose body is traced once. It cannot be left early."""
         index = Let(self._name("i"), Scalar.I32, "index")
         first, end = self.arguments(start, stop)
-        with self._inside(Loop(index, first, end, step)):
+        with self._inside(Loop(index, first, end, step, unroll=unroll)):
             self._known[index] = index
             yield Value(self, index)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from infer.lang.ir import Element, Memory, Scalar, Store
@@ -22,13 +23,7 @@ class Array:
         return self.kernel.emit("load", self.memory.element.scalar, *self._row_column(index), memory=self.memory)
 
     def __setitem__(self, index: Number | tuple[Number, Number], value: Number) -> None:
-        if not self.memory.writable:
-            raise TypeError(f"{self.memory.name} is read-only")
-        if self.memory.element.scalar is Scalar.F32:
-            value = as_float(value)
-        elif scalar_of(value) is not Scalar.I32:
-            raise TypeError(f"{self.memory.name} holds integers")
-        self.kernel.append(Store(self.memory, *self.kernel.arguments(*self._row_column(index), value)))
+        self._store(*self._row_column(index), [value])
 
     def load4(self, row: Number, column: Number) -> list[Value]:
         """Four 32-bit elements in one load. The column and the length of a row must be multiples of four."""
@@ -36,10 +31,29 @@ class Array:
         vector = self.kernel.emit("load4", scalar, *self._row_column((row, column)), memory=self.memory)
         return [self.kernel.emit("lane", scalar, vector, lane) for lane in range(4)]
 
+    def store2(self, row: Number, column: Number, values: Sequence[Number]) -> None:
+        """Two 32-bit elements in one store. The column and the length of a row must be even."""
+        self._store(row, column, values, 2)
+
+    def store4(self, row: Number, column: Number, values: Sequence[Number]) -> None:
+        """Four 32-bit elements in one store. The column and the length of a row must be multiples of four."""
+        self._store(row, column, values, 4)
+
     def store_pair(self, row: Number, column: Number, first: Value, second: Value) -> None:
         """Write two neighbours, starting at an even index. On some devices this is the only way to write halves."""
         self[row, column] = first
         self[row, column + 1] = second
+
+    def _store(self, row: Number, column: Number, values: Sequence[Number], count: int = 1) -> None:
+        if not self.memory.writable:
+            raise TypeError(f"{self.memory.name} is read-only")
+        if self.memory.element.scalar is Scalar.F32:
+            values = [as_float(value) for value in values]
+        elif any(scalar_of(value) is not Scalar.I32 for value in values):
+            raise TypeError(f"{self.memory.name} holds integers")
+        stores = [self.kernel.arguments(row, column + n, value) for n, value in zip(range(count), values, strict=True)]
+        for n, (at_row, at_column, value) in enumerate(stores):
+            self.kernel.append(Store(self.memory, at_row, at_column, value, vector=1 if n else count))
 
     def _row_column(self, index: Number | tuple[Number, Number]) -> tuple[Number, Number]:
         row, column = index if isinstance(index, tuple) else (0, index)

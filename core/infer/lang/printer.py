@@ -3,7 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import ClassVar
+from itertools import islice
+from typing import ClassVar, cast
 
 import numpy as np
 
@@ -61,10 +62,13 @@ class Printer(ABC):
         return f"{start} = {{{', '.join(map(self.atom, memory.values))}}};" if memory.values else f"{start};"
 
     def lines(self, statements: Sequence[Statement]) -> Iterator[str]:
-        for statement in statements:
+        remaining = iter(statements)
+        for statement in remaining:
             match statement:
                 case Let():
                     yield self.let(statement)
+                case Store(vector=count) if count > 1:
+                    yield from self.store_vector([statement, *cast(Iterator[Store], islice(remaining, count - 1))])
                 case Store(memory, row, column, value):
                     yield self.store(memory, row, column, self.atom(value))
                 case Barrier(buffers):
@@ -107,6 +111,9 @@ class Printer(ABC):
     def store(self, memory: Memory, row: Argument, column: Argument, value: str) -> str:
         stored = self.OPS["to_half"].format(value) if memory.element is Element.F16 else value
         return f"{self.place(memory, row, column)} = {stored};"
+
+    def store_vector(self, stores: Sequence[Store]) -> Iterator[str]:
+        return (self.store(each.memory, each.row, each.column, self.atom(each.value)) for each in stores)
 
     def place(self, memory: Memory, row: Argument, column: Argument) -> str:
         start = "" if row == 0 else f"(size_t){self.atom(row)} * {memory.length} + "

@@ -12,13 +12,14 @@ from typing import Any
 from infer import Settings
 from infer.backend import DeviceInfo, Limits, Unavailable
 from infer.gpu import LARGEST_BINDING, WATCHDOG_WORK, Feature, GpuDevice
-from infer_cuda.candidates import INT8_MATRIX
 from infer_cuda.compiler import Compiler
 from infer_cuda.dialect import TILE, WARP
 from infer_cuda.driver import CudaDriver
+from infer_cuda.matmul_candidates import FAST_HALVES, INT8_MATRIX
 
 _INSTALL = "Install it with: pip install 'infer-framework[cuda]'"
 _AMPERE = 80
+_SERVER_CARDS = (80, 90, 100, 103)
 
 
 class CudaBackend:
@@ -74,13 +75,15 @@ class CudaBackend:
     def _describe(self, index: int, card: dict[str, Any]) -> DeviceInfo:
         architecture = _architecture(card)
         tensor_cores = {Feature.MATRIX, Feature.BF16, INT8_MATRIX} if architecture >= _AMPERE else set()
+        if architecture in _SERVER_CARDS:
+            tensor_cores.add(FAST_HALVES)
         compiler = ".".join(map(str, self.nvrtc.getVersion()))
         return DeviceInfo(
             self.name,
             str(index),
             card["name"].decode(),
             "gpu",
-            frozenset({Feature.SUBGROUPS, Feature.INT8_DOT, Feature.F16, *tensor_cores}),
+            frozenset({Feature.SUBGROUPS, Feature.INT8_DOT, Feature.PERMUTE, Feature.F16, *tensor_cores}),
             card["totalGlobalMem"],
             priority=300 if card["integrated"] else 310,
             driver=f"CUDA {_version(self.runtime.driverGetVersion())}, NVRTC {compiler}, sm_{architecture}",
@@ -89,11 +92,12 @@ class CudaBackend:
                 bindings=512,  # A kernel's arguments may take 4 KiB.
                 groups=min(card["maxGridSize"]),
                 workgroup=card["maxThreadsPerBlock"],
-                shared=card["sharedMemPerBlock"],
+                shared=max(card["sharedMemPerBlock"], card["sharedMemPerBlockOptin"]),
                 work=WATCHDOG_WORK if card["kernelExecTimeoutEnabled"] else Limits.work,
             ),
             subgroup=WARP,
             tile=TILE if tensor_cores else None,
+            cores=card["multiProcessorCount"],
         )
 
     def _why_none(self, reason: object) -> str:

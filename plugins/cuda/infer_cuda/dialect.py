@@ -1,26 +1,26 @@
 """The CUDA C dialect. A subgroup is a warp, and a fragment is the registers of one `mma.sync` operand.
 
-It has three ops of its own, for tensor cores on bytes. Each gives four integers, which `lane` takes apart:
-
-    mma_s8_k32, mma_s8_k16    (start, the registers of a, those of b), as in kernels/ptx.cuh
-    ldmatrix_x4               (0, column) of workgroup `memory`
+It also prints the ops of `infer_cuda.intrinsics`.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
 from infer.lang import Kernel, Scalar
-from infer.lang.ir import Argument, Let, Loop, Memory, TileOp
+from infer.lang.ir import Argument, Let, Loop, Memory, Store, TileOp
 from infer.lang.printer import Printer
 
 WARP = 32
 TILE = (16, 8, 16)
+_STATIC_SHARED = 48 << 10
+"""The most workgroup memory that a kernel may declare. One that needs more is given it by its launch."""
 
 _FRAGMENTS = {"a": "int4", "b": "int2", "sum": "float4"}
-_FOUR_WIDE = ("mma_s8_k32", "mma_s8_k16", "ldmatrix_x4")
+_FOUR_WIDE = ("mma_s8_k32", "mma_s8_k16", "ldmatrix_x4", "ldmatrix_x4_transposed")
+_WITHOUT_RESULT = ("mma_f16", "mma_bf16", "copy_async", "commit_copies", "wait_for_copies")
 # Signed overflow is undefined in C++, and NVRTC has no switch for it.
 _WRAPPING = {
     "add": "(int)((unsigned){0} + (unsigned){1})",
@@ -33,6 +33,16 @@ _WRAPPING = {
 def entry_point(kernel: Kernel) -> str:
     """The function's name, as profilers show it."""
     return "infer_" + re.sub(r"\W", "_", kernel.name, flags=re.ASCII)
+
+
+def dynamic_shared_bytes(kernel: Kernel) -> int:
+    """The workgroup memory that a launch of this kernel must ask for."""
+    nbytes = sum(_aligned_bytes(memory) for memory in kernel.memories if memory.space == "workgroup")
+    return nbytes if nbytes > _STATIC_SHARED else 0
+
+
+def _aligned_bytes(memory: Memory) -> int:
+    return -(-memory.length * memory.element.nbytes // 16) * 16
 
 
 class CudaC(Printer):
@@ -51,6 +61,11 @@ class CudaC(Printer):
         "from_bits": "__int_as_float({0})",
         "to_bits": "__float_as_int({0})",
         "dot4": "__dp4a({0}, {1}, 0)",
+        "permute_bytes": "permute_bytes({0}, {1}, {2})",
+        "fma_halves": "fma_halves({0}, {1}, {2})",
+        "exp2": "fast_exp2({0})",
+        "commit_copies": "commit_copies()",
+        "wait_for_copies": "wait_for_copies<{0}>()",
         "mma_s8_k32": "mma_s8_k32({0}, {1}, {2}, {3}, {4}, {5}, {6})",
         "mma_s8_k16": "mma_s8_k16({0}, {1}, {2}, {3})",
         "barrier": "__syncthreads()",
@@ -61,7 +76,15 @@ class CudaC(Printer):
 
     def source(self, kernel: Kernel) -> str:
         self._workgroup = kernel.workgroup
+        self._next_shared = 0 if dynamic_shared_bytes(kernel) else None
         return super().source(kernel)
+
+    def declaration(self, memory: Memory) -> str:
+        if memory.space != "workgroup" or self._next_shared is None:
+            return super().declaration(memory)
+        offset = self._next_shared
+        self._next_shared += _aligned_bytes(memory)
+        return f"DYNAMIC_SHARED({self.ELEMENTS[memory.element]}, {memory.name}, {memory.length}, {offset});"
 
     def function(self, kernel: Kernel, body: str) -> str:
         parameters = ", ".join(map(self._parameter, kernel.parameters))
@@ -75,22 +98,30 @@ class CudaC(Printer):
             # Told that all threads go round equally often, the compiler unrolls, and issues their loads together.
             case Loop(Let(i), Let(start, op="local"), int(stop), step) if step == self._workgroup and stop % step == 0:
                 return f"for (int {i} = {start}, n = 0; n < {stop // step}; n++, {i} += {step})"
-        return super().loop(loop)
+        return ('_Pragma("unroll") ' if loop.unroll else "") + super().loop(loop)
 
     def let(self, let: Let) -> str:
+        if let.op in _WITHOUT_RESULT:
+            return f"{self.expression(let)};"
         return f"const int4 {let.name} = {self.expression(let)};" if let.op in _FOUR_WIDE else super().let(let)
 
     def expression(self, let: Let) -> str:
         match let:
             case Let(op="lane", args=(vector, int(lane))):
                 return f"{self.atom(vector)}.{'xyzw'[lane]}"
-            case Let(op="ldmatrix_x4", memory=Memory() as memory):
-                return f"ldmatrix_x4(&{self.place(memory, *let.args)})"
+            case Let(op=op, args=(row, column, *others), memory=Memory() as memory) if op not in ("load", "load4"):
+                return f"{op}({', '.join([f'&{self.place(memory, row, column)}', *map(self.atom, others)])})"
             case Let(op="add", args=(total, Let(op="dot4") as dot)):
                 return f"__dp4a({', '.join(map(self.atom, (*dot.args, total)))})"
             case Let(type=Scalar.I32) if let.op in _WRAPPING:
                 return _WRAPPING[let.op].format(*map(self.atom, let.args))
         return super().expression(let)
+
+    def store_vector(self, stores: Sequence[Store]) -> Iterator[str]:
+        first = stores[0]
+        vector = f"{self.ELEMENTS[first.memory.element]}{len(stores)}"
+        values = ", ".join(self.atom(each.value) for each in stores)
+        yield f"*({vector} *)&{self.place(first.memory, first.row, first.column)} = {vector}{{{values}}};"
 
     def place(self, memory: Memory, row: Argument, column: Argument) -> str:
         # An index never wraps. Added apart, its constant goes into the instruction, and loads share one address.

@@ -14,16 +14,17 @@ from infer.backend import DeviceInfo
 from infer.gpu import Dispatch
 from infer.lang import Kernel
 from infer_cuda.compiler import Compiler
-from infer_cuda.dialect import CudaC, entry_point
+from infer_cuda.dialect import CudaC, dynamic_shared_bytes, entry_point
 from infer_cuda.stream import Allocation, Stream
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    """A loaded kernel: its function's handle, and the number of threads in its blocks."""
+    """A loaded kernel: its function's handle, and the threads and the dynamic shared memory of a block."""
 
     function: int
     workgroup: int
+    shared_bytes: int
 
 
 class CudaDriver:
@@ -85,7 +86,12 @@ class CudaDriver:
 
     def _load(self, kernel: Kernel, cubin: bytes) -> Pipeline:
         self._modules.append(self._driver.moduleLoadData(cubin))
-        return Pipeline(self._driver.moduleGetFunction(self._modules[-1], entry_point(kernel)), kernel.workgroup)
+        function = self._driver.moduleGetFunction(self._modules[-1], entry_point(kernel))
+        shared_bytes = dynamic_shared_bytes(kernel)
+        if shared_bytes:
+            most = self._driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            self._driver.funcSetAttribute(function, most, shared_bytes)
+        return Pipeline(function, kernel.workgroup, shared_bytes)
 
     def _capture(self, dispatches: Sequence[Dispatch]) -> Any:
         runtime = self._runtime
@@ -108,5 +114,5 @@ class CudaDriver:
         pointers = np.array([arguments.ctypes.data + 8 * i for i in range(len(arguments))], np.uintp)
         pipeline = dispatch.pipeline
         stream = self._stream.handle
-        block = (pipeline.workgroup, 1, 1)
-        self._driver.launchKernel(pipeline.function, *dispatch.groups, *block, 0, stream, pointers.ctypes.data, 0)
+        block = (pipeline.workgroup, 1, 1, pipeline.shared_bytes)
+        self._driver.launchKernel(pipeline.function, *dispatch.groups, *block, stream, pointers.ctypes.data, 0)

@@ -13,9 +13,10 @@ from dataclasses import replace
 
 from infer.gpu import MatmulProblem, OutputTiles, PackedRows
 from infer.kernels import Launch
-from infer.lang import Element, Float, Int, Kernel, Scalar, Schedule, Value, Variable, float_from_bits, fma, minimum
+from infer.lang import Element, Float, Int, Kernel, Schedule, Value, Variable, float_from_bits, fma, minimum
 from infer.ops import RowKernel
 from infer_cuda.dialect import WARP
+from infer_cuda.intrinsics import ldmatrix, mma_bytes
 
 CHUNK = PackedRows.unit
 DEPTH = 4
@@ -101,7 +102,7 @@ class _SharedTile:
         """This lane's words of 16 rows: of the upper and the lower eight, in one half of the chunk, then the other."""
         lane = self._k.local % WARP
         at = (first + lane % 16) * STRIDE + chunk * 8 + lane // 16 * 4
-        return _lanes(self._k.emit("ldmatrix_x4", Scalar.I32, 0, at, memory=self._levels.memory))
+        return ldmatrix(self._levels, at)
 
 
 class _Scaling:
@@ -135,12 +136,9 @@ class _Scaling:
         x_factors: Sequence[Sequence[Value]],
     ) -> None:
         """Add a chunk to the totals of this lane's two rows in the fragment `w`, for its tokens in all of `xs`."""
-        k = w[0].kernel
-        op = f"mma_s8_k{CHUNK // self._parts}"
         for part in range(self._parts):
             words = slice(None) if self._parts == 1 else slice(2 * part, 2 * part + 2)
-            operands = [(*w[words], *x[words][eight::2]) for x in xs for eight in (0, 1)]
-            products = [_lanes(k.emit(op, Scalar.I32, BIAS_BITS, *each, pure=False)) for each in operands]
+            products = [mma_bytes(BIAS_BITS, w[words], x[words][eight::2]) for x in xs for eight in (0, 1)]
             for half, (row, factors) in enumerate(zip(totals, w_factors, strict=True)):
                 scale, offset = factors[2 * part : 2 * part + 2]
                 sums = [float_from_bits(bits) for product in products for bits in product[2 * half : 2 * half + 2]]
@@ -149,7 +147,3 @@ class _Scaling:
                     total.value = fma(scaled, x[0], total.value)
                     if self._offsets:
                         total.value = fma(-offset, x[3 if self._parts == 1 else 1 + part], total.value)
-
-
-def _lanes(vector: Value) -> list[Value]:
-    return [vector.kernel.emit("lane", Scalar.I32, vector, lane) for lane in range(4)]

@@ -19,7 +19,7 @@ extern "C" {
 extern uint3 threadIdx, blockIdx;
 void __syncthreads();
 int shuffle_word(int value, int bits);
-float expf(float), sqrtf(float), sinf(float), cosf(float), tanhf(float), fabsf(float), rintf(float);
+float expf(float), sqrtf(float), sinf(float), cosf(float), tanhf(float), fabsf(float), rintf(float), exp2f(float);
 float fmaf(float, float, float);
 }
 

@@ -27,7 +27,15 @@ struct Lane {
 };
 typedef void Instruction(Lane *warp);
 
+// An asynchronous copy. Its target holds poison from its start until the thread waits for its group.
+struct Copy {
+    char *target, bytes[16];
+    int group;
+};
+
 struct Fiber {
+    Copy copies[256];
+    int started_copies, finished_copies, groups;
     void *context[5];
     bool started, finished;
     Instruction *awaits;  // Null at a barrier, and at the end.
@@ -57,6 +65,7 @@ void wait_for(Instruction *instruction) {
 
 void live() {
     for (;;) {
+        fibers[threadIdx.x].finished_copies = fibers[threadIdx.x].started_copies;
         kernel->run(arguments);
         fibers[threadIdx.x].finished = true;
         wait_for(nullptr);
@@ -119,14 +128,19 @@ void shuffle(Lane *warp) {
     for (int lane = 0; lane < 32; lane++) warp[lane].integers[0] = warp[(lane ^ warp[lane].b[0]) % 32].a[0];
 }
 
-template <int matrices> void ldmatrix(Lane *warp) {
+template <int matrices, bool transposed = false> void ldmatrix(Lane *warp) {
     for (int lane = 0; lane < 32; lane++) {
         const char *row = (const char *)warp[lane].row;
         if ((uintptr_t)row % 16) fail(MISALIGNED_ADDRESS);
         if (row < kernel->shared || row + 16 > kernel->shared_end) fail(ILLEGAL_ADDRESS);
     }
     for (int lane = 0; lane < 32; lane++)
-        for (int m = 0; m < matrices; m++) warp[lane].integers[m] = warp[8 * m + lane / 4].row[lane % 4];
+        for (int m = 0; m < matrices; m++) {
+            auto half = [&](int row, int column) -> unsigned { return ((const uint16_t *)warp[8 * m + row].row)[column]; };
+            const int line = lane / 4, pair = lane % 4 * 2;
+            warp[lane].integers[m] = transposed ? half(pair, line) | half(pair + 1, line) << 16
+                                                : half(line, pair) | half(line, pair + 1) << 16;
+        }
 }
 
 float half_at(const int *registers, int i) { return from_half(registers[i / 2] >> i % 2 * 16); }
@@ -186,6 +200,50 @@ float from_half(int bits) { return __builtin_bit_cast(_Float16, (uint16_t)bits);
 
 int pack_halves(float low, float high) {
     return __builtin_bit_cast(uint16_t, (_Float16)low) | (unsigned)__builtin_bit_cast(uint16_t, (_Float16)high) << 16;
+}
+
+int permute_bytes(int low, int high, int selectors) {
+    const int words[] = {low, high};
+    unsigned word = 0;
+    for (int n = 0; n < 4; n++) {
+        const int selector = selectors >> 4 * n, byte = byte_at(words, selector & 7);
+        word |= (unsigned)((selector & 8 ? byte >> 7 : byte) & 255) << 8 * n;
+    }
+    return word;
+}
+
+float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+
+int fma_halves(int a, int b, int c) {
+    auto half = [&](int i) { return (_Float16)((double)half_at(&a, i) * half_at(&b, i) + half_at(&c, i)); };
+    return __builtin_bit_cast(uint16_t, half(0)) | (unsigned)__builtin_bit_cast(uint16_t, half(1)) << 16;
+}
+
+int shared_address(const void *place) { return (const char *)place - kernel->shared; }
+
+void copy_async(const void *source, int target, bool wanted) {
+    Fiber &fiber = fibers[threadIdx.x];
+    if (((uintptr_t)source | target) % 16) fail(MISALIGNED_ADDRESS);
+    if (target < 0 || kernel->shared + target + 16 > kernel->shared_end) fail(ILLEGAL_ADDRESS);
+    if (fiber.started_copies - fiber.finished_copies == 256) fail(LAUNCH_FAILURE);
+    Copy &copy = fiber.copies[fiber.started_copies++ & 255] = {kernel->shared + target, {}, fiber.groups};
+    if (wanted) memcpy(copy.bytes, source, 16);
+    for (int at = 0; at < 16; at += 4) memcpy(copy.target + at, &POISON, 4);
+}
+
+void commit_copies() { fibers[threadIdx.x].groups++; }
+
+void finish_copies(int pending) {
+    for (Fiber &fiber = fibers[threadIdx.x]; fiber.finished_copies != fiber.started_copies; fiber.finished_copies++) {
+        const Copy &copy = fiber.copies[fiber.finished_copies & 255];
+        if (copy.group >= fiber.groups - pending) return;
+        memcpy(copy.target, copy.bytes, 16);
+    }
+}
+
+int4 ldmatrix_x4_transposed(const int *row) {
+    lanes[threadIdx.x].row = row;
+    return integers_from(ldmatrix<4, true>);
 }
 
 int4 ldmatrix_x4(const int *row) {

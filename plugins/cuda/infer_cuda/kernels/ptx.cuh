@@ -27,12 +27,61 @@ __device__ __forceinline__ int pack_halves(float low, float high) {
     return word;
 }
 
+// Only the low three bits of each selector may be set: the fourth would ask for a byte's sign.
+__device__ __forceinline__ int permute_bytes(int low, int high, int selectors) {
+    int word;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(low), "r"(high), "r"(selectors));
+    return word;
+}
+
+__device__ __forceinline__ float fast_exp2(float x) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+    return power;
+}
+
+// An array in the workgroup memory that the launch has asked for.
+extern __shared__ __align__(16) char dynamic_shared[];
+#define DYNAMIC_SHARED(type, name, length, offset) type *const name = (type *)(dynamic_shared + offset)
+
 #if __CUDA_ARCH__ >= 800
+
+__device__ __forceinline__ int fma_halves(int a, int b, int c) {
+    int word;
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(word) : "r"(a), "r"(b), "r"(c));
+    return word;
+}
+
+__device__ __forceinline__ int shared_address(const void *place) { return (int)__cvta_generic_to_shared(place); }
+
+// Sixteen bytes from a buffer to shared memory, past the registers and the first cache.
+__device__ __forceinline__ void copy_async(const void *source, int target, bool wanted) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :
+                 : "r"(target), "l"(__cvta_generic_to_global(source)), "r"(wanted ? 16 : 0)
+                 : "memory");
+}
+
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int pending> __device__ __forceinline__ void wait_for_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory");
+}
 
 // Tiles from shared memory. Lane l points to row l % 8 of tile l / 8, which is aligned to 16 bytes.
 __device__ __forceinline__ int4 ldmatrix_x4(const int *row) {
     int4 tiles;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(tiles.x), "=r"(tiles.y), "=r"(tiles.z), "=r"(tiles.w)
+                 : "r"((unsigned)__cvta_generic_to_shared(row))
+                 : "memory");
+    return tiles;
+}
+
+// The same, with each tile transposed as 8 × 8 halves.
+__device__ __forceinline__ int4 ldmatrix_x4_transposed(const int *row) {
+    int4 tiles;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(tiles.x), "=r"(tiles.y), "=r"(tiles.z), "=r"(tiles.w)
                  : "r"((unsigned)__cvta_generic_to_shared(row))
                  : "memory");
