@@ -43,7 +43,7 @@ class Limits:
     shared: int = 2**31
     """Bytes of workgroup memory."""
     work: int = 2**62
-    """Multiply-adds in one submission, so that no watchdog takes the device for hung."""
+    """Multiply-adds in one submission. A GPU that sets any limit has a watchdog, and gets fewer if it is slow."""
 
 
 @dataclass(frozen=True)
@@ -70,11 +70,21 @@ class DeviceInfo:
     """With the feature `matrix`: (m, n, k) of a product of 16-bit floats on the matrix units."""
     cores: int = 0
     """A GPU's multiprocessors or compute units, or 0 if its driver does not say. Grids are sized to fill them."""
+    is_integrated: bool = False
+    """Whether it is a GPU that shares the host's memory. `--backend auto` first measures one against the CPU."""
 
     @property
     def is_remote(self) -> bool:
         """Whether its memory is not the host's, so that top-k on the device is faster than reading logits back."""
         return self.kind not in ("cpu", "reference")
+
+    @property
+    def prefill_chunk(self) -> int:
+        """The tokens in a step that fill this device, which is the default of the setting."""
+        if self.kind != "gpu":
+            return 256
+        tokens = min(max(16 * self.cores, 512), 2048)
+        return 1 << tokens.bit_length() - 1
 
     def restricted(self, settings: Settings) -> DeviceInfo:
         """This device without the features that the settings hide, and with the limits that they lower."""

@@ -1,0 +1,59 @@
+"""Defences against a driver that aborts work and does not say so, or whose wait for that work never returns."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+
+from infer.backend import DeviceInfo, DeviceLost
+from infer.lang import Element, Kernel
+
+_SECONDS_FOR_A_WAIT = 30.0
+_SECONDS_FOR_A_SUBMISSION = 2.0
+"""What a watchdog allows. Submissions are sized to take a twentieth of it."""
+_LONGEST_PAUSE = 1e-3
+
+
+class Watchdog:
+    """Sets the deadline for a driver's waits, and words the errors for work that did not finish."""
+
+    def __init__(self, info: DeviceInfo) -> None:
+        self._name = info.name
+        self._is_software = info.kind != "gpu"
+
+    def timeout(self, submissions: int) -> float:
+        """The seconds to wait for so many submissions. A software driver may take any time, and is never reset."""
+        return math.inf if self._is_software else _SECONDS_FOR_A_WAIT + _SECONDS_FOR_A_SUBMISSION * submissions
+
+    def poll(self, is_done: Callable[[], object], submissions: int) -> bool:
+        """Wait for a driver that has no timed wait of its own. Returns False if the time ran out."""
+        timeout = self.timeout(submissions)
+        started = time.monotonic()
+        waited = 0.0
+        while not is_done():
+            if waited > timeout:  # This was measured before the poll, so a process that was suspended is not misled.
+                return False
+            time.sleep(min(waited / 128, _LONGEST_PAUSE))  # The end is noticed less than 1% late.
+            waited = time.monotonic() - started
+        return True
+
+    def timed_out(self, submissions: int) -> DeviceLost:
+        return DeviceLost(
+            f"{self._name} has not finished its work after {self.timeout(submissions):.0f} s, so it counts as lost. "
+            "Load the model again, in a new process."
+        )
+
+    def aborted(self) -> DeviceLost:
+        return DeviceLost(
+            f"{self._name} dropped work without reporting an error, so it counts as lost. A driver does that when "
+            "memory runs out or its watchdog fires. Load the model again, with a smaller context or prefill_chunk."
+        )
+
+
+def receipt_kernel() -> Kernel:
+    """The last dispatch of a submission. It adds word 1 of its buffer to word 0, which the host later checks."""
+    k = Kernel("receipt")
+    words = k.buffer("words", Element.I32, writable=True)
+    words[0] += words[1]
+    return k
