@@ -13,8 +13,8 @@ def test_no_request_is_the_first_to_run_a_kernel(backend, case, monkeypatch):
         recorded.update((device_state.lowered.graph.has_pooling, *bucket) for bucket in buckets)
         return original(device_state, partitions, rows)
 
-    recorded, original = set(), DeviceState._submissions
-    monkeypatch.setattr(DeviceState, "_submissions", submissions)
+    recorded, original = set(), DeviceState._bound_groups
+    monkeypatch.setattr(DeviceState, "_bound_groups", submissions)
     with usable(backend), infer.load(MODELS / case / "model.gguf", backend) as model:
         model.warm_up()
         warmed, images = set(recorded), images_of(case)

@@ -23,8 +23,8 @@ class Feature:
 
 LARGEST_BINDING = 2**31 - 256
 """Kernels index a buffer's bytes with 32-bit integers, whatever the device allows."""
-WATCHDOG_WORK = 2**37
-"""Multiply-adds that the slowest integrated GPUs do in about a second, half of what a watchdog allows."""
+WATCHDOG_WORK = 2**42
+"""The `Limits.work` of a GPU that may have a watchdog. It suits the fastest cards, and measured times lower it."""
 
 
 @dataclass(frozen=True)

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from infer.backend import Part
 from infer.buffers import Buffer
 from infer.checkpoints import StoredTensor
 from infer.compiler.lowering import LoweredGraph
 from infer.compiler.partitioning import Partition
-from infer.compiler.segment import BufferRef, bind
+from infer.compiler.segment import BufferRef, LaunchGroup, bind
 from infer.graph.ir import Node, Weight, inputs_of
 from infer.kernels import STEP, Launch
-from infer.ops import Experts
+from infer.ops import Experts, GatedMatMul, MatMul
 from infer.runtime.expert_cache import ExpertCache
 from infer.runtime.streaming import Bytes, WeightStreamer, host_copy
+from infer.runtime.submissions import BoundGroup, Submitter
 from infer.step import SLOTS
-from infer.tensor import PAGE, InPlace
+from infer.tensor import InPlace
 
 STEP_TABLE_RESERVE = 2**15
 """The bytes that the KV cache leaves free for the step tables to grow into."""
@@ -45,10 +46,12 @@ class DeviceState:
         if weights_from:
             shared = map(weights_from.buffer, weights_from.lowered.matrices)
             self._aliases.update(zip(lowered.matrices, shared, strict=True))
-        self._distinct_nodes = list({each.site: each for each in lowered.body.plans[lowered.body.max_rows]}.values())
+        self._distinct_nodes = {
+            bucket: list({each.site: each for each in plan}.values()) for bucket, plan in lowered.body.plans.items()
+        }
         self._streamer = WeightStreamer({}, {})
         self._uploads_before: dict[Node, list[Weight]] = {}
-        self._replays: dict[Hashable, list[Callable[[], None]]] = {}
+        self._submitter = Submitter(self.device, self.wait)
         self._releases_checked = -1
 
     def fill(self) -> None:
@@ -67,9 +70,11 @@ class DeviceState:
             self._owned[state] = pool.acquire(slots.slot_bytes, "recurrent state")
         for name in self.segments:
             self._owned[name] = pool.acquire(min(8192, self.device.info.limits.binding), "the step table")
+        if self._submitter.sizer.measures:
+            self._probe_speed()
 
     def close(self) -> None:
-        self._replays.clear()
+        self._submitter.forget()
         while self._owned:
             self.device.pool.release(self._owned.popitem()[1])
         self._streamer = WeightStreamer({}, {})  # This frees the host's copies.
@@ -88,19 +93,16 @@ class DeviceState:
             self._releases_checked = self.device.pool.releases
         for name, table in tables.items():
             self._owned[name].memory.write(table)
+        if "body" in tables:
+            self._submitter.note_depths(tables["body"])
 
     def run(self, partitions: tuple[Partition, ...], rows: Mapping[str, int]) -> None:
         """Replay partitions together, after the uploads that the first needs. `rows` has each segment's row count."""
         key = partitions, *(self.segments[each.segment].bucket(rows[each.segment]) for each in partitions)
-        replays = self._replays.get(key)
-        if replays is None:
-            replays = self._replays[key] = [self.device.record(parts) for parts in self._submissions(partitions, rows)]
-
-        def replay() -> None:
-            for each in replays:
-                each()
-
         node = partitions[0].nodes[0]
+        groups = partial(self._bound_groups, partitions, rows)
+        # With a cache of experts, a replay may run only some of the choices, so its time would mislead.
+        replay = partial(self._submitter.replay, key, groups, rows, may_time=node not in self.expert_caches)
         if node in self.expert_caches:
             buffers = self.buffer(node.inputs.routing), self.buffer(node.outputs[0])
             return self.expert_caches[node].run(replay, *buffers, rows[partitions[0].segment])
@@ -113,8 +115,21 @@ class DeviceState:
 
     def max_step_rows(self, positions: int) -> int:
         """How many rows may attend to so many positions in a step, before one node is too much work to submit."""
-        heaviest = max((node.work(positions) for node in self._distinct_nodes), default=0)
-        return max(min(self.lowered.body.max_rows, self.device.info.limits.work // max(heaviest, 1)), 1)
+
+        def heaviest(bucket: int) -> int:
+            return max((node.work(positions) for node in self._distinct_nodes[bucket]), default=0)
+
+        return self._submitter.sizer.max_rows(list(self._distinct_nodes), heaviest)
+
+    def head_buckets(self) -> list[int]:
+        """The head's buckets, up to the most rows for which no node is too much work to submit."""
+        plans = self.lowered.head.plans
+
+        def heaviest(bucket: int) -> int:
+            return max((node.work(0) for node in plans[bucket]), default=0)
+
+        max_rows = self._submitter.sizer.max_rows(list(plans), heaviest)
+        return sorted({min(bucket, max_rows) for bucket in plans})
 
     def cache_fits(self, counts: Mapping[int, int], *, promised: bool) -> bool:
         pool = self.device.pool
@@ -135,7 +150,7 @@ class DeviceState:
         if kind not in self.counts:
             return
         lowered = self.lowered
-        self._replays.clear()
+        self._submitter.forget()
         kept = self.counts[kind] = min(self.counts[kind], count)
         caches = lowered.states if kind == SLOTS else [cache for cache in lowered.pages if cache.kind == kind]
         for cache, unit in zip(caches, lowered.unit_bytes[kind], strict=True):
@@ -190,7 +205,7 @@ class DeviceState:
             self.expert_caches[node] = ExpertCache(stacks, node.op.count, experts_per_token, node.inputs.x.width)
 
     def _resize(self, key: Hashable, nbytes: int, keep: int = 0) -> None:
-        self._replays.clear()
+        self._submitter.forget()
         old = self._owned[key]
         new = self.device.pool.acquire(nbytes, old.label)
         try:
@@ -201,27 +216,32 @@ class DeviceState:
             self.device.pool.release(old if self._owned[key] is new else new)
             self.device.pool.trim()
 
-    def _submissions(self, partitions: Iterable[Partition], rows: Mapping[str, int]) -> Iterator[list[Part]]:
-        """The launches, cut wherever a submission could exceed the device's limit on work, if the cache were full."""
-        positions = max(self.counts.values(), default=0) * PAGE
-        parts: list[Part] = []
-        work = 0
+    def _probe_speed(self) -> None:
+        """Time the largest product, so that the first step is already sized to the device."""
+        body = self.lowered.body
+        products = (node for node in body.nodes if isinstance(node.op, MatMul | GatedMatMul))
+        node = max(products, key=lambda each: body.planned(each, body.max_rows).work(0), default=None)
+        if node is None:
+            return
+
+        def seconds(rows: int) -> float:
+            group = LaunchGroup((node,), body.planned(node, rows).launches)
+            return self._submitter.seconds_for(self._bound_group("body", group, body.bucket(rows)), rows)
+
+        self._submitter.sizer.probe(list(body.plans), lambda bucket: body.planned(node, bucket).work(0), seconds)
+
+    def _bound_groups(self, partitions: Iterable[Partition], rows: Mapping[str, int]) -> list[BoundGroup]:
+        groups: list[BoundGroup] = []
         for partition in partitions:
             segment = self.segments[partition.segment]
-            table = self._owned[partition.segment]
             bucket = segment.bucket(rows[partition.segment])
-            launches: list[Launch] = []
-            for group in segment.runs(partition.nodes, bucket):
-                more = bucket * sum(segment.planned(node, bucket).work(positions) for node in group.nodes)
-                if work and work + more > self.device.info.limits.work:
-                    yield [*parts, Part(launches, table, bucket)]
-                    parts = []
-                    launches = []
-                    work = 0
-                launches += (self._bind(launch, table) for launch in group.launches)
-                work += more
-            parts.append(Part(launches, table, bucket))
-        yield parts
+            groups += (self._bound_group(partition.segment, g, bucket) for g in segment.runs(partition.nodes, bucket))
+        return groups
+
+    def _bound_group(self, segment: str, group: LaunchGroup, bucket: int) -> BoundGroup:
+        table = self._owned[segment]
+        nodes = [self.segments[segment].planned(node, bucket) for node in group.nodes]
+        return BoundGroup(segment, bucket, table, nodes, [self._bind(launch, table) for launch in group.launches])
 
     def _bind(self, launch: Launch, table: Buffer) -> Launch:
         return bind(launch, BufferRef, lambda ref: table if ref.key is STEP else self.buffer(ref.key))
