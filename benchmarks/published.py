@@ -27,6 +27,8 @@ class Shape:
     eps: float = 1e-6
     keys: Mapping[str, Any] = field(default_factory=dict)
     """Whatever else the architecture has. A list has an entry for each layer."""
+    implied: Mapping[str, Any] = field(default_factory=dict)
+    """Fields of the config that a file states only by the tensors that it has."""
 
     def cut(self, layers: int) -> Shape:
         keys = {key: (v * layers)[:layers] if isinstance(v, list) else v for key, v in self.keys.items()}
@@ -56,6 +58,26 @@ def _delta(value_heads: int) -> dict[str, int]:
     return {f"ssm.{key}": value for key, value in (sizes | {"inner_size": 128 * value_heads}).items()}
 
 
+def _gemma4(layers: int, width: int, heads: int, kv_heads: tuple[int, int], mlp_width: int, **keys: int) -> Shape:
+    """`kv_heads` are those of a windowed and of a global layer. A model with per-layer inputs is of the E series."""
+    is_small = "embedding_length_per_layer_input" in keys
+    slides = [layer % 6 != 5 for layer in range(layers)]
+    attention = {
+        "attention.head_count_kv": [kv_heads[not each] for each in slides],
+        "attention.key_length_swa": 256,
+        "attention.value_length_swa": 256,
+        "attention.sliding_window": 512 if is_small else 1024,
+        "attention.sliding_window_pattern": slides,
+        "attention.shared_kv_layers": keys.pop("shared_kv_layers", 0),
+        "final_logit_softcapping": 30.0,
+    }
+    rope = Rope(rope_theta=1e6, rope_type="proportional", partial_rotary_factor=0.25)
+    context = 131072 if is_small else 262144
+    sizes = layers, width, heads, kv_heads[0], 512, mlp_width, 262144
+    implied = {"attention_k_eq_v": not is_small}
+    return Shape("gemma4", *sizes, True, context, rope, keys=attention | keys, implied=implied)
+
+
 _A3B = _experts(128, 768)
 _35B = _delta(32) | _experts(256, 512) | {"expert_shared_feed_forward_length": 512}
 
@@ -68,6 +90,9 @@ SHAPES = {
     "qwen3.5-0.8b":    Shape("qwen35",    24, 1024,  8, 2, 256,  3584, 248320, True,  262144, _QWEN35, keys=_delta(16)),
     "qwen3.5-35b-a3b": Shape("qwen35moe", 40, 2048, 16, 2, 256,   512, 248320, False, 262144, _QWEN35, keys=_35B),
     "gemma3-1b":       Shape("gemma3",    26, 1152,  4, 1, 256,  6912, 262144, True,   32768, _PLAIN, keys=_GEMMA3),
+    "gemma4-e4b":      _gemma4(42, 2560,  8,  (2, 2), 10240, embedding_length_per_layer_input=256, shared_kv_layers=18),
+    "gemma4-26b-a4b":  _gemma4(30, 2816, 16,  (8, 2),  2112, **_experts(128, 704)),
+    "gemma4-31b":      _gemma4(60, 5376, 32, (16, 4), 21504),
     "lfm2-350m":       Shape("lfm2",      16, 1024, 16, 8,  64,  4608,  65536, True,  128000, _PLAIN, 1e-5, _LFM2),
     "lfm2-1.2b":       Shape("lfm2",      16, 2048, 32, 8,  64,  8192,  65536, True,  128000, _PLAIN, 1e-5, _LFM2),
     "llama3.2-1b":     Shape("llama",     16, 2048, 32, 8,  64,  8192, 128256, True,  131072, _llama3(32), 1e-5),

@@ -24,7 +24,6 @@ from infer.checkpoints.views import by_rows, computed
 from infer.errors import UsageError, format_bytes
 from infer.formats import Format
 from infer.graph.ir import Graph
-from infer.layers import Rope
 from infer.plugins import Plugins
 from infer.synthetic import random_weights
 from infer.tracing import members
@@ -50,10 +49,9 @@ def write_shape(path: Path, shape: Shape, format: str, hadamard: int | None = No
             chosen = plugins.formats[format_of(format, name, size[-1], found.keys())]
             draw = partial(_matrix, chosen, math.prod(size[:-1]), size[-1], gain, rng)
             tensors.append(_lazy(name, size, chosen, draw))
-    if shape.rope.rope_type == "llama3":  # GGUF carries this scaling as a tensor, with a divisor for each pair.
-        pairs = shape.head_dim // 2
-        divisors = Rope(rope_theta=shape.rope.rope_theta).frequencies(pairs) / shape.rope.frequencies(pairs)
-        tensors.append(_lazy("rope_freqs.weight", (pairs,), f32, lambda: divisors))
+    divisors = shape.rope.gguf_divisors(shape.head_dim)
+    if (divisors != 1).any():  # GGUF carries some kinds of scaling as a tensor, with a divisor for each pair.
+        tensors.append(_lazy("rope_freqs.weight", divisors.shape, f32, lambda: divisors))
     rotation = _rotation(shape, hadamard, rng) if hadamard else {}
     with replacing(path) as file:
         write_to(file, _config(shape) | _tokenizer(shape) | rotation, tensors, advance=lambda count: None)
@@ -65,13 +63,14 @@ def tensor_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
 
 
 def graph_of(shape: Shape, format: str) -> Graph:
-    """The forward over the tensors that `write_shape` would write. They have no bytes."""
+    """The forward over the tensors that `write_shape` would write. Matrices have no bytes, and constants are zeros."""
     formats = Plugins().formats
     names = _tensors(shape).keys()
 
     def empty(name: str, listed: Name, size: tuple[int, ...]) -> StoredTensor:
-        chosen = "F32" if listed.is_constant else format_of(format, name, size[-1], names)
-        return StoredTensor(name, size, formats[chosen], b"")
+        if listed.is_constant:
+            return StoredTensor(name, size, formats["F32"], bytes(4 * math.prod(size)))
+        return StoredTensor(name, size, formats[format_of(format, name, size[-1], names)], b"")
 
     return _trace(shape, empty)
 
@@ -93,7 +92,8 @@ def _trace(shape: Shape, invent: Callable[[str, Name, tuple[int, ...]], StoredTe
     plugins = Plugins()
     (architecture,) = members(plugins, plugins.architectures[shape.arch])
     checkpoint = Checkpoint(Path(shape.arch), "gguf", shape.arch, _config(shape), {})
-    config = architecture.config.read(checkpoint).model_copy(update={"vocab": shape.vocab, "tied": shape.tied})
+    implied = {"vocab": shape.vocab, "tied": shape.tied, **shape.implied}
+    config = architecture.config.read(checkpoint).model_copy(update=implied)
     return architecture.trace(checkpoint, config, invent=invent)
 
 
@@ -142,7 +142,7 @@ def _config(shape: Shape) -> dict[str, Any]:
         "attention.layer_norm_rms_epsilon": shape.eps,
         "rope.freq_base": shape.rope.rope_theta,
     }
-    values |= {key: np.array(v, np.int32) if isinstance(v, list) else v for key, v in shape.keys.items()}
+    values |= {key: _listed(v) if isinstance(v, list) else v for key, v in shape.keys.items()}
     if shape.rope.mrope_section:
         values["rope.dimension_count"] = shape.rope.dimensions
         values["rope.dimension_sections"] = np.array(shape.rope.mrope_section, np.int32)
@@ -151,6 +151,10 @@ def _config(shape: Shape) -> dict[str, Any]:
         values["rope.scaling.factor"] = shape.rope.factor
         values["rope.scaling.original_context_length"] = int(shape.rope.original_max_position_embeddings)
     return {"general.architecture": shape.arch} | {f"{shape.arch}.{key}": value for key, value in values.items()}
+
+
+def _listed(values: list[int]) -> NDArray[Any]:
+    return np.array(values, bool if isinstance(values[0], bool) else np.int32)
 
 
 def _rotation(shape: Shape, block: int, rng: np.random.Generator) -> dict[str, Any]:
@@ -176,7 +180,7 @@ def _rotation(shape: Shape, block: int, rng: np.random.Generator) -> dict[str, A
 
 
 def _tokenizer(shape: Shape) -> dict[str, Any]:
-    if shape.arch == "gemma3":
+    if shape.arch.startswith("gemma"):
         return vocabulary.sentencepiece(shape.vocab)
     return vocabulary.byte_level(shape.vocab, "llama-bpe" if shape.arch == "llama" else "qwen2")
 

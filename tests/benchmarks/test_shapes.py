@@ -22,6 +22,10 @@ PUBLISHED_PARAMETERS = {
     "lfm2-1.2b": 1_170_340_608,
     "bonsai-27b": 26_895_998_464,
     "gemma3-1b": 999_885_952,
+    # llama.cpp's counts, less the 256 rotary divisors.
+    "gemma4-e4b": 7_463_013_674 - 256,
+    "gemma4-26b-a4b": 25_233_142_046 - 256,
+    "gemma4-31b": 30_697_345_596 - 256,
     "llama3.2-1b": 1_235_814_400,
     "llama3.1-8b": 8_030_261_248,
     "bonsai-1.7b": 1_720_028_160,
