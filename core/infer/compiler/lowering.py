@@ -18,7 +18,7 @@ from infer.ops import Copy
 from infer.step import SLOTS
 from infer.tensor import Pages, Rows, Scratch, Slots, Spec, Vector
 
-_MAX_HEAD_ROWS = 32
+_MAX_HEAD_ROWS = 64
 """The most rows of logits that exist at once."""
 
 
