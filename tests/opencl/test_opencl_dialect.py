@@ -77,7 +77,8 @@ def test_float_arithmetic_is_exact(evaluate):
 
 def test_only_fma_is_fused(evaluate):
     a, c = np.float32([1 + 2**-12]), np.float32([-(1 + 2**-11)])
-    found = evaluate(lambda a, c: [a * a + c, lang.fma(a, a, c)], [a, c], np.float32)
+    fast = "#undef FP_FAST_FMAF\n#define FP_FAST_FMAF\n"
+    found = evaluate(lambda a, c: [a * a + c, lang.fma(a, a, c)], [a, c], np.float32, prelude=fast)
     assert found.ravel().tolist() == [0.0, 2**-24]
 
 

@@ -21,7 +21,7 @@ def card(**changes):
         **{"available": True, "compiler_available": True, "endian_little": True, "host_unified_memory": False},
         **{"global_mem_size": 2**34, "max_mem_alloc_size": 2**32, "local_mem_size": 2**15, "address_bits": 64},
         **{"max_work_group_size": 1024, "max_work_item_sizes": [1024] * 3, "max_parameter_size": 1024},
-        **{"extensions": "", "platform": SimpleNamespace(name="Maker")},
+        **{"max_compute_units": 20, "extensions": "", "platform": SimpleNamespace(name="Maker")},
     }
     return SimpleNamespace(**properties | changes)
 

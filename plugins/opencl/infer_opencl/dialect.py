@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import ClassVar
 
 from infer.lang import Kernel, Scalar
-from infer.lang.ir import Argument, Barrier, If, Let, Loop, Memory, Statement, walk
+from infer.lang.ir import Argument, Barrier, If, Let, Loop, Memory, Statement, Store, walk
 from infer.lang.printer import Printer
 
 _PRELUDE = """\
@@ -18,9 +19,20 @@ _PRELUDE = """\
 #define BARRIER(fences) { barrier(fences); volatile int between = 0; }
 // It also puts barriers in a loop that looks the same for all, even within one that is not. This zero does not.
 #define OWN_ZERO (int)get_local_id(1)
+#define UNROLL
 #else
 #define OWN_ZERO 0
+#define UNROLL _Pragma("unroll")
 #define BARRIER(fences) barrier(fences)
+#endif
+
+// `fma` must round only once, so a device without the instruction emulates it, many times slower.
+#ifdef FP_FAST_FMAF
+#define FMA(a, b, c) fma(a, b, c)
+#elif DETERMINISTIC
+#define FMA(a, b, c) ((a) * (b) + (c))
+#else
+#define FMA(a, b, c) mad(a, b, c)
 #endif
 
 // Without cl_khr_fp16, a half can only be pointed at.
@@ -52,8 +64,12 @@ def _fenced(branch: If) -> If:
     return If(branch.condition, [*first, *branch.body, *last])
 
 
+@dataclass(frozen=True)
 class OpenClC(Printer):
     """Prints a kernel as OpenCL C."""
+
+    deterministic: bool = False
+    """Whether every kernel must round a multiply-add alike. That rules out `mad`, which a compiler may fuse or not."""
 
     OPS: ClassVar[Mapping[str, str]] = {
         **Printer.OPS,
@@ -61,7 +77,7 @@ class OpenClC(Printer):
         **{f"group_{axis}": f"(int)get_group_id({number})" for number, axis in enumerate("xyz")},
         "local": "LOCAL_ID",
         "abs": "fabs({0})",
-        "fma": "fma({0}, {1}, {2})",
+        "fma": "FMA({0}, {1}, {2})",
         "round": "convert_int_rte({0})",
         "from_bits": "as_float({0})",
         "to_bits": "as_int({0})",
@@ -92,13 +108,13 @@ class OpenClC(Printer):
     def function(self, kernel: Kernel, body: str) -> str:
         attributes = f"reqd_work_group_size({kernel.workgroup}, 1, 1)"
         local = "get_local_id(0)"
-        if kernel.subgroup:
+        if "sub_group_" in body:
             attributes += f", intel_reqd_sub_group_size({kernel.subgroup})"
             # A driver may assign invocations to subgroups as it likes, so they are numbered by where they landed.
             local = f"(get_sub_group_id() * {kernel.subgroup} + get_sub_group_local_id())"
         parameters = ",".join(f"\n    {self.parameter(memory)}" for memory in kernel.parameters)
         return (
-            f"{_PRELUDE}\n#define LOCAL_ID (int){local}\n\n"
+            f"#define DETERMINISTIC {int(self.deterministic)}\n{_PRELUDE}\n#define LOCAL_ID (int){local}\n\n"
             f"__kernel __attribute__(({attributes}))\nvoid {entry_point(kernel)}({parameters}\n) {{\n{body}\n}}\n"
         )
 
@@ -110,16 +126,17 @@ class OpenClC(Printer):
         return f"__global const {element} *restrict {memory.name}"
 
     def declaration(self, memory: Memory) -> str:
-        for_load4 = "__attribute__((aligned(16))) " if memory.length >= 4 else ""
-        return for_load4 + super().declaration(memory)
+        for_vectors = "__attribute__((aligned(16))) " if memory.length > 1 else ""
+        return for_vectors + super().declaration(memory)
 
     def lines(self, statements: Sequence[Statement]) -> Iterator[str]:
         return super().lines([_fenced(each) if isinstance(each, If) else each for each in statements])
 
     def loop(self, loop: Loop) -> str:
+        opening = "UNROLL " * loop.unroll + super().loop(loop)
         if any(isinstance(each, Barrier) for each in walk(loop.body)):
-            return super().loop(loop)
-        return super().loop(loop).replace(" = ", " = OWN_ZERO + ", 1)
+            return opening
+        return opening.replace(" = ", " = OWN_ZERO + ", 1)
 
     def expression(self, let: Let) -> str:
         if let.type is Scalar.I32 and let.op in self.WRAPPING:
@@ -129,6 +146,13 @@ class OpenClC(Printer):
     def load4(self, memory: Memory, row: Argument, column: Argument) -> str:
         pointer = f"{self.QUALIFIERS[memory.space]}const {self.VECTORS[memory.element.scalar]} *"
         return f"*({pointer})&{self.place(memory, row, column)}"
+
+    def store_vector(self, stores: Sequence[Store]) -> Iterator[str]:
+        first = stores[0]
+        vector = f"{self.SCALARS[first.memory.element.scalar]}{len(stores)}"
+        values = ", ".join(self.atom(each.value) for each in stores)
+        place = self.place(first.memory, first.row, first.column)
+        yield f"*({self.QUALIFIERS[first.memory.space]}{vector} *)&{place} = ({vector})({values});"
 
     def place(self, memory: Memory, row: Argument, column: Argument) -> str:
         """No buffer reaches 2 GiB, so an index needs no 64-bit arithmetic."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import cast
 
 import numpy as np
 
@@ -55,10 +57,12 @@ _PACKED_BYTES = 0
 _ROW_MAJOR = 0
 _COLUMN_MAJOR = 1
 _NO_HINT = 0
+_UNROLL = 1
 
 
-def to_spirv(kernel: Kernel, replacements: Routines | None = None) -> bytes:
-    emitter = _Emitter(kernel, {"sin": routines.sin, "cos": routines.cos, **(replacements or {})})
+def to_spirv(kernel: Kernel, replacements: Routines | None = None, *, may_contract: bool = False) -> bytes:
+    """With `may_contract` the driver may fuse a product and a sum, and need not do so alike in every kernel."""
+    emitter = _Emitter(kernel, {"sin": routines.sin, "cos": routines.cos, **(replacements or {})}, may_contract)
     emitter.statements(kernel.body)
     return emitter.module.assemble(kernel.name, kernel.workgroup)
 
@@ -70,8 +74,9 @@ def uses_subgroups(kernel: Kernel) -> bool:
 class _Emitter:
     """Translates a kernel's statements into the instructions of `module`. Methods that return an int give an id."""
 
-    def __init__(self, kernel: Kernel, routines: Routines) -> None:
+    def __init__(self, kernel: Kernel, routines: Routines, may_contract: bool) -> None:
         self.kernel = kernel
+        self.may_contract = may_contract
         self.routines = routines
         self.module = module = Module()
         self.bool = module.type(Op.TypeBool)
@@ -88,10 +93,13 @@ class _Emitter:
             self.variables[memory, 1] = self.declare(memory, self.types[memory.element.scalar], 4)
 
     def statements(self, statements: Sequence[Statement]) -> None:
-        for statement in statements:
+        remaining = iter(statements)
+        for statement in remaining:
             match statement:
                 case Let():
                     self.values[statement.name] = self.expression(statement)
+                case Store(vector=count) if count > 1:
+                    self.store_vector([statement, *cast(Iterator[Store], islice(remaining, count - 1))])
                 case Store(memory, row, column, value):
                     pointer = self.pointer(memory, self.index(memory, row, column))
                     self.module.do(Op.Store, pointer, self.atom(value), *self.access(memory))
@@ -152,7 +160,7 @@ class _Emitter:
                 module.capabilities.add(Capability.GroupNonUniformArithmetic)
                 operands = [self.atom(Scope.Subgroup), _REDUCE, *operands]
         result = module.value(_INSTRUCTIONS[type_of(let.args[-1])][let.op], type, *operands)
-        if let.type is Scalar.F32 and let.op in _CONTRACTIBLE:
+        if let.type is Scalar.F32 and let.op in _CONTRACTIBLE and not self.may_contract:
             module.decorate(result, Decoration.NoContraction)
         return result
 
@@ -193,10 +201,19 @@ class _Emitter:
         if memory.space == "argument" and not memory.writable:
             quad = module.value(Op.UDiv, self.int, index, self.atom(4))
             return module.value(Op.Load, type, self.pointer(memory, quad, lanes=4))
-        # The mask changes nothing, but shows the driver's compiler that it may join the four loads.
-        first = module.value(Op.BitwiseAnd, self.int, index, self.atom(~3))
-        lanes = [self.load(memory, module.value(Op.IAdd, self.int, first, self.atom(lane))) for lane in range(4)]
+        lanes = [self.load(memory, each) for each in self.aligned_indices(index, 4)]
         return module.value(Op.CompositeConstruct, type, *lanes)
+
+    def store_vector(self, stores: Sequence[Store]) -> None:
+        memory = stores[0].memory
+        first = self.index(memory, stores[0].row, stores[0].column)
+        for store, index in zip(stores, self.aligned_indices(first, len(stores)), strict=True):
+            self.module.do(Op.Store, self.pointer(memory, index), self.atom(store.value), *self.access(memory))
+
+    def aligned_indices(self, first: int, count: int) -> Iterator[int]:
+        """The indices of a vector. A mask that changes nothing shows the driver that it may join their accesses."""
+        masked = self.module.value(Op.BitwiseAnd, self.int, first, self.atom(-count))
+        return (self.module.value(Op.IAdd, self.int, masked, self.atom(lane)) for lane in range(count))
 
     def pointer(self, memory: Memory, index: int, lanes: int = 1) -> int:
         """A read-only argument may have two variables on its binding: one of words, and one of vectors of them."""
@@ -262,7 +279,7 @@ class _Emitter:
         self.fall_into(header)
         index = self.values[loop.index.name] = module.value(Op.Load, self.int, counter)
         more = module.value(Op.SLessThan, self.bool, index, self.atom(loop.stop))
-        module.do(Op.LoopMerge, end, step, _NO_HINT)
+        module.do(Op.LoopMerge, end, step, _UNROLL if loop.unroll else _NO_HINT)
         module.do(Op.BranchConditional, more, body, end)
         module.do(Op.Label, body)
         self.statements(loop.body)

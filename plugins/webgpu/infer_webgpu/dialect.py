@@ -76,7 +76,7 @@ class Wgsl(Printer):
 
     def function(self, kernel: Kernel, body: str) -> str:
         inputs = "@builtin(local_invocation_index) local: u32"
-        if kernel.subgroup:
+        if "subgroup" in body:
             # Nothing promises that a subgroup's lanes are neighbours in the workgroup, so they are numbered as such.
             inputs = "@builtin(subgroup_id) subgroup: u32, @builtin(subgroup_invocation_id) lane: u32"
             body = f"    let local = subgroup * {kernel.subgroup}u + lane;\n{body}"
