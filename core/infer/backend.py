@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
 
 from infer.errors import InferError
+from infer.hardware import InstalledGpu, installed_gpus
 
 if TYPE_CHECKING:
     from infer.buffers import Buffer, BufferPool
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Backend", "Device", "DeviceInfo", "DeviceLost", "Limits", "Part", "Unavailable"]
 __all__ += ["KnowsFreeMemory", "ShowsSource"]  # What a device may also offer.
+__all__ += ["Advice", "GivesAdvice", "InstalledGpu", "installed_gpus"]  # For a GPU that no backend can use yet.
 
 
 class Unavailable(InferError):
@@ -151,6 +153,21 @@ class Device(Protocol):
 
     def close(self) -> None:
         """Close the pool, and free everything else."""
+
+
+@dataclass(frozen=True)
+class Advice:
+    """One short sentence on what to install for a GPU. The advice with the highest priority is shown."""
+
+    text: str
+    priority: int = 0
+
+
+@runtime_checkable
+class GivesAdvice(Protocol):
+    """A backend that can say how to put to use a GPU that `auto` has to pass over. It imports no library for that."""
+
+    def advice_for(self, gpu: InstalledGpu) -> Advice | None: ...
 
 
 @runtime_checkable

@@ -136,7 +136,9 @@ class Settings(UserModel):
     deterministic: bool = Field(
         False, description="Bit-identical logits however tokens are batched. The CPU always gives them."
     )
-    prefill_chunk: Integer = Field(256, ge=1, description="Most tokens in one step.")
+    prefill_chunk: Integer = Field(
+        256, ge=1, description="Most tokens in one step. Unless you set it, a GPU takes 512 to 2,048, by its size."
+    )
     sequences: Integer = Field(64, ge=1, description="Most requests that run at once. The rest wait.")
     prefix_cache: Bytes = Field(
         2**30, ge=0, le=2**63, description="Most memory to take for reusing earlier prompts. 0 turns that off."

@@ -140,7 +140,7 @@ def test_features_and_limits_follow_the_card(emulate):
     [turing], [ampere] = EmulatedBackend(architecture=75, watchdog=True).devices(), EmulatedBackend().devices()
     assert (Feature.MATRIX in turing.features, turing.tile, turing.limits.work) == (False, None, WATCHDOG_WORK)
     assert (Feature.MATRIX in ampere.features, ampere.tile, ampere.limits.work) == (True, (16, 8, 16), Limits().work)
-    with pytest.raises(Unavailable, match=r"is sm_61.*--backend vulkan"):
+    with pytest.raises(Unavailable, match=r"is sm_61.*\[cuda12\]"):
         EmulatedBackend(architecture=61).devices()
 
 
@@ -160,7 +160,7 @@ def test_having_no_device_comes_with_advice(emulate, version, advice):
 
 def test_without_cupy_it_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy_backends.cuda.api.runtime", None)
-    with pytest.raises(Unavailable, match=r"infer-framework\[cuda\]"):
+    with pytest.raises(Unavailable, match=r"infer-framework\[cuda"):
         Plugins().backends["cuda"].devices()
 
 

@@ -83,7 +83,8 @@ def test_a_new_install_answers_with_no_compiler_on_the_path(wheel, python, insta
 @thorough
 def test_the_oldest_dependencies_that_are_allowed_work(wheel, tmp_path):
     programs, extras = make_environment(PYTHONS[0], tmp_path), PROJECT["project"]["optional-dependencies"]
-    needs = [*PROJECT["project"]["dependencies"], *(each for name in extras.keys() - {"dev"} for each in extras[name])]
+    together = extras.keys() - {"dev", "cuda12"}
+    needs = [*PROJECT["project"]["dependencies"], *(each for name in together for each in extras[name])]
     oldest = [each.replace(">=", "==") for each in needs]
     tools = [each for each in extras["dev"] if not each.startswith("infer-framework")]
     run(*UV, "pip", "install", "-p", programs.parent, wheel, *oldest, *tools, cwd=tmp_path)

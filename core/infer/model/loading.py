@@ -126,7 +126,7 @@ def prepared(
     settings = resolve_settings(plugins, preset, given)
     info = first_device(plugins, backend, settings)
     traced = traced_as_set(plugins, source, arch, settings)
-    return traced, info, fit_chunk(settings, traced)
+    return traced, info, fit_chunk(settings, traced, info)
 
 
 def traced_as_set(plugins: Plugins, source: Source, arch: str | None, settings: Settings) -> TracedModel:
@@ -163,12 +163,17 @@ def _check_same_tokens(ours: Tokenizer | NoTokenizer, theirs: Tokenizer | NoToke
             raise InferError(f"the draft model {source} has another vocabulary. Use a small model of the same family.")
 
 
-def fit_chunk(settings: Settings, traced: TracedModel) -> Settings:
-    """A step need hold no more than the context, and must hold all of it if tokens see later ones."""
+def fit_chunk(settings: Settings, traced: TracedModel, device: DeviceInfo | None = None) -> Settings:
+    """A step need hold no more than the context, and must hold all of it if tokens see later ones.
+
+    Unless the user has set the chunk, it is what fills the `device`.
+    """
     if traced.graph.needs_whole_sequence:
         chunk = settings.context or min(traced.config.context, _UNCHUNKED_CONTEXT)
     else:
-        chunk = min(settings.prefill_chunk, settings.context or traced.config.context)
+        is_default = "prefill_chunk" not in settings.model_fields_set
+        wanted = device.prefill_chunk if device and is_default else settings.prefill_chunk
+        chunk = min(wanted, settings.context or traced.config.context)
     # Placement asks which settings the user has set, so this one must not seem so.
     return Settings.model_construct(set(settings.model_fields_set), **dict(settings, prefill_chunk=chunk))
 

@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import logging
 import os
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
 
-from infer.backend import Backend, Device, DeviceInfo, Unavailable
+from infer.backend import Backend, Device, DeviceInfo, GivesAdvice, Unavailable, installed_gpus
+from infer.cache import cached_file, fingerprint
 from infer.errors import InferError, UsageError, unknown
 from infer.forking import USE_SPAWN, fork_unsafe
+from infer.host import core_count
 from infer.plugins import Plugins
 from infer.settings import Settings, read_split
 
 log = logging.getLogger("infer")
+
+_SMALL_CARD = 5 << 30
+"""A card with less memory than this may be slower than the CPU, as an integrated GPU may."""
 
 _started_drivers: dict[str, tuple[int, list[DeviceInfo]]] = {}
 """By backend: the process that started its GPU driver, and the devices that it found. A forked child inherits this."""
@@ -32,13 +40,17 @@ def first_device(plugins: Plugins, backend: str, settings: Settings) -> DeviceIn
 
 
 def choose_device(plugins: Plugins, backend: str, wanted: str | None, *, quietly: bool = False) -> DeviceInfo:
-    """The best device of a backend, or the one that is wanted. `auto` takes a real GPU, else the CPU."""
+    """The best device of a backend, or the one that is wanted. `auto` takes a real GPU, unless the CPU is faster."""
     if not isinstance(backend, str) or backend != "auto":
         devices = _devices_of(plugins.backends[backend])
     else:
         devices, reasons = _real_devices(plugins)
         if not devices:
             raise Unavailable(f"no backend has a device.{''.join(reasons)} See `infer doctor`.")
+        if wanted is None:
+            best = _best_not_slower_than_cpu(plugins, devices)
+            _warn_of_unusable_gpu(plugins, best, devices)
+            return best
     if wanted is not None:
         ids = {device.id for device in devices}
         if wanted not in ids:
@@ -68,6 +80,64 @@ def open_device(plugins: Plugins, info: DeviceInfo, settings: Settings) -> Devic
             f"{USE_SPAWN}, or use the cpu backend."
         )
     return plugins.backends[info.backend].open(info, settings)
+
+
+def _best_not_slower_than_cpu(plugins: Plugins, devices: Sequence[DeviceInfo]) -> DeviceInfo:
+    ranked = sorted(devices, key=_rank)
+    cpu = next((device for device in ranked if device.kind == "cpu"), None)
+    if cpu is None:
+        return ranked[0]
+    best = next((gpu for gpu in ranked if gpu.kind == "gpu" and _slowdown(plugins, gpu, cpu) <= 1), cpu)
+    first = ranked[0]
+    if best is not first:
+        log.warning(
+            "using %s, because %s on %s measured %.1f times as slow as the CPU. --backend %s uses it anyway.",
+            "the CPU" if best is cpu else f"{best.name} on {best.backend}",
+            first.name,
+            first.backend,
+            _slowdown(plugins, first, cpu),
+            first.backend,
+        )
+    return best
+
+
+def _slowdown(plugins: Plugins, gpu: DeviceInfo, cpu: DeviceInfo) -> float:
+    """A GPU's time over the CPU's, measured once for each pair. It is 0 for a large card, which is not measured."""
+    if not (gpu.is_integrated or (gpu.memory or _SMALL_CARD) < _SMALL_CARD):
+        return 0
+
+    def seconds(info: DeviceInfo) -> float:
+        from infer.placement.speed_check import seconds_per_token
+
+        with closing(open_device(plugins, info, Settings())) as device:
+            return seconds_per_token(plugins, device)
+
+    def measure(file: Path) -> None:
+        file.write_text(repr(seconds(gpu) / seconds(cpu)))
+
+    name = fingerprint(*(f"{info.backend} {info.name} {info.driver}" for info in (gpu, cpu)), cpu.id, str(core_count()))
+    try:
+        return float(cached_file("speeds", name, measure).read_text())
+    except InferError as error:
+        log.warning("cannot tell whether %s is faster than the CPU, so it is taken to be: %s", gpu.name, error)
+        return 0
+
+
+def _warn_of_unusable_gpu(plugins: Plugins, chosen: DeviceInfo, devices: Sequence[DeviceInfo]) -> None:
+    """Say what to install for the best GPU that no backend lists, unless a card is in use already."""
+    if chosen.kind == "gpu" and not chosen.is_integrated:
+        return
+    listed = [device.name for device in devices if device.kind == "gpu"]
+    advisers = [backend for backend in plugins.backends.all if isinstance(backend, GivesAdvice)]
+    for gpu in installed_gpus():
+        if any(map(gpu.may_be, listed)):
+            return  # Those that follow are less likely to be fast.
+        offers = filter(None, (backend.advice_for(gpu) for backend in advisers))
+        advice = max(offers, key=lambda each: (each.priority, each.text), default=None)
+        if advice:
+            used = "the CPU" if chosen.kind == "cpu" else chosen.name
+            log.warning("using %s, and not this machine's %s GPU. %s", used, gpu.vendor, advice.text)
+            return
 
 
 def _inherited_devices(backend: str) -> list[DeviceInfo] | None:

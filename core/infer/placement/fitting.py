@@ -43,6 +43,8 @@ _USEFUL_CONTEXT = 4096
 _SHORT_CONTEXT = 512
 """Unless the user sets the prefill chunk, that shrinks before the context falls below this."""
 _SMALLER_CHUNKS = (64, 16)
+_USUAL_CHUNK = 256
+"""A GPU's default chunk is larger, and falls to this without a message."""
 
 
 @dataclass(frozen=True)
@@ -143,6 +145,24 @@ class ModelFitter:
                 cleanup.callback(self._selectors.popitem()[1].device.close)
 
     def _fit(self) -> tuple[list[LoweredGraph], FitResult]:
+        """Keep a GPU's large default chunk only if it moves no weights, and costs next to none of the context."""
+        usual = None
+        chunk = self._settings.prefill_chunk
+        while chunk > self._chunks()[0]:
+            with suppress(_DoesNotFit):
+                parts, fit = self._fit_with_chunk(chunk)
+                if fit.context == self._wanted_context and not fit.notes:
+                    return parts, fit
+                usual = usual or self._fit_from_usual_chunk()
+                usual_parts, usual_fit = usual
+                is_placed_alike = parts[0].partitioned.placement == usual_parts[0].partitioned.placement
+                least_context = usual_fit.context if usual_fit.short_because is None else usual_fit.context * 31 // 32
+                if is_placed_alike and fit.context >= least_context:
+                    return parts, fit
+            chunk //= 2
+        return usual or self._fit_from_usual_chunk()
+
+    def _fit_from_usual_chunk(self) -> tuple[list[LoweredGraph], FitResult]:
         """Try smaller prefill chunks until the context is long enough, and take the one with the longest context."""
         found: list[tuple[list[LoweredGraph], FitResult]] = []
         chunks = self._chunks()
@@ -162,8 +182,9 @@ class ModelFitter:
         chunk = self._settings.prefill_chunk
         if self._is_one_step:
             return [chunk] if self._settings.context else [chunk, *_powers_of_two_below(chunk)]
-        may_shrink = "prefill_chunk" not in self._settings.model_fields_set
-        return [chunk, *(n for n in _SMALLER_CHUNKS if may_shrink and n < chunk)]
+        if "prefill_chunk" in self._settings.model_fields_set:
+            return [chunk]
+        return [min(chunk, _USUAL_CHUNK), *(n for n in _SMALLER_CHUNKS if n < chunk)]
 
     def _fit_with_chunk(self, chunk: int) -> tuple[list[LoweredGraph], FitResult]:
         settings = self._settings.model_copy(update={"prefill_chunk": chunk})
@@ -195,7 +216,7 @@ class ModelFitter:
             is_forced = placement != as_asked and not (settings.cpu_experts and placement.host_experts)
             why = f"{self._budgets[overfull].reason}, so " if is_forced and overfull is not None else ""
             notes.append(f"{why}{'; '.join(map(str, portions))}.")
-        if chunk != self._settings.prefill_chunk and not self._is_one_step:
+        if chunk < self._chunks()[0] and not self._is_one_step:
             notes.append(f"prefill_chunk is {chunk}, because memory is short. Prompts are read more slowly.")
         return parts, FitResult(context, portions, reason, notes)
 

@@ -5,19 +5,22 @@ All of it goes through three thin modules of CuPy, which wrap the CUDA runtime, 
 
 from __future__ import annotations
 
+import os
+import sys
 from functools import cached_property
 from importlib import import_module
 from typing import Any
 
 from infer import Settings
-from infer.backend import DeviceInfo, Limits, Unavailable
+from infer.backend import Advice, DeviceInfo, InstalledGpu, Limits, Unavailable, installed_gpus
 from infer.gpu import LARGEST_BINDING, WATCHDOG_WORK, Feature, GpuDevice
 from infer_cuda.compiler import Compiler
 from infer_cuda.dialect import TILE, WARP
 from infer_cuda.driver import CudaDriver
+from infer_cuda.extras import EXTRAS, FIRST_ARCHITECTURE, cuda_version_for, has_cupy_for, install_advice
 from infer_cuda.matmul_candidates import FAST_HALVES, INT8_MATRIX
 
-_INSTALL = "Install it with: pip install 'infer-framework[cuda]'"
+_FIRST_WITH_DP4A = 61
 _AMPERE = 80
 _SERVER_CARDS = (80, 90, 100, 103)
 
@@ -33,7 +36,7 @@ class CudaBackend:
         try:
             return import_module("cupy_backends.cuda.api.runtime")
         except ImportError as error:
-            raise Unavailable(f"the cuda backend needs CuPy ({error}). {_INSTALL}") from None
+            raise Unavailable(f"the cuda backend needs CuPy ({error}). {_how_to_get_cupy()}") from None
 
     @cached_property
     def driver(self) -> Any:
@@ -45,7 +48,8 @@ class CudaBackend:
             nvrtc = import_module("cupy_backends.cuda.libs.nvrtc")
             nvrtc.getVersion()
         except (ImportError, OSError, RuntimeError) as error:
-            raise Unavailable(f"the cuda backend needs NVRTC ({str(error).splitlines()[0]}). {_INSTALL}") from None
+            advice = install_advice(min(self.runtime.runtimeGetVersion() // 1000, max(EXTRAS)))
+            raise Unavailable(f"the cuda backend needs NVRTC ({str(error).splitlines()[0]}). {advice}") from None
         return nvrtc
 
     def devices(self) -> list[DeviceInfo]:
@@ -60,10 +64,25 @@ class CudaBackend:
         usable = [self._describe(i, card) for i, card in enumerate(cards) if _architecture(card) in known]
         if usable:
             return usable
+        architecture = _architecture(cards[0])
+        if architecture > min(known):
+            advice = "Upgrade NVRTC" if self.runtime.runtimeGetVersion() // 1000 >= max(EXTRAS) else install_advice(13)
+        else:
+            advice = install_advice(12) if architecture >= FIRST_ARCHITECTURE[12] else "Use --backend vulkan"
         raise Unavailable(
-            f"{cards[0]['name'].decode()} is sm_{_architecture(cards[0])}, and this NVRTC compiles for sm_{min(known)} "
-            f"to sm_{max(known)}. Use --backend vulkan for an older card; upgrade nvidia-cuda-nvrtc for a newer one."
+            f"{cards[0]['name'].decode()} is sm_{architecture}, and this NVRTC compiles for sm_{min(known)} to "
+            f"sm_{max(known)}. {advice}"
         )
+
+    def advice_for(self, gpu: InstalledGpu) -> Advice | None:
+        version = cuda_version_for(gpu) if gpu.vendor == "NVIDIA" else None
+        if version is None:
+            return None
+        if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+            return Advice("CUDA_VISIBLE_DEVICES hides it.", 300)
+        if any(has_cupy_for(each) for each in EXTRAS if each <= version):
+            return Advice("`infer doctor` says what CUDA lacks.", 300)
+        return Advice(install_advice(version), 300)
 
     def open(self, device: DeviceInfo, settings: Settings) -> GpuDevice:
         return GpuDevice(device, self.connect(device), settings)
@@ -77,13 +96,14 @@ class CudaBackend:
         tensor_cores = {Feature.MATRIX, Feature.BF16, INT8_MATRIX} if architecture >= _AMPERE else set()
         if architecture in _SERVER_CARDS:
             tensor_cores.add(FAST_HALVES)
+        int8_dot = {Feature.INT8_DOT} if architecture >= _FIRST_WITH_DP4A else set()
         compiler = ".".join(map(str, self.nvrtc.getVersion()))
         return DeviceInfo(
             self.name,
             str(index),
             card["name"].decode(),
             "gpu",
-            frozenset({Feature.SUBGROUPS, Feature.INT8_DOT, Feature.PERMUTE, Feature.F16, *tensor_cores}),
+            frozenset({Feature.SUBGROUPS, Feature.PERMUTE, Feature.F16, *int8_dot, *tensor_cores}),
             card["totalGlobalMem"],
             priority=300 if card["integrated"] else 310,
             driver=f"CUDA {_version(self.runtime.driverGetVersion())}, NVRTC {compiler}, sm_{architecture}",
@@ -98,6 +118,7 @@ class CudaBackend:
             subgroup=WARP,
             tile=TILE if tensor_cores else None,
             cores=card["multiProcessorCount"],
+            is_integrated=bool(card["integrated"]),
         )
 
     def _why_none(self, reason: object) -> str:
@@ -106,8 +127,17 @@ class CudaBackend:
         if not has:
             return f"there is no NVIDIA driver. With an NVIDIA card, install one for CUDA {needs // 1000} or newer."
         if has // 1000 < needs // 1000:
-            return f"the NVIDIA driver is for CUDA {_version(has)}, and CuPy needs {needs // 1000}. Upgrade the driver."
+            advice = install_advice(has // 1000) if has // 1000 in EXTRAS else "Upgrade the driver."
+            return f"the NVIDIA driver is for CUDA {_version(has)}, and CuPy needs {needs // 1000}. {advice}"
         return f"CUDA has no device ({reason}). Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+
+
+def _how_to_get_cupy() -> str:
+    if sys.platform == "darwin":
+        return "CUDA does not run on macOS: use --backend webgpu."
+    card = next((gpu for gpu in installed_gpus() if gpu.vendor == "NVIDIA"), InstalledGpu("NVIDIA"))
+    version = cuda_version_for(card)
+    return install_advice(version) if version else "The card or its driver is older than CUDA 12: use --backend vulkan."
 
 
 def _architecture(card: dict[str, Any]) -> int:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from contextlib import ExitStack, closing
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from infer.backend import Device, DeviceInfo, Unavailable
+from infer.backend import Advice, Device, DeviceInfo, InstalledGpu, Unavailable
 from infer.errors import InferError
 
 if TYPE_CHECKING:
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from infer_vulkan.adapter import Adapter
     from infer_vulkan.driver import VulkanDriver
 
+_GET_THE_PACKAGE = "Run: pip install 'infer-framework[vulkan]'"
 _GET_A_DRIVER = "Install the GPU's Vulkan driver (mesa-vulkan-drivers or the vendor's on Linux, MoltenVK on macOS)."
 _GET_A_LOADER = (
     "On Linux install libvulkan1, and on Windows the GPU's driver. On macOS install the Vulkan SDK, or add the folder "
@@ -28,6 +30,13 @@ class VulkanBackend:
     def devices(self) -> list[DeviceInfo]:
         with ExitStack() as cleanup:
             return [adapter.describe(str(index)) for index, adapter in enumerate(find_adapters(cleanup))]
+
+    def advice_for(self, gpu: InstalledGpu) -> Advice | None:
+        if gpu.vendor == "Apple":  # Vulkan needs an SDK there, and WebGPU needs nothing.
+            return None
+        return Advice(
+            "Install its Vulkan driver: see `infer doctor`." if find_spec("vulkan") else _GET_THE_PACKAGE, 200
+        )
 
     def open(self, device: DeviceInfo, settings: Settings) -> Device:
         from infer.gpu import GpuDevice
@@ -50,7 +59,7 @@ def find_adapters(cleanup: ExitStack) -> list[Adapter]:
     try:
         import vulkan
     except ImportError:
-        raise Unavailable("the vulkan package is missing. Run: pip install 'infer-framework[vulkan]'") from None
+        raise Unavailable(f"the vulkan package is missing. {_GET_THE_PACKAGE}") from None
     except OSError:
         raise Unavailable(f"there is no Vulkan loader (libvulkan). {_GET_A_LOADER}") from None
     if not hasattr(vulkan.lib, "vkEnumerateInstanceVersion"):

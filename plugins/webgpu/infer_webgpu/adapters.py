@@ -43,6 +43,12 @@ def fixed_subgroup(name: str, vendor: int, least: int, most: int) -> int:
     return int(vector[1]) // 32 if vector else 0
 
 
+def usable_memory(api: str) -> int | None:
+    """What a GPU may have of the host's memory. Metal aborts work that outgrows its working set of about two thirds."""
+    total = memory_size()
+    return total * 2 // 3 if total and api == "Metal" else total
+
+
 def _describe(instance: Instance, adapter: Handle, index: int) -> DeviceInfo:
     lib = instance.lib
     about = instance.struct("AdapterInfo")
@@ -65,7 +71,7 @@ def _describe(instance: Instance, adapter: Handle, index: int) -> DeviceInfo:
         name=name,
         kind="software" if software else "gpu",
         features=frozenset({Feature.INT8_DOT, Feature.SUBGROUPS} if subgroup else {Feature.INT8_DOT}),
-        memory=memory_size() if software or integrated else None,  # WebGPU does not tell how much a card has.
+        memory=usable_memory(api) if software or integrated else None,  # WebGPU does not tell how much a card has.
         # Windows lists a GPU twice, and its shader compiler for Direct3D is the weaker.
         priority=100 + 20 * discrete + 10 * integrated + (api != "D3D12"),
         driver=f"{version} on {api}" if version else api,
@@ -78,4 +84,5 @@ def _describe(instance: Instance, adapter: Handle, index: int) -> DeviceInfo:
             work=WATCHDOG_WORK,
         ),
         subgroup=subgroup,
+        is_integrated=integrated,
     )

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from contextlib import closing
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from infer.backend import Device, DeviceInfo, Unavailable
-from infer_webgpu.library import Instance
+from infer.backend import Advice, Device, DeviceInfo, InstalledGpu, Unavailable
+from infer_webgpu.library import INSTALL, Instance
 
 if TYPE_CHECKING:
     from infer import Settings
@@ -28,6 +29,9 @@ class WebGpuBackend:
                 "Ubuntu, libvulkan1 and mesa-vulkan-drivers cover AMD, Intel and a software device."
             )
         return found
+
+    def advice_for(self, gpu: InstalledGpu) -> Advice:
+        return Advice("`infer doctor` says what WebGPU lacks." if find_spec("wgpu") else INSTALL, 100)
 
     def open(self, device: DeviceInfo, settings: Settings) -> Device:
         from infer.gpu import GpuDevice

@@ -25,7 +25,7 @@ Handle: TypeAlias = Any
 
 _VERSION = 29
 _VULKAN_METAL_AND_DIRECTX = 0b1101  # OpenGL is left out: its contexts are slow to probe, and add no device worth using.
-_INSTALL = "Run: pip install 'infer-framework[webgpu]'"
+INSTALL = "Run: pip install 'infer-framework[webgpu]'"
 
 
 class Instance:
@@ -63,7 +63,7 @@ class Instance:
 def _load() -> tuple[Any, Any]:
     package = importlib.util.find_spec("wgpu")
     if not (package and package.origin):
-        raise Unavailable(f"the package wgpu is not installed. {_INSTALL}")
+        raise Unavailable(f"the package wgpu is not installed. {INSTALL}")
     resources = Path(package.origin).with_name("resources")
     try:
         ffi = _declarations((resources / "combined_header.h").read_text("utf-8"))
@@ -71,9 +71,9 @@ def _load() -> tuple[Any, Any]:
         lib = ffi.dlopen(str(path or find_library("wgpu_native") or "wgpu_native"))
         version = lib.wgpuGetVersion() >> 24
     except (ImportError, OSError, AttributeError) as error:
-        raise Unavailable(f"the library of the package wgpu does not load ({error}). {_INSTALL}") from None
+        raise Unavailable(f"the library of the package wgpu does not load ({error}). {INSTALL}") from None
     if version != _VERSION:
-        raise Unavailable(f"the package wgpu has version {version} of its library, not {_VERSION}. {_INSTALL}")
+        raise Unavailable(f"the package wgpu has version {version} of its library, not {_VERSION}. {INSTALL}")
     return ffi, lib
 
 
