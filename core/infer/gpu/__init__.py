@@ -6,10 +6,18 @@ The kit is provisional: its names may change in any release.
 from infer.gpu.candidates import gpu_candidates
 from infer.gpu.device import GpuDevice
 from infer.gpu.driver import LARGEST_BINDING, WATCHDOG_WORK, Dispatch, Driver, Feature
+from infer.gpu.halves import HalfActivations
 from infer.gpu.layout import PackedRows
-from infer.gpu.matmul import MatmulProblem, OutputTiles
-from infer.gpu.tiled_candidates import int8_matrix_candidates
+from infer.gpu.matmul import MatmulProblem
+from infer.gpu.matmul_sites import for_each_matmul_op
+from infer.gpu.split_k import SplitK
+from infer.gpu.staging import StagedLoop, Stager
+from infer.gpu.tiled_candidates import TiledKernel
 from infer.gpu.variants import schedule_for
+from infer.gpu.watchdog import Watchdog, receipt_kernel
 
 __all__ = ["LARGEST_BINDING", "WATCHDOG_WORK", "Dispatch", "Driver", "Feature", "GpuDevice", "gpu_candidates"]
-__all__ += ["MatmulProblem", "OutputTiles", "PackedRows", "int8_matrix_candidates", "schedule_for"]  # For own kernels.
+__all__ += ["Watchdog", "receipt_kernel", "schedule_for"]
+# For a backend's own matmul.
+__all__ += ["HalfActivations", "MatmulProblem", "PackedRows", "SplitK", "StagedLoop", "Stager", "TiledKernel"]
+__all__ += ["for_each_matmul_op"]

@@ -26,6 +26,9 @@ from infer.tensor import InPlace, Layout, Matrix
 
 _PIECE = 16 << 20
 """Bytes of a file that are on their way to the device at a time."""
+_CARD_BUCKETS = 1, 8, 16, 32, 64, 512
+_SOFTWARE_BUCKETS = 1, 8, 64
+"""A software driver takes longer to compile a bucket's kernels than they would save."""
 
 
 class GpuDevice:
@@ -45,7 +48,8 @@ class GpuDevice:
         return self.driver.free_memory() if isinstance(self.driver, KnowsFreeMemory) else None
 
     def buckets(self, max_rows: int) -> list[int]:
-        return sorted({min(rows, max_rows) for rows in (1, 8, self._settings.matvec_rows, 64, max_rows)})
+        buckets = _CARD_BUCKETS if self.info.kind == "gpu" else _SOFTWARE_BUCKETS
+        return sorted({min(rows, max_rows) for rows in (*buckets, self._settings.matvec_rows, max_rows)})
 
     def layout(self, format: Format, *, multiplied: bool) -> Layout:
         return tuned_layout(format) if multiplied and self._settings.repack else InPlace(format)

@@ -26,8 +26,14 @@ def schedule_for(device: DeviceInfo, *, subgroups: bool = True) -> Schedule:
     """The schedule that the shared kernels are traced with on a device, unless tuning has found a better one."""
     workgroup = min(WORKGROUP, 1 << device.limits.workgroup.bit_length() - 1)
     subgroup = device.subgroup if subgroups and device.subgroup <= workgroup else 0
-    permutes = Feature.PERMUTE in device.features
-    return Schedule(workgroup, subgroup, words_only=True, tile=device.tile, permutes=permutes)
+    return Schedule(
+        workgroup,
+        subgroup,
+        words_only=True,
+        tile=device.tile,
+        permutes=Feature.PERMUTE in device.features,
+        prefetches="prefetch" in device.features,
+    )
 
 
 def with_variants(candidate: Candidate, variants: Variants) -> Candidate:

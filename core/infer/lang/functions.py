@@ -99,12 +99,12 @@ def dot4(a: Value, b: Value) -> Value:
     return a.kernel.emit("dot4", Scalar.I32, a, b)
 
 
-def permute_bytes(low: Int, high: Int, selectors: Value) -> Value:
+def permute_bytes(low: Int, high: Int, selectors: Int) -> Value:
     """Four of the eight bytes of two words. Byte n is the one that nibble n of `selectors` numbers, from 0 to 7.
 
-    The upper 16 bits of `selectors` are ignored.
+    The upper 16 bits of `selectors` are ignored. At least one operand must be a traced value.
     """
-    k = selectors.kernel
+    k = next(each.kernel for each in (selectors, low, high) if isinstance(each, Value))
     if k.schedule.permutes:
         return k.emit("permute_bytes", Scalar.I32, low, high, selectors)
     result: Int = 0

@@ -17,6 +17,7 @@ The ops of a `Let`, which a dialect spells. Operands have one type, unless it sa
     permute_bytes                       (low, high, selectors), only where the schedule has `permutes`
     load                                (row, column) of `memory`: its element row · length + column
     load4, lane                         the same for four elements from a multiple of four; and (those, 0 to 3)
+    prefetch                            (row, column) of `memory`, with no result, only where the schedule has it
     group_x group_y group_z, local      the workgroup, and the invocation within it
     subgroup_add subgroup_max           over the subgroup, whose lanes are consecutive values of `local`
     shuffle_xor                         (value, constant): the value in the lane whose number differs by those bits

@@ -31,6 +31,8 @@ class Schedule:
     """(m, n, k) of the matrix units."""
     permutes: bool = False
     """Whether `permute_bytes` is one instruction. If not, it is traced as shifts and masks."""
+    prefetches: bool = False
+    """Whether the device has an instruction for `Array.prefetch`. If not, that traces nothing."""
 
     def __post_init__(self) -> None:
         if self.workgroup < 1 or self.workgroup & (self.workgroup - 1) or self.workgroup % (self.subgroup or 1):
@@ -50,6 +52,14 @@ class Tables:
             self.starts[entries] = len(self.data) // 4
             self.data += entries
         return self.starts[entries]
+
+
+@functools.lru_cache(32, typed=True)
+def _packed(*entries: Any) -> bytes:
+    """A table's words. A kernel may look up in the same large table a hundred times."""
+    if all(isinstance(entry, int) for entry in entries):
+        return struct.pack(f"<{len(entries)}I", *(entry % 2**32 for entry in entries))
+    return struct.pack(f"<{len(entries)}f", *entries)
 
 
 class Kernel:
@@ -112,12 +122,8 @@ class Kernel:
         """On a GPU a large table lies in a buffer: a shader compiler may copy a constant array to every invocation."""
         if len(entries) <= _SMALL_TABLE or not self.schedule.words_only:
             return self.table(entries)[index]
-        words = self._table_words
-        if all(isinstance(entry, int) for entry in entries):
-            packed = struct.pack(f"<{len(entries)}I", *(entry % 2**32 for entry in entries))
-            return words[index + self._tables.add(packed)]
-        packed = struct.pack(f"<{len(entries)}f", *entries)
-        return self.emit("from_bits", Scalar.F32, words[index + self._tables.add(packed)])
+        word = self._table_words[index + self._tables.add(_packed(*entries))]
+        return word if all(isinstance(entry, int) for entry in entries) else self.emit("from_bits", Scalar.F32, word)
 
     @functools.cached_property
     def _table_words(self) -> Array:
@@ -141,6 +147,13 @@ class Kernel:
     def when(self, condition: Value | bool) -> Iterator[None]:
         with self._inside(If(self.arguments(condition)[0])):
             yield
+
+    @contextmanager
+    def aside(self) -> Iterator[tuple[Value, list[Statement]]]:
+        """Trace into a list of statements that is no part of the kernel. It comes with an integer of unknown value."""
+        with self._inside(If(False)):
+            yield self.emit("index", Scalar.I32, pure=False), self._block
+        self._block.pop()
 
     # Collective operations. Every invocation of the workgroup must reach these.
 

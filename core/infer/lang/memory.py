@@ -31,6 +31,11 @@ class Array:
         vector = self.kernel.emit("load4", scalar, *self._row_column((row, column)), memory=self.memory)
         return [self.kernel.emit("lane", scalar, vector, lane) for lane in range(4)]
 
+    def prefetch(self, row: Number, column: Number) -> None:
+        """Ask for an element of a buffer to be brought into the cache. It takes no register, and nothing waits."""
+        if self.kernel.schedule.prefetches:
+            self.kernel.emit("prefetch", Scalar.I32, *self._row_column((row, column)), memory=self.memory, pure=False)
+
     def store2(self, row: Number, column: Number, values: Sequence[Number]) -> None:
         """Two 32-bit elements in one store. The column and the length of a row must be even."""
         self._store(row, column, values, 2)

@@ -20,7 +20,7 @@ _STATIC_SHARED = 48 << 10
 
 _FRAGMENTS = {"a": "int4", "b": "int2", "sum": "float4"}
 _FOUR_WIDE = ("mma_s8_k32", "mma_s8_k16", "ldmatrix_x4", "ldmatrix_x4_transposed")
-_WITHOUT_RESULT = ("mma_f16", "mma_bf16", "copy_async", "commit_copies", "wait_for_copies")
+_WITHOUT_RESULT = ("mma_f16", "mma_bf16", "prefetch", "copy_async", "commit_copies", "wait_for_copies")
 # Signed overflow is undefined in C++, and NVRTC has no switch for it.
 _WRAPPING = {
     "add": "(int)((unsigned){0} + (unsigned){1})",

@@ -5,6 +5,7 @@ float from_half(int bits);
 int pack_halves(float low, float high);
 int permute_bytes(int low, int high, int selectors);
 float fast_exp2(float x);
+inline void prefetch(const void *place) { *(const volatile char *)place; }
 #define DYNAMIC_SHARED(type, name, length, offset) __shared__ __align__(16) type name[length]
 
 #if __CUDA_ARCH__ >= 800

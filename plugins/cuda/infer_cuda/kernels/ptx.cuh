@@ -40,6 +40,10 @@ __device__ __forceinline__ float fast_exp2(float x) {
     return power;
 }
 
+__device__ __forceinline__ void prefetch(const void *place) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(place)));
+}
+
 // An array in the workgroup memory that the launch has asked for.
 extern __shared__ __align__(16) char dynamic_shared[];
 #define DYNAMIC_SHARED(type, name, length, offset) type *const name = (type *)(dynamic_shared + offset)
