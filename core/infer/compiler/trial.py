@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from infer.checkpoints import StoredTensor
 from infer.compiler.segment import bind
 from infer.kernels import STEP, Launch, Operand, Site
 from infer.lang import Element
-from infer.ops import Floats, Select, TopK
+from infer.ops import Floats, Op, Select, TopK
 from infer.ops.kv_quantization import encode
 from infer.ops.top_k import MAX_TOP_K
 from infer.packing import CHUNK
@@ -35,9 +35,12 @@ NARROW_ACTIVATIONS = 3e-2
 
 _PAGE_TABLES = 2
 _SLOTS = 3
+_DISTINCT_ROWS = 1021
+"""A larger matrix repeats its rows, which is quicker than drawing them. No tile's size is a multiple of this."""
 _NOISE = 4e-6
 """A bound on how far backends' keys differ before they are quantised, as a share of the largest in a block."""
 
+Buffers = dict[Operand[Any], Buffer]
 Results = list[list[Floats]]
 """The outputs of each step."""
 
@@ -57,9 +60,13 @@ class _Step:
 class Trial:
     """Random inputs and a few steps for one site, on which a kernel is compared with another or with NumPy."""
 
-    def __init__(self, site: Site[Any], pages: int = 1) -> None:
-        """An op that keeps state is run until a sequence has more than so many `pages`."""
+    def __init__(self, site: Site[Any], pages: int = 1, merged: Sequence[Op] = ()) -> None:
+        """An op that keeps state is run until a sequence has more than so many `pages`.
+
+        If the site stands for a merged launch, `merged` lists the ops in it.
+        """
         self.site = site
+        self._ops = merged or [site.op]
         self._rng = np.random.default_rng(0)
         self.matrices = {o: self._matrix(o.spec) for o in site.inputs if isinstance(o.spec, Matrix)}
         self._vectors = {o: self._normal(o.spec.width) / 3 + 1 for o in site.inputs if isinstance(o.spec, Vector)}
@@ -67,19 +74,27 @@ class Trial:
         self._states = [operand for operand in site.inputs if isinstance(operand.spec, Slots)]
         self._depths = pages * PAGE + 7 + site.max_rows, 3
         self._page_count = sum(map(pages_for, self._depths))
+
+    @functools.cached_property
+    def _steps(self) -> list[_Step]:
         tables = self._sequences() if self._caches or self._states else self._separate_steps()
-        self._steps = [_Step(table, self._activations()) for table in tables]
+        steps = [_Step(table, self._activations()) for table in tables]
         if self._caches and isinstance(self._caches[0].spec.element, KvQuantization):
-            for step in self._steps:
+            for step in steps:
                 self._avoid_ties(step, self._caches[0].spec.element)
+        return steps
 
     @property
     def tolerance(self) -> float:
         if self.matrices and any(step.rows for step in self._steps) and self.site.settings.activations != "f32":
             return NARROW_ACTIVATIONS
-        return HALF_CACHE if any(cache.spec.element is Element.F16 for cache in self._caches) else FLOAT32
+        elements = [cache.spec.element for cache in self._caches]
+        is_quantized = any(isinstance(element, KvQuantization) for element in elements)
+        # Matrix units take a quantised cache as halves. Under `exact`, the other kernels are still held to FLOAT32.
+        as_halves = is_quantized and self.site.settings.activations != "f32"
+        return HALF_CACHE if as_halves or Element.F16 in elements else FLOAT32
 
-    @cached_property
+    @functools.cached_property
     def definition(self) -> Results:
         """The results of the op's NumPy definition."""
         fixed: dict[Operand[Any], Floats] = {o: stored.decode() for o, stored in self.matrices.items()} | self._vectors
@@ -94,22 +109,43 @@ class Trial:
             results.append(list(self.site.op.compute(table, *inputs)))
         return results
 
-    def run(self, device: Device, launches: Sequence[Launch]) -> Results:
+    @contextmanager
+    def stored(self, device: Device) -> Iterator[Buffers]:
+        """The matrices on the device, for several runs to share."""
+        buffers = device.store([(tensor, operand.spec) for operand, tensor in self.matrices.items()])
         with ExitStack() as held:
-            buffers = self._buffers(device, launches, held)
-            bound = [bind(launch, Operand, buffers.__getitem__) for launch in launches]
-            replay = device.record([Part(bound, buffers[STEP], self.site.max_rows)])
+            for buffer in buffers:
+                held.callback(device.pool.release, buffer)
+            yield dict(zip(self.matrices, buffers, strict=True))
+
+    def run(self, device: Device, launches: Sequence[Launch], weights: Buffers | None = None) -> Results:
+        with ExitStack() as held:
+            weights = held.enter_context(self.stored(device)) if weights is None else weights
+            buffers = self._buffers(device, launches, weights, held)
+            replay = self._record(device, launches, buffers)
             results = []
             for step in self._steps:
-                for operand, buffer in buffers.items():
-                    if operand in step.rows:
-                        buffer.memory.write(step.rows[operand])
-                    elif isinstance(operand.spec, Rows | Scratch):
-                        _poison(buffer)
-                buffers[STEP].memory.write(step.table)
+                _write_step(step, buffers)
                 replay()
                 results.append([_written(buffers[o], o, StepTable(step.table).rows) for o in self.site.outputs])
             return results
+
+    @contextmanager
+    def repeater(self, device: Device, launches: Sequence[Launch], weights: Buffers) -> Iterator[Callable[[int], None]]:
+        """A function that runs the last full step so many times in one submission, and waits for it."""
+        with ExitStack() as held:
+            buffers = self._buffers(device, launches, weights, held)
+            recording = functools.cache(lambda count: self._record(device, list(launches) * count, buffers))
+
+            def repeat(count: int) -> None:
+                recording(count)()
+                buffers[STEP].memory.read(4)
+
+            full = [n for n, step in enumerate(self._steps) if StepTable(step.table).rows == self.site.max_rows]
+            for step in self._steps[: full[-1] + 1]:
+                _write_step(step, buffers)
+                repeat(1)
+            yield repeat
 
     def check(self, actual: Results, expected: Results) -> None:
         for step, outputs in enumerate(zip(actual, expected, strict=True)):
@@ -126,11 +162,12 @@ class Trial:
                         f"({len(wrong)} of {got.size} values are wrong)"
                     )
 
-    def _buffers(self, device: Device, launches: Sequence[Launch], held: ExitStack) -> dict[Operand[Any], Buffer]:
-        stored = device.store([(tensor, operand.spec) for operand, tensor in self.matrices.items()])
-        buffers: dict[Operand[Any], Buffer] = dict(zip(self.matrices, stored, strict=True))
-        for buffer in stored:
-            held.callback(device.pool.release, buffer)
+    def _record(self, device: Device, launches: Sequence[Launch], buffers: Buffers) -> Callable[[], None]:
+        bound = [bind(launch, Operand, buffers.__getitem__) for launch in launches]
+        return device.record([Part(bound, buffers[STEP], self.site.max_rows)])
+
+    def _buffers(self, device: Device, launches: Sequence[Launch], weights: Buffers, held: ExitStack) -> Buffers:
+        buffers = dict(weights)
         used = (argument for each in launches for argument in each.arguments if isinstance(argument, Operand))
         for operand in dict.fromkeys([STEP, *self.site.outputs, *used]):
             if operand not in buffers:
@@ -156,9 +193,12 @@ class Trial:
         return self._rng.standard_normal(shape, np.float32)
 
     def _matrix(self, spec: Matrix) -> StoredTensor:
-        shape = spec.rows, spec.columns
-        data = random_weights(spec.layout.format, shape, spec.columns**-0.5, self._rng)
-        return StoredTensor("weights", shape, spec.layout.format, data.tobytes())
+        format = spec.layout.format
+        rows = min(spec.rows, _DISTINCT_ROWS)
+        data = random_weights(format, (rows, spec.columns), spec.columns**-0.5, self._rng).tobytes()
+        repeats, rest = divmod(spec.rows, rows)
+        data = b"".join([*[data] * repeats, data[: len(data) // rows * rest]])
+        return StoredTensor("weights", (spec.rows, spec.columns), format, data)
 
     def _activations(self) -> dict[Operand[Any], Floats]:
         # Wide-ranging values find overflows, but would turn a softmax into a step.
@@ -188,7 +228,7 @@ class Trial:
         max_rows = self.site.max_rows
         rng = self._rng
         for rows in (max_rows, max(max_rows - 3, 1), 1):
-            if isinstance(self.site.op, Select | TopK):
+            if any(isinstance(op, Select | TopK) for op in self._ops):
                 sources = rng.integers(0, max_rows, rows)
                 requests = [self._top_k_request(row) for row in range(rows)]
                 yield head_table(sources.tolist(), requests, (rng.integers(0, sources + 1) + 1).tolist())
@@ -240,6 +280,15 @@ def _near_a_tie(codes: KvQuantization, x: Floats) -> Floats:
     steps = x.reshape(-1, codes.run) / encode(codes, x)["scale"].reshape(-1, 1)
     distance = np.minimum(np.abs(steps % 1 - 0.5), np.abs(steps + codes.lowest))
     return np.asarray((distance < _NOISE * -codes.lowest).reshape(-1, codes.head_dim).any(axis=1))
+
+
+def _write_step(step: _Step, buffers: Buffers) -> None:
+    for operand, buffer in buffers.items():
+        if operand in step.rows:
+            buffer.memory.write(step.rows[operand])
+        elif isinstance(operand.spec, Rows | Scratch):
+            _poison(buffer)
+    buffers[STEP].memory.write(step.table)
 
 
 def _poison(buffer: Buffer) -> None:
