@@ -3,6 +3,7 @@
 A *step* is a word with a byte for each of four neighbouring weights, and a chunk is eight steps. Codes are cut into
 planes of 8, 4, 2 or 1 bits, from the low bits up, and a plane of width w packs 8 / w steps into each of its w words.
 So every width from 1 to 8 bits takes no more space than in the file, and unpacks with a shift and a mask a plane.
+Codes of up to four bits can also be packed for steps that have a nibble for each of eight weights.
 """
 
 import functools
@@ -11,7 +12,8 @@ from typing import TypeGuard
 
 import numpy as np
 
-from infer.formats import Block, BlockFormat, Format, sample_blocks
+from infer.formats import Block, BlockFormat, CodebookFormat, Format, Traits
+from infer.formats.base import sample_blocks
 from infer.lang import Int
 
 CHUNK = 32
@@ -25,13 +27,29 @@ def packable(format: Format) -> TypeGuard[BlockFormat]:
     traits = format.traits
     levels = format.table or (0,)
     return (
-        traits.weights % CHUNK == 0
-        and (traits.group == CHUNK // 2 or traits.group % CHUNK == 0)
+        _factors_fit(traits)
         and traits.bits <= (4 if traits.table else 8)
         and all(isinstance(level, int) for level in (traits.zero, *levels))
         and max(levels) - min(levels) < 256
-        and "wide" not in (traits.group_scale, traits.group_min)
         and _codes_fit(format)
+    )
+
+
+def packable_codebook(format: Format) -> TypeGuard[CodebookFormat]:
+    """Whether it is a codebook format whose weights are signed bytes with the factors that tuned kernels know."""
+    if not isinstance(format, CodebookFormat) or type(format).value is not CodebookFormat.value:
+        return False
+    least = format.distinct_values[0] - abs(format.delta)
+    most = format.distinct_values[-1] + abs(format.delta)
+    signs_fit = not format.has_signs or (least >= 0 and not format.delta)
+    return _factors_fit(format.traits) and least >= -128 and most < 128 and signs_fit
+
+
+def _factors_fit(traits: Traits) -> bool:
+    return (
+        traits.weights % CHUNK == 0
+        and (traits.group == CHUNK // 2 or traits.group % CHUNK == 0)
+        and "wide" not in (traits.group_scale, traits.group_min)
     )
 
 
@@ -49,22 +67,35 @@ def planes(bits: int) -> list[tuple[int, int]]:
     return [(width, sum(widths[:i])) for i, width in enumerate(widths)]
 
 
-def pack_chunk(codes: Sequence[Int], bits: int) -> list[Int]:
-    steps = [sum(codes[4 * step + i] << 8 * i for i in range(4)) for step in range(STEPS)]
+def pack_chunk(codes: Sequence[Int], bits: int, lane: int = 8) -> list[Int]:
+    """The words of a chunk. `lane` is the number of bits that a step has for each weight: 8 or 4."""
+    per_step = 32 // lane
+    steps = [sum(codes[first + i] << lane * i for i in range(per_step)) for first in range(0, CHUNK, per_step)]
     return [
-        sum((step >> low & _mask(width)) << n * width for n, step in enumerate(steps[first : first + 8 // width]))
+        sum((steps[first + n] >> low & _mask(width, lane)) << n * width for n in range(lane // width))
         for width, low in planes(bits)
-        for first in range(0, STEPS, 8 // width)
+        for first in range(0, len(steps), lane // width)
     ]
 
 
-def unpack_step(word: Callable[[Int, int], Int], bits: int, step: Int) -> Int:
-    """Four codes, a byte each. `word(n, low)` reads word n of the plane whose lowest bit is `low`."""
+def unpack_step(word: Callable[[Int, int], Int], bits: int, step: Int, lane: int = 8, at: int = 0) -> Int:
+    """The codes of a step, each from bit `at` of its lane.
+
+    `word(n, low)` reads word n of the plane whose lowest bit is `low`.
+    """
     result: Int = 0
     for width, low in planes(bits):
-        result |= (word(step // (8 // width), low) >> step % (8 // width) * width & _mask(width)) << low
+        source = word(step // (lane // width), low)
+        stored_at = step % (lane // width) * width
+        target = low + at
+        if isinstance(stored_at, int):
+            moved = source >> stored_at - target if stored_at > target else source << target - stored_at
+        else:
+            moved = source >> stored_at << target
+        result |= moved if width == lane else moved & _mask(width, lane) << target
     return result
 
 
-def _mask(width: int) -> int:
-    return 0x01010101 * int(2**width - 1)
+def _mask(width: int, lane: int) -> int:
+    """The lowest `width` bits of each lane of a word."""
+    return sum((1 << width) - 1 << at for at in range(0, 32, lane))

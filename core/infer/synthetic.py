@@ -6,7 +6,8 @@ from functools import partialmethod
 import numpy as np
 from numpy.typing import NDArray
 
-from infer.formats import Block, FloatKind, Format
+from infer.formats import Block, Format
+from infer.formats.base import FloatKind
 from infer.lang import Float, Int
 
 

@@ -22,8 +22,12 @@ def site(op, inputs, widths, rows):
     return Site(op, tuple(operands[: len(inputs)]), tuple(operands[len(inputs) :]), rows, Settings())
 
 
+def layout_of(format):
+    return tuned_layout(FORMATS[format], permutes=True)
+
+
 def product(op, columns, rows, *matrices):
-    specs = [Matrix(outputs, columns, tuned_layout(FORMATS[format])) for outputs, format in matrices]
+    specs = [Matrix(outputs, columns, layout_of(format)) for outputs, format in matrices]
     return site(op, [Rows(columns), *specs], op.widths(columns, *(spec.rows for spec in specs)), rows)
 
 
@@ -53,7 +57,7 @@ def plain_attention(rows, heads, kv_heads, head_dim, **options):
 
 def experts(rows, formats=("Q4_K", "Q4_K", "Q6_K"), count=128, chosen=8, width=2048, inner=768):  # Qwen3-30B-A3B
     shapes = [(count * inner, width)] * 2 + [(count * width, inner)]
-    stacks = [Matrix(*shape, tuned_layout(FORMATS[format])) for shape, format in zip(shapes, formats, strict=True)]
+    stacks = [Matrix(*shape, layout_of(format)) for shape, format in zip(shapes, formats, strict=True)]
     return site(ops.Experts(silu, count), [Rows(width), Rows(2 * chosen), *stacks], [chosen * width], rows)
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from infer.backend import Device
 from infer.errors import InferError, format_bytes
-from infer.formats import check_description
+from infer.formats.base import check_description
 from infer.graph.ir import Activation, Graph, Input, Node, Weight, inputs_of
 from infer.ops import Concatenate, Elementwise, Embed, Experts, Interpolate, MatMul, Op
 from infer.tensor import Matrix

@@ -15,7 +15,7 @@ from infer.cache import fingerprint
 from infer.checkpoints import StoredTensor
 from infer.errors import InferError
 from infer.formats import Format
-from infer.gpu.driver import Dispatch, Driver
+from infer.gpu.driver import Dispatch, Driver, Feature
 from infer.gpu.layout import Packed, tuned_layout
 from infer.gpu.variants import schedule_for
 from infer.kernels import Launch, PerRows
@@ -52,7 +52,8 @@ class GpuDevice:
         return sorted({min(rows, max_rows) for rows in (*buckets, self._settings.matvec_rows, max_rows)})
 
     def layout(self, format: Format, *, multiplied: bool) -> Layout:
-        return tuned_layout(format) if multiplied and self._settings.repack else InPlace(format)
+        permutes = Feature.PERMUTE in self.info.features
+        return tuned_layout(format, permutes=permutes) if multiplied and self._settings.repack else InPlace(format)
 
     def identify(self, launches: Sequence[Launch]) -> str:
         return fingerprint(*(self._source(launch)[1] for launch in launches))

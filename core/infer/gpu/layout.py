@@ -1,11 +1,14 @@
 """How a GPU holds a matrix: row after row, so that neighbouring invocations read neighbouring 16-byte words.
 
-Floats stay as they are, and so do formats that cannot be packed. A row of packed weights is these sections, each
-starting on 16 bytes:
+Floats stay as they are, and so do formats that cannot be packed. A row of packed weights starts on 16 bytes, and is
+these sections:
 
-    for each plane of the codes     [chunk][width of the plane] words, as `infer.packing` packs them
-    block factors                   [block]: the scale, then the minimum; halves if the format's are
-    group factors                   [chunk]: for each group in the chunk, a byte of scale, then one of minimum
+    for each plane of the codes     [chunk][width of the plane] words, from a multiple of 16 bytes
+    the tail of the codes           [chunk]: 4, 8 or 16 bits, if a chunk's codes do not fill whole words
+    block factors                   [block]: the scale, then the minimum; 16 bits each if that loses nothing
+    group factors                   [chunk]: for each group in the chunk, a byte or nibble of scale, then of minimum
+
+What the codes' bits mean is up to the format's `Coding`.
 """
 
 from __future__ import annotations
@@ -14,22 +17,34 @@ import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
 
 from infer import lang
-from infer.formats import Block, BlockFormat, Format
+from infer.formats import Block, BlockFormat, CodebookFormat, Format
+from infer.gpu.codebook_coding import codebook_coding
+from infer.gpu.codings import Coding, block_coding
+from infer.gpu.records import Records, factor_records, tail_records
 from infer.kernels import Operand
-from infer.lang import Element, Float, Int, Kernel, Schedule, bits_of, float_from_bits, fma, lookup, to_float
-from infer.packing import CHUNK, STEPS, pack_chunk, packable, planes, unpack_step
+from infer.lang import Element, Float, Int, Kernel, Schedule, bits_of, float_from_bits, fma, to_float
+from infer.packing import CHUNK, STEPS, packable, packable_codebook, planes
 from infer.tensor import InPlace, Layout, Matrix, MatrixReader
 
 HalfKind = Literal["f16", "bf16"]
 Factors = list[tuple[Float, Float | None]]
-_BITS = {"u8": 8, "i8": 8, "f16": 16, "f32": 32}
+
+_LARGEST_GROWTH = 1.2
+"""A codebook format stays in place if packing would make it larger by more than this."""
 
 
-def tuned_layout(format: Format) -> Layout:
-    return Packed(format) if packable(format) else InPlace(format)
+def tuned_layout(format: Format, *, permutes: bool = False) -> Layout:
+    """The layout for a matrix that is multiplied, on a device with or without a byte permute instruction."""
+    if packable(format):
+        return Packed(format, permutes)
+    if packable_codebook(format):
+        packed = Packed(format, permutes)
+        if packed.bits_per_weight <= _LARGEST_GROWTH * format.bits_per_weight:
+            return packed
+    return InPlace(format)
 
 
 def has_levels(layout: Layout) -> bool:
@@ -50,29 +65,18 @@ def bind_rows(k: Kernel, operand: Operand[Matrix]) -> PackedRows | FloatRows:
 
 
 @dataclass(frozen=True)
-class _Records:
-    """A section of factors: a record for every `span` weights, of fields (factor, part of the chunk, kind)."""
-
-    span: int
-    fields: tuple[tuple[str, int, str], ...]
-
-    @property
-    def field_bits(self) -> int:
-        return _BITS[self.fields[0][2]]
-
-    @property
-    def bits(self) -> int:
-        return len(self.fields) * self.field_bits
-
-    def words(self, columns: int) -> int:
-        return -(-(columns // self.span * self.bits) // 32)
-
-
-@dataclass(frozen=True)
 class Packed:
     """The layout of a quantised matrix that has been repacked into the sections above."""
 
-    format: BlockFormat
+    format: BlockFormat | CodebookFormat
+    permutes: bool = False
+    """Whether codes that index a table are ordered for `permute_bytes`."""
+
+    @cached_property
+    def coding(self) -> Coding:
+        if isinstance(self.format, CodebookFormat):
+            return codebook_coding(self.format, permutes=self.permutes)
+        return block_coding(self.format, permutes=self.permutes)
 
     @property
     def parts(self) -> int:
@@ -80,36 +84,29 @@ class Packed:
         return 2 if self.format.group < CHUNK else 1
 
     @property
-    def shift(self) -> int:
-        """What is taken from a code, or from its entry in the table, to make it a signed byte."""
-        levels = self.format.table or range(2**self.format.bits)
-        return 0 if min(levels) >= -128 and max(levels) < 128 else min(levels) + 128
-
-    @property
     def has_offset(self) -> bool:
-        return self.format.zero != self.shift or self.format.traits.block_min is not None
+        return self.coding.zero != 0 or self.format.traits.block_min is not None
 
     @property
-    def linear_table(self) -> tuple[int, int] | None:
-        """The level of code 0 and the slope, if there is a table and it is evenly spaced."""
-        table = self.format.table or ()
-        slopes = {high - low for low, high in itertools.pairwise(table)}
-        return (table[0] - self.shift, slopes.pop()) if len(slopes) == 1 else None
+    def run(self) -> int:
+        """The number of neighbouring chunks whose codes fill a 16-byte load, if a single plane is that narrow."""
+        return {1: 4, 2: 2}.get(self.coding.words, 1)
 
     @cached_property
-    def records(self) -> list[_Records]:
-        traits = self.format.traits
-        floats = "f32" if "f32" in (traits.block_scale, traits.block_min) else "f16"
-        blocks = tuple((name, 0, floats) for name in ("block_scale", "block_min") if getattr(traits, name))
-        kinds = {"group_scale": traits.group_scale, "group_min": traits.block_min and traits.group_min}
-        groups = tuple((name, part, kind) for part in range(self.parts) for name, kind in kinds.items() if kind)
-        return [_Records(span, fields) for span, fields in ((traits.weights, blocks), (CHUNK, groups)) if fields]
+    def records(self) -> list[Records]:
+        """The sections that follow the planes."""
+        return [*tail_records(self.coding), *factor_records(self.format, self.parts)]
+
+    @property
+    def bits_per_weight(self) -> float:
+        """The size of long rows, where padding does not count."""
+        return self.coding.words * 32 / CHUNK + sum(records.bits / records.span for records in self.records)
 
     def starts(self, columns: int) -> list[int]:
         """The word at which each section starts, and then the length of a row."""
-        sizes = [columns // CHUNK * width for width, _ in planes(self.format.bits)]
+        sizes = [_whole_quads(columns // CHUNK * width) for width, _ in planes(self.coding.words)]
         sizes += [records.words(columns) for records in self.records]
-        return [sum(-(-size // 4) * 4 for size in sizes[:n]) for n in range(len(sizes) + 1)]
+        return [0, *itertools.accumulate(sizes[:-1]), _whole_quads(sum(sizes))]
 
     def nbytes(self, rows: int, columns: int) -> int:
         return rows * 4 * self.starts(columns)[-1]
@@ -120,11 +117,12 @@ class Packed:
     def repack(self, columns: int, schedule: Schedule) -> Kernel:
         """A kernel of (sizes, source, target). `sizes` holds the source's row count, and their first row in the target.
 
-        An invocation takes a chunk: its codes, and the word of each section of factors that has the chunk's number.
+        An invocation takes a chunk: its codes, and the word of each section of records that has the chunk's number.
         """
         k = Kernel("repack", schedule)
         format = self.format
         starts = self.starts(columns)
+        code_planes = planes(self.coding.words)
         sizes = k.buffer("sizes", Element.I32)
         source = k.buffer("source", Element.U8, format.size_of((columns,)))
         target = k.buffer("target", Element.I32, starts[-1], writable=True)
@@ -132,34 +130,23 @@ class Packed:
         row = item // (columns // CHUNK)
         chunk = item % (columns // CHUNK)
 
-        def block_at(column: Int) -> Block:
-            return Block(lambda at: source[row, column // format.weights * format.nbytes + at])
-
-        def field(records: _Records, bit: Int, n: int) -> Int:
-            name, part, kind = records.fields[n % len(records.fields)]
-            column = lang.minimum(bit // records.bits, columns // records.span - 1) * records.span
-            if name.startswith("group"):
-                group = (column % format.weights + part * CHUNK // 2) // format.group
-                return getattr(format, name)(block_at(column), group) & 255
-            value = getattr(format, name)(block_at(column))
-            return bits_of(value) if kind == "f32" else lang.pack_halves(value, 0.0)
+        def locate(chunk: Int) -> tuple[Block, Int]:
+            """The block that a chunk of the row is in, and the chunk's number there."""
+            per_block = format.weights // CHUNK
+            block = Block(lambda at: source[row, chunk // per_block * format.nbytes + at])
+            return block, chunk % per_block if per_block > 1 else 0
 
         with k.when(row < sizes[0]):
             target_row = sizes[1] + row
-            block = block_at(chunk * CHUNK)
-            first = chunk * CHUNK % format.weights if format.weights > CHUNK else 0
-            words = pack_chunk([format.code(block, first + i) for i in range(CHUNK)], format.bits)
-            for start, (width, low) in zip(starts, planes(format.bits), strict=False):
+            words = self.coding.pack(*locate(chunk))
+            for start, (width, low) in zip(starts, code_planes, strict=False):
                 for n in range(width):
                     target[target_row, start + chunk * width + n] = words[low + n]
-            for start, records in zip(starts[len(planes(format.bits)) :], self.records, strict=False):
+            for start, records in zip(starts[len(code_planes) :], self.records, strict=False):
                 count = max(records.bits // 32, 1)
                 with k.when(chunk * count < records.words(columns)):
-                    for n in range(count):
-                        word = chunk * count + n
-                        fields = enumerate(range(0, 32, records.field_bits), n)
-                        value = sum(field(records, word * 32 + at, i) << at for i, at in fields)
-                        target[target_row, start + word] = value
+                    for n, word in enumerate(records.pack(k, locate, chunk, columns)):
+                        target[target_row, start + chunk * count + n] = word
         return k
 
 
@@ -170,50 +157,47 @@ class PackedRows:
     """Weights that an invocation reads at a time."""
 
     def __init__(self, k: Kernel, key: Hashable, layout: Packed, columns: int) -> None:
+        starts = layout.starts(columns)
         self._layout = layout
-        self._format = layout.format
-        self._starts = layout.starts(columns)
-        self._words = k.buffer(key, Element.I32, self._starts[-1])
-        sections = zip(planes(self._format.bits), self._starts, strict=False)
+        self._coding = layout.coding
+        self._words = k.buffer(key, Element.I32, starts[-1])
+        sections = zip(planes(self._coding.words), starts, strict=False)
         self._planes = {low: (width, start) for (width, low), start in sections}
+        records = list(zip(layout.records, starts[len(self._planes) :], strict=False))
+        self._tail = records.pop(0) if self._coding.tail_bits else None
+        self._factor_records = records
 
     def codes(self, row: Int, chunk: Int, count: int = 1) -> list[Int]:
-        """The words of `count` chunks, from a multiple of that. They must be in one plane if there are several."""
-        words: list[Int] = []
+        """The words of `count` chunks, one chunk after another. `count` is a power of two, and divides `chunk`."""
+        chunks: list[list[Int]] = [[] for _ in range(count)]
         for width, start in self._planes.values():
             at = start + chunk * width
             length = count * width
             if length >= 4:
-                words += [word for n in range(0, length, 4) for word in self._words.load4(row, at + n)]
+                words = [word for n in range(0, length, 4) for word in self._words.load4(row, at + n)]
             else:
-                words += [self._words[row, at + n] for n in range(length)]
-        return words
+                words = [self._words[row, at + n] for n in range(length)]
+            for n, own in enumerate(chunks):
+                own += words[n * width : (n + 1) * width]
+        if self._tail:
+            tail, start = self._tail
+            for n, own in enumerate(chunks):
+                own.append(self._words[row, start + tail.word_of(chunk) + tail.word_of(n)])
+        return [word for own in chunks for word in own]
 
     def levels(self, row: Int, chunk: Int, codes: Sequence[Int] = ()) -> list[Int]:
         """Eight words of four signed bytes. The chunk's `codes` are read unless they are given."""
-        steps = self._steps(codes or self.codes(row, chunk))
-        if not self._format.table:
-            return [step ^ 0x80808080 for step in steps] if self._layout.shift else steps
-        if self._layout.linear_table:  # With 128 added, no byte carries or borrows, so all four are done at once.
-            first, slope = self._layout.linear_table
-            return [step * slope + (first + 128) * 0x01010101 ^ 0x80808080 for step in steps]
-        table = tuple(level - self._layout.shift & 255 for level in self._format.table)
-        return [sum(lookup(table, step >> at & 255) << at for at in range(0, 32, 8)) for step in steps]
+        return self._levels(self._coding, chunk, codes or self.codes(row, chunk))
 
     def levels_and_factors(self, row: Int, chunk: Int, codes: Sequence[Int]) -> tuple[list[Int], Factors]:
         """For few tokens: an evenly spaced table is folded into the factors, which costs a little for each token."""
-        factors = self.factors(row, chunk)
-        if not self._layout.linear_table:
-            return self.levels(row, chunk, codes), factors
-        first, slope = self._layout.linear_table
-        steps = self._steps(codes)
-        return steps, [(scale * slope, fma(scale, -first, _or_zero(offset))) for scale, offset in factors]
+        coding = self._coding.for_few_tokens
+        factors = self._factors(coding, row, chunk)
+        return self._levels(coding, chunk, codes), factors
 
     def factors(self, row: Int, chunk: Int) -> Factors:
         """(scale, offset) for each part of the chunk. A format whose levels are centred has no offset."""
-        zero = self._format.zero - self._layout.shift
-        parts = self._scales_and_minima(row, chunk)
-        return [(scale, fma(scale, zero, _or_zero(least))) for scale, least in parts] if zero else parts
+        return self._factors(self._coding, row, chunk)
 
     def floats(self, row: Int, chunk: Int, codes: Sequence[Int] = ()) -> list[Float]:
         factors = self.factors(row, chunk)
@@ -232,38 +216,48 @@ class PackedRows:
         chunk = column // CHUNK
         i = column % CHUNK
 
-        def word(n: Int, low: int) -> Int:
+        def word(n: Int) -> Int:
+            if self._tail and n == self._coding.words:
+                tail, start = self._tail
+                return self._words[row, start + tail.word_of(chunk)] >> tail.bit_of(chunk)
+            low = max(low for low in self._planes if low == 0 or low <= n)
             width, start = self._planes[low]
-            return self._words[row, start + chunk * width + n]
+            return self._words[row, start + chunk * width + (n - low)]
 
-        code = unpack_step(word, self._format.bits, i // 4) >> i % 4 * 8 & 255
-        level = to_float((lookup(self._format.table, code) if self._format.table else code) - self._format.zero)
-        parts = self._scales_and_minima(row, chunk)
+        level = to_float(self._coding.level(word, i))
+        parts = self._scales_and_minima(row, chunk, self._coding.unit)
         values = [scale * level if least is None else scale * level - least for scale, least in parts]
         return lang.where(i < CHUNK // 2, *values) if len(values) == 2 else values[0]
 
-    def _steps(self, codes: Sequence[Int]) -> list[Int]:
-        return [unpack_step(lambda n, low: codes[low + n], self._format.bits, step) for step in range(STEPS)]
+    def _levels(self, coding: Coding, chunk: Int, codes: Sequence[Int]) -> list[Int]:
+        if self._tail:
+            tail, _ = self._tail
+            codes = [*codes[:-1], codes[-1] >> tail.bit_of(chunk)]
+        return coding.levels(codes)
 
-    def _scales_and_minima(self, row: Int, chunk: Int) -> Factors:
-        found: dict[tuple[str, int], Any] = {}
-        for start, records in zip(self._starts[len(self._planes) :], self._layout.records, strict=False):
-            index = chunk // (records.span // CHUNK)
-            size = records.field_bits
-            for n, (name, part, kind) in enumerate(records.fields):
-                if records.bits >= 32:
-                    bits = self._words[row, start + index * (records.bits // 32) + n * size // 32] >> n * size % 32
-                else:
-                    per_word = 32 // records.bits
-                    bits = self._words[row, start + index // per_word] >> index % per_word * records.bits + n * size
-                found[name, part] = _read_field(bits, kind)
+    def _factors(self, coding: Coding, row: Int, chunk: Int) -> Factors:
+        scaled = self._scales_and_minima(row, chunk, coding.unit * coding.multiplier)
+        if not coding.zero:
+            return scaled
+        parts = zip(scaled, self._scales_and_minima(row, chunk, coding.unit), strict=True)
+        return [
+            (scale, fma(plain, coding.zero, 0.0 if least is None else least)) for (scale, _), (plain, least) in parts
+        ]
 
-        def product(factor: str, part: int) -> Float | None:
+    def _scales_and_minima(self, row: Int, chunk: Int, multiplier: float) -> Factors:
+        """The format's scale, times the multiplier, and its minimum, for each part of the chunk."""
+        found = {}
+        for records, start in self._factor_records:
+            found |= records.read(lambda at, start=start: self._words[row, start + at], chunk)  # type: ignore[misc]
+
+        def product(factor: str, part: int, multiplier: float) -> Float | None:
             block = found.get((f"block_{factor}", 0))
             group = found.get((f"group_{factor}", part))
-            return block if group is None else block * group
+            if block is None:
+                return None
+            return block * multiplier if group is None else block * multiplier * group
 
-        return [(product("scale", part), product("min", part)) for part in range(self._layout.parts)]
+        return [(product("scale", part, multiplier), product("min", part, 1)) for part in range(self._layout.parts)]
 
 
 class FloatRows:
@@ -315,11 +309,5 @@ def as_halves(values: list[Float], kind: HalfKind) -> list[Int]:
     return [(bits_of(low) + 0x8000 >> 16 & 0xFFFF) | (bits_of(high) + 0x8000 & 0xFFFF0000) for low, high in pairs]
 
 
-def _or_zero(value: Float | None) -> Float:
-    return 0.0 if value is None else value
-
-
-def _read_field(bits: Int, kind: str) -> Float:
-    if kind in ("f16", "f32"):
-        return lang.float_from_half(bits & 0xFFFF) if kind == "f16" else float_from_bits(bits)
-    return to_float(bits & 255 if kind == "u8" else bits << 24 >> 24)
+def _whole_quads(words: int) -> int:
+    return -(-words // 4) * 4

@@ -24,6 +24,7 @@ class Q2_K(BlockFormat):
     weights = 256
     nbytes = 84
     group = 16
+    group_range = range(16)
     bits = 2
     known = known(nbytes, -6675.98041, -819626.03)
 

@@ -1,4 +1,4 @@
-"""Weight formats. Each is described once, in arithmetic that NumPy can evaluate and a kernel can inline."""
+"""What every weight format has: blocks of bytes, and a description of each weight in them."""
 
 from __future__ import annotations
 
@@ -13,13 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infer.errors import InferError
-from infer.lang import Float, Int, Value, float_from_bits, float_from_half, lookup, to_float
+from infer.lang import Float, Int, Value, float_from_bits, float_from_half
 from infer.lang.ir import Let
 
-__all__ = ["Block", "BlockFormat", "Format", "KnownAnswer", "Traits"]
-
 FloatKind = Literal["f32", "f16", "bf16"]
-SmallInt = Literal["u8", "i8", "wide"]
 
 
 class Block:
@@ -140,75 +137,6 @@ class Format(ABC):
         return None
 
 
-@dataclass(frozen=True)
-class Traits:
-    """All that a tuned kernel knows of a block format. A factor that the format lacks is None."""
-
-    weights: int
-    group: int
-    bits: int
-    zero: int
-    table: tuple[int, ...] | None
-    block_scale: FloatKind
-    block_min: FloatKind | None
-    group_scale: SmallInt | None
-    group_min: SmallInt | None
-
-
-class BlockFormat(Format):
-    """`block_scale · group_scale · (code − zero) − block_min · group_min`, with the code possibly through a table.
-
-    Override the factors that the format has. `//` and `%` take non-negative operands, and choices go through
-    `infer.lang.where` and `lookup`.
-    """
-
-    group: ClassVar[int]
-    """Weights that share a group scale and a group minimum."""
-    bits: ClassVar[int]
-    """Every code lies in [0, 2 ** bits)."""
-    zero: ClassVar[int] = 0
-    table: ClassVar[tuple[int, ...] | None] = None
-
-    @abstractmethod
-    def code(self, block: Block, i: Int) -> Int: ...
-
-    @abstractmethod
-    def block_scale(self, block: Block) -> Float: ...
-
-    def group_scale(self, block: Block, g: Int) -> Int:
-        return 1
-
-    def block_min(self, block: Block) -> Float:
-        return 0.0
-
-    def group_min(self, block: Block, g: Int) -> Int:
-        return 1
-
-    def value(self, block: Block, i: Int) -> Float:
-        g = i // self.group
-        code = self.code(block, i)
-        level = (lookup(self.table, code) if self.table else code) - self.zero
-        scaled = self.block_scale(block) * to_float(self.group_scale(block, g)) * to_float(level)
-        return scaled - self.block_min(block) * to_float(self.group_min(block, g)) if self._has("block_min") else scaled
-
-    @cached_property
-    def traits(self) -> Traits:
-        """The traits are found by running the description on sample blocks, so they cannot disagree with it."""
-        block = Block.of(sample_blocks(self.nbytes))
-        groups = np.arange(self.weights // self.group, dtype=np.int32)
-        with np.errstate(all="ignore"):
-            return Traits(
-                *(self.weights, self.group, self.bits, self.zero, self.table),
-                block_scale=_float_kind(self.block_scale(block)),
-                block_min=_float_kind(self.block_min(block)) if self._has("block_min") else None,
-                group_scale=_int_kind(self.group_scale(block, groups)) if self._has("group_scale") else None,
-                group_min=_int_kind(self.group_min(block, groups)) if self._has("group_min") else None,
-            )
-
-    def _has(self, factor: str) -> bool:
-        return getattr(type(self), factor) is not getattr(BlockFormat, factor)
-
-
 @lru_cache(64)
 def check_description(format: Format) -> None:
     """Kernels follow `value`, so a `decode` that is overridden, or inherited from an override, must agree with it."""
@@ -274,14 +202,3 @@ def _every_float(nbytes: int) -> Block:
     scrambled = upper * 40503 & 0xFFFF
     floats = upper.astype("<u2") if nbytes == 2 else np.concatenate([upper << 16, upper << 16 | scrambled])
     return Block.of(floats.view(np.uint8).reshape(-1, nbytes))
-
-
-def _float_kind(values: Float) -> FloatKind:
-    floats = np.asarray(values, np.float32)
-    return "f16" if np.array_equal(floats.astype(np.float16), floats, equal_nan=True) else "f32"
-
-
-def _int_kind(values: Int) -> SmallInt:
-    if np.min(values) >= 0 and np.max(values) < 256:
-        return "u8"
-    return "i8" if np.min(values) >= -128 and np.max(values) < 128 else "wide"
