@@ -17,7 +17,7 @@ from typing import Any, ParamSpec, Protocol
 
 from infer.errors import InferError
 
-__all__ = ["in_this_process"]
+__all__ = ["in_this_process", "keep_for_ever"]
 
 P = ParamSpec("P")
 

@@ -102,5 +102,5 @@ def test_discovery_is_lazy_and_quiet(info):
 def test_a_cache_that_pyopencl_cannot_write_says_what_to_set(info, tmp_path):
     (tmp_path / "file").touch()
     environment = {"XDG_CACHE_HOME": str(tmp_path / "file"), "POCL_CACHE_DIR": str(tmp_path), "PYOPENCL_NO_CACHE": "0"}
-    errors = python("backend.open(backend.devices()[0], None)", **environment).stderr
+    errors = python("import infer; backend.open(backend.devices()[0], infer.Settings())", **environment).stderr
     assert "Unavailable: pyopencl cannot write to its cache" in errors

@@ -165,8 +165,10 @@ def test_a_kernel_that_cannot_have_its_workgroup_is_refused_at_load(driver, cl, 
 def cached_binary(open_driver, monkeypatch, tmp_path):
     monkeypatch.setenv("INFER_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr("infer_opencl.compiler.SELF_CACHING", frozenset())
+    open_driver().record([])
+    receipt = set(tmp_path.glob("opencl/*/*.bin"))
     check(open_driver())
-    [entry] = tmp_path.glob("opencl/*/*.bin")
+    [entry] = set(tmp_path.glob("opencl/*/*.bin")) - receipt
     return entry
 
 

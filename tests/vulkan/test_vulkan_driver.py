@@ -48,7 +48,7 @@ def spy(open_driver, monkeypatch):
 
     gc.collect()
     spy = Spy(lib)
-    for module in ("api", "driver", "heap", "pipelines", "queue", "recording"):
+    for module in ("api", "commands", "driver", "heap", "pipelines", "queue", "recording", "stamps"):
         monkeypatch.setattr(f"infer_vulkan.{module}.lib", spy)
     return spy
 
@@ -196,7 +196,7 @@ def test_a_full_device_gives_memory_error_and_goes_on_working(spy, driver, info)
     ("call", "result", "error"),
     [
         ("vkQueueSubmit", DEVICE_LOST, DeviceLost),
-        ("vkQueueWaitIdle", DEVICE_LOST, DeviceLost),
+        ("vkWaitForFences", DEVICE_LOST, DeviceLost),
         ("vkQueueSubmit", OUT_OF_DEVICE_MEMORY, OutOfMemory),
     ],
 )

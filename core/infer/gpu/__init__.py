@@ -14,10 +14,10 @@ from infer.gpu.split_k import SplitK
 from infer.gpu.staging import StagedLoop, Stager
 from infer.gpu.tiled_candidates import TiledKernel
 from infer.gpu.variants import schedule_for
-from infer.gpu.watchdog import Watchdog, receipt_kernel
+from infer.gpu.watchdog import Receipts, Watchdog, receipt_kernel
 
 __all__ = ["LARGEST_BINDING", "WATCHDOG_WORK", "Dispatch", "Driver", "Feature", "GpuDevice", "gpu_candidates"]
-__all__ += ["Watchdog", "receipt_kernel", "schedule_for"]
+__all__ += ["Receipts", "Watchdog", "receipt_kernel", "schedule_for"]
 # For a backend's own matmul.
 __all__ += ["HalfActivations", "MatmulProblem", "PackedRows", "SplitK", "StagedLoop", "Stager", "TiledKernel"]
 __all__ += ["for_each_matmul_op"]

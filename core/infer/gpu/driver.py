@@ -16,6 +16,7 @@ class Feature:
     SUBGROUPS = "subgroups"  # `subgroup_add`, `subgroup_max` and `shuffle_xor`, in full subgroups of a fixed size.
     INT8_DOT = "int8-dot"  # `dot4`.
     PERMUTE = "permute"  # `permute_bytes`.
+    PREFETCH = "prefetch"  # `Array.prefetch`.
     F16 = "f16"  # Arithmetic on halves. `from_half` and `pack_halves` must work without it.
     MATRIX = "matrix"  # Fragments of halves, in the shape of `DeviceInfo.tile`.
     BF16 = "bf16"  # Fragments of bfloat16 too.

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from numpy.typing import NDArray
 
 from infer.backend import DeviceInfo, DeviceLost
 from infer.lang import Element, Kernel
@@ -51,8 +55,46 @@ class Watchdog:
         )
 
 
+class Receipts:
+    """The host's copy of two words on the device, by which a read proves that all the work before it has run.
+
+    The second word is a ticket, which is written anew after any other writes. The first is a sum, to which each
+    recording adds the ticket in its last dispatch. If a recording or a batch of writes is dropped, the words differ.
+    """
+
+    NBYTES = 8
+
+    def __init__(self, write: Callable[[NDArray[np.uint32], int], None]) -> None:
+        """`write` queues words for the device's buffer, at an offset in bytes."""
+        self._write = write
+        self._sum = 0
+        self._ticket = 0
+        self._is_in_step = False
+        self.has_writes = False
+        """The driver sets this when it queues a write that only the next submission carries out."""
+
+    @contextmanager
+    def submission(self, *, is_recording: bool) -> Iterator[None]:
+        """Wrap each submission. After one that was interrupted, and so may or may not count, the sum starts again."""
+        was_in_step = self._is_in_step
+        self._is_in_step = False
+        if self.has_writes or not was_in_step:
+            self._ticket = self._ticket % (2**32 - 1) + 1
+            words = np.array([self._sum, self._ticket], np.uint32)
+            self._write(words[1:] if was_in_step else words, 4 if was_in_step else 0)
+            self.has_writes = False
+        yield
+        if is_recording:
+            self._sum = (self._sum + self._ticket) % 2**32
+        self._is_in_step = True
+
+    def match(self, data: NDArray[np.uint8]) -> bool:
+        """Whether these bytes, read from the device's buffer after the last submission, are as they should be."""
+        return bool(data.view(np.uint32).tolist() == [self._sum, self._ticket])
+
+
 def receipt_kernel() -> Kernel:
-    """The last dispatch of a submission. It adds word 1 of its buffer to word 0, which the host later checks."""
+    """The last dispatch of a recording. Its one buffer holds the words of `Receipts`."""
     k = Kernel("receipt")
     words = k.buffer("words", Element.I32, writable=True)
     words[0] += words[1]

@@ -103,7 +103,7 @@ class CudaBackend:
             str(index),
             card["name"].decode(),
             "gpu",
-            frozenset({Feature.SUBGROUPS, Feature.PERMUTE, Feature.F16, *int8_dot, *tensor_cores}),
+            frozenset({Feature.SUBGROUPS, Feature.PERMUTE, Feature.PREFETCH, Feature.F16, *int8_dot, *tensor_cores}),
             card["totalGlobalMem"],
             priority=300 if card["integrated"] else 310,
             driver=f"CUDA {_version(self.runtime.driverGetVersion())}, NVRTC {compiler}, sm_{architecture}",

@@ -29,4 +29,4 @@ class OpenClBackend:
         from infer.gpu import GpuDevice
         from infer_opencl.driver import OpenClDriver
 
-        return GpuDevice(device, OpenClDriver(device), settings)
+        return GpuDevice(device, OpenClDriver(device, deterministic=settings.deterministic), settings)

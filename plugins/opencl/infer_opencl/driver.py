@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from infer.backend import DeviceInfo, Unavailable
 from infer.buffers import OutOfMemory
-from infer.gpu import Dispatch, Feature
+from infer.forking import keep_for_ever
+from infer.gpu import Dispatch, Feature, receipt_kernel
 from infer.lang import Kernel
 from infer_opencl.compiler import Compiler, Pipeline
 from infer_opencl.dialect import OpenClC
@@ -62,12 +63,11 @@ class Recording:
             self.calls = [self._bind(dispatch) for dispatch in dispatches if all(dispatch.groups)]
 
     def __call__(self) -> None:
-        with self._queue.checked():
+        with self._queue.submission():
             enqueue = cl.enqueue_nd_range_kernel
             handle = self._queue.handle
             for kernel, grid, workgroup in self.calls:
                 enqueue(handle, kernel, grid, workgroup)
-            handle.flush()
 
     @staticmethod
     def _bind(dispatch: Dispatch) -> tuple[cl.Kernel, tuple[int, ...], tuple[int, ...]]:
@@ -82,8 +82,9 @@ class Recording:
 class OpenClDriver:
     """The GPU kit's `Driver` for one OpenCL device."""
 
-    def __init__(self, info: DeviceInfo) -> None:
+    def __init__(self, info: DeviceInfo, *, deterministic: bool = False) -> None:
         self._info = info
+        self._deterministic = deterministic
         device = find_devices().get(info.id)
         if device is None or device.name.strip() != info.name:
             raise Unavailable(f"the OpenCL device {info.name} is no longer there. See `infer doctor`.")
@@ -102,10 +103,11 @@ class OpenClDriver:
         self._pipelines: list[Pipeline] = []
         self._memories: weakref.WeakSet[DeviceMemory] = weakref.WeakSet()
         self._recordings: weakref.WeakSet[Recording] = weakref.WeakSet()
+        self._receipt: Dispatch | None = None
         self._closed = False
 
     def source(self, kernel: Kernel) -> str:
-        return OpenClC().source(kernel)
+        return OpenClC(deterministic=self._deterministic).source(kernel)
 
     def compile(self, kernels: Sequence[tuple[Kernel, str]]) -> list[Pipeline]:
         with self._queue.checked():
@@ -120,7 +122,7 @@ class OpenClDriver:
             raise MemoryError
         try:
             with self._queue.checked():
-                self._queue.handle.finish()  # What was freed comes back only now.
+                self._queue.finish()  # What was freed comes back only now.
                 buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
                 # Other drivers allocate a buffer only at its first use, so use it.
                 cl.enqueue_copy(self._queue.handle, buffer, bytes(16))
@@ -131,7 +133,11 @@ class OpenClDriver:
         return memory
 
     def record(self, dispatches: Sequence[Dispatch]) -> Recording:
-        recording = Recording(self._queue, dispatches)
+        if self._receipt is None:
+            kernel = receipt_kernel()
+            (pipeline,) = self.compile([(kernel, self.source(kernel))])
+            self._receipt = Dispatch(pipeline, [DeviceMemory(self._queue, self._queue.receipt_buffer, 0)], (1, 1, 1))
+        recording = Recording(self._queue, [*dispatches, self._receipt])
         self._recordings.add(recording)
         return recording
 
@@ -141,6 +147,10 @@ class OpenClDriver:
             return
         self._closed = True
         self._queue.close()
+        if self._queue.is_hung:
+            keep_for_ever((self, *self._recordings))
+            return
+        self._receipt = None
         for recording in self._recordings:
             recording.calls.clear()
         for memory in self._memories:

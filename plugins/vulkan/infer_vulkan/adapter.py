@@ -11,7 +11,9 @@ import vulkan as vk
 from infer.backend import DeviceInfo, Limits
 from infer.forking import in_this_process
 from infer.gpu import LARGEST_BINDING, WATCHDOG_WORK, Feature
+from infer.host import memory_size
 from infer_vulkan.api import NULL, Handle, chain, check, create, ffi, lib, listed, text
+from infer_vulkan.vendors import Claims, best_tile
 
 V1_1, V1_2, V1_3 = (1 << 22 | minor << 12 for minor in (1, 2, 3))
 
@@ -41,7 +43,7 @@ _NEEDS = {
 _SUBGROUP_OPERATIONS = (
     vk.VK_SUBGROUP_FEATURE_BASIC_BIT | vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT | vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
 )
-_PRIORITIES = {vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: 250, vk.VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU: 220}
+_AMD = 0x1002
 _COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
 
 
@@ -88,13 +90,32 @@ class Adapter:
         """The queue families that can compute. First come any that the desktop does not draw with."""
 
     @property
-    def heap(self) -> int:
-        """The heap that buffers go in. An integrated GPU may mark only a sliver of its usable memory as local."""
+    def heaps(self) -> list[int]:
+        """The heaps that buffers go in, in order. An integrated GPU may mark only a part of its memory as local."""
         heaps = self.memory.memoryHeaps
-        shared = self.properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU
-        indices = range(self.memory.memoryHeapCount)
-        local = [index for index in indices if shared or heaps[index].flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT]
-        return max(local, key=lambda index: heaps[index].size)
+        by_size = sorted(range(self.memory.memoryHeapCount), key=lambda index: -heaps[index].size)
+        local = [index for index in by_size if heaps[index].flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT]
+        if self.properties.deviceType != vk.VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU:
+            return local[:1]
+        if self.properties.vendorID != _AMD:  # Another maker's heaps may be views of the same memory.
+            return by_size[:1]
+        return local[:1] + [index for index in by_size if index not in local][:1]
+
+    @property
+    def claims(self) -> Claims:
+        def stated(extension: str, struct: Any) -> Any:
+            return self._query(struct) if self._has(extension) else struct
+
+        dot = stated(_DOT, vk.VkPhysicalDeviceShaderIntegerDotProductProperties())
+        return Claims(
+            self.properties.vendorID,
+            stated(_DRIVER, vk.VkPhysicalDeviceDriverProperties()).driverID,
+            is_discrete=self.properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU,
+            is_integrated=self.properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU,
+            min_subgroup=stated(_SIZE_CONTROL, vk.VkPhysicalDeviceSubgroupSizeControlProperties()).minSubgroupSize,
+            accelerates_dot=bool(dot.integerDotProduct4x8BitPackedSignedAccelerated),
+            accelerates_mixed_dot=bool(dot.integerDotProduct4x8BitPackedMixedSignednessAccelerated),
+        )
 
     @property
     def identity(self) -> str:
@@ -113,6 +134,9 @@ class Adapter:
         software = self.properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU
         working = {extension for extension in _SWITCHES if self._works(extension)}
         features = {feature for feature, needs in _NEEDS.items() if needs <= working}
+        claims = self.claims
+        if not software:
+            features -= claims.slow_features
         workgroup = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
         subgroup, most_subgroups = self._subgroups(software) if Feature.SUBGROUPS in features else (0, 0)
         # lavapipe lists its matrices for subgroups of 16 too, and then crashes on them.
@@ -132,8 +156,8 @@ class Adapter:
             self.name,
             "software" if software else "gpu",
             frozenset(features),
-            self.memory.memoryHeaps[self.heap].size,
-            _PRIORITIES.get(self.properties.deviceType, 200),
+            self._usable_memory(),
+            claims.priority,
             self._driver(),
             Limits(
                 binding=min(limits.maxStorageBufferRange, self._largest_buffer(), LARGEST_BINDING) // 256 * 256,
@@ -145,16 +169,22 @@ class Adapter:
             ),
             subgroup,
             tile,
+            cores=self._cores(),
+            is_integrated=claims.is_integrated,
         )
 
     def free_memory(self) -> int | None:
-        """What the system would still let this process have of the heap, if the driver tells."""
+        """What the system would still let this process have of the heaps, if the driver tells."""
         if not self._has("VK_EXT_memory_budget"):
             return None
         head = vk.VkPhysicalDeviceMemoryProperties2()
         budget = vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT()
         lib.vkGetPhysicalDeviceMemoryProperties2(self._handle, chain(head, [budget]))
-        return max(int(budget.heapBudget[self.heap] - budget.heapUsage[self.heap]), 0)
+        return sum(max(int(budget.heapBudget[heap] - budget.heapUsage[heap]), 0) for heap in self.heaps)
+
+    def keep_instance(self) -> None:
+        """Never destroy the instance, because a device of it cannot be."""
+        self._instance.close.detach()
 
     def create_device(self, features: Iterable[str]) -> Handle:
         """A logical device, with one queue of the first family."""
@@ -183,6 +213,23 @@ class Adapter:
         lib.vkGetPhysicalDeviceProperties2(self._handle, chain(head, [struct]))
         return struct
 
+    def _usable_memory(self) -> int:
+        """MoltenVK lists all of a Mac's memory. Metal aborts work that outgrows a working set of about two thirds."""
+        size = sum(int(self.memory.memoryHeaps[heap].size) for heap in self.heaps)
+        claims = self.claims
+        total = memory_size() if claims.is_on_metal and claims.is_integrated else None
+        return min(size, total * 2 // 3) if total else size
+
+    def _cores(self) -> int:
+        if self._has("VK_NV_shader_sm_builtins"):
+            return int(self._query(vk.VkPhysicalDeviceShaderSMBuiltinsPropertiesNV()).shaderSMCount)
+        if self._has("VK_AMD_shader_core_properties2"):
+            return int(self._query(vk.VkPhysicalDeviceShaderCoreProperties2AMD()).activeComputeUnitCount)
+        if self._has("VK_AMD_shader_core_properties"):
+            core = self._query(vk.VkPhysicalDeviceShaderCorePropertiesAMD())
+            return int(core.shaderEngineCount * core.shaderArraysPerEngineCount * core.computeUnitsPerShaderArray)
+        return 0
+
     def _largest_buffer(self) -> int:
         sizes = [self._query(vk.VkPhysicalDeviceMaintenance3Properties()).maxMemoryAllocationSize]
         if self._has(_BUFFER_SIZE):
@@ -210,7 +257,7 @@ class Adapter:
         return (size, sizes.maxComputeWorkgroupSubgroups) if usable else (0, 0)
 
     def _tile(self) -> tuple[int, int, int] | None:
-        """Of the listed shapes that multiply halves into floats, the largest within 16 × 16 × 16, or else the least."""
+        """The best of the listed shapes that multiply halves into floats, if the kernels take any."""
         name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
         function = ffi.cast(f"PFN_{name}", lib.vkGetInstanceProcAddr(self._instance.handle, name.encode()))
         stages = self._query(vk.VkPhysicalDeviceCooperativeMatrixPropertiesKHR()).cooperativeMatrixSupportedStages
@@ -225,7 +272,7 @@ class Adapter:
             and each.scope == vk.VK_SCOPE_SUBGROUP_KHR
             and not each.saturatingAccumulation
         ]
-        return max((shape for shape in shapes if max(shape) <= 16), default=min(shapes, default=None))
+        return best_tile(shapes)
 
 
 def _extensions(function: Any, *device: Handle) -> set[str]:

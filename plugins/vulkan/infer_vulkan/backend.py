@@ -41,16 +41,16 @@ class VulkanBackend:
     def open(self, device: DeviceInfo, settings: Settings) -> Device:
         from infer.gpu import GpuDevice
 
-        return GpuDevice(device, self.connect(device), settings)
+        return GpuDevice(device, self.connect(device, deterministic=settings.deterministic), settings)
 
-    def connect(self, device: DeviceInfo) -> VulkanDriver:
+    def connect(self, device: DeviceInfo, *, deterministic: bool = False) -> VulkanDriver:
         """The driver has an instance of its own, so that nothing of Vulkan's outlasts it."""
         with ExitStack() as cleanup:
             for index, adapter in enumerate(find_adapters(cleanup)):
                 if (str(index), adapter.name) == (device.id, device.name):
                     from infer_vulkan.driver import VulkanDriver
 
-                    return VulkanDriver(adapter, device, cleanup.pop_all().close)
+                    return VulkanDriver(adapter, device, cleanup.pop_all().close, deterministic=deterministic)
         raise Unavailable(f"the Vulkan device {device.name} is no longer there. See `infer doctor`.")
 
 

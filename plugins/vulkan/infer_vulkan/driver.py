@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from infer.backend import DeviceInfo
 from infer.forking import in_this_process
-from infer.gpu import Dispatch
+from infer.gpu import Dispatch, Watchdog
 from infer.lang import Kernel
 from infer_vulkan import spirv
 from infer_vulkan.adapter import Adapter
@@ -24,13 +24,22 @@ from infer_vulkan.pipelines import Pipeline, Pipelines
 from infer_vulkan.queue import STAGING_BYTES, Queue
 from infer_vulkan.quirks import LoopAlarm, Quirks, find_quirks
 from infer_vulkan.recording import Recording
+from infer_vulkan.stamps import STAMP_BYTES
 
 
 class VulkanDriver:
     """The GPU kit's `Driver` for one Vulkan device. A recording is a command buffer."""
 
-    def __init__(self, adapter: Adapter, info: DeviceInfo, on_close: Callable[[], object] = lambda: None) -> None:
+    def __init__(
+        self,
+        adapter: Adapter,
+        info: DeviceInfo,
+        on_close: Callable[[], object] = lambda: None,
+        *,
+        deterministic: bool = False,
+    ) -> None:
         """`on_close` is called once the device is destroyed, or has failed to open."""
+        self._may_contract = adapter.claims.is_on_metal and not deterministic
         self.quirks = Quirks()
         self._adapter = adapter
         self._alarm: LoopAlarm | None = None
@@ -44,15 +53,20 @@ class VulkanDriver:
             cleanup.callback(self._heap.close)
             cleanup.callback(self._pipelines.close)
             cleanup.callback(_close_each, self._recordings)
-            self._queue = Queue(device, adapter.queue_families[0], *self._heap.create_staging(STAGING_BYTES))
+            staging, staged = self._heap.create_staging(STAGING_BYTES + STAMP_BYTES)
+            self._queue = Queue(device, adapter.queue_families[0], staging, staged, Watchdog(info))
             cleanup.callback(self._queue.close)
+            self._close = weakref.finalize(self, in_this_process(_close), self._queue, adapter, cleanup.pop_all())
+        try:
             self.quirks = find_quirks(self._run_once)
             if self.quirks.cuts_loops:
                 self._alarm = LoopAlarm(self.allocate(16), info.driver)
-            self._close = weakref.finalize(self, in_this_process(cleanup.pop_all().close))
+        except BaseException:
+            self.close()
+            raise
 
     def source(self, kernel: Kernel) -> bytes:
-        return to_spirv(self._fitted(kernel), self.quirks.replacements)
+        return to_spirv(self._fitted(kernel), self.quirks.replacements, may_contract=self._may_contract)
 
     def listing(self, source: bytes) -> str:
         return spirv.listing(source)
@@ -91,6 +105,14 @@ class VulkanDriver:
         result = memory.read(words.nbytes).view(np.int32)
         memory.free()
         return result
+
+
+def _close(queue: Queue, adapter: Adapter, cleanup: ExitStack) -> None:
+    """Destroying a device waits for its work, so one that hangs is left to the end of the process."""
+    if queue.drain():
+        cleanup.close()
+    else:
+        adapter.keep_instance()
 
 
 def _close_each(recordings: weakref.WeakSet[ExitStack]) -> None:

@@ -1,7 +1,7 @@
 """Buffers and the memory behind them.
 
-A device may allow only 4,096 allocations. So small buffers share blocks of 1/128 of the heap, and only those of at
-least 1/16 of a block get an allocation of their own. A full heap then takes little more than 2,048.
+A device may allow only 4,096 allocations. So small buffers share blocks of 1/128 of the memory, and only those of at
+least 1/16 of a block get an allocation of their own. A full device then takes little more than 2,048.
 """
 
 from __future__ import annotations
@@ -31,6 +31,7 @@ _LARGEST_BLOCK = 2**30  # Every device allows an allocation of this size.
 @dataclass(frozen=True, eq=False)
 class _Block:
     memory: Handle
+    heap: int
     free: FreeRanges
     shared: bool
 
@@ -41,7 +42,7 @@ class Heap:
     def __init__(self, device: Handle, adapter: Adapter) -> None:
         self._device = device
         self._adapter = adapter
-        self._size: int = adapter.memory.memoryHeaps[adapter.heap].size
+        self._sizes: dict[int, int] = {heap: adapter.memory.memoryHeaps[heap].size for heap in adapter.heaps}
         self._blocks: list[_Block] = []
         self._places: dict[Handle, tuple[_Block, int, int]] = {}
         self._staging = contextlib.ExitStack()
@@ -100,7 +101,7 @@ class Heap:
         return [(i, type) for i, type in types if needs.memoryTypeBits >> i & 1 and not type.propertyFlags & ~_ORDINARY]
 
     def _place(self, needs: Any) -> tuple[_Block, int]:
-        block_size = min(self._size // 128, _LARGEST_BLOCK)
+        block_size = min(sum(self._sizes.values()) // 128, _LARGEST_BLOCK)
         if needs.size < block_size // 16:
             for block in self._blocks:
                 offset = block.free.take(needs.size, needs.alignment) if block.shared else None
@@ -111,19 +112,20 @@ class Heap:
         return self._new_block(needs.size, needs), 0
 
     def _new_block(self, size: int, needs: Any) -> _Block:
-        """Allocate a block, and take its start for the buffer that has these needs."""
-        # Some drivers never refuse, and page to the host's memory at a fraction of the speed.
-        if size + sum(block.free.size for block in self._blocks) > self._size:
-            raise OutOfMemory(
-                "out of memory: the Vulkan device is full. Use a smaller model, context or prefill_chunk."
-            )
-        types = [index for index, type in self._types(needs) if type.heapIndex == self._adapter.heap]
-        if not types:
+        """Allocate a block in the first heap with room, and take its start for the buffer that has these needs."""
+        types = {type.heapIndex: index for index, type in reversed(self._types(needs))}  # The plainest in each heap.
+        heaps = [heap for heap in self._sizes if heap in types]
+        if not heaps:
             raise VulkanError("the Vulkan device cannot hold buffers in its largest heap. Choose another backend.")
-        block = _Block(self._allocate(size, types[0]), FreeRanges(size), shared=size > needs.size)
-        block.free.take(needs.size, needs.alignment)
-        self._blocks.append(block)
-        return block
+        for heap in heaps:
+            # Some drivers never refuse, and page to the host's memory at a fraction of the speed.
+            if size + sum(block.free.size for block in self._blocks if block.heap == heap) <= self._sizes[heap]:
+                with contextlib.suppress(OutOfMemory):
+                    block = _Block(self._allocate(size, types[heap]), heap, FreeRanges(size), shared=size > needs.size)
+                    block.free.take(needs.size, needs.alignment)
+                    self._blocks.append(block)
+                    return block
+        raise OutOfMemory("out of memory: the Vulkan device is full. Use a smaller model, context or prefill_chunk.")
 
     def _allocate(self, size: int, type: int) -> Handle:
         description = vk.VkMemoryAllocateInfo(allocationSize=size, memoryTypeIndex=type)

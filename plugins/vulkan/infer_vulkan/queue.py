@@ -2,57 +2,38 @@
 
 Writes and copies gather in an open command buffer, which goes out with the next submission. Nothing waits but a read,
 a free, or a write that finds the staging buffer full. Every command buffer starts with a barrier against all before it.
+A wait has a deadline, and checks that every submission since the last one has left its stamp.
 """
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 import vulkan as vk
 from numpy.typing import NDArray
 
+from infer.backend import DeviceLost
 from infer.errors import InferError
+from infer.gpu import Watchdog
 from infer_vulkan.api import NULL, Handle, check, create, ffi, lib
+from infer_vulkan.commands import COMPUTE, TRANSFER, Barrier, create_command_buffer
+from infer_vulkan.stamps import Stamps
 
 STAGING_BYTES = 16 << 20
 _MOST_IN_FLIGHT = 32
-
-COMPUTE = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT
-TRANSFER = vk.VK_PIPELINE_STAGE_TRANSFER_BIT
-_HOST = vk.VK_PIPELINE_STAGE_HOST_BIT
-_WRITES = {COMPUTE: vk.VK_ACCESS_SHADER_WRITE_BIT, TRANSFER: vk.VK_ACCESS_TRANSFER_WRITE_BIT, _HOST: 0}
-_READS = {
-    COMPUTE: vk.VK_ACCESS_SHADER_READ_BIT,
-    TRANSFER: vk.VK_ACCESS_TRANSFER_READ_BIT,
-    _HOST: vk.VK_ACCESS_HOST_READ_BIT,
-}
-
-
-class Barrier:
-    """A memory barrier: after it, the `later` stage waits for the `earlier` ones and sees all that they wrote."""
-
-    def __init__(self, earlier: tuple[int, ...], later: int) -> None:
-        self._stages = sum(earlier), later
-        writes = sum(_WRITES[stage] for stage in earlier)
-        self._memory = vk.VkMemoryBarrier(srcAccessMask=writes, dstAccessMask=_READS[later] | _WRITES[later])
-
-    def record(self, commands: Handle) -> None:
-        lib.vkCmdPipelineBarrier(commands, *self._stages, 0, 1, ffi.addressof(self._memory), 0, NULL, 0, NULL)
-
-
-def create_command_buffer(device: Handle, pool: Handle) -> Handle:
-    description = vk.VkCommandBufferAllocateInfo(commandPool=pool, commandBufferCount=1)
-    commands = ffi.new("VkCommandBuffer *")
-    check(lib.vkAllocateCommandBuffers(device, ffi.addressof(description), commands))
-    return commands[0]
+_NO_TIMEOUT = 2**64 - 1
 
 
 class Queue:
     """A device's compute queue, with the staging buffer that uploads and downloads pass through."""
 
-    def __init__(self, device: Handle, family: int, staging: Handle, staged: NDArray[np.uint8]) -> None:
+    def __init__(
+        self, device: Handle, family: int, staging: Handle, staged: NDArray[np.uint8], watchdog: Watchdog
+    ) -> None:
+        """The staging buffer has `STAGING_BYTES`, and then those of the stamps."""
         self.device = device
         self.family = family
         self._staging = staging
@@ -62,22 +43,26 @@ class Queue:
         self._handle = handle[0]
         flags = vk.VK_COMMAND_POOL_CREATE_TRANSIENT_BIT
         self._pool = create("CommandPool", device, vk.VkCommandPoolCreateInfo(flags=flags, queueFamilyIndex=family))
+        self._fences = ffi.new("VkFence[]", [create("Fence", device, vk.VkFenceCreateInfo())])
+        self._stamps = Stamps(device, family, staging, staged)
+        self._watchdog = watchdog
         self._transfers: list[Handle] = []
         self._begun = 0  # How many of those have been used since the last wait.
         self._open: Handle | None = None
         self._cursor = 0  # Bytes of the staging buffer in use.
-        self._busy = False
         self._error = 0
+        self._loss: DeviceLost | None = None
+        """Set when work is lost, though the driver has reported no error."""
+        self._is_hung = False
         self.closed = False
         self.retired: deque[Callable[[], object]] = deque()
         """Functions to call after the next wait. Any thread may add to it, as the garbage collector does."""
 
         # Building a struct takes longer than the calls that use it, so a step builds none.
         self._once = vk.VkCommandBufferBeginInfo(flags=vk.VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT)
-        self._batch = ffi.new("VkCommandBuffer[2]")
-        self._submission = vk.VkSubmitInfo(commandBufferCount=2, pCommandBuffers=self._batch)
+        self._batch = ffi.new("VkCommandBuffer[3]")
+        self._submission = vk.VkSubmitInfo(commandBufferCount=3, pCommandBuffers=self._batch)
         self._before_transfer = Barrier((COMPUTE, TRANSFER), TRANSFER)
-        self._before_host = Barrier((TRANSFER,), _HOST)
 
     def upload(self, data: NDArray[np.uint8], target: Handle, offset: int) -> None:
         for start in range(0, len(data), STAGING_BYTES):
@@ -92,7 +77,6 @@ class Queue:
             piece = data[start : start + STAGING_BYTES]
             place = self._stage(len(piece))
             self._copy(source, start, self._staging, place, len(piece))
-            self._before_host.record(self._open)
             self.wait()
             piece[:] = self._staged[place : place + len(piece)]
         return data
@@ -102,35 +86,62 @@ class Queue:
             self._stage(0)
             self._copy(source, 0, target, 0, nbytes)
 
-    def submit(self, *recorded: Handle) -> None:
-        """Submit the open transfers, and then a recorded command buffer if one is given."""
+    def submit(self, recorded: Handle) -> None:
+        """Submit the open transfers, and then a recorded command buffer."""
         self.check_usable()
-        transfers = self._open
-        self._open = None
-        if transfers is not None:
-            self._check(lib.vkEndCommandBuffer(transfers))
-            recorded = (transfers, *recorded)
-        if recorded:
-            self._busy = True
-            self._batch[0 : len(recorded)] = recorded
-            self._submission.commandBufferCount = len(recorded)
-            self._check(lib.vkQueueSubmit(self._handle, 1, ffi.addressof(self._submission), NULL))
+        if self._stamps.is_last:
+            self.wait()
+        self._submit([recorded], NULL)
 
     def wait(self) -> None:
-        self.submit()
-        if self._busy:
-            self._check(lib.vkQueueWaitIdle(self._handle))
+        self.check_usable()
+        if self._open is not None or self._stamps.submitted:
+            self._check(lib.vkResetFences(self.device, 1, self._fences))
+            self._submit([], self._fences[0])
+            self._wait_for_fence()
+            if not self._stamps.collect():
+                self._loss = self._watchdog.aborted()
+                self.check_usable()
             self._check(lib.vkResetCommandPool(self.device, self._pool, 0))
-            self._busy = False
             self._begun = 0
             self._cursor = 0
         while self.retired:
             self.retired.popleft()()
 
+    def drain(self) -> bool:
+        """Wait before closing, whatever has failed. Returns False if the device may still be running."""
+        with suppress(InferError):
+            self.wait()
+        self.closed = True
+        return not self._is_hung
+
     def close(self) -> None:
         self.closed = True
         lib.vkQueueWaitIdle(self._handle)  # It returns on a lost device too, whose work then counts as done.
+        self._stamps.close()
+        lib.vkDestroyFence(self.device, self._fences[0], NULL)
         lib.vkDestroyCommandPool(self.device, self._pool, NULL)
+
+    def _submit(self, recorded: list[Handle], fence: Handle) -> None:
+        batch = [*recorded, self._stamps.next()]
+        transfers = self._open
+        self._open = None
+        if transfers is not None:
+            self._check(lib.vkEndCommandBuffer(transfers))
+            batch.insert(0, transfers)
+        self._batch[0 : len(batch)] = batch
+        self._submission.commandBufferCount = len(batch)
+        self._check(lib.vkQueueSubmit(self._handle, 1, ffi.addressof(self._submission), fence))
+        self._stamps.submitted += 1
+
+    def _wait_for_fence(self) -> None:
+        nanoseconds = int(min(1e9 * self._watchdog.timeout(self._stamps.submitted), _NO_TIMEOUT))
+        result = lib.vkWaitForFences(self.device, 1, self._fences, True, nanoseconds)
+        if result == vk.VK_TIMEOUT:
+            self._is_hung = True
+            self._loss = self._watchdog.timed_out(self._stamps.submitted)
+            self.check_usable()
+        self._check(result)
 
     def _stage(self, nbytes: int) -> int:
         """Open a command buffer if none is, and take bytes of the staging buffer."""
@@ -160,4 +171,6 @@ class Queue:
     def check_usable(self) -> None:
         if self.closed:
             raise InferError("the Vulkan device is used after it was closed")
+        if self._loss:
+            raise self._loss.with_traceback(None)
         check(self._error)

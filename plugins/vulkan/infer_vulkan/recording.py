@@ -10,7 +10,8 @@ import vulkan as vk
 
 from infer.gpu import Dispatch
 from infer_vulkan.api import NULL, Handle, check, create, ffi, lib
-from infer_vulkan.queue import COMPUTE, TRANSFER, Barrier, Queue, create_command_buffer
+from infer_vulkan.commands import COMPUTE, TRANSFER, Barrier, create_command_buffer
+from infer_vulkan.queue import Queue
 
 _BIND_POINT = vk.VK_PIPELINE_BIND_POINT_COMPUTE
 _STORAGE_BUFFER = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER

@@ -65,12 +65,15 @@ def _describe(instance: Instance, adapter: Handle, index: int) -> DeviceInfo:
     subgroup = 0
     if lib.wgpuAdapterHasFeature(adapter, lib.WGPUNativeFeature_Subgroup):
         subgroup = fixed_subgroup(name, about.vendorID, about.subgroupMinSize, about.subgroupMaxSize)
+    features = {Feature.SUBGROUPS} if subgroup else set()
+    if api != "Metal":  # It has no packed dot product, so there one is spelled out in shifts and products.
+        features.add(Feature.INT8_DOT)
     return DeviceInfo(
         backend="webgpu",
         id=str(index),
         name=name,
         kind="software" if software else "gpu",
-        features=frozenset({Feature.INT8_DOT, Feature.SUBGROUPS} if subgroup else {Feature.INT8_DOT}),
+        features=frozenset(features),
         memory=usable_memory(api) if software or integrated else None,  # WebGPU does not tell how much a card has.
         # Windows lists a GPU twice, and its shader compiler for Direct3D is the weaker.
         priority=100 + 20 * discrete + 10 * integrated + (api != "D3D12"),

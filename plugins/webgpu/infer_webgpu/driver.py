@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from weakref import WeakSet
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from infer.backend import DeviceInfo, DeviceLost
 from infer.buffers import OutOfMemory
 from infer.errors import InferError
-from infer.gpu import Dispatch, schedule_for
+from infer.gpu import Dispatch, receipt_kernel, schedule_for
 from infer.lang import Kernel
 from infer_webgpu import probes
 from infer_webgpu.device import Device
@@ -26,9 +27,12 @@ class WebGpuDriver:
         self.device = Device(info)
         self._largest = info.limits.binding
         self._spent: WeakSet[Recording] = WeakSet()
-        self._transfers = Transfers(self.device, meanwhile=self._encode_ahead)
+        self._transfers = Transfers(self.device, flush=lambda: self.record([])(), meanwhile=self._encode_ahead)
         self.dialect = Wgsl()
         try:
+            pipeline = Pipeline(self.device, self.source(receipt_kernel()), [True])
+            words = Storage(self._transfers, 16, self.device.receipt_buffer)
+            self._receipt = Dispatch(pipeline, [words], (1, 1, 1))
             self._adapt(info)
         except BaseException:
             self.close()
@@ -46,7 +50,9 @@ class WebGpuDriver:
         return Storage(self._transfers, max(nbytes, 16))
 
     def record(self, dispatches: Sequence[Dispatch]) -> Recording:
-        return Recording(self.device, dispatches, self._alarms, self._spent)
+        alarmed = [replace(each, memories=(*each.memories, *self._alarms)) for each in dispatches]
+        # In the same pass as the work, since on Metal each pass is a command buffer that can be aborted on its own.
+        return Recording(self.device, [*alarmed, self._receipt], self._spent)
 
     def close(self) -> None:
         self.device.close()

@@ -61,17 +61,15 @@ class Recording:
     A recording that has used its own joins `spent`, to be given the next while the device is busy.
     """
 
-    def __init__(
-        self, device: Device, dispatches: Sequence[Dispatch], extra: Sequence[Storage], spent: MutableSet[Recording]
-    ) -> None:
+    def __init__(self, device: Device, dispatches: Sequence[Dispatch], spent: MutableSet[Recording]) -> None:
         self._device = device
         self._spent = spent
-        self._steps = [(d.pipeline.handle, d.pipeline.bind([*d.memories, *extra]), *d.groups) for d in dispatches]
+        self._steps = [(d.pipeline.handle, d.pipeline.bind(d.memories), *d.groups) for d in dispatches]
         self._ready: list[Handle] = []
 
     def __call__(self) -> None:
         self.prepare()
-        self._device.submit(self._ready.pop())
+        self._device.submit(self._ready.pop(), is_recording=True)
         self._spent.add(self)
 
     def prepare(self) -> None:
