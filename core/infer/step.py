@@ -4,20 +4,18 @@ It is a header, then a record for each row, then the lists that records point to
 
     body    A record describes a token. The lists are each sequence's pages, as [page index, kind].
             The rows of one sequence are adjacent and in order.
-    head    A record names a row of the body, and the top-k that it wants. The lists are logit adjustments:
-            a token, then the bits of its bias, penalty and cost.
+    head    A record names a row of the body. Its other words, and the lists, are those of `ops/sampling_table.py`.
     copy    A record is a `Move` within the cache.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from infer.lang import Float, Int, float_from_bits
+from infer.lang import Int
 from infer.tensor import PAGE
 
 __all__ = ["LAYOUT", "StepTable"]
@@ -26,7 +24,7 @@ HEADER = 2
 RECORD = 10
 ROWS, KINDS = range(HEADER)
 TOKEN, POSITION, PAGES, SLOT, FIRST_ROW, LAST_ROW, EXTERNAL, COORDINATES = range(8)  # A record of the body.
-TOP_K, ADJUSTMENTS, ADJUSTMENTS_AT, SOURCE, EXTENT = range(5)  # A record of the head.
+SOURCE, EXTENT = range(2)  # A record of the head.
 
 LAYOUT = {"HEADER": HEADER, "RECORD": RECORD, "ROWS": ROWS, "KINDS": KINDS}
 """Provisional: the sizes and offsets, in words, with which native code reads a table of the body."""
@@ -52,33 +50,6 @@ class Span:
     external: Sequence[range] = ()
     """The positions whose values come from outside the model, such as an image's embeddings."""
 
-    def only(self, n: int) -> Self:
-        """The span of its `n`th token alone."""
-        coordinates = None if self.coordinates is None else self.coordinates[n : n + 1]
-        return replace(self, tokens=self.tokens[n : n + 1], start=self.start + n, coordinates=coordinates)
-
-
-@dataclass(frozen=True)
-class TopKRequest:
-    """A request for a row's `count` likeliest tokens, after the logits of `tokens` are adjusted by `changes`."""
-
-    count: int
-    tokens: NDArray[np.int32]
-    changes: NDArray[np.float32]
-    """[tokens, (bias, penalty, cost)]"""
-
-
-@dataclass(frozen=True)
-class SamplingParams:
-    """How a row's next tokens will be sampled, each from its `count` best."""
-
-    count: int
-    temperature: float
-    top_p: float
-    min_p: float
-    numbers: Sequence[float]
-    """A uniform random number for each token."""
-
 
 def _field_reader(field: int) -> Callable[["StepTable", Int], Int]:
     return lambda self, row: self._field(row, field)
@@ -88,11 +59,11 @@ class StepTable:
     """Reads a step table, alike in an op's definition and in its kernel: `words` is a NumPy array or a buffer."""
 
     def __init__(self, words: Any) -> None:
-        self._words = words
+        self.words = words
 
     @property
     def rows(self) -> Int:
-        return self._words[ROWS]
+        return self.words[ROWS]
 
     token = _field_reader(TOKEN)
     position = _field_reader(POSITION)
@@ -107,8 +78,6 @@ class StepTable:
     """The row of the body that a row of the head continues."""
     extent = _field_reader(EXTENT)
     """How many rows of that sequence end at the source row."""
-    top_k = _field_reader(TOP_K)
-    adjustments = _field_reader(ADJUSTMENTS)
 
     def coordinate(self, row: Int, axis: Int) -> Int:
         return self._field(row, COORDINATES + axis)
@@ -120,17 +89,12 @@ class StepTable:
     def move(self, row: Int) -> tuple[Int, Int, Int]:
         return self._field(row, 0), self._field(row, 1), self._field(row, 2)
 
-    def adjustment(self, row: Int, n: Int) -> tuple[Int, Float, Float, Float]:
-        at = self._field(row, ADJUSTMENTS_AT) + 4 * n
-        bias, penalty, cost = (float_from_bits(self._words[at + i]) for i in (1, 2, 3))
-        return self._words[at], bias, penalty, cost
-
     def page(self, row: Int, kind: int, position: Int) -> Int:
         """The page that holds a position of the row's sequence."""
-        return self._words[self._field(row, PAGES) + position // PAGE * self._words[KINDS] + kind]
+        return self.words[self._field(row, PAGES) + position // PAGE * self.words[KINDS] + kind]
 
     def _field(self, row: Int, field: Int) -> Int:
-        return self._words[row * RECORD + (HEADER + field)]
+        return self.words[row * RECORD + (HEADER + field)]
 
 
 def body_table(spans: Sequence[Span]) -> NDArray[np.int32]:
@@ -148,19 +112,12 @@ def body_table(spans: Sequence[Span]) -> NDArray[np.int32]:
     return np.concatenate([np.array(words, np.int32), *(span.pages.reshape(-1) for span in spans)])
 
 
-def head_table(
-    sources: Sequence[int], top_k: Sequence[TopKRequest | None] = (), extents: Sequence[int] = ()
-) -> NDArray[np.int32]:
-    words = [len(sources), 0]
-    lists = []
-    end = HEADER + len(sources) * RECORD
-    for source, request, extent in itertools.zip_longest(sources, top_k, extents):
-        adjustments = len(request.tokens) if request else 0
-        words += request.count if request else 0, adjustments, end, source, extent or 1, *[0] * (RECORD - 5)
-        if request and adjustments:
-            lists.append(np.column_stack([request.tokens, request.changes.view(np.int32)]).reshape(-1))
-            end += 4 * adjustments
-    return np.concatenate([np.array(words, np.int32), *lists])
+def head_table(sources: Sequence[int], extents: Sequence[int] = ()) -> NDArray[np.int32]:
+    table = np.zeros(HEADER + len(sources) * RECORD, np.int32)
+    table[ROWS] = len(sources)
+    table[HEADER + SOURCE :: RECORD] = sources
+    table[HEADER + EXTENT :: RECORD] = extents or 1
+    return table
 
 
 def copy_table(moves: Sequence[Move]) -> NDArray[np.int32]:

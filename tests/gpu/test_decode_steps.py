@@ -12,7 +12,6 @@ from benchmarks.launches import Step
 from devices import GPU_BACKENDS, usually_on
 from infer.buffers import BufferPool, OutOfMemory
 from infer.engine import multi_step as multi_step
-from infer.runtime.multi_step import TokenFeeder
 from infer.runtime.program import Program
 from oracle_cases import MODELS
 
@@ -58,7 +57,7 @@ def test_merged_launches_give_the_bits_of_separate_ones(gpu, case):
 def replies(monkeypatch):
     """Runs a function in single steps, then with multi-step decode. Gives its result, and each decode's length."""
     lengths, start = [], Program.start_multi_step
-    monkeypatch.setattr(Program, "start_multi_step", lambda *given: lengths.append(len(given[1])) or start(*given))
+    monkeypatch.setattr(Program, "start_multi_step", lambda *given: lengths.append(given[3]) or start(*given))
 
     def both(function):
         lengths.clear()
@@ -78,20 +77,23 @@ SAMPLING = [
     {"temperature": 3.0, "top_k": 40, "top_p": 0.6, "seed": 2},
     {"temperature": 1.0, "top_k": 9, "min_p": 0.5, "seed": 3},
     {"temperature": 1e-300, "top_k": 2, "top_p": 0, "seed": 4},
+    {"temperature": 2.0, "top_p": 0.9, "seed": 5},
+    {"temperature": 0, "presence_penalty": 0.1, "frequency_penalty": 0.2, "repetition_penalty": 1.05},
+    {"temperature": 0.3, "frequency_penalty": -0.2, "logit_bias": {7: 3.0}, "seed": 6},
 ]
 
 
 @usually_on("vulkan", "webgpu")
-def test_the_device_chooses_the_tokens_that_the_host_would(gpu, replies):
+def test_queued_steps_choose_the_tokens_that_single_steps_would(gpu, replies):
     with infer.load(MODELS / "llama/model.gguf", gpu, prefill_chunk=64, prefix_cache=0) as model:
-        for options in SAMPLING if gpu == "vulkan" else SAMPLING[2:3]:
+        for options in SAMPLING if gpu == "vulkan" else SAMPLING[-1:]:
             _, lengths = replies(lambda o=options: model.generate([5], max_tokens=20, ignore_eos=True, **o).token_ids)
-            assert lengths == [19]  # A wrong choice would have cut it short, and a second would follow.
+            assert lengths == [19]
 
 
 def test_replies_that_need_the_host_at_every_token_take_single_steps(vulkan, replies):
     with infer.load(MODELS / "llama/model.gguf", vulkan, prefill_chunk=64, prefix_cache=0) as model:
-        for options in ({"presence_penalty": 1}, {"logprobs": 1}, {"regex": "[ab]{9}"}, {"temperature": 1, "seed": 1}):
+        for options in ({"logprobs": 1}, {"regex": "[ab]{9}"}):
             assert replies(lambda o=options: model.generate([5], max_tokens=5, **o).token_ids)[1] == []
 
 
@@ -118,16 +120,7 @@ def test_a_device_with_no_memory_for_multi_step_decode_takes_single_steps(vulkan
 
 
 @pytest.mark.parametrize("case", ["qwen35", "gemma3"])
-def test_queued_steps_that_go_wrong_or_past_the_end_leave_no_trace(vulkan, replies, monkeypatch, case):
-    read = TokenFeeder.read
-
-    def astray(*given):
-        picks, tokens = read(*given)
-        for row, chosen in zip(picks, tokens, strict=True):
-            if len(chosen) > 20:
-                chosen[18], row[19:, 0] = chosen[18] + 1, 0
-        return picks, tokens
-
+def test_queued_steps_that_go_past_the_end_leave_no_trace(vulkan, replies, case):
     def conversation():
         first = model.generate([5, 6], max_tokens=70, ignore_eos=True, temperature=2.0, top_k=20, seed=1)
         cut = model.generate([5, 6], stop=first.text[6:9], ignore_eos=True, temperature=2.0, top_k=20, seed=1)
@@ -136,7 +129,6 @@ def test_queued_steps_that_go_wrong_or_past_the_end_leave_no_trace(vulkan, repli
             later = pool.map(lambda ids: model.generate(ids, max_tokens=9 + 4 * ids[-1], ignore_eos=True), prompts)
             return [each.token_ids for each in (first, cut, *later)]
 
-    monkeypatch.setattr(TokenFeeder, "read", astray)
     with infer.load(MODELS / case / "model.gguf", vulkan, preset="deterministic", prefill_chunk=64) as model:
         _, lengths = replies(conversation)
     assert 32 in lengths

@@ -89,8 +89,7 @@ def test_tokens_picked_on_the_device_are_those_picked_on_the_host(vulkan, option
 
     widths = set()
     on_device = reply(vulkan)
-    # Only sampling from the whole distribution brings the 384 logits back.
-    assert widths == ({384} if options["temperature"] and "top_k" not in options else {128})
+    assert widths == {1}
     assert on_device == reply("reference")
 
 

@@ -198,7 +198,7 @@ class LoweredGraph:
         # The head may run several times on one body's rows, and its results are read after it.
         for x in from_body:
             self._keep_live(x, nbytes=4 * x.width * self.body.max_rows, last=len(self.nodes))
-        for result in self._live.keys() & {self.graph.result, self.partitioned.top_k}:
+        for result in self._live.keys() & {self.graph.result, self.partitioned.sampled}:
             self._keep_live(result, last=len(self.nodes))
         return plan_memory(self._live)
 

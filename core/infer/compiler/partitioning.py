@@ -16,9 +16,11 @@ from infer.compiler.head import cut_head
 from infer.compiler.passes import GraphPass, run_passes
 from infer.compiler.weight_splitting import check_bindable, matrices_of, rows_that_fit, split_weights
 from infer.errors import InferError
-from infer.graph.ir import Activation, Graph, Node, Weight, inputs_of
+from infer.graph.ir import Activation, ExternalInput, Graph, Node, Weight, inputs_of
 from infer.graph.names import ActivationName, activation_names
-from infer.ops import Embed, Experts, Mix, TopK
+from infer.ops import Embed, Experts, Mix, Sample
+from infer.ops.sample import MASKS
+from infer.ops.sampling_table import mask_words
 from infer.settings import Settings
 
 _MAX_HEAD_SHARDS = 32
@@ -67,12 +69,12 @@ class PartitionedGraph:
             max_bindings = min(device.info.limits.bindings for device in devices.values())
             body = run_passes(passes, body, inputs_of(head, Activation), max_bindings)
             head = run_passes(passes, head, [graph.result], max_bindings)
-        self.top_k: Activation | None = None
-        """The best tokens of each row, if the logits are on a GPU, from which reading them all back is slow."""
+        self.sampled: Activation | None = None
+        """The token drawn from each row, if the logits are on a GPU, from which reading them all back is slow."""
         last_device = devices.get(self.placement.layer_devices[-1])
         if last_device and last_device.info.is_remote and not graph.has_pooling:
-            head.append(Node.of(TopK(), graph.result))
-            (self.top_k,) = head[-1].outputs
+            head.append(Node.of(Sample(), graph.result, ExternalInput(MASKS, mask_words(graph.result.width))))
+            (self.sampled,) = head[-1].outputs
         self.segments = {"body": body, "head": head}
 
         nodes = [*body, *head]

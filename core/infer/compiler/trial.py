@@ -17,11 +17,12 @@ from infer.checkpoints import StoredTensor
 from infer.compiler.segment import bind
 from infer.kernels import STEP, Launch, Operand, Site
 from infer.lang import Element
-from infer.ops import Floats, Op, Select, TopK
+from infer.ops import Floats, Op, Sample, Select
 from infer.ops.kv_quantization import encode
-from infer.ops.top_k import MAX_TOP_K
+from infer.ops.sample import example_requests
+from infer.ops.sampling_table import with_sampling
 from infer.packing import CHUNK
-from infer.step import Span, StepTable, TopKRequest, body_table, head_table
+from infer.step import Span, StepTable, body_table, head_table
 from infer.synthetic import random_weights
 from infer.tensor import PAGE, KvQuantization, Matrix, Pages, Rows, Scratch, Slots, Vector, pages_for
 
@@ -151,8 +152,8 @@ class Trial:
         for step, outputs in enumerate(zip(actual, expected, strict=True)):
             for operand, got, wanted in zip(self.site.outputs, *outputs, strict=True):
                 size = np.abs(wanted.astype(np.float64))
-                # Top-k outputs are token ids and copies of logits, which may stand for infinity.
-                spread = 0 if isinstance(self.site.op, TopK) else np.sqrt(np.mean(size**2))
+                # A sampled token's id must be exact.
+                spread = 0 if isinstance(self.site.op, Sample) else np.sqrt(np.mean(size**2))
                 allowed = self.tolerance * (size + spread) if spread else 1e-6 * np.maximum(size, 1)
                 wrong = np.argwhere(~(np.abs(got - wanted.astype(np.float64)) <= allowed))
                 if wrong.size:
@@ -228,10 +229,10 @@ class Trial:
         max_rows = self.site.max_rows
         rng = self._rng
         for rows in (max_rows, max(max_rows - 3, 1), 1):
-            if any(isinstance(op, Select | TopK) for op in self._ops):
+            if any(isinstance(op, Select | Sample) for op in self._ops):
                 sources = rng.integers(0, max_rows, rows)
-                requests = [self._top_k_request(row) for row in range(rows)]
-                yield head_table(sources.tolist(), requests, (rng.integers(0, sources + 1) + 1).tolist())
+                table = head_table(sources.tolist(), (rng.integers(0, sources + 1) + 1).tolist())
+                yield with_sampling(table, example_requests(rows, self.site.inputs[0].spec.width, rng))
             else:
                 vocab = min((operand.spec.rows for operand in self.matrices), default=1)
                 tokens = [vocab - 1, *rng.integers(0, vocab, rows - 1).tolist()]
@@ -240,13 +241,6 @@ class Trial:
                 pages = np.zeros((0, _PAGE_TABLES), np.int32)
                 external = [range(start + 1, start + 3)]
                 yield body_table([Span(tokens, start, pages, coordinates=coordinates, external=external)])
-
-    def _top_k_request(self, row: int) -> TopKRequest:
-        vocab = self.site.inputs[0].spec.width  # Every op of the head gets such a table, whatever its operands.
-        tokens = self._rng.permutation(vocab)[: vocab // 3].astype(np.int32)
-        changes: Floats = np.abs(self._normal(len(tokens), 3)) + 0.5
-        changes[::5] = -3e38, 1, 0
-        return TopKRequest(min((MAX_TOP_K, 1, 0, 5)[row % 4], vocab), tokens, changes)
 
     def _sequences(self) -> Iterator[NDArray[np.int32]]:
         """Two sequences on shuffled pages, which share some steps."""

@@ -80,7 +80,7 @@ def plain_cases() -> Iterator[Case]:
     yield delta_net(ops.DeltaNet(2, 4, 128, 128, tiled=True), 1, 67)
     yield delta_net(ops.DeltaNet(2, 6, 16, 48, tiled=False), 7)
     yield delta_net(ops.DeltaNet(1, 1, 5, 3, tiled=False), 7)
-    yield Case("pick", ops.TopK(), (Rows(2081),))
+    yield Case("pick", ops.Sample(), (Rows(2081), Rows(66)), (7,))
 
     def attention(name: str, op: ops.Attend, pairs: int, *max_rows: int, kv_dtype: str | None = None) -> Case:
         kv = op.kv_heads * op.head_dim

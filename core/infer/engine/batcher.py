@@ -45,8 +45,12 @@ class _InFlight:
 
     chunks: deque[ScheduledChunk]
     started: float
-    batch: Sequence[BatchEntry] = ()
+    wanted: Sequence[int] = ()
+    """How many rows of the results belong to each chunk."""
     results: Callable[[], Any] = tuple
+    is_multi_step: bool = False
+    is_ahead: bool = False
+    """Whether it was left running when a call to `step` returned."""
 
 
 class Batcher:
@@ -59,6 +63,7 @@ class Batcher:
         self.scheduler = Scheduler(engine, cache, settings.sequences)
         engine.evict = cache.evict
         self._multi_step = MultiStepDecode(engine)
+        self._is_deterministic = settings.deterministic
         self._arrived: deque[Job] = deque()
         self._in_flight: deque[_InFlight] = deque()
         self._changed = threading.Condition()
@@ -127,10 +132,11 @@ class Batcher:
     def step(self) -> None:
         """Start a batch, and finish the oldest unless the program can take one more and there may be jobs for it."""
         with self.engine.locked():
+            max_in_flight = self.engine.program.max_in_flight
             try:
-                has_started = self._start()
-                if self._in_flight and not (has_started and len(self._in_flight) < self.engine.program.max_in_flight):
-                    self._finish_oldest()
+                has_started = len(self._in_flight) < max_in_flight and self._start()
+                if self._in_flight and not (has_started and len(self._in_flight) < max_in_flight):
+                    self._finish_oldest(may_run_ahead=True)
             except BaseException:
                 while self._in_flight:
                     self._abandon(self._in_flight.pop().chunks)
@@ -152,12 +158,14 @@ class Batcher:
         if not chunks:
             self._in_flight.pop()
             return False
-        is_multi_step = not self.speculator and self._multi_step.trim_drafts(chunks)
-        step.batch = list(map(self._entry_for, chunks))
-        if is_multi_step:
-            step.results = self._multi_step.start([chunk.job for chunk in chunks], step.batch)
+        if not self.speculator and self._multi_step.trim_drafts(chunks):
+            step.is_multi_step = True
+            step.results = self._multi_step.start(chunks)
+            step.wanted = [1 + len(chunk.job.draft) for chunk in chunks]
         else:
-            step.results = self.engine.start(step.batch)
+            batch = list(map(self._entry_for, chunks))
+            step.results = self.engine.start(batch)
+            step.wanted = [entry.wanted for entry in batch]
         return True
 
     def _plan(self) -> deque[ScheduledChunk]:
@@ -170,8 +178,8 @@ class Batcher:
         if self.speculator:
             self.speculator.draft(ready)
         else:
-            self._multi_step.draft(ready, budget)
-        return deque(scheduler.plan(budget, self.engine.program.max_in_flight))
+            self._multi_step.draft(ready)
+        return deque(scheduler.plan(budget, self.engine.program.max_in_flight, drafts_take_rows=bool(self.speculator)))
 
     def _abandon(self, chunks: deque[ScheduledChunk]) -> None:
         while chunks:
@@ -180,7 +188,7 @@ class Batcher:
     def _encode_images(self, chunk: ScheduledChunk) -> bool:
         """Runs the vision tower on the images that the chunk reaches. Returns False if it is out of memory."""
         if chunk.job.media:
-            with _blamed_on(chunk.job):
+            with _BlamedOn(chunk.job):
                 try:
                     list(chunk.job.media.rows_of(range(chunk.table.length, chunk.table.length + chunk.count)))
                 except OutOfMemory:
@@ -199,24 +207,40 @@ class Batcher:
             while self.engine.reclaim():
                 pass
             if job.media and not job.is_over:
-                with _blamed_on(job):
+                with _BlamedOn(job):
                     list(job.media.rows_of(range(job.prompt_tokens)))
 
-    def _finish_oldest(self) -> None:
-        """Each chunk leaves the step once it is settled, so that an error abandons only the others."""
+    def _finish_oldest(self, *, may_run_ahead: bool = False) -> None:
+        """Takes a batch's results. Queued decode steps are followed by the next ones before their text is made."""
         step = self._in_flight[0]
+        jobs = [chunk.job for chunk in step.chunks]
+        try:
+            self._take_results(step)
+            is_decoding = step.is_multi_step and not (self._arrived or self.scheduler.waiting)
+            if may_run_ahead and is_decoding and self._multi_step.is_possible(jobs) and self._start():
+                self._in_flight[-1].is_ahead = True
+        finally:
+            for job in jobs:
+                with _BlamedOn(job):
+                    job.write_text()
+
+    def _take_results(self, step: _InFlight) -> None:
+        """Each chunk leaves the step once it is settled, so that an error abandons only the others."""
+        if step.is_ahead:  # The time for which nobody asked for its results is not the model's.
+            step.started = max(step.started, time.perf_counter() - self._multi_step.expected_seconds)
         rows = step.results()
+        was_decode = all(chunk.count == 1 for chunk in step.chunks)
         first = 0
         prefilled: list[Job] = []
         decoded: list[Job] = []
-        for entry in step.batch:
+        for wanted in step.wanted:
             job = step.chunks[0].job
             (prefilled if len(job.tokens) <= job.prompt_tokens else decoded).append(job)
-            self._settle(step.chunks[0], rows[first : first + entry.wanted])
+            self._settle(step.chunks[0], rows[first : first + wanted])
             step.chunks.popleft()
-            first += entry.wanted
+            first += wanted
         seconds = time.perf_counter() - self._in_flight.popleft().started
-        self._multi_step.record_time(step.batch, seconds)
+        self._multi_step.record_time(seconds, was_decode=was_decode)
         for job in prefilled:
             job.timings.prefill_s += seconds
         for job in decoded:
@@ -227,7 +251,7 @@ class Batcher:
         length = len(job.tokens)
         accepted = 0
         if len(rows):
-            with _blamed_on(job):
+            with _BlamedOn(job):
                 accepted = job.take_rows(rows)
         if self.speculator and job.draft:
             self.speculator.record_outcome(job, accepted)
@@ -242,19 +266,29 @@ class Batcher:
         start = chunk.table.length
         end = start + chunk.count
         wanted = max(end - max(start, job.first_wanted), 0) + len(job.draft)
-        top_k = job.top_k_requests(self.engine.width) if wanted and self.engine.has_top_k else ()
-        return BatchEntry(chunk.table, job.tokens[start:end] + job.draft, wanted, top_k, job.media)
+        tokens = job.tokens[start:end] + job.draft
+        if not (wanted and self.engine.has_sampler):
+            return BatchEntry(chunk.table, tokens, wanted, media=job.media)
+        with _BlamedOn(job):
+            requests = job.sampling_requests(deterministic=self._is_deterministic)
+            return BatchEntry(chunk.table, tokens, wanted, requests, job.media)
+        return BatchEntry(chunk.table, tokens, 0, media=job.media)  # The job has failed.
 
 
-@contextmanager
-def _blamed_on(job: Job) -> Iterator[None]:
-    """What goes wrong with one job ends it, and is raised to its own caller."""
-    try:
-        yield
-    except DeviceLost:
-        raise
-    except Exception as error:
-        job.fail(error)
-    except BaseException:
-        job.fail(InferError("the request was interrupted. Make it again."))
-        raise
+class _BlamedOn:
+    """Inside, what goes wrong with one job ends it, and is raised to its own caller."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if error is None or isinstance(error, DeviceLost):
+            return False
+        if isinstance(error, Exception):
+            self._job.fail(error)
+            return True
+        self._job.fail(InferError("the request was interrupted. Make it again."))
+        return False

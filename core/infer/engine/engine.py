@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,13 +18,13 @@ from infer.buffers import OutOfMemory
 from infer.engine.kv_growth import KvGrowth
 from infer.engine.media import Media
 from infer.engine.pages import PageAllocator, PageTable
-from infer.engine.sampling import TopKResult
 from infer.errors import InferError, UsageError
 from infer.forking import USE_SPAWN, check_process, keep_for_ever, repair_after_fork
+from infer.ops.sampling_table import SamplingRequest, packed_masks, with_sampling
 from infer.runtime.executor import Executor, Floats, HeadInputs, HeadOutput, StepInputs
 from infer.runtime.portion import Portion
 from infer.runtime.program import Program
-from infer.step import SLOTS, Move, SamplingParams, Span, TopKRequest, body_table, copy_table, head_table
+from infer.step import SLOTS, Move, Span, body_table, copy_table, head_table
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,21 @@ class BatchEntry:
     table: PageTable
     tokens: Sequence[int]
     wanted: int = 1
-    top_k: Sequence[TopKRequest] = ()
-    """If the engine `has_top_k`, a request for each of those rows. It then gives a `TopKResult` in place of logits."""
+    sampling: Sequence[SamplingRequest] = ()
+    """If the engine `has_sampler`, a request for each of those rows. It then gives a token in place of logits."""
     media: Media | None = None
     """The images of the sequence, in this step or not."""
     stride: int = 1
     """How far apart the wanted tokens are."""
+
+
+class _WantedRow(NamedTuple):
+    """A row of the body that goes on to the head."""
+
+    source: int
+    extent: int
+    """How many rows of its sequence end at it."""
+    request: SamplingRequest | None
 
 
 class Engine:
@@ -54,7 +63,7 @@ class Engine:
         self.portions = portions
         self._host = host
         self.chunk = program.capacity.body_buckets[-1]
-        self.has_top_k = program.capacity.has_top_k
+        self.has_sampler = program.capacity.has_sampler
         self.width = program.graph.result.width
         self.has_pooling = program.graph.has_pooling
         self.takes_whole_sequences = program.graph.needs_whole_sequence
@@ -107,7 +116,7 @@ class Engine:
 
     @contextmanager
     def step(self, batch: Sequence[BatchEntry]) -> Iterator[Any]:
-        """Run at most `token_budget` tokens. Gives each wanted row's logits or top k, good until the block ends."""
+        """Run at most `token_budget` tokens. Gives each wanted row's logits or token, good until the block ends."""
         with self.locked():
             self._reserve(batch)
             results = self.start(batch)()
@@ -167,47 +176,35 @@ class Engine:
         The function waits for the results. As many steps as the program's `max_in_flight` may be started before that.
         """
         external: list[tuple[str, int, Floats]] = []
-        wanted: list[tuple[int, TopKRequest | None, int]] = []  # The row, its request, and the tokens up to it.
+        wanted: list[_WantedRow] = []
         first = 0
         for entry in batch:
             if entry.media:
                 positions = range(entry.table.length, entry.table.length + len(entry.tokens))
                 external += ((name, first + offset, rows) for name, offset, rows in entry.media.rows_of(positions))
             counts = range(len(entry.tokens), 0, -entry.stride)[: entry.wanted][::-1]
-            wanted += ((first + count - 1, request, count) for count, request in zip_longest(counts, entry.top_k))
+            for count, request in zip_longest(counts, entry.sampling):
+                wanted.append(_WantedRow(first + count - 1, count, request))
             first += len(entry.tokens)
 
-        head_rows = self.program.capacity.head_buckets[-1]
-        heads = []
-        requests = []
-        for start in range(0, len(wanted), head_rows):
-            rows, top_k, extents = zip(*wanted[start : start + head_rows], strict=True)
-            heads.append(HeadInputs(head_table(rows, top_k, extents), not all(top_k), any(top_k)))
-            requests.append(top_k)
+        # Rows that need their logits go first, so that no others are read back with them.
+        ordered = sorted(wanted, key=lambda row: row.request is not None)
+        most = self.program.capacity.head_buckets[-1]
+        heads = [self._head_inputs(ordered[start : start + most]) for start in range(0, len(ordered), most)]
         outputs = self.program.start(StepInputs(body_table(list(map(_span, batch))), heads, external))
-        return lambda: self._results(outputs(), requests)
+        return lambda: self._results(outputs(), wanted)
 
     def can_multi_step(self, rows: int) -> bool:
         return isinstance(self.program, Program) and self.program.can_multi_step(rows)
 
-    def start_multi_step(
-        self, batch: Sequence[BatchEntry], sampling_params: Sequence[SamplingParams]
-    ) -> Callable[[], tuple[list[TopKResult | Floats], list[list[int]]]]:
-        """As `start`, with a step for each token of an entry. The device chooses all but the first of those itself.
+    def start_multi_step(self, batch: Sequence[BatchEntry]) -> Callable[[], list[list[int]]]:
+        """As `start`, for entries of one token, with one request that has a random number for each of several steps.
 
-        The function also gives each entry's choices, one from each step.
+        The function gives each entry's tokens, one from each step.
         """
-        spans = list(map(_span, batch))
-        bodies = [body_table([span.only(n) for span in spans]) for n in range(len(spans[0].tokens))]
-        wait = self.local.start_multi_step(
-            bodies, head_table(range(len(batch)), [entry.top_k[0] for entry in batch]), sampling_params
-        )
-
-        def results() -> tuple[list[TopKResult | Floats], list[list[int]]]:
-            top_k, tokens = wait()
-            return self._results([(None, rows) for rows in top_k], [entry.top_k for entry in batch]), tokens
-
-        return results
+        requests = [entry.sampling[0] for entry in batch]
+        head = with_sampling(head_table(range(len(batch))), requests)
+        return self.local.start_multi_step(body_table(list(map(_span, batch))), head, len(requests[0].uniforms))
 
     def _why_lost_to_a_child(self) -> str | None:
         program = self.program
@@ -235,11 +232,22 @@ class Engine:
                 if not (self.evict() or self.reclaim()):
                     raise
 
-    def _results(self, outputs: Sequence[HeadOutput], requests: Sequence[Sequence[TopKRequest | None]]) -> Any:
-        if any(map(any, requests)):
-            return [row for output, top_k in zip(outputs, requests, strict=True) for row in _rows_of(output, top_k)]
+    def _head_inputs(self, rows: Sequence[_WantedRow]) -> HeadInputs:
+        sources, extents, requests = zip(*rows, strict=True)
+        table = head_table(sources, extents)
+        if requests[-1] is None:
+            return HeadInputs(table, len(rows))
+        logit_rows = sum(request is None for request in requests)
+        return HeadInputs(with_sampling(table, requests), logit_rows, packed_masks(requests, self.width))
+
+    def _results(self, outputs: Sequence[HeadOutput], wanted: Sequence[_WantedRow]) -> Any:
         parts = [logits for logits, _ in outputs if logits is not None]
-        return parts[0] if len(parts) == 1 else np.concatenate([np.empty((0, self.width), np.float32), *parts])
+        logits = parts[0] if len(parts) == 1 else np.concatenate([np.empty((0, self.width), np.float32), *parts])
+        if len(logits) == len(wanted):
+            return logits
+        rows = iter(logits)
+        tokens = (token for _, sampled in outputs for token in sampled)
+        return [next(tokens if row.request else rows) for row in wanted]
 
 
 def _span(entry: BatchEntry) -> Span:
@@ -251,14 +259,3 @@ def _span(entry: BatchEntry) -> Span:
     return Span(
         entry.tokens, table.length, table.pages, table.slot or 0, coordinates, [run for run, _ in media.external]
     )
-
-
-def _rows_of(output: HeadOutput, requests: Sequence[TopKRequest | None]) -> Iterator[TopKResult | Floats]:
-    logits, top_k = output
-    for row, request in enumerate(requests):
-        if request and top_k is not None:
-            tokens, scores = top_k[row].reshape(2, -1)[:, : request.count]
-            yield TopKResult(tokens.astype(np.intp), scores)
-        else:
-            assert logits is not None
-            yield logits[row]

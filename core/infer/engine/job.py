@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from infer.engine.media import Media
 from infer.engine.pages import PageTable
-from infer.step import SamplingParams, TopKRequest
+from infer.ops.sampling_table import SamplingRequest
 
 
 @dataclass
@@ -69,13 +69,21 @@ class Job(ABC):
     def take_rows(self, rows: Any) -> int:
         """Takes the rows from `first_wanted` on, and then the draft's. Returns how much of the draft was right."""
 
-    def top_k_requests(self, vocab: int) -> Sequence[TopKRequest]:
-        """For each of those rows, which best tokens a GPU should find in place of sending back the logits."""
+    def write_text(self) -> None:  # noqa: B027
+        """Does whatever `take_rows` has put off until the device is busy again."""
+
+    def sampling_requests(self, *, deterministic: bool) -> Sequence[SamplingRequest]:
+        """For each of those rows, how a GPU should draw a token in place of sending back the logits."""
         return ()
 
-    def sampling_params(self, vocab: int, steps: int) -> SamplingParams | None:
-        """How it will sample in the next steps, if a GPU could do the same."""
-        return None
+    @property
+    def can_multi_step(self) -> bool:
+        """Whether a GPU can go on choosing its tokens without hearing from the host."""
+        return False
+
+    def multi_step_request(self, steps: int) -> SamplingRequest:
+        """If it `can_multi_step`: how a GPU should draw a token in each of so many steps."""
+        raise NotImplementedError
 
     @property
     def max_draft(self) -> int:

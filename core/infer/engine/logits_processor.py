@@ -62,12 +62,15 @@ class LogitsEdits:
 
     def __init__(self) -> None:
         self._edits: list[tuple[str, LogitsEdit]] = []
+        self.until = 0.0
+        """The length of the sequence from which no edit needs the logits."""
 
     def start(self, processor: LogitsProcessor, reply: ReplyInfo) -> None:
         with _blamed_on(processor.name):
             edit = processor.start(reply)
             if isinstance(edit, LogitsEdit):
                 self._edits.append((processor.name, edit))
+                self.until = max(self.until, edit.until if edit.apply else 0)
             elif edit is not None:
                 raise TypeError("start should return a LogitsEdit or None")
 
@@ -76,9 +79,6 @@ class LogitsEdits:
         for _, edit in self._edits:
             total |= {token: total.get(token, 0.0) + bias for token, bias in edit.bias.items()}
         return total
-
-    def need_logits(self, length: int) -> bool:
-        return any(edit.apply and length < edit.until for _, edit in self._edits)
 
     def applied(self, logits: Logits, tokens: Sequence[int]) -> Logits:
         """The logits for the token after `tokens`. Those that are given stay as they are."""

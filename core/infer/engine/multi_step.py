@@ -1,13 +1,12 @@
 """Queues several decode steps on a GPU at once, so that the card does not idle while the host reads each token.
 
-To the scheduler those steps are a draft, which the device fills in as it goes. The host still samples every token
-itself, and keeps only the steps that followed from its own choices. So multi-step decode never changes a reply.
+To the scheduler those steps are a draft, which the device fills in as it goes. It draws each token with the kernels
+and the random number that a single step would use. So multi-step decode never changes a reply.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from infer.engine.engine import BatchEntry, Engine
 from infer.engine.job import Job
@@ -25,14 +24,25 @@ class MultiStepDecode:
         self._engine = engine
         self._wanted_steps = 1
         self._last_steps = 1
+        self._step_seconds = 0.0
 
-    def draft(self, jobs: Sequence[Job], budget: int) -> None:
-        """Gives each job a blank draft, if all are decoding and the device can sample for them."""
-        engine = self._engine
-        if not (jobs and self._wanted_steps > 1 and engine.can_multi_step(len(jobs))):
-            return
-        if all(_is_decoding(job) and job.sampling_params(engine.width, 1) for job in jobs):
-            more = min(self._wanted_steps - 1, budget // len(jobs) - 1, *(job.max_draft for job in jobs))
+    @property
+    def expected_seconds(self) -> float:
+        """How long the steps that were last queued should take."""
+        return self._last_steps * self._step_seconds
+
+    def is_possible(self, jobs: Sequence[Job]) -> bool:
+        """Whether steps are short, and the jobs that go on are all decoding with no need of the host."""
+        if self._wanted_steps < 2:
+            return False
+        jobs = [job for job in jobs if not job.is_over]
+        is_ready = bool(jobs) and self._engine.can_multi_step(len(jobs))
+        return is_ready and all(_is_decoding(job) and job.can_multi_step for job in jobs)
+
+    def draft(self, jobs: Sequence[Job]) -> None:
+        """Gives each job a blank draft, if that `is_possible`."""
+        if self.is_possible(jobs):
+            more = min(self._wanted_steps - 1, *(job.max_draft for job in jobs))
             for job in jobs:
                 job.draft = [0] * more
 
@@ -44,25 +54,28 @@ class MultiStepDecode:
         self._last_steps = 1 + more
         return more > 0
 
-    def start(self, jobs: Sequence[Job], batch: Sequence[BatchEntry]) -> Callable[[], Any]:
+    def start(self, chunks: Sequence[ScheduledChunk]) -> Callable[[], list[int]]:
         """As `Engine.start`. Once the function has returned, the drafts are the tokens that the device went on with."""
-        params = [job.sampling_params(self._engine.width, 1 + len(job.draft)) for job in jobs]
-        wait = self._engine.start_multi_step(batch, list(filter(None, params)))
+        jobs = [chunk.job for chunk in chunks]
+        batch = [
+            BatchEntry(chunk.table, job.tokens[-1:], 1, [job.multi_step_request(self._last_steps)], job.media)
+            for chunk, job in zip(chunks, jobs, strict=True)
+        ]
+        wait = self._engine.start_multi_step(batch)
 
-        def results() -> Any:
-            rows, tokens = wait()
-            for job, chosen in zip(jobs, tokens, strict=True):
-                job.draft = chosen[:-1]
+        def results() -> list[int]:
+            rows = []
+            for job, tokens in zip(jobs, wait(), strict=True):
+                job.draft = tokens[:-1]
+                rows += tokens
             return rows
 
         return results
 
-    def record_time(self, batch: Sequence[BatchEntry], seconds: float) -> None:
+    def record_time(self, seconds: float, *, was_decode: bool) -> None:
         """A batch that had a prompt in it says nothing of how long the next will take."""
-        was_decode = all(len(entry.tokens) == self._last_steps for entry in batch)
-        self._wanted_steps = (
-            min(int(SECONDS * self._last_steps / max(seconds, 1e-6)), MAX_DECODE_STEPS) if was_decode else 1
-        )
+        self._step_seconds = max(seconds, 1e-6) / self._last_steps
+        self._wanted_steps = int(min(SECONDS / self._step_seconds, MAX_DECODE_STEPS)) if was_decode else 1
 
 
 def _is_decoding(job: Job) -> bool:

@@ -2,122 +2,93 @@
 
 from __future__ import annotations
 
-import copy
-import itertools
-import math
-from collections import Counter
+import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from infer.engine.adjustments import Adjustments
 from infer.engine.options import Options
 from infer.errors import InferError
-from infer.ops.top_k import FORBIDDEN, MAX_TOP_K, NOT_FINITE, adjusted
-from infer.step import SamplingParams, TopKRequest
+from infer.ops.sample_kernels import NAN_LOGITS
+from infer.ops.sampling_table import SamplingParams, SamplingRequest
 
 _RUN = 256
+_DRAWN_AHEAD = 128
+"""Random numbers are made so many at a time."""
 
-
-@dataclass(frozen=True)
-class TopKResult:
-    """The best tokens of a row and their adjusted logits, best first, as a GPU found them."""
-
-    tokens: NDArray[np.intp]
-    logits: NDArray[np.float32]
+Mask = NDArray[np.bool_] | None
+"""For each token id, whether it may come next; or None if all may."""
 
 
 class Sampler:
-    """The sampling state of one sequence: its random numbers, and the penalties that its tokens have earned."""
+    """The sampling state of one sequence: its random numbers, and the penalties that its tokens have earned.
+
+    It either picks a token from logits, or asks a GPU to do the same. The reply's nth token always takes the nth
+    random number, so it makes no difference how many tokens were asked for at once, or were thrown away.
+    """
 
     def __init__(self, options: Options, prompt: Sequence[int]) -> None:
         self._options = options
-        self._written = Counter[int]()
-        self._changes: dict[int, tuple[float, float, float]] = {}
-        """The bias, penalty and cost of each token whose logit is adjusted."""
-        self._penalises = options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty
-        for token, bias in options.logit_bias.items():
-            self._changes[token] = bias, 1.0, 0.0
-        for token in set(prompt) if options.repetition_penalty != 1 else ():
-            self._penalise(token)
-        if options.temperature:
-            self._random = np.random.default_rng(None if options.seed is None else options.seed % 2**64)
+        self._params = SamplingParams(*(getattr(options, each.name) for each in dataclasses.fields(SamplingParams)))
+        self._adjustments = Adjustments(self._params, options.logit_bias, prompt)
+        seed = None if options.seed is None else options.seed % 2**64
+        self._random = np.random.default_rng(seed) if options.temperature else None
+        self._uniforms = np.empty(0)
+        """The random numbers of the next tokens."""
 
-    def top_k_requests(self, vocab: int, draft: Sequence[int] = ()) -> list[TopKRequest]:
-        """What a GPU should find for the next token and after each of a draft; or nothing, if every logit counts."""
-        count = self._candidate_count(vocab)
-        if count > MAX_TOP_K:
-            return []
-        requests = [self._top_k_request(count)]
-        after_draft = self
-        if draft and self._penalises:
-            after_draft = copy.copy(self)
-            after_draft._written = self._written.copy()
-            after_draft._changes = self._changes.copy()
-        for token in draft:
-            after_draft._remember(token)
-            requests.append(after_draft._top_k_request(count))
+    def requests(self, draft: Sequence[int], allowed: Mask) -> list[SamplingRequest]:
+        """Asks a GPU for the next token, and for the one after each token of a draft. Only the first has the mask."""
+        uniforms = self._next_uniforms(1 + len(draft)).astype(np.float32)
+        adjustments = self._adjustments
+        requests = [SamplingRequest(self._params, uniforms[:1], adjustments.entries, allowed)]
+        for n, token in enumerate(draft, 1):
+            adjustments = adjustments.after(token)
+            requests.append(SamplingRequest(self._params, uniforms[n : n + 1], adjustments.entries))
         return requests
 
-    def sampling_params(self, vocab: int, steps: int) -> SamplingParams | None:
-        """How it will sample in the next steps, unless a penalty makes each depend on the choice before it."""
-        options = self._options
-        count = self._candidate_count(vocab)
-        if self._penalises or count > MAX_TOP_K:
-            return None
-        numbers = copy.deepcopy(self._random).random(steps).tolist() if options.temperature else [0.0] * steps
-        return SamplingParams(count, options.temperature, options.top_p, options.min_p, numbers)
+    def multi_step_request(self, steps: int) -> SamplingRequest:
+        """Asks a GPU for a token in each of so many steps. It keeps the penalties' counts itself meanwhile."""
+        return SamplingRequest(self._params, self._next_uniforms(steps).astype(np.float32), self._adjustments.entries)
 
-    def pick(self, result: NDArray[np.float32] | TopKResult, allowed: NDArray[np.bool_] | None = None) -> int:
-        """The next token, which is remembered for the penalties. The logits are left as they are."""
-        logits = result.logits if isinstance(result, TopKResult) else self._adjusted(result)
-        if allowed is not None:
-            logits = np.where(allowed, logits, -np.inf)
-        best = int(logits.argmax())  # A NaN wins, so one check finds any.
-        # A device has no infinities. It stands in for them with numbers that no model comes near.
-        if not abs(logits[best]) < (NOT_FINITE / 4 if isinstance(result, TopKResult) else math.inf):
-            if logits[best] < 0:
-                raise InferError("no token can be chosen: all are forbidden. Take some out of logit_bias.")
-            raise not_finite()
-        if self._options.temperature:
-            indices, weights = candidates(logits, self._options)
-            totals = weights.cumsum(dtype=np.float64)
-            best = int(indices[totals.searchsorted(self._random.random() * totals[-1], side="right")])
-        token = int(result.tokens[best]) if isinstance(result, TopKResult) else best
-        self._remember(token)
+    def pick(self, row: NDArray[np.float32] | int, allowed: Mask = None) -> int:
+        """The next token, from a row of logits or from a GPU's answer to a request. Logits are left as they are."""
+        token = row if isinstance(row, int) else self._draw(row, allowed)
+        if token < 0:
+            raise not_finite() if token == NAN_LOGITS else _all_forbidden()
+        self.accept([token])
         return token
 
-    def _candidate_count(self, vocab: int) -> int:
-        return min(self._options.top_k or vocab, vocab) if self._options.temperature else 1
+    def accept(self, tokens: Sequence[int]) -> None:
+        """These tokens come next in the reply, and each has used its random number."""
+        self._adjustments.count(tokens)
+        self._next_uniforms(len(tokens))
+        self._uniforms = self._uniforms[len(tokens) :]
 
-    def _top_k_request(self, count: int) -> TopKRequest:
-        tokens, changes = self._adjustments()
-        return TopKRequest(count, tokens, np.maximum(changes, FORBIDDEN).astype(np.float32))
+    def _draw(self, logits: NDArray[np.float32], allowed: Mask) -> int:
+        scores = self._adjustments.applied(logits)
+        if allowed is not None:
+            scores = np.where(allowed, scores, -np.inf)
+        best = int(scores.argmax())  # A NaN wins, so one check finds any.
+        if not np.isfinite(scores[best]):
+            raise _all_forbidden() if scores[best] < 0 else not_finite()
+        if not self._options.temperature:
+            return best
+        tokens, weights = candidates(scores, self._options)
+        totals = weights.cumsum(dtype=np.float64)
+        return int(tokens[totals.searchsorted(self._next_uniforms(1)[0] * totals[-1], side="right")])
 
-    def _remember(self, token: int) -> None:
-        if self._penalises:
-            self._written[token] += 1
-            self._penalise(token)
+    def _next_uniforms(self, count: int) -> NDArray[np.float64]:
+        if len(self._uniforms) < count:
+            more = self._random.random(count + _DRAWN_AHEAD) if self._random else np.zeros(count + _DRAWN_AHEAD)
+            self._uniforms = np.concatenate([self._uniforms, more])
+        return self._uniforms[:count]
 
-    def _penalise(self, token: int) -> None:
-        options = self._options
-        count = self._written[token]
-        cost = options.presence_penalty + options.frequency_penalty * count if count else 0.0
-        self._changes[token] = options.logit_bias.get(token, 0.0), options.repetition_penalty, cost
 
-    def _adjustments(self) -> tuple[NDArray[np.int32], NDArray[np.float64]]:
-        changes = np.fromiter(itertools.chain.from_iterable(self._changes.values()), np.float64)
-        return np.fromiter(self._changes, np.int32), changes.reshape(-1, 3)
-
-    def _adjusted(self, logits: NDArray[np.float32]) -> NDArray[Any]:
-        if not self._changes:
-            return logits
-        tokens, changes = self._adjustments()
-        result = logits.astype(np.float64)
-        result[tokens] = adjusted(result[tokens], *changes.T)
-        return result
+def _all_forbidden() -> InferError:
+    return InferError("no token can be chosen: all are forbidden. Take some out of logit_bias.")
 
 
 def not_finite() -> InferError:

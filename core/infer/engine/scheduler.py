@@ -70,10 +70,11 @@ class Scheduler:
         """Whether a job has had to give way since the last one ended. None is let in meanwhile."""
         self._retried: Job | None = None
 
-    def plan(self, rows: int, steps: int = 1) -> list[ScheduledChunk]:
+    def plan(self, rows: int, steps: int = 1, *, drafts_take_rows: bool = True) -> list[ScheduledChunk]:
         """At most `rows` tokens, with their pages reserved. It may be empty if a job has just been turned away.
 
-        It leaves jobs for the others of so many `steps` that run at once.
+        It leaves jobs for the others of so many `steps` that run at once. The drafts of multi-step decode take
+        no rows, since each of their tokens has a step of its own.
         """
         self.retire()
         self._must_drain &= bool(self.in_flight)
@@ -98,8 +99,11 @@ class Scheduler:
             if job.table and counts.get(job):
                 count = self._tokens_for(job, counts[job])  # A later job may have given it a branch point.
                 is_decoding = count == len(job.tokens) - job.table.length == 1
-                job.draft = job.draft[: budget if is_decoding and not self._is_full else 0]
-                budget -= len(job.draft)
+                if self._is_full or not is_decoding:
+                    job.draft = []
+                elif drafts_take_rows:
+                    job.draft = job.draft[:budget]
+                    budget -= len(job.draft)
                 chunks += self._reserve(ScheduledChunk(job, job.table, count))
         self.in_flight.update(chunk.job for chunk in chunks)
         return chunks

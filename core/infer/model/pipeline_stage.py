@@ -72,7 +72,7 @@ class PipelineStage:
     def step(self, inputs: StepInputs, previous: StageOutput) -> StageOutput:
         program = self._program
         program.transferred.update({self._receives[index]: rows for index, rows in previous.activations.items()})
-        heads = [(None if logits is None else logits.copy(), top_k) for logits, top_k in program.start(inputs)()]
+        heads = [(None if logits is None else logits.copy(), tokens) for logits, tokens in program.start(inputs)()]
         hits, misses = map(operator.add, previous.expert_counts, program.expert_counts())
         return StageOutput({index: program.transferred[x] for index, x in self._sends.items()}, heads, (hits, misses))
 

@@ -9,12 +9,12 @@ from infer.ops.matmul import GatedMatMul, MatMul
 from infer.ops.norm import AddNorm, LayerNorm, RmsNorm
 from infer.ops.recurrent import L2_EPS, Convolve, DeltaNet
 from infer.ops.rope import Angles, Rotate
+from infer.ops.sample import Sample
 from infer.ops.sums import Sums
-from infer.ops.top_k import TopK
 
 __all__ = ["Floats", "Op", "RowKernel"]  # For writing an op.
 __all__ += ["AddNorm", "Elementwise", "GatedMatMul", "LayerNorm", "MatMul", "RmsNorm"]
 __all__ += ["Angles", "Attend", "Convolve", "Copy", "DeltaNet", "Rotary", "Rotate"]
-__all__ += ["Experts", "Mix", "Route", "TopK"]
+__all__ += ["Experts", "Mix", "Route", "Sample"]
 __all__ += ["Average", "Concatenate", "Embed", "Interpolate", "Overlay", "Select", "Slice"]
 __all__ += ["L2_EPS", "Sums", "gelu", "silu"]  # Provisional, for a backend's native kernels.

@@ -20,11 +20,12 @@ Floats = NDArray[np.float32]
 
 @dataclass(frozen=True)
 class HeadInputs:
-    """The step table for one run of the head, and whether to read back its logits and its top-k tokens."""
+    """What one run of the head is given. The logits of its first rows are read back, and the others are sampled."""
 
     table: NDArray[np.int32]
-    logits: bool
-    top_k: bool
+    logit_rows: int
+    masks: Floats | None = None
+    """The bits of the tokens that the first rows allow, if any row has a mask."""
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,8 @@ class StepInputs:
     """Values for some rows of an `ExternalInput`: its name, the first row, and the values."""
 
 
-HeadOutput = tuple[Floats | None, Floats | None]
-"""The logits and the top-k tokens of one run of the head, or None for what was not asked for."""
+HeadOutput = tuple[Floats | None, list[int]]
+"""From one run of the head: the logits that were asked for, if any, and the tokens of the other rows."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,8 @@ class Capacity:
     head_buckets: Sequence[int]
     unit_bytes: Mapping[int, int]
     """The bytes of one KV page of each kind, and of one state slot, over all layers."""
-    has_top_k: bool
+    has_sampler: bool
+    """Whether tokens can be drawn on the device."""
 
     @classmethod
     def of_all(cls, parts: Sequence[Capacity]) -> Capacity:
@@ -64,7 +66,7 @@ class Capacity:
             merged(part.body_buckets for part in parts),
             merged(part.head_buckets for part in parts),
             {kind: sum(part.unit_bytes.get(kind, 0) for part in parts) for kind in kinds},
-            any(part.has_top_k for part in parts),
+            any(part.has_sampler for part in parts),
         )
 
 

@@ -1,15 +1,13 @@
-"""Multi-step decode: the device samples each step's token itself, so that the host need not wait between steps.
+"""Multi-step decode: the device prepares each step from the one before, so that the host need not wait between them.
 
-A small launch after a step samples from its top-k tokens as the host would, writes the token into the next step's
-table, and appends both to a log that is read once, after the last step. The launch's own table is, as int32 words:
-
-    header      the number of rows, and the step's index
-    records     for each row: its k, then the bits of its temperature, top-p, min-p and random number
+A small launch after a step appends the sampled tokens to a log, which is read once, after the last step. It then
+advances both step tables: the body's to those tokens at their next positions, and the head's to the next random
+numbers, with each token counted for the penalties. So only the first step's tables are uploaded.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -17,101 +15,100 @@ import numpy as np
 from infer.backend import Part
 from infer.buffers import Buffer, OutOfMemory
 from infer.kernels import Launch, PerRows
-from infer.lang import Element, Float, Int, Kernel, Schedule, exp, float_from_bits, maximum, round_to_int, where
-from infer.ops.top_k import MAX_TOP_K
+from infer.lang import Element, Kernel, Schedule, maximum, round_to_int, where
+from infer.ops.sampling_table import ADJUSTMENTS, COUNT, STEP_INDEX, TOKEN_ID, UNIFORM_AT, SamplingRow
 from infer.runtime.device_state import DeviceState
-from infer.runtime.executor import Floats
-from infer.step import HEADER, RECORD, TOKEN, SamplingParams
+from infer.step import COORDINATES, HEADER, POSITION, RECORD, ROWS, TOKEN
 
 MAX_DECODE_STEPS = 32
-_FIELDS = 5
-_ENTRY = 2 * MAX_TOP_K + 1
-"""The floats that the log has for one row of one step: the top-k ids and logits, and the sampled token."""
 
 
 class TokenFeeder:
-    """Samples a token for each row on the device, and makes it the input of the next decode step."""
+    """Makes the token that the device has sampled for each row the input of the next decode step."""
 
     def __init__(self, state: DeviceState, schedule: Schedule) -> None:
         self._state = state
-        self._top_k = state.buffer(state.lowered.partitioned.top_k)
-        self._kernel = _sampling_kernel(schedule)
+        self._sampled = state.buffer(state.lowered.partitioned.sampled)
+        self._kernel = _next_step_kernel(schedule, state.lowered.graph.result.width)
         self._max_rows = state.lowered.head.max_rows
-        self._buffers: list[Buffer] = []
-        self._recording: tuple[Buffer, Callable[[], None]] | None = None
+        self._log: Buffer | None = None
+        self._recorded_tables: tuple[Buffer, Buffer] | None = None
+        self._replay: Callable[[], object] = tuple
 
     @classmethod
     def of(cls, state: DeviceState) -> TokenFeeder | None:
-        """None unless the device finds the top k, runs the kernel language, and has no memory limit to plan around."""
+        """None unless the device samples, runs the kernel language, and has no memory limit to plan around."""
         head = state.lowered.head
         partitioned = state.lowered.partitioned
-        if not partitioned.top_k or partitioned.uploads_weights or state.device.pool.limit is not None:
+        if not partitioned.sampled or partitioned.uploads_weights or state.device.pool.limit is not None:
             return None
-        code = head.planned(partitioned.producer[partitioned.top_k], 1).launches[-1].code
-        log_fits = 4 * MAX_DECODE_STEPS * head.max_rows * _ENTRY <= state.device.info.limits.binding
+        code = head.planned(partitioned.producer[partitioned.sampled], 1).launches[-1].code
+        log_fits = 4 * MAX_DECODE_STEPS * head.max_rows <= state.device.info.limits.binding
         return cls(state, code.schedule) if isinstance(code, Kernel) and log_fits else None
 
     def try_allocate(self) -> bool:
-        """Allocate the table and the log on first use. A full device does without, and takes single steps."""
-        sizes = 4 * (2 + _FIELDS * self._max_rows), 4 * MAX_DECODE_STEPS * self._max_rows * _ENTRY
-        with suppress(OutOfMemory):
-            for nbytes in sizes[len(self._buffers) :]:
-                self._buffers.append(self._state.device.pool.acquire(nbytes, "the multi-step log"))
-        return len(self._buffers) == len(sizes)
+        """Allocate the log on first use. A full device does without, and takes single steps."""
+        if self._log is None:
+            with suppress(OutOfMemory):
+                nbytes = 4 * MAX_DECODE_STEPS * self._max_rows
+                self._log = self._state.device.pool.acquire(nbytes, "the multi-step log")
+        return self._log is not None
 
-    def sample(self, step: int, params: Sequence[SamplingParams]) -> None:
-        """Call this once a step has been submitted, and the table of the next, if there is one, has been written."""
+    def advance(self) -> None:
+        """Call this once after each step has been submitted."""
+        head = self._state.buffer("head")
         body = self._state.buffer("body")
-        table, log = self._buffers
-        if not self._recording or self._recording[0] is not body:  # A step table moves when it grows.
-            launch = Launch(self._kernel, (table, self._top_k, body, log), (1, PerRows()))
-            self._recording = body, self._state.device.record([Part([launch], table, self._max_rows)])
-        floats = [(min(max(p.temperature, 1e-30), 1e30), p.top_p, p.min_p, p.numbers[step]) for p in params]
-        records = np.column_stack([[p.count for p in params], np.array(floats, np.float32).view(np.int32)])
-        table.memory.write(np.array([len(params), step, *records.flat], np.int32))
-        self._recording[1]()
+        if self._recorded_tables != (head, body):  # A step table moves when it grows.
+            launch = Launch(self._kernel, (head, body, self._sampled, self._log), (1, PerRows()))
+            self._replay = self._state.device.record([Part([launch], head, self._max_rows)])
+            self._recorded_tables = head, body
+        self._replay()
 
-    def read(self, steps: int, rows: int) -> tuple[Floats, list[list[int]]]:
-        """The top-k results and the sampled tokens, each by row and then by step."""
-        log = self._buffers[1].memory.read(4 * steps * rows * _ENTRY).view(np.float32)
-        by_row = log.reshape(steps, rows, _ENTRY).swapaxes(0, 1).copy()
-        return by_row[..., :-1], by_row[..., -1].astype(int).tolist()
+    def read(self, steps: int, rows: int) -> list[list[int]]:
+        """The sampled tokens, by row and then by step."""
+        assert self._log
+        log = self._log.memory.read(4 * steps * rows).view(np.float32)
+        tokens: list[list[int]] = log.reshape(steps, rows).T.astype(int).tolist()
+        return tokens
 
     def close(self) -> None:
-        self._recording = None
-        while self._buffers:
-            self._state.device.pool.release(self._buffers.pop())
+        self._replay = tuple
+        self._recorded_tables = None
+        if self._log:
+            self._state.device.pool.release(self._log)
+            self._log = None
 
 
-def _sampling_kernel(schedule: Schedule) -> Kernel:
-    k = Kernel("next_token", schedule)
-    table = k.buffer("table", Element.I32)
-    top_k = k.buffer("top_k", Element.F32, 2 * MAX_TOP_K)
+def _next_step_kernel(schedule: Schedule, vocab: int) -> Kernel:
+    k = Kernel("next_step", schedule)
+    head = k.buffer("head", Element.I32, writable=True)
     body = k.buffer("body", Element.I32, writable=True)
-    log = k.buffer("log", Element.F32, _ENTRY, writable=True)
+    sampled = k.buffer("sampled", Element.F32)
+    log = k.buffer("log", Element.F32, writable=True)
     row = k.group_y
-    with k.when(row < table[0]):
-        entry = table[1] * table[0] + row
-        count = table[2 + _FIELDS * row]
-        for i in k.spread(2 * MAX_TOP_K):
-            log[entry, i] = top_k[row, i]
-        temperature, top_p, min_p, uniform = (float_from_bits(table[3 + _FIELDS * row + n]) for n in range(4))
+    is_row = row < head[ROWS]
+    token = maximum(round_to_int(sampled[row]), 0)  # After an error the row goes on, and the host drops the rest.
 
-        def weight(n: Int) -> Float:
-            return exp(maximum(top_k[row, MAX_TOP_K + n] - top_k[row, MAX_TOP_K], -80.0 * temperature) / temperature)
+    # The workgroup looks for the token among the adjusted ones. WGSL allows no barrier inside this branch.
+    found = k.variable(-1)
+    with k.when(is_row):
+        request = SamplingRow(head, row, vocab)
+        for n in k.spread(where(request.has_penalties, request.adjustments, 0)):
+            found.value = where(request.adjusted_token(n) == token, n, found.value)
+    index = k.reduce("max", found.value)
+    k.barrier(buffers=True)
 
-        with k.when(k.local == 0):
-            # The mass of all k tokens, of those that top-p and min-p keep, and of those before the sampled one.
-            total, kept, cumulative = (k.variable(0.0) for _ in range(3))
-            chosen = k.variable(0)
-            for n in k.loop(0, count):
-                total.value += weight(n)
-            for n in k.loop(0, count):
-                stays = (n == 0) | (kept.value < top_p * total.value) & (weight(n) >= min_p)
-                kept.value += where(stays, weight(n), 0.0)
-            for n in k.loop(0, count):
-                chosen.value = where(cumulative.value <= uniform * kept.value, n, chosen.value)
-                cumulative.value += weight(n)
-            log[entry, _ENTRY - 1] = token = top_k[row, chosen.value]
-            body[HEADER + row * RECORD + TOKEN] = round_to_int(token)
+    with k.when(is_row & (k.local == 0)):
+        request = SamplingRow(head, row, vocab)
+        log[request.field(STEP_INDEX) * head[ROWS] + row] = sampled[row]
+        body[HEADER + row * RECORD + TOKEN] = token
+        for field in (POSITION, *range(COORDINATES, COORDINATES + 3)):
+            body[HEADER + row * RECORD + field] += 1
+        for field in (STEP_INDEX, UNIFORM_AT):
+            head[request.record + field] += 1
+        with k.when(request.has_penalties):
+            at = request.adjustment_at(where(index < 0, request.adjustments, index))  # The list ends in zeros.
+            head[at + TOKEN_ID] = token
+            head[at + COUNT] = maximum(head[at + COUNT], 0) + 1
+            head[request.record + ADJUSTMENTS] = request.adjustments + where(index < 0, 1, 0)
     return k

@@ -20,10 +20,11 @@ from infer.compiler.partitioning import Partition
 from infer.compiler.segment import LoweredNode
 from infer.errors import UsageError
 from infer.graph.ir import Activation, Node
+from infer.ops.sample import MASKS
 from infer.runtime.device_state import DeviceState
 from infer.runtime.executor import Capacity, Executor, Floats, HeadOutput, StepInputs
 from infer.runtime.multi_step import TokenFeeder
-from infer.step import ROWS, SamplingParams
+from infer.step import ROWS
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,6 @@ class Program:
         self.graph = parts[0].graph
         self.partitioned = parts[0].partitioned
         self.device_states = {lowered.number: DeviceState(lowered, weights_from) for lowered in parts}
-        self.capacity = Capacity.of_all(list(map(_capacity, parts)))
-        self.cache_counts = dict.fromkeys(self.capacity.unit_bytes, 0)
         self.transferred: dict[Activation, Floats] = {}
         """The activations that passed from one device to another in the latest step."""
         self.closed = False
@@ -79,6 +78,9 @@ class Program:
         try:
             for state in self.device_states.values():
                 state.fill()
+            # Filling measures a device's speed, on which the head's rows depend.
+            self.capacity = Capacity.of_all(list(map(_capacity, self.device_states.values())))
+            self.cache_counts = dict.fromkeys(self.capacity.unit_bytes, 0)
             self._files = FileWatch(tensor for state in self.device_states.values() for tensor in state.in_place)
             if len(parts) == 1 and not primary and OTHER_PROCESS not in self.partitioned.placement.layer_devices:
                 self._feeder = TokenFeeder.of(state)
@@ -99,39 +101,42 @@ class Program:
         outputs: list[HeadOutput] = []
         for head in inputs.heads:
             body = {} if outputs else {"body": inputs.body}  # The body is submitted with the first head.
+            if head.masks is not None:
+                self._write_external(MASKS, 0, head.masks)
             self.run(**body, head=head.table)
-            rows = int(head.table[ROWS])
-            top_k = self.read(self.partitioned.top_k, rows).copy() if head.top_k and self.partitioned.top_k else None
-            logits = self.read(self.graph.result, rows) if head.logits else None
-            outputs.append((logits.copy() if logits is not None and len(inputs.heads) > 1 else logits, top_k))
+            logits = self.read(self.graph.result, head.logit_rows) if head.logit_rows else None
+            if logits is not None and len(inputs.heads) > 1:
+                logits = logits.copy()
+            outputs.append((logits, self._sampled_tokens(head.logit_rows, int(head.table[ROWS]))))
         self._check_files()  # A file may have changed while the step read it.
         return lambda: outputs
 
     def can_multi_step(self, rows: int) -> bool:
         if not self._feeder or self._watcher:
             return False
-        return rows <= self.lowered.head.max_rows and self._feeder.try_allocate()
+        return rows <= self.capacity.head_buckets[-1] and self._feeder.try_allocate()
 
     def start_multi_step(
-        self, bodies: Sequence[NDArray[np.int32]], head: NDArray[np.int32], sampling_params: Sequence[SamplingParams]
-    ) -> Callable[[], tuple[Floats, list[list[int]]]]:
-        """Submit a decode step for each body table. The device samples each step's tokens from the step before."""
+        self, body: NDArray[np.int32], head: NDArray[np.int32], steps: int
+    ) -> Callable[[], list[list[int]]]:
+        """Submit decode steps, from the tables of the first. The function gives each row's sampled tokens.
+
+        Other steps may run before it is called, but no other multi-step decode.
+        """
         feeder = self._feeder
         assert feeder
         (state,) = self.device_states.values()
-        rows = dict.fromkeys(("body", "head"), len(sampling_params))
-        state.set_tables({"body": bodies[0], "head": head})
-        for step in range(len(bodies)):
+        rows = dict.fromkeys(("body", "head"), int(head[ROWS]))
+        state.set_tables({"body": body, "head": head})
+        for _ in range(steps):
             for partitions in self._partition_groups(tuple(rows)):
                 state.run(partitions, rows)
-            if step + 1 < len(bodies):
-                state.set_tables({"body": bodies[step + 1]})
-            feeder.sample(step, sampling_params)
+            feeder.advance()
 
-        def finish() -> tuple[Floats, list[list[int]]]:
-            results = feeder.read(len(bodies), len(sampling_params))
+        def finish() -> list[list[int]]:
+            tokens = feeder.read(steps, rows["head"])
             self._check_files()
-            return results
+            return tokens
 
         return finish
 
@@ -227,6 +232,12 @@ class Program:
         except FileChanged as error:
             raise DeviceLost(str(error)) from error
 
+    def _sampled_tokens(self, first_row: int, rows: int) -> list[int]:
+        if first_row == rows:
+            return []
+        assert self.partitioned.sampled
+        return list(map(int, self.read(self.partitioned.sampled, rows)[first_row:, 0].tolist()))
+
     def _buffer(self, activation: Activation) -> Buffer:
         return self.device_states[self.partitioned.device_of[self.partitioned.producer[activation]]].buffer(activation)
 
@@ -268,6 +279,7 @@ class Program:
             watcher(Breakpoint(node, lowered_node, partition.segment == "head", table, run))
 
 
-def _capacity(lowered: LoweredGraph) -> Capacity:
+def _capacity(state: DeviceState) -> Capacity:
+    lowered = state.lowered
     units = {kind: sum(sizes) for kind, sizes in lowered.unit_bytes.items()}
-    return Capacity(list(lowered.body.plans), list(lowered.head.plans), units, lowered.partitioned.top_k is not None)
+    return Capacity(list(lowered.body.plans), state.head_buckets(), units, lowered.partitioned.sampled is not None)
