@@ -33,10 +33,11 @@ from infer.lang.functions import (
 from infer.lang.ir import Element, Scalar
 from infer.lang.kernel import Kernel, Schedule
 from infer.lang.memory import Array, Variable
-from infer.lang.prefetch import Prefetch
+from infer.lang.prefetch import DeferredRead, Prefetch
 from infer.lang.value import Value
 
-__all__ = ["Array", "Element", "Float", "Int", "Kernel", "Prefetch", "Scalar", "Schedule", "Value", "Variable"]
+__all__ = ["Array", "Element", "Float", "Int", "Kernel", "Scalar", "Schedule", "Value", "Variable"]
 __all__ += ["cos", "dot4", "exp", "fma", "maximum", "minimum", "permute_bytes", "sin", "sqrt", "tanh"]  # Arithmetic.
 __all__ += ["bits_of", "float_from_bits", "float_from_half", "pack_halves", "round_to_int", "to_float"]  # Conversions.
+__all__ += ["DeferredRead", "Prefetch"]  # For loads that are issued ahead.
 __all__ += ["lookup", "where"]  # In place of Python's indexing and `if`.

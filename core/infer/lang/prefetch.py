@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from infer.lang.functions import bits_of, float_from_bits
 from infer.lang.ir import Argument, Element, Let, Scalar
@@ -17,11 +18,73 @@ _MOST_WORDS = 16
 """A reader that loads more is not prefetched, since registers would run short."""
 
 
+class DeferredRead:
+    """`read(position)`, traced aside so that its loads and its arithmetic can enter a kernel in different places."""
+
+    def __init__(self, kernel: Kernel, read: Reader, position: Number) -> None:
+        self._kernel = kernel
+        with kernel.aside() as (placeholder, statements):
+            self._results = [argument(result) for result in read(placeholder)]
+        self._lets = {statement: None for statement in statements if isinstance(statement, Let)}
+        if len(self._lets) < len(statements):
+            raise TypeError("a reader that is prefetched may not branch, loop or store")
+        self._values: dict[Let, Number] = {placeholder.let: position}
+        self._supplied: dict[Let, Sequence[Value]] = {}
+        loads = self._first_loads(placeholder.let)
+        self.loads = loads if sum(map(self.width, loads)) <= _MOST_WORDS else []
+        """The loads from read-only buffers whose addresses follow from the position alone. A look-up is not one."""
+
+    @staticmethod
+    def width(load: Let) -> int:
+        return 4 if load.op == "load4" else 1
+
+    def address(self, load: Let) -> tuple[Array, Number, Number]:
+        """Trace the buffer, row and column of one of the `loads`."""
+        assert load.memory
+        row, column = map(self._evaluate, load.args)
+        return Array(self._kernel, load.memory), row, column
+
+    def supply(self, load: Let, words: Sequence[Value]) -> None:
+        """Give the bits that one of the `loads` has fetched."""
+        self._supplied[load] = [float_from_bits(word) if load.type is Scalar.F32 else word for word in words]
+
+    def results(self) -> list[Value]:
+        """Trace all that is left of the read."""
+        return [self._evaluate(result) for result in self._results]
+
+    def _evaluate(self, source: Argument) -> Any:
+        match source:
+            case Let() if source in self._supplied:
+                return self._supplied[source][0]
+            case Let(op="lane", args=(Let() as vector, int(lane))) if vector in self._supplied:
+                return self._supplied[vector][lane]
+            case Let() if source in self._lets:
+                if source not in self._values:
+                    arguments = map(self._evaluate, source.args)
+                    self._values[source] = self._kernel.emit(source.op, source.type, *arguments, memory=source.memory)
+                return self._values[source]
+            case Let():
+                return Value(self._kernel, source)
+        return source
+
+    def _first_loads(self, position: Let) -> list[Let]:
+        moving = {position}
+        loaded: set[Let] = set()
+        loads = []
+        for let in self._lets:
+            if any(source in loaded for source in let.args):
+                loaded.add(let)
+            elif any(source in moving for source in let.args):
+                (loaded if let.memory else moving).add(let)
+                if let.memory and let.memory.space == "argument" and not let.memory.writable:
+                    loads.append(let)
+        return loads
+
+
 class Prefetch:
     """Registers that hold a reader's loads while they are in flight.
 
-    `issue` traces only the loads from buffers, and `take` only the rest, so nothing waits for memory in between.
-    A load whose address comes from another, as in a look-up, is left to `take`.
+    `issue` traces only the loads, and `take` only the rest, so nothing waits for memory in between.
     """
 
     def __init__(self, kernel: Kernel) -> None:
@@ -29,61 +92,19 @@ class Prefetch:
         self._registers: list[Array] = []
 
     def issue(self, read: Reader, position: Number) -> None:
-        trace = _Trace(self._kernel, read, position)
-        words = [trace.evaluate(word) for word in trace.words]
+        deferred = DeferredRead(self._kernel, read, position)
+        words = []
+        for load in deferred.loads:
+            buffer, row, column = deferred.address(load)
+            words += buffer.load4(row, column) if deferred.width(load) == 4 else [buffer[row, column]]
         self._registers += [self._kernel.private(1, Element.I32) for _ in words[len(self._registers) :]]
         for register, word in zip(self._registers, words, strict=False):
             register[0] = bits_of(word) if word.type is Scalar.F32 else word
 
     def take(self, read: Reader, position: Number) -> list[Value]:
         """What `read(position)` gives. The latest `issue` must have had the same reader and position."""
-        trace = _Trace(self._kernel, read, position)
-        for register, word in zip(self._registers, trace.words, strict=False):
-            trace.values[word] = float_from_bits(register[0]) if word.type is Scalar.F32 else register[0]
-        return [trace.evaluate(result) for result in trace.results]
-
-
-class _Trace:
-    """A reader's statements, traced aside, of which only those that are asked for enter the kernel."""
-
-    def __init__(self, kernel: Kernel, read: Reader, position: Number) -> None:
-        self._kernel = kernel
-        with kernel.aside() as (placeholder, statements):
-            self.results = [argument(result) for result in read(placeholder)]
-        lets = [statement for statement in statements if isinstance(statement, Let)]
-        if len(lets) < len(statements):
-            raise TypeError("a reader that is prefetched may not branch, loop or store")
-        self._own = set(lets)
-        self.values: dict[Let, Number] = {placeholder.let: position}
-        words = _loaded_words(lets, placeholder.let)
-        self.words = words if len(words) <= _MOST_WORDS else []
-
-    def evaluate(self, source: Argument) -> Value:
-        if not isinstance(source, Let):
-            return source  # type: ignore[return-value]
-        if source not in self.values:
-            if source not in self._own:
-                return Value(self._kernel, source)
-            arguments = map(self.evaluate, source.args)
-            self.values[source] = self._kernel.emit(source.op, source.type, *arguments, memory=source.memory)
-        return self.values[source]  # type: ignore[return-value]
-
-
-def _loaded_words(lets: Sequence[Let], position: Let) -> list[Let]:
-    """The scalars that come from read-only buffers, at addresses that follow from the position alone."""
-    moving = {position}
-    loaded: set[Let] = set()
-    vectors: list[Let] = []
-    words: list[Let] = []
-    for let in lets:
-        if any(source in loaded for source in let.args):
-            loaded.add(let)
-            if let.op == "lane" and let.args[0] in vectors:
-                words.append(let)
-        elif any(source in moving for source in let.args):
-            moving.add(let)
-            if let.memory:
-                loaded.add(let)
-            if let.memory and let.memory.space == "argument" and not let.memory.writable:
-                (vectors if let.op == "load4" else words).append(let)
-    return words
+        deferred = DeferredRead(self._kernel, read, position)
+        registers = iter(self._registers)
+        for load in deferred.loads:
+            deferred.supply(load, [next(registers)[0] for _ in range(deferred.width(load))])
+        return deferred.results()

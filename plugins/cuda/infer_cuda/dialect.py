@@ -20,7 +20,15 @@ _STATIC_SHARED = 48 << 10
 
 _FRAGMENTS = {"a": "int4", "b": "int2", "sum": "float4"}
 _FOUR_WIDE = ("mma_s8_k32", "mma_s8_k16", "ldmatrix_x4", "ldmatrix_x4_transposed")
-_WITHOUT_RESULT = ("mma_f16", "mma_bf16", "prefetch", "copy_async", "commit_copies", "wait_for_copies")
+_WITHOUT_RESULT = (
+    "mma_f16",
+    "mma_bf16",
+    "prefetch",
+    "copy_async",
+    "copy_word_async",
+    "commit_copies",
+    "wait_for_copies",
+)
 # Signed overflow is undefined in C++, and NVRTC has no switch for it.
 _WRAPPING = {
     "add": "(int)((unsigned){0} + (unsigned){1})",
@@ -109,6 +117,8 @@ class CudaC(Printer):
         match let:
             case Let(op="lane", args=(vector, int(lane))):
                 return f"{self.atom(vector)}.{'xyzw'[lane]}"
+            case Let(op="copy_async" | "copy_word_async", args=(row, column, *others), memory=Memory() as memory):
+                return f"{let.op}({self._near_address(memory, row, column)}, {', '.join(map(self.atom, others))})"
             case Let(op=op, args=(row, column, *others), memory=Memory() as memory) if op not in ("load", "load4"):
                 return f"{op}({', '.join([f'&{self.place(memory, row, column)}', *map(self.atom, others)])})"
             case Let(op="add", args=(total, Let(op="dot4") as dot)):
@@ -139,6 +149,12 @@ class CudaC(Printer):
         if statement.op == "store":
             return f"store_sum({rows}, {first.name});"
         return f"{first.name} = load_{first.role}({rows});"
+
+    def _near_address(self, memory: Memory, row: Argument, column: Argument) -> str:
+        """No buffer has 2³¹ bytes. Where many rows are read, indices of 32 bits save instructions and registers."""
+        if isinstance(column, Let) and column.op == "add" and isinstance(column.args[1], int):
+            return f"{self._near_address(memory, row, column.args[0])} + {self.atom(column.args[1])}"
+        return f"{memory.name} + (unsigned)({self.atom(row)} * {memory.length} + {self.atom(column)})"
 
     def _parameter(self, memory: Memory) -> str:
         # What is written is not restricted, since that would let the compiler carry its content across a barrier.

@@ -42,6 +42,12 @@ def copy_async(shared: Array, at: Int, source: Array, row: Int, column: Int, wan
     k.emit("copy_async", Scalar.I32, row, column, address, wanted, memory=source.memory, pure=False)
 
 
+def copy_word_async(shared: Array, at: Int, source: Array, row: Int, column: Int) -> None:
+    k = shared.kernel
+    address = k.emit("shared_address", Scalar.I32, 0, at, memory=shared.memory)
+    k.emit("copy_word_async", Scalar.I32, row, column, address, memory=source.memory, pure=False)
+
+
 def commit_copies(k: Kernel) -> None:
     """Make a group of the copies that this thread has started since the last group."""
     k.emit("commit_copies", Scalar.I32, pure=False)

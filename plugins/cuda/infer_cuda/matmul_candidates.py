@@ -29,9 +29,11 @@ def matmul_candidates(device: DeviceInfo) -> list[Candidate]:
 def _candidates(device: DeviceInfo) -> Iterator[Candidate]:
     needs = Feature.MATRIX, Feature.SUBGROUPS
     has_fast_halves = FAST_HALVES in device.features
-    f16 = TiledKernel(partial(half_matmul, kind="f16"), MOST_TOKENS, 8, "f16")
+    trace = partial(half_matmul, shared_bytes=device.limits.shared)
+    tokens = MOST_TOKENS if has_fast_halves else MOST_TOKENS // 2
+    f16 = TiledKernel(partial(trace, kind="f16"), tokens, 8, "f16")
     yield f16.candidate(device, "tensor cores, f16", 45 if has_fast_halves else 35, *needs)
-    bf16 = TiledKernel(partial(half_matmul, kind="bf16"), MOST_TOKENS, 8, "bf16")
+    bf16 = TiledKernel(partial(trace, kind="bf16"), tokens, 8, "bf16")
     yield bf16.candidate(device, "tensor cores, bf16", 46, *needs, Feature.BF16)
 
     int8 = TiledKernel(int8_matmul, min_tokens=32, activations="int8", for_floats=f16)

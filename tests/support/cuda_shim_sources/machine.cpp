@@ -30,7 +30,7 @@ typedef void Instruction(Lane *warp);
 // An asynchronous copy. Its target holds poison from its start until the thread waits for its group.
 struct Copy {
     char *target, bytes[16];
-    int group;
+    int size, group;
 };
 
 struct Fiber {
@@ -221,23 +221,25 @@ int fma_halves(int a, int b, int c) {
 
 int shared_address(const void *place) { return (const char *)place - kernel->shared; }
 
-void copy_async(const void *source, int target, bool wanted) {
+static void start_copy(const void *source, int target, int size, bool wanted) {
     Fiber &fiber = fibers[threadIdx.x];
-    if (((uintptr_t)source | target) % 16) fail(MISALIGNED_ADDRESS);
-    if (target < 0 || kernel->shared + target + 16 > kernel->shared_end) fail(ILLEGAL_ADDRESS);
+    if (((uintptr_t)source | target) % size) fail(MISALIGNED_ADDRESS);
+    if (target < 0 || kernel->shared + target + size > kernel->shared_end) fail(ILLEGAL_ADDRESS);
     if (fiber.started_copies - fiber.finished_copies == 256) fail(LAUNCH_FAILURE);
-    Copy &copy = fiber.copies[fiber.started_copies++ & 255] = {kernel->shared + target, {}, fiber.groups};
-    if (wanted) memcpy(copy.bytes, source, 16);
-    for (int at = 0; at < 16; at += 4) memcpy(copy.target + at, &POISON, 4);
+    Copy &copy = fiber.copies[fiber.started_copies++ & 255] = {kernel->shared + target, {}, size, fiber.groups};
+    if (wanted) memcpy(copy.bytes, source, size);
+    for (int at = 0; at < size; at += 4) memcpy(copy.target + at, &POISON, 4);
 }
 
+void copy_async(const void *source, int target, bool wanted) { start_copy(source, target, 16, wanted); }
+void copy_word_async(const void *source, int target) { start_copy(source, target, 4, true); }
 void commit_copies() { fibers[threadIdx.x].groups++; }
 
 void finish_copies(int pending) {
     for (Fiber &fiber = fibers[threadIdx.x]; fiber.finished_copies != fiber.started_copies; fiber.finished_copies++) {
         const Copy &copy = fiber.copies[fiber.finished_copies & 255];
         if (copy.group >= fiber.groups - pending) return;
-        memcpy(copy.target, copy.bytes, 16);
+        memcpy(copy.target, copy.bytes, copy.size);
     }
 }
 

@@ -14,6 +14,7 @@ int4 ldmatrix_x4_transposed(const int *row);
 int fma_halves(int a, int b, int c);
 int shared_address(const void *place);
 void copy_async(const void *source, int target, bool wanted);
+void copy_word_async(const void *source, int target);
 void commit_copies();
 void finish_copies(int pending);
 template <int pending> void wait_for_copies() { finish_copies(pending); }

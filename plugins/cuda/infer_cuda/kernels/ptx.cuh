@@ -66,6 +66,10 @@ __device__ __forceinline__ void copy_async(const void *source, int target, bool 
                  : "memory");
 }
 
+__device__ __forceinline__ void copy_word_async(const void *source, int target) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(__cvta_generic_to_global(source)) : "memory");
+}
+
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int pending> __device__ __forceinline__ void wait_for_copies() {
