@@ -129,14 +129,14 @@ def test_a_lesser_device_gets_other_kernels_and_the_same_answers(vulkan, setting
                 assert all(each.code.workgroup <= 32 and each.code.shared_bytes <= 2048 for each in choice.launches)
 
 
-@pytest.mark.parametrize("limits", ["shared=5000", "bindings=8"])
-def test_buckets_with_different_attention_kernels_share_one_cache(vulkan, limits, monkeypatch):
-    monkeypatch.setattr("infer.gpu.attention_candidates.SOFTWARE_TOKENS", 8)  # As on a real GPU.
+@pytest.mark.parametrize("limits", ["shared=5400", "bindings=8"])
+def test_buckets_with_different_attention_kernels_share_one_cache(vulkan, limits):
     want = expected("qwen3")
     with infer.load(MODELS / "qwen3/model.gguf", vulkan, preset="exact", limits=limits) as model:
         choices = engine_of(model).program.lowered.choices
         names = {choice.candidate.name for site, choice in choices.items() if isinstance(site.op, Attend)}
-        assert len(names) == 2 if "shared" in limits else any("separate store" in name for name in names)
+        families = {name.split(",")[0] for name in names}
+        assert families == {"flash", "portable"} if "shared" in limits else any("separate" in name for name in names)
         assert_close(logits_in_steps(model, want["input_ids"].tolist(), first=40), want["logits"])
 
 

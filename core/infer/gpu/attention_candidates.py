@@ -4,31 +4,41 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 from infer.backend import DeviceInfo
-from infer.gpu import attention
+from infer.gpu.attention.plan import AttentionPlanner, fits
 from infer.gpu.variants import Variants, schedule_for, with_subgroups, with_variants
-from infer.kernels import Candidate
+from infer.kernels import Candidate, Launch, Site
+from infer.lang import Schedule
 from infer.ops import Attend
-from infer.tensor import PAGE
 
-SOFTWARE_TOKENS = 2
-"""Most tokens in a workgroup of attention on a software driver, which takes several times as long to compile more."""
-_ATTENTION_VARIANTS: Variants = {f"about {count} workgroups": {"workgroups": count} for count in (64, 1024)}
-_ATTENTION_VARIANTS |= {f"{count} queries together": {"queries": count} for count in (2, 4)}
+_OPTIONS = frozenset({"rotary", "cap", "causal", "v_norm"})
+_SPLIT_VARIANTS: Variants = {
+    "half the workgroups": {"oversubscription": 0.5},
+    "twice the workgroups": {"oversubscription": 2.0},
+}
+_FLASH_VARIANTS: Variants = {f"{count} queries together": {"decode_queries": count} for count in (2, 4)}
+_FLASH_VARIANTS |= {f"tiles of {count} queries": {"queries": count} for count in (16, 64)}
 
 
 def attention_candidates(device: DeviceInfo) -> list[Candidate]:
-    return [with_variants(each, _ATTENTION_VARIANTS) for each in _flash_candidates(device)]
+    return [with_variants(each, _SPLIT_VARIANTS | _FLASH_VARIANTS) for each in _flash_candidates(device)]
 
 
 def _flash_candidates(device: DeviceInfo) -> Iterator[Candidate]:
-    max_tokens = SOFTWARE_TOKENS if device.kind == "software" else attention.QUERIES
-    plan = partial(attention.flash_attention, schedule=schedule_for(device, subgroups=False), max_tokens=max_tokens)
-    options = frozenset({"rotary", "cap", "causal"})
-    # Storing a lone token's key in the same launch takes more bindings than the smallest devices have.
+    schedule = schedule_for(device, subgroups=False)
+    plan = partial(_plan_flash, device=device, schedule=schedule, queries=8 if device.kind == "software" else 32)
+    accepts = partial(fits, schedule=schedule)
+    # Appending to the cache while preparing the queries takes more bindings than the smallest devices have.
     for name, rank, fuse in (("flash", 12, True), ("flash, separate store", 10, False)):
-        flash = Candidate(name, Attend, partial(plan, fuse=fuse), rank, accepts=attention.fits, options=options)
+        flash = Candidate(name, Attend, partial(plan, fuse=fuse), rank, accepts=accepts, options=_OPTIONS)
         yield flash
-        if schedule_for(device).subgroup <= PAGE:
-            yield with_subgroups(flash, device)
+        yield with_subgroups(flash, device)
+
+
+def _plan_flash(
+    site: Site[Attend], device: DeviceInfo, schedule: Schedule, queries: int, **tuning: Any
+) -> list[Launch]:
+    planner = AttentionPlanner(site, device, schedule, **tuning)
+    return planner.launches(planner.decode_kernel(), planner.tiled_kernel(queries))

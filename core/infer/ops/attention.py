@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from infer.errors import InferError
 from infer.kernels import Launch, Operand, Operands, Site
-from infer.lang import Array, Element, Float, Int, Schedule, exp, maximum, minimum, where
+from infer.lang import Element, Float, Int, Schedule, exp, maximum, minimum, where
 from infer.ops.base import Floats, Op, RowKernel
 from infer.ops.elementwise import soft_cap
 from infer.ops.kv_quantization import Head, QuantizedPages, decode, encode, hadamard
@@ -38,12 +37,13 @@ class Rotary:
 @dataclass(frozen=True)
 class Attend(Op):
     """Paged attention. It takes `angles` if it has a `rotary`, and `q_norm` and `k_norm` if that has an `eps`.
+    After those it may take `v_norm`, to norm the values too.
 
     The step's keys and values are stored first, so each is read as the cache rounds it, wherever the batch was cut.
     An f16 cache saturates: it never holds an infinity. For a quantised one, see `infer.ops.kv_quantization`.
     """
 
-    input_names = ("q", "k", "v", "key_cache", "value_cache", "angles", "q_norm", "k_norm")
+    input_names = ("q", "k", "v", "key_cache", "value_cache", "angles", "q_norm", "k_norm", "v_norm")
 
     heads: int
     kv_heads: int
@@ -59,17 +59,24 @@ class Attend(Op):
     causal: bool = True
     """If not, a position also sees the later ones in its step."""
 
-    _definition = ("compute", "prepare")
+    _definition = ("compute", "prepare", "prepare_values")
 
     def options_in_use(self, site: Site[Attend]) -> set[str]:
         options = super().options_in_use(site)
         if self.rotary and type(self.rotary.rotate) is not Rotate:
             options.add(f"rotation by {type(self.rotary.rotate).__name__}")
+        if site.inputs.v_norm:
+            options.add("v_norm")
         return options
 
     @property
     def needs_whole_sequence(self) -> bool:
         return not self.causal
+
+    @property
+    def eps(self) -> float | None:
+        """That of the heads' norms, if there are any."""
+        return self.rotary.eps if self.rotary else None
 
     def widths(self, q: int, *others: int) -> tuple[int, ...]:
         if self.head_dim % 2:
@@ -107,6 +114,12 @@ class Attend(Op):
         codes = KvQuantization.of(inputs.key_cache.dtype, self.head_dim)
         return (hadamard(q, codes.hadamard), hadamard(k / codes.hadamard, codes.hadamard)) if codes else (q, k)
 
+    def prepare_values(self, *arrays: Floats) -> Floats:
+        """The values, before the cache rounds them."""
+        inputs = Operands.named(arrays, self.input_names)
+        v: Floats = inputs.v
+        return v if inputs.v_norm is None or self.eps is None else normalize(v, inputs.v_norm, self.eps)
+
     def compute(self, step: StepTable, *arrays: Floats) -> list[Floats]:
         inputs = Operands.named(arrays, self.input_names)
         q, k = self.prepare(step, *arrays)
@@ -116,9 +129,10 @@ class Attend(Op):
             floats = decode(codes, cached) if codes else cached.astype(np.float32)
             return floats.reshape(len(cached), self.kv_heads, -1)
 
+        v = self.prepare_values(*arrays)
         rows = np.arange(step.rows)
         positions = step.position(rows)
-        for cache, new in ((inputs.key_cache, k), (inputs.value_cache, inputs.v)):
+        for cache, new in ((inputs.key_cache, k), (inputs.value_cache, v)):
             rounded = encode(codes, new) if codes else new.clip(np.finfo(cache.dtype).min, np.finfo(cache.dtype).max)
             cache[step.page(rows, self.kind, positions), positions % PAGE] = rounded
 
@@ -146,12 +160,12 @@ class Attend(Op):
         with k.row() as row:
             head = minimum(k.group_x, self.heads - 1)
             kv_head = maximum(k.group_x - self.heads, 0)
-            query, key = heads.prepare(queries=[(row, head)], keys=[(row, kv_head)])
+            query, key, value = heads.prepare(row, head, kv_head)
             with k.when(k.group_x < self.heads):
                 for i in k.spread(self.head_dim):
                     q_out[row, head * self.head_dim + i] = query(i) * self.scale
             with k.when(k.group_x >= self.heads):
-                cache.store(row, kv_head, key, heads.value(row, kv_head))
+                cache.store(row, kv_head, key, value)
         return k.launch(self.heads + self.kv_heads)
 
     def _attend(self, site: Site[Attend], schedule: Schedule, queries: Operand[Scratch]) -> Launch:
@@ -258,30 +272,33 @@ class Heads:
         self._inputs = site.inputs
         self._bind = functools.cache(lambda name: k.floats(getattr(site.inputs, name)))
 
-    def value(self, row: Int, head: Int) -> Head:
-        return self._raw("v", row, head)
-
-    def prepare(self, queries: Sequence[tuple[Int, Int]] = (), keys: Sequence[tuple[Int, Int]] = ()) -> list[Head]:
-        """Each (row, head), normed and rotated, with queries first. Every invocation of the workgroup must call it."""
-        wanted = [("q", *each) for each in queries] + [("k", *each) for each in keys]
-        heads = [self._raw(*each) for each in wanted]
-        rotary = self._op.rotary
-        if rotary is None:
-            return heads
-
-        def normed(head: Head, scale: Float, weight: Array) -> Head:
-            return lambda i: head(i) * scale * weight[i]
-
-        def rotated(head: Head, row: Int) -> Head:
-            angles = self._bind("angles")
-            pairs = self._inputs.angles.spec.width // 2
-            return lambda i: rotary.rotate.rotated(head, lambda j: angles[row, j], pairs, i)
-
-        if rotary.eps is not None:
-            scales = inverse_rms(self._k, heads, self._op.head_dim, rotary.eps)
-            heads = list(map(normed, heads, scales, (self._bind(f"{name}_norm") for name, _, _ in wanted)))
-        return list(map(rotated, heads, (row for _, row, _ in wanted)))
-
-    def _raw(self, name: str, row: Int, head: Int) -> Head:
+    def raw(self, name: str, row: Int, head: Int) -> Head:
+        """A head of the input `q`, `k` or `v`."""
         x = self._bind(name)
         return lambda i: x[row, head * self._op.head_dim + i]
+
+    def has_norm(self, name: str) -> bool:
+        return self._op.eps is not None and getattr(self._inputs, f"{name}_norm") is not None
+
+    def finished(self, name: str, row: Int, raw: Head, scale: Float | None) -> Head:
+        """A raw head as attention takes it. If it has a norm, `scale` is its 1 / RMS."""
+
+        def normed(i: Int) -> Float:
+            return raw(i) if scale is None else raw(i) * scale * self._bind(f"{name}_norm")[i]
+
+        rotary = self._op.rotary
+        if rotary is None or name == "v":
+            return normed
+        angles = self._bind("angles")
+        pairs = self._inputs.angles.spec.width // 2
+        return lambda i: rotary.rotate.rotated(normed, lambda j: angles[row, j], pairs, i)
+
+    def prepare(self, row: Int, head: Int, kv_head: Int) -> list[Head]:
+        """A finished query, key and value. Every invocation of the workgroup must call it."""
+        raw = {name: self.raw(name, row, head if name == "q" else kv_head) for name in "qkv"}
+        normed = {name: each for name, each in raw.items() if self.has_norm(name)}
+        scales = {}
+        if self._op.eps is not None:
+            inverses = inverse_rms(self._k, list(normed.values()), self._op.head_dim, self._op.eps)
+            scales = dict(zip(normed, inverses, strict=True))
+        return [self.finished(name, row, each, scales.get(name)) for name, each in raw.items()]

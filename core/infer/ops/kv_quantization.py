@@ -15,7 +15,20 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from infer.kernels import Site
-from infer.lang import Array, Element, Float, Int, bits_of, float_from_bits, maximum, minimum, round_to_int, to_float
+from infer.lang import (
+    Array,
+    Element,
+    Float,
+    Int,
+    Kernel,
+    bits_of,
+    float_from_bits,
+    maximum,
+    minimum,
+    round_to_int,
+    to_float,
+    where,
+)
 from infer.ops.base import Floats, RowKernel
 from infer.tensor import PAGE, KvQuantization
 
@@ -24,6 +37,7 @@ if TYPE_CHECKING:
 
 Head: TypeAlias = Callable[[Int], Float]
 """Traces the reading of one dimension."""
+_LARGEST_HALF = 65504.0
 
 
 def _rank(x: Float) -> Int:
@@ -71,15 +85,31 @@ def hadamard(x: Floats, size: int) -> Floats:
     return x
 
 
+def hadamard_in_place(k: Kernel, codes: KvQuantization, heads: Array, length: int) -> None:
+    """Trace `hadamard` on workgroup memory, with a barrier on either side."""
+    k.barrier()
+    for stage in k.loop(0, codes.hadamard.bit_length() - 1):
+        for pair in k.spread(length // 2):
+            first = pair + (pair >> stage << stage)
+            second = first + (1 << stage)
+            a, b = heads[first], heads[second]
+            heads[first], heads[second] = a + b, a - b
+        k.barrier()
+
+
 class QuantizedPages:
     """Traces a layer's quantised pages, which it reads `count` values at a time: one, or eight.
 
     A page of keys is [KV head][word][token], so that neighbouring tokens' loads coalesce, and a page of values is
-    [KV head][token][word]. Every invocation of the workgroup must come to `store`, `query` and `transform`.
+    [KV head][token][word]. Every invocation of the workgroup must come to `store` and `query`.
+    With `as_halves`, a run that passes the range of an f16 is scaled down to fit it.
     """
 
-    def __init__(self, k: RowKernel, site: Site[Attend], count: int, *, writable: bool) -> None:
+    def __init__(
+        self, k: RowKernel, site: Site[Attend], count: int, *, writable: bool, as_halves: bool = False
+    ) -> None:
         self._k = k
+        self._as_halves = as_halves
         self._kind = site.op.kind
         self._count = count
         self._codes: KvQuantization = site.inputs.key_cache.spec.element
@@ -88,10 +118,17 @@ class QuantizedPages:
         self._values = k.buffer(site.inputs.value_cache, Element.I32, page_words, writable=writable)
 
     def key(self, page: Int, head: Int, slot: Int, i: Int) -> list[Float]:
-        return self._read(lambda word: self._keys[page, self._key_at(head, slot, word)], i)
+        return self.fetch_key(page, head, slot, i)()
 
     def value(self, page: Int, head: Int, slot: Int, i: Int) -> list[Float]:
-        return self._read(lambda word: self._values[page, self._value_at(head, slot, word)], i)
+        return self.fetch_value(page, head, slot, i)()
+
+    def fetch_key(self, page: Int, head: Int, slot: Int, i: Int) -> Callable[[], list[Float]]:
+        """Trace the loads alone, and give the function that decodes them."""
+        return self._fetch(lambda word: self._keys[page, self._key_at(head, slot, word)], i)
+
+    def fetch_value(self, page: Int, head: Int, slot: Int, i: Int) -> Callable[[], list[Float]]:
+        return self._fetch(lambda word: self._values[page, self._value_at(head, slot, word)], i)
 
     def store(self, row: Int, head: Int, key: Head, value: Head) -> None:
         k = self._k
@@ -102,7 +139,7 @@ class QuantizedPages:
         both = k.shared(2 * codes.head_dim)
         for i in k.spread(codes.head_dim):
             both[i], both[codes.head_dim + i] = key(i) * (1 / codes.hadamard), value(i)
-        self.transform(both, codes.head_dim)
+        hadamard_in_place(k, codes, both, codes.head_dim)
         for at in k.spread(2 * codes.head_words):
             word = self._encode(both, at // codes.run_words * codes.run, at % codes.run_words)
             with k.when(at < codes.head_words):
@@ -115,20 +152,8 @@ class QuantizedPages:
         head = self._k.shared(self._codes.head_dim)
         for i in self._k.spread(self._codes.head_dim):
             head[i] = original(i)
-        self.transform(head, self._codes.head_dim)
+        hadamard_in_place(self._k, self._codes, head, self._codes.head_dim)
         return head.__getitem__
-
-    def transform(self, heads: Array, length: int) -> None:
-        """`hadamard`, in place in workgroup memory, with a barrier on either side."""
-        k = self._k
-        k.barrier()
-        for stage in k.loop(0, self._codes.hadamard.bit_length() - 1):
-            for pair in k.spread(length // 2):
-                first = pair + (pair >> stage << stage)
-                second = first + (1 << stage)
-                a, b = heads[first], heads[second]
-                heads[first], heads[second] = a + b, a - b
-            k.barrier()
 
     def _encode(self, values: Array, start: Int, index: Int) -> Int:
         """Trace word `index` of the run at `start`. Word 0 is the scale."""
@@ -146,14 +171,20 @@ class QuantizedPages:
                 word.value |= _field(codes, values[start + first + place], scale, place)
         return word.value
 
-    def _read(self, load: Callable[[Int], Int], i: Int) -> list[Float]:
+    def _fetch(self, load: Callable[[Int], Int], i: Int) -> Callable[[], list[Float]]:
         codes = self._codes
         start = i // codes.run * codes.run_words
         within = i % codes.run
         scale = float_from_bits(load(start))
         words = [load(start + 1 + within // codes.per_word + n) for n in range(-(-self._count // codes.per_word))]
         places = [within % codes.per_word] if self._count == 1 else range(codes.per_word)
-        return [_value(codes, word, scale, place) for word in words for place in places]
+
+        def decoded() -> list[Float]:
+            limit = _LARGEST_HALF / -codes.lowest
+            used = where(scale > limit, limit, where(scale < -limit, -limit, scale)) if self._as_halves else scale
+            return [_value(codes, word, used, place) for word in words for place in places]
+
+        return decoded
 
     def _key_at(self, head: Int, slot: Int, word: Int) -> Int:
         return (head * self._codes.head_words + word) * PAGE + slot
