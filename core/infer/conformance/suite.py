@@ -16,8 +16,10 @@ from infer.backend import Device, DeviceInfo, Unavailable
 from infer.compiler.kernel_choice import KernelChoice, attempt, matching_candidates
 from infer.compiler.trial import Mismatch, Trial
 from infer.conformance.models import compare, results_on, tiny_model
+from infer.conformance.tile_bounds import tile_overrun
 from infer.formats import Format
 from infer.kernels import Operand, Site
+from infer.lang import Kernel
 from infer.model.loading import resolve_settings
 from infer.ops.cases import Cached, Case, Weights
 from infer.placement.devices import choose_device, open_device
@@ -126,6 +128,7 @@ class Suite:
             )
             for trial, choice in runs.values():
                 try:
+                    _check_tiles(choice)
                     trial.check(trial.run(device, choice.launches), trial.definition)
                 except Exception as error:
                     error.add_note(f"{choice.candidate.name}, up to {trial.site.max_rows} rows")
@@ -163,6 +166,13 @@ def _where(error: Exception) -> str:
     places = [(frame.f_globals.get("__name__", ""), line) for frame, line in traceback.walk_tb(error.__traceback__)]
     outside = [f" in {module}, line {line}" for module, line in places if module.partition(".")[0] != "infer"]
     return outside[-1] if outside else ""
+
+
+def _check_tiles(choice: KernelChoice) -> None:
+    for launch in choice.launches:
+        overrun = tile_overrun(launch.code) if isinstance(launch.code, Kernel) else None
+        if overrun:
+            raise Mismatch(overrun)
 
 
 def _check_format(format: Format) -> None:
