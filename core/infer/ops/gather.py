@@ -147,6 +147,9 @@ class Slice(Op):
     def compute(self, step: StepTable, x: Floats) -> list[Floats]:
         return [x[:, self.start : self.start + self.width]]
 
+    def traffic(self, site: Site[Slice], rows: int, positions: int) -> int:
+        return 2 * rows * 4 * self.width
+
     def launches(self, site: Site[Slice], schedule: Schedule) -> list[Launch]:
         k = RowKernel("slice", schedule)
         inputs = k.bind(site.inputs)
