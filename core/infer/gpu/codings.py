@@ -165,8 +165,10 @@ class _PermutedTable(_Table):
             # The low three bits pick a level in each half of the table, and the fourth picks between the two.
             lower = permute_eight(table[0], table[1], codes & 0x77777777)
             upper = permute_eight(table[2], table[3], codes & 0x77777777)
-            halves = codes >> 1 & 0x44444444 | 0x32103210
-            levels += [permute_bytes(lower[n], upper[n], halves >> 16 * n) for n in range(2)]
+            # Byte j is picked by j + 4 · that bit. With ones around the bit, a single shift-and-add makes that.
+            filled = codes | 0x77777777
+            picks = (filled >> 1) + (0x3210 - 0xBBBB), (filled >> 17 & 0x7FFF) + (0x3210 - 0x3BBB)
+            levels += map(permute_bytes, lower, upper, picks)
         return levels
 
     def _pack(self, codes: list[Int]) -> list[Int]:
