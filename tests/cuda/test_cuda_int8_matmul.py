@@ -13,6 +13,7 @@ from infer.compiler.kernel_choice import choose
 from infer.compiler.trial import Trial
 from infer.settings import Settings
 from infer_cuda.candidates import candidates
+from infer_cuda.matmul_candidates import FAST_HALVES
 
 NAME = "matrix units, int8"
 CASES = {
@@ -42,10 +43,12 @@ def test_it_equals_the_product_by_dot_instructions(backend, info, case):
         (PREFILL, "Q4_K", {}, True),
         (PREFILL, "F16", {}, False),
         (DECODE, "Q4_K", {}, False),
+        (32, "Q4_K", {}, False),
         (PREFILL, "Q4_K", {"deterministic": True}, False),
         (PREFILL, "Q4_K", {"activations": "f32"}, False),
     ],
 )
-def test_it_is_chosen_for_quantised_prefill_alone(info, rows, format, settings, chosen):
+def test_it_is_chosen_for_quantised_prefill_where_halves_are_slow(info, rows, format, settings, chosen):
     site = replace(down(rows, format), settings=Settings(**settings))
+    info = replace(info, features=info.features - {FAST_HALVES})
     assert (choose(site, candidates(info), info).candidate.name == NAME) == chosen

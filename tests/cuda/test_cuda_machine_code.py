@@ -51,9 +51,10 @@ HOT = {
     "decode down": (down(DECODE, "Q8_0"), "IDP.4A.S8.S8"),
     "decode floats": (down(DECODE, "F16"), "FFMA"),
     "a few tokens": (down(FEW, "Q6_K"), "IDP.4A.S8.S8"),
-    "prefill qkv": (qkv(PREFILL, "Q4_K", "Q6_K"), "IMMA.16816.S8.S8"),
-    "prefill gate and up": (gated(PREFILL, "Q4_K"), "IMMA.16832.S8.S8"),
-    "prefill down": (down(PREFILL, "Q8_0"), "IMMA.16832.S8.S8"),
+    "32 tokens": (down(32, "Q4_K"), "HMMA.16816.F32"),
+    "prefill qkv": (qkv(PREFILL, "Q4_K", "Q6_K"), "HMMA.16816.F32"),
+    "prefill gate and up": (gated(PREFILL, "Q4_K"), "HMMA.16816.F32"),
+    "prefill down": (down(PREFILL, "Q8_0"), "HMMA.16816.F32"),
     "prefill f16": (gated(PREFILL, "F16"), "HMMA.16816.F32"),
     "prefill bf16": (down(PREFILL, "BF16"), "HMMA.16816.F32.BF16"),
     "decode attention": (attention(DECODE), "SHFL.BFLY"),
@@ -63,9 +64,14 @@ HOT = {
 VARIANTS = {
     "decode one bit": (down(DECODE, "Q1_0"), "IDP.4A.S8.S8"),
     "decode experts": (experts(DECODE), "IDP.4A.S8.S8"),
-    "prefill experts": (experts(PREFILL), "IMMA.16832.S8.S8"),
+    "prefill experts": (experts(PREFILL), "HMMA.16816.F32"),
     "delta net": (delta_net(PREFILL), "LDS.128"),
     "capped attention both ways": (plain_attention(4096, 16, 16, 72, cap=50.0, causal=False), "SHFL.BFLY"),
+}
+# Cards for desktops multiply quantised weights as bytes.
+ON_BYTES = {
+    "qkv on bytes": (qkv(PREFILL, "Q4_K", "Q6_K"), "IMMA.16816.S8.S8"),
+    "gate and up on bytes": (gated(PREFILL, "Q4_K"), "IMMA.16832.S8.S8"),
 }
 
 
@@ -100,10 +106,11 @@ def machine_code(nvrtc, nvdisasm, architecture, kernel, path):
         *((case, 80) for case in HOT),
         *(pytest.param(case, 90, marks=pytest.mark.thorough) for case in HOT),
         *((case, 90) for case in VARIANTS),
+        *((case, 89) for case in ON_BYTES),
     ],
 )
 def test_a_hot_kernel_stays_in_registers_and_has_its_instructions(nvrtc, nvdisasm, card, architecture, case, tmp_path):
-    (where, wanted), (_, info) = (HOT | VARIANTS)[case], card
+    (where, wanted), (_, info) = (HOT | VARIANTS | ON_BYTES)[case], card
     kernels = [launch.code for launch in choose(where, candidates(info), info).launches]
     kernels.sort(key=lambda kernel: -kernel.shared_bytes)
     # Experts are two products, and the rest one kernel. What goes before or after those needs less workgroup memory.
@@ -111,7 +118,9 @@ def test_a_hot_kernel_stays_in_registers_and_has_its_instructions(nvrtc, nvdisas
     for kernel in hot:
         report, instructions = machine_code(nvrtc, nvdisasm, architecture, kernel, tmp_path / "kernel.cubin")
         assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report
-        assert any(instruction.startswith("LDG.E.128") for instruction in instructions)
+        assert any(instruction.startswith(("LDG.E.128", "LDGSTS.E.BYPASS.128")) for instruction in instructions)
+        if architecture >= 90:  # No access to a buffer has been moved before the wait for the previous kernel.
+            assert not any(each.startswith(("LDG", "STG")) for each in instructions[: instructions.index("ACQBULK")])
         found.update(instructions)
     assert wanted in found
 

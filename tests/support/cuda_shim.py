@@ -19,6 +19,7 @@ import mmap
 import platform
 import re
 import shutil
+import struct
 import subprocess
 import sys
 import tempfile
@@ -62,6 +63,7 @@ class EmulatedBackend(CudaBackend):
     def __init__(self, **card):
         self.runtime = self.driver = Card(**card)
         self.nvrtc = Nvrtc()
+        self.launch_ex = self.driver.launch_ex
 
     def devices(self):
         if sys.platform != "linux" or not shutil.which("g++"):
@@ -175,6 +177,7 @@ class Card:
         self._thread, self._numbers = threading.local(), itertools.count(1)
         self.held = {}
         """Everything that has been made and not yet destroyed, by handle or address."""
+        self.dependent_launches = 0
         self.fault = 0
         """The status that every call fails with, once the device is lost."""
         self.backward = False
@@ -317,6 +320,15 @@ class Card:
         pointers = (ctypes.c_size_t * entry.parameters).from_address(parameters)
         values = (ctypes.c_size_t * entry.parameters)(*(ctypes.c_size_t.from_address(at).value for at in pointers))
         self._find("stream", stream).captured.append((ctypes.c_void_p(function), values, x, y, z, threads))
+
+    def launch_ex(self, config, function, parameters, extra):
+        """`cuLaunchKernelEx`, with the structures at the offsets of cuda.h. Kernels here never overlap."""
+        *shape, stream, attributes, count = struct.unpack("7IPPI", ctypes.string_at(config, 52))
+        if (count, struct.unpack("i4xi", ctypes.string_at(attributes, 12)), extra) != (1, (6, 1), None):
+            return INVALID_VALUE
+        self.launchKernel(function.value, *shape, stream, parameters.value, 0)
+        self.dependent_launches += 1
+        return 0
 
     def _run(self, launches):
         first = self.backward

@@ -67,7 +67,7 @@ class SplitK:
         else:
             self.tiles = OutputTiles(k, problem, height)
             self.start = 0
-            self.stop = where(self.tiles._has_weights, problem.columns, 0)
+            self.stop = where(self.tiles.has_weights, problem.columns, 0)
 
     def next_run(self, column: Int) -> Int:
         """The first column of the run after this one. After the last run it is that run's again, which is cached."""

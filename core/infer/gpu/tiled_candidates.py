@@ -42,6 +42,8 @@ class TiledKernel:
         """Tiled kernels sum in another order than the matvec, so `deterministic` rules them out."""
         if not is_readable(site) or site.max_rows <= site.settings.matvec_rows or site.settings.deterministic:
             return False
+        if experts.is_sparse(site) and self.min_tokens > 8:
+            return False
         if self.activations == "int8":
             return all(takes_int8(site))
         if self.activations == "bf16" and any(each.layout.format.float_kind != "bf16" for each in matrices_of(site)):

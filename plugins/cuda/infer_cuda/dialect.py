@@ -5,12 +5,13 @@ It also prints the ops of `infer_cuda.intrinsics`.
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
 from infer.lang import Kernel, Scalar
-from infer.lang.ir import Argument, Let, Loop, Memory, Store, TileOp
+from infer.lang.ir import Argument, Let, Loop, Memory, Statement, Store, TileOp, walk
 from infer.lang.printer import Printer
 
 WARP = 32
@@ -18,6 +19,7 @@ TILE = (16, 8, 16)
 _STATIC_SHARED = 48 << 10
 """The most workgroup memory that a kernel may declare. One that needs more is given it by its launch."""
 
+_WAIT = Let("wait", Scalar.BOOL, "wait_for_previous_kernel")
 _FRAGMENTS = {"a": "int4", "b": "int2", "sum": "float4"}
 _FOUR_WIDE = ("mma_s8_k32", "mma_s8_k16", "ldmatrix_x4", "ldmatrix_x4_transposed")
 _WITHOUT_RESULT = (
@@ -53,6 +55,14 @@ def _aligned_bytes(memory: Memory) -> int:
     return -(-memory.length * memory.element.nbytes // 16) * 16
 
 
+def _touches_buffers(statement: Statement) -> bool:
+    accesses = (each for each in walk([statement]) if isinstance(each, Let | Store) and each.memory)
+    return any(
+        each.memory and each.memory.space == "argument" and not (isinstance(each, Let) and each.op == "prefetch")
+        for each in accesses
+    )
+
+
 class CudaC(Printer):
     """Prints a kernel as CUDA C."""
 
@@ -85,7 +95,11 @@ class CudaC(Printer):
     def source(self, kernel: Kernel) -> str:
         self._workgroup = kernel.workgroup
         self._next_shared = 0 if dynamic_shared_bytes(kernel) else None
-        return super().source(kernel)
+        # Prefetches of weights, and the arithmetic for them, may overlap the previous kernel. Nothing else does.
+        first = next((n for n, each in enumerate(kernel.body) if _touches_buffers(each)), 0)
+        waiting = copy.copy(kernel)
+        waiting.body = [*kernel.body[:first], _WAIT, *kernel.body[first:]]
+        return super().source(waiting)
 
     def declaration(self, memory: Memory) -> str:
         if memory.space != "workgroup" or self._next_shared is None:
@@ -109,6 +123,8 @@ class CudaC(Printer):
         return ('_Pragma("unroll") ' if loop.unroll else "") + super().loop(loop)
 
     def let(self, let: Let) -> str:
+        if let is _WAIT:
+            return "if (!wait_for_previous_kernel()) return;"
         if let.op in _WITHOUT_RESULT:
             return f"{self.expression(let)};"
         return f"const int4 {let.name} = {self.expression(let)};" if let.op in _FOUR_WIDE else super().let(let)

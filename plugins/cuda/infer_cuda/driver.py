@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,12 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from infer.backend import DeviceInfo
+from infer.backend import DeviceInfo, DeviceLost
+from infer.buffers import OutOfMemory
+from infer.errors import InferError
 from infer.gpu import Dispatch
 from infer.lang import Kernel
 from infer_cuda.compiler import Compiler
+from infer_cuda.dependent_launch import PROBE_WORDS, LaunchEx, launch_dependent, probe_kernel
 from infer_cuda.dialect import CudaC, dynamic_shared_bytes, entry_point
 from infer_cuda.stream import Allocation, Stream
+
+log = logging.getLogger("infer")
+
+_PROBE_ROUNDS = 8
 
 
 @dataclass(frozen=True)
@@ -30,13 +38,25 @@ class Pipeline:
 class CudaDriver:
     """The GPU kit's `Driver` for one card. A recording is a CUDA graph."""
 
-    def __init__(self, runtime: Any, driver: Any, compiler: Compiler, info: DeviceInfo) -> None:
+    def __init__(
+        self, runtime: Any, driver: Any, compiler: Compiler, info: DeviceInfo, launch_ex: LaunchEx | None = None
+    ) -> None:
+        """With `launch_ex`, kernels overlap their predecessors, provided that a check of that passes."""
         self._runtime = runtime
         self._driver = driver
         self._compiler = compiler
         self._stream = Stream(runtime, driver, info)
         self._modules: list[int] = []
         self._graphs: dict[int, weakref.ref[Callable[[], None]]] = {}
+        self._launch_ex = launch_ex
+        try:
+            problem = self._check_dependent_launch() if launch_ex else None
+        except BaseException:
+            self.close()
+            raise
+        if problem:
+            self._launch_ex = None
+            log.warning("%s: dependent launches %s, so kernels will not overlap.", info.name, problem)
 
     def source(self, kernel: Kernel) -> str:
         return CudaC().source(kernel)
@@ -84,6 +104,26 @@ class CudaDriver:
             self._stream.release(self._driver.moduleUnload, module)
         self._stream.close()
 
+    def _check_dependent_launch(self) -> str | None:
+        """What goes wrong, if anything, in a chain of kernels that each read what the one before has written."""
+        kernel = probe_kernel()
+        (pipeline,) = self.compile([(kernel, self.source(kernel))])
+        words = np.arange(PROBE_WORDS, dtype=np.int32)
+        pair = [self.allocate(words.nbytes) for _ in range(2)]
+        groups = PROBE_WORDS // kernel.workgroup, 1, 1
+        try:
+            pair[0].write(words)
+            self.record([Dispatch(pipeline, order, groups) for order in [pair, pair[::-1]] * _PROBE_ROUNDS])()
+            counts = pair[0].read(words.nbytes).view(np.int32) - words
+        except (DeviceLost, OutOfMemory):
+            raise
+        except InferError as error:
+            return f"are refused ({error})"
+        finally:
+            for memory in pair:
+                memory.free()
+        return None if (counts == 2 * _PROBE_ROUNDS).all() else "give wrong results"
+
     def _load(self, kernel: Kernel, cubin: bytes) -> Pipeline:
         self._modules.append(self._driver.moduleLoadData(cubin))
         function = self._driver.moduleGetFunction(self._modules[-1], entry_point(kernel))
@@ -114,5 +154,11 @@ class CudaDriver:
         pointers = np.array([arguments.ctypes.data + 8 * i for i in range(len(arguments))], np.uintp)
         pipeline = dispatch.pipeline
         stream = self._stream.handle
+        if self._launch_ex:
+            shape = dispatch.groups, pipeline.workgroup, pipeline.shared_bytes
+            status = launch_dependent(self._launch_ex, pipeline.function, *shape, stream, pointers.ctypes.data)
+            if status:
+                raise self._driver.CUDADriverError(status)
+            return
         block = (pipeline.workgroup, 1, 1, pipeline.shared_bytes)
         self._driver.launchKernel(pipeline.function, *dispatch.groups, *block, stream, pointers.ctypes.data, 0)

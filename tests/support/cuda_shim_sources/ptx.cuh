@@ -6,6 +6,7 @@ int pack_halves(float low, float high);
 int permute_bytes(int low, int high, int selectors);
 float fast_exp2(float x);
 inline void prefetch(const void *place) { *(const volatile char *)place; }
+inline bool wait_for_previous_kernel() { return true; }
 #define DYNAMIC_SHARED(type, name, length, offset) __shared__ __align__(16) type name[length]
 
 #if __CUDA_ARCH__ >= 800

@@ -44,6 +44,21 @@ __device__ __forceinline__ void prefetch(const void *place) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(place)));
 }
 
+// Wait until the kernel before this one has ended and its writes can be seen, and let the next one start. A launch that
+// does not overlap never waits here.
+//
+// The result is always true, which the compiler cannot know. The caller branches on it, because a load through a
+// restricted pointer may be moved up past the wait, but not past a branch.
+__device__ __forceinline__ bool wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    unsigned long long clock;
+    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents; mov.u64 %0, %%clock64;" : "=l"(clock)::"memory");
+    return clock != ~0ull;
+#else
+    return true;
+#endif
+}
+
 // An array in the workgroup memory that the launch has asked for.
 extern __shared__ __align__(16) char dynamic_shared[];
 #define DYNAMIC_SHARED(type, name, length, offset) type *const name = (type *)(dynamic_shared + offset)
