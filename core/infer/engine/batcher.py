@@ -48,7 +48,6 @@ class _InFlight:
     wanted: Sequence[int] = ()
     """How many rows of the results belong to each chunk."""
     results: Callable[[], Any] = tuple
-    is_multi_step: bool = False
     is_ahead: bool = False
     """Whether it was left running when a call to `step` returned."""
 
@@ -159,7 +158,6 @@ class Batcher:
             self._in_flight.pop()
             return False
         if not self.speculator and self._multi_step.trim_drafts(chunks):
-            step.is_multi_step = True
             step.results = self._multi_step.start(chunks)
             step.wanted = [1 + len(chunk.job.draft) for chunk in chunks]
         else:
@@ -211,18 +209,27 @@ class Batcher:
                     list(job.media.rows_of(range(job.prompt_tokens)))
 
     def _finish_oldest(self, *, may_run_ahead: bool = False) -> None:
-        """Takes a batch's results. Queued decode steps are followed by the next ones before their text is made."""
+        """Takes a batch's results. On a GPU the next batch then runs while this one's text is made and read."""
         step = self._in_flight[0]
         jobs = [chunk.job for chunk in step.chunks]
         try:
             self._take_results(step)
-            is_decoding = step.is_multi_step and not (self._arrived or self.scheduler.waiting)
-            if may_run_ahead and is_decoding and self._multi_step.is_possible(jobs) and self._start():
+            if may_run_ahead and self._should_run_ahead(jobs) and self._start():
                 self._in_flight[-1].is_ahead = True
         finally:
             for job in jobs:
                 with _BlamedOn(job):
                     job.write_text()
+
+    def _should_run_ahead(self, jobs: Sequence[Job]) -> bool:
+        """Whether replies go on, and the next step can be submitted at once: no drafter or vision tower comes first."""
+        if self.speculator or not self.engine.has_sampler:
+            return False
+        if not any(len(job.tokens) > job.prompt_tokens + 1 and not job.is_over for job in jobs):
+            return False  # A first token goes out at once, since the next step may need a new recording.
+        others = (*self.scheduler.running, *self.scheduler.waiting, *self._arrived.copy())
+        has_images = any(job.media and len(job.tokens) == job.prompt_tokens for job in others)
+        return not has_images and self.engine.can_multi_step(1)
 
     def _take_results(self, step: _InFlight) -> None:
         """Each chunk leaves the step once it is settled, so that an error abandons only the others."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from collections import deque
@@ -78,6 +79,8 @@ class Engine:
         self.auxiliaries: weakref.WeakSet[Engine] = weakref.WeakSet()
         self.lock: threading.RLock = host.lock if host else threading.RLock()
         self._ended: deque[PageTable] = deque()
+        self._latest_results: Callable[[], Callable[[], Any] | None] = lambda: None
+        """A weak reference to the function that the latest `start` returned."""
         self._is_parents = False
         """Whether the program belongs to the process that this one was forked from, and must be left alone."""
         if host:
@@ -118,6 +121,9 @@ class Engine:
     def step(self, batch: Sequence[BatchEntry]) -> Iterator[Any]:
         """Run at most `token_budget` tokens. Gives each wanted row's logits or token, good until the block ends."""
         with self.locked():
+            unread = self._latest_results()
+            if unread:  # The batcher may have left a step running, whose results this one would overwrite.
+                unread()
             self._reserve(batch)
             results = self.start(batch)()
             for entry in batch:
@@ -192,7 +198,9 @@ class Engine:
         most = self.program.capacity.head_buckets[-1]
         heads = [self._head_inputs(ordered[start : start + most]) for start in range(0, len(ordered), most)]
         outputs = self.program.start(StepInputs(body_table(list(map(_span, batch))), heads, external))
-        return lambda: self._results(outputs(), wanted)
+        results = functools.cache(lambda: self._results(outputs(), wanted))
+        self._latest_results = weakref.ref(results)
+        return results
 
     def can_multi_step(self, rows: int) -> bool:
         return isinstance(self.program, Program) and self.program.can_multi_step(rows)

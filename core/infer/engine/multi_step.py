@@ -31,17 +31,9 @@ class MultiStepDecode:
         """How long the steps that were last queued should take."""
         return self._last_steps * self._step_seconds
 
-    def is_possible(self, jobs: Sequence[Job]) -> bool:
-        """Whether steps are short, and the jobs that go on are all decoding with no need of the host."""
-        if self._wanted_steps < 2:
-            return False
-        jobs = [job for job in jobs if not job.is_over]
-        is_ready = bool(jobs) and self._engine.can_multi_step(len(jobs))
-        return is_ready and all(_is_decoding(job) and job.can_multi_step for job in jobs)
-
     def draft(self, jobs: Sequence[Job]) -> None:
-        """Gives each job a blank draft, if that `is_possible`."""
-        if self.is_possible(jobs):
+        """Gives each job a blank draft, if all are decoding and the device can sample for them."""
+        if self._is_possible(jobs):
             more = min(self._wanted_steps - 1, *(job.max_draft for job in jobs))
             for job in jobs:
                 job.draft = [0] * more
@@ -75,7 +67,11 @@ class MultiStepDecode:
     def record_time(self, seconds: float, *, was_decode: bool) -> None:
         """A batch that had a prompt in it says nothing of how long the next will take."""
         self._step_seconds = max(seconds, 1e-6) / self._last_steps
-        self._wanted_steps = int(min(SECONDS / self._step_seconds, MAX_DECODE_STEPS)) if was_decode else 1
+        self._wanted_steps = round(min(SECONDS / self._step_seconds, MAX_DECODE_STEPS)) if was_decode else 1
+
+    def _is_possible(self, jobs: Sequence[Job]) -> bool:
+        is_worthwhile = bool(jobs) and self._wanted_steps > 1 and self._engine.can_multi_step(len(jobs))
+        return is_worthwhile and all(_is_decoding(job) and job.can_multi_step for job in jobs)
 
 
 def _is_decoding(job: Job) -> bool:

@@ -162,6 +162,8 @@ class Scheduler:
         """How many tokens the job runs next. A chunk ends where the job's state is to be saved."""
         assert job.table
         start = job.table.length
+        if start + 1 == len(job.tokens) and budget:
+            return 1
         end = min((point for point in self._save_points(job) if point > start), default=len(job.tokens))
         return min(end - start, budget) if job.can_chunk else end - start
 

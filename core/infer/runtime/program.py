@@ -22,7 +22,7 @@ from infer.errors import UsageError
 from infer.graph.ir import Activation, Node
 from infer.ops.sample import MASKS
 from infer.runtime.device_state import DeviceState
-from infer.runtime.executor import Capacity, Executor, Floats, HeadOutput, StepInputs
+from infer.runtime.executor import Capacity, Executor, Floats, HeadInputs, HeadOutput, StepInputs
 from infer.runtime.multi_step import TokenFeeder
 from infer.step import ROWS
 
@@ -99,17 +99,21 @@ class Program:
         if not inputs.heads:
             self.run(body=inputs.body)
         outputs: list[HeadOutput] = []
-        for head in inputs.heads:
-            body = {} if outputs else {"body": inputs.body}  # The body is submitted with the first head.
+        for index, head in enumerate(inputs.heads):
+            if index:  # The last run's results are about to be overwritten.
+                logits, tokens = self._read_head(inputs.heads[index - 1])
+                outputs.append((None if logits is None else logits.copy(), tokens))
             if head.masks is not None:
                 self._write_external(MASKS, 0, head.masks)
+            body = {} if index else {"body": inputs.body}  # The body is submitted with the first head.
             self.run(**body, head=head.table)
-            logits = self.read(self.graph.result, head.logit_rows) if head.logit_rows else None
-            if logits is not None and len(inputs.heads) > 1:
-                logits = logits.copy()
-            outputs.append((logits, self._sampled_tokens(head.logit_rows, int(head.table[ROWS]))))
-        self._check_files()  # A file may have changed while the step read it.
-        return lambda: outputs
+
+        def finish() -> list[HeadOutput]:
+            last = list(map(self._read_head, inputs.heads[-1:]))
+            self._check_files()  # A file may have changed while the step read it.
+            return outputs + last
+
+        return finish
 
     def can_multi_step(self, rows: int) -> bool:
         if not self._feeder or self._watcher:
@@ -119,10 +123,7 @@ class Program:
     def start_multi_step(
         self, body: NDArray[np.int32], head: NDArray[np.int32], steps: int
     ) -> Callable[[], list[list[int]]]:
-        """Submit decode steps, from the tables of the first. The function gives each row's sampled tokens.
-
-        Other steps may run before it is called, but no other multi-step decode.
-        """
+        """Submit decode steps, from the tables of the first. The function gives each row's sampled tokens."""
         feeder = self._feeder
         assert feeder
         (state,) = self.device_states.values()
@@ -232,11 +233,13 @@ class Program:
         except FileChanged as error:
             raise DeviceLost(str(error)) from error
 
-    def _sampled_tokens(self, first_row: int, rows: int) -> list[int]:
-        if first_row == rows:
-            return []
+    def _read_head(self, head: HeadInputs) -> HeadOutput:
+        rows = int(head.table[ROWS])
+        logits = self.read(self.graph.result, head.logit_rows) if head.logit_rows else None
+        if head.logit_rows == rows:
+            return logits, []
         assert self.partitioned.sampled
-        return list(map(int, self.read(self.partitioned.sampled, rows)[first_row:, 0].tolist()))
+        return logits, self.read(self.partitioned.sampled, rows)[head.logit_rows :, 0].astype(int).tolist()
 
     def _buffer(self, activation: Activation) -> Buffer:
         return self.device_states[self.partitioned.device_of[self.partitioned.producer[activation]]].buffer(activation)

@@ -113,6 +113,9 @@ class Reader:
         return [*deltas, Delta(rest)] if rest else deltas
 
     def _deltas(self, parts: Sequence[Part]) -> list[Delta]:
+        if len(parts) == 1 and parts[0].kind is not Kind.ARGUMENTS and not self.stop:  # As for nearly every token.
+            delta = self._delta(parts[0])
+            return [delta] if delta else []
         deltas = [Delta()]
         for part in parts:
             if self.stop:

@@ -329,7 +329,7 @@ class ReplyParser:
     def _add_final_text(self, text: str) -> None:
         """No call can follow, so white space is held only while it is all that has come after one."""
         self._add_text(text)
-        if not self._follows_call:
+        if self._space and not self._follows_call:
             self._emit_text(self._space)
             self._space = ""
 
@@ -378,9 +378,10 @@ class _PartWriter:
 
 def _joined(parts: list[Part]) -> list[Part]:
     """Neighbours of one kind become one part, and empty ones go. A part with a name starts a new one."""
-    starts = itertools.accumulate(bool(part.name) for part in parts)
-    joined = []
-    for (kind, _), group in itertools.groupby(zip(parts, starts, strict=True), lambda pair: (pair[0].kind, pair[1])):
-        run = [part for part, _ in group]
-        joined.append(Part(kind, "".join(part.text for part in run), run[0].name))
+    joined: list[Part] = []
+    for part in parts:
+        if joined and joined[-1].kind is part.kind and not part.name:
+            joined[-1] = Part(part.kind, joined[-1].text + part.text, joined[-1].name)
+        else:
+            joined.append(part)
     return [part for part in joined if part.text]
