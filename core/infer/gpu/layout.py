@@ -211,6 +211,10 @@ class PackedRows:
     def halves(self, row: Int, chunk: Int, kind: HalfKind) -> list[Int]:
         return as_halves(self.floats(row, chunk), kind)
 
+    def prefetch(self, row: Int, word: Int) -> None:
+        """Ask for a word of a row, or for its last if it has no such word, to be brought into the cache."""
+        self._words.prefetch(row, lang.minimum(word, self._words.memory.length - 1))
+
     def weight(self, row: Int, column: Int) -> Float:
         """One weight, bit for bit as its format decodes it."""
         chunk = column // CHUNK
@@ -281,6 +285,10 @@ class FloatRows:
     def halves(self, row: Int, unit: Int, kind: HalfKind) -> list[Int]:
         return self._read(row, unit) if kind == self._kind else as_halves(self.floats(row, unit), kind)
 
+    def prefetch(self, row: Int, word: Int) -> None:
+        """Ask for a word of a row, or for its last if it has no such word, to be brought into the cache."""
+        self._words.prefetch(row, lang.minimum(word, self._words.memory.length - 1))
+
     def _read(self, row: Int, unit: Int) -> list[Int]:
         return [word for at in range(0, self._count, 4) for word in self._words.load4(row, unit * self._count + at)]
 
@@ -295,6 +303,9 @@ class InPlaceRows(FloatRows):
 
     def floats(self, row: Int, unit: Int) -> list[Float]:
         return self._format.run(Block(lambda at: self._bytes[row, at]), unit, self.unit)
+
+    def prefetch(self, row: Int, word: Int) -> None:
+        """Its rows are not whole words, so nothing is asked for."""
 
 
 def from_halves(words: list[Int]) -> list[Float]:
