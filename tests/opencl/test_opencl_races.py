@@ -1,13 +1,8 @@
 """The shared kernels under Oclgrind, a simulator that reports races, divergent barriers and stray accesses."""
 
-import os
-import shutil
-import subprocess
-import sys
-
 import pytest
 
-from devices import missing
+from oclgrind import under_oclgrind
 
 MODEL = """
 import infer
@@ -64,17 +59,7 @@ driver.close()
 @pytest.fixture
 def findings(info, tmp_path):
     """What Oclgrind reports about a script."""
-    oclgrind = shutil.which("oclgrind") or missing("oclgrind is not installed")
-
-    def findings(script):
-        log, environment = tmp_path / "log", os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-        options = ["--data-races", "--uniform-writes", "--check-api", "--num-threads", "1", "--max-errors", "5"]
-        command = [oclgrind, *options, "--log", log, sys.executable, "-c", script]
-        done = subprocess.run(command, capture_output=True, text=True, env=environment)
-        assert done.returncode == 0, done.stderr
-        return log.read_text()
-
-    return findings
+    return lambda script: under_oclgrind(script, tmp_path)
 
 
 def test_prefill_and_decode_have_no_race_or_stray_access(findings):
