@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from infer.compiler.kernel_choice import KernelChoice, choose
-from infer.compiler.launch_merging import LaunchMerger
+from infer.compiler.launch_merging import LaunchMerger, MergedKernels
 from infer.compiler.memory_plan import LiveRange, plan_memory
 from infer.compiler.partitioning import PartitionedGraph
 from infer.compiler.segment import BufferRef, LaunchGroup, LoweredNode, Segment, bind
@@ -47,7 +47,7 @@ class LoweredGraph:
         self._select = select or partial(choose, candidates=candidates, device=self.device.info)
         self._live: dict[Hashable, LiveRange] = {}
         self._page_orders: dict[KvCache | State, str] = {}
-        self._merger = LaunchMerger(self.device.info.limits)
+        self._merged_kernels: MergedKernels = {}
 
         body = [node for node in partitioned.segments["body"] if partitioned.device_of[node] == number]
         head = [node for node in partitioned.segments["head"] if partitioned.device_of[node] == number]
@@ -170,13 +170,15 @@ class LoweredGraph:
     ) -> dict[Node, LaunchGroup]:
         if not (self.settings.fuse and self.device.info.is_remote):
             return {}
+        reads = [source for segment in self.partitioned.segments.values() for node in segment for source in node.inputs]
         lowered_nodes = dict(zip(nodes, one_row, strict=True))
+        merger = LaunchMerger(self.device.info.limits, lowered_nodes, [*reads, self.graph.result], self._merged_kernels)
         times = {node: time for time, node in enumerate(nodes, start)}
         partitions = (partition for partition in self.partitions if partition.nodes[0] in times)
-        groups = [group for partition in partitions for group in self._merger.merge(partition.nodes, lowered_nodes)]
-        # All that a merged launch touches is live at once, so no two of those tensors may share a buffer.
+        groups = [group for partition in partitions for group in merger.merge(partition.nodes)]
+        # All that a group's launches touch is live at once, so no two of those tensors may share a buffer.
         for group in groups:
-            for argument in group.launches[0].arguments:
+            for argument in (argument for launch in group.launches for argument in launch.arguments):
                 if isinstance(argument, BufferRef) and argument.key in self._live:
                     self._keep_live(argument.key, first=times[group.nodes[0]], last=times[group.nodes[-1]])
         return {group.nodes[0]: group for group in groups}

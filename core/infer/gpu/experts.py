@@ -1,24 +1,21 @@
 """A mixture of experts, routed on the device.
 
 A *choice* is one of a token's experts, and is numbered token · chosen + rank. `Experts` is two matmuls that have a row
-of output for each choice, so it runs on the usual matmul kernels. Only their tiles of tokens differ: for a few tokens
-each choice is a tile by itself, and for many a first launch sorts the choices into tiles that share an expert.
+of output for each choice, so it runs on the usual matmul kernels. Only their tiles of tokens differ: if few choices
+meet at an expert each is a tile by itself, and otherwise a first launch sorts them into tiles that share an expert.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from infer.gpu.matmul import MatmulProblem, TokenTile, TokenTiling
 from infer.kernels import Launch, Operand, PerRows, Site
-from infer.lang import Array, Element, Float, Int, Schedule, exp, maximum, minimum, round_to_int, where
-from infer.ops import Experts, Route, RowKernel
-from infer.ops.elementwise import sigmoid
-from infer.ops.top_k import TAKEN, is_nan
+from infer.lang import Array, Element, Int, Schedule, minimum, round_to_int, where
+from infer.ops import Experts, RowKernel
 from infer.tensor import Scratch
-
-_LARGEST = 3.0e38
 
 
 def projections(site: Site[Experts], tiling: TokenTiling) -> tuple[MatmulProblem, MatmulProblem]:
@@ -29,6 +26,16 @@ def projections(site: Site[Experts], tiling: TokenTiling) -> tuple[MatmulProblem
     weights = site.inputs.gates, site.inputs.ups
     up = problem(site.inputs.x, weights, [hidden], activation=site.op.activation, rows_per_vector=chosen)
     return up, problem(hidden, [site.inputs.downs], site.outputs)
+
+
+def is_worth_sorting(site: Site[Experts]) -> bool:
+    """Whether so many choices meet at an expert that reading it once for all of them repays a launch."""
+    return site.max_rows > 1 and 2 * site.max_rows * site.op.sizes(site)[0] >= site.op.count
+
+
+def is_sparse(site: Site[Any]) -> bool:
+    """Whether these are experts with so few tokens each that the matvec serves them, and larger tiles are empty."""
+    return isinstance(site.op, Experts) and site.max_rows * site.op.sizes(site)[0] <= 4 * site.op.count
 
 
 def _expert(op: Experts, routing: Array, row: Int, rank: Int) -> Int:
@@ -111,52 +118,3 @@ class ByExpert(TokenTiling):
             for field, value in enumerate((start.value + n * self.size, end, expert)):
                 table[3 * (first_tile + n) + field] = value
         return replace(k.launch(), grid=(op.count + 1, 1))
-
-
-def route(site: Site[Route], schedule: Schedule) -> list[Launch]:
-    """An expert's rank is the number of those that beat it, so all the ranks are found at once."""
-    k = RowKernel("route", schedule)
-    op = site.op
-    count = site.inputs.logits.spec.width
-    out = k.floats(site.outputs.out, writable=True)
-    logits = k.floats(site.inputs.logits)
-    bias = k.floats(site.inputs.bias) if site.inputs.bias else None
-    padded = -(-count // 4) * 4
-    keys = k.shared(padded)  # What the experts are ranked by.
-    weights = k.shared(op.chosen)
-    with k.row() as row:
-        if not op.sigmoid:
-            own_max = k.variable(-_LARGEST)
-            own_sum = k.variable(0.0)
-            for e in k.spread(count):
-                own_max.value = maximum(own_max.value, logits[row, e])
-            row_max = k.reduce("max", own_max.value)
-            for e in k.spread(count):
-                own_sum.value += exp(logits[row, e] - row_max)
-            row_sum = k.reduce("add", own_sum.value)
-
-        def score(e: Int) -> Float:
-            return sigmoid(logits[row, e]) if op.sigmoid else exp(logits[row, e] - row_max) / row_sum
-
-        for i in k.spread(padded):
-            e = minimum(i, count - 1)
-            key = logits[row, e] if bias is None else score(e) + bias[e]
-            # A NaN compares with nothing, so it would share a rank.
-            key = where(is_nan(key), _LARGEST, maximum(key, -_LARGEST))
-            keys[i] = where(i < count, key, TAKEN)
-        k.barrier()
-        for e in k.spread(count):
-            key = keys[e]
-            rank = k.variable(0)
-            for at in k.loop(0, padded, 4):
-                for n, other in enumerate(keys.load4(0, at)):
-                    rank.value += where((other > key) | (other == key) & (at + n < e), 1, 0)
-            with k.when(rank.value < op.chosen):
-                weight = score(e)
-                out[row, rank.value] = e
-                weights[rank.value] = weight
-        k.barrier()
-        total = sum(weights[n] for n in range(op.chosen)) + op.eps if op.normalize else 1.0
-        for i in k.spread(op.chosen):
-            out[row, op.chosen + i] = weights[i] / total * op.scale
-    return [k.launch()]

@@ -129,7 +129,7 @@ class OutputTiles:
         self._group = k.group_x % self._groups if problem.tokens.grid[0] > 1 else k.group_x
         self._tokens = problem.tokens.tile(k, k.group_x // self._groups)
         self.has_tokens = self._tokens.first < self._tokens.end
-        self._has_weights = self._tokens.expert < problem.experts
+        self.has_weights = self._tokens.expert < problem.experts
 
         matrices = [bind_rows(k, operand) for operand in problem.matrices]
         self._tiles: list[OutputTile] = []
@@ -146,33 +146,16 @@ class OutputTiles:
             with self._k.when(len(self._tiles) == 1 or (self._group >= groups.start) & (self._group < groups.stop)):
                 yield tile
 
+    def has_token(self, token: Int) -> Int:
+        """Whether the tile has a token of this number."""
+        return self._tokens.first + token < self._tokens.end
+
     def count(self) -> Int:
         """The number of outputs in this workgroup's tile. A matrix's last tile may be short."""
         left: Int = 0
         for tile in self._tiles:
             left = where(self._group >= tile.workgroups.start, tile.width - tile.first, left)
         return minimum(left, self.size)
-
-    def weights(self) -> Iterator[tuple[OutputTile, int, PackedRows | FloatRows]]:
-        """Traces the loop's body for each side of each tile, and skips it if the stack lacks the tokens' expert."""
-        with self._k.when(self._has_weights):
-            yield from ((tile, side, matrix) for tile in self for side, matrix in enumerate(tile.matrices))
-
-    def column_loop(self, depth: int) -> Iterator[Int]:
-        """A loop over the columns, `depth` at a time. It is skipped as `weights` is, but it may have barriers."""
-        return self._k.loop(0, where(self._has_weights, self._problem.columns, 0), depth)
-
-    def stage_weights(self, start: Int, depth: int) -> Iterator[tuple[PackedRows | FloatRows, Int, Int, Int, Int]]:
-        """Divides the reading of `depth` columns from `start` among the invocations.
-
-        It yields the matrix, the row and unit to read there, and the row and unit in workgroup memory to put them at.
-        """
-        for tile in self:
-            for side, matrix in enumerate(tile.matrices):
-                units = depth // matrix.unit
-                for item in self._k.spread(self.size * units):
-                    unit = minimum(start // matrix.unit + item % units, self._problem.columns // matrix.unit - 1)
-                    yield matrix, tile.row(item // units), unit, side * self.size + item // units, item % units
 
     def vector(self, token: Int) -> Int:
         """The vector of x for a token of the tile. Past the tile's end, its last vector is given again."""
@@ -199,24 +182,39 @@ def add_dot(total: Float, left: Iterable[Float], right: Iterable[Float]) -> Floa
     return total
 
 
+def round_chunk(values: Sequence[Float], largest: int) -> tuple[list[Int], Float]:
+    """The values as integers from −`largest` to `largest`, and the scale that they share."""
+    # Compared as integers, a NaN is the largest, so it reaches the scale and does not turn into a number.
+    absmax = lang.float_from_bits(functools.reduce(maximum, (lang.bits_of(value) & 0x7FFFFFFF for value in values)))
+    inverse = float(largest) / maximum(absmax, 1e-30)
+    return [lang.round_to_int(value * inverse) for value in values], absmax * (1 / largest)
+
+
+def pack_bytes(levels: Sequence[Int]) -> list[Int]:
+    """The low bytes of some integers, four to a word."""
+    fours = (levels[at : at + 4] for at in range(0, len(levels), 4))
+    return [a & 255 | (b & 255) << 8 | (c & 255) << 16 | d << 24 for a, b, c, d in fours]
+
+
 def quantize_chunk(x: Array, row: Int, chunk: Int) -> tuple[list[Int], list[Float]]:
     """Eight words of signed bytes; and their scale, with the sums of the first 16, the last 16 and all 32 values."""
     values = [value for at in range(0, CHUNK, 4) for value in x.load4(row, chunk * CHUNK + at)]
-    # Compared as integers, a NaN is the largest, so it reaches the scale and does not turn into a number.
-    absmax = lang.float_from_bits(functools.reduce(maximum, (lang.bits_of(value) & 0x7FFFFFFF for value in values)))
-    inverse = 127.0 / maximum(absmax, 1e-30)
-    scale = absmax * (1 / 127)
-    levels = [lang.round_to_int(value * inverse) for value in values]
-    words = [sum((level & 255) << 8 * i for i, level in enumerate(levels[at : at + 4])) for at in range(0, CHUNK, 4)]
+    levels, scale = round_chunk(values, 127)
     low, high = (to_float(sum(half)) * scale for half in (levels[: CHUNK // 2], levels[CHUNK // 2 :]))
-    return words, [scale, low, high, low + high]
+    return pack_bytes(levels), [scale, low, high, low + high]
 
 
 def add_chunk(total: Float, levels: Sequence[Int], factors: Factors, x: Sequence[Int], scales: list[Float]) -> Float:
-    """`total` plus a chunk of weights times the words and scales from `quantize_chunk`."""
+    """`total` plus a chunk of weights times the words and scales from `quantize_chunk`.
+
+    If x has sixteen words, they are the high and then the low bytes of 16-bit levels.
+    """
     steps = STEPS // len(factors)
     for part, (scale, offset) in enumerate(factors):
-        dot: Int = sum(lang.dot4(levels[step], x[step]) for step in range(part * steps, (part + 1) * steps))
+        own = range(part * steps, (part + 1) * steps)
+        dot: Int = 0
+        for start in range(0, len(x), STEPS):
+            dot = sum((lang.dot4(levels[step], x[start + step]) for step in own), dot << 8)
         total = fma(to_float(dot), scale * scales[0], total)
         if offset is not None:
             total = fma(-offset, scales[3 if len(factors) == 1 else 1 + part], total)

@@ -1,27 +1,34 @@
 """Matmul for a few tokens, bound by memory bandwidth.
 
-Neighbouring invocations take neighbouring chunks of the same few rows, so loads coalesce, and each activation that
-is fetched serves all of those rows. Codes of one or two bits are taken in runs of chunks that fill a 16-byte load. With
-int8 dot products, the workgroup first quantises the activations into its own memory, which saves a launch. Once there
-are enough workgroups to fill the device, each makes several passes down the matrix, so that this is not done again. An
-output is summed in one order for any number of tokens.
+Neighbouring invocations take neighbouring chunks of the same few rows, so loads coalesce, and each activation that is
+fetched serves all of those rows. Codes of one or two bits are taken in runs of chunks that fill a 16-byte load.
+
+With int8 dot products, a step of one row is quantised by each workgroup into its own memory, which saves a launch. So
+that this and any merged norm are repeated as seldom as can be, there are no more workgroups than the device holds at a
+time, and each makes several passes down the matrix. More rows are quantised once, by a launch of their own.
+
+An output is summed in one order for any number of tokens: that order follows from the lanes to a row alone.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from infer.gpu.layout import Factors, Packed, PackedRows, has_levels
-from infer.gpu.matmul import MatmulProblem, OutputTiles, add_chunk, add_dot, quantize_chunk
-from infer.kernels import Launch
-from infer.lang import Array, Element, Float, Int, Kernel, Schedule, Variable, minimum, where
+from infer.gpu.activations import Int8Vector
+from infer.gpu.layout import FloatRows, Packed, PackedRows, has_levels
+from infer.gpu.matmul import MatmulProblem, OutputTile, OutputTiles, add_chunk, add_dot
+from infer.kernels import Launch, Operand
+from infer.lang import Element, Float, Int, Kernel, Schedule, Variable, where
 from infer.ops import RowKernel
 from infer.packing import CHUNK
+from infer.tensor import Scratch
 
-SHARED_CHUNKS = 192
-"""Chunks of activations that a workgroup holds at a time: 9 KiB, or up to 12 KiB if a row's lanes take more at once."""
+RESIDENT = 3
+"""Workgroups that a core holds at a time, if with a merged norm each has up to 168 registers a lane and 32 KiB."""
+_LEAST_BYTES = 8 << 10
+"""Weights that are worth a workgroup of their own, if a core would otherwise be idle."""
 
 Totals = Sequence[Sequence[Variable]]
 """An invocation's accumulators, as [row of weights][token]."""
@@ -31,89 +38,222 @@ Totals = Sequence[Sequence[Variable]]
 class TileConfig:
     """How a matvec is divided among invocations. `infer tune` tries several."""
 
-    rows: int = 4  # Rows of weights that an invocation has at a time. The number is even.
-    lanes: int = 32  # Most invocations to a row.
-    tokens: int = 4  # Tokens that share each read of the weights, when there is more than one.
-    workgroups: int = 1024  # Workgroups that it takes to fill the device.
+    rows: int = 4  # Most rows of weights that an invocation has at a time. The number is a power of two, from 2.
+    lanes: int = 32  # Most invocations to a row, unless the matrix has so few rows that each gets a workgroup.
+    tokens: int = 8  # Tokens that share each read of the weights, when there is more than one.
+    workgroups: int = 384  # Workgroups that the device holds at a time.
+    shared: int = 12 << 10  # Most bytes of workgroup memory for quantised activations.
 
 
-def matvec(problem: MatmulProblem, schedule: Schedule, config: TileConfig, *, int8: bool) -> list[Launch]:
-    k = RowKernel("matvec", schedule)
-    columns = problem.columns
-    tokens = problem.tokens.size
-    run = _run_length(problem)
-    lanes = _lanes(columns // CHUNK, run, k, config.lanes)
-    int8 = int8 and any(map(has_levels, problem.layouts))
-    span = min(max(SHARED_CHUNKS // (tokens * lanes * run), 1) * lanes * run * CHUNK, columns) if int8 else columns
-    rows_per_pass = k.workgroup // lanes * config.rows
-    weight_rows = sum(matrix.spec.rows for matrix in problem.matrices) // problem.experts * problem.tokens.grid[0]
-    passes = max(weight_rows // (rows_per_pass * config.workgroups), 1) if span == columns else 1
-    tiles = OutputTiles(k, problem, passes * rows_per_pass)
-    x = k.buffer(problem.x, Element.F32, columns)
-    lane = k.local % lanes
-    per_side = config.rows // tiles.sides
-    quantized = _SharedActivations(k, tokens, span // CHUNK, run) if int8 else None
+def matvec(
+    problem: MatmulProblem, schedule: Schedule, config: TileConfig, *, int8: bool, has_outliers: bool = False
+) -> list[Launch]:
+    """With `has_outliers`, int8 dot products take activations of 16 bits."""
+    grid = _Grid.of(problem, schedule, config)
+    if not (int8 and any(map(has_levels, problem.layouts))):
+        return [_Matvec(problem, schedule, grid).launch()]
+    vector = Int8Vector(problem.columns // CHUNK, grid.run, has_outliers)
+    if problem.max_rows == 1 and 4 * vector.words <= config.shared:
+        return [_Matvec(problem, schedule, grid, vector).launch()]
+    quantize, quantized = vector.quantize_all(problem, schedule)
+    return [quantize, _Matvec(problem, schedule, grid, vector, quantized).launch()]
 
-    def chunks(matrix: PackedRows, rows: Sequence[Int], start: Int, stop: Int) -> Iterator[tuple[Int, list[list[Int]]]]:
-        """A loop over this lane's chunks between two columns, with each row's codes."""
-        for first in k.loop(start // CHUNK + lane * run, stop // CHUNK, lanes * run):
-            words = [matrix.codes(row, first, run) for row in rows]
-            for n in k.loop(0, run) if run > 1 else [0]:
+
+@dataclass(frozen=True)
+class _Grid:
+    """A row has so many `lanes`, which each take a `run` of chunks of so many `rows`, in each of so many `passes`."""
+
+    run: int
+    lanes: int
+    rows: int
+    passes: int
+
+    @classmethod
+    def of(cls, problem: MatmulProblem, schedule: Schedule, config: TileConfig) -> _Grid:
+        run = _run_length(problem)
+        unit = CHUNK if any(isinstance(layout, Packed) for layout in problem.layouts) else FloatRows.unit
+        lanes = _lanes(problem.columns // unit, run, schedule, config.lanes)
+        sides = 2 if problem.activation else 1
+        widths = [matrix.spec.rows // problem.experts for matrix in problem.matrices[::sides]]
+        row_bytes = max(matrix.spec.nbytes // matrix.spec.rows for matrix in problem.matrices)
+        cores = max(config.workgroups // RESIDENT, 1)
+
+        def workgroups(rows_in_each: int) -> int:
+            return sum(-(-width * sides // rows_in_each) for width in widths) * problem.tokens.grid[0]
+
+        # A small matrix, such as a router, is spread over the cores.
+        if problem.experts * sum(widths) < 3 * cores and sides * row_bytes >= _LEAST_BYTES:
+            return cls(run, schedule.workgroup, sides, 1)
+        across = schedule.workgroup // lanes
+        rows = config.rows
+        while (
+            rows > sides
+            and workgroups(across * rows) <= 2 * cores // 3
+            and across * rows * row_bytes > 2 * _LEAST_BYTES
+        ):
+            rows //= 2
+        if problem.max_rows > 1:
+            return cls(run, lanes, rows, 1)
+        wave = max(config.workgroups, len(widths) * problem.tokens.grid[0])
+        fewest = -(-workgroups(across * rows) // wave)
+        passes = next(n for n in itertools.count(fewest) if workgroups(n * across * rows) <= wave)
+        return cls(run, lanes, rows, passes)
+
+
+class _Matvec:
+    """Traces the kernel. It multiplies in int8 if it has a `vector`, which it fills itself unless it is `quantized`."""
+
+    def __init__(
+        self,
+        problem: MatmulProblem,
+        schedule: Schedule,
+        grid: _Grid,
+        vector: Int8Vector | None = None,
+        quantized: Operand[Scratch] | None = None,
+    ) -> None:
+        k = self._k = RowKernel("matvec", schedule)
+        self._problem = problem
+        self._grid = grid
+        self._vector = vector
+        self._tiles = OutputTiles(k, problem, grid.passes * k.workgroup // grid.lanes * grid.rows)
+        self._per_side = grid.rows // self._tiles.sides
+        self._lane = k.local % grid.lanes
+        self._fills = vector is not None and quantized is None
+        if not (quantized and all(map(has_levels, problem.layouts))):
+            self._x = k.buffer(problem.x, Element.F32, problem.columns)
+        if vector and quantized:
+            self._int8 = k.buffer(quantized, Element.I32, vector.words)
+        elif vector:
+            self._int8 = k.shared(vector.words, Element.I32)
+
+    def launch(self) -> Launch:
+        k = self._k
+        tiles = self._tiles
+        grid = self._grid
+        with k.when(tiles.has_tokens):
+            vectors = [tiles.vector(t) for t in range(self._problem.tokens.size)]
+            if self._vector and self._fills:
+                self._vector.fill(k, self._int8, self._x, vectors[0])
+            for first in k.loop(0, tiles.count(), tiles.size // grid.passes) if grid.passes > 1 else [0]:
+                offset = first + k.local // grid.lanes * self._per_side
+                totals = [[k.variable(0.0) for _ in vectors] for _ in range(grid.rows)]
+                with k.when(tiles.has_weights):
+                    for tile in tiles:
+                        self._multiply(tile, offset, totals, vectors)
+                self._write(totals, offset)
+        return tiles.launch()
+
+    def _multiply(self, tile: OutputTile, offset: Int, totals: Totals, vectors: Sequence[Int]) -> None:
+        """Add this lane's share of the products. Gate and up are read in one loop, if they are read alike."""
+        rows = [(matrix, tile.row(offset + r)) for matrix in tile.matrices for r in range(self._per_side)]
+        packed = {n: (matrix, row) for n, (matrix, row) in enumerate(rows) if isinstance(matrix, PackedRows)}
+        others = [n for n in range(len(rows)) if n not in packed]
+        if packed:
+            self._add_packed([totals[n] for n in packed], list(packed.values()), vectors)
+        if others:
+            for unit in self._share_of(self._problem.columns // FloatRows.unit, 1):
+                floats = [matrix.floats(row, unit) for matrix, row in map(rows.__getitem__, others)]
+                self._add_floats([totals[n] for n in others], floats, vectors, unit)
+
+    def _add_packed(self, totals: Totals, rows: Sequence[tuple[PackedRows, Int]], vectors: Sequence[Int]) -> None:
+        for chunk, codes in self._chunks(rows):
+            reads = list(zip(rows, codes, strict=True))
+            if not self._vector:
+                floats = [matrix.floats(row, chunk, each) for (matrix, row), each in reads]
+                self._add_floats(totals, floats, vectors, chunk)
+                continue
+            weights = [matrix.levels_and_factors(row, chunk, each) for (matrix, row), each in reads]
+            for t in self._tokens():
+                words, scales = self._vector.read(self._int8, 0 if self._fills else vectors[t], chunk)
+                for each, (levels, factors) in zip(totals, weights, strict=True):
+                    each[t].value = add_chunk(each[t].value, levels, factors, words, scales)
+
+    def _add_floats(self, totals: Totals, weights: Sequence[list[Float]], vectors: Sequence[Int], unit: Int) -> None:
+        size = len(weights[0])
+        for t in self._tokens():
+            values = [value for at in range(0, size, 4) for value in self._x.load4(vectors[t], unit * size + at)]
+            for each, row in zip(totals, weights, strict=True):
+                each[t].value = add_dot(each[t].value, row, values)
+
+    def _share_of(self, units: int, run: int) -> Iterator[Int]:
+        """A loop over the first unit of each of this lane's runs."""
+        stride = self._grid.lanes * run
+        if units % stride:
+            return self._k.loop(self._lane * run, units, stride)
+        # Told that all lanes go round equally often, a compiler unrolls, and issues several trips' loads together.
+        return (self._lane * run + start for start in self._k.loop(0, units, stride))
+
+    def _chunks(self, rows: Sequence[tuple[PackedRows, Int]]) -> Iterator[tuple[Int, list[list[Int]]]]:
+        """A loop over this lane's chunks, with each row's codes."""
+        run = self._grid.run
+        for first in self._share_of(self._problem.columns // CHUNK, run):
+            words = [matrix.codes(row, first, run) for matrix, row in rows]
+            for n in self._k.loop(0, run) if run > 1 else [0]:
                 yield first + n, [_part(each, run, n) for each in words]
 
-    def add(totals: Totals, offset: Int, start: Int, stop: Int) -> None:
-        """Add the products between two columns, for the rows from an offset in the tile."""
-        for tile, side, matrix in tiles.weights():
-            rows = [tile.row(offset + r) for r in range(per_side)]
-            own = totals[side * per_side : (side + 1) * per_side]
-            if not isinstance(matrix, PackedRows):
-                for unit in k.loop(start // matrix.unit + lane, stop // matrix.unit, lanes):
-                    _add_floats(own, [matrix.floats(row, unit) for row in rows], x, vectors, unit)
-                continue
-            for chunk, codes in chunks(matrix, rows, start, stop):
-                read = matrix.levels_and_factors if quantized else matrix.floats
-                weights: list[Any] = [read(row, chunk, each) for row, each in zip(rows, codes, strict=True)]
-                if quantized:
-                    quantized.add(own, weights, chunk - start // CHUNK)
-                else:
-                    _add_floats(own, weights, x, vectors, chunk)
+    def _tokens(self) -> Iterator[int]:
+        """Traces the loop's body for each token of the tile. A short tile skips the pairs of tokens that it lacks."""
+        count = self._problem.tokens.size
+        yield from range(min(count, 2))
+        for first in range(2, count, 2):
+            with self._k.when(self._tiles.has_token(first)):
+                yield from range(first, min(first + 2, count))
 
-    with k.when(tiles.has_tokens):
-        vectors = [tiles.vector(t) for t in range(tokens)]
-        if quantized and span == columns:
-            quantized.fill(x, tiles, 0, columns // CHUNK)
-        for first in k.loop(0, tiles.count(), tiles.size // passes) if passes > 1 else [0]:
-            offset = first + k.local // lanes * per_side
-            totals = [[k.variable(0.0) for _ in vectors] for _ in range(config.rows)]
-            if quantized and span < columns:
-                for start in k.loop(0, columns, span):
-                    stop = minimum(start + span, columns)
-                    quantized.fill(x, tiles, start // CHUNK, stop // CHUNK)
-                    add(totals, offset, start, stop)
-                    k.barrier()
-            else:
-                add(totals, offset, 0, columns)
-            sums = [k.sum_lanes([each[t].value for each in totals], lanes) for t in range(tokens)]
-            for tile in tiles:
-                with k.when(lane == 0):
-                    for t in range(tokens):
-                        for r in range(per_side):
-                            tiles.write(tile, t, offset + r, sums[t][r::per_side])
-    return [tiles.launch()]
+    def _write(self, totals: Totals, offset: Int) -> None:
+        per_side = self._per_side
+        sides = [totals[at : at + per_side] for at in range(0, len(totals), per_side)]
+        parts = [[row[t].value for t in range(len(totals[0])) for row in side] for side in sides]
+        results = _sum_lanes(self._k, parts, self._grid.lanes)
+        for tile in self._tiles:
+            for is_mine, output, sums in results:
+                with self._k.when(is_mine):
+                    self._tiles.write(tile, output // per_side, offset + output % per_side, sums)
+
+
+def _sum_lanes(k: Kernel, parts: Sequence[list[Float]], lanes: int) -> list[tuple[Int, Int, list[Float]]]:
+    """Sum [side][output] over each run of lanes, as (whether this lane has an output, its number, each side's sum)."""
+    lane = k.local % lanes
+    count = len(parts[0])
+    if lanes <= k.subgroup:
+        batch = min(count & -count, lanes)
+        return [
+            (lane < batch, at + lane, [_sum_and_scatter(k, side[at : at + batch], lanes) for side in parts])
+            for at in range(0, count, batch)
+        ]
+    values = [side[output] for output in range(count) for side in parts]
+    sums: list[Float] = []
+    for at in range(0, len(values), 4):  # A few at a time take little workgroup memory.
+        some = values[at : at + 4]
+        sums += k.reduce_each("add", some) if lanes == k.workgroup else k.sum_lanes(some, lanes)
+    return [(lane == 0, output, sums[output * len(parts) : (output + 1) * len(parts)]) for output in range(count)]
+
+
+def _sum_and_scatter(k: Kernel, values: Sequence[Float], lanes: int) -> Float:
+    """Lane n gets the sum of value n. Each round of shuffles halves the values, in the order of `Kernel.sum_lanes`."""
+    for stride in (1 << bit for bit in range(lanes.bit_length() - 1)):
+        kept = sent = values
+        if len(values) > 1:
+            is_even = k.local & stride == 0
+            pairs = list(zip(values[::2], values[1::2], strict=True))
+            kept = [where(is_even, even, odd) for even, odd in pairs]
+            sent = [where(is_even, odd, even) for even, odd in pairs]
+        received = [k.emit("shuffle_xor", value.type, value, stride, pure=False) for value in sent]
+        values = [own + other for own, other in zip(kept, received, strict=True)]
+    return values[0]
 
 
 def _run_length(problem: MatmulProblem) -> int:
     """The number of neighbouring chunks that an invocation takes together."""
-    bits = {layout.format.bits if isinstance(layout, Packed) else 0 for layout in problem.layouts}
-    run = 4 // bits.pop() if bits in ({1}, {2}) else 1
+    runs = {layout.run if isinstance(layout, Packed) else 1 for layout in problem.layouts}
+    run = runs.pop() if len(runs) == 1 else 1
     return 1 if problem.columns % (run * CHUNK) else run
 
 
-def _lanes(chunks: int, run: int, k: Kernel, most: int) -> int:
-    """Invocations to a row: enough for 128 bytes together, and then the most that leave fewest idle."""
-    most = min(most, max(k.subgroup or 32, 8), k.workgroup, 64 // run)
+def _lanes(units: int, run: int, schedule: Schedule, most: int) -> int:
+    """Invocations to a row: enough for 128 bytes together, and then the most that are idle for an eighth or less."""
+    most = min(most, max(schedule.subgroup or 32, 8), schedule.workgroup, 64 // run)
     choices = [lanes for lanes in (64, 32, 16, 8) if lanes <= most]
-    return min(choices or [k.workgroup], key=lambda lanes: -chunks % (lanes * run))
+    return min(choices or [schedule.workgroup], key=lambda lanes: max(-units % (lanes * run), units // 7))
 
 
 def _part(words: Sequence[Int], parts: int, n: Int) -> list[Int]:
@@ -123,46 +263,3 @@ def _part(words: Sequence[Int], parts: int, n: Int) -> list[Int]:
     for part in range(1, parts):
         chosen = [where(n == part, words[part * size + i], word) for i, word in enumerate(chosen)]
     return chosen
-
-
-def _add_floats(totals: Totals, weights: Sequence[list[Float]], x: Array, vectors: Sequence[Int], unit: Int) -> None:
-    size = len(weights[0])
-    for t, vector in enumerate(vectors):
-        values = [value for at in range(0, size, 4) for value in x.load4(vector, unit * size + at)]
-        for each, row in zip(totals, weights, strict=True):
-            each[t].value = add_dot(each[t].value, row, values)
-
-
-class _SharedActivations:
-    """Int8 activations in workgroup memory: words as [token][half][chunk][4], and scales as [token][chunk][4]."""
-
-    def __init__(self, k: Kernel, tokens: int, span: int, run: int) -> None:
-        self._k = k
-        self._tokens = tokens
-        self._span = span
-        self._run = run
-        self._words = k.shared(tokens * span * 8, Element.I32)
-        self._scales = k.shared(tokens * span * 4)
-
-    def fill(self, x: Array, tiles: OutputTiles, start: Int, stop: Int) -> None:
-        span = self._span
-        for item in self._k.spread(self._tokens * span):
-            t, c = (item // span, item % span) if self._tokens > 1 else (0, item)
-            words, scales = quantize_chunk(x, tiles.vector(t), minimum(start + c, stop - 1))
-            for n, word in enumerate(words):
-                self._words[((2 * t + n // 4) * span + self._place(c)) * 4 + n % 4] = word
-            for n, scale in enumerate(scales):
-                self._scales[(t * span + self._place(c)) * 4 + n] = scale
-        self._k.barrier()
-
-    def add(self, totals: Totals, weights: Sequence[tuple[list[Int], Factors]], chunk: Int) -> None:
-        c = self._place(chunk)
-        for t in range(self._tokens):
-            words = [word for half in (0, 1) for word in self._words.load4(0, ((2 * t + half) * self._span + c) * 4)]
-            scales = self._scales.load4(0, (t * self._span + c) * 4)
-            for each, (levels, factors) in zip(totals, weights, strict=True):
-                each[t].value = add_chunk(each[t].value, levels, factors, words, scales)
-
-    def _place(self, chunk: Int) -> Int:
-        """Chunks that neighbouring invocations read at the same time lie in neighbouring banks."""
-        return chunk % self._run * (self._span // self._run) + chunk // self._run if self._run > 1 else chunk

@@ -10,9 +10,9 @@ from typing import Any
 from infer.backend import DeviceInfo
 from infer.gpu import experts
 from infer.gpu.driver import Feature
-from infer.gpu.matmul import MatmulProblem
+from infer.gpu.matmul import MatmulProblem, TokenTiling
 from infer.gpu.matmul_sites import is_readable, takes_int8
-from infer.gpu.matvec import TileConfig, matvec
+from infer.gpu.matvec import RESIDENT, TileConfig, matvec
 from infer.gpu.variants import Variants, schedule_for, with_subgroups, with_variants, workgroup_variants
 from infer.kernels import Candidate, Launch, Site
 from infer.lang import Schedule
@@ -20,6 +20,11 @@ from infer.ops import Experts
 
 SOFTWARE_WORKGROUPS = 16
 """The number of workgroups that fills a software driver, where each runs on one thread."""
+SOFTWARE_TOKENS = 4
+"""Tokens that share a read of the weights on a software driver, which takes long to compile more."""
+_MOST_SHARED = 28 << 10
+"""Bytes of quantised activations beyond which a launch of their own costs less than every workgroup's repeating it."""
+_SHARED_FOR_SUMS = 4 << 10
 
 _MATVEC_CHANGES = {
     "2 rows together": {"rows": 2},
@@ -28,6 +33,7 @@ _MATVEC_CHANGES = {
     "16 lanes to a row, 2 rows together": {"lanes": 16, "rows": 2},
     "64 lanes to a row, 8 rows together": {"lanes": 64, "rows": 8},
     "2 tokens together": {"tokens": 2},
+    "4 tokens together": {"tokens": 4},
     "8 tokens, 2 rows together": {"tokens": 8, "rows": 2},
     "about 64 workgroups": {"workgroups": 64},
     "about 256 workgroups": {"workgroups": 256},
@@ -37,7 +43,7 @@ _MATVEC_CHANGES = {
 
 
 def matvec_candidates(device: DeviceInfo) -> Iterator[Candidate]:
-    config = TileConfig(workgroups=SOFTWARE_WORKGROUPS) if device.kind == "software" else TileConfig()
+    config = _config_for(device)
     plan = partial(_plan_matvec, schedule=schedule_for(device, subgroups=False), config=config)
     floats = Candidate("matvec", None, partial(plan, int8=False), 10, accepts=is_readable, slowness=4)
     int8 = Candidate("matvec, int8", None, partial(plan, int8=True), 12, frozenset({Feature.INT8_DOT}), slowness=4)
@@ -47,8 +53,22 @@ def matvec_candidates(device: DeviceInfo) -> Iterator[Candidate]:
         yield with_variants(each, workgroup_variants(each, device) | configs)
 
 
+def _config_for(device: DeviceInfo) -> TileConfig:
+    config = TileConfig(shared=min(device.limits.shared - _SHARED_FOR_SUMS, _MOST_SHARED))
+    if device.kind == "software":
+        return replace(config, workgroups=SOFTWARE_WORKGROUPS, tokens=SOFTWARE_TOKENS)
+    return replace(config, workgroups=RESIDENT * device.cores or config.workgroups)
+
+
 def _plan_matvec(site: Site[Any], schedule: Schedule, config: TileConfig, *, int8: bool) -> list[Launch]:
+    multiply = partial(matvec, schedule=schedule, config=config, int8=int8)
+    tokens = min(config.tokens, site.max_rows)
     if not isinstance(site.op, Experts):
-        return matvec(MatmulProblem.of(site, 1 if site.max_rows == 1 else config.tokens), schedule, config, int8=int8)
-    up, down = experts.projections(site, experts.ByChoice(site))
-    return [*matvec(up, schedule, config, int8=int8), *matvec(down, schedule, config, int8=False)]
+        return multiply(MatmulProblem.of(site, tokens))
+    tiling: TokenTiling = experts.ByChoice(site)
+    sort = []
+    if experts.is_worth_sorting(site):
+        tiling = experts.ByExpert(site, min(tokens, 4), tokens)
+        sort = [tiling.sort(replace(schedule, subgroup=0))]
+    up, down = experts.projections(site, tiling)
+    return [*sort, *multiply(up), *multiply(down, has_outliers=True)]
