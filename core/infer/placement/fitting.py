@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -45,6 +46,8 @@ _SHORT_CONTEXT = 512
 _SMALLER_CHUNKS = (64, 16)
 _USUAL_CHUNK = 256
 """A GPU's default chunk is larger, and falls to this without a message."""
+_ACTIVATIONS_SHARE = 1 / 16
+"""When memory cuts the context, a larger chunk's activations may take only this much, relative to the KV cache."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,8 @@ class FitResult:
     short_because: str | None = None
     """Why the context is less than the model's own."""
     notes: Sequence[str] = ()
+    is_offloaded: bool = False
+    """Whether weights have had to leave the devices that were asked for."""
 
     def announce(self, own_context: int) -> None:
         for note in self.notes:
@@ -146,21 +151,23 @@ class ModelFitter:
 
     def _fit(self) -> tuple[list[LoweredGraph], FitResult]:
         """Keep a GPU's large default chunk only if it moves no weights, and costs next to none of the context."""
-        usual = None
         chunk = self._settings.prefill_chunk
         while chunk > self._chunks()[0]:
-            with suppress(_DoesNotFit):
+            try:
                 parts, fit = self._fit_with_chunk(chunk)
-                if fit.context == self._wanted_context and not fit.notes:
-                    return parts, fit
-                usual = usual or self._fit_from_usual_chunk()
-                usual_parts, usual_fit = usual
-                is_placed_alike = parts[0].partitioned.placement == usual_parts[0].partitioned.placement
-                least_context = usual_fit.context if usual_fit.short_because is None else usual_fit.context * 31 // 32
-                if is_placed_alike and fit.context >= least_context:
-                    return parts, fit
-            chunk //= 2
-        return usual or self._fit_from_usual_chunk()
+            except _DoesNotFit:
+                break
+            if fit.is_offloaded:
+                break
+            if fit.context == self._wanted_context:
+                return parts, fit
+            # Activations grow with the chunk, so the size that is affordable is known without compiling each.
+            pairs = zip((part for part in parts if part.partitions), fit.portions, strict=True)
+            share = max(sum(part.buffer_sizes) / max(portion.cache_bytes, 1) for part, portion in pairs)
+            if share <= _ACTIVATIONS_SHARE:
+                return parts, fit
+            chunk >>= math.ceil(math.log2(share / _ACTIVATIONS_SHARE))
+        return self._fit_from_usual_chunk()
 
     def _fit_from_usual_chunk(self) -> tuple[list[LoweredGraph], FitResult]:
         """Try smaller prefill chunks until the context is long enough, and take the one with the longest context."""
@@ -218,7 +225,9 @@ class ModelFitter:
             notes.append(f"{why}{'; '.join(map(str, portions))}.")
         if chunk < self._chunks()[0] and not self._is_one_step:
             notes.append(f"prefill_chunk is {chunk}, because memory is short. Prompts are read more slowly.")
-        return parts, FitResult(context, portions, reason, notes)
+        return parts, FitResult(
+            context, portions, reason, notes, is_offloaded=overfull is not None and placement != as_asked
+        )
 
     def _context(self, lowered: LoweredGraph) -> tuple[int, str | None]:
         """The longest context that a device allows, and why it is no longer. One that the user set is never cut."""

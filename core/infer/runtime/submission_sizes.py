@@ -91,7 +91,7 @@ class SubmissionSizer:
         before = self.limit(bucket)
         if timings:
             self._estimates.get(bucket, {}).pop(_PROBE, None)
-            self._learn(key, bucket, max(timings, key=lambda timing: timing.seconds))
+            self._learn(key, bucket, _slowest(timings))
         last = self._last_timed.get(key)
         if last is None or size >= 2 * last.size:
             last = _LastTimed(size, _CONFIRMATIONS + 1)
@@ -114,6 +114,13 @@ class SubmissionSizer:
         if known is None:
             return START_WORK
         return min(self._estimates[known].values(), default=self._lower_bounds.get(known, START_WORK))
+
+
+def _slowest(timings: Sequence[Timing]) -> Timing:
+    """The one with the least work a second. Brief ones are left out, since waiting is much of their time."""
+    longest = max(timings, key=lambda timing: timing.seconds)
+    telling = [timing for timing in timings if timing.seconds >= max(longest.seconds / 4, _OVERHEAD_SECONDS)]
+    return min(telling, key=lambda timing: timing.work / timing.seconds, default=longest)
 
 
 def cut(works: Sequence[int], limit: int) -> list[range]:
