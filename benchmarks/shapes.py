@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -34,27 +34,34 @@ _SLAB = 2**24
 _ROTATED = re.compile(r"(blk\.\d+\.(attn_(qkv|gate|q|k|v|output)|ssm_out|ffn_(gate|up|down))|output)\.weight")
 
 
-def write_shape(path: Path, shape: Shape, format: str, hadamard: int | None = None) -> None:
-    """`format` is that of every matrix, or the mix Q4_K_M. `hadamard` is the block size of Bonsai's transform."""
+def write_shape(path: Path, shape: Shape, format: str, hadamard: int | None = None, *, quick: bool = False) -> None:
+    """`format` is that of every matrix, or the mix Q4_K_M. `hadamard` is the block size of Bonsai's transform.
+
+    A `quick` file has no tokenizer, and its layers have the same weights as each other. It is as good for timing.
+    """
     plugins = Plugins()
     rng = np.random.default_rng(0)
     f32 = plugins.formats["F32"]
     tensors = []
     found = _tensors(shape)
+    draws: dict[object, Callable[[], NDArray[np.uint8]]] = {}
     for name, (listed, size) in found.items():
         gain = _gain(name, shape)
         if listed.is_constant:
             tensors.append(_lazy(name, size, f32, partial(np.full, size, gain * listed.typical, np.float32)))
         else:
             chosen = plugins.formats[format_of(format, name, size[-1], found.keys())]
-            draw = partial(_matrix, chosen, math.prod(size[:-1]), size[-1], gain, rng)
+            draw: Callable[[], NDArray[np.uint8]] = partial(_matrix, chosen, math.prod(size[:-1]), size[-1], gain, rng)
+            if quick and name.startswith("blk."):
+                draw = draws.setdefault((name.split(".")[2], size, chosen), cache(draw))
             tensors.append(_lazy(name, size, chosen, draw))
     divisors = shape.rope.gguf_divisors(shape.head_dim)
     if (divisors != 1).any():  # GGUF carries some kinds of scaling as a tensor, with a divisor for each pair.
         tensors.append(_lazy("rope_freqs.weight", divisors.shape, f32, lambda: divisors))
     rotation = _rotation(shape, hadamard, rng) if hadamard else {}
+    tokenizer = {} if quick else _tokenizer(shape)
     with replacing(path) as file:
-        write_to(file, _config(shape) | _tokenizer(shape) | rotation, tensors, advance=lambda count: None)
+        write_to(file, _config(shape) | tokenizer | rotation, tensors, advance=lambda count: None)
 
 
 def tensor_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:

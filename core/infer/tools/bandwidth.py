@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 
 import numpy as np
 
 from infer.backend import Device, Part
+from infer.buffers import Buffer
 from infer.compiler.kernel_choice import KernelChoice, attempt, matching_candidates
 from infer.errors import InferError
 from infer.kernels import STEP, Candidate, Launch, Operand, Site
@@ -20,6 +21,9 @@ from infer.tensor import Rows, Vector
 _UNIT = 8 * 4 * RUN
 _MOST = 2**30
 _TRIES = 5
+_SUBMISSION_SECONDS = 0.05
+"""Far below what any watchdog allows."""
+_MOST_REPEATS = 64
 
 
 def read_ceiling(device: Device, candidates: Iterable[Candidate], settings: Settings, nbytes: int) -> float:
@@ -45,17 +49,27 @@ def read_ceiling(device: Device, candidates: Iterable[Candidate], settings: Sett
                 for each in choice.launches
             ]
             device.prepare(choice.launches, [])
-            # A remote device reads it several times in one submission, so that the wait for it counts for little.
-            repeats = 16 if device.info.kind == "gpu" else 1
-            replay = device.record([Part(bound * repeats, buffers[STEP], 1)])
-            for _ in range(_TRIES):
-                buffers[sums].memory.write(np.zeros(sums.spec.width, np.float32))
-                started = time.perf_counter()
-                replay()
-                result = buffers[sums].memory.read(sizes[sums]).view(np.float32)
-                times.append((time.perf_counter() - started) / repeats)
-                if (result != RUN).any():
-                    raise InferError(f"the kernel {choice.candidate.name!r} sums wrongly. Run `infer matrix`.")
+            once = _best_seconds(device, bound, buffers[STEP], buffers[sums], choice.candidate.name)
+            # A fast GPU reads it many times in one submission, so that the wait for it counts for little.
+            repeats = min(int(_SUBMISSION_SECONDS / once), _MOST_REPEATS) if device.info.kind == "gpu" else 1
+            times.append(once)
+            if repeats > 1:
+                seconds = _best_seconds(device, bound * repeats, buffers[STEP], buffers[sums], choice.candidate.name)
+                times.append(seconds / repeats)
     if not times:
         raise InferError(f"the {device.info.backend} backend has no kernel to measure its bandwidth with.")
     return nbytes / min(times)
+
+
+def _best_seconds(device: Device, launches: Sequence[Launch], table: Buffer, sums: Buffer, kernel: str) -> float:
+    replay = device.record([Part(launches, table, 1)])
+    times = []
+    for _ in range(_TRIES):
+        sums.memory.write(np.zeros(sums.nbytes // 4, np.float32))
+        started = time.perf_counter()
+        replay()
+        result = sums.memory.read(sums.nbytes).view(np.float32)
+        times.append(time.perf_counter() - started)
+        if (result != RUN).any():
+            raise InferError(f"the kernel {kernel!r} sums wrongly. Run `infer matrix`.")
+    return min(times)
