@@ -81,7 +81,7 @@ def _split(value: object) -> object:
 
 Integer = Annotated[int, BeforeValidator(_no_bool)]
 Bytes = Annotated[int, BeforeValidator(_bytes)]
-Feature = Literal["subgroups", "int8-dot", "f16", "bf16", "matrix"]
+Feature = Literal["subgroups", "int8-dot", "f16", "bf16", "matrix", "permute", "dependent-launch"]
 Limit = Literal["binding", "bindings", "groups", "workgroup", "shared", "work"]
 
 

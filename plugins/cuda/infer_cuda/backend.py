@@ -15,6 +15,7 @@ from infer import Settings
 from infer.backend import Advice, DeviceInfo, InstalledGpu, Limits, Unavailable, installed_gpus
 from infer.gpu import LARGEST_BINDING, WATCHDOG_WORK, Feature, GpuDevice
 from infer_cuda.compiler import Compiler
+from infer_cuda.dependent_launch import DEPENDENT_LAUNCH, LaunchEx, load_launch_ex
 from infer_cuda.dialect import TILE, WARP
 from infer_cuda.driver import CudaDriver
 from infer_cuda.extras import EXTRAS, FIRST_ARCHITECTURE, cuda_version_for, has_cupy_for, install_advice
@@ -22,6 +23,8 @@ from infer_cuda.matmul_candidates import FAST_HALVES, INT8_MATRIX
 
 _FIRST_WITH_DP4A = 61
 _AMPERE = 80
+_HOPPER = 90
+_FIRST_DRIVER_WITH_DEPENDENT_LAUNCH = 12030
 _SERVER_CARDS = (80, 90, 100, 103)
 
 
@@ -51,6 +54,10 @@ class CudaBackend:
             advice = install_advice(min(self.runtime.runtimeGetVersion() // 1000, max(EXTRAS)))
             raise Unavailable(f"the cuda backend needs NVRTC ({str(error).splitlines()[0]}). {advice}") from None
         return nvrtc
+
+    @cached_property
+    def launch_ex(self) -> LaunchEx:
+        return load_launch_ex()
 
     def devices(self) -> list[DeviceInfo]:
         runtime = self.runtime
@@ -89,21 +96,27 @@ class CudaBackend:
 
     def connect(self, device: DeviceInfo) -> CudaDriver:
         compiler = Compiler(self.nvrtc, _architecture(self.runtime.getDeviceProperties(int(device.id))))
-        return CudaDriver(self.runtime, self.driver, compiler, device)
+        launch_ex = self.launch_ex if DEPENDENT_LAUNCH in device.features else None
+        return CudaDriver(self.runtime, self.driver, compiler, device, launch_ex)
 
     def _describe(self, index: int, card: dict[str, Any]) -> DeviceInfo:
         architecture = _architecture(card)
-        tensor_cores = {Feature.MATRIX, Feature.BF16, INT8_MATRIX} if architecture >= _AMPERE else set()
+        features = {Feature.SUBGROUPS, Feature.PERMUTE, Feature.PREFETCH, Feature.F16}
+        if architecture >= _FIRST_WITH_DP4A:
+            features.add(Feature.INT8_DOT)
+        if architecture >= _AMPERE:
+            features |= {Feature.MATRIX, Feature.BF16, INT8_MATRIX}
         if architecture in _SERVER_CARDS:
-            tensor_cores.add(FAST_HALVES)
-        int8_dot = {Feature.INT8_DOT} if architecture >= _FIRST_WITH_DP4A else set()
+            features.add(FAST_HALVES)
+        if architecture >= _HOPPER and self.runtime.driverGetVersion() >= _FIRST_DRIVER_WITH_DEPENDENT_LAUNCH:
+            features.add(DEPENDENT_LAUNCH)
         compiler = ".".join(map(str, self.nvrtc.getVersion()))
         return DeviceInfo(
             self.name,
             str(index),
             card["name"].decode(),
             "gpu",
-            frozenset({Feature.SUBGROUPS, Feature.PERMUTE, Feature.PREFETCH, Feature.F16, *int8_dot, *tensor_cores}),
+            frozenset(features),
             card["totalGlobalMem"],
             priority=300 if card["integrated"] else 310,
             driver=f"CUDA {_version(self.runtime.driverGetVersion())}, NVRTC {compiler}, sm_{architecture}",
@@ -116,7 +129,7 @@ class CudaBackend:
                 work=WATCHDOG_WORK if card["kernelExecTimeoutEnabled"] else Limits.work,
             ),
             subgroup=WARP,
-            tile=TILE if tensor_cores else None,
+            tile=TILE if Feature.MATRIX in features else None,
             cores=card["multiProcessorCount"],
             is_integrated=bool(card["integrated"]),
         )
