@@ -5,9 +5,9 @@ from __future__ import annotations
 import platform
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from importlib.metadata import version
 from typing import Any
 
-import infer
 from benchmarks.devices.plan import FORMAT, SIZES, Check, Device
 from benchmarks.devices.results import FIND_DEVICE, Results
 from benchmarks.report import markdown
@@ -22,7 +22,7 @@ def render(results: Results) -> str:
     running = "; ".join(f"{backend}, {check}" for backend, check in results.running)
     sections = [
         "# Device report",
-        f"Made by `make report` with infer {infer.__version__} on {platform.system()} {platform.machine()}, in "
+        f"Made by `make report` with infer {version('infer-framework')} on {platform.system()} {platform.machine()}, in "
         f"{results.seconds:.0f} s. {state}{f' during: {running}' if running else ''}.",
         _devices(results),
         *_problems(results),
