@@ -10,7 +10,7 @@ from infer.formats import Block, BlockFormat
 from infer.formats.codebook_format import as_words
 from infer.gpu.bit_slicing import look_up_planes
 from infer.gpu.byte_lanes import EACH_BYTE, ByteLanes, choose
-from infer.lang import Int, lookup, permute_bytes
+from infer.lang import Int, Value, lookup, permute_bytes
 from infer.packing import CHUNK, pack_chunk, unpack_step
 
 WordReader = Callable[[Int], Int]
@@ -60,9 +60,13 @@ def block_coding(format: BlockFormat, *, permutes: bool) -> Coding:
     return _SignedCodes(format, half, 1) if format.bits == 8 else _UnsignedCodes(format)
 
 
-def permute_eight(low: Int, high: Int, selectors: Int) -> list[Int]:
-    """Two words of the bytes that the eight nibbles of `selectors` pick."""
-    return [permute_bytes(low, high, selectors), permute_bytes(low, high, selectors >> 16)]
+def permute_eight(low: int, high: int, selectors: Value) -> list[Int]:
+    """Two words of the bytes of two constants that the eight nibbles of `selectors` pick."""
+    # The instruction takes only one constant, and CUDA's assembler would load the other anew for each permute. It keeps
+    # one in a register if a zero is added that it cannot see: no grid has a billion workgroups.
+    k = selectors.kernel
+    held = low + (k.group_x + k.local >> 30)
+    return [permute_bytes(held, high, selectors), permute_bytes(held, high, selectors >> 16)]
 
 
 class _BlockCoding(Coding):
