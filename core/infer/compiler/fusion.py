@@ -6,7 +6,8 @@ A pass matches an op's exact class, since a subclass may compute anything.
 from __future__ import annotations
 
 import operator
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from infer.compiler.passes import Activation, GraphPass, GraphView, Node, Replacement
 from infer.ops import AddNorm, Attend, Elementwise, GatedMatMul, MatMul, RmsNorm, Rotary, Rotate
@@ -70,28 +71,64 @@ def _norm_add_norm(node: Node, graph: GraphView) -> Replacement | None:
 
 
 def _rope_attention(node: Node, graph: GraphView) -> Replacement | None:
-    """attend(rope(rms_norm(q)), rope(rms_norm(k)), v), with or without the norms"""
+    """attend(rope(rms_norm(q)), rope(rms_norm(k)), rms_norm(v)), with or without the norms
+
+    Each of the layers that share keys and values stores them, so each prepares them too. The last absorbs those nodes.
+    """
+    if type(node.op) is not Attend:
+        return None
+    sharers = list(dict.fromkeys(graph.readers(node.inputs.k)))
+    matches = [_match_attention(each, sharers, graph) for each in sharers]
+    own = matches[sharers.index(node)]
+    if own is None or any(each is None or each.of_keys != own.of_keys for each in matches):
+        return None
+    return Replacement([own.fused], [*own.of_queries, *(own.of_keys if node is sharers[-1] else ())])
+
+
+@dataclass(frozen=True)
+class _AttentionMatch:
+    """A fused attention, and the nodes whose work it does for its queries, and for its keys and values."""
+
+    fused: Node
+    of_queries: Sequence[Node]
+    of_keys: Sequence[Node]
+
+
+def _match_attention(node: Node, sharers: Sequence[Node], graph: GraphView) -> _AttentionMatch | None:
     attend = node.op
     if type(attend) is not Attend or attend.rotary:
         return None
+
+    def producer_for_sharers(source: Activation) -> Node | None:
+        is_theirs = list(graph.readers(source)) == list(sharers) and source not in graph.kept
+        return graph.producer(source) if is_theirs else None
+
+    def is_head_norm(norm: Node, like: Node) -> bool:
+        return type(norm.op) is RmsNorm and norm.op == like.op and norm.inputs.weight.width == attend.head_dim
+
     q = graph.absorbable(node.inputs.q, Rotate)
-    k = graph.absorbable(node.inputs.k, Rotate)
+    k = producer_for_sharers(node.inputs.k)
     if not (q and k and type(q.op) is Rotate and q.op == k.op and q.op.head_dim == attend.head_dim):
         return None
     if q.inputs.angles is not k.inputs.angles:
         return None
-    rest = node.inputs.v, node.inputs.key_cache, node.inputs.value_cache, q.inputs.angles
+    rest = node.inputs.key_cache, node.inputs.value_cache, q.inputs.angles
 
     q_norm = graph.absorbable(q.inputs.x, RmsNorm)
     k_norm = graph.absorbable(k.inputs.x, RmsNorm)
-    if q_norm and k_norm and type(q_norm.op) is RmsNorm and q_norm.op == k_norm.op:
-        weights = q_norm.inputs.weight, k_norm.inputs.weight
-        if all(weight.width == attend.head_dim for weight in weights):
-            op = replace(attend, rotary=Rotary(q.op, q_norm.op.eps))
-            fused = Node(op, (q_norm.inputs.x, k_norm.inputs.x, *rest, *weights), node.outputs)
-            return Replacement([fused], [q, k, q_norm, k_norm])
-    fused = Node(replace(attend, rotary=Rotary(q.op)), (q.inputs.x, k.inputs.x, *rest), node.outputs)
-    return Replacement([fused], [q, k])
+    if not (q_norm and k_norm and is_head_norm(q_norm, q_norm) and is_head_norm(k_norm, q_norm)):
+        fused = Node(replace(attend, rotary=Rotary(q.op)), (q.inputs.x, k.inputs.x, node.inputs.v, *rest), node.outputs)
+        return _AttentionMatch(fused, [q], [k])
+    assert isinstance(q_norm.op, RmsNorm)
+    v_norm = producer_for_sharers(node.inputs.v)
+    norms = [q_norm, k_norm]
+    v = node.inputs.v
+    if v_norm and is_head_norm(v_norm, q_norm):
+        norms.append(v_norm)
+        v = v_norm.inputs.x
+    inputs = q_norm.inputs.x, k_norm.inputs.x, v, *rest, *(norm.inputs.weight for norm in norms)
+    fused = Node(replace(attend, rotary=Rotary(q.op, q_norm.op.eps)), inputs, node.outputs)
+    return _AttentionMatch(fused, [q, q_norm], [k, *norms[1:]])
 
 
 def _elementwise_chain(node: Node, graph: GraphView) -> Replacement | None:

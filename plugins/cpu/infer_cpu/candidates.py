@@ -54,7 +54,7 @@ def candidates(isa: Isa) -> list[Candidate]:
             _attention,
             accepts=fills_a_vector,
             page_order="a key to a lane",
-            options=frozenset({"rotary", "cap", "causal"}),
+            options=frozenset({"rotary", "cap", "causal", "v_norm"}),
         ),
     ]
 
@@ -167,6 +167,7 @@ def _attention(site: Site[Attend]) -> Sequence[Launch]:
         angles=inputs.angles,
         q_norm=inputs.q_norm,
         k_norm=inputs.k_norm,
+        v_norm=inputs.v_norm,
     )
 
     # Heads that share a task share its reads of the cache, but a single token must still occupy every thread.

@@ -11,7 +11,7 @@ typedef struct {
     float *queries;
     int64_t tokens, pairs, adjacent;
     double scale, eps;
-    const float *q, *k, *v, *angles, *q_norm, *k_norm;
+    const float *q, *k, *v, *angles, *q_norm, *k_norm, *v_norm;
 } Store;
 
 static void prepare(const Store *a, int row, const float *from, const float *norm, float *head) {
@@ -34,9 +34,10 @@ KERNEL(store_heads, Store) {
         }
         const int position = step_position(cache->step, row), slot = position % PAGE;
         const size_t at = (row * cache->kv_heads + y) * HEAD_DIM, page = head_in_page(cache, row, position, y);
-        float key[HEAD_DIM];
+        float key[HEAD_DIM], value[HEAD_DIM];
         prepare(a, row, a->k + at, a->k_norm, key);
-        store_token(cache->keys + page, cache->values + page, slot, key, a->v + at);
+        if (a->v_norm) normalize(a->v + at, a->v_norm, value, HEAD_DIM, a->eps);
+        store_token(cache->keys + page, cache->values + page, slot, key, a->v_norm ? value : a->v + at);
     }
 }
 
