@@ -1,8 +1,8 @@
 """How a packed row holds a chunk of a codebook format, which gives four or eight signed bytes for each look-up.
 
 A chunk is a string of bits. If the format has signs, it starts with a word of them. A field for each run of weights
-follows: the index of its entry, and above that the sign of its delta if the format has one. The codebook itself lies
-in the kernel's buffer of tables.
+follows: the index of its entry, and above that the sign of its delta if the format has one. The codebook is no part
+of the matrix.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from infer.formats import Block, CodebookFormat
 from infer.formats.codebook_format import as_words
 from infer.gpu.byte_lanes import EACH_BYTE, choose
 from infer.gpu.codings import TOP_BITS, Coding, WordReader, permute_eight
-from infer.lang import Int, lookup
+from infer.lang import Int
 from infer.packing import CHUNK, pack_chunk, unpack_step
 
 
@@ -90,9 +90,12 @@ class _PermutedDigits(_CodebookCoding):
 
     sign_lane = 4
 
-    def levels(self, words: Sequence[Int]) -> list[Int]:
+    def __init__(self, format: CodebookFormat) -> None:
+        super().__init__(format)
+        self.codebook = format.digit_words or ()
+
+    def levels(self, words: Sequence[Int], look_up: WordReader) -> list[Int]:
         format = self._format
-        assert format.digit_words
         values = [*format.distinct_values, 0, 0, 0][:4]
         (plain,) = as_words([value + format.delta for value in values])
         (flipped,) = as_words([-value if format.has_signs else value - format.delta for value in values])
@@ -100,7 +103,7 @@ class _PermutedDigits(_CodebookCoding):
         for n in range(self._runs):
             entry, delta_sign = self._field(words, n)
             flips = self._signs(words, n, at=2) if format.has_signs else delta_sign * 0x44444444
-            levels += permute_eight(plain, flipped, lookup(format.digit_words, entry) | flips)
+            levels += permute_eight(plain, flipped, look_up(entry) | flips)
         return levels
 
 
@@ -113,14 +116,14 @@ class _ArithmeticCoding(_CodebookCoding):
         """It is added to every value while the delta is applied, so that no byte borrows from the next."""
 
     @abstractmethod
-    def _values(self, entry: Int) -> list[Int]:
+    def _values(self, entry: Int, look_up: WordReader) -> list[Int]:
         """The values of an entry with the bias added, four bytes to a word."""
 
-    def levels(self, words: Sequence[Int]) -> list[Int]:
+    def levels(self, words: Sequence[Int], look_up: WordReader) -> list[Int]:
         levels: list[Int] = []
         for n in range(self._runs):
             entry, delta_sign = self._field(words, n)
-            for values in self._values(entry):
+            for values in self._values(entry, look_up):
                 if self._format.has_signs:
                     values = self._negate(values, self._signs(words, len(levels)))
                 elif self._format.delta:
@@ -140,11 +143,11 @@ class _Bytes(_ArithmeticCoding):
 
     def __init__(self, format: CodebookFormat) -> None:
         super().__init__(format)
-        self._table = as_words(format.entries.astype(int) + self._bias)
+        self.codebook = as_words(format.entries.astype(int) + self._bias)
 
-    def _values(self, entry: Int) -> list[Int]:
+    def _values(self, entry: Int, look_up: WordReader) -> list[Int]:
         count = self._format.entry_size // 4
-        return [lookup(self._table, entry * count + n) for n in range(count)]
+        return [look_up(entry * count + n) for n in range(count)]
 
 
 class _EvenDigits(_ArithmeticCoding):
@@ -152,13 +155,13 @@ class _EvenDigits(_ArithmeticCoding):
 
     def __init__(self, format: CodebookFormat) -> None:
         super().__init__(format)
-        self._table = as_words(format.digits[:, :4] | format.digits[:, 4:] << 4)
+        self.codebook = as_words(format.digits[:, :4] | format.digits[:, 4:] << 4)
         if format.distinct_values[0] < 0:
             self._bias = 128 + format.delta
 
-    def _values(self, entry: Int) -> list[Int]:
+    def _values(self, entry: Int, look_up: WordReader) -> list[Int]:
         first, second, *_ = self._format.distinct_values
-        digits = lookup(self._table, entry)
+        digits = look_up(entry)
         return [(digits >> at & 0x0F0F0F0F) * (second - first) + (first + self._bias) * EACH_BYTE for at in (0, 4)]
 
 

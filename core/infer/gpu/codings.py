@@ -14,7 +14,7 @@ from infer.lang import Int, Value, lookup, permute_bytes
 from infer.packing import CHUNK, pack_chunk, unpack_step
 
 WordReader = Callable[[Int], Int]
-"""Reads a word of a chunk, or the tail that follows them. Its number may be traced if a chunk has 1, 2, 4 or 8."""
+"""Traces the reading of a word, by its number."""
 
 TOP_BITS = 0x80808080
 
@@ -29,18 +29,26 @@ class Coding(ABC):
     unit = 1.0
     multiplier = 1.0
     zero = 0
+    codebook: tuple[int, ...] = ()
+    """The words that `levels` looks up, if it does."""
 
     @abstractmethod
     def pack(self, block: Block, chunk: Int) -> list[Int]:
         """The words of a chunk of a block of the file, and then its tail if there is one."""
 
     @abstractmethod
-    def levels(self, words: Sequence[Int]) -> list[Int]:
-        """Eight words of four signed bytes, from what `pack` gave. The tail may have other bits above its own."""
+    def levels(self, words: Sequence[Int], look_up: WordReader) -> list[Int]:
+        """Eight words of four signed bytes, from what `pack` gave. `look_up` reads a word of the `codebook`.
+
+        The tail may have other bits above its own.
+        """
 
     @abstractmethod
     def level(self, word: WordReader, i: Int) -> Int:
-        """`multiplier · level − zero` for weight `i` of a chunk, as an integer."""
+        """`multiplier · level − zero` for weight `i` of a chunk, as an integer.
+
+        `word` reads the chunk's words and then its tail. It takes a traced number only if they are a single plane.
+        """
 
     @property
     def for_few_tokens(self) -> Coding:
@@ -101,7 +109,7 @@ class _UnsignedCodes(_BlockCoding):
         self.multiplier = slope
         self.zero = format.zero - first
 
-    def levels(self, words: Sequence[Int]) -> list[Int]:
+    def levels(self, words: Sequence[Int], look_up: WordReader) -> list[Int]:
         return self._lanes.unpack(words)
 
 
@@ -118,7 +126,7 @@ class _SignedCodes(_BlockCoding):
         self.multiplier = sign * 2.0 ** (format.bits - 8)
         self.zero = format.zero - centre
 
-    def levels(self, words: Sequence[Int]) -> list[Int]:
+    def levels(self, words: Sequence[Int], look_up: WordReader) -> list[Int]:
         return self._lanes.unpack(words)
 
     def _pack(self, codes: list[Int]) -> list[Int]:
@@ -146,7 +154,7 @@ class _Table(_BlockCoding):
 class _EvenTable(_Table):
     """An evenly spaced table is one multiply-add for four weights."""
 
-    def levels(self, words: Sequence[Int]) -> list[Int]:
+    def levels(self, words: Sequence[Int], look_up: WordReader) -> list[Int]:
         first, slope = _first_and_slope(self._table)
         # With 128 added, no byte carries or borrows.
         return [step * slope + (first + 128) * EACH_BYTE ^ TOP_BITS for step in self._lanes.unpack(words)]
@@ -159,7 +167,7 @@ class _EvenTable(_Table):
 class _PermutedTable(_Table):
     """A table that is held in registers and read by byte permutes. Codes lie in nibbles, as their selectors do."""
 
-    def levels(self, words: Sequence[Int]) -> list[Int]:
+    def levels(self, words: Sequence[Int], look_up: WordReader) -> list[Int]:
         table = as_words(self._padded(16))
         levels = []
         for codes in self._nibbles(words.__getitem__):
@@ -189,7 +197,7 @@ class _PermutedTable(_Table):
 class _SlicedTable(_Table):
     """A table that is worked out in bitwise logic, for 32 weights at once. Word b has bit b of every code."""
 
-    def levels(self, words: Sequence[Int]) -> list[Int]:
+    def levels(self, words: Sequence[Int], look_up: WordReader) -> list[Int]:
         return look_up_planes(self._padded(1 << self.words), words)
 
     def _pack(self, codes: list[Int]) -> list[Int]:

@@ -16,16 +16,16 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal
 
 from infer import lang
 from infer.formats import Block, BlockFormat, CodebookFormat, Format
 from infer.gpu.codebook_coding import codebook_coding
-from infer.gpu.codings import Coding, block_coding
+from infer.gpu.codings import Coding, WordReader, block_coding
 from infer.gpu.records import Records, factor_records, tail_records
 from infer.kernels import Operand
-from infer.lang import Element, Float, Int, Kernel, Schedule, bits_of, float_from_bits, fma, to_float
+from infer.lang import Array, Element, Float, Int, Kernel, Schedule, bits_of, float_from_bits, fma, to_float
 from infer.packing import CHUNK, STEPS, packable, packable_codebook, planes
 from infer.tensor import InPlace, Layout, Matrix, MatrixReader
 
@@ -166,6 +166,13 @@ class PackedRows:
         records = list(zip(layout.records, starts[len(self._planes) :], strict=False))
         self._tail = records.pop(0) if self._coding.tail_bits else None
         self._factor_records = records
+        self.codebook = self._coding.codebook
+        """The words that `levels` looks up, if any. They lie in the kernel's buffer of tables."""
+        self._look_up: WordReader = partial(lang.lookup, self.codebook)
+
+    def look_up_in(self, copy: Array) -> None:
+        """From now on, read this copy of the codebook."""
+        self._look_up = copy.__getitem__
 
     def codes(self, row: Int, chunk: Int, count: int = 1) -> list[Int]:
         """The words of `count` chunks, one chunk after another. `count` is a power of two, and divides `chunk`."""
@@ -237,7 +244,7 @@ class PackedRows:
         if self._tail:
             tail, _ = self._tail
             codes = [*codes[:-1], codes[-1] >> tail.bit_of(chunk)]
-        return coding.levels(codes)
+        return coding.levels(codes, self._look_up)
 
     def _factors(self, coding: Coding, row: Int, chunk: Int) -> Factors:
         scaled = self._scales_and_minima(row, chunk, coding.unit * coding.multiplier)
@@ -252,7 +259,7 @@ class PackedRows:
         """The format's scale, times the multiplier, and its minimum, for each part of the chunk."""
         found = {}
         for records, start in self._factor_records:
-            found |= records.read(lambda at, start=start: self._words[row, start + at], chunk)  # type: ignore[misc]
+            found |= records.read(self._words, row, start, chunk)
 
         def product(factor: str, part: int, multiplier: float) -> Float | None:
             block = found.get((f"block_{factor}", 0))

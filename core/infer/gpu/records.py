@@ -12,7 +12,7 @@ from infer import lang
 from infer.formats import Block, BlockFormat, CodebookFormat
 from infer.formats.base import FloatKind, sample_blocks
 from infer.gpu.codings import Coding
-from infer.lang import Float, Int, Kernel, bits_of, float_from_bits, fma, to_float
+from infer.lang import Array, Float, Int, Kernel, bits_of, float_from_bits, fma, to_float
 from infer.packing import CHUNK
 
 _BYTES = {"u8": range(256), "i8": range(-128, 128)}
@@ -51,13 +51,13 @@ class Records:
         """The bit of that word at which it starts."""
         return 0 if self.bits >= 32 else chunk // (self.span // CHUNK) % (32 // self.bits) * self.bits
 
-    def read(self, word: Callable[[Int], Int], chunk: Int) -> dict[tuple[str, int], Float]:
-        """A chunk's factors, by their name and their part of the chunk. `word` reads a word of the section."""
+    def read(self, matrix: Array, row: Int, start: int, chunk: Int) -> dict[tuple[str, int], Float]:
+        """A chunk's factors, by their name and their part of the chunk. The section is from word `start` of a row."""
         found = {}
         for n, field in enumerate(self.fields):
             assert isinstance(field, _BlockFactor | _GroupFactor)
             at = n * field.bits
-            bits = word(self.word_of(chunk) + at // 32) >> self.bit_of(chunk) >> at % 32
+            bits = matrix[row, self.word_of(chunk) + (start + at // 32)] >> self.bit_of(chunk) >> at % 32
             found[field.name, field.part] = field.unpack(bits)
         return found
 
