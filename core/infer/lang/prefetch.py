@@ -48,9 +48,9 @@ class DeferredRead:
         """Give the bits that one of the `loads` has fetched."""
         self._supplied[load] = [float_from_bits(word) if load.type is Scalar.F32 else word for word in words]
 
-    def results(self) -> list[Value]:
-        """Trace all that is left of the read."""
-        return [self._evaluate(result) for result in self._results]
+    def results(self, start: int = 0, stop: int | None = None) -> list[Value]:
+        """Trace what is left of the read, as far as these of its results need."""
+        return [self._evaluate(result) for result in self._results[start:stop]]
 
     def _evaluate(self, source: Argument) -> Any:
         match source:

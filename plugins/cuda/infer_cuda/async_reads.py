@@ -33,12 +33,12 @@ class AsyncReads:
                 copy = copy_async if deferred.width(load) == 4 else copy_word_async
                 copy(shared, at, *deferred.address(load))
 
-    def take(self, read: Reader, shared: Array, stage: Int, position: Int) -> list[Value]:
-        """What `read(position)` gives, once the thread has waited for the stage's copies."""
+    def take(self, read: Reader, shared: Array, stage: Int, position: Int) -> DeferredRead:
+        """`read(position)` with its loads supplied, once the thread has waited for the stage's copies."""
         deferred = DeferredRead(self._k, read, position)
         for load, at in self._slots(read, deferred, stage):
             deferred.supply(load, shared.load4(0, at) if deferred.width(load) == 4 else [shared[at]])
-        return deferred.results()
+        return deferred
 
     def _slots(self, read: Reader, deferred: DeferredRead, stage: Int) -> Iterator[tuple[Let, Int]]:
         start = self._starts[read]

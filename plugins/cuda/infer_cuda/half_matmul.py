@@ -17,7 +17,7 @@ from typing import Any
 
 from infer.gpu import HalfActivations, MatmulProblem, PackedRows, SplitK
 from infer.kernels import Launch
-from infer.lang import Element, Int, Schedule, minimum, pack_halves, permute_bytes
+from infer.lang import DeferredRead, Element, Int, Schedule, Value, minimum, pack_halves, permute_bytes, where
 from infer.ops import RowKernel
 from infer_cuda.async_reads import AsyncReads, Reader
 from infer_cuda.dialect import WARP
@@ -89,8 +89,11 @@ class _HalfMatmul:
 
         # A stage is the activations of a run, and then its weights.
         self._x_words = self._tokens * SLOTS * 4
-        with k.aside():
-            weight_words = max(self._lane(tile).reads.stage_words for tile in self._share.tiles)
+        tiles = list(self._share.tiles)
+        self._lanes = [self._lane(tile) for tile in tiles]
+        # Given one number to compare, the compiler sees that the outputs' branches exclude each other.
+        self._output = sum((where(k.group_x >= tile.workgroups.start, 1, 0) for tile in tiles[1:]), self._zero)
+        weight_words = max(lane.reads.stage_words for lane in self._lanes)
         self._stage_words = self._x_words + weight_words
         self._stages = min(max(shared_bytes // resident // (4 * self._stage_words), 2), _MOST_STAGES)
         self._ring = k.shared(self._stages * self._stage_words, Element.I32)
@@ -101,10 +104,10 @@ class _HalfMatmul:
         with k.when(share.tiles.has_tokens):
             for n in k.loop(0, self._tokens, unroll=True):
                 self._sums[n] = 0.0
-            with k.when(share.start < share.stop):
-                # The whole workgroup takes the same branch, and CUDA allows barriers there.
-                for tile in share.tiles:
-                    self._main_loop(self._lane(tile))
+            # The whole workgroup takes the same branch, and CUDA allows barriers there.
+            for n, lane in enumerate(self._lanes):
+                with k.when(len(self._lanes) == 1 or self._output == n):
+                    self._main_loop(lane)
             self._write()
         return [self._x.launch(replace(k.schedule, workgroup=_NARROWING_WORKGROUP)), *share.launches()]
 
@@ -130,14 +133,10 @@ class _HalfMatmul:
             commit_copies(k)
             # The first trips only fill the ring.
             with k.when(column >= share.start):
-                words: list[list[Int]] = [[] for _ in weights.rows]
+                stage = self._stage(column) + self._x_words
+                rows = [[weights.reads.take(read, self._ring, stage, column) for read in row] for row in weights.rows]
                 for piece in range(4):
-                    for own, row in zip(words, weights.rows, strict=True):
-                        if len(own) == 4 * piece:
-                            own += weights.reads.take(
-                                row[piece], self._ring, self._stage(column) + self._x_words, column
-                            )
-                    self._multiply(column, piece, [own[4 * piece : 4 * piece + 4] for own in words])
+                    self._multiply(column, piece, [_piece(row, piece) for row in rows])
 
     def _stage(self, column: Int) -> Int:
         """The word at which the stage of a run starts."""
@@ -191,6 +190,12 @@ class _HalfMatmul:
                     sums = [self._sums[first + 2 * row + odd] * scale for row in range(4)]
                     for n, output in enumerate(self._outputs):
                         write(token, output, sums[n :: len(self._outputs)])
+
+
+def _piece(units: Sequence[DeferredRead], piece: int) -> list[Value]:
+    """Four words of a row's halves. Widened only now, they take few registers."""
+    unit, first = divmod(4 * piece, 16 // len(units))
+    return units[unit].results(first, first + 4)
 
 
 def _widen(levels: Sequence[Int], factors: Sequence[tuple[Any, Any]], zero: Int) -> list[Int]:
