@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= dev
 PYTHONS ?= 3.11 3.15
+INFER_TEST_RADV ?= $(abspath $(VENV))/radv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed-$(EXTRAS)
 
@@ -20,9 +21,10 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 conformance: $(INSTALLED)
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal --thorough \
+	-test -d $(INFER_TEST_RADV) || tests/drivers/fetch_radv.sh $(INFER_TEST_RADV)  # Only on Debian. Elsewhere its tests skip.
+	INFER_TEST_RADV=$(INFER_TEST_RADV) $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal --thorough \
 		tests/conformance tests/architectures tests/gpu tests/cpu tests/examples tests/docs tests/engine/test_leaks.py \
-		tests/text tests/cuda tests/vulkan
+		tests/text tests/cuda tests/vulkan tests/drivers
 
 installs: $(INSTALLED)
 	INFER_TEST_PYTHONS="$(PYTHONS)" $(BIN)/pytest --thorough tests/installs
