@@ -25,6 +25,8 @@ _HALF_ONES = 0x3C003C00
 _SECONDS = 0.02
 _MOST_TRIPS = 1 << 15
 _TRIES = 3
+_WORKGROUPS_A_CORE = 64
+_USUAL_CORES = 128
 
 Body = Callable[[Kernel, Array], tuple[Value, int]]
 """Traces a loop of `given[0]` trips, where `given[1]` is 1. It gives a value that equals the trips if all went right,
@@ -102,7 +104,7 @@ def _measure(device: Device, name: str, body: Body) -> float:
     result, multiply_adds = body(k, given)
     with k.when((k.local == 0) | (result != given[0])):
         out[k.group_x] = result
-    workgroups = min(8192, info.limits.groups) if info.kind == "gpu" else 8
+    workgroups = min(_WORKGROUPS_A_CORE * (info.cores or _USUAL_CORES), info.limits.groups) if info.kind == "gpu" else 8
 
     with ExitStack() as held:
         inputs, outputs = (held.enter_context(device.pool.lease(n, "a ceiling")) for n in (16, 4 * workgroups))

@@ -20,9 +20,10 @@ _MISSING = "–"
 def render(results: Results) -> str:
     state = results.ending or "It is still running, or it was killed"
     running = "; ".join(f"{backend}, {check}" for backend, check in results.running)
+    machine = f"{platform.system()} {platform.machine()}"
     sections = [
         "# Device report",
-        f"Made by `make report` with infer {version('infer-framework')} on {platform.system()} {platform.machine()}, in "
+        f"Made by `make report` with infer {version('infer-framework')} on {machine}, in "
         f"{results.seconds:.0f} s. {state}{f' during: {running}' if running else ''}.",
         _devices(results),
         *_problems(results),
