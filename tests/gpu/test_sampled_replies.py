@@ -15,6 +15,7 @@ from infer.engine.options import Options
 from infer.engine.speculation import Speculator
 from infer.runtime.program import Program
 from infer.text.reply import Reader
+from oclgrind import under_oclgrind
 from oracle_cases import MODELS
 from sameness import Script
 
@@ -116,3 +117,22 @@ def test_a_step_that_was_left_running_keeps_its_results_when_the_engine_is_used_
         left_running += bool(model._batcher.scheduler.in_flight)
         logits_in_steps(model, [7], first=1)
     assert left_running and stream.completion == model.generate([5], **options)
+
+
+UNDER_OCLGRIND = """
+import infer
+from infer.conformance import Suite
+from infer.engine import multi_step
+from oracle_cases import MODELS
+
+cell = Suite().cell("opencl", "pick")
+assert cell.status == "pass", cell.detail
+multi_step.SECONDS = 1e9
+with infer.load(MODELS / "llama/model.gguf", "opencl", prefill_chunk=2) as model:
+    model.generate_batch([[5], [6]], max_tokens=4, ignore_eos=True, temperature=1, top_p=0.9, repetition_penalty=0.1)
+"""
+
+
+@pytest.mark.thorough
+def test_sampling_and_queued_steps_have_no_race_or_stray_access(tmp_path):
+    assert under_oclgrind(UNDER_OCLGRIND, tmp_path) == ""

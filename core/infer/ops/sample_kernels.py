@@ -1,7 +1,7 @@
 """Samples from a whole vocabulary in three launches, with no atomics and with every sum in a fixed order.
 
-A row is cut into slices of 1,024 tokens. A token's score is its logit after bias, penalties and mask, and its weight is
-exp((score − best score) / temperature).
+A row is cut into slices of up to 1,024 tokens. A token's score is its logit after bias, penalties and mask, and its
+weight is exp((score − best score) / temperature).
 
 1. A workgroup for each slice finds the slice's best token and the sum of its weights. Greedy needs no more.
 2. A workgroup for each slice sorts it, and stores the running sum of its weights. A slice is passed over if the best
@@ -17,8 +17,9 @@ from __future__ import annotations
 from typing import Any
 
 from infer.kernels import Launch, Operand, Site
-from infer.lang import Array, Element, Float, Int, Schedule, bits_of, exp, maximum, minimum, to_float, where
+from infer.lang import Array, Element, Float, Int, Schedule, exp, maximum, minimum, where
 from infer.ops.base import RowKernel
+from infer.ops.sample_search import SliceWindows, rank_key
 from infer.ops.sampling_table import FORBIDDEN, LARGEST_SCORE, LOWEST_EXPONENT, NOT_FINITE, SamplingRow
 from infer.ops.top_k import first_equal, is_nan
 from infer.tensor import Scratch
@@ -29,7 +30,6 @@ NAN_LOGITS = -2
 _SLICE = 1024
 _RUN = 16
 """One invocation makes the running sum of so many neighbours."""
-_KEY_BITS = 32
 _TOP_K, _TOP_P, _DRAW = range(3)  # The searches, in order.
 
 
@@ -40,7 +40,7 @@ class SampleKernels:
         self._site = site
         self._schedule = schedule
         self._vocab = site.inputs.logits.spec.width
-        self._size = min(max(1 << (self._vocab - 1).bit_length(), _RUN), _SLICE)
+        self._size = min(max((1 << self._vocab.bit_length()) // 4, _RUN), _SLICE)  # At least two slices.
         self._slices = -(-self._vocab // self._size)
         padded = self._slices * self._size
         self._summaries = Operand("summaries", Scratch(4 * 3 * self._slices))
@@ -97,7 +97,7 @@ class SampleKernels:
                     weight = _weight(request, gap)
                     passes = (gap >= request.min_p_gap) & (weight >= floor)
                     passing.value += where(passes, 1, 0)
-                    keys[row, start + i] = _rank_key(scores[i])
+                    keys[row, start + i] = rank_key(scores[i])
                     scores[i] = where(passes | request.has_top_k, weight, 0.0)  # Top-p takes a share of all top k.
                 for i in k.spread(count // 2):
                     packed_offsets[row, start // 2 + i] = offsets[2 * i] | offsets[2 * i + 1] << 16
@@ -115,7 +115,7 @@ class SampleKernels:
         lengths = _words(k, self._lengths)
         offsets = _words(k, self._offsets)
         out = k.floats(self._site.outputs.out, writable=True)
-        windows = _Windows(k, _words(k, self._keys), k.floats(self._running_sums), self._slices, self._size)
+        windows = SliceWindows(k, _words(k, self._keys), k.floats(self._running_sums), self._slices, self._size)
         with k.row() as row:
             request = SamplingRow(k.step.words, row, self._vocab)
             slices = where(request.is_wanted, self._slices, 0)
@@ -129,23 +129,19 @@ class SampleKernels:
 
             with k.when(request.is_drawn):
                 total = self._total_weight(k, request, summaries, best)
-                for i in k.spread(self._slices):
-                    windows.high[i] = lengths[row, 2 * i]
+                windows.start(lambda i: lengths[row, 2 * i])
                 for search in k.loop(_TOP_K, _DRAW + 1):
-                    for i in k.spread(self._slices):
-                        windows.low[i] = 0
-                        windows.high[i] = minimum(windows.high[i], lengths[row, 2 * i + where(search == _DRAW, 1, 0)])
                     counts = search == _TOP_K
-                    whole = k.sum_over(self._slices, lambda i: windows.measure(i, windows.high[i], counts))  # noqa: B023
+                    length_at = where(search == _DRAW, 1, 0)  # Min-p comes after the other filters.
+                    whole = windows.reopen(lambda i: lengths[row, 2 * i + length_at], counts)  # noqa: B023
                     share = request.top_p * where(request.has_top_k, whole, total)
                     target = where(counts, request.top_k, where(search == _TOP_P, share, request.uniform * whole))
                     is_asked = counts & request.has_top_k | (search == _TOP_P) & (request.top_p < 1.0)
                     reachable = minimum(maximum(target, 1e-37), whole)
                     windows.narrow(reachable, counts, request.is_ranked, is_asked | (search == _DRAW))
-                for i in k.spread(self._slices):
-                    with k.when(is_drawn & (windows.low[i] < windows.high[i])):
-                        place = i * self._size + windows.low[i]
-                        out[row, 0] = i * self._size + (offsets[row, place // 2] >> place % 2 * 16 & 0xFFFF)
+                with windows.found() as place, k.when(is_drawn):
+                    offset = offsets[row, place // 2] >> place % 2 * 16 & 0xFFFF
+                    out[row, 0] = place - place % self._size + offset
         return k.launch()
 
     def _load_scores(self, k: RowKernel, request: SamplingRow, count: Int) -> Array:
@@ -223,65 +219,6 @@ class SampleKernels:
             running_sums[k.group_y, k.group_x * self._size + i] = before_run[i // _RUN] + weights[i]
 
 
-class _Windows:
-    """For each sorted slice, the places from `low` up to `high` in which the token that is searched for may lie.
-
-    A slice's window is only ever touched by one invocation, so the barriers of the sums are enough.
-    """
-
-    def __init__(self, k: RowKernel, keys: Array, running_sums: Array, slices: int, size: int) -> None:
-        self._k = k
-        self._keys = keys
-        self._running_sums = running_sums
-        self._slices = slices
-        self._size = size
-        self.low = k.shared(slices, Element.I32)
-        self.high = k.shared(slices, Element.I32)
-        self._split = k.shared(slices, Element.I32)
-
-    def measure(self, index: Int, length: Int, counts: Any) -> Float:
-        """The weight of the first tokens of a slice, or their number if the search `counts`."""
-        weight = self._running_sums[self._k.group_y, index * self._size + maximum(length - 1, 0)]
-        return where(counts | (length == 0), to_float(length), weight)
-
-    def narrow(self, target: Float, counts: Any, is_ranked: Any, is_wanted: Any) -> None:
-        """Leaves one token in the windows: the first at which the measure of the whole row reaches `target`.
-
-        Its key is found bit by bit, and then its place among the tokens with that key. The measure up to `low` stays
-        below the target, and that up to `high` does not, so rounding can never leave the windows empty.
-        """
-        k = self._k
-        rounds = _KEY_BITS + (self._slices * self._size - 1).bit_length()
-        lowest = k.variable(-(2**31))
-        for number in k.loop(where(is_ranked, 0, _KEY_BITS), where(is_wanted, rounds, 0)):
-            by_key = number < _KEY_BITS
-            base = where(number == _KEY_BITS, 0, lowest.value)
-            pivot = base + (1 << where(by_key, _KEY_BITS, rounds) - 1 - number)
-            below = k.variable(0.0)
-            for i in k.spread(self._slices):
-                split = self._first_not_below(i, pivot, by_key)
-                self._split[i] = split
-                below.value += self.measure(i, split, counts)
-            is_reached = k.reduce("add", below.value) >= target
-            for i in k.spread(self._slices):
-                self.low[i] = where(is_reached, self.low[i], self._split[i])
-                self.high[i] = where(is_reached, self._split[i], self.high[i])
-            lowest.value = where(is_reached, base, pivot)
-
-    def _first_not_below(self, index: Int, pivot: Int, by_key: Any) -> Int:
-        """The first place in a slice's window whose key, or whose place in the whole row, is at least `pivot`."""
-        k = self._k
-        low = self.low[index]
-        high = self.high[index]
-        start = index * self._size
-        found = k.variable(where(by_key, low, minimum(maximum(pivot - start, low), high)))
-        bits = (bits_of(to_float(high - low)) >> 23) - 126  # The length's bits, from its exponent. Negative for 0.
-        for halvings in k.loop(0, where(by_key, bits, 0)):
-            probe = minimum(found.value + (1 << bits - 1 - halvings), high)
-            found.value = where(self._keys[k.group_y, start + probe - 1] < pivot, probe, found.value)
-        return found.value
-
-
 def _words(k: RowKernel, operand: Operand[Scratch], *, writable: bool = False) -> Array:
     return k.buffer(operand, Element.I32, operand.spec.row_bytes // 4, writable=writable)
 
@@ -294,9 +231,3 @@ def _weight(request: SamplingRow, gap: Float) -> Float:
     """The weight of a token whose score, less the best one, is `gap`."""
     lowest = LOWEST_EXPONENT * request.temperature
     return where(gap >= lowest, exp(maximum(gap, lowest) / request.temperature), 0.0)
-
-
-def _rank_key(score: Float) -> Int:
-    """An integer that rises as the score falls. Both zeros have the same."""
-    bits = bits_of(score)
-    return where(bits < 0, bits & 0x7FFFFFFF, -bits)
