@@ -12,7 +12,7 @@ from infer.kernels import Launch, Site
 from infer.lang import Array, Element, Float, Int, Kernel, Schedule, exp, maximum, minimum, where
 from infer.ops import Route, RowKernel
 from infer.ops.elementwise import sigmoid
-from infer.ops.top_k import TAKEN, is_nan
+from infer.ops.ranking import TAKEN, is_nan
 
 _LARGEST = 3.0e38
 

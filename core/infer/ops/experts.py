@@ -16,7 +16,7 @@ from infer.lang import Float, Schedule, exp, maximum, round_to_int, where
 from infer.ops.base import Floats, Op, RowKernel
 from infer.ops.elementwise import sigmoid
 from infer.ops.matmul import dot
-from infer.ops.top_k import TAKEN, first_equal, is_nan
+from infer.ops.ranking import TAKEN, first_equal, is_nan
 from infer.step import StepTable
 from infer.tensor import Matrix, Rows, Scratch, Spec
 

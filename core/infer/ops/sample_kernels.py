@@ -19,9 +19,9 @@ from typing import Any
 from infer.kernels import Launch, Operand, Site
 from infer.lang import Array, Element, Float, Int, Schedule, exp, maximum, minimum, where
 from infer.ops.base import RowKernel
+from infer.ops.ranking import first_equal, is_nan
 from infer.ops.sample_search import SliceWindows, rank_key
 from infer.ops.sampling_table import FORBIDDEN, LARGEST_SCORE, LOWEST_EXPONENT, NOT_FINITE, SamplingRow
-from infer.ops.top_k import first_equal, is_nan
 from infer.tensor import Scratch
 
 ALL_FORBIDDEN = -1
