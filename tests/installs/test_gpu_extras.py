@@ -21,13 +21,12 @@ from infer.settings import Settings
 from infer_cuda.backend import CudaBackend
 from infer_cuda.compiler import Compiler
 from infer_cuda.dialect import CudaC
-from oracle_cases import MODELS
 from types import SimpleNamespace
 
 nvrtc = CudaBackend().nvrtc
 assert nvrtc.getVersion()[0] == 12
 plugins = Plugins()
-for architecture in (52, 60, 61, 70):
+for architecture in (52, 60, 61, 70, 90):
     backend = EmulatedBackend(architecture=architecture)
     backend.nvrtc = nvrtc
     (info,) = CudaBackend.devices(backend)
@@ -41,7 +40,7 @@ for architecture in (52, 60, 61, 70):
     driver = SimpleNamespace(source=lambda kernel: CudaC().source(kernel), compile=compile_all)
     device = GpuDevice(info, driver, Settings())
     for case in ("llama-kquants", "qwen35") if architecture == 61 else ("llama-kquants",):
-        graph = trace(plugins, MODELS / case / "model.gguf", None).graph
+        graph = trace(plugins, f"tests/oracle/models/{case}/model.gguf", None).graph
         lowered = compile_on(plugins, device, graph, Settings(prefill_chunk=64), vetted=False)
         device.prepare(lowered.launches, [(weight.stored, matrix) for weight, matrix in lowered.matrices.items()])
     assert cubins and all(cubin.startswith(b"\\x7fELF") for cubin in cubins)
@@ -65,8 +64,8 @@ def test_the_line_for_a_report_resolves_to_wheels(platform, cuda):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the emulated card needs Linux")
-def test_the_extra_for_cuda_12_compiles_models_for_maxwell_pascal_and_volta(tmp_path):
+def test_the_extra_for_cuda_12_compiles_models_from_maxwell_to_hopper(tmp_path):
     run(*UV, "venv", "--python", sys.executable, tmp_path / "venv")
-    run(*UV, "pip", "install", "-p", tmp_path / "venv", ".[cuda12]", "pytest")
+    run(*UV, "pip", "install", "-p", tmp_path / "venv", ".[cuda12]")
     printed = run(tmp_path / "venv/bin/python", "-c", COMPILE_FOR_OLDER_CARDS, PYTHONPATH=str(ROOT / "tests/support"))
-    assert printed.count("kernels") == 4
+    assert printed.count("kernels") == 5
