@@ -3,6 +3,11 @@
 The kit is provisional: its names may change in any release.
 """
 
+from infer.gpu.attention.pages import HalfPages
+from infer.gpu.attention.plan import AttentionPlanner
+from infer.gpu.attention.tile import AttentionKernel, AttentionProblem, ListedTile
+from infer.gpu.attention.work import TileShape
+from infer.gpu.attention_candidates import matrix_attention_candidate
 from infer.gpu.candidates import gpu_candidates
 from infer.gpu.device import GpuDevice
 from infer.gpu.driver import LARGEST_BINDING, WATCHDOG_WORK, Dispatch, Driver, Feature
@@ -21,3 +26,6 @@ __all__ += ["Receipts", "Watchdog", "receipt_kernel", "schedule_for"]
 # For a backend's own matmul.
 __all__ += ["HalfActivations", "MatmulProblem", "PackedRows", "SplitK", "StagedLoop", "Stager", "TiledKernel"]
 __all__ += ["for_each_matmul_op"]
+# For a backend's own attention.
+__all__ += ["AttentionKernel", "AttentionPlanner", "AttentionProblem", "HalfPages", "ListedTile", "TileShape"]
+__all__ += ["matrix_attention_candidate"]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from infer.ops.kv_quantization import Head, QuantizedPages, decode, encode, hada
 from infer.ops.norm import inverse_rms, normalize
 from infer.ops.rope import Rotate
 from infer.step import StepTable
-from infer.tensor import PAGE, KvQuantization, Scratch
+from infer.tensor import PAGE, KvQuantization, Scratch, Spec
 
 NO_SCORE = -3.0e38
 
@@ -88,6 +89,16 @@ class Attend(Op):
 
     def traffic(self, site: Site[Attend], rows: int, positions: int) -> int:
         return super().traffic(site, rows, min(positions, (self.window or positions) + rows - 1))
+
+    def legal(self, index: int, values: Floats) -> Floats:
+        """Scaled queries that lose nothing as halves, so that the rounding of large scores cannot pass for a fault."""
+        if self.input_names[index] != "q" or not self.scale:
+            return values
+        return (values * self.scale).astype(np.float16).astype(np.float32) / self.scale
+
+    def shrunk(self, inputs: Sequence[Spec]) -> tuple[Op, Sequence[Spec]]:
+        """Random queries and keys get scores of the usual size. Larger ones would make the softmax a step."""
+        return replace(self, scale=min(self.scale, self.head_dim**-0.5)), inputs
 
     def first_seen(self, position: Int) -> Int:
         return maximum(position - (self.window - 1), 0) if self.window else 0

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from infer.gpu.attention.join import merge, merge_factors
-from infer.gpu.attention.pages import RUN, FloatPages, open_pages
+from infer.gpu.attention.pages import RUN, FloatPages, open_pages, spread_once
 from infer.gpu.attention.prepare import NewHeads
 from infer.gpu.attention.softmax import NO_MAX, OnlineSoftmax, floor_power_of_two
 from infer.gpu.attention.tile import STATISTICS, AttentionProblem, Tile, bind_partials
@@ -84,7 +84,7 @@ class FixedSplits:
         tile = Tile(k, op, self.shape, minimum(k.group_y, k.step.rows - 1))
         splits = self._count_splits(tile.blocks)
         with k.when((k.group_y < k.step.rows) & (own_split < splits)):
-            decode = _Decode(tile, cache)
+            decode = _Decode(tile, cache, pins_loads=stores)
             new = NewHeads(k, self.site, self.shape.heads, tile.row, tile.first_head, queries=True, key=stores)
             new.stage_queries(decode.queries)
             if stores:
@@ -133,9 +133,14 @@ def _merge_splits_in_turn(decode: _Decode, splits: Int, partials: Array, slot: I
 
 
 class _Decode:
-    """Traces the walk over a split, once its queries lie end to end in `queries`."""
+    """Traces the walk over a split, once its queries lie end to end in `queries`.
 
-    def __init__(self, tile: Tile, cache: FloatPages | QuantizedPages) -> None:
+    A compiler likes to move the loads of values down, behind the wait for the keys. With `pins_loads` a barrier stops
+    that, which works only if the cache is bound as writable.
+    """
+
+    def __init__(self, tile: Tile, cache: FloatPages | QuantizedPages, *, pins_loads: bool = False) -> None:
+        self._pins_loads = pins_loads
         self.tile = tile
         self._k = k = tile.k
         self._cache = cache
@@ -172,6 +177,8 @@ class _Decode:
             keys = [self._cache.fetch_key(page, tile.kv_head, key_slot, i) for i in dims]
             value_slots = [tile.slot(block, first_value + n) for n in range(own_values)]
             values = [self._cache.fetch_value(page, tile.kv_head, at, k.local % self._runs * RUN) for at in value_slots]
+            if self._pins_loads:
+                k.barrier()
             self._multiply_keys(keys, runs, dims)
             k.barrier()
             self._weigh(block)
@@ -196,7 +203,7 @@ class _Decode:
     def totals(self) -> Iterator[tuple[Int, list[Float]]]:
         """A loop over pairs of dimensions, with their accumulators summed over the invocations that have them."""
         dim = self.tile.op.head_dim
-        for pair in self._k.spread(dim // 2):
+        for pair in spread_once(self._k, dim // 2):
             totals = [self._k.variable(0.0) for _ in range(2)]
             for at in self._k.loop(0, self._key_lanes * dim, dim):
                 for n, total in enumerate(totals):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from infer.gpu.layout import as_halves, from_halves
 from infer.kernels import Site
@@ -14,6 +14,15 @@ from infer.tensor import PAGE, KvQuantization
 
 RUN = 8
 """The dimensions of a key or a value that an invocation reads at once."""
+
+
+def spread_once(k: RowKernel, count: int) -> Iterator[Int]:
+    """`k.spread`, as a branch where one trip is enough. A compiler would unroll the loop for trips that never come."""
+    if count > k.workgroup:
+        yield from k.spread(count)
+        return
+    with k.when(k.local < count):
+        yield k.local
 
 
 class FloatPages:
@@ -33,35 +42,28 @@ class FloatPages:
         self.values = k.buffer(site.inputs.value_cache, element, spec.page_bytes // 4, writable=writable)
 
     def fetch_key(self, page: Int, head: Int, slot: Int, i: Int) -> Callable[[], list[Float]]:
-        return self._fetch(self.keys, page, self._key_at(head, slot, i))
+        return self._fetch(self.keys, page, self.key_word(head, slot, i))
 
     def fetch_value(self, page: Int, head: Int, slot: Int, i: Int) -> Callable[[], list[Float]]:
-        return self._fetch(self.values, page, self._value_at(head, slot, i))
-
-    def key_halves(self, page: Int, head: Int, slot: Int, i: Int) -> list[Int]:
-        """The four words of a run of an f16 cache."""
-        return self.keys.load4(page, self._key_at(head, slot, i))
-
-    def value_halves(self, page: Int, head: Int, slot: Int, i: Int) -> list[Int]:
-        return self.values.load4(page, self._value_at(head, slot, i))
+        return self._fetch(self.values, page, self.value_word(head, slot, i))
 
     def store(self, row: Int, head: Int, key: Head, value: Head) -> None:
         position = self._k.step.position(row)
         page = self._k.step.page(row, self._op.kind, position)
         slot = position % PAGE
-        for pair in self._k.spread(self._op.head_dim // 2):
+        for pair in spread_once(self._k, self._op.head_dim // 2):
             for array, index, read in ((self.keys, self._op.key_at, key), (self.values, self._op.value_at, value)):
                 values = [read(2 * pair), read(2 * pair + 1)]
                 words = as_halves([saturate_half(x) for x in values], "f16") if self._half else values
                 for n, word in enumerate(words):
                     array[page, index(head, slot, 2 * pair) // 2 * len(words) + n] = word
 
-    def _key_at(self, head: Int, slot: Int, i: Int) -> Int:
+    def key_word(self, head: Int, slot: Int, i: Int) -> Int:
         """The word at which the run from dimension `i` starts."""
         run_words = RUN // 2 if self._half else RUN
         return ((head * self._op.head_dim + i) * (PAGE // RUN) + slot) * run_words
 
-    def _value_at(self, head: Int, slot: Int, i: Int) -> Int:
+    def value_word(self, head: Int, slot: Int, i: Int) -> Int:
         at = self._op.value_at(head, slot, i)
         return at // 2 if self._half else at
 
@@ -78,3 +80,35 @@ def open_pages(k: RowKernel, site: Site[Attend], *, writable: bool = False) -> F
     if isinstance(site.inputs.key_cache.spec.element, KvQuantization):
         return QuantizedPages(k, site, RUN, writable=writable)
     return FloatPages(k, site, writable=writable)
+
+
+class HalfPages:
+    """Traces a cache of f16, or a quantised one, for matrix units. A run is four words of halves."""
+
+    def __init__(self, k: RowKernel, site: Site[Attend]) -> None:
+        self._pages: FloatPages | QuantizedPages
+        if isinstance(site.inputs.key_cache.spec.element, KvQuantization):
+            self._pages = QuantizedPages(k, site, RUN, writable=False, as_halves=True)
+        else:
+            self._pages = FloatPages(k, site, writable=False)
+
+    @property
+    def float_pages(self) -> FloatPages | None:
+        """The pages, if their words can be copied as they are."""
+        return self._pages if isinstance(self._pages, FloatPages) else None
+
+    def fetch_key(self, page: Int, head: Int, slot: Int, i: Int) -> Callable[[], list[Int]]:
+        if isinstance(self._pages, QuantizedPages):
+            return _narrowed(self._pages.fetch_key(page, head, slot, i))
+        words = self._pages.keys.load4(page, self._pages.key_word(head, slot, i))
+        return lambda: words
+
+    def fetch_value(self, page: Int, head: Int, slot: Int, i: Int) -> Callable[[], list[Int]]:
+        if isinstance(self._pages, QuantizedPages):
+            return _narrowed(self._pages.fetch_value(page, head, slot, i))
+        words = self._pages.values.load4(page, self._pages.value_word(head, slot, i))
+        return lambda: words
+
+
+def _narrowed(decode: Callable[[], list[Float]]) -> Callable[[], list[Int]]:
+    return lambda: as_halves(decode(), "f16")

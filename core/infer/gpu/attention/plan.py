@@ -99,9 +99,11 @@ class AttentionPlanner:
         site = self.site
         deterministic = site.settings.deterministic
         shape = self.decode_kernel().shape
-        # Under `deterministic` every row has slots for all its splits, so it gets fewer.
-        max_splits = min(self._items(shape, 2), _MAX_SPLITS // 2) if deterministic else self._items(shape, 4)
-        splits = FixedSplits(site, shape, min(max_splits, _MAX_SPLITS), site.max_rows > _MAX_PARALLEL_ROWS)
+        # One wave: a core has registers for three workgroups of up to four heads, or for two of more.
+        max_splits = min(self._items(shape, 3 if shape.heads <= 4 else 2), _MAX_SPLITS)
+        if deterministic:  # Every row has slots for all its splits, so it gets fewer.
+            max_splits = min(self._items(shape, 2), _MAX_SPLITS // 2)
+        splits = FixedSplits(site, shape, max_splits, site.max_rows > _MAX_PARALLEL_ROWS)
         stores = self.fuse and site.max_rows == 1 and shape.heads == site.op.heads // site.op.kv_heads
         launches = [] if stores else [store(site, self.schedule, shape.heads)]
         launches.append(splits.launch(self.schedule, stores=stores))

@@ -136,8 +136,7 @@ class ListedTile(Tile):
         """
         k = self.k
         dim = self.op.head_dim
-        lanes = min(k.subgroup, 4)
-        assert count * lanes % k.workgroup == 0
+        lanes = max(k.workgroup // count, 4)
         for batch in k.loop(0, count, k.workgroup // lanes):
             query = batch + k.local // lanes
             starts = [k.local % lanes * 4 + i for i in range(0, padded_dim, 4 * lanes)]
