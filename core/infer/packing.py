@@ -37,8 +37,10 @@ def packable(format: Format) -> TypeGuard[BlockFormat]:
 
 def packable_codebook(format: Format) -> TypeGuard[CodebookFormat]:
     """Whether it is a codebook format whose weights are signed bytes with the factors that tuned kernels know."""
-    if not isinstance(format, CodebookFormat) or type(format).value is not CodebookFormat.value:
+    if not isinstance(format, CodebookFormat):
         return False
+    if type(format).value is not CodebookFormat.value or type(format).level is not CodebookFormat.level:
+        return False  # It has arithmetic of its own.
     least = format.distinct_values[0] - abs(format.delta)
     most = format.distinct_values[-1] + abs(format.delta)
     signs_fit = not format.has_signs or (least >= 0 and not format.delta)
