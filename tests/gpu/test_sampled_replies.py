@@ -11,6 +11,7 @@ from backends import engine_of, logits_in_steps
 from devices import usable
 from infer.engine import multi_step
 from infer.engine.generation import Generation
+from infer.engine.logits_processor import LogitsEdit, LogitsEdits, LogitsProcessor
 from infer.engine.options import Options
 from infer.engine.speculation import Speculator
 from infer.runtime.program import Program
@@ -117,6 +118,20 @@ def test_a_step_that_was_left_running_keeps_its_results_when_the_engine_is_used_
         left_running += bool(model._batcher.scheduler.in_flight)
         logits_in_steps(model, [7], first=1)
     assert left_running and stream.completion == model.generate([5], **options)
+
+
+def test_only_deterministic_sampling_under_a_mask_keeps_a_draft_from_the_host():
+    constraint = SimpleNamespace(allowed=lambda: np.ones(9, bool))
+    job = Generation([5], Options(temperature=1), 64, constraint=constraint)
+    job.draft = [1, 2]
+    assert [len(job.sampling_requests(deterministic=each)) for each in (False, True)] == [0, 3]
+
+
+def test_a_draft_ends_where_a_logits_processor_does():
+    edits = LogitsEdits()
+    edits.start(LogitsProcessor("early", lambda reply: LogitsEdit(apply=lambda *_: None, until=6)), None)
+    jobs = [Generation([5] * length, Options(), 64, edits=edits) for length in (3, 6)]
+    assert [job.max_draft for job in jobs] == [2, 57]  # The first draws at lengths 3, 4 and 5.
 
 
 UNDER_OCLGRIND = """
