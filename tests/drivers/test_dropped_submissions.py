@@ -139,7 +139,7 @@ def test_a_wait_for_a_hung_device_ends_and_so_does_closing(card, monkeypatch):
     seconds = itertools.count()
     monkeypatch.setattr("infer.gpu.watchdog.time", SimpleNamespace(monotonic=lambda: next(seconds), sleep=lambda _: 0))
     never_finish(monkeypatch, card.backend, card.driver)
-    with pytest.raises(DeviceLost, match=r"has not finished its work after 3\d s"):
+    with pytest.raises(DeviceLost, match=r"has not finished its work after 12\d s"):
         count(card)
     card.driver.close()
 

@@ -94,6 +94,17 @@ def test_a_fast_card_takes_whole_steps_from_the_first_and_is_not_waited_for(load
     assert (card.recordings, card.waits, len(card.submissions)) == (before[0], before[1] + 50, before[2] + 50)
 
 
+def test_a_stall_in_the_first_prompt_does_not_slow_the_later_ones(load, monkeypatch):
+    card, engine = load(50_000 * GIGA)
+    pauses = itertools.chain([0], itertools.repeat(600))  # The process is suspended while the first step is timed.
+    monkeypatch.setattr("infer.runtime.submissions.perf_counter", lambda: card.clock.now + next(pauses))
+    with engine.sequence() as table:
+        prefill(engine, table, 512, scores=True)
+        assert engine.token_budget(512) < 512
+        prefill(engine, table, 1024)
+    assert engine.token_budget(0) == 512
+
+
 def test_a_card_with_no_watchdog_is_never_timed(load):
     card, engine = load(GIGA * 10, limits=Limits())
     with engine.sequence() as table:
@@ -123,7 +134,7 @@ def test_the_first_probe_is_one_row_and_none_is_long():
 def test_a_slow_first_run_is_forgiven():
     sizer = SubmissionSizer(2**42, measures=True)
     seconds = itertools.chain([3.0], itertools.repeat(0.1))
-    while sizer.is_due("step", 512):
+    while sizer.is_due("step", 512, 512):
         sizer.observe("step", 512, 512, [Timing(2**38, next(seconds))])
     assert sizer.limit(512) == 2**38
 
@@ -148,7 +159,7 @@ def test_however_times_vary_runs_are_timed_only_a_few_times_for_each_doubling(ti
     seconds = itertools.cycle(times)
     timed = 0
     for size in range(512, 8192, 16):
-        if sizer.is_due("step", size):
+        if sizer.is_due("step", 1, size):
             timed += 1
             sizer.observe("step", 1, size, [Timing(2**36, next(seconds))])
         assert 0 < sizer.limit(1) <= 2**40

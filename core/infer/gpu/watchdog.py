@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from infer.backend import DeviceInfo, DeviceLost
 from infer.lang import Element, Kernel
 
-_SECONDS_FOR_A_WAIT = 30.0
+_SECONDS_FOR_A_WAIT = 120.0
+"""A driver may compile a kernel, or page memory back in, when work first runs."""
 _SECONDS_FOR_A_SUBMISSION = 2.0
 """What a watchdog allows. Submissions are sized to take a twentieth of it."""
 _LONGEST_PAUSE = 1e-3

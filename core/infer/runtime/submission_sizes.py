@@ -54,6 +54,8 @@ class SubmissionSizer:
         self._lower_bounds: dict[int, int] = {}
         """By bucket: work that takes no more than the target time, going by runs too short for an estimate."""
         self._last_timed: dict[Hashable, _LastTimed] = {}
+        self._unconfirmed: dict[int, Hashable] = {}
+        """By bucket: a key whose one slow run has lowered the limit. The bucket's next timing replaces that one."""
 
     def limit(self, bucket: int, key: Hashable | None = None) -> int:
         """The most work for one submission in a bucket. It is less for a `key` that has never been timed."""
@@ -66,6 +68,8 @@ class SubmissionSizer:
         """The most rows for which one launch is within the limit. `row_work` gives a bucket's heaviest, for one row."""
         for smaller, bucket in reversed(list(itertools.pairwise([0, *buckets]))):
             rows = min(bucket, self.limit(bucket) // max(row_work(bucket), 1))
+            if bucket in self._unconfirmed:  # Were it never to run again, a single stall would slow the model for good.
+                rows = max(rows, smaller + 1)
             if rows > smaller:
                 return rows
         return 1
@@ -79,24 +83,28 @@ class SubmissionSizer:
                 return
             self._learn(_PROBE, bucket, Timing(rows * work, seconds(rows)))
 
-    def is_due(self, key: Hashable, size: int) -> bool:
+    def is_due(self, key: Hashable, bucket: int, size: int) -> bool:
         """Whether this run should be timed."""
         if not self.measures:
             return False
         last = self._last_timed.get(key)
-        return last is None or last.repeats_left > 0 or size >= 2 * last.size
+        return last is None or last.repeats_left > 0 or size >= 2 * last.size or bucket in self._unconfirmed
 
     def observe(self, key: Hashable, bucket: int, size: int, timings: Sequence[Timing]) -> None:
         """Take the timings of a run that was due. There are none if it was too small to be worth the waits."""
         before = self.limit(bucket)
+        replaced = self._unconfirmed.pop(bucket, _PROBE)
         if timings:
-            self._estimates.get(bucket, {}).pop(_PROBE, None)
+            self._estimates.get(bucket, {}).pop(replaced, None)
             self._learn(key, bucket, _slowest(timings))
         last = self._last_timed.get(key)
         if last is None or size >= 2 * last.size:
             last = _LastTimed(size, _CONFIRMATIONS + 1)
-        has_changed = self.limit(bucket) != before
-        self._last_timed[key] = _LastTimed(last.size, last.repeats_left - 1 if has_changed else 0)
+        after = self.limit(bucket)
+        repeats_left = max(last.repeats_left - 1, 0) if after != before else 0
+        self._last_timed[key] = _LastTimed(last.size, repeats_left)
+        if after < before and repeats_left:
+            self._unconfirmed[bucket] = key
 
     def _learn(self, key: Hashable, bucket: int, timing: Timing) -> None:
         exact = timing.work * TARGET_SECONDS / max(timing.seconds, 1e-6)

@@ -90,7 +90,7 @@ class Submitter:
         first = recording.groups[0]
         self._fit(recording, self.sizer.limit(first.bucket, key))
         size = rows[first.segment] * max(self._mean_depth, _SHALLOW)
-        if may_time and self.sizer.is_due(key, size):
+        if may_time and self.sizer.is_due(key, first.bucket, size):
             self.sizer.observe(key, first.bucket, size, self._replay_timed(recording, rows))
         else:
             for replay in recording.replays:

@@ -74,7 +74,7 @@ class Queue:
                     f"{self._info.name} was reset or removed ({error}). Load the model again; if it happens during "
                     "long prompts, use a smaller prefill_chunk."
                 )
-        raise self._loss.with_traceback(None)
+        raise DeviceLost(str(self._loss))
 
     @contextlib.contextmanager
     def submission(self) -> Iterator[None]:

@@ -172,5 +172,5 @@ class Queue:
         if self.closed:
             raise InferError("the Vulkan device is used after it was closed")
         if self._loss:
-            raise self._loss.with_traceback(None)
+            raise DeviceLost(str(self._loss))
         check(self._error)
