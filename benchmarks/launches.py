@@ -18,7 +18,7 @@ from infer.compiler.partitioning import PartitionedGraph
 from infer.gpu import LARGEST_BINDING, Driver, Feature, GpuDevice, gpu_candidates
 from infer.graph.ir import Node
 from infer.kernels import Operand, Site
-from infer.ops import Angles, DeltaNet, Experts
+from infer.ops import Angles, Attend, DeltaNet, Experts
 from infer.settings import Settings
 from infer.tensor import InPlace, Matrix, Rows, Scratch
 
@@ -74,7 +74,11 @@ def _launches(lowered: LoweredGraph) -> dict[str, int]:
 
 def _scratch(lowered: LoweredGraph, site: Site[Any]) -> int:
     operands = {each for launch in lowered.choices[site].launches for each in launch.arguments}
-    return sum(each.spec.row_bytes for each in operands if isinstance(each, Operand) and isinstance(each.spec, Scratch))
+    sizes = (each.spec.row_bytes for each in operands if isinstance(each, Operand) and isinstance(each.spec, Scratch))
+    if isinstance(site.op, Attend):
+        # There is room for the splits of the longest context. A split leaves at most half the bytes that it reads.
+        return min(sum(sizes), site.op.traffic(site, 1, DEPTH) // 2)
+    return sum(sizes)
 
 
 def _needed(site: Site[Any]) -> int:

@@ -23,8 +23,12 @@ from oracle_cases import MODELS
         ("llama3.1-8b", {"dense": 6}),
         ("gemma3-1b", {"dense": 6}),
         ("lfm2-1.2b", {"dense": 6}),
-        ("qwen3.5-0.8b", {"dense": 6, "delta net": 7}),
+        ("qwen3.5-0.8b", {"dense": 6, "delta net": 6}),
         ("qwen3-30b-a3b", {"experts": 8}),
+        ("qwen3.5-35b-a3b", {"experts": 8, "delta net and experts": 8}),
+        ("gemma4-e4b", {"dense": 8}),
+        ("gemma4-26b-a4b", {"experts": 8}),
+        ("gemma4-31b", {"dense": 7}),
     ],
 )
 def test_published_shapes_decode_in_few_launches_and_move_little_but_weights(shape, launches):
@@ -40,7 +44,7 @@ USUAL = [("vulkan", "qwen35moe"), ("cuda", "qwen35moe"), ("cuda", "gemma2")]
     ("gpu", "case"),
     [
         pytest.param(*each, marks=() if each in USUAL else pytest.mark.thorough)
-        for each in product(GPU_BACKENDS, ["qwen35moe", "gemma2", "gemma4"])
+        for each in product(GPU_BACKENDS, ["qwen35moe", "gemma2", "gemma4", "gemma4-moe"])
     ],
     indirect=["gpu"],
 )

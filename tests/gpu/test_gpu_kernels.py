@@ -52,7 +52,7 @@ def test_the_least_device_gets_a_tuned_kernel(case):
 @pytest.mark.parametrize("format", ["Q1_0", "PQ2_0"])
 def test_narrow_codes_are_read_sixteen_bytes_at_a_time_and_not_looked_up(format):
     where = down(DECODE, format)
-    (launch,) = on_the_least_device(where).launches
+    launch = on_the_least_device(where).launches[-1]
     reads = [each for each in walk(launch.code.body) if isinstance(each, Let) and each.memory]
     # For each of four rows, the codes and then a scale.
     assert [each.op for each in reads if each.memory.key == where.inputs.weights[0]] == ["load4"] * 4 + ["load"] * 4

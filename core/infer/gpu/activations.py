@@ -1,8 +1,12 @@
 """Activations as int8, for the matvec.
 
-A vector lies as planes of [chunk][4] words, so neighbouring invocations read neighbouring 16 bytes. The first plane has
-each chunk's scale and sums, and two more have its 32 signed bytes. A *wide* vector has 16 bits for a value, for inputs
-with outliers: two further planes hold the low bytes, and a product takes two dot products in place of one.
+A vector lies so that neighbouring invocations, which have neighbouring chunks, read neighbouring words:
+
+    [4][chunk]          floats: the scale, and the sums of the first 16, the last 16 and all 32 values
+    [2][chunk][4]       words of signed bytes
+
+A *wide* vector has 16 bits for a value, for inputs with outliers. Its low bytes follow in a second section like the
+last, and a product takes two dot products in place of one.
 """
 
 from __future__ import annotations
@@ -53,8 +57,9 @@ class Int8Vector:
     def read(self, source: Array, vector: Int, chunk: Int) -> tuple[list[Int], list[Float]]:
         """A chunk's words and scales, as `add_chunk` takes them."""
         place = chunk % self.run * (self.chunks // self.run) + chunk // self.run if self.run > 1 else chunk
-        scales, *planes = (source.load4(vector, 4 * place + at) for at in range(0, self.words, 4 * self.chunks))
-        return [word for plane in planes for word in plane], list(map(float_from_bits, scales))
+        starts = range(4 * self.chunks, self.words, 4 * self.chunks)
+        words = [word for start in starts for word in source.load4(vector, 4 * place + start)]
+        return words, [float_from_bits(source[vector, place + n * self.chunks]) for n in range(4)]
 
     def _quantize(self, k: Kernel, target: Array, target_row: Int, x: Array, vector: Int, place: Int) -> None:
         runs = self.chunks // self.run
@@ -74,9 +79,10 @@ class Int8Vector:
 
         low = half_sum(0)
         high = half_sum(STEPS // 2)
-        words = [*map(bits_of, (scale, low, high, low + high)), *words]
+        for n, value in enumerate((scale, low, high, low + high)):
+            target[target_row, place + n * self.chunks] = bits_of(value)
         for at in range(0, len(words), 4):
-            target.store4(target_row, 4 * place + at * self.chunks, words[at : at + 4])
+            target.store4(target_row, 4 * place + (4 + at) * self.chunks, words[at : at + 4])
 
 
 def _unswizzled(words: Sequence[Int], swizzle: Int) -> list[Int]:

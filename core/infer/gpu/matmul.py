@@ -131,13 +131,14 @@ class OutputTiles:
         self.has_tokens = self._tokens.first < self._tokens.end
         self.has_weights = self._tokens.expert < problem.experts
 
-        matrices = [bind_rows(k, operand) for operand in problem.matrices]
+        self.matrices = [bind_rows(k, operand) for operand in problem.matrices]
         self._tiles: list[OutputTile] = []
         for n, (operand, width) in enumerate(zip(problem.outputs, widths, strict=True)):
             groups = range(sum(counts[:n]), sum(counts[: n + 1]))
             out = k.buffer(operand, Element.F32, width, writable=True)
             first = (self._group - groups.start) * self.size
-            self._tiles.append(OutputTile(matrices[n : n + self.sides], out, first, width, self._tokens.expert, groups))
+            matrices = self.matrices[n : n + self.sides]
+            self._tiles.append(OutputTile(matrices, out, first, width, self._tokens.expert, groups))
 
     def __iter__(self) -> Iterator[OutputTile]:
         """Traces the loop's body once for each output of the matmul, as a branch. No barrier belongs in it."""

@@ -19,8 +19,10 @@ from dataclasses import dataclass
 from infer.gpu.activations import Int8Vector
 from infer.gpu.layout import FloatRows, Packed, PackedRows, has_levels
 from infer.gpu.matmul import MatmulProblem, OutputTile, OutputTiles, add_chunk, add_dot
+from infer.gpu.shared_codebooks import share_codebooks
 from infer.kernels import Launch, Operand
 from infer.lang import Element, Float, Int, Kernel, Schedule, Variable, where
+from infer.lang.hoisting import hoist_prefetches
 from infer.ops import RowKernel
 from infer.packing import CHUNK
 from infer.tensor import Scratch
@@ -29,6 +31,7 @@ RESIDENT = 3
 """Workgroups that a core holds at a time, if with a merged norm each has up to 168 registers a lane and 32 KiB."""
 _LEAST_BYTES = 8 << 10
 """Weights that are worth a workgroup of their own, if a core would otherwise be idle."""
+_UNROLLED_TRIPS = 4
 
 Totals = Sequence[Sequence[Variable]]
 """An invocation's accumulators, as [row of weights][token]."""
@@ -42,7 +45,8 @@ class TileConfig:
     lanes: int = 32  # Most invocations to a row, unless the matrix has so few rows that each gets a workgroup.
     tokens: int = 8  # Tokens that share each read of the weights, when there is more than one.
     workgroups: int = 384  # Workgroups that the device holds at a time.
-    shared: int = 12 << 10  # Most bytes of workgroup memory for quantised activations.
+    shared: int = 12 << 10  # Most bytes of workgroup memory for quantised activations and codebooks.
+    codebooks: int = 8 << 10  # Most of those bytes for codebooks.
 
 
 def matvec(
@@ -51,12 +55,12 @@ def matvec(
     """With `has_outliers`, int8 dot products take activations of 16 bits."""
     grid = _Grid.of(problem, schedule, config)
     if not (int8 and any(map(has_levels, problem.layouts))):
-        return [_Matvec(problem, schedule, grid).launch()]
+        return [_Matvec(problem, schedule, grid).launch(config)]
     vector = Int8Vector(problem.columns // CHUNK, grid.run, has_outliers)
     if problem.max_rows == 1 and 4 * vector.words <= config.shared:
-        return [_Matvec(problem, schedule, grid, vector).launch()]
+        return [_Matvec(problem, schedule, grid, vector).launch(config)]
     quantize, quantized = vector.quantize_all(problem, schedule)
-    return [quantize, _Matvec(problem, schedule, grid, vector, quantized).launch()]
+    return [quantize, _Matvec(problem, schedule, grid, vector, quantized).launch(config)]
 
 
 @dataclass(frozen=True)
@@ -126,14 +130,20 @@ class _Matvec:
         elif vector:
             self._int8 = k.shared(vector.words, Element.I32)
 
-    def launch(self) -> Launch:
+    def launch(self, config: TileConfig) -> Launch:
         k = self._k
         tiles = self._tiles
         grid = self._grid
+        if k.schedule.prefetches and self._problem.max_rows <= self._problem.tokens.size:
+            self._prefetch()
         with k.when(tiles.has_tokens):
             vectors = [tiles.vector(t) for t in range(self._problem.tokens.size)]
+            room = min(config.codebooks, config.shared - k.shared_bytes)
+            has_copies = share_codebooks(k, tiles.matrices, tiles.size * tiles.sides * self._problem.columns, room)
             if self._vector and self._fills:
-                self._vector.fill(k, self._int8, self._x, vectors[0])
+                self._vector.fill(k, self._int8, self._x, vectors[0])  # It ends with a barrier.
+            elif has_copies:
+                k.barrier()
             for first in k.loop(0, tiles.count(), tiles.size // grid.passes) if grid.passes > 1 else [0]:
                 offset = first + k.local // grid.lanes * self._per_side
                 totals = [[k.variable(0.0) for _ in vectors] for _ in range(grid.rows)]
@@ -142,6 +152,16 @@ class _Matvec:
                         self._multiply(tile, offset, totals, vectors)
                 self._write(totals, offset)
         return tiles.launch()
+
+    def _prefetch(self) -> None:
+        """Ask for the start of the first pass's rows: 64 bytes for each invocation, which even a small cache keeps."""
+        k = self._k
+        offset = k.local // self._grid.lanes * self._per_side + self._lane % self._per_side
+        with k.when(self._tiles.has_weights):
+            for tile in self._tiles:
+                for matrix in tile.matrices:
+                    matrix.prefetch(tile.row(offset), self._lane // self._grid.rows * 16)
+        hoist_prefetches(k)
 
     def _multiply(self, tile: OutputTile, offset: Int, totals: Totals, vectors: Sequence[Int]) -> None:
         """Add this lane's share of the products. Gate and up are read in one loop, if they are read alike."""
@@ -181,14 +201,15 @@ class _Matvec:
         if units % stride:
             return self._k.loop(self._lane * run, units, stride)
         # Told that all lanes go round equally often, a compiler unrolls, and issues several trips' loads together.
-        return (self._lane * run + start for start in self._k.loop(0, units, stride))
+        unroll = units * self._problem.tokens.size <= _UNROLLED_TRIPS * self._grid.lanes
+        return (self._lane * run + start for start in self._k.loop(0, units, stride, unroll=unroll))
 
     def _chunks(self, rows: Sequence[tuple[PackedRows, Int]]) -> Iterator[tuple[Int, list[list[Int]]]]:
         """A loop over this lane's chunks, with each row's codes."""
         run = self._grid.run
         for first in self._share_of(self._problem.columns // CHUNK, run):
             words = [matrix.codes(row, first, run) for matrix, row in rows]
-            for n in self._k.loop(0, run) if run > 1 else [0]:
+            for n in self._k.loop(0, run, unroll=self._problem.tokens.size == 1) if run > 1 else [0]:
                 yield first + n, [_part(each, run, n) for each in words]
 
     def _tokens(self) -> Iterator[int]:

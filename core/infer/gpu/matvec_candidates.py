@@ -39,6 +39,7 @@ _MATVEC_CHANGES = {
     "about 256 workgroups": {"workgroups": 256},
     "about 256 workgroups, 2 rows together": {"workgroups": 256, "rows": 2},
     "about 4096 workgroups": {"workgroups": 4096},
+    "codebooks in a buffer": {"codebooks": 0},
 }
 
 

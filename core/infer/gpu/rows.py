@@ -12,10 +12,15 @@ from typing import Any
 from infer.gpu.matmul import add_dot
 from infer.kernels import Launch, Site
 from infer.lang import Array, Float, Int, Kernel, Schedule, round_to_int, sqrt
+from infer.lang.inline import WorksInPlace
 from infer.ops import AddNorm, Elementwise, Mix, RmsNorm, RowKernel
 
 _MOST_VALUES = 64
 """Of a row, for each invocation."""
+
+
+class _InPlaceKernel(RowKernel, WorksInPlace):
+    """Each invocation reads only its own columns of a row, and writes each once, after its last read of it."""
 
 
 def fits(site: Site[Any], schedule: Schedule) -> bool:
@@ -27,7 +32,7 @@ def fits(site: Site[Any], schedule: Schedule) -> bool:
 def rms_norm(site: Site[RmsNorm], schedule: Schedule) -> list[Launch]:
     if site.inputs.weight.spec.width < site.inputs.x.spec.width:
         return _head_norm(site, schedule)
-    k = RowKernel("rms_norm", schedule)
+    k = _InPlaceKernel("rms_norm", schedule)
     inputs = k.bind(site.inputs)
     out = k.floats(site.outputs.out, writable=True)
     with k.row() as row:
@@ -37,7 +42,7 @@ def rms_norm(site: Site[RmsNorm], schedule: Schedule) -> list[Launch]:
 
 
 def add_norm(site: Site[AddNorm], schedule: Schedule) -> list[Launch]:
-    k = RowKernel("add_norm", schedule)
+    k = _InPlaceKernel("add_norm", schedule)
     inputs = k.bind(site.inputs)
     outputs = k.bind(site.outputs, writable=True)
     with k.row() as row:
@@ -46,14 +51,14 @@ def add_norm(site: Site[AddNorm], schedule: Schedule) -> list[Launch]:
         if inputs.x_weight:
             x = own.normalize(x, own.load(inputs.x_weight), site.op.eps)
         total = [left + right for left, right in zip(own.load(inputs.residual), x, strict=True)]
-        weight = own.load(inputs.weight)
+        normed = own.normalize(total, own.load(inputs.weight), site.op.eps)
         own.store(outputs.total, total)
-        own.store(outputs.normed, own.normalize(total, weight, site.op.eps))
+        own.store(outputs.normed, normed)
     return [k.launch()]
 
 
 def elementwise(site: Site[Elementwise], schedule: Schedule) -> list[Launch]:
-    k = RowKernel("elementwise", schedule)
+    k = _InPlaceKernel("elementwise", schedule)
     inputs = k.bind(site.inputs)
     out = k.floats(site.outputs.out, writable=True)
     is_scalar = [operand.spec.width == 1 for operand in site.inputs]
@@ -83,7 +88,7 @@ def mix(site: Site[Mix], schedule: Schedule) -> list[Launch]:
 
 def _head_norm(site: Site[RmsNorm], schedule: Schedule) -> list[Launch]:
     """All the heads are normalised at once: each invocation leaves sums of squares, and one for each head adds them."""
-    k = RowKernel("head_norm", schedule)
+    k = _InPlaceKernel("head_norm", schedule)
     inputs = k.bind(site.inputs)
     out = k.floats(site.outputs.out, writable=True)
     width = site.inputs.x.spec.width

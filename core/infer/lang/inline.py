@@ -2,19 +2,26 @@
 
 A producer has one workgroup. Its results are passed on in workgroup memory, and only the first workgroup also writes
 to their buffers those that are needed later. The consumers do not depend on each other, and lie side by side in the
-grid. No arithmetic changes, so the results have the same bits as those of separate launches.
+grid. No arithmetic changes, so the results have the same bits as those of separate launches. Prefetches that a
+consumer starts with go before the producers, so that its memory is on the way while they run.
 """
 
 import functools
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import cast
 
 from infer.lang.functions import minimum
+from infer.lang.hoisting import leading_prefetches
 from infer.lang.ir import Argument, Barrier, Element, If, Let, Loop, Memory, Statement, Store, walk
 from infer.lang.kernel import Kernel
 from infer.lang.value import Number
+
+
+class WorksInPlace:
+    """Marks a kernel that stays right if an output lies where an input of the same length does."""
 
 
 @dataclass(frozen=True)
@@ -65,69 +72,35 @@ def inline(
     k = Kernel("_".join(call.kernel.name for call in calls), schedule)
     pool = _SharedPool(k)
     results: dict[Hashable, Memory] = {}
+    early = {call: leading_prefetches(call.kernel.body) for call in consumers}
+    if any(early.values()):
+        for call, group_x in _side_by_side(k, consumers):
+            _Copier(k, call, results, pool).copy(early[call], group_x)
     for n, call in enumerate(producers, 1):
         read_later = {key for later in calls[n:] for key in later.keys}
         dying = {key: memory for key, memory in results.items() if key not in read_later}
         for key in (key for key in call.results if key in read_later):
-            in_place = (old for old in dying if lengths[old] == lengths[key] and _can_overwrite(call, old, key))
-            old = next(in_place, None)
+            alike = (old for old in dying if lengths[old] == lengths[key])
+            old = next(alike, None) if isinstance(call.kernel, WorksInPlace) else None
             results[key] = pool.take(lengths[key], Element.F32) if old is None else dying.pop(old)
-        _Copier(k, call, results, pool, unwanted).copy_producer()
+        _Copier(k, call, results, pool, unwanted).copy(call.kernel.body, minimum(k.group_x, 0))
         k.barrier()
         results = {key: memory for key, memory in results.items() if key in read_later}
         pool.keep_only(results.values())
-    start = 0
-    for call in consumers:
-        copier = _Copier(k, call, results, pool)
-        if len(consumers) == 1:
-            copier.copy_consumer(k.group_x)
-        else:
-            with k.when((k.group_x >= start) & (k.group_x < start + call.groups)):
-                copier.copy_consumer(k.group_x - start)
-        start += call.groups
+    for call, group_x in _side_by_side(k, consumers):
+        done = {each for each in walk(early[call]) if isinstance(each, Let) and each.op == "prefetch"}
+        _Copier(k, call, results, pool, skipped=done).copy(call.kernel.body, group_x)
         pool.keep_only(results.values())
     return k
 
 
-def _can_overwrite(call: Call, old: Hashable, new: Hashable) -> bool:
-    """Whether a kernel can write `new` where it reads `old`.
-
-    Each load must lie before a barrier that precedes all the stores, or else before the same invocation's store there.
-    """
-    bound = call.bound
-    pending: set[Hashable] = set()
-    has_stored = False
-    for statement, scope in _scoped(call.kernel.body):
-        match statement:
-            case Let(op=op, args=(row, column), memory=Memory() as memory) if bound.get(memory) == old:
-                if memory.length != next(each.length for each, key in bound.items() if key == new):
-                    return False
-                pending.add((scope, row, column, 4 if op == "load4" else 1))
-            case Store(memory, row, column, _, vector) if bound.get(memory) == new:
-                has_stored = True
-                pending.discard((scope, row, column, vector))
-            case Barrier() if not has_stored and _encloses_all_stores(scope, call, new):
-                pending.clear()
-    return not pending
-
-
-def _encloses_all_stores(scope: tuple[Let | Argument, ...], call: Call, key: Hashable) -> bool:
-    """Whether a statement in this scope runs at most once, and does whenever the kernel stores to that buffer."""
-    bound = call.bound
-    stores = (at for each, at in _scoped(call.kernel.body) if isinstance(each, Store) and bound.get(each.memory) == key)
-    is_in_loop = any(isinstance(each, Let) and each.op == "index" for each in scope)
-    return not is_in_loop and all(at[: len(scope)] == scope for at in stores)
-
-
-def _scoped(
-    statements: Sequence[Statement], scope: tuple[Argument, ...] = ()
-) -> Iterator[tuple[Statement, tuple[Argument, ...]]]:
-    """Every statement, with the conditions and the loop counters that it lies within."""
-    for statement in statements:
-        yield statement, scope
-        if isinstance(statement, If | Loop):
-            inner = statement.condition if isinstance(statement, If) else statement.index
-            yield from _scoped(statement.body, (*scope, inner))
+def _side_by_side(k: Kernel, calls: Sequence[Call]) -> Iterator[tuple[Call, Number]]:
+    """Traces the loop's body once for each call, as a branch for its workgroups, which are numbered from 0 again."""
+    start = 0
+    for call in calls:
+        with k.when((k.group_x >= start) & (k.group_x < start + call.groups)) if len(calls) > 1 else nullcontext():
+            yield call, k.group_x - start
+        start += call.groups
 
 
 class _SharedPool:
@@ -158,33 +131,30 @@ class _Copier:
         call: Call,
         results: Mapping[Hashable, Memory],
         pool: _SharedPool,
-        unwanted: Collection[Hashable] = (),
+        unwanted: Collection[Hashable] | None = None,
+        skipped: Collection[Let] = (),
     ) -> None:
+        """A producer has `unwanted` results, even if they are none."""
         self._k = k
-        self._body = call.kernel.body
         self._keys = call.bound
         self._shared = {memory: results[key] for memory, key in self._keys.items() if key in results}
         self._pool = pool
         self._unwanted = unwanted
-        self._is_producer = False
+        self._skipped = skipped
         self._ids: dict[str, Number] = {"group_y": k.group_y, "local": k.local}
         self._values: dict[Let, Number] = {}
         self._memory = functools.cache(self._declare)
 
-    def copy_producer(self) -> None:
-        self._is_producer = True
-        self.copy_consumer(minimum(self._k.group_x, 0))
-
-    def copy_consumer(self, group_x: Number) -> None:
+    def copy(self, statements: Sequence[Statement], group_x: Number) -> None:
         self._ids["group_x"] = group_x
-        self._copy(self._body)
+        self._copy(statements)
 
     def _copy(self, statements: Sequence[Statement]) -> None:
         k = self._k
         remaining = iter(statements)
         for statement in remaining:
             match statement:
-                case Let():
+                case Let() if statement not in self._skipped:
                     self._values[statement] = self._let(statement)
                 case Store(vector=count):
                     self._store([statement, *cast(Iterator[Store], islice(remaining, count - 1))])
@@ -225,7 +195,7 @@ class _Copier:
 
         if memory in self._shared:
             append(self._shared[memory], [(0, row * memory.length + column) for row, column in places])
-        if not (self._is_producer and memory in self._keys):
+        if self._unwanted is None or memory not in self._keys:
             append(self._memory(memory), places)
         elif self._keys[memory] not in self._unwanted:
             with k.when(k.group_x == 0):
