@@ -109,7 +109,7 @@ def _slowdown(plugins: Plugins, gpu: DeviceInfo, cpu: DeviceInfo) -> float:
     def seconds(info: DeviceInfo) -> float:
         from infer.placement.speed_check import seconds_per_token
 
-        with closing(open_device(plugins, info, Settings())) as device:
+        with closing(open_device(plugins, info, Settings.model_validate({}))) as device:
             return seconds_per_token(plugins, device)
 
     def measure(file: Path) -> None:

@@ -64,7 +64,7 @@ def _product_timer(
     x = Operand("x", Rows(_WIDTH))
     weights = Operand("weights", matrix)
     product = Operand("product", Rows(_WIDTH))
-    site = Site(MatMul(), (x, weights), (product,), rows, Settings())
+    site = Site(MatMul(), (x, weights), (product,), rows, Settings.model_validate({}))
     launches = choose(site, plugins.kernels(device.info), device.info).launches
     device.prepare(launches, [])
 
