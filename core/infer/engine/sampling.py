@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -72,7 +73,7 @@ class Sampler:
         if allowed is not None:
             scores = np.where(allowed, scores, -np.inf)
         best = int(scores.argmax())  # A NaN wins, so one check finds any.
-        if not np.isfinite(scores[best]):
+        if not math.isfinite(scores[best]):
             raise _all_forbidden() if scores[best] < 0 else not_finite()
         if not self._options.temperature:
             return best

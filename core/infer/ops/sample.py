@@ -87,7 +87,7 @@ def example_requests(rows: int, vocab: int, rng: np.random.Generator) -> list[Sa
         counts = rng.integers(ONLY_BIASED, 4, len(tokens))
         adjustments = np.column_stack([tokens, biases.view(np.int32), counts]).astype(np.int32)
         allowed = np.ones(vocab, np.bool_) if row % 4 < 2 else None
-        requests.append(params and SamplingRequest(params, rng.random(1, np.float32), adjustments, allowed))
+        requests.append(SamplingRequest(params, rng.random(1, np.float32), adjustments, allowed) if params else None)
     return requests
 
 
@@ -98,7 +98,7 @@ def _scores(request: SamplingRow, logits: Floats, mask: Floats) -> Floats:
     scores[tokens] = np.clip(request.adjusted(each, scores[tokens]), FORBIDDEN, NOT_FINITE)
     if request.is_masked:
         scores[np.unpackbits(mask.view(np.uint8), count=len(scores), bitorder="little") == 0] = FORBIDDEN
-    return scores.astype(np.float64)
+    return np.asarray(scores, np.float64)
 
 
 def _drawn(request: SamplingRow, scores: Floats) -> int:
