@@ -58,7 +58,7 @@ HOT = {
     "prefill f16": (gated(PREFILL, "F16"), "HMMA.16816.F32"),
     "prefill bf16": (down(PREFILL, "BF16"), "HMMA.16816.F32.BF16"),
     "decode attention": (attention(DECODE), "SHFL.BFLY"),
-    "prefill attention": (attention(PREFILL), "SHFL.BFLY"),
+    "prefill attention": (attention(PREFILL), "HMMA.16816.F32"),
 }
 # Built from the same instructions as those above, so one architecture is enough.
 VARIANTS = {
@@ -66,7 +66,7 @@ VARIANTS = {
     "decode experts": (experts(DECODE), "IDP.4A.S8.S8"),
     "prefill experts": (experts(PREFILL), "HMMA.16816.F32"),
     "delta net": (delta_net(PREFILL), "LDS.128"),
-    "capped attention both ways": (plain_attention(4096, 16, 16, 72, cap=50.0, causal=False), "SHFL.BFLY"),
+    "capped attention both ways": (plain_attention(4096, 16, 16, 72, cap=50.0, causal=False), "HMMA.16816.F32"),
 }
 # Beside 128 sums, the three main loops of this kernel keep a few of their invariants on the stack.
 KNOWN_SPILLS = {("prefill qkv", 90): 64}

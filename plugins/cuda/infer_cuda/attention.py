@@ -1,14 +1,15 @@
 """Attention on tensor cores, in the manner of FlashAttention-2.
 
 A warp has one or two tiles of 16 queries. Their scores, weights and output never leave its registers: the sums of one
-`mma.sync` lie in the lanes just as the first operand of the next must. A block's values are copied to shared memory
-while its keys are multiplied, and the next block's keys while the values are.
+`mma.sync` lie in the lanes just as the first operand of the next must. Shared memory has two stages: the next
+block of keys and values is copied to one while the other is multiplied.
 """
 
 from __future__ import annotations
 
 import functools
 import math
+import operator
 from dataclasses import replace
 
 from infer.gpu import AttentionProblem, HalfPages, ListedTile
@@ -21,6 +22,8 @@ from infer_cuda.intrinsics import exp2, ldmatrix, mma, wait_for_copies
 
 _LOG2_E = math.log2(math.e)
 _NO_MAX = -1.0e38
+_SLACK = 8.0
+"""How far a score may pass the running maximum, as a power of two. Its weight is still within the range of a half."""
 _MINUS_INFINITY = 0xFF800000
 
 
@@ -30,23 +33,20 @@ def tensor_core_attention(problem: AttentionProblem, schedule: Schedule, layout:
         shared = k.shared(layout.words, Element.I32)
         blocks = BlockCopies(tile, layout, HalfPages(k, problem.site), shared)
         kernel = _WarpAttention(tile, layout, shared)
-        blocks.copy_keys(tile.page(tile.start), tile.start)
+        blocks.copy(tile.page(tile.start), tile.start, layout.stage_at(0))
         kernel.load_queries()
         for block in k.loop(tile.start, tile.end, layout.keys):
-            page = tile.page(block)
+            stage = (block - tile.start) // layout.keys % 2
             following = block + layout.keys
             following_page = tile.page(minimum(following, tile.end - layout.keys))
             wait_for_copies(k)
             k.barrier()
-            blocks.copy_values(page, block)
-            kernel.multiply_keys()
-            wait_for_copies(k)
-            k.barrier()
             with k.when(following < tile.end):
-                blocks.copy_keys(following_page, following)
+                blocks.copy(following_page, following, layout.stage_at(1 - stage))
+            kernel.multiply_keys(layout.stage_at(stage))
             kernel.mask(block)
             kernel.weigh()
-            kernel.add_values()
+            kernel.add_values(layout.stage_at(stage))
         kernel.write()
     return problem.launch(k)
 
@@ -74,7 +74,6 @@ class _WarpAttention:
             self._outputs[n] = 0.0
         self._row_max = [k.variable(_NO_MAX) for _ in self._queries]
         self._partial_sum = [k.variable(0.0) for _ in self._queries]
-        self._seen = [tile.seen_by(query) for query in self._queries]
         self._seen_by_all = tile.seen_by(layout.queries * tile.shape.heads)[0], tile.seen_by(0)[1]
         self._scales: list[Float] = []
         self._held: dict[tuple[int, int], list[Int]] = {}
@@ -90,12 +89,12 @@ class _WarpAttention:
             places = [(row_tile, i) for row_tile in range(layout.row_tiles) for i in range(0, layout.padded_dim, 16)]
             self._held = {place: self._query_fragment(*place) for place in places}
 
-    def multiply_keys(self) -> None:
+    def multiply_keys(self, stage: Int) -> None:
         layout = self._layout
         lane = self._lane
         for n in range(self._scores.memory.length):
             self._scores[n] = 0.0
-        corner = layout.keys_at + (lane // 8 % 2 * layout.keys + lane // 16 * 8 + lane % 8) * 4
+        corner = stage + (lane // 8 % 2 * layout.keys + lane // 16 * 8 + lane % 8) * 4
         for i in range(0, layout.padded_dim, 16):
             queries = [self._held.get((n, i)) or self._query_fragment(n, i) for n in range(layout.row_tiles)]
             for key in range(0, layout.keys, 16):
@@ -116,7 +115,7 @@ class _WarpAttention:
         with k.when((block < first_of_all) | (block + (self._layout.keys - 1) > last_of_all)):
             hidden = k.emit("from_bits", Scalar.F32, _MINUS_INFINITY)
             origin = block + self._lane % 4 * 2
-            for query, (first, last) in enumerate(self._seen):
+            for query, (first, last) in enumerate(map(self._tile.seen_by, self._queries)):
                 for key, at in self._own_scores(query):
                     seen = last - origin >= key
                     if op.window:
@@ -124,34 +123,27 @@ class _WarpAttention:
                     self._scores[at] = where(seen, self._scores[at], hidden)
 
     def weigh(self) -> None:
-        """The online softmax: replace the scores by their weights, and rescale the output."""
-        for query, scale in enumerate(self._scales):
-            factor = _LOG2_E if self._tile.op.cap else scale * _LOG2_E
-            scores = {at: self._scores[at] for _, at in self._own_scores(query)}
-            block_max = functools.reduce(maximum, scores.values())
-            for bit in (1, 2):
-                block_max = maximum(block_max, self._shuffled(block_max, bit))
-            old_max = self._row_max[query].value
-            row_max = maximum(old_max, block_max * factor)
-            rescale = exp2(old_max - row_max)
-            total = self._partial_sum[query].value * rescale
-            for at, score in scores.items():
-                weight = exp2(fma(score, factor, -row_max))
+        """The online softmax: replace the scores by their weights. The output is rescaled only if a maximum rises."""
+        factors = [_LOG2_E if self._tile.op.cap else scale * _LOG2_E for scale in self._scales]
+        block_maxima = [self._block_max(query) * factor for query, factor in enumerate(factors)]
+        rises = (new > old.value + _SLACK for new, old in zip(block_maxima, self._row_max, strict=True))
+        with self._k.when(functools.reduce(operator.or_, rises)):
+            for query, block_max in enumerate(block_maxima):
+                self._raise_max(query, block_max)
+        for query, factor in enumerate(factors):
+            shift = -self._row_max[query].value
+            for _, at in self._own_scores(query):
+                weight = exp2(fma(self._scores[at], factor, shift))
                 self._scores[at] = weight
-                total += weight
-            self._row_max[query].value = row_max
-            self._partial_sum[query].value = total
-            for i in range(0, self._own_dims, 8):
-                for n in (0, 1):
-                    self._outputs[self._output_at(query, i) + n] *= rescale
+                self._partial_sum[query].value += weight
 
-    def add_values(self) -> None:
+    def add_values(self, stage: Int) -> None:
         layout = self._layout
-        corner = layout.values_at + self._lane % 16 * layout.stride + self._lane // 16 * 4 + self._first_dim // 2
+        corner = stage + self._lane % 16 * layout.stride + self._lane // 16 * 4 + self._first_dim // 2
         for key in range(0, layout.keys, 16):
             weights = [self._weight_fragment(row_tile, key) for row_tile in range(layout.row_tiles)]
             for i in range(0, self._own_dims, 16):
-                b = ldmatrix(self._shared, corner + (key * layout.stride + i // 2), transposed=True)
+                b = ldmatrix(self._shared, corner + (layout.key_words + key * layout.stride + i // 2), transposed=True)
                 for row_tile, a in enumerate(weights):
                     mma("f16", self._outputs, self._output_at(2 * row_tile, i), a, b[:2])
                     if i + 8 < layout.head_dim:
@@ -169,6 +161,22 @@ class _WarpAttention:
                     at = self._output_at(n, i)
                     with self._k.when(layout.padded_dim == layout.head_dim or self._first_dim + i < layout.head_dim):
                         write(self._first_dim + self._lane % 4 * 2 + i, [self._outputs[at], self._outputs[at + 1]])
+
+    def _block_max(self, query: int) -> Float:
+        largest = functools.reduce(maximum, (self._scores[at] for _, at in self._own_scores(query)))
+        for bit in (1, 2):
+            largest = maximum(largest, self._shuffled(largest, bit))
+        return largest
+
+    def _raise_max(self, query: int, block_max: Float) -> None:
+        old_max = self._row_max[query].value
+        row_max = maximum(old_max, block_max)
+        rescale = exp2(old_max - row_max)
+        self._row_max[query].value = row_max
+        self._partial_sum[query].value *= rescale
+        for i in range(0, self._own_dims, 8):
+            for n in (0, 1):
+                self._outputs[self._output_at(query, i) + n] *= rescale
 
     def _score_at(self, query: int, key: int) -> int:
         """Where the lane's pair of scores lies, for one of its queries and the eight keys from `key`."""

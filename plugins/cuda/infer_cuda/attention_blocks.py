@@ -17,6 +17,8 @@ from infer_cuda.intrinsics import commit_copies, copy_async
 
 _WARP_DIMS = 256
 """The most dimensions of 16 queries' output that a warp has registers for."""
+_Fetched = tuple[Int, Int, Callable[[], list[Int]]]
+"""A quantised run that has been loaded: where it goes, whether it exists, and the function that decodes it."""
 
 
 @dataclass(frozen=True)
@@ -48,20 +50,26 @@ class WarpLayout:
 
     @property
     def holds_queries(self) -> bool:
-        """Whether the queries stay in registers, so that the values can take their place in shared memory."""
+        """Whether the queries stay in registers, so that stage 1 can take their place in shared memory."""
         return self.row_tiles * self.padded_dim <= 128
 
     @property
-    def values_at(self) -> int:
-        return 0 if self.holds_queries else self.queries * self.stride
+    def key_words(self) -> int:
+        """A stage has the keys of a block, and after so many words its values."""
+        return self.keys * self.padded_dim // 2
 
     @property
-    def keys_at(self) -> int:
-        return max(self.values_at + self.keys * self.stride, self.queries * self.stride)
+    def stage_words(self) -> int:
+        return self.key_words + self.keys * self.stride
 
     @property
     def words(self) -> int:
-        return self.keys_at + self.keys * self.padded_dim // 2
+        queries = self.queries * self.stride
+        return self.stage_words + (max(queries, self.stage_words) if self.holds_queries else queries + self.stage_words)
+
+    def stage_at(self, stage: Int) -> Int:
+        """Where stage 0 or 1 starts. The queries lie first, and stage 0 last."""
+        return self.words - (stage + 1) * self.stage_words
 
     @property
     def shared_bytes(self) -> int:
@@ -78,7 +86,14 @@ class BlockCopies:
         self._cache = cache
         self._shared = shared
 
-    def copy_keys(self, page: Int, block: Int) -> None:
+    def copy(self, page: Int, block: Int, stage: Int) -> None:
+        """Start to fill the stage that begins at the word `stage`."""
+        for at, exists, words in [*self._copy_keys(page, block, stage), *self._copy_values(page, block, stage)]:
+            with self._k.when(exists):
+                self._shared.store4(0, at, words())
+        commit_copies(self._k)
+
+    def _copy_keys(self, page: Int, block: Int, stage: Int) -> list[_Fetched]:
         """Keys after the tile's last may be NaN, since their scores are masked."""
         layout = self._layout
         tile = self._tile
@@ -86,7 +101,7 @@ class BlockCopies:
         floats = self._cache.float_pages
         decoded = []
         for (run, key), (runs_on, keys_on), exists in self._items(layout.padded_dim // 8, layout.keys):
-            at = (run * layout.keys + key) * 4 + (layout.keys_at + (runs_on * layout.keys + keys_on) * 4)
+            at = stage + (run * layout.keys + key) * 4 + (runs_on * layout.keys + keys_on) * 4
             # Beyond a head the queries are zero, so any of its runs will do there.
             if layout.padded_dim > layout.head_dim:
                 run = minimum(run + runs_on, runs - 1)
@@ -99,16 +114,16 @@ class BlockCopies:
                 slot = tile.slot(block, key + keys_on)
                 i = 8 * minimum(run + runs_on, runs - 1)
                 decoded.append((at, exists, self._cache.fetch_key(page, tile.kv_head, slot, i)))
-        self._finish(decoded)
+        return decoded
 
-    def copy_values(self, page: Int, block: Int) -> None:
+    def _copy_values(self, page: Int, block: Int, stage: Int) -> list[_Fetched]:
         """Values after the tile's last have no weight, but a NaN among them would still spread."""
         layout = self._layout
         tile = self._tile
         floats = self._cache.float_pages
         decoded = []
         for (key, run), (keys_on, runs_on), exists in self._items(layout.keys, layout.head_dim // 8):
-            at = key * layout.stride + run * 4 + (layout.values_at + keys_on * layout.stride + runs_on * 4)
+            at = stage + key * layout.stride + run * 4 + (layout.key_words + keys_on * layout.stride + runs_on * 4)
             if floats:
                 word = floats.value_word(tile.kv_head, block % PAGE + key, 8 * run)
                 word += floats.value_word(0, keys_on, 8 * runs_on)
@@ -117,13 +132,7 @@ class BlockCopies:
             else:
                 slot = tile.slot(block, minimum(key + keys_on, layout.keys - 1))
                 decoded.append((at, exists, self._cache.fetch_value(page, tile.kv_head, slot, 8 * (run + runs_on))))
-        self._finish(decoded)
-
-    def _finish(self, decoded: list[tuple[Int, Int, Callable[[], list[Int]]]]) -> None:
-        for at, exists, words in decoded:
-            with self._k.when(exists):
-                self._shared.store4(0, at, words())
-        commit_copies(self._k)
+        return decoded
 
     def _items(self, rows: int, columns: int) -> Iterator[tuple[tuple[Int, Int], tuple[int, int], Int]]:
         """This thread's share of a grid of runs: a place, a constant to add to it, and whether the sum is in the grid.
