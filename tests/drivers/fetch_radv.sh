@@ -2,8 +2,7 @@
 # Unpacks AMD's Vulkan driver RADV and Mesa's stand-in for a card into a folder, for INFER_TEST_RADV to name.
 # It needs Debian after `apt-get update`. It installs nothing, so the system's own drivers stay as they are.
 set -euo pipefail
-mkdir -p "$1"
-folder=$(cd "$1" && pwd)
+folder=$(realpath --canonicalize-missing "$1")
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
@@ -23,6 +22,7 @@ apt=(apt-get -qq -o Dir::Etc::SourceList="$work/sources.list" -o Dir::Etc::Sourc
 "${apt[@]}" update
 "${apt[@]}" download --target-release "${suites[-1]}" mesa-vulkan-drivers mesa-drm-shim libdrm2 libdrm-amdgpu1 \
     libelf1 libwayland-client0 libx11-xcb1 libxcb-{dri3-0,present0,randr0,shm0,sync1,xfixes0} libxshmfence1
+mkdir -p "$folder"
 for package in *.deb; do
     dpkg-deb --extract "$package" "$folder"
 done

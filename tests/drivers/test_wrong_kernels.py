@@ -34,12 +34,12 @@ def is_merged(kernel):
 
 
 def test_sums_that_are_wrong_only_after_divergent_code_are_found_once(warnings, monkeypatch):
-    assert kernel_names(lower_norm_and_product(ADRENO))["RmsNorm"] == "portable"
+    assert "subgroups" not in kernel_names(lower_norm_and_product(ADRENO))["RmsNorm"]
     first = warnings()
-    assert "the kernel 'portable, subgroups' is wrong on the emulated card" in first[0]
+    assert "subgroups' is wrong on the emulated card, so a slower one is used: in RmsNorm" in first[0]
 
     monkeypatch.setattr("infer.compiler.trial.Trial", None)  # The verdicts must now come from the cache.
-    assert kernel_names(lower_norm_and_product(ADRENO))["RmsNorm"] == "portable"
+    assert "subgroups" not in kernel_names(lower_norm_and_product(ADRENO))["RmsNorm"]
     assert warnings() == first * 2
 
 
@@ -50,7 +50,7 @@ def test_a_fault_that_shows_only_in_a_merged_launch_leaves_its_parts_apart(fault
     card = replace(SOUND, driver=f"merged {fault.__name__}", fault=lambda k: fault(k) if is_merged(k) else k)
     lowered = lower_norm_and_product(card)
     assert not [name for name in merged_names(lowered) if "norm" in name and "matvec" in name]
-    assert kernel_names(lowered)["RmsNorm"] == "portable, subgroups"
+    assert "subgroups" in kernel_names(lowered)["RmsNorm"]
     (warning,) = warnings()
     assert "the merged kernel" in warning and "rms_norm_matvec' fails on the emulated card" in warning
 

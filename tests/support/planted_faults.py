@@ -29,7 +29,7 @@ def uses(kernel: Kernel, op: str) -> bool:
 
 
 def wrong_sums_after_divergence(kernel: Kernel) -> Kernel:
-    """After a loop that lanes leave at different times, a subgroup's sum is only the lane's own value."""
+    """After a branch or a loop, where lanes may have diverged, a subgroup's sum is only the lane's own value."""
     diverged = False
 
     def miscompile(statements: Sequence[Statement]) -> list[Statement]:
@@ -38,7 +38,7 @@ def wrong_sums_after_divergence(kernel: Kernel) -> Kernel:
         for each in statements:
             if isinstance(each, If | Loop):
                 result.append(replace(each, body=miscompile(each.body)))
-                diverged |= isinstance(each, Loop) and isinstance(each.start, Let)
+                diverged = True
             elif isinstance(each, Let) and (each.op, each.type) == ("subgroup_add", Scalar.F32) and diverged:
                 result.append(replace(each, op="select", args=(True, *each.args, *each.args)))
             else:
@@ -72,4 +72,5 @@ def kernel_names(lowered: LoweredGraph) -> dict[str, str]:
 
 
 def merged_names(lowered: LoweredGraph) -> list[str]:
-    return [group.launches[0].code.name for each in (lowered.body, lowered.head) for group in each.merged.values()]
+    groups = [*lowered.body.merged.values(), *lowered.head.merged.values()]
+    return [launch.code.name for group in groups for launch in group.launches]

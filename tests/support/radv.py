@@ -20,9 +20,12 @@ from infer.lang import Kernel
 
 def on_radv(gpu: str, script: str) -> subprocess.CompletedProcess[str]:
     """Run a script in which `info` describes the card, and `compile(kernel, code)` compiles for it."""
-    folder = os.environ.get("INFER_TEST_RADV") or missing("INFER_TEST_RADV is not set: see tests/drivers/fetch_radv.sh")
-    (shim,) = Path(folder).absolute().glob("usr/lib/*/libamdgpu_noop_drm_shim.so")
-    (manifest,) = Path(folder).absolute().glob("usr/share/vulkan/icd.d/radeon_icd*.json")
+    named = os.environ.get("INFER_TEST_RADV")
+    if not (named and Path(named).is_dir()):
+        missing("INFER_TEST_RADV does not name a folder from tests/drivers/fetch_radv.sh")
+    folder = Path(named).absolute()
+    (shim,) = folder.glob("usr/lib/*/libamdgpu_noop_drm_shim.so")
+    (manifest,) = folder.glob("usr/share/vulkan/icd.d/radeon_icd*.json")
     environment = {
         "AMDGPU_GPU_ID": gpu,
         "LD_PRELOAD": str(shim),

@@ -53,7 +53,8 @@ def slow_candidates(choices: Choices, device: Device, candidates: Sequence[Candi
     slow = set()
     for name, sites in sites_by_name.items():
         usuals = {site: choices[site].instead_of or choices[site].candidate for site in sites}
-        site = max(sites, key=lambda site: (_rows(site, usuals[site]) * _row_work(site), site.max_rows))
+        # Rows count twice: with few of them a kernel waits for memory, however fast its arithmetic is.
+        site = max(sites, key=lambda site: _rows(site, usuals[site]) ** 2 * _row_work(site))
         key = verdict_key(device.info, "speed", name, device.identify(choices[site].launches))
         verdict = cached_verdict(key, partial(_verdict, site, usuals[site], device, candidates))
         if verdict:

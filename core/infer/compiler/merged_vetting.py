@@ -29,7 +29,8 @@ def faulty_merges(lowered: LoweredGraph) -> set[str]:
         if not fault and info.kind == "gpu" and any(part.candidate.needs for part in parts):
             fault = cached_verdict(verdict_key(info, "merged", identity), partial(_fault, lowered, group, parts))
         if fault:
-            name = group.launches[0].code.name
+            apart = {launch.code for part in parts for launch in part.launches}
+            name = " + ".join(launch.code.name for launch in group.launches if launch.code not in apart)
             log.warning(
                 "the merged kernel %r fails on %s, so its parts run apart: %s.", name, info.name, fault.rstrip(".")
             )
@@ -39,7 +40,8 @@ def faulty_merges(lowered: LoweredGraph) -> set[str]:
 
 def _distinct_merges(lowered: LoweredGraph) -> Iterator[tuple[str, tuple[LaunchGroup, list[LoweredNode]]]]:
     for segment in (lowered.body, lowered.head):
-        for group in {group.launches[0].code: group for group in segment.merged.values()}.values():
+        by_code = {tuple(launch.code for launch in group.launches): group for group in segment.merged.values()}
+        for group in by_code.values():
             yield lowered.device.identify(group.launches), (group, [segment.planned(node, 1) for node in group.nodes])
 
 

@@ -217,8 +217,9 @@ class Trial:
         k = values[self.site.inputs.k]
         v = values[self.site.inputs.v]
         while True:
-            _, keys = self.site.op.prepare(StepTable(step.table), *(values[o] for o in self.site.inputs))
-            ties = _near_a_tie(codes, keys), _near_a_tie(codes, v)
+            inputs = [values[operand] for operand in self.site.inputs]
+            _, keys = self.site.op.prepare(StepTable(step.table), *inputs)
+            ties = _near_a_tie(codes, keys), _near_a_tie(codes, self.site.op.prepare_values(*inputs))
             if not np.any(ties):
                 return
             for x, tied in zip((k, v), ties, strict=True):

@@ -47,12 +47,13 @@ def mixed_cases(formats: Sequence[Format]) -> Iterator[Case]:
 
 
 def plain_cases() -> Iterator[Case]:
-    for width, size in ((1, 1), (93, 31), (257, 257)):
+    for width, size in ((1, 1), (93, 31), (257, 257), (548, 548), (624, 48)):
         yield Case("rms_norm", ops.RmsNorm(1e-3), (Rows(width), Vector(size)))
     yield Case("add_norm", ops.AddNorm(1e-3), (Rows(33), Rows(33), Vector(33)))
     yield Case("add_norm", ops.AddNorm(1e-3), (Rows(257), Rows(257), Vector(257), Vector(257)))
+    yield Case("add_norm", ops.AddNorm(1e-3), (Rows(548), Rows(548), Vector(548), Vector(548)))
     yield Case("elementwise", ops.Elementwise(operator.add), (Rows(4099), Vector(4099)))
-    yield Case("elementwise", ops.Elementwise(operator.mul), (Rows(1), Rows(33)))
+    yield from (Case("elementwise", ops.Elementwise(operator.mul), (Rows(1), Rows(width))) for width in (33, 548))
     yield from (Case("elementwise", ops.Elementwise(each), (Rows(257),)) for each in (silu, gelu, exact_gelu))
     yield Case("elementwise", ops.Elementwise(soft_cap, (0.5,)), (Rows(257),))
     yield Case("layer_norm", ops.LayerNorm(1e-3), (Rows(257), Vector(257), Vector(257)))
@@ -67,7 +68,7 @@ def plain_cases() -> Iterator[Case]:
     yield Case("route", ops.Route(8), (Rows(257),))
     yield Case("route", ops.Route(2, normalize=False), (Rows(2),))
     yield Case("route", ops.Route(3, sigmoid=True, eps=1e-6, scale=2.5), (Rows(33), Vector(33)))
-    yield Case("route", ops.Mix(), (Rows(3 * 257), Rows(6), Vector(3)))
+    yield from (Case("route", ops.Mix(), (Rows(3 * width), Rows(6), Vector(3))) for width in (257, 548))
     yield Case("convolve", ops.Convolve(4, silu), (Rows(531), Vector(4 * 531), Slots(3 * 531)), (1, 67))
     yield Case("convolve", ops.Convolve(3), (Rows(33), Vector(3 * 33), Slots(2 * 33)), (2,))
 
@@ -98,6 +99,8 @@ def plain_cases() -> Iterator[Case]:
     # More pages than a GPU has splits of the context.
     yield replace(attention("attention/deep", ops.Attend(1, 1, 8, 0.3, None, 0), 0, 8), pages=32)
     yield attention("attention/window", ops.Attend(2, 2, 16, 0.2, 9, 1, adjacent), 4, 7, 67)
+    unnormed = attention("attention/window", ops.Attend(2, 1, 16, 0.2, 70, 1, replace(adjacent, eps=1e-3)), 4, 1, 7)
+    yield replace(unnormed, inputs=(*unnormed.inputs, Vector(16)))  # With a norm for the values.
     # Heads of several runs, of one long run, and of one that does not fill its words.
     runs = ops.Attend(4, 2, 64, 0.1, None, 0, ops.Rotary(ops.Rotate(64, adjacent=False), 1e-3))
     yield attention("attention/q8", runs, 32, 9, kv_dtype="q8")
