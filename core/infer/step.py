@@ -21,14 +21,16 @@ from infer.tensor import PAGE
 __all__ = ["LAYOUT", "StepTable"]
 
 HEADER = 2
-RECORD = 10
+RECORD = 12
 ROWS, KINDS = range(HEADER)
 TOKEN, POSITION, PAGES, SLOT, FIRST_ROW, LAST_ROW, EXTERNAL, COORDINATES = range(8)  # A record of the body.
+REPLAYED, DRAFTED = range(COORDINATES + 3, RECORD)
 SOURCE, EXTENT = range(2)  # A record of the head.
 
 LAYOUT = {"HEADER": HEADER, "RECORD": RECORD, "ROWS": ROWS, "KINDS": KINDS}
 """Provisional: the sizes and offsets, in words, with which native code reads a table of the body."""
 LAYOUT |= {"POSITION": POSITION, "PAGES": PAGES, "SLOT": SLOT, "FIRST_ROW": FIRST_ROW, "LAST_ROW": LAST_ROW}
+LAYOUT |= {"REPLAYED": REPLAYED, "DRAFTED": DRAFTED}
 
 SLOTS = -1
 """The kind of a `Move` that copies recurrent state, and not a page."""
@@ -49,6 +51,8 @@ class Span:
     """[token, (time, row, column)], if they are not all the token's position."""
     external: Sequence[range] = ()
     """The positions whose values come from outside the model, such as an image's embeddings."""
+    replayed: int = 0
+    drafted: int = 0
 
 
 def _field_reader(field: int) -> Callable[["StepTable", Int], Int]:
@@ -72,6 +76,10 @@ class StepTable:
     first_row = _field_reader(FIRST_ROW)
     """The first row of this step that belongs to the same sequence."""
     last_row = _field_reader(LAST_ROW)
+    drafted = _field_reader(DRAFTED)
+    """So many of the sequence's last rows are a draft, which ops with a `log` keep out of their state."""
+    replayed = _field_reader(REPLAYED)
+    """So many tokens of the last step's draft were accepted. Those ops first apply them, from the log."""
     sequence = _field_reader(PAGES)
     """A number that only the rows of one sequence share."""
     source = _field_reader(SOURCE)
@@ -107,6 +115,7 @@ def body_table(spans: Sequence[Span]) -> NDArray[np.int32]:
         for position, token in enumerate(span.tokens, span.start):
             words += token, position, pages_at, span.slot, first, last, any(position in run for run in span.external)
             words += [position] * 3 if span.coordinates is None else span.coordinates[position - span.start].tolist()
+            words += span.replayed, span.drafted
         pages_at += span.pages.size
         first = last + 1
     return np.concatenate([np.array(words, np.int32), *(span.pages.reshape(-1) for span in spans)])

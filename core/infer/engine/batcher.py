@@ -274,12 +274,13 @@ class Batcher:
         end = start + chunk.count
         wanted = max(end - max(start, job.first_wanted), 0) + len(job.draft)
         tokens = job.tokens[start:end] + job.draft
+        drafted = len(job.draft) if chunk.is_logged else 0
         if not (wanted and self.engine.has_sampler):
-            return BatchEntry(chunk.table, tokens, wanted, media=job.media)
+            return BatchEntry(chunk.table, tokens, wanted, media=job.media, drafted=drafted)
         with _BlamedOn(job):
             requests = job.sampling_requests(deterministic=self._is_deterministic)
-            return BatchEntry(chunk.table, tokens, wanted, requests, job.media)
-        return BatchEntry(chunk.table, tokens, 0, media=job.media)  # The job has failed.
+            return BatchEntry(chunk.table, tokens, wanted, requests, job.media, drafted=drafted)
+        return BatchEntry(chunk.table, tokens, 0, media=job.media, drafted=drafted)  # The job has failed.
 
 
 class _BlamedOn:

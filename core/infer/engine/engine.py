@@ -41,6 +41,8 @@ class BatchEntry:
     """The images of the sequence, in this step or not."""
     stride: int = 1
     """How far apart the wanted tokens are."""
+    drafted: int = 0
+    """So many of the last tokens are a draft, which goes to the log and not into the recurrent state."""
 
 
 class _WantedRow(NamedTuple):
@@ -50,6 +52,8 @@ class _WantedRow(NamedTuple):
     extent: int
     """How many rows of its sequence end at it."""
     request: SamplingRequest | None
+    table: PageTable
+    position: int
 
 
 class Engine:
@@ -70,7 +74,8 @@ class Engine:
         self.takes_whole_sequences = program.graph.needs_whole_sequence
         self.lost: str | None = None
         """Why the device can no longer be used."""
-        self.pages = PageAllocator(program.graph.windows, recurrent=SLOTS in program.cache_counts)
+        recurrent = SLOTS in program.cache_counts
+        self.pages = PageAllocator(program.graph.windows, recurrent=recurrent, log=program.graph.logged_tokens)
         self.growth = KvGrowth(program, self.pages, context)
         self.reclaimers: list[weakref.WeakMethod[Callable[[], bool]]] = []
         """One for a draft model or a vision tower. Each frees what memory it can, and says whether there was any."""
@@ -176,29 +181,38 @@ class Engine:
                 engine.lost = reason
                 engine._is_parents = True
 
-    def start(self, batch: Sequence[BatchEntry]) -> Callable[[], Any]:
+    def start(self, batch: Sequence[BatchEntry], *, keep_hidden: bool = False) -> Callable[[], Any]:
         """The middle of `step`, for a caller who has it `locked`, and who reserves and commits the pages.
 
         The function waits for the results. As many steps as the program's `max_in_flight` may be started before that.
+        With `keep_hidden`, it also leaves the wanted rows' hidden states in their tables, if they are few.
         """
         external: list[tuple[str, int, Floats]] = []
         wanted: list[_WantedRow] = []
         first = 0
         for entry in batch:
+            entry.table.hidden.clear()
             if entry.media:
                 positions = range(entry.table.length, entry.table.length + len(entry.tokens))
                 external += ((name, first + offset, rows) for name, offset, rows in entry.media.rows_of(positions))
             counts = range(len(entry.tokens), 0, -entry.stride)[: entry.wanted][::-1]
             for count, request in zip_longest(counts, entry.sampling):
-                wanted.append(_WantedRow(first + count - 1, count, request))
+                position = entry.table.length + count - 1
+                wanted.append(_WantedRow(first + count - 1, count, request, entry.table, position))
             first += len(entry.tokens)
 
         # Rows that need their logits go first, so that no others are read back with them.
         ordered = sorted(wanted, key=lambda row: row.request is not None)
         most = self.program.capacity.head_buckets[-1]
         heads = [self._head_inputs(ordered[start : start + most]) for start in range(0, len(ordered), most)]
-        outputs = self.program.start(StepInputs(body_table(list(map(_span, batch))), heads, external))
-        results = functools.cache(lambda: self._results(outputs(), wanted))
+        outputs = self.program.start(StepInputs(body_table(list(map(span_of, batch))), heads, external))
+
+        @functools.cache
+        def results() -> Any:
+            if keep_hidden and len(heads) == 1:
+                self._keep_hidden(ordered)
+            return self._results(outputs(), wanted)
+
         self._latest_results = weakref.ref(results)
         return results
 
@@ -212,7 +226,9 @@ class Engine:
         """
         requests = [entry.sampling[0] for entry in batch]
         head = with_sampling(head_table(range(len(batch))), requests)
-        return self.local.start_multi_step(body_table(list(map(_span, batch))), head, len(requests[0].uniforms))
+        for entry in batch:
+            entry.table.hidden.clear()
+        return self.local.start_multi_step(body_table(list(map(span_of, batch))), head, len(requests[0].uniforms))
 
     def _why_lost_to_a_child(self) -> str | None:
         program = self.program
@@ -241,12 +257,18 @@ class Engine:
                     raise
 
     def _head_inputs(self, rows: Sequence[_WantedRow]) -> HeadInputs:
-        sources, extents, requests = zip(*rows, strict=True)
+        sources, extents, requests, *_ = zip(*rows, strict=True)
         table = head_table(sources, extents)
         if requests[-1] is None:
             return HeadInputs(table, len(rows))
         logit_rows = sum(request is None for request in requests)
         return HeadInputs(with_sampling(table, requests), logit_rows, packed_masks(requests, self.width))
+
+    def _keep_hidden(self, rows: Sequence[_WantedRow]) -> None:
+        program = self.local
+        assert program.graph.hidden
+        for row, hidden in zip(rows, program.read(program.graph.hidden, len(rows)).copy(), strict=True):
+            row.table.hidden[row.position] = hidden
 
     def _results(self, outputs: Sequence[HeadOutput], wanted: Sequence[_WantedRow]) -> Any:
         parts = [logits for logits, _ in outputs if logits is not None]
@@ -258,12 +280,10 @@ class Engine:
         return [next(tokens if row.request else rows) for row in wanted]
 
 
-def _span(entry: BatchEntry) -> Span:
+def span_of(entry: BatchEntry) -> Span:
     table = entry.table
     media = entry.media
-    if media is None:
-        return Span(entry.tokens, table.length, table.pages, table.slot or 0)
-    coordinates = media.coordinates_of(range(table.length, table.length + len(entry.tokens)))
-    return Span(
-        entry.tokens, table.length, table.pages, table.slot or 0, coordinates, [run for run, _ in media.external]
-    )
+    coordinates = media.coordinates_of(range(table.length, table.length + len(entry.tokens))) if media else None
+    external = [run for run, _ in media.external] if media else ()
+    slot = table.slot or 0
+    return Span(entry.tokens, table.length, table.pages, slot, coordinates, external, table.logged, entry.drafted)

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from infer.step import SLOTS, Move
 from infer.tensor import PAGE, pages_for
@@ -30,6 +31,10 @@ class PageTable:
         self.pages = np.empty((0, kinds), np.int32)
         """[page index, kind]"""
         self.slot: int | None = None
+        self.logged = 0
+        """So many of its last tokens are only in the slot's log, and the next step applies them to the state."""
+        self.hidden: dict[int, NDArray[np.float32]] = {}
+        """By position, the hidden states that its latest step has kept for a multi-token head."""
 
     def places(self) -> Iterator[Place]:
         for kind, pages in enumerate(self.pages.T.tolist()):
@@ -44,7 +49,9 @@ class PageAllocator:
     Tables may share pages, but only one of them ever adds to a page, and only after all that the others hold of it.
     """
 
-    def __init__(self, windows: Sequence[int | None], *, recurrent: bool = False) -> None:
+    def __init__(self, windows: Sequence[int | None], *, recurrent: bool = False, log: int = 0) -> None:
+        """A slot has a `log` for so many tokens of a draft."""
+        self.log = log
         self._windows = windows
         self.recurrent = recurrent
         self._free: dict[int, list[int]] = {kind: [] for kind in (*range(len(windows)), *[SLOTS] * recurrent)}
@@ -88,8 +95,9 @@ class PageAllocator:
             self._drop((SLOTS, table.slot))
             table.slot = None
 
-    def commit(self, table: PageTable, tokens: int) -> None:
-        """The tokens are in the cache. Pages that no later token's window reaches are free again."""
+    def commit(self, table: PageTable, tokens: int, logged: int = 0) -> None:
+        """The tokens are in the cache, the last of them as `logged`. Pages that no window reaches are free again."""
+        table.logged = logged
         before = table.length
         table.length += tokens
         for kind, window in enumerate(self._windows):
@@ -98,6 +106,7 @@ class PageAllocator:
 
     def release(self, table: PageTable) -> None:
         table.length = 0
+        table.logged = 0
         self.unreserve(table)
 
     def resumable(self, table: PageTable, most: int) -> int:
@@ -123,6 +132,7 @@ class PageAllocator:
             fork.pages[-1, kind] = moves[-1][2]
         if table.slot is not None:
             fork.slot = self._take(SLOTS)
+            fork.logged = table.logged
             moves.append((SLOTS, table.slot, fork.slot))
         return fork, moves
 

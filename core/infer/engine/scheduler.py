@@ -47,7 +47,9 @@ class ScheduledChunk:
     table: PageTable
     count: int
     before: PageTable | None = None
-    """Its recurrent state as it was, in case the draft is wrong."""
+    """Its recurrent state as it was, in case a draft that cannot be logged is wrong."""
+    is_logged: bool = False
+    """Whether the draft goes to the slot's log, and leaves the recurrent state alone."""
 
 
 class Scheduler:
@@ -104,7 +106,7 @@ class Scheduler:
                 elif drafts_take_rows:
                     job.draft = job.draft[:budget]
                     budget -= len(job.draft)
-                chunks += self._reserve(ScheduledChunk(job, job.table, count))
+                chunks += self._reserve(ScheduledChunk(job, job.table, count), may_log=drafts_take_rows)
         self.in_flight.update(chunk.job for chunk in chunks)
         return chunks
 
@@ -118,7 +120,7 @@ class Scheduler:
             # Recurrent state cannot be cut back, so the accepted tokens go through the next step again.
             table.slot, chunk.before.slot = chunk.before.slot, table.slot
         else:
-            self._pages.commit(table, chunk.count + accepted)
+            self._pages.commit(table, chunk.count + accepted, accepted if chunk.is_logged else 0)
         if chunk.before:
             self._pages.release(chunk.before)
         job.draft = []
@@ -224,7 +226,7 @@ class Scheduler:
         self._pages.release(fork)
         return None
 
-    def _reserve(self, chunk: ScheduledChunk) -> list[ScheduledChunk]:
+    def _reserve(self, chunk: ScheduledChunk, *, may_log: bool) -> list[ScheduledChunk]:
         """Reserves the chunk's pages, and returns it unless its own job has had to be preempted."""
         job = chunk.job
         table = chunk.table
@@ -247,7 +249,8 @@ class Scheduler:
                 self._preempt(youngest)
                 if youngest is job:
                     return []
-        if job.draft and self._pages.recurrent:
+        chunk.is_logged = may_log and 0 < len(job.draft) <= self._pages.log
+        if job.draft and self._pages.recurrent and not chunk.is_logged:
             chunk.before = self._fork(table, table.length, to_extend=False)
             job.draft = job.draft if chunk.before else []
         return [chunk]

@@ -25,13 +25,14 @@ def gpu_candidates(device: DeviceInfo, never: Collection[str] = ()) -> list[Cand
     options = frozenset({"sigmoid", "normalize", "eps", "scale", "bias"})
     route = Candidate("ranks", Route, partial(routing.route, schedule=plain), 10, options=options)
     convolve = Candidate("runs", Convolve, partial(recurrent.convolve, schedule=plain), 10)
-    convolve = replace(convolve, accepts=lambda site: site.op.taps <= recurrent.RUN, options=frozenset({"activation"}))
+    logs = frozenset({"log"})
+    convolve = replace(convolve, accepts=lambda site: site.op.taps <= recurrent.RUN, options=logs | {"activation"})
     resizable = (portable, with_subgroups(portable, device), route, with_subgroups(route, device), convolve)
     delta_net = partial(recurrent.delta_net, schedule=plain)
     candidates = [
         *(with_variants(each, workgroup_variants(each, device)) for each in resizable),
         *_row_candidates(device),
-        Candidate("registers", DeltaNet, delta_net, 10, accepts=recurrent.fits, slowness=8),
+        Candidate("registers", DeltaNet, delta_net, 10, accepts=recurrent.fits, slowness=8, options=logs),
         *for_each_matmul_op(matvec_candidates(device)),
         *for_each_matmul_op(tiled_candidates(device)),
         *attention_candidates(device),

@@ -14,10 +14,10 @@ from dataclasses import replace
 
 from infer.gpu.matmul import add_dot
 from infer.kernels import Launch, Site
-from infer.lang import Float, Int, Schedule, Variable, fma, minimum, sqrt, where
+from infer.lang import Array, Float, Int, Schedule, Variable, fma, minimum, sqrt, where
 from infer.ops import Convolve, DeltaNet, RowKernel
 from infer.ops.elementwise import sigmoid
-from infer.ops.recurrent import L2_EPS
+from infer.ops.recurrent import L2_EPS, TokenInputs
 
 COLUMNS = 16
 SLICES = 8
@@ -45,7 +45,7 @@ def delta_net(site: Site[DeltaNet], schedule: Schedule) -> list[Launch]:
     # Neighbouring tokens use different halves, so none waits for the sums of the last to be read.
     sums = k.shared(2 * 2 * k.workgroup)
 
-    def advance(state: list[Variable], t: Int, row: Int) -> None:
+    def advance(state: list[Variable], t: Int, row: Int, first: Int) -> None:
         queries, keys = tokens.slices(t, part * length, length)
         at = t % 2 * 2 * k.workgroup
         for n, vector in enumerate((keys, queries)):
@@ -59,22 +59,32 @@ def delta_net(site: Site[DeltaNet], schedule: Schedule) -> list[Launch]:
         delta = beta * k_scale * (value - decay * k_scale * column_sum(0))
         for cell, key in zip(state, keys, strict=True):
             cell.value = fma(key, delta, cell.value * decay)
-        with k.when(part == 0):
+        with k.when((part == 0) & (row >= first) if op.log else part == 0):
             out[row, head * op.value_dim + column] = fma(qk, delta, decay * column_sum(1)) * q_scale
 
     corner = (head * op.key_dim + part * length) * op.value_dim + column
-    for first, end in _sequences(k):
-        slot = k.step.slot(first)
-        fresh = k.step.position(first) == 0
-        state = [k.variable(where(fresh, 0.0, slots[slot, corner + i * op.value_dim])) for i in range(length)]
-        for start in k.loop(first, end, SLICES):
-            tokens.fill(minimum(start + part, end - 1), head, column)
-            for t in k.loop(0, minimum(end - start, SLICES)):
-                advance(state, t, start + t)
-            k.barrier()
+
+    def save(state: list[Variable], slot: Int) -> None:
         for i, cell in enumerate(state):
             slots[slot, corner + i * op.value_dim] = cell.value
-    return [replace(k.launch(), grid=(op.value_heads * per_head, min(site.max_rows, GROUPS_Y)))]
+
+    for first, end in _sequences(k):
+        inputs = tokens.inputs_of(first, slots)
+        slot = inputs.slot
+        fresh = k.step.position(first) == 0
+        state = [k.variable(where(fresh, 0.0, slots[slot, corner + i * op.value_dim])) for i in range(length)]
+        for start in k.loop(inputs.start, end, SLICES):
+            tokens.fill(inputs, minimum(start + part, end - 1), head, column)
+            for t in k.loop(0, minimum(end - start, SLICES)):
+                advance(state, t, start + t, first)
+                if op.log:
+                    with k.when(start + t + 1 == inputs.first_drafted):
+                        save(state, slot)
+            k.barrier()
+        if not op.log:
+            save(state, slot)
+    scan = replace(k.launch(), grid=(op.value_heads * per_head, min(site.max_rows, GROUPS_Y)))
+    return [scan, *op.log_launches(site, schedule)]
 
 
 def _sequences(k: RowKernel) -> Iterator[tuple[Int, Int]]:
@@ -104,18 +114,21 @@ class _StagedTokens:
         self._values = k.shared(SLICES * COLUMNS)
         self._factors = k.shared(SLICES * 8)
 
-    def fill(self, row: Int, head: Int, column: Int) -> None:
+    def inputs_of(self, first: Int, slots: Array) -> TokenInputs:
+        return TokenInputs(self._k, self._op, first, self._qkv, self._a, self._b, slots)
+
+    def fill(self, inputs: TokenInputs, row: Int, head: Int, column: Int) -> None:
         k = self._k
         op = self._op
         t = k.local // COLUMNS
         lane = k.local % COLUMNS
         q_at, k_at, v_at = op.starts(head)
-        self._values[k.local] = self._qkv[row, v_at + column]
-        decay = op.decay(self._a[row, head], self._rates[head], self._time_biases[head])
-        beta = sigmoid(self._b[row, head])
+        self._values[k.local] = inputs.qkv(row, v_at + column)
+        decay = op.decay(inputs.a(row, head), self._rates[head], self._time_biases[head])
+        beta = sigmoid(inputs.b(row, head))
         totals = [k.variable(0.0) for _ in range(3)]
         for i in k.loop(4 * lane, op.key_dim, 4 * COLUMNS):
-            query, key = (self._qkv.load4(row, start + i) for start in (q_at, k_at))
+            query, key = (inputs.qkv4(row, start + i) for start in (q_at, k_at))
             for array, values in zip(self._vectors, (query, key), strict=True):
                 for n, value in enumerate(values):
                     array[t * op.key_dim + i + n] = value
@@ -162,8 +175,9 @@ def convolve(site: Site[Convolve], schedule: Schedule) -> list[Launch]:
         with k.when(start > first):
             look_back(start)
         with k.when((start == first) & (k.step.position(first) > 0)):
+            oldest = k.step.replayed(first) if op.log else 0
             for n, each in enumerate(past):
-                each.value = slots[slot, n * width + channel]
+                each.value = slots[slot, (oldest + n) * width + channel]
         for row in k.loop(start, minimum(start + RUN, end)):
             window = [*(each.value for each in past), x[row, channel]]
             total = _dot(window, taps)
@@ -171,8 +185,11 @@ def convolve(site: Site[Convolve], schedule: Schedule) -> list[Launch]:
             for each, value in zip(past, window[1:], strict=True):
                 each.value = value
         with k.when(start == first):
-            with k.when(end > start + RUN):
-                look_back(end)
-            for n, each in enumerate(past):
-                slots[slot, n * width + channel] = each.value
+            if op.log:
+                op.save_with_log(k, x, slots, first, width, channel)
+            else:
+                with k.when(end > start + RUN):
+                    look_back(end)
+                for n, each in enumerate(past):
+                    slots[slot, n * width + channel] = each.value
     return [k.launch(-(-width // k.workgroup))]

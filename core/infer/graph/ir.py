@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from infer.checkpoints import StoredTensor
 from infer.kernels import Operands
-from infer.ops import Op, Select
+from infer.ops import Convolve, DeltaNet, Op, Select
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +67,8 @@ class Weight:
     bias: Constant | None = None
     wrapping: Wrapping | None = None
     origin: Origin | None = None
+    borrowed: Literal["table", "multiplied"] | None = None
+    """If another program holds it, how that one uses it. This decides its layout, so that both can read one buffer."""
 
     @property
     def width(self) -> int:
@@ -128,6 +130,19 @@ class Graph:
     result: Activation
     windows: tuple[int | None, ...]
     """The sliding window of each page table, or None for full attention."""
+    hidden: Activation | None = None
+    """A second result, from the same rows as the logits: the hidden state that a multi-token head goes on from."""
+
+    @property
+    def outputs(self) -> list[Activation]:
+        """What the host may read after a step."""
+        return [self.result, self.hidden] if self.hidden else [self.result]
+
+    @property
+    def logged_tokens(self) -> int:
+        """The longest draft that a step can verify and leave all recurrent state alone."""
+        recurrences = (node.op for node in self.nodes if inputs_of([node], State))
+        return min((op.log if isinstance(op, Convolve | DeltaNet) else 0 for op in recurrences), default=0)
 
     @property
     def has_pooling(self) -> bool:

@@ -18,7 +18,7 @@ from infer.kernels import Launch, PerRows
 from infer.lang import Element, Kernel, Schedule, maximum, round_to_int, where
 from infer.ops.sampling_table import ADJUSTMENTS, COUNT, STEP_INDEX, TOKEN_ID, UNIFORM_AT, SamplingRow
 from infer.runtime.device_state import DeviceState
-from infer.step import COORDINATES, HEADER, POSITION, RECORD, ROWS, TOKEN
+from infer.step import COORDINATES, HEADER, POSITION, RECORD, REPLAYED, ROWS, TOKEN
 
 MAX_DECODE_STEPS = 32
 
@@ -102,6 +102,7 @@ def _next_step_kernel(schedule: Schedule, vocab: int) -> Kernel:
         request = SamplingRow(head, row, vocab)
         log[request.field(STEP_INDEX) * head[ROWS] + row] = sampled[row]
         body[HEADER + row * RECORD + TOKEN] = token
+        body[HEADER + row * RECORD + REPLAYED] = 0
         for field in (POSITION, *range(COORDINATES, COORDINATES + 3)):
             body[HEADER + row * RECORD + field] += 1
         for field in (STEP_INDEX, UNIFORM_AT):

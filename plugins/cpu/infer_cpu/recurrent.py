@@ -11,6 +11,8 @@ from infer.tensor import Scratch
 from infer_cpu.native import ACTIVATIONS, Defines, Native
 from infer_cpu.structs import by_name, launch, size_of
 
+_LOG_ROWS = 8
+
 
 def recurrent_candidates(lanes: int) -> list[Candidate]:
     def known_activation(site: Site[Convolve]) -> bool:
@@ -19,9 +21,10 @@ def recurrent_candidates(lanes: int) -> list[Candidate]:
     def fills_vectors(site: Site[DeltaNet]) -> bool:
         return site.op.value_dim % lanes == 0
 
-    native = partial(Candidate, rank=10, native=True)
+    native = partial(Candidate, rank=10, native=True, options=frozenset({"log"}))
+    either = frozenset({"activation", "log"})
     return [
-        native("vector convolution", Convolve, _convolve, accepts=known_activation, options=frozenset({"activation"})),
+        native("vector convolution", Convolve, _convolve, accepts=known_activation, options=either),
         native("delta strips", DeltaNet, partial(_delta_net, lanes), accepts=fills_vectors, page_order="in strips"),
     ]
 
@@ -29,7 +32,7 @@ def recurrent_candidates(lanes: int) -> list[Candidate]:
 def _convolve(site: Site[Convolve]) -> list[Launch]:
     op = site.op
     activation = [("ACTIVATION", ACTIVATIONS[op.activation].upper())] if op.activation else []
-    defines: Defines = ("TAPS", op.taps), *activation
+    defines: Defines = ("TAPS", op.taps), ("LOG", op.log), *activation
     fields = {"step": STEP, **by_name(site.inputs, site.outputs), "width": site.inputs.x.spec.width}
     return [
         launch(Native("convolve.c", name, defines), (1, PerRows()), **fields) for name in ("convolve", "save_state")
@@ -44,6 +47,7 @@ def _delta_net(lanes: int, site: Site[DeltaNet]) -> list[Launch]:
     wide = math.gcd(vectors, 2 if lanes > 4 else 4)
     sizes = ((name.upper(), int(getattr(op, name))) for name in ("key_heads", "value_heads", "key_dim", "value_dim"))
     defines: Defines = *sizes, ("TILED", int(op.tiled)), ("WIDE", wide), ("L2_EPS", f"{L2_EPS}f")
+    defines += ("LOG", op.log), ("ENTRY_FLOATS", op.entry_width)
     gates = Operand("gates", Scratch(op.value_heads * size_of("delta_net.c", "Gates")))
     prepare = launch(
         Native("delta_net.c", "prepare", defines),
@@ -64,4 +68,15 @@ def _delta_net(lanes: int, site: Site[DeltaNet]) -> list[Launch]:
         slots=inputs.state,
         out=site.outputs.out,
     )
-    return [prepare, scan]
+    if not op.log or site.max_rows == 1:
+        return [prepare, scan]
+    log = launch(
+        Native("delta_net.c", "log_drafts", defines),
+        (1, PerRows(_LOG_ROWS)),
+        step=STEP,
+        qkv=inputs.qkv,
+        gates=gates,
+        slots=inputs.state,
+        rows=_LOG_ROWS,
+    )
+    return [prepare, scan, log]

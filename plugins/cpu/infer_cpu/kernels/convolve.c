@@ -12,14 +12,15 @@ typedef struct {
 } Convolve;
 
 INLINE float *state_of(const Convolve *a, int row) {
-    return a->state + step_slot(a->step, row) * (TAPS - 1) * a->width;
+    return a->state + step_slot(a->step, row) * (TAPS - 1 + LOG) * a->width;
 }
 
 /* The input that came so many tokens before a row's, or null if the sequence is not that long. */
 INLINE const float *earlier(const Convolve *a, int row, int back) {
     const int in_step = row - step_first_row(a->step, row);
     if (back > step_position(a->step, row)) return NULL;
-    return back <= in_step ? a->x + (row - back) * a->width : state_of(a, row) + (TAPS - 1 + in_step - back) * a->width;
+    if (back <= in_step) return a->x + (row - back) * a->width;
+    return state_of(a, row) + (step_replayed(a->step, row) + TAPS - 1 + in_step - back) * a->width;
 }
 
 INLINE void convolve_some(const float *const *window, const float *taps, float *out, size_t width, int i, int left) {
@@ -41,11 +42,12 @@ KERNEL(convolve, Convolve) {
     if (full < width) convolve_some(window, taps, out, width, full, width - full);
 }
 
-/* From the oldest, so that each is moved before it is overwritten. */
+/* The last inputs and then a draft's. It goes from the oldest, so that each is moved before it is overwritten. */
 KERNEL(save_state, Convolve) {
     if (y != step_last_row(a->step, y)) return;
-    for (int n = 0; n < TAPS - 1; n++) {
-        const float *from = earlier(a, y, TAPS - 2 - n);
+    const int kept = TAPS - 1 + step_drafted(a->step, y);
+    for (int n = 0; n < kept; n++) {
+        const float *from = earlier(a, y, kept - 1 - n);
         float *to = state_of(a, y) + n * a->width;
         if (from) __builtin_memcpy(to, from, a->width * sizeof *to);
         else __builtin_memset(to, 0, a->width * sizeof *to);

@@ -3,13 +3,19 @@
    The columns of a head's state do not depend on each other, so a task is a strip of WIDE vectors of them, for every
    sequence in the step. A slot is [value head][strip][key dimension][column], so a strip is contiguous and stays in L1.
    One pass over it updates it for a token, reads that token's output, and recalls what the next one's key finds.
+   A draft's tokens update a copy of the strip. After its strips, a slot has LOG entries for those tokens: the key heads,
+   the value heads, and the gates.
    Prefill is bound by the float multipliers, and decode by reading and writing the state. */
 #include "functions.h"
 #include "simd.h"
 
 #define STRIPS (VALUE_DIM / LANES / WIDE)
 #define INPUTS (2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM)
+#define KEYS (KEY_HEADS * KEY_DIM)
 #define STRIP_FLOATS (KEY_DIM * WIDE * LANES)
+#define STATE_FLOATS (VALUE_HEADS * STRIPS * STRIP_FLOATS)
+#define SLOT_FLOATS (STATE_FLOATS + LOG * ENTRY_FLOATS)
+#define LOGGED_INPUTS (INPUTS - KEYS)
 
 /* What a token means to a value head, besides its q, k and v. The scales bring q and k to their lengths. */
 typedef struct {
@@ -64,40 +70,64 @@ INLINE void prefetch_floats(const float *p, int count) {
     UNROLL for (int i = 0; i < count; i += 16) __builtin_prefetch(p + i);
 }
 
-static void scan_sequence(const Scan *a, int first, int last, int head, int column, float *restrict state) {
-    vf recalled[WIDE] = {0};
-    const float *key = key_of(a->qkv, first, head);
+/* One token's inputs to a strip. */
+typedef struct {
+    const float *query, *key, *value;
+    Gates gates;
+} Token;
+
+/* The rows before a sequence's first are the accepted tokens in its log. Their outputs are not wanted. */
+INLINE Token token_at(const Scan *a, int first, int row, int head, int column, const float *slot) {
+    if (LOG && row < first) {
+        const float *entry = slot + STATE_FLOATS + (row - first + step_replayed(a->step, first)) * ENTRY_FLOATS;
+        const float *key = query_of(entry, 0, head);
+        return (Token){key, key, entry + KEYS + column, ((const Gates *)(entry + LOGGED_INPUTS))[head]};
+    }
+    const float *value = a->qkv + (size_t)row * INPUTS + 2 * KEYS + column;
+    return (Token){query_of(a->qkv, row, head), key_of(a->qkv, row, head), value, a->gates[row * VALUE_HEADS + head]};
+}
+
+static void scan_sequence(const Scan *a, int first, int last, int strip, float *slot) {
+    const int head = strip / STRIPS, column = strip * WIDE * LANES;
+    const int start = LOG ? first - step_replayed(a->step, first) : first;
+    const int first_drafted = last + 1 - (LOG ? step_drafted(a->step, first) : 0);
+    float *state = slot + strip * STRIP_FLOATS;
+    vf copy[LOG ? KEY_DIM * WIDE : 1], recalled[WIDE] = {0};
+    Token token = token_at(a, first, start, head, column, slot);
     for (int i = 0; i < KEY_DIM; i++) {
         prefetch_floats(state + i * WIDE * LANES + AHEAD / sizeof(float), WIDE * LANES);
         UNROLL for (int j = 0; j < WIDE; j++)
-            recalled[j] = fused(load(state + (i * WIDE + j) * LANES), splat(key[i]), recalled[j]);
+            recalled[j] = fused(load(state + (i * WIDE + j) * LANES), splat(token.key[i]), recalled[j]);
     }
-    for (size_t row = first; row <= (size_t)last; row++) {
-        const Gates gates = a->gates[row * VALUE_HEADS + head];
-        const float *query = query_of(a->qkv, row, head), *next_key = key_of(a->qkv, min(row + 1, last), head);
-        const float *value = a->qkv + row * INPUTS + 2 * KEY_HEADS * KEY_DIM + column;
-        float *out = a->out + row * VALUE_HEADS * VALUE_DIM + column;
-        prefetch_floats(query + INPUTS, KEY_DIM);
-        prefetch_floats(next_key + INPUTS, KEY_DIM);
-        prefetch_floats(value + INPUTS, WIDE * LANES);
+    for (int row = start; row <= last; row++) {
+        const Token next = token_at(a, first, min(row + 1, last), head, column, slot);
+        const Gates gates = token.gates;
+        const float *before = state;
+        if (LOG && row == first_drafted) state = (float *)copy;
+        prefetch_floats(token.query + INPUTS, KEY_DIM);
+        prefetch_floats(next.key + INPUTS, KEY_DIM);
+        prefetch_floats(token.value + INPUTS, WIDE * LANES);
         vf delta[WIDE], result[WIDE] = {0};
         UNROLL for (int j = 0; j < WIDE; j++) {
-            const vf error = load(value + j * LANES) - recalled[j] * (gates.decay * gates.k_scale);
+            const vf error = load(token.value + j * LANES) - recalled[j] * (gates.decay * gates.k_scale);
             delta[j] = error * (gates.beta * gates.k_scale);
             recalled[j] = (vf){0};
         }
         for (int i = 0; i < KEY_DIM; i++) {
-            const vf k = splat(key[i]), q = splat(query[i]), next_k = splat(next_key[i]);
+            const vf k = splat(token.key[i]), q = splat(token.query[i]), next_k = splat(next.key[i]);
             UNROLL for (int j = 0; j < WIDE; j++) {
-                float *at = state + (i * WIDE + j) * LANES;
-                const vf updated = fused(delta[j], k, load(at) * gates.decay);
-                store(at, updated);
+                const int at = (i * WIDE + j) * LANES;
+                const vf updated = fused(delta[j], k, load(before + at) * gates.decay);
+                store(state + at, updated);
                 result[j] = fused(updated, q, result[j]);
                 recalled[j] = fused(updated, next_k, recalled[j]);
             }
         }
-        UNROLL for (int j = 0; j < WIDE; j++) store(out + j * LANES, result[j] * gates.q_scale);
-        key = next_key;
+        if (row >= first) {
+            float *out = a->out + (size_t)row * VALUE_HEADS * VALUE_DIM + column;
+            UNROLL for (int j = 0; j < WIDE; j++) store(out + j * LANES, result[j] * gates.q_scale);
+        }
+        token = next;
     }
 }
 
@@ -105,8 +135,27 @@ static void scan_sequence(const Scan *a, int first, int last, int head, int colu
 KERNEL(scan, Scan) {
     for (int first = 0, last; first < step_rows(a->step); first = last + 1) {
         last = step_last_row(a->step, first);
-        float *state = a->slots + ((size_t)step_slot(a->step, first) * VALUE_HEADS * STRIPS + y) * STRIP_FLOATS;
-        if (step_position(a->step, first) == 0) __builtin_memset(state, 0, STRIP_FLOATS * sizeof *state);
-        scan_sequence(a, first, last, y / STRIPS, y * WIDE * LANES, state);
+        float *slot = a->slots + (size_t)step_slot(a->step, first) * SLOT_FLOATS;
+        if (step_position(a->step, first) == 0) __builtin_memset(slot + y * STRIP_FLOATS, 0, STRIP_FLOATS * sizeof *slot);
+        scan_sequence(a, first, last, y, slot);
+    }
+}
+
+typedef struct {
+    Step step;
+    const float *qkv;
+    const Gates *gates;
+    float *slots;
+    int64_t rows;
+} LogDrafts;
+
+/* A task is `rows` rows (y). It comes after the scan, which reads the old log. */
+KERNEL(log_drafts, LogDrafts) {
+    for (int row = y * a->rows; row < min((y + 1) * a->rows, step_rows(a->step)); row++) {
+        const int index = row - (step_last_row(a->step, row) + 1 - step_drafted(a->step, row));
+        if (index < 0) continue;
+        float *entry = a->slots + (size_t)step_slot(a->step, row) * SLOT_FLOATS + STATE_FLOATS + index * ENTRY_FLOATS;
+        __builtin_memcpy(entry, a->qkv + (size_t)row * INPUTS + KEYS, LOGGED_INPUTS * sizeof *entry);
+        __builtin_memcpy(entry + LOGGED_INPUTS, a->gates + row * VALUE_HEADS, VALUE_HEADS * sizeof(Gates));
     }
 }

@@ -24,6 +24,8 @@ INLINE int step_sequence(Step step, int row) { return step[STEP_HEADER + row * S
 INLINE int step_slot(Step step, int row) { return step[STEP_HEADER + row * STEP_RECORD + STEP_SLOT]; }
 INLINE int step_first_row(Step step, int row) { return step[STEP_HEADER + row * STEP_RECORD + STEP_FIRST_ROW]; }
 INLINE int step_last_row(Step step, int row) { return step[STEP_HEADER + row * STEP_RECORD + STEP_LAST_ROW]; }
+INLINE int step_replayed(Step step, int row) { return step[STEP_HEADER + row * STEP_RECORD + STEP_REPLAYED]; }
+INLINE int step_drafted(Step step, int row) { return step[STEP_HEADER + row * STEP_RECORD + STEP_DRAFTED]; }
 INLINE size_t step_page(Step step, int row, int kind, int position) {
     return step[step_sequence(step, row) + position / PAGE * step[STEP_KINDS] + kind];
 }
