@@ -7,6 +7,7 @@ import ctypes
 import math
 import mmap
 import os
+import re
 import struct
 import sys
 from collections.abc import Iterator
@@ -56,6 +57,22 @@ class HostMemory:
 
     def free(self) -> None:
         del self.array
+
+
+def advise_huge_pages(mapping: mmap.mmap) -> None:
+    """Ask for a file to be read and mapped in huge pages."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # It is only advice, which a kernel without huge pages refuses.
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+
+
+def lacks_huge_pages(mapping: mmap.mmap, root: Path = Path("/")) -> bool:
+    """Whether a mapped file, all of which has been read, lies in small pages although allocated memory would not."""
+    if not re.search(r"\[(always|madvise)]", _text(root / "sys/kernel/mm/transparent_hugepage/enabled")):
+        return False
+    # Only the process's total is quick to read. Its other large mappings come from the same cache.
+    kilobytes = re.findall(r"(?:File|Shmem)PmdMapped: *(\d+)", _text(root / "proc/self/smaps_rollup"))
+    return 1024 * sum(map(int, kilobytes)) < len(mapping) * 3 // 4
 
 
 def memory_size(root: Path = Path("/")) -> int | None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import pluggy
 
-from infer import hookspecs
+from infer import code_version, hookspecs  # noqa: F401 - It notes the time before any plugin is imported.
 from infer.errors import InferError, UsageError, unknown
 
 if TYPE_CHECKING:

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from infer.code_version import code_version
 from infer.errors import InferError
 from infer.formats import Block, Format
 from infer.lang import Float, Int
@@ -39,6 +40,17 @@ class StoredTensor:
     def origins(self) -> Sequence[StoredTensor]:
         """The tensors in files that this one is made from."""
         return (self,)
+
+    @property
+    def identity(self) -> str | None:
+        """A text that is the same in another process only if the bytes are, or None if that cannot be told."""
+        version = getattr(self.source, "version", None)
+        is_as_stored = type(self) is StoredTensor  # A subclass may make its bytes from anything.
+        return self._identity_in(version) if version and is_as_stored else None
+
+    def _identity_in(self, source: str) -> str | None:
+        code = code_version(type(self.format))
+        return code and f"{source} {self.offset} {self.shape} {self.format.name} {code}"
 
     def decode(self) -> NDArray[np.float32]:
         return self.format.decode(self.data).reshape(self.shape)

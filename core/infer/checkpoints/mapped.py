@@ -53,12 +53,13 @@ class MappedFile(GuardedMapping):
             raise FileChanged(path) from None
         mapped.guard()
         mapped.path = path
-        mapped.version = f"{status.st_dev} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
         mapped._descriptor = os.dup(file.fileno())
         mapped._close_descriptor = weakref.finalize(mapped, os.close, mapped._descriptor)
         mapped._close_descriptor.atexit = False
         mapped._opened = status
         mapped._sample = mapped._read_sample()
+        times = f"{status.st_mtime_ns} {status.st_ctime_ns}"
+        mapped.version = f"{status.st_dev} {status.st_ino} {status.st_size} {times} {mapped._sample.hex()}"
         return mapped
 
     def status(self) -> os.stat_result:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from infer.cache import fingerprint
 from infer.checkpoints.base import StoredTensor
 from infer.formats import Format
 
@@ -23,6 +24,8 @@ class _Derived(StoredTensor):
     make: Callable[[int, int], _Bytes] = field(kw_only=True, repr=False)
     """Makes the bytes from one offset up to another."""
     parts: Sequence[StoredTensor] = field(kw_only=True, repr=False)
+    method: str | None = field(default=None, kw_only=True, repr=False)
+    """Names all that `make` depends on besides the parts and the format, if that is known."""
     _held: list[_Bytes] = field(init=False, default_factory=list, repr=False)
 
     @property
@@ -34,6 +37,11 @@ class _Derived(StoredTensor):
     @property
     def origins(self) -> Sequence[StoredTensor]:
         return [origin for part in self.parts for origin in part.origins]
+
+    @property
+    def identity(self) -> str | None:
+        parts = [part.identity for part in self.parts]
+        return self._identity_in(f"{self.method} {parts}") if self.method and all(parts) else None
 
     def evict(self, start: int = 0, stop: int | None = None) -> None:
         if stop is None or stop >= self.nbytes:
@@ -61,7 +69,7 @@ def stacked(parts: Sequence[StoredTensor]) -> StoredTensor:
                 part.evict()
         return data
 
-    return _Derived(parts[0].name, shape, parts[0].format, b"", make=make, parts=parts)
+    return _Derived(parts[0].name, shape, parts[0].format, b"", make=make, parts=parts, method="stacked")
 
 
 def transposed(matrix: StoredTensor) -> StoredTensor:
@@ -72,7 +80,7 @@ def transposed(matrix: StoredTensor) -> StoredTensor:
         matrix.evict()
         return data[start:stop]
 
-    return _Derived(matrix.name, matrix.shape[::-1], matrix.format, b"", make=make, parts=[matrix])
+    return _Derived(matrix.name, matrix.shape[::-1], matrix.format, b"", make=make, parts=[matrix], method="transposed")
 
 
 def computed(like: StoredTensor, shape: tuple[int, ...], compute: Callable[[], _Bytes]) -> StoredTensor:
@@ -80,8 +88,13 @@ def computed(like: StoredTensor, shape: tuple[int, ...], compute: Callable[[], _
     return _Derived(like.name, shape, like.format, b"", make=lambda start, stop: compute()[start:stop], parts=[like])
 
 
-def by_rows(like: StoredTensor, format: Format, fill: Callable[[int, int, _Bytes], None]) -> StoredTensor:
-    """A tensor with the name and shape of another. `fill(first, stop, out)` writes some rows as [rows, bytes]."""
+def by_rows(
+    like: StoredTensor, format: Format, fill: Callable[[int, int, _Bytes], None], method: str | None = None
+) -> StoredTensor:
+    """A tensor with the name and shape of another. `fill(first, stop, out)` writes some rows as [rows, bytes].
+
+    With a `method` that names all that `fill` depends on besides that tensor and the format, it can be cached.
+    """
     row_bytes = format.size_of(like.shape[-1:])
 
     def make(start: int, stop: int) -> _Bytes:
@@ -91,7 +104,7 @@ def by_rows(like: StoredTensor, format: Format, fill: Callable[[int, int, _Bytes
         fill(first, end, rows)
         return rows.reshape(-1)[start - first * row_bytes : stop - first * row_bytes]
 
-    return _Derived(like.name, like.shape, format, b"", make=make, parts=[like])
+    return _Derived(like.name, like.shape, format, b"", make=make, parts=[like], method=method)
 
 
 def reordered(tensor: StoredTensor, axis: int, order: NDArray[np.intp]) -> StoredTensor:
@@ -106,7 +119,7 @@ def reordered(tensor: StoredTensor, axis: int, order: NDArray[np.intp]) -> Store
             out[:] = rows[first:stop].reshape(len(out), len(order), -1)[:, order].reshape(out.shape)
         matrix.evict()
 
-    return by_rows(tensor, tensor.format, fill)
+    return by_rows(tensor, tensor.format, fill, f"reordered {axis} {fingerprint(order.tobytes())}")
 
 
 def pieces(tensor: StoredTensor, weights: int, first: int = 0, stop: int | None = None) -> Iterator[StoredTensor]:

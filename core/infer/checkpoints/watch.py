@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from infer.checkpoints.base import StoredTensor
 from infer.checkpoints.mapped import FileChanged, MappedFile
@@ -58,18 +59,22 @@ class _SummedFile:
         self._verified = _times(status)
 
 
+def run_sums(data: NDArray[np.uint8]) -> bytes:
+    """The sums of short runs of words, and the bytes left over. They show damage, and cost only a read of memory."""
+    aligned = len(data) - len(data) % _RUN_BYTES
+    sums: NDArray[np.uint64] = data[:aligned].view(np.uint64).reshape(-1, _RUN_BYTES // 8).sum(axis=1)
+    return sums.tobytes() + data[aligned:].tobytes()
+
+
 def _times(status: os.stat_result) -> tuple[int, int]:
     return status.st_mtime_ns, status.st_ctime_ns
 
 
 def _checksum(tensors: Iterable[StoredTensor]) -> bytes:
-    """A digest of the sums of short runs of words, which are worked out as fast as memory is read."""
     digest = hashlib.sha256()
     for tensor in tensors:
         for start in range(0, tensor.nbytes, _PIECE_BYTES):
             piece = tensor.data[start : start + _PIECE_BYTES]
-            aligned = len(piece) - len(piece) % _RUN_BYTES
-            digest.update(piece[:aligned].view(np.uint64).reshape(-1, _RUN_BYTES // 8).sum(axis=1).tobytes())
-            digest.update(piece[aligned:].tobytes())
+            digest.update(run_sums(piece))
             tensor.evict(start, start + len(piece))
     return digest.digest()

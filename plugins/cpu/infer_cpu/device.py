@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -10,13 +11,14 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from infer import Settings
-from infer.backend import DeviceInfo, Part, Unavailable
+from infer.backend import DeviceInfo, DeviceLost, Part, Unavailable
 from infer.buffers import Buffer, BufferPool, OutOfMemory
 from infer.cache import fingerprint
-from infer.checkpoints import StoredTensor
-from infer.errors import format_bytes
+from infer.checkpoints import StoredTensor, WeightCache
+from infer.errors import InferError, format_bytes
 from infer.formats import Format
 from infer.host import HostMemory, core_count
 from infer.kernels import Launch
@@ -30,9 +32,12 @@ from infer_cpu.threads import POOL, ThreadPool, thread_count
 from infer_cpu.tiles import Tiles, tuned_layout
 
 Code = Kernel | Native
+Bytes = NDArray[np.uint8]
 
 _PIECE = 8 << 20
 """Bytes of a file that are resident at a time while it is repacked."""
+_SLACK = 4096
+"""Bytes after the last matrix, which a wide load may reach into."""
 
 
 class CpuDevice:
@@ -47,6 +52,7 @@ class CpuDevice:
         self._thread_count = thread_count(settings)
         self._addresses: dict[Code, int] = {}
         self._repackers: dict[Tiles, Kernel] = {}
+        self._cache = WeightCache(toolchain.compilers[0].identity, self._isa.name)
 
     def buckets(self, max_rows: int) -> list[int]:
         return [max_rows]  # Grids follow the step table, so one recording serves.
@@ -55,27 +61,20 @@ class CpuDevice:
         return tuned_layout(format, self._isa.lanes) if multiplied and self._settings.repack else InPlace(format)
 
     def prepare(self, launches: Sequence[Launch], matrices: Sequence[tuple[StoredTensor, Matrix]]) -> None:
-        repackers = [self._repacker(matrix.layout) for _, matrix in matrices if isinstance(matrix.layout, Tiles)]
-        self._load([*_code_in(launches), *repackers, POOL])
+        groups = (_tiled(matrices, indices) for indices in self._arenas(matrices))
+        layouts = [layout for tensors in groups if not self._cache.has(tensors) for _, layout in tensors]
+        self._load([*_code_in(launches), *map(self._repacker, layouts), POOL])
 
     def store(self, matrices: Sequence[tuple[StoredTensor, Matrix]]) -> list[Buffer]:
-        """Repacked matrices lie end to end on huge pages, in the order that a token reads them."""
-        sizes = [-(-matrix.nbytes // 64) * 64 if isinstance(matrix.layout, Tiles) else 0 for _, matrix in matrices]
-        try:
-            arena = HostMemory.allocate(sum(sizes), huge_pages=True).array
-        except MemoryError:
-            raise OutOfMemory(
-                f"out of memory: the weights need {format_bytes(sum(sizes))}. Use a smaller model."
-            ) from None
+        repacked: dict[int, Bytes] = {}
+        for indices in self._arenas(matrices):
+            repacked.update(zip(indices, self._repacked(_tiled(matrices, indices)), strict=True))
         buffers = []
         with ExitStack() as undo:
-            for (stored, matrix), size in zip(matrices, sizes, strict=True):
-                target = arena[:size]
-                arena = arena[size:]
-                buffers.append(self.pool.adopt(HostMemory(target if size else stored.data), size, stored.name))
+            for index, (stored, _) in enumerate(matrices):
+                size = repacked[index].nbytes if index in repacked else 0
+                buffers.append(self.pool.adopt(HostMemory(repacked[index] if size else stored.data), size, stored.name))
                 undo.callback(self.pool.release, buffers[-1])
-                if isinstance(matrix.layout, Tiles):
-                    self._repack(stored, matrix.layout, target.ctypes.data)
             undo.pop_all()
         return buffers
 
@@ -91,6 +90,10 @@ class CpuDevice:
         def replay() -> None:
             for recording in recordings:
                 recording()
+            try:
+                self._cache.check()
+            except InferError as error:
+                raise DeviceLost(str(error)) from error
 
         return replay
 
@@ -99,6 +102,7 @@ class CpuDevice:
         if threads:
             threads.close()
         self.pool.close()
+        self._cache.close()
 
     @cached_property
     def _threads(self) -> ThreadPool:
@@ -128,6 +132,31 @@ class CpuDevice:
             function = libraries[source][code.symbol if isinstance(code, Native) else "run"]
             self._addresses[code] = ctypes.cast(function, ctypes.c_void_p).value or 0
 
+    def _arenas(self, matrices: Sequence[tuple[StoredTensor, Matrix]]) -> list[list[int]]:
+        """The indices of the matrices to repack. Those that the cache can keep lie apart from the rest."""
+        groups: dict[bool, list[int]] = {}
+        for index, (stored, matrix) in enumerate(matrices):
+            if isinstance(matrix.layout, Tiles):
+                groups.setdefault(self._cache.can_keep(stored, matrix.layout), []).append(index)
+        return list(groups.values())
+
+    def _repacked(self, tensors: Sequence[tuple[StoredTensor, Tiles]]) -> list[Bytes]:
+        """Repacked matrices lie end to end on huge pages, in the order that a token reads them."""
+        sizes = [-(-layout.nbytes(*stored.shape) // 64) * 64 for stored, layout in tensors]
+        starts = [0, *itertools.accumulate(sizes)]
+
+        def repack(arena: Bytes) -> None:
+            for (stored, layout), start in zip(tensors, starts, strict=False):
+                self._repack(stored, layout, arena.ctypes.data + start)
+
+        try:
+            arena = self._cache.load(tensors, sum(sizes) + _SLACK, repack)
+        except MemoryError:
+            raise OutOfMemory(
+                f"out of memory: the weights need {format_bytes(sum(sizes))}. Use a smaller model."
+            ) from None
+        return [arena[start:end] for start, end in itertools.pairwise(starts)]
+
     def _repacker(self, layout: Tiles) -> Kernel:
         if layout not in self._repackers:
             self._repackers[layout] = layout.repack()
@@ -150,6 +179,11 @@ class CpuDevice:
             arguments = [addresses[str(memory.key)] for memory in kernel.parameters]
             self._threads.record([(self._addresses[kernel], arguments, (-(-count // layout.lanes), 1))], 0)()
             stored.evict(first * row_bytes, (first + count) * row_bytes)
+
+
+def _tiled(matrices: Sequence[tuple[StoredTensor, Matrix]], indices: Iterable[int]) -> list[tuple[StoredTensor, Tiles]]:
+    chosen = (matrices[index] for index in indices)
+    return [(stored, matrix.layout) for stored, matrix in chosen if isinstance(matrix.layout, Tiles)]
 
 
 def _allocate(nbytes: int) -> HostMemory:

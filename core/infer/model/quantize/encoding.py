@@ -50,7 +50,7 @@ def encoded(source: StoredTensor, format: Format, threads: int = 1) -> StoredTen
     def recode(rows: NDArray[np.uint8]) -> NDArray[np.uint8]:
         return _recode(source, rows, format).reshape(len(rows), -1)
 
-    return by_rows(source, format, fill)
+    return by_rows(source, format, fill, "encoded")
 
 
 def _recode(tensor: StoredTensor, data: NDArray[np.uint8], format: Format) -> NDArray[np.uint8]:
