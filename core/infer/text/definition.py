@@ -52,11 +52,16 @@ def check_definition(definition: Definition) -> None:
     _check_types("model", model)
     for kind in _SEQUENCES:
         growth = 1
-        for count, stage in enumerate(_stages(kind, definition.get(kind)), 1):
+        for count, stage in enumerate(stages_of(definition, kind), 1):
             _check_types(kind, stage)
             growth *= _growth(stage)
             if count > MAX_STAGES or growth > MAX_GROWTH:
                 raise ValueError(f"its {kind} has more than {MAX_STAGES} stages, or makes a text far longer")
+
+
+def stages_of(definition: Definition, kind: str) -> Iterator[Definition]:
+    """The stages of one kind, such as `normalizer`, with sequences spread out."""
+    return _stages(kind, definition.get(kind))
 
 
 def _stages(kind: str, stage: Any) -> Iterator[Definition]:

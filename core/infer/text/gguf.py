@@ -21,8 +21,9 @@ from infer.text.chat import ChatTemplates
 from infer.text.definition import Definition, added_token, needs_bos
 from infer.text.dialects import Dialect
 from infer.text.pretokenizers import SPLITS, Split
+from infer.text.stored_vocabulary import cached_vocabulary
 from infer.text.tokenizer import Tokenizer
-from infer.text.vocabulary import Vocabulary, cached_definition
+from infer.text.vocabulary import Vocabulary
 
 T = TypeVar("T")
 
@@ -124,9 +125,9 @@ def read(checkpoint: Checkpoint, dialects: Sequence[Dialect]) -> Tokenizer:
     }
     markers = sorted(set(re.findall(_TURN_MARKER, str(templates))))
     inputs = (part for key in metadata if key.startswith("tokenizer.ggml.") for part in (key, _content(metadata[key])))
-    definition = cached_definition(path, (*inputs, *markers), lambda: _define(fields, markers))
+    stored = cached_vocabulary(path, (*inputs, *markers), lambda: _define(fields, markers))
     table = checkpoint.tensors.get("token_embd.weight")
-    vocabulary = Vocabulary(path, definition, rows=max((fields.count, *(table.shape[:1] if table else ()))))
+    vocabulary = Vocabulary(stored, rows=max((fields.count, *(table.shape[:1] if table else ()))))
 
     ids = {role: id for role, name in ROLES.items() if (id := fields.token_id(name)) is not None}
     names = {f"{role}_token": vocabulary.piece(id).opening.decode(errors="replace") for role, id in ids.items()}

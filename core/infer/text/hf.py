@@ -20,8 +20,9 @@ from infer.text import merges
 from infer.text.chat import ChatTemplates
 from infer.text.definition import Definition, added_token, needs_bos
 from infer.text.dialects import Dialect
+from infer.text.stored_vocabulary import StoredVocabulary, cached_vocabulary
 from infer.text.tokenizer import Tokenizer
-from infer.text.vocabulary import Vocabulary, cached_definition
+from infer.text.vocabulary import Vocabulary
 
 log = logging.getLogger("infer")
 
@@ -86,7 +87,7 @@ def read(checkpoint: Checkpoint, dialects: Sequence[Dialect]) -> Tokenizer:
         return [number for number in numbers if number is not None]
 
     rows = max(stated("vocab_size"), default=0)
-    vocabulary = Vocabulary(folder, _definition(files), rows)
+    vocabulary = Vocabulary(_stored_vocabulary(files), rows)
 
     def ids(role: str) -> list[int]:
         named = vocabulary.id_of(files.names[role]) if role in files.names else None
@@ -97,7 +98,7 @@ def read(checkpoint: Checkpoint, dialects: Sequence[Dialect]) -> Tokenizer:
     # transformers stops at no other token than those of generation_config.json. Without any, nothing would stop it.
     own_settings = [checkpoint.generation] if (folder / GENERATION_CONFIG).exists() else []
     ends = [id for id in stated("eos_token_id", own_settings) if 0 <= id < vocabulary.size]
-    prefix, suffix = _post_processor_ids(vocabulary)
+    prefix, suffix = vocabulary.frame
     adds_bos = files.settings.get("add_bos_token")
     if isinstance(adds_bos, bool):
         prefix = (prefix or bos) if adds_bos else []
@@ -116,7 +117,7 @@ def read(checkpoint: Checkpoint, dialects: Sequence[Dialect]) -> Tokenizer:
     )
 
 
-def _definition(files: Files) -> Path:
+def _stored_vocabulary(files: Files) -> StoredVocabulary:
     file = files.folder / "tokenizer.json"
     if not file.is_file():
         raise NoTokenizer(
@@ -133,24 +134,9 @@ def _definition(files: Files) -> Path:
         return definition
 
     with map_file(file) as data, memoryview(data) as content:
-        return cached_definition(
+        return cached_vocabulary(
             file, (content, json.dumps([files.settings.get("added_tokens_decoder"), files.names])), define
         )
-
-
-def _post_processor_ids(vocabulary: Vocabulary) -> tuple[list[int], list[int]]:
-    """What the post-processor puts before and after a text, as seen on the text of some ordinary token."""
-    frame = vocabulary.encode("", post_process=True)
-    if not frame:
-        return [], []
-    pieces = (vocabulary.piece(id).opening for id in range(vocabulary.size) if id not in vocabulary.added_ids)
-    text = next((piece.decode() for piece in pieces if piece.isalnum()), "")
-    plain = vocabulary.encode(text)
-    framed = vocabulary.encode(text, post_process=True)
-    cut = max((at for at in range(len(frame) + 1) if framed[at : at + len(plain)] == plain), default=None)
-    if cut is None:
-        raise damaged(vocabulary.source, "its tokenizer's post_processor leaves out the text")
-    return frame[:cut], frame[cut:]
 
 
 def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:

@@ -1,0 +1,112 @@
+"""Encodes a short text without loading the whole vocabulary, which takes a second if it is large.
+
+BPE only ever makes tokens that are pieces of the text that it is given. So the library gives the same ids with an
+*excerpt* of the definition: the same stages, those tokens alone, and the merges among them in their own order.
+"""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infer.text.definition import Definition, stages_of
+from infer.text.library import BYTE_OF, AddedToken, LibraryTokenizer, Piece, byte_level_bytes
+from infer.text.token_tables import ADDED, ADDED_FLAGS, IN_MODEL, TokenTables
+
+_SPACES = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
+_SENTENCEPIECE = [_SPACES, {"type": "ByteFallback"}, {"type": "Fuse"}]
+_FIRST_SPACE = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
+
+
+def outline_of(definition: Definition) -> Definition:
+    """A definition without its tokens and merges, and without the post-processor, which names ids."""
+    model = definition["model"] | {"vocab": {}, "merges": []}
+    return definition | {"added_tokens": [], "post_processor": None, "model": model}
+
+
+class ExcerptTokenizer:
+    """Answers as the `LibraryTokenizer` of the whole definition does, from its tables and its outline."""
+
+    def __init__(self, source: Path, outline: Definition, tables: TokenTables) -> None:
+        self._source = source
+        self._outline = outline
+        self._tables = tables
+        self._decoders = list(stages_of(outline, "decoder"))
+        self._is_added = (tables.flags & ADDED) != 0
+        ids = np.flatnonzero(self._is_added)
+        is_special = (tables.flags[ids] & 1 << ADDED_FLAGS.index("special")) != 0
+        self.added = dict(zip(ids.tolist(), map(AddedToken, tables.names(ids), is_special.tolist()), strict=True))
+        self.size = len(tables.flags)
+
+    def check(self) -> None:
+        """Have the library load the stages and the added tokens, so that it refuses what it would in the whole."""
+        self._excerpt(self._is_added)
+
+    def encode(self, text: str, *, parse_special: bool = True) -> list[int]:
+        if not text:
+            return []
+        added = self._tables.found_in(text.encode())
+        added[self._tables.always] = True
+        added &= self._is_added
+        pieces = self._tables.found_in(self._model_input(text, added, parse_special))
+        library, ids = self._excerpt(added | pieces)
+        return list(ids[library.encode(text, parse_special=parse_special)].tolist())
+
+    def id_of(self, name: str) -> int | None:
+        ids = np.flatnonzero(self._tables.found_in(name.encode()))
+        return dict(zip(self._tables.names(ids), ids.tolist(), strict=True)).get(name)
+
+    def piece(self, id: int) -> Piece:
+        if id >= self.size or not self._tables.flags[id]:
+            return Piece(b"", b"")
+        (name,) = self._tables.names([id])
+        # A reply asks this of each new token, so the two usual decoders are spared an excerpt for ordinary ones.
+        if id not in self.added:
+            if any(stage.get("type") == "ByteLevel" for stage in self._decoders):
+                return Piece(byte_level_bytes(name), byte_level_bytes(name))
+            if self._decoders in (_SENTENCEPIECE, [*_SENTENCEPIECE, _FIRST_SPACE]) and not name.startswith("<0x"):
+                data = name.replace("▁", " ").encode()
+                return Piece(data.removeprefix(b" ") if _FIRST_SPACE in self._decoders else data, data)
+        chosen = np.zeros(self.size, np.bool_)
+        chosen[id] = True
+        library, ids = self._excerpt(chosen)
+        return library.piece(int(np.searchsorted(ids, id)))
+
+    def _model_input(self, text: str, added: NDArray[np.bool_], parse_special: bool) -> bytes:
+        """What the stages make of a text, as the library spells it out with a model of single bytes."""
+        stages = (*stages_of(self._outline, "normalizer"), *stages_of(self._outline, "pre_tokenizer"))
+        is_byte_level = any(stage.get("type") == "ByteLevel" for stage in stages)
+        alphabet = {letter: letter.encode() for letter in BYTE_OF} if is_byte_level else {}
+        alphabet |= {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
+        vocab = {name: id for id, name in enumerate(alphabet)}
+        added_ids = np.flatnonzero(added)
+        for name in self._tables.names(added_ids):
+            vocab.setdefault(name, len(vocab))
+        model = {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": True}
+        spelling = [alphabet.get(name, name.encode()) for name in vocab]
+        ids = self._load(model, added_ids, vocab).encode(text, parse_special=parse_special)
+        return b"".join(map(spelling.__getitem__, ids))
+
+    def _excerpt(self, chosen: NDArray[np.bool_]) -> tuple[LibraryTokenizer, NDArray[np.intp]]:
+        """The library with only some tokens, which it numbers from 0, and the real id of each."""
+        tables = self._tables
+        chosen = chosen.copy()
+        chosen[tables.always] = True
+        ids = np.flatnonzero(chosen)
+        names = tables.names(ids)
+        numbers = {name: number for number, name in enumerate(names)}
+        vocab = {names[number]: number for number in np.flatnonzero(tables.flags[ids] & IN_MODEL).tolist()}
+        pairs = np.searchsorted(ids, tables.merges_among(chosen)).tolist()
+        merges = [(names[left], names[right]) for left, right in pairs]
+        model = self._outline["model"] | {"vocab": vocab, "merges": merges}
+        return self._load(model, ids[self._is_added[ids]], numbers), ids
+
+    def _load(self, model: Definition, added_ids: NDArray[np.intp], numbers: dict[str, int]) -> LibraryTokenizer:
+        added = []
+        for name, bits in zip(self._tables.names(added_ids), self._tables.flags[added_ids].tolist(), strict=True):
+            flags = {flag: bool(bits >> bit & 1) for bit, flag in enumerate(ADDED_FLAGS)}
+            added.append({"id": numbers[name], "content": name, **flags})
+        return LibraryTokenizer(self._source, json.dumps(self._outline | {"added_tokens": added, "model": model}))
