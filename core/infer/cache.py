@@ -1,4 +1,4 @@
-"""The disk cache of things that are slow to build: compiled kernels and tokenizers."""
+"""The disk cache of things that are slow to build: compiled kernels, and what was measured or checked."""
 
 from __future__ import annotations
 
@@ -41,12 +41,15 @@ def fingerprint(*parts: str | bytes | memoryview) -> str:
     return digest.hexdigest()[:32]
 
 
-def cached_file(section: str, name: str, build: Callable[[Path], object]) -> Path:
+def cached_file(section: str, name: str, build: Callable[[Path], object], activity: str | None = None) -> Path:
     """The path of a cache entry, which `build` writes first if it is missing or damaged.
 
     `name` must cover all that the content depends on. An entry appears atomically, so processes may race.
     If the cache cannot take it, it goes to a folder that lasts as long as this process.
+    While it is built, the command line shows the `activity`, such as "Compiling kernels", on a terminal.
     """
+    if activity:
+        build = _reporting(activity)(build)
     folder = cache_dir() / section
     try:
         return _intact(folder / name) or _add(folder, name, build)
@@ -64,6 +67,16 @@ def cached_file(section: str, name: str, build: Callable[[Path], object]) -> Pat
 
 def is_cached(section: str, name: str) -> bool:
     return _intact(cache_dir() / section / name) is not None
+
+
+@contextmanager
+def _reporting(activity: str) -> Iterator[None]:
+    progress = log.getChild("progress")
+    progress.debug("%s: one has begun", activity, extra={"activity": activity, "has_ended": False})
+    try:
+        yield
+    finally:
+        progress.debug("%s: one has ended", activity, extra={"activity": activity, "has_ended": True})
 
 
 class _Unwritable(Exception):

@@ -10,6 +10,7 @@ import click
 
 from infer.cli.ask import ask
 from infer.cli.output import console, explain, note
+from infer.cli.status import status_line
 from infer.errors import UsageError
 from infer.plugins import Plugins
 from infer.user_files import tracking_inputs
@@ -24,10 +25,11 @@ def dispatch(arguments: Sequence[str]) -> int:
     if len(arguments) <= 2 and list(arguments[:1]) == ["help"]:
         arguments = [*arguments[1:], "--help"]
     words, first, debug = _scan(arguments)
-    with console(debug=debug), tracking_inputs():
+    with console(debug=debug), status_line(), tracking_inputs():
         try:
             plugins = Plugins()
-            if first is not None and words[first] in plugins.commands.names:
+            # Listing the commands imports them all, which a prompt of several words need not wait for.
+            if first is not None and " " not in words[first] and words[first] in plugins.commands.names:
                 command = plugins.commands[words.pop(first)]
                 name = f"infer {command.name}"
             else:

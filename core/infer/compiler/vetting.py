@@ -1,7 +1,8 @@
 """Finds the kernels that a driver cannot compile or runs wrongly, the first time that they are used on it.
 
-A native kernel is compared with the portable one on any device. On a real GPU, so is every kernel that needs a feature.
-The kernel itself is run, since a driver may get a feature right in a probe and wrong after divergent code.
+A native kernel is compared with the portable one, or with NumPy, on any device. On a real GPU, so is every kernel that
+needs a feature. The kernel itself is run, since a driver may get a feature right in a probe and wrong after divergent
+code.
 """
 
 from __future__ import annotations
@@ -45,7 +46,7 @@ def verdict_key(device: DeviceInfo, *about: str) -> str:
 
 def cached_verdict(key: str, judge: Callable[[], str]) -> str:
     """What is wrong with a kernel, or "". It is judged only once, and then read from the disk."""
-    entry = cached_file("verdicts", key, lambda file: file.write_text(judge(), encoding="utf-8"))
+    entry = cached_file("verdicts", key, lambda file: file.write_text(judge(), encoding="utf-8"), "Checking kernels")
     return entry.read_text(encoding="utf-8")
 
 
@@ -171,7 +172,9 @@ class _Check:
         self.site = site
         self.suspect = KernelChoice(candidate, candidate.plan(site))
         self._device = device
-        self._portable = _portable_launches(site, candidates, device.info)
+        # On the host, NumPy multiplies several times as fast as a portable kernel, and needs no compiling.
+        by_definition = not device.info.is_remote and any(isinstance(each.spec, Matrix) for each in site.inputs)
+        self._portable = None if by_definition else _portable_launches(site, candidates, device.info)
         # Most ops trace to the same code with subgroups as without.
         self._is_portable = device.identify(self.suspect.launches) == device.identify(self._portable or ())
 

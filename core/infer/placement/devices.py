@@ -117,7 +117,7 @@ def _slowdown(plugins: Plugins, gpu: DeviceInfo, cpu: DeviceInfo) -> float:
 
     name = fingerprint(*(f"{info.backend} {info.name} {info.driver}" for info in (gpu, cpu)), cpu.id, str(core_count()))
     try:
-        return float(cached_file("speeds", name, measure).read_text())
+        return float(cached_file("speeds", name, measure, "Timing devices").read_text())
     except InferError as error:
         log.warning("cannot tell whether %s is faster than the CPU, so it is taken to be: %s", gpu.name, error)
         return 0

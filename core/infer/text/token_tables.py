@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import operator
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from itertools import chain, repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -68,9 +70,9 @@ class TokenTables(NamedTuple):
         used = np.flatnonzero(flags).astype(np.int32)
         ids_by_key = used[np.argsort(keys[used])]
 
-        merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
-        merged = np.array([vocab[left + right] for left, right in merges], np.int32)
-        pairs = np.array([vocab[part] for merge in merges for part in merge], np.int32)
+        parts = _parts_of(model["merges"])
+        merged = np.fromiter(map(vocab.__getitem__, map(operator.add, parts[::2], parts[1::2])), np.int32)
+        pairs = np.fromiter(map(vocab.__getitem__, parts), np.int32)
 
         # Bytes and the unknown token stand in for characters, and could be merged like any others.
         unknown = model.get("unk_token") or "<0x"
@@ -107,6 +109,16 @@ class TokenTables(NamedTuple):
         return kept
 
 
+def _parts_of(merges: list[Any]) -> list[str]:
+    """The two tokens of each merge, in one list. Merges are all pairs, or all texts with a space between the two."""
+    kinds = set(map(type, merges))
+    if kinds == {str} and set(map(str.count, merges, repeat(" "))) == {1}:
+        return " ".join(merges).split(" ")
+    if kinds <= {list, tuple} and set(map(len, merges)) <= {2}:
+        return list(chain.from_iterable(merges))
+    raise ValueError("a merge is not of two tokens")
+
+
 def _keys_of(text: NDArray[np.uint8], starts: NDArray[np.int32]) -> NDArray[np.uint64]:
     lengths = np.diff(starts)
     keys = np.zeros(len(lengths), np.uint64)
@@ -124,8 +136,6 @@ def _is_plain_bpe(definition: Definition) -> bool:
     if model["type"] != "BPE" or changes_pieces or not isinstance(model["merges"], list):
         return False
     if not vocab or "" in vocab or len(set(vocab.values())) < len(vocab):
-        return False
-    if set(map(type, model["merges"])) not in (set(), {str}, {list}, {tuple}):
         return False
     templates = (stage["single"] for stage in stages_of(definition, "post_processor") if "single" in stage)
     if any(json.dumps(template).count('"Sequence"') != 1 for template in templates):

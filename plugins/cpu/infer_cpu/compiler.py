@@ -58,7 +58,7 @@ class Compiler:
         flags = (*_FLAGS, *_VECTORIZE, *_SHARED_LIBRARY, *target)
         name = fingerprint(self.identity, *flags, text) + (".dll" if sys.platform == "win32" else ".so")
         try:
-            return cached_file("cpu", name, lambda library: self._compile(text, flags, library))
+            return cached_file("cpu", name, lambda library: self._compile(text, flags, library), "Compiling kernels")
         except OSError as error:
             raise CompileError(f"cannot compile a kernel with {self.name}: {error}") from None
 

@@ -124,7 +124,9 @@ class CpuDevice:
         if not missing:
             return
         sources = {code: _source(code) for code in missing}
-        distinct = list(dict.fromkeys(sources.values()))
+        # The slowest go first, so that the cores end together: native kernels, and then the longest.
+        ranked = sorted(missing, key=lambda code: (not isinstance(code, Native), -len(sources[code])))
+        distinct = list(dict.fromkeys(sources[code] for code in ranked))
         with ThreadPoolExecutor(core_count()) as workers:
             paths = workers.map(lambda source: self._toolchain.build(source, self._isa), distinct)
             libraries = dict(zip(distinct, map(open_library, paths), strict=True))

@@ -49,4 +49,6 @@ class Compiler:
 
     def _cached(self, name: str, source: str) -> bytes:
         entry = f"{fingerprint(self._identity, source)}.cubin"
-        return cached_file("cuda", entry, lambda path: path.write_bytes(self.compile(name, source)[0])).read_bytes()
+        return cached_file(
+            "cuda", entry, lambda path: path.write_bytes(self.compile(name, source)[0]), "Compiling kernels"
+        ).read_bytes()

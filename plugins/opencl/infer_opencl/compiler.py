@@ -63,7 +63,7 @@ class Compiler:
             path.write_bytes(cl.Program(built).binaries[0])
 
         name = fingerprint(device.platform.version, device.name, device.driver_version, self.options, source)
-        entry = cached_file("opencl", f"{name}.bin", build)
+        entry = cached_file("opencl", f"{name}.bin", build, "Compiling kernels")
         if built is None:
             # A driver may refuse a binary that it made itself, as after an update that kept its version.
             with contextlib.suppress(cl.Error, OSError):

@@ -84,7 +84,8 @@ class Pipelines:
                 path.write_bytes(self._contents(cache))
 
         try:
-            entry = cached_file("vulkan", fingerprint(self._adapter.identity, code, str(subgroup)), build)
+            key = fingerprint(self._adapter.identity, code, str(subgroup))
+            entry = cached_file("vulkan", key, build, "Compiling kernels")
             if not handles:
                 with ExitStack() as scratch:
                     handles.append(self._build(code, layout, subgroup, self._cache(entry.read_bytes(), scratch)))

@@ -1,5 +1,5 @@
 /* AVX2 with FMA and F16C, and AVX-VNNI where it is switched on. */
-#include <immintrin.h>
+#include "avx2_intrinsics.h"
 
 #define REGISTERS 16
 
