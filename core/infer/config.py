@@ -46,7 +46,8 @@ class Config(BaseModel):
     that any other is refused by name.
     """
 
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+    # Every installed architecture is imported at each start, and only one is used.
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
     hf_defaults: ClassVar[Mapping[str, Any]] = {}
     """What transformers takes for keys that `config.json` leaves out, where GGUF's default differs or there is none."""
     hf_nullable: ClassVar[Collection[str]] = ()

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import signal
 import sys
 from collections.abc import Sequence
+
+_OBJECTS_OF_A_START = 500_000
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -12,6 +15,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # Before and after the command there is nothing to clean up, and Python would answer Ctrl-C with a traceback.
     if arguments is None and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    if arguments is None:
+        _put_off_first_collection()
 
     from infer.cli.signals import Terminated, unwinding_on_signals
 
@@ -22,3 +28,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return dispatch(sys.argv[1:] if arguments is None else arguments)
     except KeyboardInterrupt as error:
         return 128 + (error.number if isinstance(error, Terminated) else signal.SIGINT.value)
+
+
+def _put_off_first_collection() -> None:
+    """Starting makes many objects and little garbage, and collecting as usual would take a tenth of its time."""
+    usual = gc.get_threshold()
+
+    def restore(*_: object) -> None:
+        gc.set_threshold(*usual)
+        gc.callbacks.remove(restore)
+
+    gc.set_threshold(_OBJECTS_OF_A_START)
+    gc.callbacks.append(restore)

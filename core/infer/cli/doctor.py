@@ -16,15 +16,20 @@ if TYPE_CHECKING:
 
 
 @click.command(cls=Command)
+@click.option("--clear-cache", is_flag=True, help="Empty the cache instead. Tuning results stay.")
 @click.pass_obj
-def doctor(plugins: Plugins) -> None:
+def doctor(plugins: Plugins, clear_cache: bool) -> None:
     """List plugins, backends and devices, and why any is missing."""
     from importlib.metadata import version
 
     from infer.cache import cache_dir
+    from infer.cache_size import clear
     from infer.hookspecs import API_VERSION
     from infer.preset_search import user_folder, user_presets
 
+    if clear_cache:
+        show(f"Removed {format_bytes(clear())} from {cache_dir()}.")
+        return
     ours = f"infer {version('infer-framework')} (plugin API {API_VERSION})"
     show(f"{ours}, Python {platform.python_version()}, {platform.platform()}")
     show("\nBackends")
@@ -43,7 +48,7 @@ def doctor(plugins: Plugins) -> None:
     _section(f"Your presets, in {user_folder()}", own or [("none",)])
     _section("Commands", [(" ".join(plugins.commands.names),)])
     _section("Clusters", [(each.name, each.lack() or "ready") for each in plugins.clusters.all] or [("none",)])
-    _section("Cache", [(cache_dir(),)])
+    _section("Cache", [(cache_dir(),), (_cache_usage(),)])
 
     # Last, because a hook's failure is known only once it has been called.
     states = {name: f"failed: {why}" for name, why in plugins.failures.items()}
@@ -68,6 +73,19 @@ def _show_backend(plugins: Plugins, backend: Backend) -> None:
         rows.append((device.id, device.name, device.kind, memory, str(len(plugins.kernels(device))), features))
     show(f"  {backend.name}")
     show_table(rows, indent=4)
+
+
+def _cache_usage() -> str:
+    from infer.cache_size import LIMITED_SECTIONS, entries, size_limit
+
+    held = entries()
+    limited = sum(entry.nbytes for entry in held if entry.folder.parent.name in LIMITED_SECTIONS)
+    others = sum(entry.nbytes for entry in held) - limited
+    try:
+        limit = f"at most {format_bytes(size_limit())}"
+    except InferError as error:
+        limit = str(error)
+    return f"{format_bytes(limited)} of weights and tokenizers ({limit}), and {format_bytes(others)} of kernels"
 
 
 def _disputes(catalog: Catalog[Any]) -> Iterator[InferError]:

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 from infer.backend import Device
-from infer.compiler.feature_timing import slow_candidates
 from infer.compiler.kernel_choice import KernelChoice, choose
 from infer.compiler.lowering import LoweredGraph
 from infer.compiler.merged_vetting import faulty_merges
@@ -57,8 +56,13 @@ class KernelSelector:
             uncompilable = uncompilable_candidates(lowered.choices, device, self._candidates)
             if uncompilable:
                 return uncompilable
-        slow = slow_candidates(lowered.choices, device, self._candidates)
-        return slow or faulty_candidates(lowered.choices, device, self._candidates)
+        if device.info.kind == "gpu":
+            from infer.compiler.feature_timing import slow_candidates  # It imports all of `infer.gpu`.
+
+            slow = slow_candidates(lowered.choices, device, self._candidates)
+            if slow:
+                return slow
+        return faulty_candidates(lowered.choices, device, self._candidates)
 
     def _without_faulty_merges(self, segment: Segment) -> Segment:
         identify = self.device.identify

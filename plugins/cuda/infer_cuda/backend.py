@@ -9,17 +9,16 @@ import os
 import sys
 from functools import cached_property
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from infer import Settings
 from infer.backend import Advice, DeviceInfo, InstalledGpu, Limits, Unavailable, installed_gpus
-from infer.gpu import LARGEST_BINDING, WATCHDOG_WORK, Feature, GpuDevice
-from infer_cuda.compiler import Compiler
 from infer_cuda.dependent_launch import DEPENDENT_LAUNCH, LaunchEx, load_launch_ex
-from infer_cuda.dialect import TILE, WARP
-from infer_cuda.driver import CudaDriver
 from infer_cuda.extras import EXTRAS, FIRST_ARCHITECTURE, cuda_version_for, has_cupy_for, install_advice
-from infer_cuda.matmul_candidates import FAST_HALVES, INT8_MATRIX
+
+if TYPE_CHECKING:  # Every start lists the backends, so the kernels are imported only once there is a card.
+    from infer import Settings
+    from infer.gpu import GpuDevice
+    from infer_cuda.driver import CudaDriver
 
 _FIRST_WITH_DP4A = 61
 _AMPERE = 80
@@ -92,14 +91,23 @@ class CudaBackend:
         return Advice(install_advice(version), 300)
 
     def open(self, device: DeviceInfo, settings: Settings) -> GpuDevice:
+        from infer.gpu import GpuDevice
+
         return GpuDevice(device, self.connect(device), settings)
 
     def connect(self, device: DeviceInfo) -> CudaDriver:
+        from infer_cuda.compiler import Compiler
+        from infer_cuda.driver import CudaDriver
+
         compiler = Compiler(self.nvrtc, _architecture(self.runtime.getDeviceProperties(int(device.id))))
         launch_ex = self.launch_ex if DEPENDENT_LAUNCH in device.features else None
         return CudaDriver(self.runtime, self.driver, compiler, device, launch_ex)
 
     def _describe(self, index: int, card: dict[str, Any]) -> DeviceInfo:
+        from infer.gpu import LARGEST_BINDING, WATCHDOG_WORK, Feature
+        from infer_cuda.dialect import TILE, WARP
+        from infer_cuda.matmul_candidates import FAST_HALVES, INT8_MATRIX
+
         architecture = _architecture(card)
         features = {Feature.SUBGROUPS, Feature.PERMUTE, Feature.PREFETCH, Feature.F16}
         if architecture >= _FIRST_WITH_DP4A:
