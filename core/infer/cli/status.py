@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -41,8 +42,8 @@ class StatusLine(logging.Handler):
 
 @contextmanager
 def status_line() -> Iterator[None]:
-    """Show the line, if stderr is a terminal."""
-    if not sys.stderr.isatty():
+    """Show the line, if stderr is a terminal that can draw."""
+    if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
         yield
         return
     handler = StatusLine()

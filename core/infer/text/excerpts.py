@@ -40,6 +40,9 @@ class ExcerptTokenizer:
         is_special = (tables.flags[ids] & 1 << ADDED_FLAGS.index("special")) != 0
         self.added = dict(zip(ids.tolist(), map(AddedToken, tables.names(ids), is_special.tolist()), strict=True))
         self.size = len(tables.flags)
+        has_normalized = (tables.flags[ids] & 1 << ADDED_FLAGS.index("normalized")).any()
+        self._renames_tokens = bool(outline.get("normalizer") and has_normalized)
+        """Whether the library may know an added token by its normalised name."""
 
     def check(self) -> None:
         """Have the library load the stages and the added tokens, so that it refuses what it would in the whole."""
@@ -51,12 +54,17 @@ class ExcerptTokenizer:
         added = self._tables.found_in(text.encode())
         added[self._tables.always] = True
         added &= self._is_added
-        pieces = self._tables.found_in(self._model_input(text, added, parse_special))
+        pieces = self._pieces_of(self._model_input(text, added, parse_special))
         library, ids = self._excerpt(added | pieces)
         return list(ids[library.encode(text, parse_special=parse_special)].tolist())
 
     def id_of(self, name: str) -> int | None:
-        ids = np.flatnonzero(self._tables.found_in(name.encode()))
+        found = self._tables.found_in(name.encode())
+        if self._renames_tokens:
+            library, ids = self._excerpt(found)
+            number = library.id_of(name)
+            return None if number is None else int(ids[number])
+        ids = np.flatnonzero(found)
         return dict(zip(self._tables.names(ids), ids.tolist(), strict=True)).get(name)
 
     def piece(self, id: int) -> Piece:
@@ -75,7 +83,17 @@ class ExcerptTokenizer:
         library, ids = self._excerpt(chosen)
         return library.piece(int(np.searchsorted(ids, id)))
 
-    def _model_input(self, text: str, added: NDArray[np.bool_], parse_special: bool) -> bytes:
+    def _pieces_of(self, text: str) -> NDArray[np.bool_]:
+        """The tokens that BPE could make of a text. It may drop a character that it lacks, and merge across the gap."""
+        tables = self._tables
+        found = tables.found_in(text.encode())
+        ids = np.flatnonzero(found)
+        lacking = set(text).difference(tables.names(ids[(tables.flags[ids] & IN_MODEL) != 0]))
+        if lacking:
+            found |= tables.found_in(text.translate(dict.fromkeys(map(ord, lacking))).encode())
+        return found
+
+    def _model_input(self, text: str, added: NDArray[np.bool_], parse_special: bool) -> str:
         """What the stages make of a text, as the library spells it out with a model of single bytes."""
         stages = (*stages_of(self._outline, "normalizer"), *stages_of(self._outline, "pre_tokenizer"))
         is_byte_level = any(stage.get("type") == "ByteLevel" for stage in stages)
@@ -88,7 +106,7 @@ class ExcerptTokenizer:
         model = {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": True}
         spelling = [alphabet.get(name, name.encode()) for name in vocab]
         ids = self._load(model, added_ids, vocab).encode(text, parse_special=parse_special)
-        return b"".join(map(spelling.__getitem__, ids))
+        return b"".join(map(spelling.__getitem__, ids)).decode()
 
     def _excerpt(self, chosen: NDArray[np.bool_]) -> tuple[LibraryTokenizer, NDArray[np.intp]]:
         """The library with only some tokens, which it numbers from 0, and the real id of each."""
