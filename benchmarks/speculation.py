@@ -1,7 +1,12 @@
-"""What speculation gains where a reply copies from its prompt, and costs where it does not. It needs a real model."""
+"""What speculation gains where a reply copies from its prompt, and costs where it does not. That needs a real model.
+
+With --scripted, any weights will do: it measures the step that verifies 4 tokens, and the gain when a script makes 50%
+or 80% of the guesses right. A Qwen3.5 without a multi-token head gets a random one, so that drafting has its true cost.
+"""
 
 from __future__ import annotations
 
+import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +16,7 @@ import infer
 from benchmarks import command
 from benchmarks.report import report
 from benchmarks.rounds import Spread, alternate
+from benchmarks.scripted_drafts import DEPTH, Script, drafter_for, follow, step_seconds
 from infer.errors import InferError
 
 _CODE = """def load_orders(path):
@@ -46,21 +52,62 @@ def speed(model: infer.Model, prompt: str, tokens: int, replies: set[str]) -> fl
     return stream.timings.decode_tokens_per_s
 
 
+def scripted_row(path: Path, threads: int, tokens: int, rounds: int) -> dict[str, str]:
+    prompt = list(range(DEPTH))
+    load = partial(infer.load, path, "cpu", threads=threads)
+
+    def decode(model: infer.Model) -> float:
+        stream = model.stream(prompt, max_tokens=tokens, temperature=0, ignore_eos=True)
+        if stream.finish().token_ids != reply:
+            raise InferError(f"speculation changed the reply of {path}.")
+        return stream.timings.decode_tokens_per_s
+
+    with tempfile.TemporaryDirectory() as scratch:
+        drafter = drafter_for(path, Path(scratch))
+        with load(speculate=drafter) as drafting, load(speculate="off") as plain:
+            reply = plain.generate(prompt, max_tokens=tokens, temperature=0, ignore_eos=True).token_ids
+            steps = partial(step_seconds, drafting, 3), partial(step_seconds, plain, 0)
+            verifying, single = map(Spread.of, alternate(rounds, *steps))
+            row = {
+                "Model": path.stem,
+                "Step, ms": f"{1000 * single.median:.1f}",
+                "Verifying 4, in steps": f"{verifying / single:.2f}",
+                "Drafts": "cost nothing" if drafter == "ngram" else "by its head",
+            }
+            for rate in (0.0, 0.5, 0.8):
+                follow(drafting, Script(prompt + reply, rate))
+                on, off = map(Spread.of, alternate(rounds, partial(decode, drafting), partial(decode, plain)))
+                row[f"Gain at {rate:.0%}, scripted"] = f"{on / off:.2f}"
+    return row
+
+
 @click.command(cls=command.Command, help=__doc__)
 @command.models
-@click.option("--speculate", default="ngram", help="ngram, or a draft model.")
+@click.option("--speculate", default="ngram", help="ngram, mtp, or a draft model.")
+@click.option("--scripted", is_flag=True, help="Script the acceptance, in place of trying real prompts.")
 @command.threads
 @click.option("-n", "--tokens", type=command.COUNT, default=200, help="Most tokens in a reply.")
 @command.rounds
 @command.json_path
 def main(
-    models: tuple[Path, ...], speculate: str, threads: int, tokens: int, rounds: int, json_path: Path | None
+    models: tuple[Path, ...],
+    speculate: str,
+    scripted: bool,
+    threads: int,
+    tokens: int,
+    rounds: int,
+    json_path: Path | None,
 ) -> None:
+    if scripted:
+        rows = [scripted_row(path, threads, tokens, rounds) for path in models]
+        caption = f"Scripted acceptance, at a depth of {DEPTH} on {threads} threads. Medians of {rounds} rounds."
+        report(caption, rows, json_path, results=rows)
+        return
     results = {}
     rows = []
     for path in models:
         load = partial(infer.load, path, "cpu", threads=threads)
-        with load(speculate=speculate) as drafting, load() as plain:
+        with load(speculate=speculate) as drafting, load(speculate="off") as plain:
             for name, prompt in PROMPTS.items():
                 replies: set[str] = set()
                 before = drafting.load

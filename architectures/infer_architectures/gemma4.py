@@ -8,6 +8,7 @@ from infer import layers as nn
 from infer.architecture import Architecture, Name, Weights
 from infer.layers import Step, Tensor, layer_name
 from infer_architectures import gemma
+from infer_architectures.gemma4_assistant import ASSISTANT
 from infer_architectures.gemma4_config import Gemma4Config
 
 TENSORS = {
@@ -90,6 +91,7 @@ GEMMA4 = Architecture(
     tensors=TENSORS,
     forward=forward,
     arrange=nn.mixture_tensors,
+    multi_token_head=ASSISTANT,
     tiny={
         **nn.TINY_DECODER,
         "num_hidden_layers": 3,

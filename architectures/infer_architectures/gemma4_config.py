@@ -19,7 +19,7 @@ Size = Annotated[int, Field(gt=0, le=2**24, strict=True)]
 class LayerSizes(BaseModel):
     """The sizes in which one layer differs from the rest, as `per_layer_config` gives them."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     head_dim: Size | None = None
     num_key_value_heads: Size | None = None

@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 from pydantic import model_validator
 
 from infer import layers as nn
-from infer.architecture import Architecture, Name, Reordering, State, Weights
+from infer.architecture import Architecture, MultiTokenHead, Name, Reordering, State, Target, Weights
 from infer.checkpoints import Checkpoint
 from infer.config import key, size
 from infer.layers import Step, Tensor, layer_name
 from infer.ops import DeltaNet
+from infer_architectures import qwen35_mtp as mtp
 from infer_architectures.builtin_config import BuiltinConfig
 from infer_architectures.qwen35_mlx import with_original_norms
 from infer_architectures.qwen_vision import TINY_TOWER, VISION_WITHOUT_DEEPSTACK
@@ -97,6 +98,10 @@ class Qwen35Config(BuiltinConfig):
     @property
     def gated_q_width(self) -> int:
         return 2 * self.q_width
+
+    @property
+    def joined_width(self) -> int:
+        return 2 * self.width
 
 
 class Qwen35MoeConfig(nn.MixtureConfig, Qwen35Config):
@@ -203,6 +208,33 @@ def forward(w: Weights, config: Qwen35Config, step: Step) -> Tensor:
     return nn.conclude(x, w, config)
 
 
+def multi_token_head(w: Weights, config: Qwen35Config, target: Target) -> tuple[Tensor, Tensor]:
+    target.check_width(config.width)
+    layer = w.at(config.layers)
+    embedding = nn.rms_norm(target.embedding(), layer.embedding_norm, config.eps)
+    x = nn.concatenate(embedding, nn.rms_norm(target.hidden, layer.hidden_norm, config.eps)) @ layer.join
+    x += attention(nn.rms_norm(x, layer.attention_norm, config.eps), layer, config)
+    x += feed_forward(nn.rms_norm(x, layer.mlp_norm, config.eps), layer, config)
+    x = nn.rms_norm(x, layer.head_norm, config.eps)
+    return target.logits(x), x
+
+
+_MIXTURE_TENSORS = TENSORS | nn.expert_names() | _SHARED_EXPERT
+_HEAD = MultiTokenHead(
+    config=Qwen35Config,
+    tensors=TENSORS | mtp.HEAD_TENSORS,
+    forward=multi_token_head,
+    arrange=mtp.head_tensors(nn.decoder_tensors),
+    is_part_of=mtp.has_head,
+    is_alone_in=mtp.is_only_head,
+    gguf_keys=mtp.gguf_keys,
+)
+_MIXTURE_HEAD = replace(
+    _HEAD,
+    config=Qwen35MoeConfig,
+    tensors=_MIXTURE_TENSORS | mtp.HEAD_TENSORS,
+    arrange=mtp.head_tensors(nn.mixture_tensors),
+)
 _TINY = {
     **nn.TINY_DECODER,
     "full_attention_interval": 2,
@@ -220,6 +252,7 @@ QWEN35 = Architecture(
     forward=forward,
     arrange=lambda tensors, config: nn.decoder_tensors(with_original_norms(tensors), config),
     vision=VISION_WITHOUT_DEEPSTACK,
+    multi_token_head=_HEAD,
     tiny=_TINY | {"vision_config": TINY_TOWER},
     default_model="unsloth/Qwen3.5-4B-GGUF:Q4_K_M",
 )
@@ -228,7 +261,8 @@ QWEN35MOE = replace(
     name="qwen35moe",
     model_types=("qwen3_5_moe", "qwen3_5_moe_text"),
     config=Qwen35MoeConfig,
-    tensors=TENSORS | nn.expert_names() | _SHARED_EXPERT,
+    tensors=_MIXTURE_TENSORS,
+    multi_token_head=_MIXTURE_HEAD,
     arrange=lambda tensors, config: nn.mixture_tensors(with_original_norms(tensors), config),
     tiny=_TINY | nn.TINY_MIXTURE | {"shared_expert_intermediate_size": 96},
     default_model="unsloth/Qwen3.5-35B-A3B-GGUF:Q4_K_M",

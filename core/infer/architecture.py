@@ -14,6 +14,7 @@ from infer.checkpoints import Checkpoint
 from infer.config import Config
 from infer.graph.builder import Step, Tensor
 from infer.graph.ir import Constant, ExternalInput, Graph, State, Transform, Wrapping
+from infer.graph.target import Target
 from infer.ops import Floats
 from infer.weights import Invent, Misfit, Name, Reordering, Tensors, TensorUse, WeightLoader, Weights, check_shape
 
@@ -26,10 +27,12 @@ __all__ = [
     "ExternalInput",
     "Family",
     "Misfit",
+    "MultiTokenHead",
     "Name",
     "PreparedImage",
     "Reordering",
     "State",
+    "Target",
     "Tensors",
     "Transform",
     "Vision",
@@ -62,6 +65,7 @@ class Architecture:
     vision: Vision | None = None
     restore: Callable[[Tensors, Any], Tensors] = lambda tensors, config: tensors
     """Undoes `arrange` for writing GGUF, if that changes tensors which a GGUF file has too."""
+    multi_token_head: MultiTokenHead | None = None
 
     def fits(self, checkpoint: Checkpoint) -> bool:
         if checkpoint.convention == "gguf":
@@ -94,6 +98,41 @@ class Architecture:
         except Misfit as problem:
             raise checkpoint.unusable(str(problem) if checkpoint.tensors or invent else "it has no weights") from None
         return graph, loader
+
+
+@dataclass(frozen=True)
+class MultiTokenHead:
+    """A second, small forward that guesses a model's later tokens from its hidden state, for speculation."""
+
+    config: type[Config]
+    """It is read from the checkpoint that holds the head."""
+    tensors: Mapping[str, Name]
+    forward: Callable[[Weights, Any, Target], tuple[Tensor, Tensor]]
+    """Takes (weights, config, target), and gives the next token's logits and the hidden state to go on from."""
+    arrange: Callable[[Tensors, Any], Tensors] = lambda tensors, config: tensors
+    """Gives the head's own tensors under the table's names, without any others."""
+    is_part_of: Callable[[Checkpoint], bool] = lambda model: False
+    """Whether a model's checkpoint holds the head too."""
+    is_alone_in: Callable[[Checkpoint], bool] = lambda checkpoint: False
+    """Whether a checkpoint is such a head and no model."""
+    name: str | None = None
+    """The `general.architecture` of its own GGUF files, if that is not the model's."""
+    suffix: str | None = None
+    """What the name of its own Hugging Face folder or repository adds to the model's."""
+    gguf_keys: Callable[[dict[str, Any]], dict[str, Any]] = lambda keys: {}
+    """From the keys that `Config.to_gguf` gives for a file that holds it, those to change or add for its sake."""
+    tiny: Mapping[str, Any] = field(default_factory=dict)
+    """Where its config differs from the architecture's `tiny` one."""
+
+    def drafting_for(self, model: Architecture, graph: Graph) -> Architecture:
+        """The head as an architecture of its own, given the traced graph of its target."""
+
+        def forward(w: Weights, config: Any, step: Step) -> Tensor:
+            logits, hidden = self.forward(w, config, Target(step, graph))
+            step.keep_hidden(hidden)
+            return logits
+
+        return Architecture(self.name or model.name, (), self.config, self.tensors, forward, arrange=self.arrange)
 
 
 @dataclass(frozen=True)

@@ -144,7 +144,10 @@ class Settings(UserModel):
         2**30, ge=0, le=2**63, description="Most memory to take for reusing earlier prompts. 0 turns that off."
     )
     speculate: Annotated[str, BeforeValidator(_path)] = Field(
-        "off", min_length=1, description="Where guesses at the next tokens come from: off, ngram, or a draft model."
+        "auto",
+        min_length=1,
+        description="Where guesses at the next tokens come from: mtp, ngram, a draft model, or off. "
+        "Default: the model's multi-token head (mtp), if it has one.",
     )
     mmproj: Annotated[str, BeforeValidator(_path)] | None = Field(
         None, description="The GGUF file of a model's vision tower. Default: the one beside the model."

@@ -9,15 +9,18 @@ from functools import partial
 
 from infer.architecture import Architecture, Family, Vision
 from infer.checkpoints import Checkpoint
+from infer.checkpoints.heads import heads_for
 from infer.checkpoints.sources import Source, open_checkpoint
 from infer.checkpoints.towers import TowerCandidate, towers_for
 from infer.config import Config
 from infer.errors import InferError, NoTokenizer
 from infer.graph.ir import ExternalInput, Graph, Wrapping, inputs_of
+from infer.graph.multi_token import check_head
+from infer.graph.target import UnfitTarget
 from infer.plugins import Plugins
 from infer.text import read_tokenizer
 
-__all__ = ["Source", "TracedModel", "members", "trace", "trace_checkpoint", "trace_tower"]
+__all__ = ["Source", "TracedModel", "find_head", "members", "named_head", "trace", "trace_checkpoint", "trace_tower"]
 
 
 @dataclass(frozen=True)
@@ -117,6 +120,63 @@ def trace_tower(
     )
 
 
+def find_head(plugins: Plugins, source: Source, model: TracedModel, *, other_repos: bool) -> TracedModel | None:
+    """Trace the model's own multi-token head, or else the first beside it that fits. With none, return None."""
+    head = model.architecture.multi_token_head
+    if head is None or model.graph.has_pooling:
+        return None
+    if head.is_part_of(model.checkpoint):
+        return _trace_head(plugins, model.checkpoint, model)
+    failures = []
+    for candidate in heads_for(source, model.checkpoint, head.suffix, other_repos=other_repos):
+        try:
+            found = named_head(plugins, candidate, model)
+        except InferError as error:
+            failures.append(error)
+            continue
+        if found:
+            return found
+    if failures:
+        raise failures[0]
+    return None
+
+
+def named_head(plugins: Plugins, source: Source, model: TracedModel) -> TracedModel | None:
+    """Trace a source as the model's multi-token head. If it is something else, download nothing and return None."""
+    head = model.architecture.multi_token_head
+    if head is None or model.graph.has_pooling:
+        return None
+
+    def check(checkpoint: Checkpoint) -> None:
+        if not head.is_alone_in(checkpoint):
+            raise _NotAHead
+
+    try:
+        checkpoint = _open(plugins, source, check)
+        check(checkpoint)
+    except _NotAHead:
+        return None
+    return _trace_head(plugins, checkpoint, model)
+
+
+class _NotAHead(Exception):
+    """Stops the opening of a checkpoint that is not a multi-token head."""
+
+
+def _trace_head(plugins: Plugins, checkpoint: Checkpoint, model: TracedModel) -> TracedModel:
+    head = model.architecture.multi_token_head
+    assert head
+    try:
+        traced = trace_checkpoint(plugins, checkpoint, head.drafting_for(model.architecture, model.graph))
+        check_head(traced.graph, model.graph)
+    except UnfitTarget as problem:
+        raise InferError(
+            f"the multi-token head in {checkpoint.path} cannot draft for {model.checkpoint.path}: {problem}. "
+            "Use the head that was published with the model."
+        ) from None
+    return traced
+
+
 def members(plugins: Plugins, named: Architecture | Family) -> Iterator[Architecture]:
     """The architectures that a name for `--arch` stands for."""
     for each in map(plugins.architectures.__getitem__, named.members) if isinstance(named, Family) else [named]:
@@ -142,6 +202,9 @@ def _architecture_of(plugins: Plugins, checkpoint: Checkpoint) -> Architecture:
     names = sorted({each.name for each in known if each.fits(checkpoint)})
     if not names and checkpoint.architecture == "clip":
         raise InferError(f"{checkpoint.path} is a vision tower. Give its model, and name this file with --mmproj.")
+    heads = {each.name: each.multi_token_head for each in plugins.architectures.all if isinstance(each, Architecture)}
+    if any(head and head.is_alone_in(checkpoint) for head in heads.values()):
+        raise InferError(f"{checkpoint.path} is a multi-token head. Give its model, and name this with --speculate.")
     if not names:
         raise InferError(
             f"{checkpoint.path} has the architecture {checkpoint.architecture!r:.80}, which no installed plugin runs. "

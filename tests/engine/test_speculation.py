@@ -77,7 +77,7 @@ def test_a_draft_model_changes_no_reply(case, draft):
 
 @pytest.mark.parametrize(
     ("draft", "phrase"),
-    [("gemma3/model.gguf", "another vocabulary"), ("embeddinggemma/hf", "write text"), ("ngrams", "off, ngram or")],
+    [("gemma3/model.gguf", "another vocabulary"), ("embeddinggemma/hf", "write text"), ("ngrams", "off, ngram or a")],
 )
 def test_an_unfit_draft_model_is_refused(draft, phrase):
     with pytest.raises(infer.InferError, match=phrase):

@@ -32,6 +32,8 @@ SPREAD: dict[str, list[str]] = {
 
 
 def is_usual_cell(backend: str | None, subject: str) -> bool:
+    if subject.startswith("mtp/"):  # The heads' own tests hold the CPU to independent forwards.
+        return backend == "reference"
     if backend not in GPU_BACKENDS:
         return True
     if subject in ASSIGNED:

@@ -30,7 +30,7 @@ def bench(
 
     if not prompt and not tokens:
         raise UsageError("-p and -n are both 0, which leaves nothing to measure. Raise one of them.")
-    model, load_s = choice.load()
+    model, load_s = choice.without_default_head().load()
     with model:
         model._check_writer()
         try:

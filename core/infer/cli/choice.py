@@ -6,7 +6,7 @@ import functools
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -68,6 +68,13 @@ class ModelChoice:
             from infer.model.loading import prepared
 
             return prepared(self.plugins, source, self.backend, self.arch, self.preset, self.settings)
+
+    def without_default_head(self) -> ModelChoice:
+        """For a command that counts or shows the plain forward: a multi-token head is used only if it was asked for."""
+        from infer.preset_search import resolve_settings
+
+        is_default = resolve_settings(self.plugins, self.preset, self.settings).speculate == "auto"
+        return replace(self, settings={**self.settings, "speculate": "off"}) if is_default else self
 
     def load(self, *, allow_nan: bool = False) -> tuple[Model, float]:
         """Load the model, and return it with the seconds that this took. Debugging tools allow weights that are NaN."""

@@ -82,7 +82,7 @@ def diff(
             baseline = record(model._engine, debug_input.prompt(model), decode)
         label = f"{model.backend} under {other.preset}"
         sides.append(model.settings)
-    with choice.load(allow_nan=True)[0] as model:
+    with choice.without_default_head().load(allow_nan=True)[0] as model:
         if saved:
             baseline = saved.baseline(model._engine.local.partitioned)
         prompt = debug_input.prompt(model)

@@ -60,7 +60,7 @@ def probe(
     if output is not None:
         protect_inputs(choice, [output], debug_input.images)
     settings = {"fuse": False, **choice.settings} if stages else choice.settings
-    with replace(choice, settings=settings).load(allow_nan=True)[0] as model:
+    with replace(choice, settings=settings).without_default_head().load(allow_nan=True)[0] as model:
         found = probe(model._engine, debug_input.prompt(model), stages or None, decode=decode, **selections)
     if output is not None:
         found.save(output)

@@ -42,7 +42,7 @@ def profile(
         raise UsageError("--trace takes a file, since stdout has the figures. Give a path, such as trace.json.")
     if trace is not None:
         protect_inputs(choice, [trace])
-    model, _ = choice.load()
+    model, _ = choice.without_default_head().load()
     with model:
         engine = model._engine
         program = engine.local.only("a profile")

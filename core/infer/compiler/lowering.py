@@ -172,7 +172,9 @@ class LoweredGraph:
             return {}
         reads = [source for segment in self.partitioned.segments.values() for node in segment for source in node.inputs]
         lowered_nodes = dict(zip(nodes, one_row, strict=True))
-        merger = LaunchMerger(self.device.info.limits, lowered_nodes, [*reads, self.graph.result], self._merged_kernels)
+        merger = LaunchMerger(
+            self.device.info.limits, lowered_nodes, [*reads, *self.graph.outputs], self._merged_kernels
+        )
         times = {node: time for time, node in enumerate(nodes, start)}
         partitions = (partition for partition in self.partitions if partition.nodes[0] in times)
         groups = [group for partition in partitions for group in merger.merge(partition.nodes)]
@@ -200,7 +202,7 @@ class LoweredGraph:
         # The head may run several times on one body's rows, and its results are read after it.
         for x in from_body:
             self._keep_live(x, nbytes=4 * x.width * self.body.max_rows, last=len(self.nodes))
-        for result in self._live.keys() & {self.graph.result, self.partitioned.sampled}:
+        for result in self._live.keys() & {*self.graph.outputs, self.partitioned.sampled}:
             self._keep_live(result, last=len(self.nodes))
         return plan_memory(self._live)
 

@@ -68,7 +68,7 @@ class PartitionedGraph:
         if settings.fuse:
             max_bindings = min(device.info.limits.bindings for device in devices.values())
             body = run_passes(passes, body, inputs_of(head, Activation), max_bindings)
-            head = run_passes(passes, head, [graph.result], max_bindings)
+            head = run_passes(passes, head, graph.outputs, max_bindings)
         self.sampled: Activation | None = None
         """The token drawn from each row, if the logits are on a GPU, from which reading them all back is slow."""
         last_device = devices.get(self.placement.layer_devices[-1])

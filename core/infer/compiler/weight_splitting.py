@@ -23,7 +23,10 @@ def split_weights(graph: Graph, max_rows: Callable[[Node, Weight], int]) -> Grap
     def shards(weight: Weight, limit: int) -> dict[int, Weight]:
         count = -(-weight.width // limit)
         size = -(-weight.width // count)  # Equal shards share their kernels.
-        return {first: Weight(weight.stored.rows(first, first + size)) for first in range(0, weight.width, size)}
+        return {
+            first: Weight(weight.stored.rows(first, first + size), borrowed=weight.borrowed)
+            for first in range(0, weight.width, size)
+        }
 
     def add(op: Op, *inputs: Input) -> Activation:
         nodes.append(Node.of(op, *inputs))
@@ -67,6 +70,7 @@ def split_weights(graph: Graph, max_rows: Callable[[Node, Weight], int]) -> Grap
 def matrices_of(nodes: Sequence[Node], device: Device) -> dict[Weight, Matrix]:
     """The shape and layout that each of the nodes' weights has on a device."""
     multiplied = set(inputs_of((node for node in nodes if not isinstance(node.op, Embed | Interpolate)), Weight))
+    multiplied |= {weight for weight in inputs_of(nodes, Weight) if weight.borrowed == "multiplied"}
     matrices = {}
     for weight in inputs_of(nodes, Weight):
         check_description(weight.stored.format)

@@ -50,28 +50,33 @@ def tiny_model(plugins: Plugins, named: Architecture | Family) -> TinyModel:
     else:
         checkpoint = Checkpoint(path, "hf", choices[0].model_types[0], named.tiny, {})
     architecture = next(each for each in choices if each.fits(checkpoint))
-    q8 = plugins.formats["Q8_0"]
     rng = np.random.default_rng(0)
-
-    def filled(architecture: Architecture) -> TracedModel:
-        tensors: dict[str, StoredTensor] = {}
-
-        def invent(name: str, listed: Name, shape: tuple[int, ...]) -> StoredTensor:
-            format = plugins.formats["F32"] if listed.is_constant or shape[-1] % q8.weights else q8
-            data: Floats
-            if listed.is_constant:
-                mean = listed.typical - (0 if gguf_name else listed.hf_offset)
-                data = np.asarray(rng.normal(mean, 0.2, shape), "<f4")
-            else:
-                data = random_weights(format, shape, shape[-1] ** -0.5, rng)
-            return tensors.setdefault(name, StoredTensor(name, shape, format, data.tobytes()))
-
-        architecture.trace(checkpoint, architecture.config.read(checkpoint), invent=invent)
-        as_they_are = replace(architecture, arrange=lambda tensors, config: tensors)
-        return trace_checkpoint(plugins, replace(checkpoint, tensors=tensors), as_they_are)
-
     vision = architecture.vision if "vision_config" in named.tiny else None
-    return TinyModel(filled(architecture), filled(vision.tower) if vision else None)
+    text = with_random_weights(plugins, architecture, checkpoint, rng)
+    return TinyModel(text, with_random_weights(plugins, vision.tower, checkpoint, rng) if vision else None)
+
+
+def with_random_weights(
+    plugins: Plugins, architecture: Architecture, checkpoint: Checkpoint, seed: int | np.random.Generator
+) -> TracedModel:
+    """Traces a checkpoint that has only a config, with a random tensor for each that the forward takes."""
+    q8 = plugins.formats["Q8_0"]
+    rng = np.random.default_rng(seed)
+    tensors: dict[str, StoredTensor] = {}
+
+    def invent(name: str, listed: Name, shape: tuple[int, ...]) -> StoredTensor:
+        format = plugins.formats["F32"] if listed.is_constant or shape[-1] % q8.weights else q8
+        data: Floats
+        if listed.is_constant:
+            mean = listed.typical - (listed.hf_offset if checkpoint.convention == "hf" else 0)
+            data = np.asarray(rng.normal(mean, 0.2, shape), "<f4")
+        else:
+            data = random_weights(format, shape, shape[-1] ** -0.5, rng)
+        return tensors.setdefault(name, StoredTensor(name, shape, format, data.tobytes()))
+
+    architecture.trace(checkpoint, architecture.config.read(checkpoint), invent=invent)
+    as_they_are = replace(architecture, arrange=lambda tensors, config: tensors)
+    return trace_checkpoint(plugins, replace(checkpoint, tensors=tensors), as_they_are)
 
 
 def results_on(plugins: Plugins, model: TinyModel, device: DeviceInfo, settings: Settings) -> Floats:

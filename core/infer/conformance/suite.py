@@ -5,22 +5,26 @@ from __future__ import annotations
 import math
 import traceback
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
+from infer.architecture import Architecture
 from infer.backend import Device, DeviceInfo, Unavailable
 from infer.compiler.kernel_choice import KernelChoice, attempt, matching_candidates
 from infer.compiler.trial import Mismatch, Trial
+from infer.conformance.heads import head_results_on, tiny_head
 from infer.conformance.models import compare, results_on, tiny_model
 from infer.conformance.tile_bounds import tile_overrun
 from infer.formats import Format
 from infer.kernels import Operand, Site
 from infer.lang import Kernel
 from infer.model.loading import resolve_settings
+from infer.ops import Floats
 from infer.ops.cases import Cached, Case, Weights
 from infer.placement.devices import choose_device, open_device
 from infer.plugins import Plugins
@@ -30,6 +34,7 @@ from infer.tensor import Matrix, Pages, Rows, Spec
 PRESETS = ("exact", "default")
 """The strictest first: code that has passed under one is not run again under the next."""
 ARCHITECTURE = "arch/"
+HEAD = "mtp/"
 ROUND_TRIP = 0.8
 """The most error that `encode` may leave, as a share of the weights. One bit leaves 0.6, and a wrong order over 1."""
 
@@ -57,7 +62,10 @@ class Suite:
 
     @property
     def subjects(self) -> list[str]:
-        return [*sorted(self._cases), *(ARCHITECTURE + name for name in self._plugins.architectures.names)]
+        architectures = self._plugins.architectures
+        heads = {each.name for each in architectures.all if isinstance(each, Architecture) and each.multi_token_head}
+        models = [ARCHITECTURE + name for name in architectures.names]
+        return [*sorted(self._cases), *models, *(HEAD + name for name in sorted(heads))]
 
     def device(self, backend: str) -> DeviceInfo:
         if backend not in self._devices:
@@ -80,8 +88,8 @@ class Suite:
         except Unavailable as error:
             return Cell(backend, subject, "unsupported", str(error))
         try:
-            if subject.startswith(ARCHITECTURE):
-                detail = self._architecture(info, subject.removeprefix(ARCHITECTURE))
+            if subject.startswith((ARCHITECTURE, HEAD)):
+                detail = self._architecture(info, subject.partition("/")[2], with_head=subject.startswith(HEAD))
             else:
                 detail = self._kernels(info, self._cases[subject])
         except _Unsupported as error:
@@ -91,16 +99,19 @@ class Suite:
             return Cell(backend, subject, "fail", ": ".join([*getattr(error, "__notes__", []), f"{kind}{error}"]))
         return Cell(backend, subject, "emulated" if info.kind == "emulated" else "pass", detail)
 
-    def _architecture(self, info: DeviceInfo, name: str) -> str:
+    def _architecture(self, info: DeviceInfo, name: str, *, with_head: bool) -> str:
         architecture = self._plugins.architectures[name]
         if not architecture.tiny:
             raise _Unsupported("the architecture gives no tiny config to try it with")
         model = tiny_model(self._plugins, architecture)
+        results: Callable[[DeviceInfo, Settings], Floats] = partial(results_on, self._plugins, model)
+        if with_head:
+            results = partial(head_results_on, self._plugins, model.text, tiny_head(self._plugins, model.text))
         # Unfused, so that fusion is checked as well.
         plain = resolve_settings(self._plugins, "exact", {"fuse": False})
-        expected = results_on(self._plugins, model, self._plugins.backends["reference"].devices()[0], plain)
+        expected = results(self._plugins.backends["reference"].devices()[0], plain)
         return "; ".join(
-            f"{preset}: {compare(results_on(self._plugins, model, info, settings), expected, exact=preset == 'exact')}"
+            f"{preset}: {compare(results(info, settings), expected, exact=preset == 'exact')}"
             for preset, settings in zip(PRESETS, self._settings, strict=True)
         )
 

@@ -19,7 +19,7 @@ from infer.engine.job import Job
 from infer.engine.multi_step import MultiStepDecode
 from infer.engine.prefix_cache import PrefixCache
 from infer.engine.scheduler import ScheduledChunk, Scheduler
-from infer.engine.speculation import Speculator
+from infer.engine.speculation import Speculation
 from infer.errors import InferError, UsageError
 from infer.forking import repair_after_fork
 from infer.settings import Settings
@@ -50,12 +50,14 @@ class _InFlight:
     results: Callable[[], Any] = tuple
     is_ahead: bool = False
     """Whether it was left running when a call to `step` returned."""
+    is_speculative: bool = False
+    """Whether any drafts are the speculator's, and not the blanks of multi-step decode."""
 
 
 class Batcher:
     """Joins the scheduler to the engine. Each step plans a batch, runs it, and hands every job its rows."""
 
-    def __init__(self, engine: Engine, settings: Settings, speculator: Speculator | None = None) -> None:
+    def __init__(self, engine: Engine, settings: Settings, speculator: Speculation | None = None) -> None:
         self.engine = engine
         self.speculator = speculator
         cache = PrefixCache(engine.pages, engine.program.capacity.unit_bytes, settings.prefix_cache)
@@ -145,8 +147,8 @@ class Batcher:
 
     def _start(self) -> bool:
         started = time.perf_counter()
-        chunks = self._plan()
-        step = _InFlight(chunks, started)
+        chunks, is_speculative = self._plan()
+        step = _InFlight(chunks, started, is_speculative=is_speculative)
         self._in_flight.append(step)
         if not all(map(self._encode_images, chunks)):
             self._encode_images_alone()
@@ -157,27 +159,30 @@ class Batcher:
         if not chunks:
             self._in_flight.pop()
             return False
-        if not self.speculator and self._multi_step.trim_drafts(chunks):
+        if not is_speculative and self._multi_step.trim_drafts(chunks):
             step.results = self._multi_step.start(chunks)
             step.wanted = [1 + len(chunk.job.draft) for chunk in chunks]
         else:
+            if self.speculator and is_speculative:
+                self.speculator.complete(chunks)
             batch = list(map(self._entry_for, chunks))
-            step.results = self.engine.start(batch)
+            step.results = self.engine.start(batch, keep_hidden=is_speculative)
             step.wanted = [entry.wanted for entry in batch]
         return True
 
-    def _plan(self) -> deque[ScheduledChunk]:
+    def _plan(self) -> tuple[deque[ScheduledChunk], bool]:
+        """The next batch, and whether it is the speculator's."""
         scheduler = self.scheduler
         while self._arrived:
             scheduler.waiting.append(self._arrived.popleft())
         ready = [job for job in scheduler.running if not (job.is_over or job in scheduler.in_flight)]
         candidates = (*scheduler.running, *itertools.islice(scheduler.waiting, 1))
         budget = self.engine.token_budget(max((len(job.tokens) for job in candidates), default=0))
-        if self.speculator:
-            self.speculator.draft(ready)
-        else:
+        is_speculative = self.speculator is not None and self.speculator.draft(ready)
+        if not is_speculative:
             self._multi_step.draft(ready)
-        return deque(scheduler.plan(budget, self.engine.program.max_in_flight, drafts_take_rows=bool(self.speculator)))
+        chunks = scheduler.plan(budget, self.engine.program.max_in_flight, drafts_take_rows=is_speculative)
+        return deque(chunks), is_speculative
 
     def _abandon(self, chunks: deque[ScheduledChunk]) -> None:
         while chunks:
@@ -214,7 +219,7 @@ class Batcher:
         jobs = [chunk.job for chunk in step.chunks]
         try:
             self._take_results(step)
-            if may_run_ahead and self._should_run_ahead(jobs) and self._start():
+            if may_run_ahead and not step.is_speculative and self._should_run_ahead(jobs) and self._start():
                 self._in_flight[-1].is_ahead = True
         finally:
             for job in jobs:
@@ -222,8 +227,8 @@ class Batcher:
                     job.write_text()
 
     def _should_run_ahead(self, jobs: Sequence[Job]) -> bool:
-        """Whether replies go on, and the next step can be submitted at once: no drafter or vision tower comes first."""
-        if self.speculator or not self.engine.has_sampler:
+        """Whether replies go on, and the next step can be submitted at once: no vision tower comes first."""
+        if not self.engine.has_sampler:
             return False
         if not any(len(job.tokens) > job.prompt_tokens + 1 and not job.is_over for job in jobs):
             return False  # A first token goes out at once, since the next step may need a new recording.
@@ -237,30 +242,36 @@ class Batcher:
             step.started = max(step.started, time.perf_counter() - self._multi_step.expected_seconds)
         rows = step.results()
         was_decode = all(chunk.count == 1 for chunk in step.chunks)
+        lengths = {len(chunk.job.draft) for chunk in step.chunks}
         first = 0
         prefilled: list[Job] = []
         decoded: list[Job] = []
         for wanted in step.wanted:
             job = step.chunks[0].job
             (prefilled if len(job.tokens) <= job.prompt_tokens else decoded).append(job)
-            self._settle(step.chunks[0], rows[first : first + wanted])
+            self._settle(step.chunks[0], rows[first : first + wanted], is_speculative=step.is_speculative)
             step.chunks.popleft()
             first += wanted
         seconds = time.perf_counter() - self._in_flight.popleft().started
-        self._multi_step.record_time(seconds, was_decode=was_decode)
+        length, steps = (max(lengths), 1) if step.is_speculative else (0, 1 + max(lengths))
+        if not length:
+            self._multi_step.record_time(seconds, steps, was_decode=was_decode)
+        is_timed = not (step.is_ahead and length)  # Its start was only estimated, from steps without drafts.
+        if self.speculator and was_decode and not prefilled and len(lengths) == 1 and is_timed:
+            self.speculator.record_round(decoded, length, seconds, steps)
         for job in prefilled:
             job.timings.prefill_s += seconds
         for job in decoded:
             job.timings.decode_s += seconds
 
-    def _settle(self, chunk: ScheduledChunk, rows: Any) -> None:
+    def _settle(self, chunk: ScheduledChunk, rows: Any, *, is_speculative: bool) -> None:
         job = chunk.job
         length = len(job.tokens)
         accepted = 0
         if len(rows):
             with _BlamedOn(job):
                 accepted = job.take_rows(rows)
-        if self.speculator and job.draft:
+        if self.speculator and is_speculative and job.draft:
             self.speculator.record_outcome(job, accepted)
         self.scheduler.settle(chunk, accepted)
         if length <= job.prompt_tokens:

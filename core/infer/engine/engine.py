@@ -209,7 +209,7 @@ class Engine:
 
         @functools.cache
         def results() -> Any:
-            if keep_hidden and len(heads) == 1:
+            if keep_hidden and self.program.graph.hidden and len(heads) == 1:
                 self._keep_hidden(ordered)
             return self._results(outputs(), wanted)
 

@@ -64,9 +64,9 @@ class MultiStepDecode:
 
         return results
 
-    def record_time(self, seconds: float, *, was_decode: bool) -> None:
+    def record_time(self, seconds: float, steps: int, *, was_decode: bool) -> None:
         """A batch that had a prompt in it says nothing of how long the next will take."""
-        self._step_seconds = max(seconds, 1e-6) / self._last_steps
+        self._step_seconds = max(seconds, 1e-6) / steps
         self._wanted_steps = round(min(SECONDS / self._step_seconds, MAX_DECODE_STEPS)) if was_decode else 1
 
     def _is_possible(self, jobs: Sequence[Job]) -> bool:

@@ -12,6 +12,7 @@ from typing import Protocol
 from weakref import WeakKeyDictionary
 
 from infer.engine.job import Job
+from infer.engine.scheduler import ScheduledChunk
 
 LONGEST_DRAFT = 15
 _ROWS = 32
@@ -25,6 +26,25 @@ class Drafter(Protocol):
 
     def propose(self, requests: Sequence[tuple[Job, int]]) -> Sequence[Sequence[int]]:
         """A draft for each job, of up to so many tokens."""
+
+
+class Speculation(Protocol):
+    """A way to speculate, as the batcher uses it."""
+
+    drafted: int
+    accepted: int
+
+    def draft(self, jobs: Sequence[Job]) -> bool:
+        """Gives some jobs a draft, which may be blank. If it returns False, the step is left to multi-step decode."""
+
+    def complete(self, chunks: Sequence[ScheduledChunk]) -> None:
+        """Fills in the blank drafts, now that their pages are reserved."""
+
+    def record_outcome(self, job: Job, accepted: int) -> None:
+        """So many tokens of the job's draft were right."""
+
+    def record_round(self, jobs: Sequence[Job], length: int, seconds: float, steps: int) -> None:
+        """The jobs were all decoding, for so many steps or with drafts of this length. The time includes drafting."""
 
 
 @dataclass
@@ -44,7 +64,7 @@ class Speculator:
         self._lengths = WeakKeyDictionary[Job, _DraftLength]()
         self.drafted = self.accepted = 0
 
-    def draft(self, jobs: Sequence[Job]) -> None:
+    def draft(self, jobs: Sequence[Job]) -> bool:
         requests = []
         for job in jobs:
             if job.table and job.table.length == len(job.tokens) - 1 and job.max_draft:
@@ -56,6 +76,13 @@ class Speculator:
                     requests.append((job, count))
         for (job, count), draft in zip(requests, self._drafter.propose(requests) if requests else (), strict=True):
             job.draft = list(draft[:count])
+        return True
+
+    def complete(self, chunks: Sequence[ScheduledChunk]) -> None:
+        """Its drafts are never blank."""
+
+    def record_round(self, jobs: Sequence[Job], length: int, seconds: float, steps: int) -> None:
+        """Its lengths follow from the outcomes alone."""
 
     def record_outcome(self, job: Job, accepted: int) -> None:
         state = self._lengths[job]

@@ -67,6 +67,7 @@ class Step:
         self._nodes: list[Node] = []
         self._windows: list[int | None] = []
         self._shared: dict[Hashable, Any] = {}
+        self._hidden: Activation | None = None
 
     def apply(self, op: Op, *inputs: Tensor | Input) -> tuple[Tensor, ...]:
         node = Node.of(op, *(source.activation if isinstance(source, Tensor) else source for source in inputs))
@@ -89,6 +90,11 @@ class Step:
             self._windows.append(window)
         return self._windows.index(window)
 
+    def keep_hidden(self, hidden: Tensor) -> None:
+        """Makes a tensor the graph's second result."""
+        assert isinstance(hidden.activation, Activation)
+        self._hidden = hidden.activation
+
     def graph(self, result: Tensor) -> Graph:
         assert isinstance(result.activation, Activation)
-        return Graph(tuple(self._nodes), result.activation, tuple(self._windows))
+        return Graph(tuple(self._nodes), result.activation, tuple(self._windows), self._hidden)

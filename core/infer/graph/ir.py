@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, TypeVar
 
 import numpy as np
@@ -138,18 +139,28 @@ class Graph:
         """What the host may read after a step."""
         return [self.result, self.hidden] if self.hidden else [self.result]
 
+    def nodes_for_result(self) -> list[Node]:
+        """The nodes that the result depends on, in order."""
+        needed: set[Input] = {self.result}
+        nodes = []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs):
+                nodes.append(node)
+                needed.update(node.inputs)
+        return nodes[::-1]
+
     @property
     def logged_tokens(self) -> int:
         """The longest draft that a step can verify and leave all recurrent state alone."""
         recurrences = (node.op for node in self.nodes if inputs_of([node], State))
         return min((op.log if isinstance(op, Convolve | DeltaNet) else 0 for op in recurrences), default=0)
 
-    @property
+    @cached_property
     def has_pooling(self) -> bool:
         """Whether the result is pooled from the rows, as an embedding is, and so is not each token's logits."""
         return any(isinstance(node.op, Select) for node in self.nodes)
 
-    @property
+    @cached_property
     def needs_whole_sequence(self) -> bool:
         return any(node.op.needs_whole_sequence for node in self.nodes)
 

@@ -16,6 +16,7 @@ from infer.layers.experts import TINY_MIXTURE, MixtureConfig, expert_names, mix_
 from infer.layers.functions import (
     attend,
     columns,
+    concatenate,
     convolve,
     embed,
     embed_positions,
@@ -52,6 +53,7 @@ __all__ = [
     "attend",
     "by_layer",
     "columns",
+    "concatenate",
     "conclude",
     "convolve",
     "decoder_tensors",

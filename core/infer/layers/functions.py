@@ -11,7 +11,7 @@ from infer.checkpoints.views import stacked
 from infer.graph.builder import Step, Tensor
 from infer.graph.ir import Constant, ExternalInput, KvCache, State, Weight
 from infer.lang import Float
-from infer.ops import Attend, Convolve, Elementwise, Embed, LayerNorm, Overlay, RmsNorm, Slice, elementwise
+from infer.ops import Attend, Concatenate, Convolve, Elementwise, Embed, LayerNorm, Overlay, RmsNorm, Slice, elementwise
 from infer.ops.gather import EmbedPositions
 from infer.weights import Weights
 
@@ -43,6 +43,11 @@ def columns(x: Tensor, start: int, width: int) -> Tensor:
     if not 0 <= start < start + width <= x.width:
         raise ValueError(f"a width of {x.width} has no columns {start} to {start + width - 1}")
     return x.step.apply(Slice(start, width), x)[0]
+
+
+def concatenate(*parts: Tensor) -> Tensor:
+    """The tensors' columns side by side."""
+    return parts[0].step.apply(Concatenate(), *parts)[0]
 
 
 def split(weight: Weight, parts: int, runs: int = 1) -> list[Weight]:

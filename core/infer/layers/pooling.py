@@ -24,7 +24,7 @@ _OPS = {"mean": Average(), "cls": SelectFirst(), "lasttoken": Select()}
 class Dense(BaseModel):
     """A projection after the pooling."""
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, defer_build=True)
 
     number: int
     inputs: int = size("in_features")
@@ -37,7 +37,7 @@ class Dense(BaseModel):
 class Pooling(BaseModel):
     """What follows an embedding model's last layer, under the keys of sentence-transformers."""
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, defer_build=True)
 
     pooling_mode: Literal["mean", "cls", "lasttoken"]
     dense: tuple[Dense, ...] = ()

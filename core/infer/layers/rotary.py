@@ -40,7 +40,7 @@ _NO_EFFECT = (
 class Rope(BaseModel):
     """RoPE's settings, under the keys of transformers. Any other key is refused, since it would change the angles."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     rope_theta: Annotated[float, Field(gt=1, le=1e30)] = 10000.0
     rope_type: Literal["default", "linear", "llama3", "yarn", "proportional", "axial"] = "default"

@@ -17,7 +17,7 @@ from infer.compiler.lowering import LoweredGraph
 from infer.engine.batcher import Batcher
 from infer.engine.draft_model import DraftModel
 from infer.engine.engine import Engine
-from infer.engine.speculation import Drafter, NGrams, Speculator
+from infer.engine.speculation import NGrams, Speculation, Speculator
 from infer.errors import InferError, NoTokenizer
 from infer.forking import check_process
 from infer.graph.ir import Graph
@@ -25,10 +25,11 @@ from infer.model.model import Model
 from infer.model.prompts import Prompts
 from infer.model.quantize.at_load import converted
 from infer.model.requests import ModelDefaults
+from infer.model.speculation import draft_of as draft_of
+from infer.model.speculation import head_speculator, is_head, start_program
 from infer.model.vision.encoder import VisionEncoder
 from infer.placement.budget import MemoryEstimate
 from infer.placement.devices import first_device, open_device, processor
-from infer.placement.fitting import ModelFitter
 from infer.placement.one_device import compile_on
 from infer.plugins import Plugins
 from infer.preset_search import resolve_settings as resolve_settings
@@ -82,7 +83,7 @@ def assemble(
     with ExitStack() as held:
         held.callback(_closing_files(traced))
         tower = _tower_of(plugins, source, traced, settings, held.enter_context(ExitStack()))
-        draft = draft_of(plugins, traced, settings)
+        draft = draft_of(plugins, traced, settings, source)
         if draft:
             held.callback(_closing_files(draft))
         # A large vocabulary takes as long as the weights do, and its library lets other threads run meanwhile.
@@ -91,17 +92,19 @@ def assemble(
             engine = held.enter_context(closing(start(draft)))
             tokenizer = reading.result()
         start_beside = partial(start_auxiliary, plugins, engine, settings)
-        drafter: Drafter | None = NGrams() if settings.speculate == "ngram" else None
-        if draft:
+        speculator: Speculation | None = Speculator(NGrams()) if settings.speculate == "ngram" else None
+        if draft and is_head(draft):
+            speculator = head_speculator(plugins, engine, settings, draft)
+        elif draft:
             _check_same_tokens(tokenizer, _tokenizer_of(plugins, draft.checkpoint), settings.speculate)
             draft_engine = start_beside(draft, engine.chunk, min(engine.context, draft.config.context))
-            drafter = DraftModel(engine, draft_engine, min(traced.config.vocab, draft.config.vocab))
+            speculator = Speculator(DraftModel(engine, draft_engine, min(traced.config.vocab, draft.config.vocab)))
         vision = traced.architecture.vision
         encoder = (
             VisionEncoder(vision, engine, tower, start_beside, settings.image_tokens) if vision and tower else None
         )
         prompts = Prompts(traced.architecture.name, traced.config.vocab, engine.context, tokenizer, encoder)
-        batcher = Batcher(engine, settings, Speculator(drafter) if drafter else None)
+        batcher = Batcher(engine, settings, speculator)
         defaults = ModelDefaults.of(traced.checkpoint.generation, plugins.logits_processors)
         return Model(batcher, prompts, settings, defaults, held.pop_all().close)
 
@@ -137,21 +140,6 @@ def traced_as_set(plugins: Plugins, source: Source, arch: str | None, settings: 
     if settings.kernel_path == "dequantize":
         traced = converted(plugins, traced, "F32" if settings.activations == "f32" else "F16", settings.threads)
     return traced
-
-
-def draft_of(plugins: Plugins, model: TracedModel, settings: Settings) -> TracedModel | None:
-    source = settings.speculate
-    if source in ("off", "ngram"):
-        return None
-    try:
-        draft = trace(plugins, source, None)
-    except InferError as error:
-        raise InferError(f"speculate is off, ngram or a draft model: {error}") from error
-    if draft.graph.has_pooling or model.graph.has_pooling:
-        raise InferError(
-            f"{source} cannot draft for {model.checkpoint.path}: both must write text. Turn speculate off."
-        )
-    return draft
 
 
 def _check_same_tokens(ours: Tokenizer | NoTokenizer, theirs: Tokenizer | NoTokenizer, source: str) -> None:
@@ -210,8 +198,7 @@ def start_engine(
     plugins: Plugins, traced: TracedModel, info: DeviceInfo, settings: Settings, auxiliary: TracedModel | None = None
 ) -> Engine:
     """Places the model on its devices, and leaves memory for the weights of a draft model."""
-    with closing(ModelFitter(plugins, traced, info, settings, auxiliary)) as fitting:
-        program, fit = fitting.start(lambda fit: fit.announce(traced.config.context))
+    program, fit = start_program(plugins, traced, info, settings, auxiliary)
     return Engine(program, fit.context, portions=fit.portions)
 
 

@@ -33,7 +33,8 @@ _LARGE = 1e30
 
 def check_weights(graph: Graph, model: str | Path) -> None:
     """Large files are read once for as long as they do not change, and not at all if memory cannot hold them."""
-    parts = (part for weight in inputs_of(graph.nodes, Weight) for part in weight.stored.origins)
+    nodes = graph.nodes_for_result()  # A damaged multi-token head only makes wrong guesses.
+    parts = (part for weight in inputs_of(nodes, Weight) for part in weight.stored.origins)
     tensors = list({(id(part.source), part.offset): part for part in parts}.values())
     size = sum(tensor.nbytes for tensor in tensors)
     if size > (memory_size() or size):
@@ -42,7 +43,7 @@ def check_weights(graph: Graph, model: str | Path) -> None:
     if size >= _WORTH_REMEMBERING and is_cached("sound", key):
         return
     with unchanged(tensors):
-        name = _first_unsound(tensors, inputs_of(graph.nodes, Constant))
+        name = _first_unsound(tensors, inputs_of(nodes, Constant))
     if name:
         raise damaged(Path(model), f"the tensor {name} has weights that are not finite (NaN or infinity)")
     if size >= _WORTH_REMEMBERING:

@@ -17,7 +17,7 @@ from infer.ops.kv_quantization import Head, QuantizedPages, decode, encode, hada
 from infer.ops.norm import inverse_rms, normalize
 from infer.ops.rope import Rotate
 from infer.step import StepTable
-from infer.tensor import PAGE, KvQuantization, Scratch, Spec
+from infer.tensor import PAGE, KvQuantization, Rows, Scratch, Spec
 
 NO_SCORE = -3.0e38
 
@@ -59,6 +59,8 @@ class Attend(Op):
     """A soft cap on the scaled scores."""
     causal: bool = True
     """If not, a position also sees the later ones in its step."""
+    stores: bool = True
+    """If not, `k` and `v` are passed over, and the cache must already have every position up to the row's own."""
 
     _definition = ("compute", "prepare", "prepare_values")
 
@@ -97,8 +99,17 @@ class Attend(Op):
         return (values * self.scale).astype(np.float16).astype(np.float32) / self.scale
 
     def shrunk(self, inputs: Sequence[Spec]) -> tuple[Op, Sequence[Spec]]:
-        """Random queries and keys get scores of the usual size. Larger ones would make the softmax a step."""
-        return replace(self, scale=min(self.scale, self.head_dim**-0.5)), inputs
+        """Random queries and keys get scores of the usual size. Larger ones would make the softmax a step.
+
+        A check has only the keys that it stores itself.
+        """
+        new = Rows(self.kv_heads * self.head_dim)
+        return replace(self, scale=min(self.scale, self.head_dim**-0.5), stores=True), [
+            inputs[0],
+            new,
+            new,
+            *inputs[3:],
+        ]
 
     def first_seen(self, position: Int) -> Int:
         return maximum(position - (self.window - 1), 0) if self.window else 0
@@ -143,7 +154,7 @@ class Attend(Op):
         v = self.prepare_values(*arrays)
         rows = np.arange(step.rows)
         positions = step.position(rows)
-        for cache, new in ((inputs.key_cache, k), (inputs.value_cache, v)):
+        for cache, new in ((inputs.key_cache, k), (inputs.value_cache, v)) if self.stores else ():
             rounded = encode(codes, new) if codes else new.clip(np.finfo(cache.dtype).min, np.finfo(cache.dtype).max)
             cache[step.page(rows, self.kind, positions), positions % PAGE] = rounded
 
@@ -177,7 +188,7 @@ class Attend(Op):
                     q_out[row, head * self.head_dim + i] = query(i) * self.scale
             with k.when(k.group_x >= self.heads):
                 cache.store(row, kv_head, key, value)
-        return k.launch(self.heads + self.kv_heads)
+        return k.launch(self.heads + self.kv_heads if self.stores else self.heads)
 
     def _attend(self, site: Site[Attend], schedule: Schedule, queries: Operand[Scratch]) -> Launch:
         """Online softmax, a page at a time, with a workgroup for each query head."""

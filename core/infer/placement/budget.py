@@ -33,7 +33,8 @@ class MemoryEstimate:
 
     @classmethod
     def of(cls, lowered: LoweredGraph, context: int) -> MemoryEstimate:
-        matrices = [matrix for weight, matrix in lowered.matrices.items() if weight not in lowered.staging_of]
+        own = (weight for weight in lowered.matrices if weight not in lowered.staging_of and not weight.borrowed)
+        matrices = [lowered.matrices[weight] for weight in own]
         is_cpu = lowered.device.info.kind == "cpu"
         mapped = sum(matrix.nbytes for matrix in matrices if is_cpu and isinstance(matrix.layout, InPlace))
         constants = 4 * sum(constant.width for constant in lowered.constants)

@@ -16,6 +16,7 @@ from infer.compiler.device_map import Placement
 from infer.compiler.kernel_selector import KernelSelector
 from infer.compiler.lowering import LoweredGraph
 from infer.compiler.partitioning import PartitionedGraph
+from infer.engine.draft_head import MOST_STREAMS
 from infer.errors import InferError, format_bytes
 from infer.graph.ir import Graph
 from infer.placement.budget import MemoryBudget, MemoryEstimate, context_in_buffers, context_in_memory, describe_portion
@@ -61,6 +62,8 @@ class FitResult:
     notes: Sequence[str] = ()
     is_offloaded: bool = False
     """Whether weights have had to leave the devices that were asked for."""
+    has_smaller_chunk: bool = False
+    """Whether the prefill chunk has had to fall below the usual one."""
 
     def announce(self, own_context: int) -> None:
         for note in self.notes:
@@ -197,7 +200,8 @@ class ModelFitter:
         settings = self._settings.model_copy(update={"prefill_chunk": chunk})
         min_context = settings.context or min(self._wanted_context, chunk if self._is_one_step else _USEFUL_CONTEXT)
         if self._draft:
-            draft = self._partition(self._draft.graph, settings)
+            rows = MOST_STREAMS if self._draft.graph.hidden else chunk  # A multi-token head has one for each stream.
+            draft = self._partition(self._draft.graph, settings.model_copy(update={"prefill_chunk": rows}))
             self._draft_bytes = MemoryEstimate.of(self._selector(0).lower(draft, 0), 1).total
 
         def fits(placement: Placement, index: int) -> bool:
@@ -223,11 +227,11 @@ class ModelFitter:
             is_forced = placement != as_asked and not (settings.cpu_experts and placement.host_experts)
             why = f"{self._budgets[overfull].reason}, so " if is_forced and overfull is not None else ""
             notes.append(f"{why}{'; '.join(map(str, portions))}.")
-        if chunk < self._chunks()[0] and not self._is_one_step:
+        has_smaller_chunk = chunk < self._chunks()[0] and not self._is_one_step
+        if has_smaller_chunk:
             notes.append(f"prefill_chunk is {chunk}, because memory is short. Prompts are read more slowly.")
-        return parts, FitResult(
-            context, portions, reason, notes, is_offloaded=overfull is not None and placement != as_asked
-        )
+        is_offloaded = overfull is not None and placement != as_asked
+        return parts, FitResult(context, portions, reason, notes, is_offloaded, has_smaller_chunk)
 
     def _context(self, lowered: LoweredGraph) -> tuple[int, str | None]:
         """The longest context that a device allows, and why it is no longer. One that the user set is never cut."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Hashable, Iterable, Mapping
 from functools import partial
 
@@ -13,7 +14,7 @@ from infer.checkpoints import StoredTensor
 from infer.compiler.lowering import LoweredGraph
 from infer.compiler.partitioning import Partition
 from infer.compiler.segment import BufferRef, LaunchGroup, bind
-from infer.graph.ir import Node, Weight, inputs_of
+from infer.graph.ir import KvCache, Node, Weight, inputs_of
 from infer.kernels import STEP, Launch
 from infer.ops import Experts, GatedMatMul, MatMul
 from infer.runtime.expert_cache import ExpertCache
@@ -32,8 +33,13 @@ class DeviceState:
     KV pages, state slots and step tables grow between steps, and the launches are then recorded again.
     """
 
-    def __init__(self, lowered: LoweredGraph, weights_from: DeviceState | None = None) -> None:
-        """It loads no matrices if it can share those of `weights_from`, which must have the same graph."""
+    def __init__(
+        self, lowered: LoweredGraph, weights_from: DeviceState | None = None, lender: DeviceState | None = None
+    ) -> None:
+        """It loads no matrices if it can share those of `weights_from`, which must have the same graph.
+
+        A `lender` has another graph on the same device. It lends the matrices and KV caches that both graphs use.
+        """
         self.lowered = lowered
         self.device = lowered.device
         self.segments = {"body": lowered.body, "head": lowered.head, "copies": lowered.copies}
@@ -46,6 +52,11 @@ class DeviceState:
         if weights_from:
             shared = map(weights_from.buffer, weights_from.lowered.matrices)
             self._aliases.update(zip(lowered.matrices, shared, strict=True))
+        self._lender = lender
+        self._borrowers = weakref.WeakSet[DeviceState]()
+        if lender:
+            lender._borrowers.add(self)
+            self._aliases.update(lender._matrices_for(lowered))
         self._distinct_nodes = {
             bucket: list({each.site: each for each in plan}.values()) for bucket, plan in lowered.body.plans.items()
         }
@@ -64,7 +75,7 @@ class DeviceState:
             self._owned[constant].memory.write(constant.read())
         for index, nbytes in enumerate(lowered.buffer_sizes):
             self._owned[index] = pool.acquire(nbytes, "activations")
-        for cache, pages in lowered.pages.items():
+        for cache, pages in () if self._lender else lowered.pages.items():
             self._owned[cache] = pool.acquire(pages.page_bytes, "the KV cache")
         for state, slots in lowered.states.items():
             self._owned[state] = pool.acquire(slots.slot_bytes, "recurrent state")
@@ -81,6 +92,8 @@ class DeviceState:
         self.expert_caches.clear()
 
     def buffer(self, key: Hashable) -> Buffer:
+        if self._lender and isinstance(key, KvCache):  # It moves when it grows.
+            return self._lender.buffer(key)
         return self._aliases.get(key) or self._owned[self.lowered.buffer_of.get(key, key)]
 
     def set_tables(self, tables: Mapping[str, NDArray[np.int32]]) -> None:
@@ -158,10 +171,24 @@ class DeviceState:
                 self._resize(cache, max(count, 1) * unit, keep=kept * unit)
         self.counts[kind] = count
 
+    def _matrices_for(self, borrower: LoweredGraph) -> dict[Hashable, Buffer]:
+        """The buffers here that hold matrices of another graph, in the layouts that it expects."""
+        resident = [weight for weight in self.lowered.matrices if weight in self._owned]
+        by_tensor = {weight.stored: weight for weight in resident}
+        pairs = {weight: by_tensor[weight.stored] for weight in borrower.matrices if weight.stored in by_tensor}
+        # A matrix that is too large for one buffer has been split alike in both graphs.
+        shards = [weight for weight in borrower.matrices if weight.borrowed and weight not in pairs]
+        for name in {shard.stored.name for shard in shards}:
+            theirs, ours = ([each for each in side if each.stored.name == name] for side in (shards, resident))
+            if [shard.width for shard in theirs] == [shard.width for shard in ours]:
+                pairs.update(zip(theirs, ours, strict=True))
+        alike = (weight for weight, own in pairs.items() if borrower.matrices[weight] == self.lowered.matrices[own])
+        return {weight: self._owned[pairs[weight]] for weight in alike}
+
     def _load_weights(self) -> None:
         lowered = self.lowered
         full_stacks = lowered.partitioned.full_stacks
-        matrices = {} if self._aliases else lowered.matrices
+        matrices = {weight: matrix for weight, matrix in lowered.matrices.items() if weight not in self._aliases}
         stored = {weight: full_stacks.get(weight, weight).stored for weight in matrices}
         self.device.prepare(lowered.launches, [(weight.stored, matrix) for weight, matrix in matrices.items()])
         on_host = [weight for weight in matrices if weight in lowered.staging_of or weight in full_stacks]
@@ -205,7 +232,8 @@ class DeviceState:
             self.expert_caches[node] = ExpertCache(stacks, node.op.count, experts_per_token, node.inputs.x.width)
 
     def _resize(self, key: Hashable, nbytes: int, keep: int = 0) -> None:
-        self._submitter.forget()
+        for state in (self, *self._borrowers):
+            state._submitter.forget()
         old = self._owned[key]
         new = self.device.pool.acquire(nbytes, old.label)
         try:

@@ -54,13 +54,14 @@ class Program:
         weights_from: DeviceState | None = None,
         *,
         has_own_device: bool = False,
+        lender: DeviceState | None = None,
     ) -> None:
         """A program closes its devices, unless it is an auxiliary that runs on a device of its `primary`."""
         self.lowered = parts[0]
         self.device = parts[0].device
         self.graph = parts[0].graph
         self.partitioned = parts[0].partitioned
-        self.device_states = {lowered.number: DeviceState(lowered, weights_from) for lowered in parts}
+        self.device_states = {lowered.number: DeviceState(lowered, weights_from, lender) for lowered in parts}
         self.transferred: dict[Activation, Floats] = {}
         """The activations that passed from one device to another in the latest step."""
         self.closed = False
@@ -219,10 +220,10 @@ class Program:
                 cleanup.callback(device.close if self._owns_devices else device.pool.trim)
             if self._feeder:
                 self._feeder.close()
+            for auxiliary in list(self.auxiliaries):  # They go first, since they may have borrowed buffers.
+                auxiliary.close()
             for state in self.device_states.values():
                 state.close()
-            for auxiliary in list(self.auxiliaries):
-                auxiliary.close()
             if self._primary:
                 self._primary.auxiliaries.discard(self)
 

@@ -32,7 +32,10 @@ class ReplicaSpec:
 def portable_settings(choice: ModelChoice) -> dict[str, Any]:
     """The settings with the preset resolved, and with absolute paths."""
     settings = resolve_settings(choice.plugins, choice.preset, choice.settings).model_dump(exclude_unset=True)
-    for name, keywords in (("mmproj", (None,)), ("speculate", (None, "off", "ngram"))):  # These can name files.
+    for name, keywords in (
+        ("mmproj", (None,)),
+        ("speculate", (None, "auto", "mtp", "off", "ngram")),
+    ):  # These can name files.
         if settings.get(name) not in keywords:
             settings[name] = portable_source(settings[name])
     return settings

@@ -114,8 +114,8 @@ class ModelRegistry(ABC, Generic[R]):
         choice = self._defaults
         if request.path is not None:
             shared = {name: value for name, value in choice.settings.items() if name not in ("mmproj", "speculate")}
-            if choice.settings.get("speculate") == "ngram":
-                shared["speculate"] = "ngram"
+            if choice.settings.get("speculate") in ("ngram", "off"):
+                shared["speculate"] = choice.settings["speculate"]
             choice = replace(choice, model=str(request.path), arch=None, settings=shared)
         return with_overrides(choice, request.overrides)
 

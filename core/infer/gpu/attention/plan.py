@@ -83,8 +83,8 @@ class AttentionPlanner:
         kernels = [few, many] if site.max_rows > few_tokens else [few]
         work = self._work_list(kernels, few_tokens)
         heads = self.decode_kernel().shape.heads
-        launches = [] if self.fuse else [store(site, self.schedule, heads)]
-        launches.append(prepare(work, self.schedule, heads, stores=self.fuse))
+        launches = [] if self.fuse or not site.op.stores else [store(site, self.schedule, heads)]
+        launches.append(prepare(work, self.schedule, heads, stores=self.fuse and site.op.stores))
         launches += [kernel.trace(AttentionProblem(work, n)) for n, kernel in enumerate(kernels)]
 
         def splits_of(k: RowKernel, row: Int) -> tuple[Int, Int, Int]:
@@ -105,8 +105,8 @@ class AttentionPlanner:
             max_splits = min(self._items(shape, 2), _MAX_SPLITS // 2)
         splits = FixedSplits(site, shape, max_splits, site.max_rows > _MAX_PARALLEL_ROWS)
         stores = self.fuse and site.max_rows == 1 and shape.heads == site.op.heads // site.op.kv_heads
-        launches = [] if stores else [store(site, self.schedule, shape.heads)]
-        launches.append(splits.launch(self.schedule, stores=stores))
+        launches = [] if stores or not site.op.stores else [store(site, self.schedule, shape.heads)]
+        launches.append(splits.launch(self.schedule, stores=stores and site.op.stores))
         lanes = 1 if deterministic else self._join_lanes()
         return [*launches, join(site, self.schedule, splits.slots, lanes, splits.splits_of)]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from infer.checkpoints.gguf import shard_name, shards_of
 from infer.checkpoints.gguf_names import identity_of
 from infer.checkpoints.gguf_writer import size_of_file
 from infer.checkpoints.sources import parse_source
+from infer.config import keys_under
 from infer.engine.options import published_defaults
 from infer.errors import InferError, UsageError, format_bytes
 from infer.formats import Format
@@ -25,7 +26,7 @@ from infer.model.quantize.encoding import encoded, writable_format
 from infer.model.quantize.recipe import Recipe
 from infer.plugins import Plugins
 from infer.text.to_gguf import tokenizer_keys
-from infer.tracing import Source, TracedModel, trace, trace_tower
+from infer.tracing import Source, TracedModel, find_head, trace, trace_tower
 
 log = logging.getLogger("infer")
 
@@ -60,7 +61,9 @@ class Plan:
     out: Path
     """The output as the user named it. A model that is split has no such file."""
     sources: Sequence[Path]
-    """The model's own files, and its tower's."""
+    """The model's own files, and those of its tower and its multi-token head."""
+    head: OutputFile | None = None
+    """The multi-token head, if it is published apart from the model."""
 
     @property
     def manifest(self) -> Path:
@@ -68,7 +71,7 @@ class Plan:
 
     @property
     def files(self) -> list[OutputFile]:
-        return [*self.shards, *(self.tower[1:] if self.tower else ())]
+        return [*self.shards, *(self.tower[1:] if self.tower else ()), *filter(None, [self.head])]
 
 
 def plan_for(
@@ -88,8 +91,13 @@ def plan_for(
     if wanted.ggml_id is None:
         raise UsageError(f"{wanted.name} has no ggml_id, so GGUF cannot hold it. Use it at load, with --quantize.")
     model = original = trace(plugins, source, arch)
+    head = _head_of(plugins, source, original)
+    has_own_head = head is not None and head.checkpoint is original.checkpoint
     if original.checkpoint.convention == "hf":
         model = as_gguf(plugins, original)
+        if head and has_own_head:
+            head = as_gguf(plugins, head)
+            model = _with_head(model, head)
         metadata = {**model.checkpoint.metadata, **_described(plugins, source, original)}
     else:
         metadata = _carried_over(model.checkpoint)
@@ -97,12 +105,56 @@ def plan_for(
     if wanted.file_type is not None:
         metadata["general.file_type"] = wanted.file_type
 
-    recipe = Recipe(plugins, model.architecture.uses(model.checkpoint, model.config), wanted, pure=pure)
-    tensors = [encoded(tensor, recipe.format_of(tensor), threads) for tensor in model.checkpoint.tensors.values()]
+    def tensors_of(*parts: TracedModel) -> list[StoredTensor]:
+        """The tensors of the first part's checkpoint, in the formats that suit the uses of all the parts."""
+        uses = [use for part in parts for use in part.architecture.uses(part.checkpoint, part.config)]
+        recipe = Recipe(plugins, uses, wanted, pure=pure)
+        return [encoded(tensor, recipe.format_of(tensor), threads) for tensor in parts[0].checkpoint.tensors.values()]
+
+    tensors = tensors_of(model, head) if head and has_own_head else tensors_of(model)
     shards = _shards(OutputFile(out, metadata, tensors), split)
+    head_file = None
+    if head and not has_own_head:
+        head, head_keys = _head_apart(plugins, model, head, metadata)
+        head_file = OutputFile(out.with_name(f"mtp-{out.name}"), head_keys, tensors_of(head))
     tower = _tower_of(plugins, source, original, mmproj)
-    sources = [path for each in (original, tower) if each for path in _files_of(each.checkpoint.path)]
-    return Plan(wanted, model, shards, _plan_tower(plugins, tower, out), out, sources)
+    sources = [path for each in (original, tower, head) if each for path in _files_of(each.checkpoint.path)]
+    return Plan(wanted, model, shards, _plan_tower(plugins, tower, out), out, sources, head_file)
+
+
+def _head_of(plugins: Plugins, source: Source, model: TracedModel) -> TracedModel | None:
+    try:
+        return find_head(plugins, source, model, other_repos=False)
+    except InferError as error:
+        log.warning("the multi-token head is not converted: %s", error)
+        return None
+
+
+def _with_head(model: TracedModel, head: TracedModel) -> TracedModel:
+    """A converted model whose checkpoint also holds its converted head."""
+    checkpoint = model.checkpoint
+    tensors = {**checkpoint.tensors, **head.checkpoint.tensors}
+    metadata = {**checkpoint.metadata, **_keys_for_head(model, checkpoint)}
+    whole = replace(checkpoint, metadata=metadata, tensors=tensors)
+    return replace(model, checkpoint=whole, config=model.architecture.config.read(whole))
+
+
+def _head_apart(
+    plugins: Plugins, model: TracedModel, head: TracedModel, metadata: Mapping[str, Any]
+) -> tuple[TracedModel, dict[str, Any]]:
+    """A head under GGUF's names, and the keys of its file. llama.cpp wants the model's tokenizer there too."""
+    shared = {key: value for key, value in metadata.items() if key.startswith(("general.", "tokenizer."))}
+    if head.checkpoint.convention == "gguf":
+        return head, shared | _carried_over(head.checkpoint)
+    head = as_gguf(plugins, head)
+    return head, {**shared, **head.checkpoint.metadata, **_keys_for_head(model, head.checkpoint)}
+
+
+def _keys_for_head(model: TracedModel, holder: Checkpoint) -> dict[str, Any]:
+    head = model.architecture.multi_token_head
+    assert head
+    prefix = f"{holder.architecture}."
+    return {prefix + key: value for key, value in head.gguf_keys(keys_under(holder, prefix)).items()}
 
 
 def _files_of(source: Path) -> list[Path]:

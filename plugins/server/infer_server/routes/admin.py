@@ -95,7 +95,10 @@ async def scale(request: CurrentRequest) -> Response:
 
 def _overrides(folders: Sequence[Path], body: OverridesBody) -> LoadOverrides:
     settings = dict(body.settings)
-    for name, keywords in (("mmproj", ()), ("speculate", ("off", "ngram"))):  # The settings that name files.
+    for name, keywords in (
+        ("mmproj", ()),
+        ("speculate", ("auto", "mtp", "off", "ngram")),
+    ):  # The settings that name files.
         given = settings.get(name)
         if isinstance(given, str) and given not in keywords:
             settings[name] = str(_resolve_inside(folders, given))
