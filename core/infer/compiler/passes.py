@@ -80,11 +80,12 @@ def run_passes(
 
 def _rewrite(graph_pass: GraphPass, nodes: Sequence[Node], view: GraphView) -> list[Node]:
     replaced: dict[Node, Sequence[Node]] = {}
+    checked: set[tuple[type[Op], int]] = set()
     for node in nodes:
         replacement = None if node in replaced else graph_pass.rewrite(node, view)
         if replacement is None:
             continue
-        _check_replacement(node, replacement)
+        _check_replacement(node, replacement, checked)
         # Of two matches that overlap, the first wins.
         if replaced.keys().isdisjoint(replacement.absorbed):
             replaced.update(dict.fromkeys(replacement.absorbed, ()))
@@ -92,12 +93,15 @@ def _rewrite(graph_pass: GraphPass, nodes: Sequence[Node], view: GraphView) -> l
     return [new for node in nodes for new in replaced.get(node, (node,))]
 
 
-def _check_replacement(old: Node, replacement: Replacement) -> None:
+def _check_replacement(old: Node, replacement: Replacement, checked: set[tuple[type[Op], int]]) -> None:
+    """`checked` holds each class of op with the numbers of operands that it is known to take."""
     if not isinstance(replacement, Replacement):
         raise TypeError(f"it returned a {type(replacement).__name__}, not a Replacement or None")
     for node in replacement.nodes:
         # A native kernel would read a missing operand from anywhere.
-        inspect.signature(node.op.compute).bind(None, *node.inputs)
+        if (type(node.op), len(node.inputs)) not in checked:
+            inspect.signature(node.op.compute).bind(None, *node.inputs)
+            checked.add((type(node.op), len(node.inputs)))
         if isinstance(node.op, Elementwise):
             inspect.signature(node.op.formula).bind(*node.inputs, *node.op.constants)
         computed = tuple(node.op.widths(*(source.width for source in node.inputs)))

@@ -71,10 +71,11 @@ class ExcerptTokenizer:
         if id >= self.size or not self._tables.flags[id]:
             return Piece(b"", b"")
         (name,) = self._tables.names([id])
-        # A reply asks this of each new token, so the two usual decoders are spared an excerpt for ordinary ones.
-        if id not in self.added:
+        # A reply asks this of each new token, so the two usual decoders are spared an excerpt.
+        if not (self._renames_tokens and id in self.added):
             if any(stage.get("type") == "ByteLevel" for stage in self._decoders):
-                return Piece(byte_level_bytes(name), byte_level_bytes(name))
+                data = name.encode() if id in self.added else byte_level_bytes(name)
+                return Piece(data, data)
             if self._decoders in (_SENTENCEPIECE, [*_SENTENCEPIECE, _FIRST_SPACE]) and not name.startswith("<0x"):
                 data = name.replace("▁", " ").encode()
                 return Piece(data.removeprefix(b" ") if _FIRST_SPACE in self._decoders else data, data)

@@ -6,8 +6,8 @@ same last merge. Converters list every way to cut a token in two, and loading th
 
 from __future__ import annotations
 
-import math
 import operator
+import sys
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import repeat
@@ -52,11 +52,18 @@ def _is_too_costly(tokens: Iterable[str]) -> bool:
 def _last_merge(token: str, ranks: Mapping[Key, int], key: Callable[[str, str], Key]) -> tuple[str, str] | None:
     """Merge the token's characters, lowest rank first, until two parts are left. None if it never gets there."""
     parts = list(token)
-    while len(parts) > 2:
-        neighbours = list(map(ranks.get, map(key, parts, parts[1:]), repeat(math.inf)))
+    never = sys.maxsize
+    rank_of = ranks.get
+    neighbours = list(map(rank_of, map(key, token, token[1:]), repeat(never)))
+    for last in range(len(parts) - 2, 0, -1):  # The index of the last part, after this merge.
         lowest = min(neighbours)
-        if lowest == math.inf:
+        if lowest == never:
             return None
         at = neighbours.index(lowest)
+        del neighbours[at]
         parts[at] += parts.pop(at + 1)
+        if at > 0:
+            neighbours[at - 1] = rank_of(key(parts[at - 1], parts[at]), never)
+        if at < last:
+            neighbours[at] = rank_of(key(parts[at], parts[at + 1]), never)
     return (parts[0], parts[1]) if len(parts) == 2 else None
