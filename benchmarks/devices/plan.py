@@ -166,7 +166,7 @@ def stages_for(devices: Sequence[Device]) -> list[Stage]:
         return Job(device.backend, checks, device.sizes)
 
     def cells(device: Device, *, first: bool) -> Job:
-        subjects = FIRST_CELLS if first else [each for each in device.subjects if each not in FIRST_CELLS]
+        subjects = FIRST_CELLS if first else dict.fromkeys([*FIRST_CELLS, *device.subjects])
         return job(device, [Check("cell", (subject,)) for subject in subjects])
 
     def headline(device: Device) -> list[Check]:

@@ -25,6 +25,7 @@ _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 1.0
 """A worker ends itself at its deadline, and says where it was. It is killed this much later."""
 _WORTH_STARTING_SECONDS = 2.0
+_LOAD = Check("load")
 _NEED_THE_MODEL = frozenset({"agreement", "decode", "prefill", "launches", "unfused_decode", "unfused_prefill"})
 
 
@@ -48,12 +49,13 @@ class Runner:
 
     def plan(self, stages: Sequence[Stage]) -> None:
         for job in (job for stage in stages for job in stage.jobs):
-            self._results.planned.setdefault(job.backend, []).extend(job.checks)
+            planned = self._results.planned.setdefault(job.backend, [])
+            planned += [check for check in job.checks if check not in planned]
         self._save()
 
     def run(self, stages: Sequence[Stage]) -> None:
-        """Time that is left at the end goes to the checks that were not reached, then to those that were cut off."""
-        for again in ((), (), ("cut off",)):
+        """A second round gives the time that is left to the checks that were cut off or not reached."""
+        for again in ((), ("cut off",)):
             remaining = list(stages)
             while remaining := [each for each in remaining if self._open_jobs(each.jobs, again)]:
                 self.run_together(self._open_jobs(remaining[0].jobs, again), allowance(remaining, self.seconds_left))
@@ -88,17 +90,21 @@ class Runner:
                 worker.kill()
 
     def _open_jobs(self, jobs: Sequence[Job], again: Sequence[str] = ()) -> list[Job]:
-        """The checks that have no outcome, or one with a status in `again`."""
+        """The checks that have no outcome, then those with a status in `again`, which may well hang again."""
         outcomes = self._results.outcomes
 
         def is_open(backend: str, check: Check) -> bool:
-            loaded = outcomes.get((backend, Check("load")))
+            loaded = outcomes.get((backend, _LOAD))
             if check.kind in _NEED_THE_MODEL and loaded and loaded.status not in ("done", *again):
                 return False
             return (backend, check) not in outcomes or outcomes[backend, check].status in again
 
-        left = (replace(job, checks=[check for check in job.checks if is_open(job.backend, check)]) for job in jobs)
-        return [job for job in left if job.checks]
+        def remainder(job: Job) -> Job:
+            checks = [check for check in job.checks if is_open(job.backend, check)]
+            checks.sort(key=lambda check: (job.backend, check) in outcomes and check != _LOAD)
+            return replace(job, checks=checks)
+
+        return [job for job in map(remainder, jobs) if job.checks]
 
 
 class _Worker:
@@ -115,7 +121,7 @@ class _Worker:
         self._events = own / "events"
         self._events.touch()
         self._log = own / "log"
-        order = {**asdict(job), "models": str(models), "seconds": deadline - time.monotonic()}
+        order = {**asdict(job), "models": str(models), "until": time.time() + deadline - time.monotonic()}
         (own / "job.json").write_text(json.dumps(order), encoding="utf-8")
         with self._log.open("wb") as log:
             words = [*command, str(own / "job.json"), str(self._events)]
@@ -145,7 +151,7 @@ class _Worker:
         """Give an outcome to the check that the process ended in, if there is one."""
         status = self._process.poll()
         self.kill()
-        is_late = time.monotonic() >= self._deadline
+        is_late = time.monotonic() >= self._deadline - _POLL_SECONDS
         if not (self._has_begun or is_late):  # Without this, a process that cannot start would be started for ever.
             self._current = self.job.checks[0]
         if self._current is None:

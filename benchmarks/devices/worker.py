@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import sys
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -22,7 +23,8 @@ def serve(open_session: Callable[[Mapping[str, Any]], object]) -> None:
     job_path, events_path = map(Path, sys.argv[1:])
     job = json.loads(job_path.read_text(encoding="utf-8"))
     faulthandler.enable()
-    faulthandler.dump_traceback_later(job["seconds"], exit=True)  # This ends a hang even if the parent is gone.
+    # This ends a hang even if the parent is gone.
+    faulthandler.dump_traceback_later(max(job["until"] - time.time(), 0.01), exit=True)
 
     def send(**event: object) -> None:
         with events_path.open("a", encoding="utf-8") as events:
