@@ -111,7 +111,7 @@ class Candidate:
     rank: int = 0
     """The highest rank is tried first. Portable kernels have rank 0."""
     needs: frozenset[str] = frozenset()
-    """Features that the device must have."""
+    """Features that the device must have. If there are any, a real GPU checks it on its first use with each driver."""
     accepts: Callable[[Site[Any]], bool] = lambda site: True
     native: bool = False
     """Whether it rests on the device's own instructions. If so, it is checked on its first use with each driver."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from emulated_card import EmulatedCard
+from infer.buffers import OutOfMemory
 from infer.gpu import GpuDevice
 from planted_faults import kernel_names, lower_norm_and_product, uses
 
@@ -45,6 +46,15 @@ def test_a_slow_feature_is_passed_over_in_every_later_load_too(product_on, caplo
 @pytest.mark.thorough
 def test_a_difference_within_the_noise_changes_nothing(product_on):
     assert product_on(1.1) == "matvec, int8"
+
+
+@pytest.mark.thorough
+def test_a_lack_of_memory_to_time_a_kernel_does_not_fail_the_load(product_on, monkeypatch):
+    def full(*_):
+        raise OutOfMemory("out of memory")
+
+    monkeypatch.setattr("infer.compiler.trial.Trial.repeater", full)
+    assert product_on(3) == "matvec, int8"
 
 
 @pytest.mark.thorough

@@ -16,6 +16,7 @@ from time import perf_counter
 from typing import Any
 
 from infer.backend import Device, DeviceInfo
+from infer.buffers import OutOfMemory
 from infer.compiler.kernel_choice import KernelChoice, attempt, matching_candidates
 from infer.compiler.vetting import Choices, cached_verdict, compile_error, verdict_key
 from infer.gpu import Feature
@@ -56,7 +57,11 @@ def slow_candidates(choices: Choices, device: Device, candidates: Sequence[Candi
         # Rows count twice: with few of them a kernel waits for memory, however fast its arithmetic is.
         site = max(sites, key=lambda site: _rows(site, usuals[site]) ** 2 * _row_work(site))
         key = verdict_key(device.info, "speed", name, device.identify(choices[site].launches))
-        verdict = cached_verdict(key, partial(_verdict, site, usuals[site], device, candidates))
+        try:
+            verdict = cached_verdict(key, partial(_verdict, site, usuals[site], device, candidates))
+        except OutOfMemory:
+            log.info("there is no room on %s to time the kernel %r, so it is used untimed.", device.info.name, name)
+            continue
         if verdict:
             log.info("the kernel %r is not used on %s: %s.", name, device.info.name, verdict)
             slow.add(name)

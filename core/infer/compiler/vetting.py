@@ -98,7 +98,7 @@ def faulty_candidates(choices: Choices, device: Device, candidates: Sequence[Can
     unchecked = [check_of(site) for key, site in suspects.items() if not is_cached("verdicts", key)]
     if unchecked and not info.is_remote:
         _compile_together(unchecked, choices, device)
-    elif compile_error(device, (launch for check in unchecked for launch in check.launches)):
+    elif unchecked and compile_error(device, (launch for check in unchecked for launch in check.launches)):
         dropped = uncompilable_candidates({check.site: check.suspect for check in unchecked}, device, candidates)
         if dropped:
             return dropped
