@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from benchmarks.launches import plan
 from cuda_sites import DECODE, FEW, down, experts, gated, product, qkv, silu, site
 from devices import usable
 from infer import ops
@@ -63,10 +64,20 @@ def test_experts_with_few_tokens_each_are_sorted_and_stay_on_the_matvec(rows, na
     assert choice.launches[0].code.name == "sort_choices"
 
 
+def test_no_merge_takes_the_workgroup_memory_that_the_wave_needs():
+    roomy = replace(CARD, limits=Limits(shared=200 << 10))
+    launches = [each for group in plan("gemma4-26b-a4b", card=roomy).head.merged.values() for each in group.launches]
+    assert max(launch.code.shared_bytes for launch in launches if launch.grid[0] > 1) <= 32 << 10
+
+
 SMALL_CARD = replace(CARD, cores=2)
 PRODUCTS = {
     "passes down several matrices": (product(ops.MatMul(), 1024, 1, (201, "Q4_K"), (37, "F16")), SMALL_CARD),
     "eight tokens and a gate": (product(ops.GatedMatMul(silu), 1024, 8, *[(35, "Q4_K")] * 2), SMALL_CARD),
+    "eight tokens without subgroups": (
+        product(ops.GatedMatMul(silu), 1024, 8, *[(35, "Q8_0")] * 2),
+        replace(SMALL_CARD, features=frozenset({"int8-dot"}), subgroup=0),
+    ),
     "a workgroup for each row": (product(ops.MatMul(), 2056, 5, (3, "F32")), CARD),
     "too wide for workgroup memory": (product(ops.MatMul(), 20480, 1, (5, "Q8_0")), SMALL_CARD),
     "sorted experts": (experts(9, ["Q8_0", "Q8_0", "Q4_1"], count=5, chosen=2, width=32, inner=64), CARD),

@@ -11,6 +11,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from infer.backend import Limits
@@ -26,6 +27,8 @@ _MAX_PROLOGUE_READS = 5
 """The bytes that a prologue may read, as a multiple of the product's input. A sum and two norms read four."""
 _MAX_SMALL_NODES = 6
 _MAX_PRODUCTS = 3
+_MAX_SHARED = 32 << 10
+"""The workgroup memory that a merged product may have. With more, a core holds fewer workgroups than its grid needs."""
 
 MergedKernels = dict[Hashable, Kernel | None]
 """The merges that have been tried, so that a model's body and its head share their kernels."""
@@ -115,7 +118,10 @@ class LaunchMerger:
             parts = calls[: len(producers)], calls[len(producers) :]
             lengths: dict[Hashable, int] = {n: x.width for n, x in results.items()}
             kernel = inline(*parts, lengths, unwanted) if can_inline(*parts) else None
-            self._kernels[key] = kernel if kernel and not exceeded_limit(kernel, self._limits) else None
+            limits = self._limits
+            if self._is_product(consumers[0]):
+                limits = replace(limits, shared=min(limits.shared, _MAX_SHARED))
+            self._kernels[key] = kernel if kernel and not exceeded_limit(kernel, limits) else None
         kernel = self._kernels[key]
         if kernel is None:
             return None

@@ -17,11 +17,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from infer.gpu.activations import Int8Vector
+from infer.gpu.lane_sums import sum_lanes
 from infer.gpu.layout import FloatRows, Packed, PackedRows, has_levels
 from infer.gpu.matmul import MatmulProblem, OutputTile, OutputTiles, add_chunk, add_dot
 from infer.gpu.shared_codebooks import share_codebooks
 from infer.kernels import Launch, Operand
-from infer.lang import Element, Float, Int, Kernel, Schedule, Variable, where
+from infer.lang import Element, Float, Int, Schedule, Variable, where
 from infer.lang.hoisting import hoist_prefetches
 from infer.ops import RowKernel
 from infer.packing import CHUNK
@@ -224,43 +225,11 @@ class _Matvec:
         per_side = self._per_side
         sides = [totals[at : at + per_side] for at in range(0, len(totals), per_side)]
         parts = [[row[t].value for t in range(len(totals[0])) for row in side] for side in sides]
-        results = _sum_lanes(self._k, parts, self._grid.lanes)
+        results = sum_lanes(self._k, parts, self._grid.lanes)
         for tile in self._tiles:
-            for is_mine, output, sums in results:
-                with self._k.when(is_mine):
-                    self._tiles.write(tile, output // per_side, offset + output % per_side, sums)
-
-
-def _sum_lanes(k: Kernel, parts: Sequence[list[Float]], lanes: int) -> list[tuple[Int, Int, list[Float]]]:
-    """Sum [side][output] over each run of lanes, as (whether this lane has an output, its number, each side's sum)."""
-    lane = k.local % lanes
-    count = len(parts[0])
-    if lanes <= k.subgroup:
-        batch = min(count & -count, lanes)
-        return [
-            (lane < batch, at + lane, [_sum_and_scatter(k, side[at : at + batch], lanes) for side in parts])
-            for at in range(0, count, batch)
-        ]
-    values = [side[output] for output in range(count) for side in parts]
-    sums: list[Float] = []
-    for at in range(0, len(values), 4):  # A few at a time take little workgroup memory.
-        some = values[at : at + 4]
-        sums += k.reduce_each("add", some) if lanes == k.workgroup else k.sum_lanes(some, lanes)
-    return [(lane == 0, output, sums[output * len(parts) : (output + 1) * len(parts)]) for output in range(count)]
-
-
-def _sum_and_scatter(k: Kernel, values: Sequence[Float], lanes: int) -> Float:
-    """Lane n gets the sum of value n. Each round of shuffles halves the values, in the order of `Kernel.sum_lanes`."""
-    for stride in (1 << bit for bit in range(lanes.bit_length() - 1)):
-        kept = sent = values
-        if len(values) > 1:
-            is_even = k.local & stride == 0
-            pairs = list(zip(values[::2], values[1::2], strict=True))
-            kept = [where(is_even, even, odd) for even, odd in pairs]
-            sent = [where(is_even, odd, even) for even, odd in pairs]
-        received = [k.emit("shuffle_xor", value.type, value, stride, pure=False) for value in sent]
-        values = [own + other for own, other in zip(kept, received, strict=True)]
-    return values[0]
+            for each in results:
+                with self._k.when(each.is_mine):
+                    self._tiles.write(tile, each.output // per_side, offset + each.output % per_side, each.sums)
 
 
 def _run_length(problem: MatmulProblem) -> int:
