@@ -7,6 +7,7 @@ import pytest
 import infer
 from cuda_sites import PREFILL, down, plain_attention
 from emulated_card import EmulatedCard
+from infer.backend import Limits
 from infer.compiler.kernel_choice import choose
 from infer.conformance.suite import Suite
 from infer.gpu import Feature, gpu_candidates, schedule_for
@@ -20,7 +21,7 @@ from infer.plugins import Plugins
     "site", [down(PREFILL, "Q8_0"), plain_attention(PREFILL, 8, 2, 64)], ids=["matmul", "attention"]
 )
 def test_the_shared_kernels_refuse_it(site):
-    info = EmulatedCard(32, (64, 16, 16)).info
+    info = EmulatedCard(32, (64, 16, 16), limits=Limits()).info  # No lack of memory refuses it first.
     assert Feature.MATRIX not in choose(site, gpu_candidates(info), info).candidate.needs
 
 
