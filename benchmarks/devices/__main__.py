@@ -14,7 +14,7 @@ import click
 
 from benchmarks import command
 from benchmarks.devices.document import render
-from benchmarks.devices.plan import SIZES, Job, Stage, stages_for
+from benchmarks.devices.plan import SIZES, Job, Stage, sizes_for, stages_for
 from benchmarks.devices.results import FIND_DEVICE, Results
 from benchmarks.devices.runner import Runner
 from infer.plugins import Plugins
@@ -59,8 +59,8 @@ def _run(runner: Runner, results: Results, backends: Sequence[str], sizes: str |
     finding = Stage([Job(backend, [FIND_DEVICE]) for backend in backends], 1)
     runner.plan([finding])
     runner.run_together(finding.jobs, min(_FINDING_SECONDS, runner.seconds_left / 2))
-    for device in results.devices if sizes else ():
-        results.values(device.backend, FIND_DEVICE)["sizes"] = sizes
+    for device in results.devices:
+        results.values(device.backend, FIND_DEVICE)["sizes"] = sizes or sizes_for(device, results.devices)
     stages = stages_for(results.devices)
     runner.plan(stages)
     runner.run(stages)

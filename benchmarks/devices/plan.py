@@ -110,13 +110,6 @@ SIZES = {
 }
 
 
-def sizes_for(kind: str, memory: int | None) -> str:
-    """The name of the sizes for a device."""
-    if kind == "gpu":
-        return "card" if memory is None or memory >= _CARD_MEMORY else "small-card"
-    return "cpu" if kind == "cpu" else "tiny"
-
-
 @dataclass(frozen=True)
 class Device:
     """A backend's best device."""
@@ -126,9 +119,18 @@ class Device:
     priority: int
     description: str
     features: Sequence[str]
-    sizes: str
+    memory: int | None
     subjects: Sequence[str]
     """The cells of the matrix."""
+    sizes: str = "tiny"
+
+
+def sizes_for(device: Device, devices: Sequence[Device]) -> str:
+    """The name of a device's sizes. A GPU that does not tell its memory is taken for the one that the others see."""
+    if device.kind != "gpu":
+        return "cpu" if device.kind == "cpu" else "tiny"
+    told = (each.memory for each in [device, *ranked(devices)] if each.kind == "gpu" and each.memory)
+    return "card" if next(told, _CARD_MEMORY) >= _CARD_MEMORY else "small-card"
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from benchmarks.ceilings import Machine
 from benchmarks.devices import speed
 from benchmarks.devices.arithmetic import multiply_add_ceilings
 from benchmarks.devices.launches import slowest_launches
-from benchmarks.devices.plan import FORMAT, SIZES, Device, sizes_for
+from benchmarks.devices.plan import FORMAT, SIZES, Device
 from benchmarks.shapes import write_shape
 from benchmarks.work import Work
 from infer.conformance.suite import Suite
@@ -46,11 +46,9 @@ class Session:
     def device(self) -> Values:
         info = self._suite.device(self._backend)
         description = self._suite.describe(self._backend)
-        sizes = sizes_for(info.kind, info.memory)
         features = sorted(info.features)
-        return asdict(
-            Device(self._backend, info.kind, info.priority, description, features, sizes, self._suite.subjects)
-        )
+        subjects = self._suite.subjects
+        return asdict(Device(self._backend, info.kind, info.priority, description, features, info.memory, subjects))
 
     def cell(self, subject: str) -> Values:
         cell = self._suite.cell(self._backend, subject)

@@ -34,8 +34,10 @@ serve(lambda job: Session())
 """
 
 
-def device(backend, kind="gpu", priority=0, sizes="card"):
-    return Device(backend, kind, priority, f"a {kind}", [], sizes, ["arch/qwen3", "matmul/Q4_K", "attention", "norm"])
+def device(backend, kind="gpu", priority=0, sizes="card", memory=None):
+    return Device(
+        backend, kind, priority, f"a {kind}", [], memory, ["arch/qwen3", "matmul/Q4_K", "attention", "norm"], sizes
+    )
 
 
 def cells(*acts):
@@ -112,7 +114,9 @@ def test_stages_that_all_hang_share_the_time_limit():
 
 def test_only_a_real_card_with_the_memory_gets_the_large_model():
     kinds = [("gpu", 80 << 30), ("gpu", 4 << 30), ("cpu", 80 << 30), ("software", 80 << 30), ("emulated", 80 << 30)]
-    assert [sizes_for(*each) for each in kinds] == ["card", "small-card", "cpu", "tiny", "tiny"]
+    devices = [device("any", kind, memory=memory) for kind, memory in kinds]
+    assert [sizes_for(each, devices) for each in devices] == ["card", "small-card", "cpu", "tiny", "tiny"]
+    assert [sizes_for(device("webgpu"), others) for others in (devices[1:], devices[2:])] == ["small-card", "card"]
 
 
 def test_shares_and_ratios_are_of_this_runs_ceilings():
