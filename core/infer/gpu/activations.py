@@ -70,11 +70,12 @@ class Int8Vector:
         levels, scale = round_chunk(values, 127 << 8 if self.is_wide else 127)
         terms = [[level + 128 >> 8 for level in levels], levels] if self.is_wide else [levels]
         words = [word for term in terms for word in _unswizzled(pack_bytes(term), swizzle)]
+        ones = k.variable(0x01010101).value
 
         def half_sum(start: int) -> Float:
             total: Int = 0
             for term in range(start, len(words), STEPS):
-                total = sum((dot4(word, 0x01010101) for word in words[term : term + STEPS // 2]), total << 8)
+                total = sum((dot4(word, ones) for word in words[term : term + STEPS // 2]), total << 8)
             return to_float(total) * scale
 
         low = half_sum(0)
