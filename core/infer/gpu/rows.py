@@ -24,8 +24,8 @@ class _InPlaceKernel(RowKernel, WorksInPlace):
 
 
 def fits(site: Site[Any], schedule: Schedule) -> bool:
-    width = site.outputs[0].spec.width
-    head = site.inputs.weight.spec.width if isinstance(site.op, RmsNorm) else width
+    width: int = site.outputs[0].spec.width
+    head: int = site.inputs.weight.spec.width if isinstance(site.op, RmsNorm) else width
     return width % 4 == 0 and width <= _MOST_VALUES * schedule.workgroup and (head == width or head % 16 == 0)
 
 

@@ -191,7 +191,8 @@ class _Copier:
 
         def append(target: Memory, places: Sequence[tuple[Number, Number]]) -> None:
             for store, place in zip(stores, places, strict=True):
-                k.append(Store(target, *k.arguments(*place, self._value(store.value)), vector=store.vector))
+                row, column, value = k.arguments(*place, self._value(store.value))
+                k.append(Store(target, row, column, value, store.vector))
 
         if memory in self._shared:
             append(self._shared[memory], [(0, row * memory.length + column) for row, column in places])
