@@ -16,7 +16,7 @@ from infer.backend import Device, Part
 from infer.errors import InferError
 from infer.gpu import Feature, schedule_for
 from infer.kernels import Launch
-from infer.lang import Array, Element, Kernel, Value, dot4, fma, round_to_int, to_float
+from infer.lang import Array, Element, Int, Kernel, dot4, fma, round_to_int, to_float
 
 _CHAINS = 8
 """Sums that do not depend on each other, which hide the latency of each instruction."""
@@ -28,7 +28,7 @@ _TRIES = 3
 _WORKGROUPS_A_CORE = 64
 _USUAL_CORES = 128
 
-Body = Callable[[Kernel, Array], tuple[Value, int]]
+Body = Callable[[Kernel, Array], tuple[Int, int]]
 """Traces a loop of `given[0]` trips, where `given[1]` is 1. It gives a value that equals the trips if all went right,
 and a workgroup's multiply-adds in one trip."""
 
@@ -44,7 +44,7 @@ def multiply_add_ceilings(device: Device) -> dict[str, float]:
     return {name: _measure(device, name, body) for name, body in bodies.items()}
 
 
-def _floats(k: Kernel, given: Array) -> tuple[Value, int]:
+def _floats(k: Kernel, given: Array) -> tuple[Int, int]:
     one = to_float(given[1])
     sums = [k.variable(to_float(k.local + chain)) for chain in range(_CHAINS)]
     for _ in k.loop(0, given[0]):
@@ -54,7 +54,7 @@ def _floats(k: Kernel, given: Array) -> tuple[Value, int]:
     return gained // (_CHAINS * _UNROLLED), _CHAINS * _UNROLLED * k.workgroup
 
 
-def _bytes(k: Kernel, given: Array) -> tuple[Value, int]:
+def _bytes(k: Kernel, given: Array) -> tuple[Int, int]:
     zero = given[1] - 1
     sums = [k.variable(k.local + chain) for chain in range(_CHAINS)]
     for _ in k.loop(0, given[0]):
@@ -64,7 +64,7 @@ def _bytes(k: Kernel, given: Array) -> tuple[Value, int]:
     return given[0] + gained, 4 * _CHAINS * _UNROLLED * k.workgroup
 
 
-def _tiles(k: Kernel, given: Array) -> tuple[Value, int]:
+def _tiles(k: Kernel, given: Array) -> tuple[Int, int]:
     """Two tiles of ones times two others. Each product adds the tile's depth to every sum."""
     assert k.schedule.tile
     rows, columns, depth = k.schedule.tile

@@ -40,6 +40,7 @@ class Session:
         self._shape = SIZES[sizes].shape
         self._path = models / f"{self._shape.width}x{self._shape.layers}.gguf"
         self._plugins = Plugins()
+        self._settings = Settings.model_validate({})
         self._suite = Suite(self._plugins)
         self._model: infer.Model | None = None
 
@@ -64,14 +65,14 @@ class Session:
     def bandwidth(self) -> Values:
         info = self._suite.device(self._backend)
         nbytes = min(_BYTES_TO_READ.get(info.kind, _FEW_BYTES), (info.memory or 2**62) // 4)
-        with closing(open_device(self._plugins, info, Settings())) as device:
-            return {"bytes_per_s": read_ceiling(device, self._plugins.kernels(info), Settings(), nbytes)}
+        with closing(open_device(self._plugins, info, self._settings)) as device:
+            return {"bytes_per_s": read_ceiling(device, self._plugins.kernels(info), self._settings, nbytes)}
 
     def arithmetic(self) -> Values:
         info = self._suite.device(self._backend)
         if not info.is_remote:
             return {"int8": Machine(core_count(), _FEW_BYTES).ceilings().multiply_adds_per_s}
-        with closing(open_device(self._plugins, info, Settings())) as device:
+        with closing(open_device(self._plugins, info, self._settings)) as device:
             return multiply_add_ceilings(device)
 
     def load(self) -> Values:
