@@ -257,7 +257,7 @@ class PackedRows:
 
     def _scales_and_minima(self, row: Int, chunk: Int, multiplier: float) -> Factors:
         """The format's scale, times the multiplier, and its minimum, for each part of the chunk."""
-        found = {}
+        found: dict[tuple[str, int], Float] = {}
         for records, start in self._factor_records:
             found |= records.read(self._words, row, start, chunk)
 
