@@ -71,6 +71,13 @@ def test_cooperative_matrices_of_other_shapes_meet_the_definition(subgroup, tile
     assert_meets_definition(EmulatedCard(subgroup, tile), COOPERATIVE, StepsTrial(attention_site(4, 2, 40)))
 
 
+@thorough
+@pytest.mark.parametrize("name", [TENSOR_CORES, FLASH])
+def test_a_step_may_have_more_sequences_than_the_grid_has_tiles(name):
+    steps = [{f"stream {n}": 1 for n in range(400)}] * 2
+    assert_meets_definition("cuda", name, StepsTrial(attention_site(2, 1, 16, 400), steps))
+
+
 HARD = attention_site(4, 2, 16)
 
 

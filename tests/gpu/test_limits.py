@@ -129,7 +129,7 @@ def test_a_lesser_device_gets_other_kernels_and_the_same_answers(vulkan, setting
                 assert all(each.code.workgroup <= 32 and each.code.shared_bytes <= 2048 for each in choice.launches)
 
 
-@pytest.mark.parametrize("limits", ["shared=5400", "bindings=8"])
+@pytest.mark.parametrize("limits", ["shared=2048", "bindings=8"])
 def test_buckets_with_different_attention_kernels_share_one_cache(vulkan, limits):
     want = expected("qwen3")
     with infer.load(MODELS / "qwen3/model.gguf", vulkan, preset="exact", limits=limits) as model:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from infer.gpu.attention.join import merge, merge_factors
 from infer.gpu.attention.pages import RUN, FloatPages, open_pages, spread_once
 from infer.gpu.attention.prepare import NewHeads
-from infer.gpu.attention.softmax import NO_MAX, OnlineSoftmax, floor_power_of_two
+from infer.gpu.attention.softmax import NO_MAX, OnlineSoftmax, floor_power_of_two, read_floats
 from infer.gpu.attention.tile import STATISTICS, AttentionProblem, Tile, bind_partials
 from infer.gpu.attention.work import TileShape
 from infer.kernels import Launch, Site
@@ -221,7 +221,7 @@ class _Decode:
             for q in range(self._count):
                 at = q * self.tile.op.head_dim + i
                 dot = dots[q]
-                for x, y in zip(key, self.queries.load4(0, at) + self.queries.load4(0, at + 4), strict=True):
+                for x, y in zip(key, read_floats(self.queries, at, RUN), strict=True):
                     dot = fma(x, y, dot)
                 dots[q] = where(exists, dot, dots[q])
         for q, dot in enumerate(dots):
@@ -246,11 +246,7 @@ class _Decode:
 
     def _add_values(self, values: Sequence[Sequence[Float]], first: Int) -> None:
         for q, accumulators in enumerate(self._accumulators):
-            at = q * self._keys + first
-            if len(values) % 4:
-                weights = [self._weights[at + n] for n in range(len(values))]
-            else:
-                weights = [x for n in range(0, len(values), 4) for x in self._weights.load4(0, at + n)]
+            weights = read_floats(self._weights, q * self._keys + first, len(values))
             rescale = self._statistics[q]
             for i, accumulator in enumerate(accumulators):
                 total = accumulator.value * rescale

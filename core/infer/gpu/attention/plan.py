@@ -11,6 +11,7 @@ from infer.gpu.attention.decode import FixedSplits, decode_shape, listed_decode
 from infer.gpu.attention.join import join
 from infer.gpu.attention.pages import RUN
 from infer.gpu.attention.prepare import prepare, store
+from infer.gpu.attention.softmax import ceil_power_of_two
 from infer.gpu.attention.tile import STATISTICS, AttentionKernel, AttentionProblem
 from infer.gpu.attention.tiled import tiled_attention, tiled_bytes
 from infer.gpu.attention.work import TileShape, WorkList
@@ -53,12 +54,20 @@ class AttentionPlanner:
         """A software driver takes long to compile a large kernel, and gains nothing by it."""
         return self.device.kind == "software"
 
+    @property
+    def token_schedule(self) -> Schedule:
+        """The schedule of the kernels whose workgroups have one token."""
+        if not self.is_software:
+            return self.schedule
+        workgroup = max(ceil_power_of_two(self.site.op.head_dim // RUN), self.schedule.subgroup, 32)
+        return replace(self.schedule, workgroup=workgroup)
+
     def decode_kernel(self) -> AttentionKernel:
         loads = 1 if self.is_software else 4
         # The queries may take half of the workgroup memory.
         queries = min(self.decode_queries, max(self.device.limits.shared // (8 * self.site.op.head_dim), 1))
-        shape = decode_shape(self.site.op, self.schedule.workgroup, queries, loads)
-        return AttentionKernel(partial(listed_decode, schedule=self.schedule), shape, 8)
+        shape = decode_shape(self.site.op, self.token_schedule.workgroup, queries, loads)
+        return AttentionKernel(partial(listed_decode, schedule=self.token_schedule), shape, 8)
 
     def tiled_kernel(self, queries: int) -> AttentionKernel:
         """The kernel for many tokens that needs no feature, with as many of `queries` as memory and registers allow."""
@@ -83,8 +92,8 @@ class AttentionPlanner:
         kernels = [few, many] if site.max_rows > few_tokens else [few]
         work = self._work_list(kernels, few_tokens)
         heads = self.decode_kernel().shape.heads
-        launches = [] if self.fuse else [store(site, self.schedule, heads)]
-        launches.append(prepare(work, self.schedule, heads, stores=self.fuse))
+        launches = [] if self.fuse else [store(site, self.token_schedule, heads)]
+        launches.append(prepare(work, self.token_schedule, heads, stores=self.fuse))
         launches += [kernel.trace(AttentionProblem(work, n)) for n, kernel in enumerate(kernels)]
 
         def splits_of(k: RowKernel, row: Int) -> tuple[Int, Int, Int]:
@@ -105,8 +114,8 @@ class AttentionPlanner:
             max_splits = min(self._items(shape, 2), _MAX_SPLITS // 2)
         splits = FixedSplits(site, shape, max_splits, site.max_rows > _MAX_PARALLEL_ROWS)
         stores = self.fuse and site.max_rows == 1 and shape.heads == site.op.heads // site.op.kv_heads
-        launches = [] if stores else [store(site, self.schedule, shape.heads)]
-        launches.append(splits.launch(self.schedule, stores=stores))
+        launches = [] if stores else [store(site, self.token_schedule, shape.heads)]
+        launches.append(splits.launch(self.token_schedule, stores=stores))
         lanes = 1 if deterministic else self._join_lanes()
         return [*launches, join(site, self.schedule, splits.slots, lanes, splits.splits_of)]
 

@@ -7,7 +7,7 @@ import operator
 from dataclasses import replace
 
 from infer.gpu.attention.pages import open_pages
-from infer.gpu.attention.softmax import ceil_power_of_two
+from infer.gpu.attention.softmax import ceil_power_of_two, read_floats
 from infer.gpu.attention.tile import bind_queries
 from infer.gpu.attention.work import WorkList
 from infer.kernels import Launch, Site
@@ -74,7 +74,7 @@ class NewHeads:
         k.barrier()
         scales = {}
         for name, exchange in exchanges.items():
-            parts = (x for n in range(0, self._lanes, 4) for x in exchange.load4(0, self._query * self._lanes + n))
+            parts = read_floats(exchange, self._query * self._lanes, self._lanes)
             scales[name] = 1.0 / sqrt(functools.reduce(operator.add, parts) / dim + self._op.eps)
         return scales
 

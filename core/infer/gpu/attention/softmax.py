@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from infer.gpu.attention.tile import Tile
-from infer.lang import Float, Int, Scalar, exp, fma, maximum, minimum, where
+from infer.lang import Array, Float, Int, Scalar, exp, fma, maximum, minimum, where
 from infer.ops.attention import NO_SCORE
 
 NO_MAX = NO_SCORE / 2
@@ -24,6 +24,13 @@ def ceil_power_of_two(n: int) -> int:
 
 def floor_power_of_two(n: int) -> int:
     return 1 << n.bit_length() - 1
+
+
+def read_floats(shared: Array, at: Int, count: int) -> list[Float]:
+    """So many neighbours, from a multiple of their count, in the widest loads."""
+    if count % 4:
+        return [shared[at + n] for n in range(count)]
+    return [x for n in range(0, count, 4) for x in shared.load4(0, at + n)]
 
 
 class OnlineSoftmax:
@@ -48,7 +55,8 @@ class OnlineSoftmax:
         self.row_max = k.variable(NO_MAX)
         self._partial_sum = k.variable(0.0)
         self._first, self._last = tile.seen_by(self.query)
-        self._exchange = k.shared(k.workgroup) if self.lanes > max(k.subgroup, 1) else None
+        self._shuffled = min(self.lanes, k.subgroup or 1)
+        self._exchange = k.shared(k.workgroup // self._shuffled) if self.lanes > self._shuffled else None
 
     def reset(self) -> None:
         self.row_max.value = NO_MAX
@@ -85,13 +93,12 @@ class OnlineSoftmax:
 
     def _across_lanes(self, join: Callable[[Float, Float], Float], value: Float) -> Float:
         k = self._k
+        for bit in range(self._shuffled.bit_length() - 1):
+            value = join(value, k.emit("shuffle_xor", Scalar.F32, value, 1 << bit, pure=False))
         if self._exchange is None:
-            for bit in range(self.lanes.bit_length() - 1):
-                value = join(value, k.emit("shuffle_xor", Scalar.F32, value, 1 << bit, pure=False))
             return value
-        self._exchange[k.local] = value
+        with k.when(k.local % self._shuffled == 0):
+            self._exchange[k.local // self._shuffled] = value
         k.barrier()
-        first = self.query * self.lanes
-        if self.lanes < 4:
-            return join(self._exchange[first], self._exchange[first + 1])
-        return functools.reduce(join, (x for n in range(0, self.lanes, 4) for x in self._exchange.load4(0, first + n)))
+        count = self.lanes // self._shuffled
+        return functools.reduce(join, read_floats(self._exchange, self.query * count, count))

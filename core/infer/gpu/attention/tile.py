@@ -15,6 +15,7 @@ from infer.tensor import PAGE, Scratch
 
 STATISTICS = 4
 """Floats after a head's accumulators in a slot of partial results: its `row_max`, its `row_sum`, and two unused."""
+_GRID_TILES = 256
 
 
 def bind_queries(k: RowKernel, op: Attend, *, writable: bool = False) -> Array:
@@ -49,17 +50,26 @@ class AttentionProblem:
 
     @contextmanager
     def tile(self, k: RowKernel) -> Iterator[ListedTile]:
-        """The workgroup's tile. One that has none does nothing."""
+        """Each of the workgroup's tiles in turn. It has none or one, unless the step has hundreds."""
         words = self.work.bind(k)
         count = self.work.read_count(words, self.kernel)
-        index = k.group_x // (self.site.op.heads // self.shape.heads)
-        with k.when(index < count):
+        for index in k.loop(k.group_x // self._head_groups, count, self._grid_items):
             # A prompt's last tiles have the most keys, so they start first.
             yield ListedTile(k, self, *self.work.read_item(words, self.kernel, count - 1 - index))
+            k.barrier()
 
     def launch(self, k: RowKernel) -> Launch:
-        groups = self.work.max_items(self.kernel) * (self.site.op.heads // self.shape.heads)
+        groups = min(self.work.max_items(self.kernel), self._grid_items) * self._head_groups
         return Launch(k, tuple(memory.key for memory in k.parameters), (groups, 1))
+
+    @property
+    def _head_groups(self) -> int:
+        return self.site.op.heads // self.shape.heads
+
+    @property
+    def _grid_items(self) -> int:
+        """Every row could be a tile, but a grid for that many would cost the usual step its idle workgroups."""
+        return self.work.items[self.kernel] + _GRID_TILES
 
 
 @dataclass(frozen=True)

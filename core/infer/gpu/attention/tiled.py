@@ -8,7 +8,7 @@ load it at the same time. Queries and scores lie in workgroup memory.
 from __future__ import annotations
 
 from infer.gpu.attention.pages import RUN, open_pages
-from infer.gpu.attention.softmax import OnlineSoftmax, floor_power_of_two
+from infer.gpu.attention.softmax import OnlineSoftmax, floor_power_of_two, read_floats
 from infer.gpu.attention.tile import AttentionProblem, ListedTile
 from infer.kernels import Launch
 from infer.lang import Int, Schedule, fma, minimum
@@ -77,7 +77,7 @@ class _Tiled:
             runs = [widen() for widen in fetched]
             for query, row in zip(queries, dots, strict=True):
                 at = query * self._query_stride + i
-                xs = self._queries.load4(0, at) + self._queries.load4(0, at + 4)
+                xs = read_floats(self._queries, at, RUN)
                 for run, dot in zip(runs, row, strict=True):
                     total = dot.value
                     for x, y in zip(xs, run, strict=True):
@@ -91,7 +91,7 @@ class _Tiled:
         """Replace the scores by their weights."""
         softmax = self._softmax
         starts = [softmax.query * self._score_stride + start for start in softmax.starts]
-        dots = [[self._scores[at + n] for n in range(softmax.width)] for at in starts]
+        dots = [read_floats(self._scores, at, softmax.width) for at in starts]
         weights, rescale = softmax.update(block, dots)
         for at, run in zip(starts, weights, strict=True):
             for n, weight in enumerate(run):
