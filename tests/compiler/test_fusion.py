@@ -10,6 +10,7 @@ from infer.graph.builder import Step
 from infer.graph.ir import Weight
 from infer.layers import embed, silu
 from infer.ops import Attend, MatMul
+from oracle_cases import MODELS
 from random_models import Shape, model_tensors, write_model
 
 # Three layers. Each has packed QKV, an output and a down product; then comes the head.
@@ -37,6 +38,14 @@ def test_each_architecture_gets_every_fusion(tmp_path, arch, rest, head_norms):
     packed = [node.inputs.weights for node in nodes if isinstance(node.op, MatMul) and len(node.outputs) > 1]
     assert [[weight.stored.format.name for weight in weights] for weights in packed] == [["Q4_0", "Q4_0", "Q8_0"]] * 3
     assert all((node.op.rotary.eps is not None) == head_norms for node in nodes if isinstance(node.op, Attend))
+
+
+def test_layers_that_share_keys_and_values_each_prepare_them_inside_attention():
+    nodes = nodes_of(MODELS / "gemma4/model.gguf")
+    attends = [node for node in nodes if isinstance(node.op, Attend)]
+    assert len({node.inputs.k for node in attends}) < len(attends)
+    assert all(node.inputs.v_norm for node in attends)
+    assert "Rotate" not in {type(node.op).__name__ for node in nodes}
 
 
 def test_fusion_can_be_turned_off(tmp_path):

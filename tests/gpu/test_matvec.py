@@ -16,6 +16,7 @@ from infer.compiler.trial import Trial
 from infer.gpu import MatmulProblem, gpu_candidates, schedule_for
 from infer.gpu.matvec import TileConfig, matvec
 from infer.kernels import PerRows
+from infer.lang.ir import Let, walk
 from infer.plugins import Plugins
 from infer.settings import Settings
 from infer.tensor import Rows, Vector
@@ -68,6 +69,12 @@ def test_no_merge_takes_the_workgroup_memory_that_the_wave_needs():
     roomy = replace(CARD, limits=Limits(shared=200 << 10))
     launches = [each for group in plan("gemma4-26b-a4b", card=roomy).head.merged.values() for each in group.launches]
     assert max(launch.code.shared_bytes for launch in launches if launch.grid[0] > 1) <= 32 << 10
+
+
+@pytest.mark.parametrize(("where", "prefetches"), [(down(FEW, "Q4_K"), True), (experts(FEW), False)])
+def test_tiles_that_may_be_empty_prefetch_nothing(where, prefetches):
+    launch = chosen(where, replace(CARD, features=FEATURES | {"prefetch"})).launches[-1]
+    assert any(isinstance(each, Let) and each.op == "prefetch" for each in walk(launch.code.body)) == prefetches
 
 
 SMALL_CARD = replace(CARD, cores=2)

@@ -33,6 +33,7 @@ RESIDENT = 3
 _LEAST_BYTES = 8 << 10
 """Weights that are worth a workgroup of their own, if a core would otherwise be idle."""
 _UNROLLED_TRIPS = 4
+"""A loop along a row that has so few trips is unrolled, which puts all of its loads in flight at once."""
 
 Totals = Sequence[Sequence[Variable]]
 """An invocation's accumulators, as [row of weights][token]."""
@@ -135,12 +136,14 @@ class _Matvec:
         k = self._k
         tiles = self._tiles
         grid = self._grid
-        if k.schedule.prefetches and self._problem.max_rows <= self._problem.tokens.size:
+        problem = self._problem
+        # A prefetch does not wait to learn whether its tile has tokens, so every tile must have some.
+        if k.schedule.prefetches and problem.max_rows <= (problem.tokens.size if problem.experts == 1 else 1):
             self._prefetch()
         with k.when(tiles.has_tokens):
-            vectors = [tiles.vector(t) for t in range(self._problem.tokens.size)]
+            vectors = [tiles.vector(t) for t in range(problem.tokens.size)]
             room = min(config.codebooks, config.shared - k.shared_bytes)
-            has_copies = share_codebooks(k, tiles.matrices, tiles.size * tiles.sides * self._problem.columns, room)
+            has_copies = share_codebooks(k, tiles.matrices, tiles.size * tiles.sides * problem.columns, room)
             if self._vector and self._fills:
                 self._vector.fill(k, self._int8, self._x, vectors[0])  # It ends with a barrier.
             elif has_copies:
