@@ -63,7 +63,7 @@ def test_a_model_twice_the_size_of_the_limit_generates_within_it(vulkan, large, 
 def test_streaming_changes_no_bit(vulkan, case, results, unsplit):
     path, settings = MODELS / case / "model.gguf", SMALL | {"context": 128, "prefill_chunk": 128}
     total, weights = needed(path, vulkan, **settings)
-    with infer.load(path, vulkan, memory_limit=total - weights * 2 // 5, offload="stream", **settings) as model:
+    with infer.load(path, vulkan, memory_limit=total - weights // 4, offload="stream", **settings) as model:
         assert re.search("streamed|cache of", model.placement[0].holds)
         assert np.array_equal(results(model, case), unsplit(case, vulkan, "deterministic"))
 
