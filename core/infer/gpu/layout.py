@@ -89,8 +89,10 @@ class Packed:
 
     @property
     def run(self) -> int:
-        """The number of neighbouring chunks whose codes fill a 16-byte load, if a single plane is that narrow."""
-        return {1: 4, 2: 2}.get(self.coding.words, 1)
+        """The number of neighbouring chunks to read together, so that a single narrow plane fills a 16-byte load."""
+        chunks = {1: 4, 2: 2}.get(self.coding.words, 1)
+        # The look-ups of four chunks would take so many registers that a core holds fewer workgroups.
+        return min(chunks, 2) if self.coding.codebook else chunks
 
     @cached_property
     def records(self) -> list[Records]:
