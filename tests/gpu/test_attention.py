@@ -78,6 +78,16 @@ def test_a_step_may_have_more_sequences_than_the_grid_has_tiles(name):
     assert_meets_definition("cuda", name, StepsTrial(attention_site(2, 1, 16, 400), steps))
 
 
+@thorough
+@pytest.mark.parametrize("rows", [1, 8])
+def test_a_small_binding_leaves_room_for_few_splits(rows):
+    where = attention_site(2, 1, 32, rows, settings=Settings(deterministic=rows > 1))
+    trial = StepsTrial(where, [{"long": rows}] * (200 // rows))
+    with usable("cuda") as info, closing(Plugins().backends["cuda"].open(info, where.settings)) as device:
+        small = info.restricted(Settings(limits={"binding": 1200}))
+        trial.check(trial.run(device, choose(where, gpu_candidates(small), small).launches), trial.definition)
+
+
 HARD = attention_site(4, 2, 16)
 
 
@@ -116,8 +126,8 @@ def test_large_queries_rising_scores_and_another_sequences_nan_do_no_harm(card, 
 @pytest.mark.parametrize(
     ("card", "options"),
     [
-        ("vulkan", {}),
-        pytest.param("cuda", {"norms": 3, "window": 70}, marks=thorough),
+        ("cuda", {"norms": 3, "window": 70}),
+        pytest.param("vulkan", {}, marks=thorough),
         pytest.param("opencl", {"kv_dtype": "q8", "norms": 2}, marks=thorough),
     ],
 )

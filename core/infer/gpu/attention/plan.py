@@ -25,6 +25,7 @@ FEW_TOKENS = 8
 _MAX_SPLITS = 128
 _MAX_PARALLEL_ROWS = 64
 """Under `deterministic`, a step of more rows fills the device without splitting them."""
+_MAX_PARTIAL_BYTES = 64 << 20
 _UNKNOWN_CORES = 128
 _SOFTWARE_CORES = 2
 
@@ -112,7 +113,9 @@ class AttentionPlanner:
         max_splits = min(self._items(shape, 3 if shape.heads <= 4 else 2), _MAX_SPLITS)
         if deterministic:  # Every row has slots for all its splits, so it gets fewer.
             max_splits = min(self._items(shape, 2), _MAX_SPLITS // 2)
-        splits = FixedSplits(site, shape, max_splits, site.max_rows > _MAX_PARALLEL_ROWS)
+        max_splits = max(min(max_splits, self._max_slots), 1)
+        too_large = site.max_rows * max_splits > self._max_slots
+        splits = FixedSplits(site, shape, max_splits, site.max_rows > _MAX_PARALLEL_ROWS or too_large)
         stores = self.fuse and site.max_rows == 1 and shape.heads == site.op.heads // site.op.kv_heads
         launches = [] if stores else [store(site, self.token_schedule, shape.heads)]
         launches.append(splits.launch(self.token_schedule, stores=stores))
@@ -125,10 +128,15 @@ class AttentionPlanner:
         items = tuple(self._items(kernel.shape, kernel.workgroups) for kernel in kernels)
         # How a tile is split depends on the other tiles of its step.
         work = WorkList(site, shapes, items, few_tokens, 1 if site.settings.deterministic else _MAX_SPLITS)
-        slot_bytes = 4 * site.op.heads * (site.op.head_dim + STATISTICS)
-        while work.max_slots * slot_bytes > self.device.limits.binding // 2 and max(work.items) > 1:
+        while work.max_slots > self._max_slots and max(work.items) > 1:
             work = replace(work, items=tuple(-(-items // 2) for items in work.items))
         return work
+
+    @property
+    def _max_slots(self) -> int:
+        """The slots of partial results that there is memory for."""
+        op = self.site.op
+        return min(_MAX_PARTIAL_BYTES, self.device.limits.binding // 2) // (4 * op.heads * (op.head_dim + STATISTICS))
 
     def _items(self, shape: TileShape, workgroups_per_core: int) -> int:
         """How many splits of tiles fill the device."""

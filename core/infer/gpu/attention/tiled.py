@@ -66,7 +66,7 @@ class _Tiled:
 
     def multiply_keys(self, page: Int, block: Int) -> None:
         k = self._k
-        groups = max(self._count // 4, k.workgroup // self._keys)
+        groups = max(self._count // 8, k.workgroup // self._keys)
         key_lanes = k.workgroup // groups
         queries = [k.local // key_lanes + q for q in range(0, self._count, groups)]
         keys = [k.local % key_lanes + key for key in range(0, self._keys, key_lanes)]
