@@ -24,7 +24,7 @@ conformance: $(INSTALLED)
 	-test -d $(INFER_TEST_RADV) || tests/drivers/fetch_radv.sh $(INFER_TEST_RADV)  # Only on Debian. Elsewhere its tests skip.
 	INFER_TEST_RADV=$(INFER_TEST_RADV) $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal --thorough \
 		tests/conformance tests/architectures tests/gpu tests/cpu tests/examples tests/docs tests/engine/test_leaks.py \
-		tests/text tests/cuda tests/vulkan tests/drivers
+		tests/text tests/cuda tests/vulkan tests/drivers tests/benchmarks
 
 installs: $(INSTALLED)
 	INFER_TEST_PYTHONS="$(PYTHONS)" $(BIN)/pytest --thorough tests/installs
@@ -35,7 +35,9 @@ agents: $(INSTALLED)
 	INFER_TEST_AGENTS=$(VENV)/agents/node_modules/.bin INFER_TEST_CHAT_TEMPLATES=$(VENV)/agents/trl/chat_templates \
 		$(BIN)/pytest --thorough tests/server/test_agents.py
 
-report: $(INSTALLED)
+# It must work with no network. So it installs only when EXTRAS is given, and has never been installed.
+report: $(if $(filter file,$(origin EXTRAS)),,$(filter-out $(wildcard $(INSTALLED)),$(INSTALLED)))
+	@test -x $(BIN)/infer || { echo "Nothing is installed in $(VENV). Add EXTRAS=cuda,vulkan,webgpu,opencl, or see docs/your-gpu.md."; exit 1; }
 	$(BIN)/python -m benchmarks.devices report.md
 
 $(VENV)/.installed: pyproject.toml
