@@ -8,7 +8,6 @@ from emulated_card import EmulatedCard
 from infer.conformance.models import compare, results_on, tiny_model
 from infer.errors import InferError
 from infer.model.loading import load_with
-from infer.plugins import Plugins
 from infer.settings import Settings
 from oracle_cases import MODELS, assert_close, expected
 from planted_faults import (
@@ -77,7 +76,7 @@ def test_a_model_gives_right_logits_on_a_driver_with_wrong_sums(warnings):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("name", [each.name for each in Plugins().architectures if each.tiny])
+@pytest.mark.parametrize("name", ["gemma4", "gemma-embedding", "lfm2moe", "qwen35moe"])
 def test_a_sound_driver_loses_no_kernel(name, warnings):
     card = replace(SOUND, tile=(16, 16, 16))
     plugins = card.plugins

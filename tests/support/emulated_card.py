@@ -161,7 +161,10 @@ class WithoutFeatures(Kernel):
         self.append(Let(let.name, let.type, "select", (True, value.let, value.let)))
 
     def _dot4(self, a: Value, b: Value) -> Value:
-        return functools.reduce(Value.__add__, ((a << n >> 24) * (b << n >> 24) for n in (0, 8, 16, 24)))
+        def byte(word: Value, shift: int) -> Value:
+            return self.emit("shl", Scalar.I32, word, shift) >> 24  # A constant, too, must wrap at 32 bits.
+
+        return functools.reduce(Value.__add__, (byte(a, shift) * byte(b, shift) for shift in (0, 8, 16, 24)))
 
     def _subgroup_ops(self, batch: Sequence[Let]) -> None:
         words = self._exchange(len(batch) * self.workgroup, self.group_x)

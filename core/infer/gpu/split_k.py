@@ -26,7 +26,7 @@ _MOST_SPLITS = 16
 _JOIN_WORKGROUPS = 1024
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Tiling:
     """A `TokenTiling` whose one tile has been worked out already."""
 

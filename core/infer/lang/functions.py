@@ -1,7 +1,7 @@
 """Functions of the language. Those on `Int` and `Float` mean the same for NumPy arrays and Python numbers."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -111,4 +111,4 @@ def permute_bytes(low: Int, high: Int, selectors: Int) -> Value:
     for n in range(4):
         word = where(selectors & 4 << 4 * n == 0, low, high)
         result |= (word >> (selectors >> 4 * n & 3) * 8 & 255) << 8 * n
-    return result
+    return cast(Value, result)

@@ -102,8 +102,8 @@ class _HalfMatmul:
         k = self._k
         share = self._share
         with k.when(share.tiles.has_tokens):
-            for n in k.loop(0, self._tokens, unroll=True):
-                self._sums[n] = 0.0
+            for at in k.loop(0, self._tokens, unroll=True):
+                self._sums[at] = 0.0
             # The whole workgroup takes the same branch, and CUDA allows barriers there.
             for n, lane in enumerate(self._lanes):
                 with k.when(len(self._lanes) == 1 or self._output == n):
