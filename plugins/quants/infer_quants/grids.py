@@ -10,7 +10,7 @@ def _eights(levels: Sequence[int], text: str) -> NDArray[np.int8]:
     """An entry is four hexadecimal digits. Each two of their bits, from the lowest up, pick one of the levels."""
     entries = np.frombuffer(bytes.fromhex(text), ">u2")
     digits: NDArray[np.integer] = entries[:, None] >> np.arange(0, 16, 2) & 3
-    return np.array(levels, np.int8)[digits]
+    return np.take(np.array(levels, np.int8), digits)
 
 
 def _fours(levels: Sequence[int], text: str) -> NDArray[np.int8]:
