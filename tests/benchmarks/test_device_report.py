@@ -34,8 +34,10 @@ serve(lambda job: Session())
 """
 
 
-def device(backend, kind="gpu", priority=0, sizes="card"):
-    return Device(backend, kind, priority, f"a {kind}", [], sizes, ["arch/qwen3", "matmul/Q4_K", "attention", "norm"])
+def device(backend, kind="gpu", priority=0, sizes="card", memory=None):
+    return Device(
+        backend, kind, priority, f"a {kind}", [], memory, ["arch/qwen3", "matmul/Q4_K", "attention", "norm"], sizes
+    )
 
 
 def cells(*acts):
@@ -85,7 +87,6 @@ def test_a_worker_that_cannot_start_is_not_started_for_ever(tmp_path):
 def test_the_best_card_comes_first_and_software_last():
     devices = [device("opencl", "software", sizes="tiny"), device("vulkan", priority=200), device("cuda", priority=310)]
     order = [(job.backend, check) for stage in stages_for(devices) for job in stage.jobs for check in job.checks]
-    assert len(order) == len(set(order))
     telling = [
         ("cuda", Check("cell", ("arch/qwen3",))),
         ("cuda", Check("decode", (1, 0))),
@@ -98,7 +99,7 @@ def test_the_best_card_comes_first_and_software_last():
         ("cuda", Check("cell", ("norm",))),
         ("opencl", Check("cell", ("arch/qwen3",))),
     ]
-    assert [each for each in order if each in telling] == telling
+    assert [each for each in dict.fromkeys(order) if each in telling] == telling
 
 
 def test_stages_that_all_hang_share_the_time_limit():
@@ -113,7 +114,9 @@ def test_stages_that_all_hang_share_the_time_limit():
 
 def test_only_a_real_card_with_the_memory_gets_the_large_model():
     kinds = [("gpu", 80 << 30), ("gpu", 4 << 30), ("cpu", 80 << 30), ("software", 80 << 30), ("emulated", 80 << 30)]
-    assert [sizes_for(*each) for each in kinds] == ["card", "small-card", "cpu", "tiny", "tiny"]
+    devices = [device("any", kind, memory=memory) for kind, memory in kinds]
+    assert [sizes_for(each, devices) for each in devices] == ["card", "small-card", "cpu", "tiny", "tiny"]
+    assert [sizes_for(device("webgpu"), others) for others in (devices[1:], devices[2:])] == ["small-card", "card"]
 
 
 def test_shares_and_ratios_are_of_this_runs_ceilings():

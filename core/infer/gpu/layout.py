@@ -89,8 +89,10 @@ class Packed:
 
     @property
     def run(self) -> int:
-        """The number of neighbouring chunks whose codes fill a 16-byte load, if a single plane is that narrow."""
-        return {1: 4, 2: 2}.get(self.coding.words, 1)
+        """The number of neighbouring chunks to read together, so that a single narrow plane fills a 16-byte load."""
+        chunks = {1: 4, 2: 2}.get(self.coding.words, 1)
+        # The look-ups of four chunks would take so many registers that a core holds fewer workgroups.
+        return min(chunks, 2) if self.coding.codebook else chunks
 
     @cached_property
     def records(self) -> list[Records]:
@@ -257,7 +259,7 @@ class PackedRows:
 
     def _scales_and_minima(self, row: Int, chunk: Int, multiplier: float) -> Factors:
         """The format's scale, times the multiplier, and its minimum, for each part of the chunk."""
-        found = {}
+        found: dict[tuple[str, int], Float] = {}
         for records, start in self._factor_records:
             found |= records.read(self._words, row, start, chunk)
 
