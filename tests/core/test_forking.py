@@ -120,7 +120,7 @@ def test_a_child_forked_between_steps_drops_its_parents_requests(file):
 def test_the_tokenizers_locks_are_free_in_a_child(file):
     program = """
         def hold_locks(pause):
-            with model.tokenizer._lock, model.tokenizer._vocabulary._lock:
+            with model.tokenizer._lock, model.tokenizer._vocabulary._state._lock:
                 pause()
 
         with paused(hold_locks):

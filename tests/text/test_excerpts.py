@@ -24,7 +24,7 @@ STAGES = {
     },
     "metaspace": {
         "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False},
-        "decoder": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False},
+        "decoder": {"type": "Sequence", "decoders": [*DECODERS, STRIP]},
     },
     "normalised": {
         "normalizer": {"type": "Sequence", "normalizers": [{"type": "NFKC"}, {"type": "Lowercase"}, SPACES]},
@@ -106,11 +106,13 @@ def test_excerpts_agree_with_the_whole_on_real_vocabularies(load, llama_cpp_mode
     assert_agree(vocabulary.excerpts, whole, texts, [*ordinary, *list(whole.added)[:20]])
 
 
-@pytest.mark.parametrize("change", ["suffix", "other id", "shared id"])
+@pytest.mark.parametrize("change", ["suffix", "decoder", "other id", "shared id"])
 def test_a_vocabulary_that_is_not_plain_is_loaded_whole(change):
     definition = definition_with(STAGES["sentencepiece"], random.Random(0))
     if change == "suffix":
         definition["model"]["end_of_word_suffix"] = "</w>"
+    elif change == "decoder":
+        definition["decoder"] = STAGES["metaspace"]["pre_tokenizer"]
     elif change == "other id":
         definition["added_tokens"][-1]["id"] += 5
     else:

@@ -7,6 +7,7 @@ BPE only ever makes tokens that are pieces of the text that it is given. So the 
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,16 @@ _SENTENCEPIECE = [_SPACES, {"type": "ByteFallback"}, {"type": "Fuse"}]
 _FIRST_SPACE = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
 
 
+def has_usual_decoder(definition: Definition) -> bool:
+    """Whether a token's bytes are known without an excerpt, which would be too slow for each token of a reply."""
+    decoders = list(stages_of(definition, "decoder"))
+    return _has_byte_level(decoders) or decoders in (_SENTENCEPIECE, [*_SENTENCEPIECE, _FIRST_SPACE])
+
+
+def _has_byte_level(stages: Iterable[Definition]) -> bool:
+    return any(stage.get("type") == "ByteLevel" for stage in stages)
+
+
 def outline_of(definition: Definition) -> Definition:
     """A definition without its tokens and merges, and without the post-processor, which names ids."""
     model = definition["model"] | {"vocab": {}, "merges": []}
@@ -28,7 +39,7 @@ def outline_of(definition: Definition) -> Definition:
 
 
 class ExcerptTokenizer:
-    """Answers as the `LibraryTokenizer` of the whole definition does, from its tables and its outline."""
+    """Answers as the `LibraryTokenizer` of the whole definition does, if that has a usual decoder."""
 
     def __init__(self, source: Path, outline: Definition, tables: TokenTables) -> None:
         self._source = source
@@ -71,12 +82,11 @@ class ExcerptTokenizer:
         if id >= self.size or not self._tables.flags[id]:
             return Piece(b"", b"")
         (name,) = self._tables.names([id])
-        # A reply asks this of each new token, so the two usual decoders are spared an excerpt.
         if not (self._renames_tokens and id in self.added):
-            if any(stage.get("type") == "ByteLevel" for stage in self._decoders):
+            if _has_byte_level(self._decoders):
                 data = name.encode() if id in self.added else byte_level_bytes(name)
                 return Piece(data, data)
-            if self._decoders in (_SENTENCEPIECE, [*_SENTENCEPIECE, _FIRST_SPACE]) and not name.startswith("<0x"):
+            if not name.startswith("<0x"):
                 data = name.replace("▁", " ").encode()
                 return Piece(data.removeprefix(b" ") if _FIRST_SPACE in self._decoders else data, data)
         chosen = np.zeros(self.size, np.bool_)
@@ -97,8 +107,7 @@ class ExcerptTokenizer:
     def _model_input(self, text: str, added: NDArray[np.bool_], parse_special: bool) -> str:
         """What the stages make of a text, as the library spells it out with a model of single bytes."""
         stages = (*stages_of(self._outline, "normalizer"), *stages_of(self._outline, "pre_tokenizer"))
-        is_byte_level = any(stage.get("type") == "ByteLevel" for stage in stages)
-        alphabet = {letter: letter.encode() for letter in BYTE_OF} if is_byte_level else {}
+        alphabet = {letter: letter.encode() for letter in BYTE_OF} if _has_byte_level(stages) else {}
         alphabet |= {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
         vocab = {name: id for id, name in enumerate(alphabet)}
         added_ids = np.flatnonzero(added)

@@ -13,7 +13,7 @@ from infer.checkpoints.files import damaged
 from infer.checkpoints.mapped import MappedFile
 from infer.checkpoints.mapped_cache import add_entry, map_entry
 from infer.text.definition import Definition, check_definition, stages_of
-from infer.text.excerpts import ExcerptTokenizer, outline_of
+from infer.text.excerpts import ExcerptTokenizer, has_usual_decoder, outline_of
 from infer.text.library import LibraryTokenizer, library_version
 from infer.text.token_tables import TokenTables
 
@@ -77,7 +77,7 @@ def cached_vocabulary(
 def _packed(source: Path, definition: Definition) -> bytes:
     check_definition(definition)
     text = json.dumps(definition, ensure_ascii=False, separators=(",", ":"))
-    tables = TokenTables.of(definition)
+    tables = TokenTables.of(definition) if has_usual_decoder(definition) else None
     arrays = [*(tables or ()), np.frombuffer(text.encode(), np.uint8)]
     header: Definition = {"arrays": [(array.dtype.str, array.size) for array in arrays], "frame": None}
     if tables:

@@ -21,6 +21,7 @@ IN_MODEL = 1 << 6
 
 _KEY_BYTES = 24
 """A token is looked up by a hash of at most so many of its first bytes."""
+_MOST_ALWAYS = 2048
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -78,6 +79,8 @@ class TokenTables(NamedTuple):
         unknown = model.get("unk_token") or "<0x"
         always = [id for name, id in vocab.items() if "<0x" in name or unknown in name or name in BYTE_OF]
         always += [token["id"] for token in definition["added_tokens"] if token["normalized"]]
+        if len(always) > _MOST_ALWAYS:
+            raise ValueError("every excerpt would be large")
         return cls(text, starts, flags, keys[ids_by_key], ids_by_key, merged, pairs, np.array(always, np.int32))
 
     def names(self, ids: Sequence[int] | NDArray[np.intp]) -> list[str]:
@@ -95,11 +98,13 @@ class TokenTables(NamedTuple):
         wanted = np.sort(np.concatenate(hashes))  # In order, they are found several times as fast.
         first = np.searchsorted(self.keys, wanted).clip(max=len(self.keys) - 1)
         found = np.zeros(len(self.flags), np.bool_)
-        hits = np.array(list(set(first[self.keys[first] == wanted].tolist())), np.intp)
-        while hits.size:  # Long tokens may share a key.
-            found[self.ids_by_key[hits]] = True
-            hits = hits[hits + 1 < len(self.keys)]
-            hits = hits[self.keys[hits + 1] == self.keys[hits]] + 1
+        first = first[self.keys[first] == wanted]
+        found[self.ids_by_key[first]] = True
+        # Long tokens may share a key.
+        ends = np.searchsorted(self.keys, self.keys[first], side="right")
+        is_shared = ends > first + 1
+        for start, end in set(zip(first[is_shared].tolist(), ends[is_shared].tolist(), strict=True)):
+            found[self.ids_by_key[start:end]] = True
         return found
 
     def merges_among(self, chosen: NDArray[np.bool_]) -> NDArray[np.int32]:
