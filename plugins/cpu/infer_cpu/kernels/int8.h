@@ -25,6 +25,15 @@ typedef struct {
 
 INLINE vi operand(vi codes) { return codes ^ splat_int(SHIFT ? (int32_t)0x80808080 : 0); }
 
+/* `total` plus the integer sums of a chunk, or of the part of it that `which` names among its sums of activations. */
+INLINE vf add_scaled(vf total, vi sums, Factors f, const Chunk *x, int which) {
+    total = fused(to_floats(sums), f.scale * x->scale, total);
+#ifdef BLOCK_MIN_AT
+    total = fused(f.minimum, splat(x->negated_scaled_sum[which]), total);
+#endif
+    return total;
+}
+
 /* totals[row][tile] += one chunk. The weights come straight from `tiles` if there are any, else from `unpacked`. */
 INLINE void multiply(int tall, int wide, vf totals[][TILES], const Chunk *x, const Unpacked *unpacked,
                      const uint8_t *const *tiles, int tile, unsigned chunk) {
@@ -66,12 +75,8 @@ INLINE void multiply(int tall, int wide, vf totals[][TILES], const Chunk *x, con
 
         UNROLL for (int t = 0; t < wide; t++) {
             const Factors f = tiles ? read_factors(tiles[tile + t], chunk, part) : unpacked->factors[part][tile + t];
-            UNROLL for (int r = 0; r < tall; r++) {
-                totals[r][t] = fused(to_floats(sums[r][t]), f.scale * x[r * SLICE].scale, totals[r][t]);
-#ifdef BLOCK_MIN_AT
-                totals[r][t] = fused(f.minimum, splat(x[r * SLICE].negated_scaled_sum[which]), totals[r][t]);
-#endif
-            }
+            UNROLL for (int r = 0; r < tall; r++)
+                totals[r][t] = add_scaled(totals[r][t], sums[r][t], f, x + r * SLICE, which);
         }
     }
 }

@@ -18,6 +18,13 @@ typedef struct {
 
 typedef vf Products[TILES];
 
+/* Tiles that repeat the one before are padding: their products are never read, and need not be written. */
+INLINE int wanted_tiles(const Panel *p) {
+    int count = TILES;
+    while (count > 1 && p->tiles[count - 1] == p->tiles[count - 2]) count--;
+    return count;
+}
+
 #define FEW_ROWS 8 /* As in the decode of several sequences. */
 
 /* Writes `count` Products. */
@@ -30,7 +37,7 @@ typedef struct {
     float scale;
     int32_t negated_sum[3];
     float negated_scaled_sum[3];
-    int32_t padding;
+    int32_t has_subset_sums; /* Whether the tables of subset_sums.h follow the row. */
 } Chunk;
 
 /* Chunks lie in the order that a panel reads them: [slice of columns][row][chunk of the slice]. */

@@ -4,10 +4,11 @@
    once. More are bound by the integer multipliers: a slice of the panel is unpacked once into L1, and reused for each
    of them, unless they are few enough for `in_pairs`. */
 #include "int8.h"
+#include "subset_sums.h"
 
 INLINE void few_tokens(int tall, int streams, const Panel *p, Products *out) {
     const Panel panel = *p;
-    for (int tile = 0; tile < TILES; tile += streams) {
+    for (int tile = 0; tile < wanted_tiles(p); tile += streams) {
         vf totals[TALL][TILES] = {0};
         for (unsigned chunk = 0; chunk < (unsigned)panel.columns / CHUNK; chunk++) {
             /* Codes that need unpacking gain from hints even where whole bytes stream faster without. */
@@ -21,6 +22,27 @@ INLINE void few_tokens(int tall, int streams, const Panel *p, Products *out) {
             UNROLL for (int t = 0; t < streams; t++) out[r][tile + t] = totals[r][t];
     }
 }
+
+#if SUBSET_SUMS && BITS == 1 && PARTS == 1 && !defined(TABLE) && ZERO > -32768 && ZERO < 32768
+#define LOOKS_UP_SUMS 1
+APART void by_subset_sums(const Panel *p, Products *out) {
+    const Panel panel = *p;
+    const Chunk *x = panel.input;
+    const SubsetSums *tables = subset_sums_of(x, panel.columns);
+    vf totals[TILES] = {0};
+    for (unsigned chunk = 0; chunk < (unsigned)panel.columns / CHUNK; chunk++) {
+        vi codes[TILES], sums[TILES];
+        UNROLL for (int t = 0; t < TILES; t++) {
+            prefetch_chunk(panel.tiles[t], chunk, STREAMS_AHEAD);
+            codes[t] = load_ints(codes_of(panel.tiles[t], chunk));
+        }
+        look_up_sums(codes, x + chunk, tables + chunk, 1 << SPACING_BITS, ZERO, sums);
+        UNROLL for (int t = 0; t < TILES; t++)
+            totals[t] = add_scaled(totals[t], sums[t], read_factors(panel.tiles[t], chunk, 0), x + chunk, 2);
+    }
+    UNROLL for (int t = 0; t < TILES; t++) out[0][t] = totals[t];
+}
+#endif
 
 #if !DOT
 /* Without a dot instruction, unpacking is a small part of the work, and a few pairs of rows do not repay a trip
@@ -47,6 +69,9 @@ APART void unpack(const Panel *p, unsigned chunk, Unpacked *restrict to) {
 }
 
 EXPORT PANEL(panel_int8) {
+#if LOOKS_UP_SUMS
+    if (p->rows == 1 && ((const Chunk *)p->input)->has_subset_sums) return by_subset_sums(p, out);
+#endif
     if (p->count == 1) return p->one_stream ? few_tokens(1, 1, p, out) : few_tokens(1, TILES, p, out);
     if (p->count == 2) return p->one_stream ? few_tokens(2, 1, p, out) : few_tokens(2, TILES, p, out);
 #if !DOT

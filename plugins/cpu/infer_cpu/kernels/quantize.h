@@ -17,6 +17,7 @@ INLINE void quantize_chunk(const float *x, Chunk *out) {
     const float low = sum_lanes(sums[0]), high = sum_lanes(sums[1]), all[3] = {low, high, low + high};
     /* A NaN among the values reaches the sum, and from there the scale: it must not turn into a number. */
     out->scale = max_abs * (1.f / 127) + all[2] * 0;
+    out->has_subset_sums = false;
     UNROLL for (int i = 0; i < 3; i++) {
         out->negated_sum[i] = (int32_t)all[i];
         out->negated_scaled_sum[i] = all[i] * out->scale;
