@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import math
+import functools
 import mmap
 import os
 import re
 import struct
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-__all__ = ["HostMemory", "core_count", "memory_size"]
+__all__ = ["HUGE_PAGE", "Core", "HostMemory", "allowed_cpus", "core_count", "memory_size", "physical_cores"]
 
 HUGE_PAGE = 2 << 20
 _RELATION_CORE = 0
+_SLOW_CAPACITY = 0.6
+"""A core with less than this share of the fastest one's capacity is an efficiency core."""
+_FEWEST_FAST_CORES = 4
+"""With fewer performance cores than this, most of a processor's speed is in its efficiency cores."""
 
 
 class HostMemory:
@@ -84,16 +89,62 @@ def memory_size(root: Path = Path("/")) -> int | None:
     return min(limits, default=None)
 
 
+@dataclass(frozen=True, order=True)
+class Core:
+    """A physical core: its NUMA node, and the numbers of its hardware threads that this process may use."""
+
+    node: int
+    cpus: tuple[int, ...]
+
+
+def allowed_cpus() -> set[int]:
+    """The hardware threads that the calling thread may run on."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def physical_cores(root: Path = Path("/"), allowed: set[int] | None = None) -> tuple[Core, ...]:
+    """The cores within this process's affinity, node by node, without a hybrid processor's efficiency cores.
+
+    Only Linux tells all that. Elsewhere each hardware thread is listed as a core of node 0.
+    """
+    return _read_cores(root / "sys/devices", frozenset(allowed_cpus() if allowed is None else allowed))
+
+
 def core_count(root: Path = Path("/"), allowed: set[int] | None = None) -> int:
-    """Physical cores that this process may keep busy, within its affinity and its container's quota."""
-    if allowed is None:
-        allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
-    topology = root / "sys/devices/system/cpu"
-    cores = {_text(topology / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu) for cpu in allowed}
+    """Physical cores that this process may keep busy, within its affinity and its container's quota.
+
+    A part of a core does not count: threads that overdraw the quota are all stopped until its next period.
+    """
+    cores = len(physical_cores(root, allowed))
     quotas = [text.split() for (text,) in _cgroup(root, "cpu", "cpu.max")]
     quotas += _cgroup(root, "cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
-    shares = [math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdigit()]
-    return max(1, min([len(cores), _fast_cores() or len(cores), *shares]))
+    shares = [int(quota) // int(period) for quota, period in quotas if quota.isdigit()]
+    return max(1, min([cores, _fast_cores() or cores, *shares]))
+
+
+@functools.cache
+def _read_cores(devices: Path, allowed: frozenset[int]) -> tuple[Core, ...]:
+    node_of: dict[int, int] = {}
+    for node in _numbers(devices / "system/node/online"):
+        node_of.update(dict.fromkeys(_numbers(devices / f"system/node/node{node}/cpulist"), node))
+    siblings: dict[str, list[int]] = {}
+    for cpu in sorted(allowed):
+        key = _text(devices / f"system/cpu/cpu{cpu}/topology/thread_siblings_list") or str(cpu)
+        siblings.setdefault(key, []).append(cpu)
+    cores = sorted(Core(node_of.get(cpus[0], 0), tuple(cpus)) for cpus in siblings.values())
+
+    # Intel lists its efficiency cores, and Arm gives each core a capacity.
+    efficient = set(_numbers(devices / "cpu_atom/cpus"))
+    capacities = {core: int(_text(devices / f"system/cpu/cpu{core.cpus[0]}/cpu_capacity") or 0) for core in cores}
+    least_capacity = _SLOW_CAPACITY * max(capacities.values(), default=0)
+    fast = [core for core in cores if core.cpus[0] not in efficient and capacities[core] >= least_capacity]
+    return tuple(fast if len(fast) >= _FEWEST_FAST_CORES else cores)
+
+
+def _numbers(path: Path) -> list[int]:
+    """The numbers in a file such as `0-3,8`."""
+    ranges = re.findall(r"(\d+)(?:-(\d+))?", _text(path))
+    return [number for first, last in ranges for number in range(int(first), int(last or first) + 1)]
 
 
 def _physical_memory() -> int:

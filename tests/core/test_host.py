@@ -21,7 +21,7 @@ def root_with(root, groups, files):
         (V2, {}, 8),
         (V2, {"pod/app/cpu.max": "max 100000\n"}, 8),
         (V2, {"pod/app/cpu.max": "200000 100000\n"}, 2),
-        (V2, {"pod/app/cpu.max": "250000 100000\n"}, 3),
+        (V2, {"pod/app/cpu.max": "250000 100000\n"}, 2),
         (V2, {"pod/app/cpu.max": "1000 100000\n"}, 1),
         (V2, {"pod/app/cpu.max": "1600000 100000\n"}, 8),
         (V2, {"pod/app/cpu.max": "400000 100000\n", "pod/cpu.max": "150000 50000\n"}, 3),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import errno
+import logging
 import os
 import struct
 from collections.abc import Callable, Iterable, Sequence
@@ -17,6 +18,9 @@ from infer.host import HostMemory, core_count
 from infer.kernels import PerRows
 from infer_cpu.native import Native
 from infer_cpu.structs import c_struct
+from infer_cpu.topology import placement_here
+
+log = logging.getLogger("infer")
 
 POOL = Native("threads.c", "pool_run")
 
@@ -26,6 +30,17 @@ Call = tuple[int, Sequence[int | float], Sequence[int | PerRows]]
 
 def thread_count(settings: Settings) -> int:
     return settings.threads or core_count()
+
+
+def parts_for(tasks: int, threads: int, most: int) -> int:
+    """Into how many parts to cut each of a launch's equal tasks: a power of two, up to `most`.
+
+    It is the fewest that give every thread work, and leave few of them idle in the last round.
+    """
+    parts = 1
+    while parts < most and (tasks * parts < threads or -tasks * parts % threads > max(1, tasks * parts // 4)):
+        parts *= 2
+    return parts
 
 
 def pack_arguments(values: Iterable[int | float]) -> bytes:
@@ -88,3 +103,14 @@ class ThreadPool:
         if error:
             raise InferError(f"cannot start {self._count} threads: {os.strerror(error)}. Use fewer, with --threads.")
         self._process = os.getpid()
+        self._place_workers()
+
+    def _place_workers(self) -> None:
+        """The thread that replays is the user's, and is left alone. If the system refuses, workers run anywhere."""
+        for worker, cpus in enumerate(placement_here(self._count).affinities):
+            if worker and cpus:
+                mask = sum(1 << cpu for cpu in cpus).to_bytes(max(cpus) // 64 * 8 + 8, "little")
+                error = self._library.pool_set_affinity(self._pool, worker, mask, ctypes.c_size_t(len(mask)))
+                if error:
+                    log.info("threads are not kept to their cores: %s", os.strerror(error))
+                    return
