@@ -8,30 +8,27 @@ from functools import partial
 from typing import Any
 
 from infer.kernels import STEP, Candidate, Launch, Operand, PerRows, Site, portable
-from infer.lang import Element, Schedule
-from infer.ops import AddNorm, Attend, GatedMatMul, LayerNorm, MatMul, RmsNorm, Rotate, Sums
+from infer.lang import Schedule
+from infer.ops import AddNorm, GatedMatMul, LayerNorm, MatMul, RmsNorm, Rotate, Sums
 from infer.tensor import Scratch
+from infer_cpu.attention import attention_candidate
 from infer_cpu.experts import expert_candidates
 from infer_cpu.isa import Isa
-from infer_cpu.native import ACTIVATIONS, BATCH, TASK_QUERIES, TILES, Defines, Native
+from infer_cpu.native import ACTIVATIONS, BATCH, TILES, Native
 from infer_cpu.panels import has_panels, in_both_orders, one_stream_rows, panel_kernel
 from infer_cpu.recurrent import recurrent_candidates
 from infer_cpu.structs import by_name, launch
-from infer_cpu.threads import thread_count
-from infer_cpu.tiles import quantized_bytes
+from infer_cpu.threads import parts_for, thread_count
+from infer_cpu.tiles import CodeTiles, quantized_bytes
+from infer_cpu.topology import placement_here
 
-_LARGEST_HEAD = 1024
-_STORE_ROWS = 16
-"""Rows in one task of appending to the KV cache."""
+_TABULATED_ROWS = 5
+"""A quantised row and its tables of `subset_sums.h` take the room of this many rows."""
 _ROW_TASKS = (1, PerRows())
 """The grid that has a task for each row."""
 
 
 def candidates(isa: Isa) -> list[Candidate]:
-    def fills_a_vector(site: Site[Attend]) -> bool:
-        element = site.inputs.key_cache.spec.element
-        return isa.lanes <= site.op.head_dim <= _LARGEST_HEAD and (isinstance(element, Element) or element.run == 32)
-
     native = partial(Candidate, rank=10, native=True)
     matmul = partial(_matmul, lanes=isa.lanes)
     return [
@@ -48,14 +45,7 @@ def candidates(isa: Isa) -> list[Candidate]:
         ),
         *expert_candidates(isa.lanes),
         *recurrent_candidates(isa.lanes),
-        native(
-            "flash attention",
-            Attend,
-            _attention,
-            accepts=fills_a_vector,
-            page_order="a key to a lane",
-            options=frozenset({"rotary", "cap", "causal", "v_norm"}),
-        ),
+        attention_candidate(isa.lanes),
     ]
 
 
@@ -74,35 +64,57 @@ def _gates_in_panels(site: Site[GatedMatMul]) -> bool:
 def _matmul(site: Site[MatMul | GatedMatMul], lanes: int, one_stream: bool) -> Sequence[Launch]:
     x = site.inputs.x
     columns = x.spec.width
-    chunks = Operand("chunks", Scratch(quantized_bytes(columns)))
     gated = f"gated_{ACTIVATIONS[site.op.activation]}" if isinstance(site.op, GatedMatMul) else None
     weights = _weights(site)
     kernels = [panel_kernel(matrix.spec, lanes, site.settings) for matrix in weights]
+    tabulate = any(_has_one_bit(matrix) and kernel.takes_int8 for matrix, kernel in zip(weights, kernels, strict=True))
+    chunks = Operand("chunks", Scratch((_TABULATED_ROWS if tabulate else 1) * quantized_bytes(columns)))
     panels = [math.ceil(matrix.spec.rows / (lanes * TILES)) for matrix in weights]
     outputs = [site.outputs.out] * 2 if gated else site.outputs.products
+    threads = thread_count(site.settings)
+    # A node's threads take neighbouring tasks, so its shares of all the matrices are listed together.
+    by_node = zip(*map(placement_here(threads).shares, panels), strict=True)
     matrices = [
         {
             "panel": kernel.code,
             "weights": matrix,
             "tile_bytes": kernel.tile_bytes,
             "outputs": matrix.spec.rows,
-            "panels": count,
+            "first_panel": share.start,
+            "panels": len(share),
             "input": chunks if kernel.takes_int8 else x,
             "out": out,
         }
-        for matrix, kernel, count, out in zip(weights, kernels, panels, outputs, strict=True)
+        for shares in by_node
+        for matrix, kernel, share, out in zip(weights, kernels, shares, outputs, strict=True)
     ]
+    tasks = panels[0] if gated else sum(panels)
+    parts = parts_for(tasks, threads, TILES)
     product = launch(
         Native("matmul.c", gated or "matmul"),
-        (PerRows(BATCH), panels[0] if gated else sum(panels)),
+        (PerRows(BATCH), tasks * parts),
         step=STEP,
         columns=columns,
         one_stream_rows=one_stream_rows(kernels, one_stream),
+        parts=parts,
+        # Above two rows, a part reads less than a whole panel but computes as long. No thread should get two.
+        few_rows_parts=min(parts, _parts_within(tasks, threads)),
         matrices=matrices,
     )
     if not any(kernel.takes_int8 for kernel in kernels):
         return [product]
-    return [launch(Native("matmul.c", "quantize"), _ROW_TASKS, step=STEP, x=x, out=chunks, columns=columns), product]
+    code = Native("matmul.c", "quantize")
+    return [launch(code, _ROW_TASKS, step=STEP, x=x, out=chunks, columns=columns, tabulate=tabulate), product]
+
+
+def _has_one_bit(matrix: Operand[Any]) -> bool:
+    layout = matrix.spec.layout
+    return isinstance(layout, CodeTiles) and layout.defines["BITS"] == 1
+
+
+def _parts_within(tasks: int, threads: int) -> int:
+    """The largest power of two by which the tasks can be multiplied without outnumbering the threads."""
+    return 1 << max(threads // tasks, 1).bit_length() - 1
 
 
 def _by_rows(file: str, symbol: str, site: Site[Any], **constants: float) -> Sequence[Launch]:
@@ -133,58 +145,3 @@ def _sums(site: Site[Sums], streams: int, ahead: int) -> Sequence[Launch]:
     code = Native("sums.c", "sums", (("RUN", site.inputs.x.spec.width // runs),))
     grid = math.ceil(runs / streams), 1
     return [launch(code, grid, values=site.inputs.x, out=site.outputs.out, runs=runs, streams=streams, ahead=ahead)]
-
-
-def _attention(site: Site[Attend]) -> Sequence[Launch]:
-    op = site.op
-    inputs = site.inputs
-    element = inputs.key_cache.spec.element
-    bits = 8 * element.nbytes if isinstance(element, Element) else element.bits
-    cap = [("CAP", f"{float(op.cap)}f")] if op.cap else []
-    defines: Defines = ("HEAD_DIM", op.head_dim), ("CACHE_BITS", bits), *cap
-    cache = {
-        "step": STEP,
-        "keys": inputs.key_cache,
-        "values": inputs.value_cache,
-        "kind": op.kind,
-        "heads": op.heads,
-        "kv_heads": op.kv_heads,
-    }
-    queries = Operand("queries", Scratch(inputs.q.spec.row_bytes))
-    store = launch(
-        Native("attention.c", "store_heads", defines),
-        (PerRows(_STORE_ROWS), op.kv_heads),
-        cache=cache,
-        queries=queries,
-        tokens=_STORE_ROWS,
-        pairs=inputs.angles.spec.width // 2 if op.rotary else 0,
-        adjacent=op.rotary.rotate.adjacent if op.rotary else False,
-        scale=op.scale,
-        eps=(op.rotary and op.rotary.eps) or 0,
-        q=inputs.q,
-        k=inputs.k,
-        v=inputs.v,
-        angles=inputs.angles,
-        q_norm=inputs.q_norm,
-        k_norm=inputs.k_norm,
-        v_norm=inputs.v_norm,
-    )
-
-    # Heads that share a task share its reads of the cache, but a single token must still occupy every thread.
-    group = op.heads // op.kv_heads
-    threads = thread_count(site.settings)
-    fitting = [n for n in range(1, min(group, TASK_QUERIES) + 1) if group % n == 0 and op.heads // n >= threads]
-    heads = max(fitting, default=1)
-    rows = min(TASK_QUERIES // heads, 32)
-    attend = launch(
-        Native("attention.c", "attend", defines),
-        (PerRows(rows), op.heads // heads),
-        cache=cache,
-        queries=queries,
-        out=site.outputs.out,
-        tokens=rows,
-        heads_per_task=heads,
-        window=op.window or 0,
-        causal=op.causal,
-    )
-    return [store, attend]

@@ -1,7 +1,9 @@
 /* Flash attention over pages, and the launch before it that norms, rotates and stores the step's heads.
 
-   The softmax keeps a running maximum, a page at a time. A query meets the same pages in the same order whatever else
-   is in the step, and a key that it must not see gets a weight of exactly zero. */
+   Page n of a sequence belongs to split n % SPLITS. Within a split the softmax keeps a running maximum, a page at a
+   time, and the splits are then merged in order: by the task that did them all, or by a launch of its own if they went
+   to several. So a query meets the same pages in the same order whatever else is in the step, and for any number of
+   threads. A key that it must not see gets a weight of exactly zero. */
 #include "norm.h"
 #include "rotate.h"
 #include "softmax.h"
@@ -32,6 +34,7 @@ KERNEL(store_heads, Store) {
             for (int i = 0; i < HEAD_DIM; i++) query[i] *= (float)a->scale;
             transform(query);
         }
+        if (!a->k) continue; /* The layer only reads the cache. */
         const int position = step_position(cache->step, row), slot = position % PAGE;
         const size_t at = (row * cache->kv_heads + y) * HEAD_DIM, page = head_in_page(cache, row, position, y);
         float key[HEAD_DIM], value[HEAD_DIM];
@@ -45,58 +48,119 @@ typedef struct {
     Cache cache;
     const float *queries;
     float *out;
-    int64_t tokens, heads_per_task, window, causal;
+    Partial *partials; /* [row][head][split], in a step of at most `split_rows`. */
+    int64_t tokens, heads_per_task, parts, split_rows, window, causal;
 } Attend;
 
-_Static_assert(TASK_QUERIES * sizeof(Query) <= SCRATCH_BYTES, "a task's queries live in the thread's scratch");
+typedef struct {
+    Query queries[TASK_QUERIES];
+    Partial totals[TASK_QUERIES];
+} Scratch;
+
+_Static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "a task's queries live in the thread's scratch");
 
 INLINE int first_seen(const Attend *a, int row) {
     return a->window ? max(step_position(a->cache.step, row) + 1 - a->window, 0) : 0;
 }
 
-INLINE int kv_head_of(const Cache *cache, int head) { return head / (cache->heads / cache->kv_heads); }
+INLINE int last_seen(const Attend *a, int row) {
+    const Step step = a->cache.step;
+    const int position = step_position(step, row), newest = step_position(step, step_last_row(step, row));
+    return a->causal ? position : a->window ? min(position + a->window - 1, newest) : newest;
+}
 
-INLINE size_t first_page(const Attend *a, int row, int head) {
-    const Cache *cache = &a->cache;
-    return head_in_page(cache, row, first_seen(a, row), kv_head_of(cache, min(head, cache->heads - 1)));
+INLINE bool is_split(const Attend *a) { return step_rows(a->cache.step) <= a->split_rows; }
+
+/* A way through the pages from `first` to `last` that lie in every `stride`-th split, one split after another. It has
+   ended when `split` reaches SPLITS. */
+typedef struct { int first, last, stride, split, page; } Walk;
+
+/* Moves on to the first page of the first split, from `split` on, that has any. */
+INLINE Walk enter_split(Walk walk, int split) {
+    for (walk.split = split; walk.split < SPLITS; walk.split += walk.stride) {
+        walk.page = walk.first + (unsigned)(walk.split - walk.first) % SPLITS;
+        if (walk.page <= walk.last) break;
+    }
+    return walk;
+}
+
+INLINE Walk start_walk(const Attend *a, int row, int rows, int split, int stride) {
+    return enter_split((Walk){first_seen(a, row) / PAGE, last_seen(a, row + rows - 1) / PAGE, stride}, split);
+}
+
+INLINE Walk next_page(Walk walk) {
+    walk.page += SPLITS;
+    return walk.page <= walk.last ? walk : enter_split(walk, walk.split + walk.stride);
+}
+
+INLINE size_t page_of(const Cache *cache, int row, int page, int head) {
+    return head_in_page(cache, row, page * PAGE, head / (cache->heads / cache->kv_heads));
 }
 
 /* Rows of one sequence, and `heads_per_task` heads of one KV head. `then` is the page that is read after theirs. */
-static void attend_rows(const Attend *a, int row, int rows, int head, size_t then, Query *queries) {
+static void attend_rows(const Attend *a, int row, int rows, int head, Walk walk, size_t then, Scratch *s) {
     const Cache *cache = &a->cache;
-    const int heads = a->heads_per_task, count = rows * heads, kv_head = kv_head_of(cache, head);
-    const int newest = step_position(cache->step, step_last_row(cache->step, row));
+    const int heads = a->heads_per_task, count = rows * heads;
+    size_t places[TASK_QUERIES]; /* row * heads + head */
     for (int i = 0; i < count; i++) {
-        Query *query = queries + i;
-        const int position = step_position(cache->step, row + i / heads);
+        Query *query = s->queries + i;
+        places[i] = (row + i / heads) * cache->heads + head + i % heads;
         query->first = first_seen(a, row + i / heads);
-        query->last = a->causal ? position : a->window ? min(position + a->window - 1, newest) : newest;
-        query->row_max = NO_SCORE;
-        query->row_sum = (vf){0};
-        for (int v = 0; v < STRIPS * STRIP; v++) query->mixed[v] = (vf){0};
-        const size_t at = ((row + i / heads) * cache->heads + head + i % heads) * HEAD_DIM;
-        __builtin_memcpy(query->q, a->queries + at, sizeof query->q);
+        query->last = last_seen(a, row + i / heads);
+        __builtin_memcpy(query->q, a->queries + places[i] * HEAD_DIM, sizeof query->q);
+        start_split(query);
     }
-    for (int start = queries[0].first / PAGE * PAGE, last = queries[count - 1].last; start <= last; start += PAGE) {
-        const size_t at = head_in_page(cache, row, start, kv_head);
-        const size_t next = start + PAGE <= last ? head_in_page(cache, row, start + PAGE, kv_head) : then;
+    for (bool is_first = true; walk.split < SPLITS;) {
+        const Walk ahead = next_page(walk);
+        const size_t at = page_of(cache, row, walk.page, head);
+        const size_t next = ahead.split < SPLITS ? page_of(cache, row, ahead.page, head) : then;
+        const int start = walk.page * PAGE;
         const Page page = {cache->keys + at, cache->keys + next, cache->values + at, cache->values + next, start};
-        attend_page(queries, count, page);
+        attend_page(s->queries, count, page);
+        if (ahead.split != walk.split) {
+            for (int i = 0; i < count; i++) {
+                if (is_split(a)) end_split(s->queries + i, a->partials + places[i] * SPLITS + walk.split, true);
+                else end_split(s->queries + i, s->totals + i, is_first);
+            }
+            is_first = false;
+        }
+        walk = ahead;
     }
-    for (int i = 0; i < count; i++) {
-        float *out = a->out + ((row + i / heads) * cache->heads + head + i % heads) * HEAD_DIM;
-        const float inverse = 1 / sum_lanes(queries[i].row_sum);
-        for (int v = 0; v < DIM_VECTORS; v++) store(out + dim_at(v), queries[i].mixed[v] * inverse);
+    for (int i = 0; !is_split(a) && i < count; i++) write_result(s->totals + i, a->out + places[i] * HEAD_DIM);
+}
+
+/* A task is `tokens` rows (x) of `heads_per_task` heads, and one of `parts` (y). In a step of few rows, a part is some
+   of the splits. In any other it is some of the sequences, and which ones changes with x to spread a prompt's tasks. */
+KERNEL(attend, Attend) {
+    const Cache *cache = &a->cache;
+    const Step step = cache->step;
+    const int rows = step_rows(step), end = min((x + 1) * a->tokens, rows), parts = a->parts;
+    const int head = y / parts * a->heads_per_task, part = y % parts;
+    const int split = is_split(a) ? part : 0, stride = is_split(a) ? parts : 1;
+    for (int row = x * a->tokens, next, turn = x; row < end; row = next, turn++) {
+        for (next = row + 1; next < end && step_sequence(step, next) == step_sequence(step, row);) next++;
+        const Walk walk = start_walk(a, row, next - row, split, stride);
+        if (walk.split >= SPLITS || (!is_split(a) && turn % parts != part)) continue;
+
+        /* The thread's next work is likely to be the next row's, or else the next heads'. */
+        const int then_row = next < rows ? next : 0;
+        const int then_head = next < rows ? head : min(head + a->heads_per_task, cache->heads - 1);
+        const Walk then = start_walk(a, then_row, 1, split, stride);
+        const int then_page = then.split < SPLITS ? then.page : then.first;
+        attend_rows(a, row, next - row, head, walk, page_of(cache, then_row, then_page, then_head), scratch);
     }
 }
 
-/* A task is `tokens` rows (x) of `heads_per_task` heads (y). */
-KERNEL(attend, Attend) {
-    const Step step = a->cache.step;
-    const int rows = step_rows(step), end = min((x + 1) * a->tokens, rows), head = y * a->heads_per_task;
-    for (int row = x * a->tokens, next; row < end; row = next) {
-        for (next = row + 1; next < end && step_sequence(step, next) == step_sequence(step, row);) next++;
-        const size_t then = next < rows ? first_page(a, next, head) : first_page(a, 0, head + a->heads_per_task);
-        attend_rows(a, row, next - row, head, then, scratch);
+/* A task is one row (x) of one head (y). */
+KERNEL(merge_splits, Attend) {
+    if (!is_split(a)) return;
+    const size_t place = x * a->cache.heads + y;
+    const Partial *partials = a->partials + place * SPLITS;
+    Walk walk = start_walk(a, x, 1, 0, 1);
+    Partial total = partials[walk.split];
+    while ((walk = enter_split(walk, walk.split + 1)).split < SPLITS) {
+        const Partial *next = partials + walk.split;
+        merge(&total, next->mixed, next->row_sum, next->row_max);
     }
+    write_result(&total, a->out + place * HEAD_DIM);
 }

@@ -18,6 +18,45 @@ typedef struct {
     int first, last; /* The positions that it sees. */
 } Query;
 
+/* What a query has gathered from some splits. `attention.py` knows its size. */
+typedef struct {
+    vf mixed[DIM_VECTORS], row_sum, row_max;
+} Partial;
+
+INLINE void start_split(Query *query) {
+    query->row_max = NO_SCORE;
+    query->row_sum = (vf){0};
+    UNROLL for (int v = 0; v < STRIPS * STRIP; v++) query->mixed[v] = (vf){0};
+}
+
+/* Adds a split to those before it. One in which the query saw nothing changes nothing, and nor does adding to one. */
+INLINE void merge(Partial *total, const vf *mixed, vf row_sum, vf row_max) {
+    const vi grows = row_max > total->row_max;
+    const vf rescale = vexp(choose(grows, total->row_max - row_max, row_max - total->row_max));
+    const vf of_total = choose(grows, rescale, splat(1)), of_split = choose(grows, splat(1), rescale);
+    total->row_max = choose(grows, row_max, total->row_max);
+    total->row_sum = fused(total->row_sum, of_total, row_sum * of_split);
+    UNROLL for (int v = 0; v < DIM_VECTORS; v++)
+        total->mixed[v] = fused(total->mixed[v], of_total, mixed[v] * of_split);
+}
+
+/* Moves what the query has gathered into `total`, and starts its next split. */
+INLINE void end_split(Query *query, Partial *total, bool is_first) {
+    if (is_first) {
+        UNROLL for (int v = 0; v < DIM_VECTORS; v++) total->mixed[v] = query->mixed[v];
+        total->row_sum = query->row_sum;
+        total->row_max = splat(query->row_max);
+    } else {
+        merge(total, query->mixed, query->row_sum, splat(query->row_max));
+    }
+    start_split(query);
+}
+
+INLINE void write_result(const Partial *total, float *out) {
+    const float inverse = 1 / sum_lanes(total->row_sum);
+    for (int v = 0; v < DIM_VECTORS; v++) store(out + dim_at(v), total->mixed[v] * inverse);
+}
+
 typedef struct {
     const Keys *keys, *next_keys;
     const Values *values, *next_values;
@@ -46,15 +85,16 @@ APART void weigh(Query *query, int start) {
     float *scores = (float *)query->scores;
     for (int key = 0; key < PAGE; key++) scores[key] = CAP * inline_tanh(scores[key] * (1 / CAP));
 #endif
+    if (start < query->first || start + PAGE - 1 > query->last)
+        UNROLL for (int v = 0; v < KEY_VECTORS; v++) {
+            const vi position = lane_numbers() + (start + v * LANES);
+            const vi seen = (position >= query->first) & (position <= query->last);
+            query->scores[v] = choose(seen, query->scores[v], splat(-__builtin_inff()));
+        }
     vf largest = splat(query->row_max);
-    UNROLL for (int v = 0; v < KEY_VECTORS; v++) {
-        const vi position = lane_numbers() + (start + v * LANES);
-        const vi seen = (position >= query->first) & (position <= query->last);
-        query->scores[v] = choose(seen, query->scores[v], splat(-__builtin_inff()));
-        largest = vmax(largest, query->scores[v]);
-    }
+    UNROLL for (int v = 0; v < KEY_VECTORS; v++) largest = vmax(largest, query->scores[v]);
     const float row_max = max_lanes(largest);
-    query->rescale = vexp(splat(query->row_max - row_max));
+    query->rescale = query->row_max == NO_SCORE ? (vf){0} : vexp(splat(query->row_max - row_max));
     query->row_max = row_max;
     query->row_sum *= query->rescale;
     UNROLL for (int v = 0; v < KEY_VECTORS; v++)
