@@ -24,7 +24,7 @@ def draw(figures: Sequence[Figure], path: Path) -> None:
             spread = [[ratio.median - ratio.low], [ratio.high - ratio.median]]
             axes.barh(names.index(figure.row), ratio.median, 0.6, xerr=spread, color="#4c8fc7")
         axes.axvline(1, color="grey", linewidth=1, linestyle="dotted")
-        axes.set(title=f"{phase.capitalize()}, times llama.cpp", ylim=(len(names) - 0.5, -0.5))
+        axes.set(title=f"{phase.capitalize()}, times the faster peer", ylim=(len(names) - 0.5, -0.5))
         axes.set_yticks(range(len(names)), names)
         axes.spines[["top", "right"]].set_visible(False)
     canvas.supxlabel("Median and range.", size=9)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import shlex
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,6 +41,20 @@ class Trial:
         if len(tests) != len(PHASES):  # An option given twice adds tests, and does not replace the first.
             raise InferError(f"llama-bench ran {len(tests)} tests, not two. Repeat no option in --peer-args.")
         return {"prefill" if test["n_prompt"] else "decode": test["samples_ts"][-1] for test in tests}
+
+    def ik(self, model: Path, peer: Path) -> Speed:
+        """ik_llama.cpp with its repacking. It has no option for a depth, so it decodes after so long a prompt."""
+        sizes = ["-n", 0, "-gp", f"{self.depth},{self.tokens}"] if self.depth else ["-n", self.tokens]
+        repetitions = 1 if self.depth else 2  # A long prompt is its own warm-up.
+        settings = ["-rtr", 1, "-w", 0, "-r", repetitions, "-o", "json"]
+        output = run(peer / "llama-bench", "-m", model, "-t", self.threads, "-p", self.prompt, *sizes, *settings).output
+        tests = json.loads(output[output.index("[\n") :])
+        return {"decode" if test["n_gen"] else "prefill": test["samples_ts"][-1] for test in tests}
+
+    def ours_after_prompt(self, model: Path) -> Speed:
+        """The speeds of a prompt from an empty cache, and of the decode that follows it."""
+        sizes = self.threads, self.prompt, self.tokens
+        return dict(json.loads(run(sys.executable, "-m", "benchmarks.long_prompt", model, *sizes).output))
 
     def _arguments(self, model: Path) -> list[object]:
         return ["-m", model, "--threads", self.threads, "-p", self.prompt, "-n", self.tokens]

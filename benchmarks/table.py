@@ -1,15 +1,14 @@
-"""The CPU table of docs/performance.md, and its plot. It takes about half an hour on two cores.
+"""The CPU table of docs/performance.md, and its plot. It takes about 40 minutes on two cores.
 
 FOLDER must hold the real models, as that page says. The shapes are written there if they are missing.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -20,7 +19,7 @@ from benchmarks.published import SHAPES
 from benchmarks.report import report
 from benchmarks.rounds import Spread, alternate
 from benchmarks.shapes import write_shape
-from benchmarks.speed import PHASES, Trial, spread_of
+from benchmarks.speed import PHASES, Speed, Trial, spread_of
 from benchmarks.work import Work
 from infer.errors import UsageError
 
@@ -32,14 +31,13 @@ class RandomModel:
     shape: str
     format: str = "Q4_K_M"
     layers: int | None = None
-    hadamard: int | None = None
 
     def path(self, folder: Path) -> Path:
-        name = "-".join(str(each) for each in (self.shape, self.format, self.layers, self.hadamard) if each)
+        name = "-".join(str(each) for each in (self.shape, self.format, self.layers) if each)
         path = folder / f"{name}.gguf".lower()
         if not path.exists():
             shape = SHAPES[self.shape]
-            write_shape(path, shape.cut(self.layers or shape.layers), self.format, self.hadamard)
+            write_shape(path, shape.cut(self.layers or shape.layers), self.format)
         return path
 
 
@@ -57,31 +55,33 @@ class RealModel:
 
 @dataclass(frozen=True)
 class Row:
-    """A row of the table. One with several streams measures decode alone."""
+    """A row of the table. One with several streams measures decode alone, against llama.cpp alone."""
 
     name: str
     model: RandomModel | RealModel
     peers_model: RandomModel | RealModel | None = None
-    depth: int = 0
+    long_prompt: int = 0
+    """With this, prefill is of so many tokens and decode follows it, against ik_llama.cpp alone."""
     streams: int = 1
 
 
 _QWEN = RandomModel("qwen3-0.6b")
-_BONSAI = RandomModel("bonsai-1.7b", "Q1_0")
+_STREAMS_DEPTH = 32
+LLAMA = "llama.cpp"
+IK = "ik_llama.cpp"
 ROWS = (
     Row("SmolLM2-135M", RealModel("smollm2-q4_k_m.gguf")),
+    Row("SmolLM2-135M, F16", RealModel("smollm2-f16.gguf")),
     Row("SmolLM2-135M, BF16 against F16", RealModel("smollm2"), RealModel("smollm2-f16.gguf")),
     Row("Gemma 3 270M", RealModel("gemma3-270m-q4_k_m.gguf")),
     Row("Qwen3-0.6B", _QWEN),
-    Row("Qwen3-0.6B, depth 4,096", _QWEN, depth=4096),
-    Row("Qwen3-0.6B, 8 streams", _QWEN, depth=32, streams=8),
-    Row("Qwen3-0.6B, Q8_0", RandomModel("qwen3-0.6b", "Q8_0")),
+    *(Row(f"Qwen3-0.6B, {name}", replace(_QWEN, format=name)) for name in ("Q8_0", "IQ4_XS", "MXFP4", "IQ3_XXS")),
+    Row("Qwen3-0.6B, a prompt of 4,096", _QWEN, long_prompt=4096),
+    Row("Qwen3-0.6B, 8 streams", _QWEN, streams=8),
     Row("Qwen3.5-0.8B", RandomModel("qwen3.5-0.8b")),
-    Row("LFM2-1.2B", RandomModel("lfm2-1.2b")),
     Row("Qwen3-8B, 8 layers", RandomModel("qwen3-8b", layers=8)),
     Row("Qwen3-30B-A3B, 4 layers", RandomModel("qwen3-30b-a3b", layers=4)),
-    Row("Bonsai-1.7B, Q1_0", _BONSAI),
-    Row("Bonsai-1.7B, PQ2_0 against Q1_0", replace(_BONSAI, format="PQ2_0", hadamard=1024), _BONSAI),
+    Row("Bonsai-1.7B, Q1_0", RandomModel("bonsai-1.7b", "Q1_0")),
 )
 
 
@@ -92,12 +92,13 @@ class Figure:
     row: str
     phase: str
     ours: Spread
-    theirs: Spread
+    peers: Mapping[str, Spread]
     ceiling: Spread
 
     @property
     def ratio(self) -> Spread:
-        return self.ours / self.theirs
+        """Our speed over the faster peer's."""
+        return min((self.ours / theirs for theirs in self.peers.values()), key=lambda ratio: ratio.median)
 
     @property
     def share(self) -> float:
@@ -105,24 +106,35 @@ class Figure:
 
     def cells(self) -> list[str]:
         ratio = self.ratio
-        speeds = " / ".join(f"{s.median:.{0 if s.median >= 100 else 1}f}" for s in (self.ours, self.theirs))
+        sides = self.ours, self.peers.get(LLAMA), self.peers.get(IK)
+        speeds = " / ".join(f"{s.median:.{0 if s.median >= 100 else 1}f}" if s else "–" for s in sides)
         return [speeds, f"**{ratio.median:.2f}** ({ratio.low:.2f}–{ratio.high:.2f})", f"{self.share:.0%}"]
 
 
-def measure(row: Row, folder: Path, peer: Path, machine: Machine, trial: Trial, rounds: int) -> Iterator[Figure]:
+def measure(
+    row: Row, folder: Path, peers: Mapping[str, Path], machine: Machine, trial: Trial, rounds: int
+) -> Iterator[Figure]:
     ours = row.model.path(folder)
     theirs = (row.peers_model or row.model).path(folder)
-    trial = replace(trial, depth=row.depth)
     work = Work.of(theirs if ours.is_dir() else ours)
-    sides: list[Callable[[], Any]] = [partial(trial.ours, ours), partial(trial.theirs, theirs, peer, "")]
+    sides: dict[str, Callable[[], Speed]]
     if row.streams > 1:
-        sizes = trial.threads, row.depth, trial.tokens, row.streams
-        sides = [lambda: {"decode": streams.ours(ours, *sizes)}, lambda: {"decode": streams.theirs(peer, ours, *sizes)}]
-    mine, ceilings, peers = alternate(
-        rounds, sides[0], lambda: top_speed(work, trial, machine.ceilings(), row.streams), sides[1]
-    )
+        trial = replace(trial, depth=_STREAMS_DEPTH)
+        sizes = trial.threads, trial.depth, trial.tokens, row.streams
+        sides = {"infer": lambda: {"decode": streams.ours(ours, *sizes)}}
+        sides[LLAMA] = lambda: {"decode": streams.theirs(peers[LLAMA], ours, *sizes)}
+    elif row.long_prompt:
+        trial = replace(trial, prompt=row.long_prompt, depth=row.long_prompt)
+        sides = {"infer": partial(trial.ours_after_prompt, ours), IK: partial(trial.ik, theirs, peers[IK])}
+    else:
+        sides = {"infer": partial(trial.ours, ours), LLAMA: partial(trial.theirs, theirs, peers[LLAMA], "")}
+        sides[IK] = partial(trial.ik, theirs, peers[IK])
+    sides["ceiling"] = lambda: top_speed(work, trial, machine.ceilings(), row.streams)
+    runs = dict(zip(sides, alternate(rounds, *sides.values()), strict=True))
     for phase in PHASES if row.streams == 1 else ["decode"]:
-        yield Figure(row.name, phase, *(spread_of(side, phase) for side in (mine, peers, ceilings)))
+        speeds = {name: spread_of(side, phase) for name, side in runs.items()}
+        measured = {name: speeds[name] for name in peers if name in speeds}
+        yield Figure(row.name, phase, speeds["infer"], measured, speeds["ceiling"])
 
 
 def table(figures: Sequence[Figure]) -> list[dict[str, str]]:
@@ -138,13 +150,14 @@ def table(figures: Sequence[Figure]) -> list[dict[str, str]]:
 @click.command(cls=command.Command, help=__doc__)
 @click.argument("folder", type=command.FOLDER)
 @command.peer
+@click.option("--ik", type=command.FOLDER, required=True, help="The folder of ik_llama.cpp's llama-bench.")
 @command.threads
 @command.rounds
 @click.option("--only", default="", help="Only the rows whose names have this in them.")
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw it here. This needs matplotlib.")
 @command.json_path
 def main(
-    folder: Path, peer: Path, threads: int, rounds: int, only: str, plot: Path | None, json_path: Path | None
+    folder: Path, peer: Path, ik: Path, threads: int, rounds: int, only: str, plot: Path | None, json_path: Path | None
 ) -> None:
     rows = [row for row in ROWS if only.lower() in row.name.lower()]
     if not rows:
@@ -157,10 +170,11 @@ def main(
     trial = Trial(threads, prompt=256, tokens=64)
     figures: list[Figure] = []
     for row in rows:
-        for figure in measure(row, folder, peer, machine, trial, rounds):
+        for figure in measure(row, folder, {LLAMA: peer, IK: ik}, machine, trial, rounds):
             click.echo(" ".join([row.name, figure.phase, *figure.cells()]), err=True)
             figures.append(figure)
-    caption = f"Tokens a second, infer / llama.cpp. Medians of {rounds} rounds. Ceilings now: {machine.ceilings()}."
+    caption = f"Tokens a second, infer / {LLAMA} / {IK}, and the ratio to the faster peer. Medians of {rounds} rounds."
+    caption += f" Ceilings now: {machine.ceilings()}."
     report(caption, table(figures), json_path, threads=threads, figures=figures)
     if plot:
         draw(figures, plot)

@@ -41,9 +41,10 @@ def test_streams_share_the_reading_of_the_weights():
     assert top_speed(work, trial, Ceilings(3000, 1, 0, 500, "plain"), streams=3)["decode"] == 5
 
 
-def test_a_figure_shows_both_speeds_their_ratio_and_the_share_of_the_ceiling():
-    figure = Figure("a", "decode", *(Spread.of([each]) for each in (120, 48, 160)))
-    assert figure.cells() == ["120 / 48.0", "**2.50** (2.50–2.50)", "75%"]
+def test_a_figure_shows_the_speeds_the_ratio_to_the_faster_peer_and_the_share_of_the_ceiling():
+    ours, llama, ik, ceiling = (Spread.of([each]) for each in (120, 40, 48, 160))
+    figure = Figure("a", "decode", ours, {"llama.cpp": llama, "ik_llama.cpp": ik}, ceiling)
+    assert figure.cells() == ["120 / 40.0 / 48.0", "**2.50** (2.50–2.50)", "75%"]
 
 
 def test_the_loops_of_the_ceilings_are_not_optimised_away():
