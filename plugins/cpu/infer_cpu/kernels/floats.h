@@ -3,6 +3,19 @@
 #include "panel.h"
 
 #define COLUMNS (1024 / LANES) /* In a slice: 16 KiB. */
+
+/* How many bfloat16 numbers add up to a weight, by the function that loads it. */
+#define TERMS_load_bf16 1
+#define TERMS_load_half 2
+#define TERMS_OF(loader) TERMS_##loader
+#define TERMS(loader) TERMS_OF(loader)
+
+#if defined(__AMX_BF16__) && TERMS(LOAD_WEIGHTS)
+#define WEIGHT_TERMS TERMS(LOAD_WEIGHTS)
+#define ONE_TOKEN_IN_VECTORS 0
+#include "floats_amx.h"
+#else
+#define ONE_TOKEN_IN_VECTORS 1 /* Whether a plain loop of `fused` rounds one token as `many_tokens` does. */
 #define WIDE (REGISTERS == 32 ? 4 : 2)
 #define TALL 6
 
@@ -33,3 +46,4 @@ INLINE void many_tokens(const Panel *p, const Products *slice, int start, int co
     TAKE(2);
     TAKE(1);
 }
+#endif

@@ -25,13 +25,17 @@ typedef struct {
 
 INLINE vi operand(vi codes) { return codes ^ splat_int(SHIFT ? (int32_t)0x80808080 : 0); }
 
-/* `total` plus the integer sums of a chunk, or of the part of it that `which` names among its sums of activations. */
-INLINE vf add_scaled(vf total, vi sums, Factors f, const Chunk *x, int which) {
-    total = fused(to_floats(sums), f.scale * x->scale, total);
+INLINE vf add_scaled_lanes(vf total, vi sums, Factors f, vf scale, vf negated_scaled_sum) {
+    total = fused(to_floats(sums), f.scale * scale, total);
 #ifdef BLOCK_MIN_AT
-    total = fused(f.minimum, splat(x->negated_scaled_sum[which]), total);
+    total = fused(f.minimum, negated_scaled_sum, total);
 #endif
     return total;
+}
+
+/* `total` plus the integer sums of a chunk, or of the part of it that `which` names among its sums of activations. */
+INLINE vf add_scaled(vf total, vi sums, Factors f, const Chunk *x, int which) {
+    return add_scaled_lanes(total, sums, f, splat(x->scale), splat(x->negated_scaled_sum[which]));
 }
 
 /* totals[row][tile] += one chunk. The weights come straight from `tiles` if there are any, else from `unpacked`. */
@@ -54,9 +58,14 @@ INLINE void multiply(int tall, int wide, vf totals[][TILES], const Chunk *x, con
                 w[t] = tiles ? operand(read_codes(codes_of(tiles[tile + t], chunk), step))
                              : unpacked->codes[step][tile + t];
             UNROLL for (int r = 0; r < tall; r++) {
+#if !DOT_BY_LANE
                 const vi four = splat_word(x[r * SLICE].q + 4 * step);
+#endif
                 UNROLL for (int t = 0; t < wide; t++) {
-#if DOT
+#if DOT_BY_LANE
+                    sums[r][t] = dot_lane(sums[r][t], w[t], load_ints(x[r * SLICE].q + step / 4 * 16), step % 4);
+                    IN_ORDER(sums[r][t]);
+#elif DOT
                     sums[r][t] = dot(sums[r][t], w[t], four);
                     IN_ORDER(sums[r][t]);
 #else
@@ -102,16 +111,34 @@ APART void whole_block(const Unpacked *slice, int chunks, const Chunk *x, Produc
     some_tokens(TALL, slice, chunks, x, out, fresh, next);
 }
 
+/* Matrix instructions take MATRIX_ROWS rows or more, if every code less ZERO fits in a signed byte. They must first
+   rewrite the slice, which fewer rows do not repay. */
+#if (defined(__AMX_INT8__) || defined(__ARM_FEATURE_MATMUL_INT8)) && ZERO <= 128 && LARGEST_CODE - ZERO <= 127
+INLINE vi signed_levels(vi operands) {
+    typedef uint8_t Bytes VECTOR;
+    return (vi)((Bytes)operands - (uint8_t)(ZERO - SHIFT));
+}
+
+#ifdef __AMX_INT8__
+#include "int8_amx.h"
+#else
+#include "int8_i8mm.h"
+#endif
+#endif
+
 _Static_assert(TALL == 3, "the rows that fill no block go in pairs");
 
 /* Blocks of TALL rows, when there are that many. A row alone would leave the multipliers idle. */
 INLINE int blocks_of_rows(const Panel *p) { return p->count / TALL - (p->count % TALL == 1); }
 
 /* Adds the slice from chunk `start` on to every row's products. A burst of misses stalls the multipliers, so each of
-   the first blocks of rows prefetches for one tile, from `ahead` bytes into it. */
-INLINE void many_tokens(const Panel *p, const Unpacked *slice, int start, int chunks, Products *out, size_t ahead) {
+   the first blocks of rows prefetches for one tile, from `ahead` bytes into it. The slice may be overwritten. */
+INLINE void many_tokens(const Panel *p, Unpacked *slice, int start, int chunks, Products *out, size_t ahead) {
     const int blocks = blocks_of_rows(p);
     const Chunk *x = (const Chunk *)p->input + chunk_index(p->rows, p->first, start);
+#ifdef MATRIX_ROWS
+    if (p->count >= MATRIX_ROWS) return matrix_tokens(p, slice, chunks, x, out, !start, ahead);
+#endif
     for (int block = 0, row = 0; block < blocks; block++, row += TALL)
         whole_block(slice, chunks, x + row * SLICE, out + row, !start, block < TILES ? p->tiles[block] + ahead : NULL);
     for (int row = blocks * TALL; row < p->count; row += 2)

@@ -45,7 +45,7 @@ static void one_token(const Panel *p, Products *out) {
 
 EXPORT PANEL(panel_float) {
 #ifndef BITS
-    if (p->count == 1) return one_token(p, out);
+    if (ONE_TOKEN_IN_VECTORS && p->count == 1) return one_token(p, out);
 #endif
     for (int start = 0; start < p->columns; start += COLUMNS) {
         const int columns = min(COLUMNS, p->columns - start);

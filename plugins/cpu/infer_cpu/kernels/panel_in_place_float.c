@@ -67,7 +67,7 @@ static void widen_slice(const Panel *p, int start, int columns, Scratch *s) {
 
 EXPORT PANEL(panel_in_place_float) {
     Scratch *s = scratch;
-    if (p->count == 1) return one_token(p, out, s);
+    if (ONE_TOKEN_IN_VECTORS && p->count == 1) return one_token(p, out, s);
     for (int start = 0; start < p->columns; start += COLUMNS) {
         const int columns = min(COLUMNS, p->columns - start);
         widen_slice(p, start, columns, s);

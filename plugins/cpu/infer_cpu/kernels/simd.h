@@ -14,7 +14,12 @@
    and one of two ways to multiply four bytes of a lane by four signed bytes:
 
      dot                                  adds the four products to the lane; DOT_UNSIGNED if the first are unsigned
-     dot_pairs, dot_pairs_signed, widen   sums them in two 16-bit halves, which are added up later */
+     dot_pairs, dot_pairs_signed, widen   sums them in two 16-bit halves, which are added up later
+
+   Some also have:
+
+     dot_lane                             `dot` with one lane of the second operand in every lane; DOT_BY_LANE
+     transform_bits                       each byte times a matrix of 8 by 8 bits, with GFNI */
 #pragma once
 #include "kernel.h"
 
@@ -37,6 +42,17 @@ INLINE vi splat_int(int32_t x) { return x + (vi){0}; }
 INLINE vi splat_word(const void *p) { int32_t x; __builtin_memcpy(&x, p, 4); return splat_int(x); }
 INLINE vf to_floats(vi v) { return __builtin_convertvector(v, vf); }
 INLINE vf choose(vi mask, vf then, vf otherwise) { return (vf)((mask & (vi)then) | (~mask & (vi)otherwise)); }
+
+/* Each byte, shifted right (or left, if `shift` is negative) and masked. No bit of the mask may be another byte's. */
+INLINE vu bit_field(vu bytes, int shift, unsigned mask) {
+#ifdef __GFNI__
+    uint64_t matrix = 0; /* Its byte 7 - i picks the bit that becomes bit i. */
+    UNROLL for (int i = 0; i < 8; i++)
+        if (mask >> i & 1) matrix |= 1ull << (8 * (7 - i) + i + shift);
+    if (shift) return transform_bits(bytes, matrix);
+#endif
+    return (shift >= 0 ? bytes >> shift : bytes << -shift) & 0x01010101u * mask;
+}
 
 INLINE vi lane_numbers(void) {
     static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -72,7 +88,8 @@ INLINE vf vexp(vf x) {
 }
 
 /* Keeps a sum where it is written. Left alone, compilers gather up an unrolled loop's sums at its end, and spill. */
-#if defined(__x86_64__)
+#if defined(IN_ORDER) /* An emulation of the intrinsics brings its own. */
+#elif defined(__x86_64__)
 #define IN_ORDER(v) __asm__ volatile("" : "+v"(v))
 #elif defined(__aarch64__)
 #define IN_ORDER(v) __asm__ volatile("" : "+w"(v))

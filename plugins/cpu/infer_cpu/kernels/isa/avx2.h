@@ -1,4 +1,4 @@
-/* AVX2 with FMA and F16C, and AVX-VNNI where it is switched on. */
+/* AVX2 with FMA and F16C, and AVX-VNNI and GFNI where they are switched on. */
 #include "avx2_intrinsics.h"
 
 #define REGISTERS 16
@@ -46,6 +46,12 @@ INLINE vi unzip_halves(vi v) {
     const __m128i order = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
     return (vi)_mm256_permute4x64_epi64(_mm256_shuffle_epi8((__m256i)v, _mm256_broadcastsi128_si256(order)), 0xd8);
 }
+
+#ifdef __GFNI__
+INLINE vu transform_bits(vu bytes, uint64_t matrix) {
+    return (vu)_mm256_gf2p8affine_epi64_epi8((__m256i)bytes, _mm256_set1_epi64x(matrix), 0);
+}
+#endif
 
 #ifdef __AVXVNNI__
 #define DOT 1

@@ -1,4 +1,4 @@
-/* AVX-512 with VNNI. */
+/* AVX-512 with VNNI, and GFNI where it is switched on. */
 #include <immintrin.h>
 
 #define REGISTERS 32
@@ -35,6 +35,12 @@ INLINE vi unzip_halves(vi v) {
                       1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
     return (vi)_mm512_permutexvar_epi16((__m512i)order, (__m512i)v);
 }
+
+#ifdef __GFNI__
+INLINE vu transform_bits(vu bytes, uint64_t matrix) {
+    return (vu)_mm512_gf2p8affine_epi64_epi8((__m512i)bytes, _mm512_set1_epi64(matrix), 0);
+}
+#endif
 
 #define DOT 1
 #define DOT_UNSIGNED 1

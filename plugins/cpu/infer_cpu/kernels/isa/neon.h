@@ -40,6 +40,13 @@ INLINE vi unzip_halves(vi v) {
 #ifdef __ARM_FEATURE_DOTPROD
 #define DOT 1
 INLINE vi dot(vi total, vi w, vi x) { return (vi)vdotq_s32((int32x4_t)total, (int8x16_t)w, (int8x16_t)x); }
+
+#define DOT_BY_LANE 1
+INLINE vi dot_lane(vi total, vi w, vi x, int lane) {
+#define BY(n) (vi)vdotq_laneq_s32((int32x4_t)total, (int8x16_t)w, (int8x16_t)x, n) /* It takes only a literal. */
+    return lane == 0 ? BY(0) : lane == 1 ? BY(1) : lane == 2 ? BY(2) : BY(3);
+#undef BY
+}
 #else
 INLINE vs dot_pairs_signed(vi w, vi x) {
     const int8x16_t a = (int8x16_t)w, b = (int8x16_t)x;
