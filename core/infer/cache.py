@@ -98,7 +98,9 @@ def _add(folder: Path, name: str, build: Callable[[Path], object]) -> Path:
             raise
         entry = folder / name / (fingerprint(built.read_bytes()) + built.suffix)
         with _writing_cache():
-            entry.parent.mkdir(exist_ok=True)
+            entry.parent.mkdir(0o755, exist_ok=True)
+            with suppress(OSError):  # The file system may have no permissions.
+                built.chmod(built.stat().st_mode & 0o755)
             # Another process's entry is left alone, since Windows cannot replace a library that is loaded.
             return _intact(entry.parent) or built.replace(entry)
     finally:
@@ -117,9 +119,14 @@ def _intact(folder: Path) -> Path | None:
     """An entry is a folder whose file is named for its own content, which shows any damage."""
     with suppress(OSError):
         for file in folder.iterdir():
-            if file.is_file() and file.stem == fingerprint(file.read_bytes()):
+            if file.is_file() and _is_trusted(file) and file.stem == fingerprint(file.read_bytes()):
                 return file
     return None
+
+
+def _is_trusted(file: Path) -> bool:
+    """An entry may be a program, so one that another user has put in a shared cache is not used."""
+    return not hasattr(os, "geteuid") or file.lstat().st_uid in (os.geteuid(), 0)
 
 
 @functools.cache

@@ -187,3 +187,13 @@ def test_the_version_of_code_changes_with_any_file_of_its_package(tmp_path, monk
     (package / "table.bin").write_bytes(b"new")
     assert in_a_process_that_started(started) is None  # Its code in memory may be the old.
     assert in_a_process_that_started(time.time_ns()) not in (None, first)
+
+
+@pytest.mark.skipif(not hasattr(os, "geteuid") or os.geteuid() != 0, reason="only root can give a file away")
+def test_the_entries_of_another_user_are_not_used(cache):
+    add_entry("weights", "a", DATA)
+    kernel = cached_file("cpu", "kernel", lambda path: path.write_text("theirs"))
+    for file in (only_file(cache), kernel):
+        os.chown(file, 12345, 12345)
+    assert map_entry("weights", "a") is None
+    assert cached_file("cpu", "kernel", lambda path: path.write_text("ours")).read_text() == "ours"
