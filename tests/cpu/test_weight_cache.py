@@ -68,6 +68,18 @@ def test_a_second_load_repacks_nothing_and_gives_the_same_bits(path, entries, re
     assert np.array_equal(logits(path), first) and not repacked
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux places memory on nodes")
+def test_memory_that_a_backend_has_placed_is_filled_from_the_cache_too(path, entries):
+    plugins = Plugins()
+    tensor = open_checkpoint(path, plugins.readers.all, plugins.formats.all).tensors["blk.0.attn_q.weight"]
+    for repack in (lambda data: data.fill(7), lambda data: data.fill(0)):
+        cache = weight_cache.WeightCache()
+        placed = np.zeros(5000, np.uint8)
+        assert cache.load([(tensor, tensor.format)], 5000, repack, into=placed) is placed
+        cache.close()
+        assert (placed == 7).all()
+
+
 def test_a_file_that_is_rewritten_in_place_with_its_old_times_gets_its_new_weights(path, entries, tmp_path):
     logits(path)
     other = write_model(tmp_path / "other.gguf", seed=1)

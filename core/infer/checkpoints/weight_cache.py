@@ -54,16 +54,23 @@ class WeightCache:
         key = self._key(tensors)
         return key is not None and has_entry("weights", key)
 
-    def load(self, tensors: Repacked, nbytes: int, repack: Callable[[Bytes], None]) -> Bytes:
-        """The bytes that `repack` writes, on huge pages where there are any. They may be read-only."""
+    def load(self, tensors: Repacked, nbytes: int, repack: Callable[[Bytes], None], into: Bytes | None = None) -> Bytes:
+        """The bytes that `repack` writes, on huge pages where there are any. They may be read-only.
+
+        If the backend has placed memory for them, they are written or copied `into` that, and never mapped.
+        """
         key = self._key(tensors)
         mapped = map_entry("weights", key) if key else None
-        if mapped is not None and len(mapped) == nbytes:
-            if lacks_huge_pages(mapped):
-                return _moved_to_huge_pages(mapped)
+        if mapped is not None and len(mapped) != nbytes:
+            mapped = None
+        # Many file systems are mapped only in small pages, from which a model decodes more slowly.
+        if mapped is not None and into is None and not lacks_huge_pages(mapped):
             self._mapped.add(mapped)
             return np.frombuffer(mapped, np.uint8)
-        data = HostMemory.allocate(nbytes, huge_pages=True).array
+        data = HostMemory.allocate(nbytes, huge_pages=True).array if into is None else into
+        if mapped is not None:
+            _move(mapped, data)
+            return data
         with unchanged(tensor for tensor, _ in tensors):
             repack(data)
         if key:
@@ -124,9 +131,8 @@ class _Writer:
         return not self._is_called_off
 
 
-def _moved_to_huge_pages(mapped: MappedFile) -> Bytes:
-    """Many file systems are mapped only in small pages, from which a model decodes more slowly."""
-    data = HostMemory.allocate(len(mapped), huge_pages=True).array
+def _move(mapped: MappedFile, data: Bytes) -> None:
+    """Copy an entry, whose pages leave the process as they are copied."""
     source = np.frombuffer(mapped, np.uint8)
 
     def move(start: int) -> None:
@@ -136,4 +142,3 @@ def _moved_to_huge_pages(mapped: MappedFile) -> Bytes:
     with ThreadPoolExecutor(core_count()) as workers:
         list(workers.map(move, range(0, len(mapped), PIECE_BYTES)))
     mapped.check()
-    return data
