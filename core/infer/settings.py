@@ -155,6 +155,11 @@ class Settings(UserModel):
     image_tokens: Integer = Field(4096, ge=1, le=2**20, description="Larger images are scaled down to so many tokens.")
     quantize: str | None = Field(None, description="A weight format to convert the matrices to at load, such as Q4_0.")
     repack: bool = Field(True, description="Put weights in the device's own layout. If not, they are read in place.")
+    expand_codebooks: Literal["auto", "on", "off"] = Field(
+        "auto",
+        description="On the CPU, give IQ2 and IQ3 weights more memory, so that they need no look-ups. "
+        "auto does so for up to 8 threads, if memory allows.",
+    )
     fuse: bool = Field(True, description="Merge neighbouring ops into fewer launches.")
     missing_feature: Literal["remap", "fail"] = Field(
         "remap", description="If the device cannot run the best kernel: take a slower one, or say what it lacks."

@@ -11,10 +11,11 @@ import numpy as np
 
 from infer.formats import Block, Format
 from infer.lang import Element, Float, Int, Kernel
-from infer.packing import CHUNK, pack_chunk, packable, unpack_step
+from infer.packing import CHUNK, pack_chunk, packable, packable_codebook, unpack_step
 
 __all__ = ["PAGE", "InPlace", "Layout", "Matrix", "Pages", "Rows", "Scratch", "Slots", "Spec", "Vector"]
-__all__ += ["CHUNK", "MatrixReader", "pack_chunk", "packable", "unpack_step"]  # Provisional, for a backend's layouts.
+# These are provisional, for a backend's layouts.
+__all__ += ["CHUNK", "MatrixReader", "pack_chunk", "packable", "packable_codebook", "unpack_step"]
 
 PAGE = 64
 """Tokens in a page of the KV cache."""

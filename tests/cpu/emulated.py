@@ -18,9 +18,10 @@ from infer.kernels import Launch
 from infer.lang import Kernel
 from infer.tensor import InPlace
 from infer_cpu.dialect import C
+from infer_cpu.layouts import layout_for
 from infer_cpu.native import SHARED, SOURCES, Native
 from infer_cpu.threads import pack_arguments, pack_launch, thread_count
-from infer_cpu.tiles import Tiles, tuned_layout
+from infer_cpu.tiles import Tiles
 
 FIND, RUN = range(2)
 MEMORY = 256 << 20
@@ -63,8 +64,7 @@ class EmulatedDevice:
         return [max_rows]
 
     def layout(self, format, *, multiplied):
-        tuned = multiplied and self._settings.repack
-        return tuned_layout(format, self._backend.isa.lanes) if tuned else InPlace(format)
+        return layout_for(format, self._backend.isa.lanes, self._settings) if multiplied else InPlace(format)
 
     def prepare(self, launches, matrices):
         codes = [code for launch in launches for code in (launch.code, *launch.arguments)]

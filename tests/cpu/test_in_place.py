@@ -16,6 +16,7 @@ from infer.packing import packable
 from infer.tensor import InPlace, Matrix
 from infer_cpu.backend import CpuBackend
 from infer_cpu.bit_fields import BitFields
+from made_up_codebooks import UNPACKED_CODEBOOKS
 from tests.cpu.made_up_formats import TILED, Packed
 from tests.cpu.rig import ALL_FORMATS, Bench, Target, assert_same_bits, random_matrix
 
@@ -59,7 +60,7 @@ def activations(rows, columns):
     return np.random.default_rng(columns).standard_normal((rows, columns), np.float32)
 
 
-@pytest.mark.parametrize("format", [ALL_FORMATS["IQ2_XXS"], ALL_FORMATS["F16"], Awkward()], ids=str)
+@pytest.mark.parametrize("format", [UNPACKED_CODEBOOKS[0], ALL_FORMATS["F16"], Awkward()], ids=str)
 def test_every_weight_is_exact_and_a_product_is_the_same_for_any_number_of_tokens(bench, format):
     bench, columns = Unpacked(bench.device), max(2 * format.weights, 192)
     matrix, x = random_matrix(format, 67, columns), activations(103, columns)
@@ -72,7 +73,8 @@ def test_every_weight_is_exact_and_a_product_is_the_same_for_any_number_of_token
 
 
 def test_a_codebook_shares_a_product_with_a_repacked_matrix(bench):
-    x, matrices = activations(7, 256), [random_matrix(ALL_FORMATS[name], 19, 256) for name in ("F16", "IQ2_XXS")]
+    x = activations(7, 256)
+    matrices = [random_matrix(format, 19, 256) for format in (ALL_FORMATS["F16"], UNPACKED_CODEBOOKS[0])]
     gate, up = (x.astype(float) @ matrix.decode().T for matrix in matrices)
     np.testing.assert_allclose(bench.run(MatMul(), x, *matrices), [gate, up], atol=1e-5)
     np.testing.assert_allclose(bench.run(GatedMatMul(silu), x, *matrices)[0], silu(gate) * up, atol=1e-5)

@@ -25,7 +25,7 @@ from infer.user_files import reading
 NEUTRAL_SETTINGS = frozenset(
     {"device", "memory_limit", "offload", "layer_split", "cpu_experts", "expert_cache", "limits"}
     | {"threads", "prefill_chunk", "sequences", "prefix_cache", "speculate"}
-    | {"tuned", "matvec_rows", "repack", "fuse", "missing_feature", "hide_features"}
+    | {"tuned", "matvec_rows", "repack", "expand_codebooks", "fuse", "missing_feature", "hide_features"}
 )
 """These choose where and how fast the same arithmetic runs. Any other setting counts as one that changes answers."""
 _VERSION_1_SETTINGS = ("context", "kv_dtype", "activations", "mmproj", "image_tokens")

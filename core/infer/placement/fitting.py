@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import math
 import re
@@ -18,7 +19,8 @@ from infer.compiler.lowering import LoweredGraph
 from infer.compiler.partitioning import PartitionedGraph
 from infer.engine.draft_head import MOST_STREAMS
 from infer.errors import InferError, format_bytes
-from infer.graph.ir import Graph
+from infer.formats import CodebookFormat
+from infer.graph.ir import Graph, Weight, inputs_of
 from infer.placement.budget import MemoryBudget, MemoryEstimate, context_in_buffers, context_in_memory, describe_portion
 from infer.placement.devices import open_device
 from infer.placement.one_device import graph_passes
@@ -47,6 +49,8 @@ _SHORT_CONTEXT = 512
 _SMALLER_CHUNKS = (64, 16)
 _USUAL_CHUNK = 256
 """A GPU's default chunk is larger, and falls to this without a message."""
+_REPACKED_GROWTH = 1.25
+"""A layout that is more than this many times the file's size is an expansion."""
 _ACTIVATIONS_SHARE = 1 / 16
 """When memory cuts the context, a larger chunk's activations may take only this much, relative to the KV cache."""
 
@@ -106,6 +110,7 @@ class ModelFitter:
         self._settings = settings
         self._draft = draft
         self._draft_bytes = 0
+        self._notes: list[str] = []
         self._stats = LayerStats.of(traced.graph)
         self._layers = layers or range(len(self._stats.sizes))
         self._wanted_context = settings.context or traced.config.context
@@ -143,7 +148,7 @@ class ModelFitter:
     def choose(self) -> tuple[list[LoweredGraph], FitResult]:
         """Choose a placement and compile each device's part of it. No weights are read."""
         try:
-            return self._fit()
+            return self._fit_sparing_memory()
         except _DoesNotFit as failure:
             raise OutOfMemory(f"{failure}. {self._advice(failure)}.") from None
 
@@ -151,6 +156,35 @@ class ModelFitter:
         with ExitStack() as cleanup:
             while self._selectors:
                 cleanup.callback(self._selectors.popitem()[1].device.close)
+
+    def _fit_sparing_memory(self) -> tuple[list[LoweredGraph], FitResult]:
+        """Unless the user asked for them, expanded codebooks go before a useful context or the usual chunk does."""
+        try:
+            parts, fit = self._fit()
+            is_short = fit.context < min(self._wanted_context, _USEFUL_CONTEXT) or fit.has_smaller_chunk
+            if not is_short or not self._expands_unasked():
+                return parts, fit
+        except _DoesNotFit:
+            if not self._expands_unasked():
+                raise
+        self.close()
+        self._partitioned = None
+        self._settings = self._settings.model_copy(update={"expand_codebooks": "off"})
+        self._notes.append("expand_codebooks is off, because memory is short. Decode is slower.")
+        return self._fit()
+
+    def _expands_unasked(self) -> bool:
+        """Whether an open device, by its own choice, makes a codebook format larger than repacking alone does."""
+        if self._settings.expand_codebooks != "auto":
+            return False
+        weights = inputs_of(self._traced.graph.nodes, Weight)
+        formats = {weight.stored.format for weight in weights if isinstance(weight.stored.format, CodebookFormat)}
+        devices = [selector.device for selector in self._selectors.values()]
+        for format, device in itertools.product(formats, devices):
+            shape = 256, format.weights
+            if device.layout(format, multiplied=True).nbytes(*shape) > _REPACKED_GROWTH * format.size_of(shape):
+                return True
+        return False
 
     def _fit(self) -> tuple[list[LoweredGraph], FitResult]:
         """Keep a GPU's large default chunk only if it moves no weights, and costs next to none of the context."""
@@ -222,7 +256,7 @@ class ModelFitter:
         parts = [self._lower(placement, index, settings) for index in placement.devices]
         context, reason = min(map(self._context, parts), key=lambda found: found[0])
         portions = [describe_portion(part, context) for part in parts if part.partitions]
-        notes = list(unused_settings(self._stats, self._named, settings))
+        notes = [*self._notes, *unused_settings(self._stats, self._named, settings)]
         if placement != as_asked or len(portions) > 1:
             is_forced = placement != as_asked and not (settings.cpu_experts and placement.host_experts)
             why = f"{self._budgets[overfull].reason}, so " if is_forced and overfull is not None else ""

@@ -27,9 +27,10 @@ from infer.tensor import InPlace, Layout, Matrix
 from infer_cpu.compiler import Toolchain
 from infer_cpu.dialect import C
 from infer_cpu.isa import ISAS
+from infer_cpu.layouts import layout_for
 from infer_cpu.native import Native
 from infer_cpu.threads import POOL, ThreadPool, thread_count
-from infer_cpu.tiles import Tiles, tuned_layout
+from infer_cpu.tiles import Tiles
 
 Code = Kernel | Native
 Bytes = NDArray[np.uint8]
@@ -58,7 +59,7 @@ class CpuDevice:
         return [max_rows]  # Grids follow the step table, so one recording serves.
 
     def layout(self, format: Format, *, multiplied: bool) -> Layout:
-        return tuned_layout(format, self._isa.lanes) if multiplied and self._settings.repack else InPlace(format)
+        return layout_for(format, self._isa.lanes, self._settings) if multiplied else InPlace(format)
 
     def prepare(self, launches: Sequence[Launch], matrices: Sequence[tuple[StoredTensor, Matrix]]) -> None:
         groups = (_tiled(matrices, indices) for indices in self._arenas(matrices))

@@ -6,10 +6,11 @@ import functools
 import math
 from typing import TypeGuard
 
-from infer.formats import Block, BlockFormat, Format
+from infer.formats import Block, BlockFormat, CodebookFormat, Format
 from infer.lang import Element, Int, Kernel, to_float
-from infer.tensor import CHUNK, InPlace, Matrix, packable
+from infer.tensor import CHUNK, InPlace, Matrix, packable, packable_codebook
 from infer_cpu.bit_fields import BitFields
+from infer_cpu.codebooks import CodebookCodes, block_format
 from infer_cpu.lanes import Lanes, Span
 from infer_cpu.native import SLICE, Native
 from infer_cpu.tiles import CodeTiles, FloatTiles
@@ -26,8 +27,8 @@ def fits(matrix: Matrix) -> bool:
     return isinstance(matrix.layout, InPlace) and matrix.columns % CHUNK == 0 and is_small
 
 
-def takes_int8(format: Format) -> TypeGuard[BlockFormat]:
-    return packable(format) and format.weights <= _LARGEST_BLOCK
+def takes_int8(format: Format) -> TypeGuard[BlockFormat | CodebookFormat]:
+    return (packable(format) or packable_codebook(format)) and format.weights <= _LARGEST_BLOCK
 
 
 def _span(format: Format) -> int:
@@ -53,30 +54,32 @@ def float_panel(format: Format, lanes: int) -> Native:
 
 
 @functools.cache
-def int8_panel(format: BlockFormat, lanes: int) -> Native:
+def int8_panel(format: BlockFormat | CodebookFormat, lanes: int) -> Native:
     """Its codes and factors come out as they do from `CodeTiles`, so the two share their arithmetic."""
     defines = CodeTiles(format, lanes).defines
     defines |= {
         "SPAN_BYTES": format.nbytes,
         "BLOCK_BYTES": format.nbytes * lanes,
         "RING": math.lcm(format.weights // CHUNK, SLICE),
-        "READ_BLOCK": Lanes().macro(_read_block(format, int(defines["SPACING_BITS"]))),
+        "READ_BLOCK": Lanes().macro(_read_block(block_format(format), int(defines["SPACING_BITS"]))),
     }
     return Native("panel_in_place_int8.c", "panel_in_place_int8", tuple(defines.items()))
 
 
 def _read_block(format: BlockFormat, spacing: int) -> Kernel:
     k = Kernel("read_block")
-    fields = BitFields.of(format)
+    fields = None if isinstance(format, CodebookCodes) else BitFields.of(format)
     block = Span(k, format.nbytes, fields.first_byte if fields else 0)
     codes, take = (k.buffer(key, Element.I32, writable=True) for key in ("codes", "TAKE"))
     scales, minima = (k.buffer(key, Element.F32, writable=True) for key in ("scales", "minima"))
 
-    def one_by_one(n: int) -> Int:
+    def described(n: int) -> Int:
+        if isinstance(format, CodebookCodes):
+            return format.four_codes(block, n) << spacing
         return sum(format.code(block, 4 * n + i) << 8 * i + spacing for i in range(4))
 
     # Codes that are no plain bit fields, such as packed trits, are worked out by the description itself.
-    step = fields.steps(block.word, spacing) if fields else one_by_one
+    step = fields.steps(block.word, spacing) if fields else described
     for chunk, first in enumerate(range(0, format.weights, CHUNK)):
         for part, i in enumerate(range(first, first + CHUNK, min(format.group, CHUNK))):
             scales[part] = format.block_scale(block) * to_float(format.group_scale(block, i // format.group))

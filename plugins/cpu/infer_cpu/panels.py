@@ -11,6 +11,7 @@ from infer.formats import Format
 from infer.kernels import Candidate
 from infer.tensor import Matrix
 from infer_cpu import in_place
+from infer_cpu.codebook_tiles import CodebookTiles
 from infer_cpu.native import Native, prefers_one_stream
 from infer_cpu.tiles import CodeTiles, Tiles
 
@@ -25,7 +26,7 @@ class PanelKernel:
     tile_bytes: int
     takes_int8: bool
     memory_bound: bool = False
-    """Whether one token waits on memory, and can read it as one stream. The narrowest codes wait on their unpacking."""
+    """Whether one token waits on memory, and can read it as one stream. Narrow codes and look-ups take longer."""
     in_place: bool = False
 
 
@@ -41,7 +42,8 @@ def panel_kernel(matrix: Matrix, lanes: int, settings: Settings) -> PanelKernel:
     takes_int8 = isinstance(layout, CodeTiles) and settings.activations == "int8"
     name = "panel_int8" if takes_int8 else "panel_float"
     code = Native(f"{name}.c", name, tuple(layout.defines.items()))
-    return PanelKernel(code, tile_bytes, takes_int8, memory_bound=takes_int8 and int(layout.defines["BITS"]) > 2)
+    memory_bound = takes_int8 and int(layout.defines["BITS"]) > 2 and not isinstance(layout, CodebookTiles)
+    return PanelKernel(code, tile_bytes, takes_int8, memory_bound)
 
 
 def _in_place(format: Format, lanes: int, tile_bytes: int, settings: Settings) -> PanelKernel:

@@ -12,13 +12,14 @@ A tile of floats is [column][lane]. A tile of quantised weights is, for each blo
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from infer.formats import Block, BlockFormat, Format
-from infer.lang import Element, Float, Int, Kernel, lookup, to_float
+from infer.formats import Block, BlockFormat, CodebookFormat, Format
+from infer.lang import Array, Element, Float, Int, Kernel, lookup, to_float
 from infer.tensor import CHUNK, InPlace, Layout, MatrixReader, pack_chunk, packable, unpack_step
+from infer_cpu.codebooks import block_format
 from infer_cpu.native import SLICE
 from infer_cpu.structs import size_of
 
@@ -27,7 +28,7 @@ _LOADERS = {"f32": "load", "f16": "load_half", "bf16": "load_bf16", "u8": "load_
 
 
 def tuned_layout(format: Format, lanes: int) -> Layout:
-    """Tiles, if the format's traits allow. Any other format is read in place by the portable kernels."""
+    """Tiles of floats or of a block format's codes, if the format's traits allow. Any other is read in place."""
     if format.float_kind:
         return FloatTiles(format, lanes)
     return CodeTiles(format, lanes) if packable(format) else InPlace(format)
@@ -81,9 +82,13 @@ class Tiles(ABC):
                 row = k.group_x * self.lanes + lane
                 with k.when(row < rows):
                     block = Block(lambda at, index=row * blocks + b: source[index, at])  # type: ignore[misc]
-                    for element, at, value in self._fields(block):
-                        targets[element][k.group_x * blocks + b, at // element.nbytes + lane] = value
+                    self._write(targets, k.group_x * blocks + b, lane, block)
         return k
+
+    def _write(self, targets: Mapping[Element, Array], number: Int, lane: Int, block: Block) -> None:
+        """Write one row's block into its lane of block `number`. `targets` has the tiles as each type of element."""
+        for element, at, value in self._fields(block):
+            targets[element][number, at // element.nbytes + lane] = value
 
     @abstractmethod
     def _read(self, block: Block, lane: Int, i: Int) -> Float: ...
@@ -120,13 +125,20 @@ class _Factor:
 
 @dataclass(frozen=True)
 class CodeTiles(Tiles):
-    """Tiles of quantised weights, with each block's scales and minima before its codes."""
+    """Tiles of quantised weights, with each block's scales and minima before its codes.
 
-    format: BlockFormat
+    A codebook format is expanded to a code for each weight, as `codebooks.py` describes it.
+    """
+
+    format: BlockFormat | CodebookFormat
+
+    @property
+    def _described(self) -> BlockFormat:
+        return block_format(self.format)
 
     @cached_property
     def _factors(self) -> dict[str, _Factor]:
-        traits = self.format.traits
+        traits = self._described.traits
         factors = {}
         at = 0
         for name in ("block_scale", "block_min", "group_scale", "group_min"):
@@ -142,11 +154,15 @@ class CodeTiles(Tiles):
 
     @property
     def block_bytes(self) -> int:
-        return self._codes_at + self.format.weights * self.format.bits // 8 * self.lanes
+        return self._codes_at + self.format.weights // CHUNK * self._chunk_bytes
+
+    @property
+    def _chunk_bytes(self) -> int:
+        return self._described.bits * 4 * self.lanes
 
     @property
     def defines(self) -> dict[str, int | str]:
-        traits = self.format.traits
+        traits = self._described.traits
         defines = super().defines
         levels = traits.table or range(2**traits.bits)
         defines |= {"WEIGHTS": traits.weights, "GROUP": traits.group, "BITS": traits.bits, "CODES_AT": self._codes_at}
@@ -161,33 +177,42 @@ class CodeTiles(Tiles):
             defines |= {f"{name.upper()}_AT": factor.at, f"LOAD_{name.upper()}": _LOADERS[factor.kind]}
         return defines
 
-    def _word_at(self, chunk: Int, word: Int) -> Int:
-        return self._codes_at + (chunk * self.format.bits + word) * 4 * self.lanes
+    def _chunk_at(self, chunk: Int) -> Int:
+        return self._codes_at + chunk * self._chunk_bytes
+
+    def _read_code(self, block: Block, lane: Int, i: Int) -> Int:
+        def byte(n: Int, low: int) -> Int:
+            return block.u8(self._chunk_at(i // CHUNK) + 4 * ((low + n) * self.lanes + lane) + i % 4)
+
+        return unpack_step(byte, self._described.bits, i % CHUNK // 4)
 
     def _read(self, block: Block, lane: Int, i: Int) -> Float:
         def factor(name: str, absent: float) -> Float:
             if name not in self._factors:
                 return absent
             field = self._factors[name]
-            index = (i // self.format.group if field.count > 1 else 0) * self.lanes + lane
+            index = (i // self._described.group if field.count > 1 else 0) * self.lanes + lane
             return to_float(getattr(block, field.kind)(field.at + index * _SIZES[field.kind]))
 
-        def byte(n: Int, low: int) -> Int:
-            return block.u8(self._word_at(i // CHUNK, low + n) + 4 * lane + i % 4)
-
-        code = unpack_step(byte, self.format.bits, i % CHUNK // 4)
-        level = (lookup(self.format.table, code) if self.format.table else code) - self.format.zero
+        code = self._read_code(block, lane, i)
+        level = (lookup(self._described.table, code) if self._described.table else code) - self._described.zero
         scaled = factor("block_scale", 1.0) * factor("group_scale", 1.0) * to_float(level)
         return scaled - factor("block_min", 0.0) * factor("group_min", 1.0)
 
     def _fields(self, block: Block) -> Iterator[tuple[Element, int, Int]]:
         for name, factor in self._factors.items():
-            describe = getattr(self.format, name)
+            describe = getattr(self._described, name)
             if name.startswith("block"):
                 yield Element(factor.kind), factor.at, describe(block)
             else:
                 yield from ((Element.U8, factor.at + g * self.lanes, describe(block, g)) for g in range(factor.count))
-        for chunk in range(self.format.weights // CHUNK):
-            codes = [self.format.code(block, chunk * CHUNK + i) for i in range(CHUNK)]
-            for n, word in enumerate(pack_chunk(codes, self.format.bits)):
-                yield Element.I32, self._word_at(chunk, n), word
+
+    def _write(self, targets: Mapping[Element, Array], number: Int, lane: Int, block: Block) -> None:
+        super()._write(targets, number, lane, block)
+        self._write_codes(targets, number, lane, block)
+
+    def _write_codes(self, targets: Mapping[Element, Array], number: Int, lane: Int, block: Block) -> None:
+        for chunk in range(self._described.weights // CHUNK):
+            codes = [self._described.code(block, chunk * CHUNK + i) for i in range(CHUNK)]
+            for n, word in enumerate(pack_chunk(codes, self._described.bits)):
+                targets[Element.I32][number, self._chunk_at(chunk) // 4 + n * self.lanes + lane] = word

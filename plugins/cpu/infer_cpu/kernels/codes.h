@@ -5,7 +5,9 @@
 #define STEPS (CHUNK / 4)                 /* Vectors of codes in a chunk: four weights of each row. */
 #define PARTS (GROUP < CHUNK ? 2 : 1)     /* Runs of a chunk that have one scale. */
 #define CHUNKS (WEIGHTS / CHUNK)
+#ifndef CODEBOOK
 #define CODE_BYTES (BITS * 4 * LANES)
+#endif
 
 typedef struct {
     vf scale, minimum;
@@ -26,8 +28,15 @@ INLINE vi through_table(vi codes) {
 #endif
 }
 
+#ifdef CODEBOOK
+#include "codebook.h"
+#endif
+
 /* A code for each byte, from 0 to LARGEST_CODE. Its weight is scale * (code - ZERO) - minimum. */
 INLINE vi read_codes(const uint8_t *codes, int step) {
+#ifdef CODEBOOK
+    return through_table(look_up_codes(codes, step));
+#else
     vu result = {0};
     int filled = 0;
     UNROLL for (int width = 8; width; width /= 2) {
@@ -37,11 +46,11 @@ INLINE vi read_codes(const uint8_t *codes, int step) {
 #ifdef __AVX512F__
         __asm__("" : "+v"(plane)); /* Or each step loads it again, and loads are scarcer than registers. */
 #endif
-        const uint32_t mask = 0x01010101u * ((1u << width) - 1) << (filled + SPACING_BITS);
-        result |= (shift >= 0 ? plane >> shift : plane << -shift) & mask;
+        result |= bit_field(plane, shift, ((1u << width) - 1) << (filled + SPACING_BITS));
         filled += width;
     }
     return through_table((vi)result);
+#endif
 }
 
 INLINE Factors read_factors(const uint8_t *tile, unsigned chunk, int part) {

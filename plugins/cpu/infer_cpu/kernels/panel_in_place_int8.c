@@ -26,7 +26,7 @@ INLINE void few_tokens(int tall, const Panel *p, Products *out) {
     const Panel panel = *p;
     const unsigned blocks = panel.columns / WEIGHTS;
     Spare spare;
-    for (int t = 0; t < TILES; t++) {
+    for (int t = 0; t < wanted_tiles(p); t++) {
         const uint8_t *next = panel.tiles[t] + (size_t)blocks * BLOCK_BYTES + AHEAD;
         vf totals[TALL][TILES] = {0};
         for (unsigned block = 0; block < blocks; block++, next += BLOCK_BYTES) {
