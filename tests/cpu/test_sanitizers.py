@@ -52,6 +52,12 @@ def test_a_planted_fault_is_found(kind, request):
 
 
 @pytest.mark.thorough
+def test_launches_shared_among_64_threads_have_no_race(request):
+    done = run("thread", request, "tests/cpu/test_many_threads.py", "-k", "not one_bit")
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", LIBRARIES)
 def test_models_of_ragged_shapes_are_clean(kind, request, native_isas):
     done = run(kind, request, MODELS, "-k", f"{native_isas[0]} and not depend")

@@ -49,11 +49,16 @@ def check_sums(pool, accumulate, width, height, launches, replays=1, pause=0):
     assert (cells.view(np.uint32) == [[newer], [older]]).all()
 
 
-@pytest.mark.parametrize("threads", [1, 2, 3, 4 * core_count() + 1])
+@pytest.mark.parametrize("threads", [1, 2, 3, 4 * core_count() + 1, pytest.param(64, marks=pytest.mark.thorough)])
 def test_many_short_launches_run_every_task_once_and_in_turn(library, accumulate, threads):
     with closing(ThreadPool(library, threads)) as pool:
         for width, height in [(1, 1), (2, 1), (1, 3), (5, 7), (3, 1000)]:
             check_sums(pool, accumulate, width, height, launches=2000)
+
+
+def test_tasks_that_are_too_many_to_deal_out_singly_still_run_once(library, accumulate):
+    with closing(ThreadPool(library, 11)) as pool:
+        check_sums(pool, accumulate, 7, 10007, launches=20)
 
 
 def test_threads_that_have_gone_to_sleep_take_up_work_again(library, accumulate):

@@ -108,7 +108,7 @@ static void attend_rows(const Attend *a, int row, int rows, int head, Walk walk,
         query->first = first_seen(a, row + i / heads);
         query->last = last_seen(a, row + i / heads);
         __builtin_memcpy(query->q, a->queries + places[i] * HEAD_DIM, sizeof query->q);
-        start_split(query);
+        clear_sums(query);
     }
     for (bool is_first = true; walk.split < SPLITS;) {
         const Walk ahead = next_page(walk);

@@ -23,7 +23,7 @@ typedef struct {
     vf mixed[DIM_VECTORS], row_sum, row_max;
 } Partial;
 
-INLINE void start_split(Query *query) {
+INLINE void clear_sums(Query *query) {
     query->row_max = NO_SCORE;
     query->row_sum = (vf){0};
     UNROLL for (int v = 0; v < STRIPS * STRIP; v++) query->mixed[v] = (vf){0};
@@ -49,7 +49,7 @@ INLINE void end_split(Query *query, Partial *total, bool is_first) {
     } else {
         merge(total, query->mixed, query->row_sum, splat(query->row_max));
     }
-    start_split(query);
+    query->row_max = NO_SCORE; /* The next page then rescales the sums by zero. */
 }
 
 INLINE void write_result(const Partial *total, float *out) {
@@ -161,7 +161,7 @@ INLINE void multiply(int tall, bool mixing, Query *queries, const Strip *strip, 
     UNROLL for (int r = 0; r < tall; r++)
         UNROLL for (int j = 0; j < STRIP; j++)
             sums[r][j] = mixing ? queries[r].mixed[v + j] * queries[r].rescale : (vf){0};
-    _Pragma("GCC unroll 2") for (int i = lines.begin; i < lines.end; i++)
+    _Pragma("GCC unroll 4") for (int i = lines.begin; i < lines.end; i++)
         UNROLL for (int r = 0; r < tall; r++) {
             const vf x = splat(mixing ? ((const float *)queries[r].scores)[i] : queries[r].q[i]);
             UNROLL for (int j = 0; j < STRIP; j++) sums[r][j] = fused(strip[i][j], x, sums[r][j]);
@@ -170,33 +170,42 @@ INLINE void multiply(int tall, bool mixing, Query *queries, const Strip *strip, 
         UNROLL for (int j = 0; j < STRIP; j++) (mixing ? queries[r].mixed : queries[r].scores)[v + j] = sums[r][j];
 }
 
-INLINE void multiply_all(bool mixing, Query *queries, int count, const Strip *strip, const Page *page, int v) {
+#define VALUE_STRIPS (16384 / (PAGE * (int)sizeof(Strip))) /* Strips of values that lie in L1 together. */
+
+/* Each block of queries meets all of so many strips in turn, which are PAGE lines apart. */
+INLINE void multiply_all(bool mixing, Query *queries, int count, const Strip *strip, int strips, const Page *page,
+                         int v) {
     int i = 0;
-    for (; i + TALL <= count; i += TALL) multiply(TALL, mixing, queries + i, strip, page, v);
-    for (; i + 4 <= count; i += 4) multiply(4, mixing, queries + i, strip, page, v);
-    for (; i < count; i++) multiply(1, mixing, queries + i, strip, page, v);
+    for (; i + TALL <= count; i += TALL)
+        for (int s = 0; s < strips; s++) multiply(TALL, mixing, queries + i, strip + s * PAGE, page, v + s * STRIP);
+    for (; i + 4 <= count; i += 4)
+        for (int s = 0; s < strips; s++) multiply(4, mixing, queries + i, strip + s * PAGE, page, v + s * STRIP);
+    for (; i < count; i++)
+        for (int s = 0; s < strips; s++) multiply(1, mixing, queries + i, strip + s * PAGE, page, v + s * STRIP);
 }
 
 APART void many_queries(Query *queries, int count, const Page *page) {
     const Seen seen = seen_by(queries, count, page);
-    Strip strip[HEAD_DIM > PAGE ? HEAD_DIM : PAGE];
+    Strip strip[HEAD_DIM > VALUE_STRIPS * PAGE ? HEAD_DIM : VALUE_STRIPS * PAGE];
     for (int v = seen.begin / LANES / STRIP * STRIP; v * LANES < seen.end; v += STRIP) {
         for (int i = 0; i < HEAD_DIM; i += PACKED)
             UNROLL for (int j = 0; j < STRIP; j++)
                 UNROLL for (int n = 0; n < PACKED; n++) strip[i + n][j] = load_keys(page->keys, (v + j) * LANES, i, n);
-        multiply_all(false, queries, count, strip, page, v);
+        multiply_all(false, queries, count, strip, 1, page, v);
     }
     for (int i = 0; i < count; i++) {
         for (int part = i; part < TASK_QUERIES; part += count) prefetch_next(page, part, TASK_QUERIES);
         weigh(queries + i, page->start);
     }
-    for (int v = 0; v < DIM_VECTORS; v += STRIP) {
+    for (int first = 0; first < STRIPS; first += VALUE_STRIPS) {
+        const int strips = min(VALUE_STRIPS, STRIPS - first);
         for (int key = seen.begin; key < seen.end; key++)
-            UNROLL for (int j = 0; j < STRIP; j++) {
-                const int vector = min(v + j - j % PACKED, DIM_VECTORS - PACKED);
-                strip[key][j] = load_value(page->values, key, vector, j % PACKED);
-            }
-        multiply_all(true, queries, count, strip, page, v);
+            UNROLL for (int s = 0; s < strips; s++)
+                UNROLL for (int j = 0; j < STRIP; j++) {
+                    const int vector = min((first + s) * STRIP + j - j % PACKED, DIM_VECTORS - PACKED);
+                    strip[s * PAGE + key][j] = load_value(page->values, key, vector, j % PACKED);
+                }
+        multiply_all(true, queries, count, strip, strips, page, first * STRIP);
     }
 }
 
