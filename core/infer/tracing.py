@@ -132,6 +132,8 @@ def find_head(plugins: Plugins, source: Source, model: TracedModel, *, other_rep
         try:
             found = named_head(plugins, candidate, model)
         except InferError as error:
+            if isinstance(candidate, str):  # If the hub cannot be reached, each would wait for it in turn.
+                raise
             failures.append(error)
             continue
         if found:

@@ -3,12 +3,17 @@
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import infer
 from infer.checkpoints.gguf import GGUFReader
 from infer.checkpoints.heads import heads_among
+from infer.plugins import Plugins
+from infer.tools.quantize.plan import plan_for
 from infer_quants import infer_formats
+from mock_hub import serving
 from oracle_cases import MODELS, edited_gguf
 from plain_heads import HEADS
 
@@ -43,6 +48,42 @@ def test_a_head_in_a_file_of_its_own_is_found(tmp_path):
     assert drafts(bare)
     with pytest.raises(infer.InferError, match="is a multi-token head"):
         infer.load(head, "reference")
+
+
+def test_a_head_on_the_hub_comes_with_its_model_and_is_not_needed_for_it(tmp_path, monkeypatch, caplog):
+    files = {
+        "g-Q4_0.gguf": GEMMA.read_bytes(),
+        **dict.fromkeys(("mtp-g-BF16.gguf", "mtp-g-Q4_0.gguf"), ASSISTANT.read_bytes()),
+    }
+    with serving(files, tmp_path, monkeypatch) as hub:
+        hub.refusals["mtp-g-Q4_0.gguf"] = 403, {}
+        assert not drafts("org/g:Q4_0") and "head is not used" in caplog.text
+        hub.refusals.clear()
+        assert drafts("org/g:Q4_0")
+        requests = hub.requests
+        assert drafts("org/g:Q4_0", speculate="mtp")
+        assert not any("mtp" in path for path in hub.paths[requests:])
+    assert hub.downloads == ["g-Q4_0.gguf", "mtp-g-Q4_0.gguf"]
+
+
+def test_an_assistants_clusters_are_passed_over(tmp_path):
+    folder = shutil.copytree(HEADS / "gemma4/hf", tmp_path / "assistant", copy_function=shutil.copyfile)
+    clusters = {
+        "masked_embedding.token_ordering": np.arange(416),
+        "masked_embedding.centroids.weight": np.ones((8, 32), "f4"),
+    }
+    save_file(load_file(HEADS / "gemma4/hf/model.safetensors") | clusters, folder / "model.safetensors")
+    assert drafts(GEMMA, speculate=folder)
+
+
+def test_an_assistant_is_converted_as_llama_cpp_converts_it(tmp_path):
+    (tmp_path / "g").symlink_to(MODELS / "gemma4/hf")
+    (tmp_path / "g-assistant").symlink_to(HEADS / "gemma4/hf")
+    ours = plan_for(Plugins(), tmp_path / "g", tmp_path / "m.gguf", "BF16").head
+    theirs = GGUFReader().read(ASSISTANT, infer_formats())
+    assert {tensor.name for tensor in ours.tensors} == theirs.tensors.keys()
+    for key in (key for key in theirs.metadata if key.startswith(("gemma4", "general.architecture"))):
+        assert np.ravel(ours.metadata[key]).tolist() == pytest.approx(np.ravel(theirs.metadata[key]).tolist()), key
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 import numpy as np
 import pytest
 
-from devices import usable
+from devices import GPU_BACKENDS, usable
 from infer.backend import Part
 from infer.compiler.kernel_choice import KernelChoice, attempt, matching_candidates
 from infer.compiler.segment import bind
@@ -19,7 +19,6 @@ from infer.tensor import Rows, Scratch, Slots, Vector
 
 ROWS = 24
 LOG = 3
-SLOW = ["cuda", "opencl", "webgpu"]
 NO_PAGES = np.zeros((0, 1), np.int32)
 # For each step and each of two sequences: the certain tokens, those of the draft, and how many of those are accepted.
 STEPS = [
@@ -33,7 +32,7 @@ STEPS = [
 
 
 def convolution(log):
-    return Convolve(4, log=log), [Rows(9), Vector(36), Slots((3 + log) * 9)]
+    return Convolve(4, log=log), [Rows(139), Vector(4 * 139), Slots((3 + log) * 139)]
 
 
 def delta_net(log):
@@ -76,9 +75,7 @@ def run(device, site, launches, vectors, tokens, steps):
         return results
 
 
-@pytest.fixture(
-    params=["reference", "cpu", "vulkan", *(pytest.param(name, marks=pytest.mark.thorough) for name in SLOW)]
-)
+@pytest.fixture(params=["reference", "cpu", *(pytest.param(name, marks=pytest.mark.thorough) for name in GPU_BACKENDS)])
 def backend(request):
     with usable(request.param):
         yield request.param
@@ -89,7 +86,7 @@ def test_rejected_tokens_leave_no_trace(backend, make):
     op, specs = make(LOG)
     inputs = [Operand(f"in{n}", spec) for n, spec in enumerate(specs)]
     (width,) = op.widths(*(spec.width for spec in specs))
-    settings = Settings.check("setting", {})
+    settings = Settings.check("setting", {"threads": ROWS + 1})  # With so many, the CPU cuts rows into blocks.
     site = Site(op, inputs, [Operand("out", Rows(width))], ROWS, settings)
     rng = np.random.default_rng(0)
     tokens = {x: rng.standard_normal((40, x.spec.width), np.float32) for x in inputs if isinstance(x.spec, Rows)}

@@ -51,16 +51,10 @@ def test_the_file_is_the_converters(quantize, out, case):
     if case == "gemma4-moe":  # The converter leaves gate and up in one stack. llama.cpp reads either.
         theirs = replace(theirs, tensors=stack_experts(theirs.tensors, count=4, width=64, inner=32))
     assert_same_tensors(ours, theirs)
-    if f"{theirs.architecture}.nextn_predict_layers" in theirs.metadata:
-        drafts = "block_count", "nextn_predict_layers", "recurrent_layers"
-    else:
-        drafts = ()
-        assert ours.tensors.keys() == theirs.tensors.keys()
+    assert ours.tensors.keys() == theirs.tensors.keys()
     for name, value in theirs.metadata.items():
         is_tokens = name.startswith("tokenizer.") and name.endswith(("tokens", "_id", "template", "merges"))
-        if (name.startswith(theirs.architecture) and not name.endswith(drafts)) or (
-            is_tokens and name in ours.metadata
-        ):
+        if name.startswith(theirs.architecture) or (is_tokens and name in ours.metadata):
             assert plain(ours.metadata[name]) == plain(value), name
             assert ours.number_types.get(name) == theirs.number_types.get(name), name
     if (tower := MODELS / case / "mmproj.gguf").exists():

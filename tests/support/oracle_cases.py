@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
 
 import infer
-from backends import logits_in_steps
+from backends import BACKENDS, logits_in_steps
 from gguf_files import write_gguf
 from infer.checkpoints.gguf import GGUFReader
 from infer_quants import infer_formats
@@ -87,7 +87,8 @@ def check_case(case: str, file: str, backend: str, preset: str) -> None:
     """A case's prefill and decode against transformers, and under `exact` its greedy reply to the text."""
     want, images, text = expected(case), images_of(case), description(case)["prompt"]
     prompt = want["input_ids"].tolist()
-    with infer.load(MODELS / case / file, backend, preset=preset) as model:
+    speculate = "auto" if backend in BACKENDS else "off"  # Software drivers would take long to compile a head as well.
+    with infer.load(MODELS / case / file, backend, preset=preset, speculate=speculate) as model:
         if "embedding" in want:
             vectors = model.embed([text, want["short_input_ids"], prompt])
             assert vectors.dtype == np.float32

@@ -51,7 +51,7 @@ def run_step(engine: Engine, table: PageTable, tokens: Sequence[int], drafted: i
     """A step that keeps its hidden states. The last tokens may be a draft, of which so many are accepted."""
     with engine.locked():
         _reserve(engine, table, len(tokens))
-        engine.start([BatchEntry(table, tokens, 1 + drafted, drafted=drafted)], keep_hidden=True)()
+        engine.start([BatchEntry(table, tokens, 1 + drafted, drafted=drafted, keeps_hidden=True)])()
         engine.pages.commit(table, len(tokens) - drafted + accepted, accepted)
 
 

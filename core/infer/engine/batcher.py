@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from infer.backend import DeviceLost
@@ -165,8 +166,8 @@ class Batcher:
         else:
             if self.speculator and is_speculative:
                 self.speculator.complete(chunks)
-            batch = list(map(self._entry_for, chunks))
-            step.results = self.engine.start(batch, keep_hidden=is_speculative)
+            batch = [self._entry_for(chunk, keeps_hidden=is_speculative) for chunk in chunks]
+            step.results = self.engine.start(batch)
             step.wanted = [entry.wanted for entry in batch]
         return True
 
@@ -279,19 +280,19 @@ class Batcher:
         else:
             job.timings.decode_tokens += len(job.tokens) - length
 
-    def _entry_for(self, chunk: ScheduledChunk) -> BatchEntry:
+    def _entry_for(self, chunk: ScheduledChunk, *, keeps_hidden: bool) -> BatchEntry:
         job = chunk.job
         start = chunk.table.length
         end = start + chunk.count
         wanted = max(end - max(start, job.first_wanted), 0) + len(job.draft)
         tokens = job.tokens[start:end] + job.draft
         drafted = len(job.draft) if chunk.is_logged else 0
+        entry = partial(BatchEntry, chunk.table, tokens, media=job.media, drafted=drafted, keeps_hidden=keeps_hidden)
         if not (wanted and self.engine.has_sampler):
-            return BatchEntry(chunk.table, tokens, wanted, media=job.media, drafted=drafted)
+            return entry(wanted)
         with _BlamedOn(job):
-            requests = job.sampling_requests(deterministic=self._is_deterministic)
-            return BatchEntry(chunk.table, tokens, wanted, requests, job.media, drafted=drafted)
-        return BatchEntry(chunk.table, tokens, 0, media=job.media, drafted=drafted)  # The job has failed.
+            return entry(wanted, job.sampling_requests(deterministic=self._is_deterministic))
+        return entry(0)  # The job has failed.
 
 
 class _BlamedOn:

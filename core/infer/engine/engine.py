@@ -43,6 +43,8 @@ class BatchEntry:
     """How far apart the wanted tokens are."""
     drafted: int = 0
     """So many of the last tokens are a draft, which goes to the log and not into the recurrent state."""
+    keeps_hidden: bool = False
+    """Whether to leave the wanted rows' hidden states in the table, for a multi-token head, if they are few."""
 
 
 class _WantedRow(NamedTuple):
@@ -181,11 +183,10 @@ class Engine:
                 engine.lost = reason
                 engine._is_parents = True
 
-    def start(self, batch: Sequence[BatchEntry], *, keep_hidden: bool = False) -> Callable[[], Any]:
+    def start(self, batch: Sequence[BatchEntry]) -> Callable[[], Any]:
         """The middle of `step`, for a caller who has it `locked`, and who reserves and commits the pages.
 
         The function waits for the results. As many steps as the program's `max_in_flight` may be started before that.
-        With `keep_hidden`, it also leaves the wanted rows' hidden states in their tables, if they are few.
         """
         external: list[tuple[str, int, Floats]] = []
         wanted: list[_WantedRow] = []
@@ -209,7 +210,7 @@ class Engine:
 
         @functools.cache
         def results() -> Any:
-            if keep_hidden and self.program.graph.hidden and len(heads) == 1:
+            if self.program.graph.hidden and len(heads) == 1 and any(entry.keeps_hidden for entry in batch):
                 self._keep_hidden(ordered)
             return self._results(outputs(), wanted)
 

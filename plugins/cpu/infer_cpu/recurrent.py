@@ -10,8 +10,10 @@ from infer.ops import L2_EPS, Convolve, DeltaNet
 from infer.tensor import Scratch
 from infer_cpu.native import ACTIVATIONS, Defines, Native
 from infer_cpu.structs import by_name, launch, size_of
+from infer_cpu.threads import thread_count
 
 _LOG_ROWS = 8
+_CHANNEL_BLOCK = 128
 
 
 def recurrent_candidates(lanes: int) -> list[Candidate]:
@@ -33,10 +35,13 @@ def _convolve(site: Site[Convolve]) -> list[Launch]:
     op = site.op
     activation = [("ACTIVATION", ACTIVATIONS[op.activation].upper())] if op.activation else []
     defines: Defines = ("TAPS", op.taps), ("LOG", op.log), *activation
-    fields = {"step": STEP, **by_name(site.inputs, site.outputs), "width": site.inputs.x.spec.width}
-    return [
-        launch(Native("convolve.c", name, defines), (1, PerRows()), **fields) for name in ("convolve", "save_state")
-    ]
+    width = site.inputs.x.spec.width
+    # With fewer rows than threads, the rows alone would leave some idle.
+    threads = thread_count(site.settings)
+    block = _CHANNEL_BLOCK if threads > max(site.max_rows, 2) else width
+    fields = {"step": STEP, **by_name(site.inputs, site.outputs), "width": width, "block": block}
+    grid = -(-width // block), PerRows()
+    return [launch(Native("convolve.c", name, defines), grid, **fields) for name in ("convolve", "save_state")]
 
 
 def _delta_net(lanes: int, site: Site[DeltaNet]) -> list[Launch]:
