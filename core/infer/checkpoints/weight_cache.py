@@ -47,7 +47,7 @@ class WeightCache:
     @staticmethod
     def can_keep(tensor: StoredTensor, layout: object) -> bool:
         """Whether a later process could tell that it has the same tensor and layout."""
-        return tensor.identity is not None and code_version(type(layout)) is not None
+        return tensor.identity is not None and _code_of(layout) is not None
 
     def has(self, tensors: Repacked) -> bool:
         """Whether `load` is likely to need no repacking."""
@@ -96,7 +96,7 @@ class WeightCache:
             return None
         if not all(self.can_keep(tensor, layout) for tensor, layout in tensors):
             return None
-        parts = (f"{tensor.identity} {layout!r} {code_version(type(layout))}" for tensor, layout in tensors)
+        parts = (f"{tensor.identity} {layout!r} {_code_of(layout)}" for tensor, layout in tensors)
         return fingerprint(np.__version__, *self._context, *parts)
 
 
@@ -129,6 +129,11 @@ class _Writer:
             if time.process_time() - before < _IDLE_SHARE * _IDLE_SECONDS:
                 self._idle_until = time.monotonic() + _IDLE_SECONDS
         return not self._is_called_off
+
+
+def _code_of(layout: object) -> str | None:
+    kind: type = type(layout)
+    return code_version(kind)
 
 
 def _move(mapped: MappedFile, data: Bytes) -> None:
