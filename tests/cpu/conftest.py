@@ -7,7 +7,7 @@ from infer_cpu.backend import CpuBackend
 from infer_cpu.compiler import Compiler
 from infer_cpu.isa import ISAS
 from tests.cpu.emulated import EmulatedBackend, build_runner
-from tests.cpu.rig import ARM, Bench, Target, need
+from tests.cpu.rig import ARM, EACH_ISA, Bench, Target, need
 
 
 @pytest.fixture(scope="session")
@@ -26,11 +26,11 @@ def arm_runner(arm_gcc, tmp_path_factory):
     qemu, program = need("qemu-aarch64"), build_runner(arm_gcc.command, tmp_path_factory.mktemp("arm") / "runner")
     libc = subprocess.check_output([*arm_gcc.command, "-print-file-name=libc.so.6"], text=True).strip()
     root = Path(libc).resolve().parents[1]
-    cpus = {"neon": "cortex-a53", "neon-dot": "neoverse-n1"}
+    cpus = {"neon": "cortex-a53", "neon-dot": "neoverse-n1", "neon-i8mm": "max,sve=off"}
     return {isa: [qemu, "-cpu", cpu, "-L", root, program] for isa, cpu in cpus.items()}
 
 
-@pytest.fixture(scope="session", params=ISAS)
+@pytest.fixture(scope="session", params=EACH_ISA)
 def target(request, native_isas):
     """Each instruction set: as it is if the machine has it, and else emulated."""
     isa = request.param

@@ -24,7 +24,7 @@ from infer_cpu.threads import POOL
 from infer_cpu.tiles import tuned_layout
 from random_models import FORMATS, Shape, random_ids, write_model
 from tests.cpu.emulated import EmulatedBackend
-from tests.cpu.rig import ARM, X86, Target, need
+from tests.cpu.rig import ARM, EACH_ARM, EACH_ISA, X86, Target, need
 
 STRICT = "-Wall", "-Werror"
 PROBE, SUMS = Native("probe.c", "has_feature"), Native("sums.c", "", (("RUN", 16384),))
@@ -76,7 +76,7 @@ def zig_for(machine, *flags):
     return replace(zig := find_zig(), command=(*zig.command, "-target", f"{machine}-linux-gnu", *flags))
 
 
-@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("isa", EACH_ISA)
 def test_with_no_compiler_on_the_path_zig_gives_right_answers(isa, native_isas, empty_path, path, expected, caplog):
     if isa not in native_isas:
         pytest.skip(f"this processor lacks {isa}")
@@ -85,7 +85,7 @@ def test_with_no_compiler_on_the_path_zig_gives_right_answers(isa, native_isas, 
     assert not warnings(caplog)
 
 
-@pytest.mark.parametrize("isa", ARM)
+@pytest.mark.parametrize("isa", EACH_ARM)
 def test_arm_kernels_from_zig_give_right_answers(isa, arm_runner, path, expected):
     backend = EmulatedBackend(ISAS[isa], zig_for("aarch64"), arm_runner[isa])
     assert_right(Target(backend, isa).load(path), expected)
@@ -171,7 +171,7 @@ def test_without_any_working_compiler_the_error_says_what_to_do(empty_path, monk
         CpuBackend().devices()
 
 
-@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("isa", EACH_ISA)
 def test_every_set_compiles_without_warnings_whether_or_not_the_machine_has_it(isa, request):
     if isa in X86 and platform.machine() != "x86_64":
         compiler = zig_for("x86_64", *STRICT)
@@ -199,5 +199,15 @@ def test_every_set_compiles_without_warnings_whether_or_not_the_machine_has_it(i
 def test_the_devices_are_the_sets_that_linux_reports_from_the_fastest(native_isas):
     with open("/proc/cpuinfo") as file:
         flags = set(next(line for line in file if line.startswith("flags")).split())
-    needs = {"avx512-vnni": {"avx512_vnni", "avx512bw"}, "avx-vnni": {"avx_vnni"}, "avx2": {"avx2"}, "plain": set()}
+    avx512 = {"avx512_vnni", "avx512bw"}
+    needs = {
+        "amx": avx512 | {"gfni", "amx_int8"},
+        "amx-bf16": avx512 | {"gfni", "amx_int8", "amx_bf16"},
+        "avx512-gfni": avx512 | {"gfni"},
+        "avx512-vnni": avx512,
+        "avx-vnni-gfni": {"avx_vnni", "gfni"},
+        "avx-vnni": {"avx_vnni"},
+        "avx2": {"avx2"},
+        "plain": set(),
+    }
     assert native_isas == [isa for isa, needed in needs.items() if needed <= flags]

@@ -73,6 +73,8 @@ def _show_backend(plugins: Plugins, backend: Backend) -> None:
         rows.append((device.id, device.name, device.kind, memory, str(len(plugins.kernels(device))), features))
     show(f"  {backend.name}")
     show_table(rows, indent=4)
+    for name, reason in getattr(backend, "unusable_devices", dict)().items():
+        show(f"    {name} cannot be used: {reason}")
 
 
 def _cache_usage() -> str:

@@ -13,9 +13,8 @@ from infer import Settings
 from infer.backend import DeviceInfo, Unavailable
 from infer.host import memory_size
 from infer_cpu.compiler import Toolchain
-from infer_cpu.device import CpuDevice, open_library
-from infer_cpu.isa import ISAS, PLAIN
-from infer_cpu.native import Native
+from infer_cpu.device import CpuDevice
+from infer_cpu.probe import probe_isas
 
 
 class CpuBackend:
@@ -30,15 +29,16 @@ class CpuBackend:
     def devices(self) -> list[DeviceInfo]:
         if sys.byteorder != "little" or ctypes.sizeof(ctypes.c_void_p) != 8:
             raise Unavailable("the cpu backend needs a 64-bit, little-endian Python. Use --backend reference.")
-        has_feature = open_library(self._toolchain.build(Native("probe.c", "has_feature").source, PLAIN)).has_feature
-        has_feature.restype = ctypes.c_bool
         model = _model_name()
         memory = memory_size()
         return [
             DeviceInfo(self.name, isa.name, f"{model} ({isa.name})", "cpu", frozenset({isa.name}), memory, priority)
-            for priority, isa in enumerate(ISAS.values())
-            if isa is PLAIN or has_feature(isa.name.encode())
+            for priority, isa in enumerate(probe_isas(self._toolchain).usable)
         ][::-1]
+
+    def unusable_devices(self) -> dict[str, str]:
+        """The instruction sets that the processor has and that cannot be used, each with the reason."""
+        return probe_isas(self._toolchain).unusable
 
     def open(self, device: DeviceInfo, settings: Settings) -> CpuDevice:
         return CpuDevice(device, self._toolchain, settings)

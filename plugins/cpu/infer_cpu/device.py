@@ -29,6 +29,7 @@ from infer_cpu.dialect import C
 from infer_cpu.isa import ISAS
 from infer_cpu.layouts import layout_for
 from infer_cpu.native import Native
+from infer_cpu.numa import memory_on_nodes
 from infer_cpu.threads import POOL, ThreadPool, thread_count
 from infer_cpu.tiles import Tiles
 
@@ -47,7 +48,7 @@ class CpuDevice:
     def __init__(self, info: DeviceInfo, toolchain: Toolchain, settings: Settings) -> None:
         self.info = info
         self.pool = BufferPool(_allocate, settings.memory_limit)
-        self._isa = ISAS[info.id]
+        self._isa = ISAS[info.id].for_activations(settings.activations)
         self._toolchain = toolchain
         self._settings = settings
         self._thread_count = thread_count(settings)
@@ -153,7 +154,8 @@ class CpuDevice:
                 self._repack(stored, layout, arena.ctypes.data + start)
 
         try:
-            arena = self._cache.load(tensors, sum(sizes) + _SLACK, repack)
+            nbytes = sum(sizes) + _SLACK
+            arena = self._cache.load(tensors, nbytes, repack, into=memory_on_nodes(sizes, nbytes, self._thread_count))
         except MemoryError:
             raise OutOfMemory(
                 f"out of memory: the weights need {format_bytes(sum(sizes))}. Use a smaller model."
