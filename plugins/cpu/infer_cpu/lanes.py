@@ -81,8 +81,6 @@ class Lanes(C):
             return self._word_of_quad(let)
         if let.memory:
             value = self._look_up(let.memory, let.args[1], type)
-        elif let.op == "mul" and type == "vi" and isinstance(let.args[1], int) and let.args[1].bit_count() > 2:
-            value = f"times({self._vector(let.args[0])}, {self.atom(let.args[1])})"
         elif let.op in self.ON_VECTORS:
             value = self.ON_VECTORS[let.op].format(*map(self._vector, let.args))
         else:

@@ -64,15 +64,6 @@ INLINE vi gather(const int *table, vi index) {
 #endif
 }
 
-/* One multiplication. A compiler that saw the constant would make a longer row of shifts and additions of it. */
-INLINE vi times(vi v, int32_t constant) {
-    vi factor = splat_int(constant);
-#ifdef __x86_64__
-    __asm__("" : "+v"(factor));
-#endif
-    return v * factor;
-}
-
 INLINE vf from_halves(vi bits) {
     const vi halves = unzip_halves(bits);
     return load_half(&halves);
