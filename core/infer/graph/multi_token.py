@@ -52,8 +52,9 @@ def target_graph(model: Graph, head: Graph) -> Graph:
     hidden = final_hidden_state(model)
     if not has_own_cache(head):
         return replace(model, hidden=hidden)
+    width = hidden.width
     # A convolution delays the hidden state by one token, and carries it from step to step. The first token gets zeros.
-    taps = Constant("a delay of one token", 2 * hidden.width, lambda: np.float32([1, 0]).repeat(hidden.width))
+    taps = Constant("a delay of one token", 2 * width, lambda: np.array([1, 0], np.float32).repeat(width))
     delay = Node.of(Convolve(2), hidden, taps, State(hidden.width))
     embedded = embedding_node(model).outputs.out
     overlays = (node for node in model.nodes if isinstance(node.op, Overlay) and node.inputs.x is embedded)

@@ -26,7 +26,7 @@ class Target:
             step.page_table(window)
         table = embedding_node(graph).inputs.table
         output = output_node(graph).inputs.weights[0]
-        self._output = replace(output, borrowed="multiplied")
+        self._output: Weight = replace(output, borrowed="multiplied")
         self._table = self._output if table is output else replace(table, borrowed="table")
         self.width: int = output.stored.shape[1]
 

@@ -173,7 +173,8 @@ class DeltaNet(Op):
         s *= self.decay(a, rates, time_biases)[:, None, None]
         delta = v[:, None] - k[:, None] @ s
         s += k[:, :, None] * (sigmoid(b)[:, None, None] * delta)
-        return np.ravel(q[:, None] @ s) * self.key_dim**-0.5
+        out: Floats = np.ravel(q[:, None] @ s) * self.key_dim**-0.5
+        return out
 
     def launches(self, site: Site[DeltaNet], schedule: Schedule) -> list[Launch]:
         """Each workgroup takes a value head, and each invocation a column of its state."""
