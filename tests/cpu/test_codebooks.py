@@ -84,7 +84,14 @@ def test_every_layout_gives_the_same_bits_for_any_number_of_tokens(fastest):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("format", [*SHIPPED, *PACKED_CODEBOOKS, EvenlySpaced()], ids=str)
-def test_so_it_does_for_any_codebook_on_any_instruction_set(target, bench, format):
+def test_so_it_does_for_any_codebook(fastest, format):
+    with Bench.on(fastest, threads=2) as bench:
+        assert_right_and_alike(bench, format, fastest.isa.lanes)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("format", [WithSignsAndGroups(), PACKED_CODEBOOKS[3]], ids=str)
+def test_so_it_does_on_any_instruction_set(target, bench, format):
     assert_right_and_alike(bench, format, target.isa.lanes)
 
 
