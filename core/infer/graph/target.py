@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from infer.graph.builder import Step, Tensor
-from infer.graph.ir import Activation, ExternalInput, Graph, Node
+from infer.graph.ir import Activation, ExternalInput, Graph, Node, Weight
 from infer.ops import Attend, Embed, MatMul
 
 HIDDEN = "hidden"
