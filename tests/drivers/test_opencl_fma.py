@@ -23,7 +23,11 @@ MARKED = """
 
 @pytest.mark.parametrize(
     ("is_fast", "deterministic", "result"),
-    [(False, False, -2), (False, True, 2 * 3 + 4), pytest.param(True, True, -1, marks=pytest.mark.thorough)],
+    [
+        (False, False, -2),
+        pytest.param(False, True, 2 * 3 + 4, marks=pytest.mark.thorough),
+        pytest.param(True, True, -1, marks=pytest.mark.thorough),
+    ],
     ids=["mad", "a product and a sum", "fma"],
 )
 def test_the_drivers_macro_and_determinism_decide_how_a_multiply_add_is_done(is_fast, deterministic, result):

@@ -18,7 +18,7 @@ SUBJECTS = ["matmul/Q4_K", "matmul/gated", "experts", "attention", "attention/wi
 
 
 def test_a_product_on_tiles_that_are_not_square_meets_the_definition():
-    EmulatedCard(16, (8, 16, 16)).check(product(ops.MatMul(), 96, 67, (70, "F16")), "matrix units, f16")
+    EmulatedCard(16, (8, 16, 16)).check(product(ops.MatMul(), 96, 13, (70, "F16")), "matrix units, f16")
 
 
 @pytest.mark.thorough

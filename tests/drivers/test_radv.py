@@ -14,7 +14,7 @@ from infer.gpu import gpu_candidates
 from infer_vulkan.dialect import to_spirv
 
 for launch in choose(down(PREFILL, "Q4_K"), gpu_candidates(info), info).launches:
-    compile(launch.code, to_spirv(launch.code))
+    compile(launch.code, to_spirv(launch.code, unrolls=True))
 """
 
 # The emitter is made to use an id that nothing defines.
@@ -34,7 +34,7 @@ from infer_vulkan.dialect import to_spirv
 
 for subject in subjects():
     if subject.partition("/")[0] == {kind!r}:
-        for kernel, code in kernels_of(subject, info, to_spirv):
+        for kernel, code in kernels_of(subject, info, lambda kernel: to_spirv(kernel, unrolls=True)):
             compile(kernel, code)
 """
 

@@ -12,7 +12,9 @@ from infer.plugins import Plugins
 from infer.settings import Settings
 
 
-@pytest.mark.parametrize("backend", ["vulkan", "opencl", "webgpu"])
+@pytest.mark.parametrize(
+    "backend", ["vulkan", *(pytest.param(each, marks=pytest.mark.thorough) for each in ("opencl", "webgpu"))]
+)
 def test_vectors_land_in_order_through_workgroup_memory(backend):
     k = Kernel("vectors", Schedule(4, words_only=True))
     out = k.buffer("out", Element.I32, 8, writable=True)

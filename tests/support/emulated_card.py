@@ -139,9 +139,12 @@ class WithoutFeatures(Kernel):
         exchanged: set[Let] = set()
         for at, statement in enumerate(statements):
             match statement:
-                case If() | Loop():
-                    with self._inside(replace(statement, body=[])):
-                        self._copy(statement.body)
+                case If(condition, body):
+                    with self._inside(If(condition)):
+                        self._copy(body)
+                case Loop(index, start, stop, step, body):
+                    with self._inside(Loop(index, start, stop, step)):  # Unrolled, it would take long to compile.
+                        self._copy(body)
                 case TileOp():
                     self._tile_op(statement)
                 case Let(op="dot4"):

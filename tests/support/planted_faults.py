@@ -17,7 +17,7 @@ from infer.graph.builder import Step
 from infer.graph.ir import Constant, ExternalInput, Weight
 from infer.lang import Kernel, Scalar
 from infer.lang.ir import If, Let, Loop, Statement, walk
-from infer.ops import RmsNorm
+from infer.ops import RmsNorm, Select
 from infer.placement.one_device import compile_on
 from infer.settings import Settings
 
@@ -58,6 +58,7 @@ def lower_norm_and_product(card: EmulatedCard, **settings: object) -> LoweredGra
     """Choose and vet the kernels of one row's norm and product, as a load does. On a GPU the two are merged."""
     step = Step()
     x = step.external_input(ExternalInput("x", WIDTH)) * 2.0
+    x = x.apply(Select())  # A graph that pools needs no sampler.
     x = x.apply(RmsNorm(1e-6), Constant("scale", WIDTH, lambda: np.ones(WIDTH, np.float32)))
     plugins = card.plugins
     weight = Weight(StoredTensor("weight", (8, WIDTH), plugins.formats["Q8_0"], b""))

@@ -60,9 +60,16 @@ _NO_HINT = 0
 _UNROLL = 1
 
 
-def to_spirv(kernel: Kernel, replacements: Routines | None = None, *, may_contract: bool = False) -> bytes:
-    """With `may_contract` the driver may fuse a product and a sum, and need not do so alike in every kernel."""
-    emitter = _Emitter(kernel, {"sin": routines.sin, "cos": routines.cos, **(replacements or {})}, may_contract)
+def to_spirv(
+    kernel: Kernel, replacements: Routines | None = None, *, may_contract: bool = False, unrolls: bool = False
+) -> bytes:
+    """With `may_contract` the driver may fuse a product and a sum, and need not do so alike in every kernel.
+
+    With `unrolls` it is told which loops to unroll. A software driver then takes several times as long to compile.
+    """
+    emitter = _Emitter(
+        kernel, {"sin": routines.sin, "cos": routines.cos, **(replacements or {})}, may_contract, unrolls
+    )
     emitter.statements(kernel.body)
     return emitter.module.assemble(kernel.name, kernel.workgroup)
 
@@ -74,9 +81,10 @@ def uses_subgroups(kernel: Kernel) -> bool:
 class _Emitter:
     """Translates a kernel's statements into the instructions of `module`. Methods that return an int give an id."""
 
-    def __init__(self, kernel: Kernel, routines: Routines, may_contract: bool) -> None:
+    def __init__(self, kernel: Kernel, routines: Routines, may_contract: bool, unrolls: bool) -> None:
         self.kernel = kernel
         self.may_contract = may_contract
+        self.unrolls = unrolls
         self.routines = routines
         self.module = module = Module()
         self.bool = module.type(Op.TypeBool)
@@ -279,7 +287,7 @@ class _Emitter:
         self.fall_into(header)
         index = self.values[loop.index.name] = module.value(Op.Load, self.int, counter)
         more = module.value(Op.SLessThan, self.bool, index, self.atom(loop.stop))
-        module.do(Op.LoopMerge, end, step, _UNROLL if loop.unroll else _NO_HINT)
+        module.do(Op.LoopMerge, end, step, _UNROLL if loop.unroll and self.unrolls else _NO_HINT)
         module.do(Op.BranchConditional, more, body, end)
         module.do(Op.Label, body)
         self.statements(loop.body)
