@@ -34,8 +34,10 @@ _NARROWING_WORKGROUP = 512
 
 _BYTE_TO_HALF = 0x64646464
 """With this upper byte, a half is 1,024 plus its lower byte."""
-_ONES = 0x3C003C00
-_MINUS_1152 = 0xE480E480
+_GAIN = 64
+"""Levels are divided by this and scales multiplied, so that the scales of small weights are not subnormal."""
+_OVER_GAIN = 0x24002400
+_MINUS_1152_OVER_GAIN = 0xCC80CC80
 
 
 def half_matmul(
@@ -206,5 +208,6 @@ def _widen(levels: Sequence[Int], factors: Sequence[tuple[Any, Any]], zero: Int)
         minus_offset = 0 if offset is None else pack_halves(-offset, -offset)
         for pair in (0x4140, 0x4342):
             biased = permute_bytes(signed ^ (zero + 0x80808080), zero + _BYTE_TO_HALF, pair)
-            words.append(fma_halves(fma_halves(biased, _ONES, _MINUS_1152), pack_halves(scale, scale), minus_offset))
+            level = fma_halves(biased, _OVER_GAIN, _MINUS_1152_OVER_GAIN)
+            words.append(fma_halves(level, pack_halves(scale * _GAIN, scale * _GAIN), minus_offset))
     return words
