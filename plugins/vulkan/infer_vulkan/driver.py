@@ -40,6 +40,7 @@ class VulkanDriver:
     ) -> None:
         """`on_close` is called once the device is destroyed, or has failed to open."""
         self._may_contract = adapter.claims.is_on_metal and not deterministic
+        self._unrolls = info.kind != "software"  # lavapipe compiles unrolled loops several times as slowly.
         self.quirks = Quirks()
         self._adapter = adapter
         self._alarm: LoopAlarm | None = None
@@ -66,7 +67,9 @@ class VulkanDriver:
             raise
 
     def source(self, kernel: Kernel) -> bytes:
-        return to_spirv(self._fitted(kernel), self.quirks.replacements, may_contract=self._may_contract)
+        return to_spirv(
+            self._fitted(kernel), self.quirks.replacements, may_contract=self._may_contract, unrolls=self._unrolls
+        )
 
     def listing(self, source: bytes) -> str:
         return spirv.listing(source)
