@@ -18,7 +18,7 @@ ASSIGNED: dict[str, list[str]] = {
     "attention/window": ["opencl"],
     "experts": ["vulkan"],
     "matmul/Q4_K": GPU_BACKENDS,
-    # Floats, a table in the shader, and a table in a buffer each take a path of their own through a dialect.
+    # Floats, a small table, and a codebook each take a path of their own through a dialect.
     "matmul/F16": ["webgpu"],
     "matmul/IQ4_NL": ["webgpu"],
     "matmul/IQ3_XXS": ["vulkan"],
