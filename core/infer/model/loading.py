@@ -225,14 +225,17 @@ def start_auxiliary(
     graph = traced.graph
     settings = settings.model_copy(update={"prefill_chunk": rows})
     device = host.program.auxiliary_device(is_large=graph.has_pooling)
-    lowered = compile_on(plugins, device, graph, settings, vetted=True)
-    info = (
-        processor(plugins) if graph.has_pooling and settings.offload != "off" and _is_too_large(lowered, host) else None
-    )
+    info = None
+    if graph.has_pooling and settings.offload != "off" and device.info.is_remote:
+        # Vetting takes the device's memory, so it waits until the tower is known to fit.
+        unvetted = compile_on(plugins, device, graph, settings, vetted=False)
+        info = processor(plugins) if _is_too_large(unvetted, host) else None
     with ExitStack() as undo:
         with unchanged(traced.checkpoint.tensors.values()):
             if info:
                 lowered = _on_own_device(plugins, info, graph, settings)
+            else:
+                lowered = compile_on(plugins, device, graph, settings, vetted=True)
             program = undo.enter_context(closing(Program([lowered], host.program, has_own_device=bool(info))))
         undo.pop_all()
     return Engine(program, context or rows, host)
@@ -252,4 +255,4 @@ def _is_too_large(auxiliary: LoweredGraph, host: Engine) -> bool:
     info = auxiliary.device.info
     available = auxiliary.device.pool.limit or (info.memory or 2**62) * 7 // 8
     taken = host.portions[0].weight_bytes + host.portions[0].scratch_bytes
-    return info.is_remote and taken + MemoryEstimate.of(auxiliary, auxiliary.body.max_rows).total > available
+    return taken + MemoryEstimate.of(auxiliary, auxiliary.body.max_rows).total > available
