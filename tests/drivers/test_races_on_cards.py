@@ -56,9 +56,12 @@ SITES = {
 
 # The barriers that stand in for subgroup operations could hide a race, so this card has none.
 MODEL = """
+from infer.conformance import models
 from infer.conformance.models import compare, results_on, tiny_model
 from infer.settings import Settings
 
+models.PROMPT = 9  # The simulator is slow.
+models.DECODED = 1
 plugins = card.plugins
 model = tiny_model(plugins, plugins.architectures[{name!r}])
 settings = Settings(hide_features=["subgroups"])
