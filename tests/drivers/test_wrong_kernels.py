@@ -1,6 +1,7 @@
 """On a real GPU, a kernel that the driver gets wrong or cannot compile is dropped by name."""
 
 from dataclasses import replace
+from uuid import uuid4
 
 import pytest
 
@@ -19,8 +20,10 @@ from planted_faults import (
     wrong_sums_after_divergence,
 )
 
-SOUND = EmulatedCard(kind="gpu")
-ADRENO = replace(SOUND, driver="wrong sums", fault=wrong_sums_after_divergence)
+RUN = uuid4().hex
+"""It is in each driver's name, so that no verdict comes from an earlier run of the tests."""
+SOUND = EmulatedCard(kind="gpu", driver=f"sound {RUN}")
+ADRENO = replace(SOUND, driver=f"wrong sums {RUN}", fault=wrong_sums_after_divergence)
 
 
 @pytest.fixture
@@ -46,7 +49,7 @@ def test_sums_that_are_wrong_only_after_divergent_code_are_found_once(warnings, 
     "fault", [wrong_sums_after_divergence, pytest.param(refuse, marks=pytest.mark.thorough)], ids=["wrong", "refused"]
 )
 def test_a_fault_that_shows_only_in_a_merged_launch_leaves_its_parts_apart(fault, warnings):
-    card = replace(SOUND, driver=f"merged {fault.__name__}", fault=lambda k: fault(k) if is_merged(k) else k)
+    card = replace(SOUND, driver=f"merged {fault.__name__} {RUN}", fault=lambda k: fault(k) if is_merged(k) else k)
     lowered = lower_norm_and_product(card)
     assert not [name for name in merged_names(lowered) if "norm" in name and "matvec" in name]
     assert "subgroups" in kernel_names(lowered)["RmsNorm"]
