@@ -68,7 +68,8 @@ def describe(device: cl.Device, id: str) -> DeviceInfo:
             work=WATCHDOG_WORK if is_gpu else Limits.work,
         ),
         subgroup=INTEL_SUBGROUP if Feature.SUBGROUPS in features else 0,
-        cores=device.max_compute_units if is_gpu else 0,
+        # Intel counts execution units, of which a core has eight or sixteen.
+        cores=device.max_compute_units // (8 if device.vendor_id == INTEL else 1) if is_gpu else 0,
         is_integrated=is_gpu and bool(device.host_unified_memory),
     )
 
