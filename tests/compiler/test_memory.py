@@ -31,10 +31,17 @@ def test_tensors_fit_their_buffers_and_never_meet_in_one(ranges):
 
 @settings(deadline=None)
 @given(RANGES)
-def test_there_are_only_as_many_buffers_as_tensors_alive_at_once(ranges):
+def test_tensors_of_one_size_take_only_as_many_buffers_as_are_alive_at_once(ranges):
     busiest = max(sum(live.first <= time <= live.last for live in ranges) for time in range(30))
-    sizes, _ = plan_memory(dict(enumerate(ranges)))
+    sizes, _ = plan_memory({n: LiveRange(8, live.first, live.last) for n, live in enumerate(ranges)})
     assert len(sizes) == busiest
+
+
+def test_a_small_tensor_does_not_take_the_buffer_that_large_ones_could_share():
+    sizes, _ = plan_memory(
+        {"scratch": LiveRange(100, 0, 0), "residual": LiveRange(1, 1, 3), "again": LiveRange(100, 2, 2)}
+    )
+    assert sum(sizes) == 101
 
 
 def test_more_layers_need_no_more_activations(tmp_path):

@@ -189,7 +189,7 @@ def test_the_emulated_device_is_offered_only_on_request(emulate):
 def test_the_shim_has_cupys_own_names_and_signatures(nvrtc):
     modules = [nvrtc, *(import_module(f"cupy_backends.cuda.api.{name}") for name in ("runtime", "driver"))]
     for name, ours in {**vars(Card), **vars(Nvrtc)}.items():
-        if not name.startswith("_"):
+        if not name.startswith("_") and name != "launch_ex":  # That one is called through ctypes.
             theirs = next(getattr(module, name) for module in modules if hasattr(module, name))
             if isinstance(ours, int):
                 assert ours == theirs, name

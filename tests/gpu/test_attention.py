@@ -11,6 +11,7 @@ from devices import usable
 from emulated_card import EmulatedCard
 from infer.compiler.kernel_choice import KernelChoice, attempt, choose, matching_candidates
 from infer.gpu import gpu_candidates
+from infer.kernels import Candidate
 from infer.plugins import Plugins
 from infer.settings import Settings
 from infer_cuda.candidates import candidates as cuda_candidates
@@ -36,7 +37,8 @@ def running(card, name, where):
 
 def assert_meets_definition(card, name, trial):
     with running(card, name, trial.site) as run:
-        trial.check(run(trial), trial.definition)
+        needs = frozenset({"matrix"} if name in (TENSOR_CORES, COOPERATIVE) else ())
+        trial.check(run(trial), trial.definition, Candidate(name, None, list, needs=needs))
 
 
 SHAPES = {

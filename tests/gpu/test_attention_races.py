@@ -18,7 +18,7 @@ card = EmulatedCard(16, (16, 16, 16), on="opencl")
 trial = StepsTrial({site}, {steps})
 (candidate,) = (each for each in gpu_candidates(card.info) if each.name == {name!r})
 with closing(card.open(card.info, trial.site.settings)) as device:
-    trial.check(trial.run(device, candidate.plan(trial.site)), trial.definition)
+    trial.check(trial.run(device, candidate.plan(trial.site)), trial.definition, candidate)
 """
 MIXED = [{"a": 66, "b": 1}, {"b": 2, "a": 9}, {"a": 1, "b": 1}]
 CASES = {

@@ -159,7 +159,8 @@ def test_on_the_cpu_streaming_is_reading_in_place(large):
 
 def test_a_second_card_is_used_before_the_cpu_and_only_their_free_memory(vulkan, large, monkeypatch):
     info, plugins = require(vulkan), Plugins()
-    backend, cards = plugins.backends[vulkan], [replace(info, id=id, kind="gpu", name=f"card {id}") for id in "ab"]
+    backend = plugins.backends[vulkan]
+    cards = [replace(info, id=id, kind="gpu", name=f"card {id}", cores=1) for id in "ab"]  # As small as the model.
     total, _ = needed(large, vulkan, **SMALL)
     monkeypatch.setattr(backend, "devices", lambda: cards)
     connect = backend.open

@@ -87,7 +87,7 @@ class EmulatedCard:
         assert isinstance(choice, KernelChoice), f"{candidate} needs {choice}"
         trial = Trial(site, pages)
         with closing(self.open(self.info, site.settings)) as device:
-            trial.check(trial.run(device, choice.launches), trial.definition)
+            trial.check(trial.run(device, choice.launches), trial.definition, named)
 
     @infer.hookimpl
     def infer_backends(self) -> list[EmulatedCard]:

@@ -24,16 +24,16 @@ def plan_memory(ranges: Mapping[Key, LiveRange]) -> tuple[list[int], dict[Key, i
     Live tensors never share a buffer at offsets, since some devices cannot read and write one in the same launch.
     """
     sizes: list[int] = []
-    busy_until: list[int] = []
+    busy: list[int] = []  # For each buffer, a bit for each node at which it holds a tensor.
     buffer_of = dict.fromkeys(ranges, 0)
-    for key, live in sorted(ranges.items(), key=lambda item: (item[1].first, -item[1].nbytes)):
-        free = [buffer for buffer, last in enumerate(busy_until) if last < live.first]
-        # Take the buffer that has to grow least, and of those the smallest.
-        buffer = min(free, key=lambda b: (max(live.nbytes - sizes[b], 0), sizes[b]), default=len(sizes))
+    start = min((min(live.first, live.last) for live in ranges.values()), default=0)
+    # The largest go first, so that a small tensor which lives long cannot keep them from sharing a buffer.
+    for key, live in sorted(ranges.items(), key=lambda item: (-item[1].nbytes, item[1].first)):
+        nodes = (2 << live.last - start) - (1 << min(live.first, live.last) - start)
+        buffer = next((buffer for buffer, taken in enumerate(busy) if not taken & nodes), len(sizes))
         if buffer == len(sizes):
-            sizes.append(0)
-            busy_until.append(0)
-        sizes[buffer] = max(sizes[buffer], live.nbytes)
-        busy_until[buffer] = live.last
+            sizes.append(live.nbytes)
+            busy.append(0)
+        busy[buffer] |= nodes
         buffer_of[key] = buffer
     return sizes, buffer_of

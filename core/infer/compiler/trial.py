@@ -15,7 +15,8 @@ from infer.backend import Device, Part
 from infer.buffers import Buffer
 from infer.checkpoints import StoredTensor
 from infer.compiler.segment import bind
-from infer.kernels import STEP, Launch, Operand, Site
+from infer.gpu import Feature
+from infer.kernels import STEP, Candidate, Launch, Operand, Site
 from infer.lang import Element
 from infer.ops import Floats, Op, Sample, Select
 from infer.ops.kv_quantization import encode
@@ -85,15 +86,13 @@ class Trial:
                 self._avoid_ties(step, self._caches[0].spec.element)
         return steps
 
-    @property
-    def tolerance(self) -> float:
+    def tolerance(self, candidate: Candidate | None = None) -> float:
         if self.matrices and any(step.rows for step in self._steps) and self.site.settings.activations != "f32":
             return NARROW_ACTIVATIONS
-        elements = [cache.spec.element for cache in self._caches]
-        is_quantized = any(isinstance(element, KvQuantization) for element in elements)
-        # Matrix units take a quantised cache as halves. Under `exact`, the other kernels are still held to FLOAT32.
-        as_halves = is_quantized and self.site.settings.activations != "f32"
-        return HALF_CACHE if as_halves or Element.F16 in elements else FLOAT32
+        if any(cache.spec.element is Element.F16 for cache in self._caches):
+            return HALF_CACHE
+        # Matrix units narrow the queries, the weights, and the keys and values of a quantised cache too.
+        return NARROW_ACTIVATIONS if self._caches and candidate and Feature.MATRIX in candidate.needs else FLOAT32
 
     @functools.cached_property
     def definition(self) -> Results:
@@ -148,13 +147,13 @@ class Trial:
                 repeat(1)
             yield repeat
 
-    def check(self, actual: Results, expected: Results) -> None:
+    def check(self, actual: Results, expected: Results, candidate: Candidate | None = None) -> None:
         for step, outputs in enumerate(zip(actual, expected, strict=True)):
             for operand, got, wanted in zip(self.site.outputs, *outputs, strict=True):
                 size = np.abs(wanted.astype(np.float64))
                 # A sampled token's id must be exact.
                 spread = 0 if isinstance(self.site.op, Sample) else np.sqrt(np.mean(size**2))
-                allowed = self.tolerance * (size + spread) if spread else 1e-6 * np.maximum(size, 1)
+                allowed = self.tolerance(candidate) * (size + spread) if spread else 1e-6 * np.maximum(size, 1)
                 wrong = np.argwhere(~(np.abs(got - wanted.astype(np.float64)) <= allowed))
                 if wrong.size:
                     place = tuple(wrong[0].tolist())

@@ -116,7 +116,13 @@ def faulty_candidates(choices: Choices, device: Device, candidates: Sequence[Can
     return dropped
 
 
-def disagreement(trial: Trial, device: Device, suspect: Sequence[Launch], trusted: Sequence[Launch] | None) -> str:
+def disagreement(
+    trial: Trial,
+    device: Device,
+    suspect: Sequence[Launch],
+    trusted: Sequence[Launch] | None,
+    candidate: Candidate | None = None,
+) -> str:
     """How the results differ, or "" if they agree. With no trusted launches, the NumPy definition is expected."""
     from infer.compiler.trial import Mismatch
 
@@ -133,7 +139,7 @@ def disagreement(trial: Trial, device: Device, suspect: Sequence[Launch], truste
                 undefined = ~np.isfinite(wanted)
                 got[undefined] = 0
                 wanted[undefined] = 0
-        trial.check(actual, expected)
+        trial.check(actual, expected, candidate)
     except Mismatch as error:
         return str(error)
     finally:
@@ -189,6 +195,6 @@ class _Check:
     def fault(self) -> str:
         if self._is_portable:
             return ""
-        fault = disagreement(self.trial, self._device, self.suspect.launches, self._portable)
+        fault = disagreement(self.trial, self._device, self.suspect.launches, self._portable, self.suspect.candidate)
         del self.trial  # Its inputs are large, and a model has dozens of checks.
         return fault

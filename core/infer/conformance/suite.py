@@ -129,7 +129,7 @@ class Suite:
             for trial, choice in runs.values():
                 try:
                     _check_tiles(choice)
-                    trial.check(trial.run(device, choice.launches), trial.definition)
+                    trial.check(trial.run(device, choice.launches), trial.definition, choice.candidate)
                 except Exception as error:
                     error.add_note(f"{choice.candidate.name}, up to {trial.site.max_rows} rows")
                     raise
