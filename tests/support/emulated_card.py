@@ -87,7 +87,7 @@ class EmulatedCard:
         assert isinstance(choice, KernelChoice), f"{candidate} needs {choice}"
         trial = Trial(site, pages)
         with closing(self.open(self.info, site.settings)) as device:
-            trial.check(trial.run(device, choice.launches), trial.definition)
+            trial.check(trial.run(device, choice.launches), trial.definition, named)
 
     @infer.hookimpl
     def infer_backends(self) -> list[EmulatedCard]:
@@ -139,9 +139,12 @@ class WithoutFeatures(Kernel):
         exchanged: set[Let] = set()
         for at, statement in enumerate(statements):
             match statement:
-                case If() | Loop():
-                    with self._inside(replace(statement, body=[])):
-                        self._copy(statement.body)
+                case If(condition, body):
+                    with self._inside(If(condition)):
+                        self._copy(body)
+                case Loop(index, start, stop, step, body):
+                    with self._inside(Loop(index, start, stop, step)):  # Unrolled, it would take long to compile.
+                        self._copy(body)
                 case TileOp():
                     self._tile_op(statement)
                 case Let(op="dot4"):
