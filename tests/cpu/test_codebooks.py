@@ -11,7 +11,7 @@ from benchmarks.shapes import write_shape
 from infer.buffers import OutOfMemory
 from infer.checkpoints import StoredTensor
 from infer.model.loading import prepared
-from infer.ops import Experts, MatMul
+from infer.ops import Embed, Experts, MatMul
 from infer.ops.elementwise import silu
 from infer.placement.fitting import ModelFitter
 from infer.plugins import Plugins
@@ -158,3 +158,13 @@ def test_a_model_that_would_not_fit_if_expanded_keeps_its_indices(small_model):
     assert "expand_codebooks is off" in note
     with pytest.raises(OutOfMemory):
         fitted(small_model, memory_limit=6_500_000, expand_codebooks="on")
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("format", [*SHIPPED, *PACKED_CODEBOOKS], ids=str)
+def test_a_table_that_is_also_the_head_gives_its_rows_in_every_layout(fastest, format):
+    table = random_matrix(format, 19, 512)
+    tokens = list(range(19))
+    with Bench.on(fastest, threads=2) as bench:
+        for each in in_each_layout(bench, format, fastest.isa.lanes)[:-1]:
+            assert np.array_equal(each.run(Embed(512), table, tokens=tokens)[0], table.decode())
