@@ -23,6 +23,7 @@ from infer_cpu.layouts import layout_for
 from infer_cpu.tiles import CodeTiles
 from made_up_codebooks import PACKED_CODEBOOKS, UNPACKED_CODEBOOKS, MadeUp, WithGroups, WithSigns, drawn
 from tests.cpu.rig import ALL_FORMATS, Bench, Target, as_int8, assert_same_bits, random_matrix
+from tests.cpu.test_later_isas import on_x86_linux, target_for  # noqa: F401
 
 SHIPPED = [ALL_FORMATS[name] for name in ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")]
 
@@ -168,3 +169,11 @@ def test_a_table_that_is_also_the_head_gives_its_rows_in_every_layout(fastest, f
     with Bench.on(fastest, threads=2) as bench:
         for each in in_each_layout(bench, format, fastest.isa.lanes)[:-1]:
             assert np.array_equal(each.run(Embed(512), table, tokens=tokens)[0], table.decode())
+
+
+@pytest.mark.thorough
+@on_x86_linux
+def test_sixteen_lanes_and_matrix_instructions_give_the_same_bits_too(target_for):  # noqa: F811
+    target = target_for("amx")
+    with Bench.on(target, threads=2) as bench:
+        assert_right_and_alike(bench, WithSignsAndGroups(), target.isa.lanes)
