@@ -24,6 +24,7 @@ from infer_cpu.backend import CpuBackend
 from infer_cpu.compiler import Compiler, Toolchain
 from infer_cpu.isa import ISAS
 from infer_cpu.native import SHARED, SOURCES
+from random_models import Shape, random_ids, write_model
 from tests.cpu.emulated import EmulatedBackend, build_runner
 from tests.cpu.rig import ALL_FORMATS, ARM, Bench, Target, as_int8, assert_same_bits, need, random_matrix
 from tests.cpu.test_compilers import script
@@ -117,6 +118,17 @@ def test_bfloat16_sums_are_as_accurate_as_float32_and_the_same_in_any_batch(targ
 def test_weights_in_place_give_the_bits_of_repacked_ones(target_for, isa, name):
     products = [assert_right_and_the_same_in_any_batch(target_for(isa), name, 768, repack=on) for on in (True, False)]
     assert_same_bits(*products)
+
+
+@thorough
+@pytest.mark.parametrize("isa", ["amx-bf16", "neon-i8mm"])
+def test_a_model_gives_the_reference_s_logits(target_for, isa, tmp_path):
+    shape = Shape(layers=1, width=64, mlp_width=32, heads=1, kv_heads=1, head_dim=32, vocab=23, tied=True)
+    path = write_model(tmp_path / "model.gguf", "qwen3", shape, {"*": "Q8_0", "ffn_down": "BF16"})
+    ids = random_ids(21, vocab=23)
+    target = target_for(isa)
+    with target.load(path) as model, target.reference(path) as reference:
+        assert np.sqrt(np.mean((model.logits(ids) - reference.logits(ids)) ** 2)) < 0.05
 
 
 @thorough

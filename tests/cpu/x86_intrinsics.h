@@ -36,7 +36,8 @@ DPBUSD(_mm256_dpbusd_avx_epi32, __m256i)
 
 #ifdef EMULATES_gfni
 #define __GFNI__ 1
-GF2P8AFFINE(_mm256_gf2p8affine_epi64_epi8, __m256i)
+GF2P8AFFINE(gf2p8affine_256, __v32qi)
+#define __builtin_ia32_vgf2p8affineqb_v32qi gf2p8affine_256
 #endif
 
 #ifdef EMULATES_avx512f

@@ -48,8 +48,9 @@ INLINE vi unzip_halves(vi v) {
 }
 
 #ifdef __GFNI__
+/* The intrinsic's header needs those of AVX-512, which are slow to read. GCC and Clang name the builtin alike. */
 INLINE vu transform_bits(vu bytes, uint64_t matrix) {
-    return (vu)_mm256_gf2p8affine_epi64_epi8((__m256i)bytes, _mm256_set1_epi64x(matrix), 0);
+    return (vu)__builtin_ia32_vgf2p8affineqb_v32qi((__v32qi)bytes, (__v32qi)_mm256_set1_epi64x(matrix), 0);
 }
 #endif
 

@@ -2,7 +2,7 @@
    compiling most kernels, so only its parts that are needed are read. */
 #pragma once
 
-#if defined(__AVX512F__) || defined(__GFNI__)
+#ifdef __AVX512F__
 #include <immintrin.h>
 #else
 #include <smmintrin.h>
