@@ -44,7 +44,7 @@ APART void by_subset_sums(const Panel *p, Products *out) {
 }
 #endif
 
-#if !DOT
+#if !DOT && !defined(CODEBOOK)
 /* Without a dot instruction, unpacking is a small part of the work, and a few pairs of rows do not repay a trip
    through L1. */
 APART void in_pairs(const Panel *p, Products *restrict out) {
@@ -74,7 +74,7 @@ EXPORT PANEL(panel_int8) {
 #endif
     if (p->count == 1) return p->one_stream ? few_tokens(1, 1, p, out) : few_tokens(1, TILES, p, out);
     if (p->count == 2) return p->one_stream ? few_tokens(2, 1, p, out) : few_tokens(2, TILES, p, out);
-#if !DOT
+#if !DOT && !defined(CODEBOOK)
     if (p->count <= FEW_ROWS && p->count % 2 == 0) return in_pairs(p, out);
 #endif
     Unpacked *slice = scratch;
