@@ -180,7 +180,8 @@ def test_every_set_compiles_without_warnings_whether_or_not_the_machine_has_it(i
     codes, floats = (tuple(tuned_layout(FORMATS[name], ISAS[isa].lanes).defines.items()) for name in ("IQ4_XS", "F16"))
     units = [
         # Files whose names do not clash share a unit, as reading the vector headers is half of each one's cost.
-        POOL.source + PROBE.source + Native("panel_int8.c", "", codes).source,
+        POOL.source + PROBE.source,
+        Native("panel_int8.c", "", codes).source,
         Native("matmul.c", "").source + Native("norm.c", "").source + Native("panel_float.c", "", floats).source,
         Native("attention.c", "", (("HEAD_DIM", 72), ("CACHE_BITS", 16), ("CAP", "50.f"))).source + ROTATE.source,
         in_place.int8_panel(FORMATS["IQ4_NL"], ISAS[isa].lanes).source,
