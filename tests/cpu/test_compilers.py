@@ -29,6 +29,7 @@ from tests.cpu.rig import ARM, EACH_ARM, EACH_ISA, X86, Target, need
 STRICT = "-Wall", "-Werror"
 PROBE, SUMS = Native("probe.c", "has_feature"), Native("sums.c", "", (("RUN", 16384),))
 ROTATE = Native("rotate.c", "")
+ATTENTION = Native("attention.c", "", (("HEAD_DIM", 72), ("CACHE_BITS", 16), ("SPLITS", 16), ("CAP", "50.f")))
 EXPERTS = Native("experts.c", "")
 CONVOLVE = Native("convolve.c", "", (("TAPS", 4), ("ACTIVATION", "SILU")))
 _HEADS = ("KEY_HEADS", 2), ("VALUE_HEADS", 4), ("KEY_DIM", 128), ("VALUE_DIM", 128)
@@ -183,7 +184,7 @@ def test_every_set_compiles_without_warnings_whether_or_not_the_machine_has_it(i
         POOL.source + PROBE.source,
         Native("panel_int8.c", "", codes).source,
         Native("matmul.c", "").source + Native("norm.c", "").source + Native("panel_float.c", "", floats).source,
-        Native("attention.c", "", (("HEAD_DIM", 72), ("CACHE_BITS", 16), ("CAP", "50.f"))).source + ROTATE.source,
+        ATTENTION.source + ROTATE.source,
         in_place.int8_panel(FORMATS["IQ4_NL"], ISAS[isa].lanes).source,
         in_place.float_panel(FORMATS["BF16"], ISAS[isa].lanes).source,
         EXPERTS.source + CONVOLVE.source + DELTA_NET.source + SUMS.source,

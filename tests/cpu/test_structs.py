@@ -9,7 +9,7 @@ from infer_cpu.isa import PLAIN
 from infer_cpu.native import Native
 from infer_cpu.structs import c_struct, launch
 
-ATTENTION = Native("attention.c", "", (("HEAD_DIM", 32), ("CACHE_BITS", 16)))
+ATTENTION = Native("attention.c", "", (("HEAD_DIM", 32), ("CACHE_BITS", 16), ("SPLITS", 16)))
 
 
 @pytest.mark.parametrize(
