@@ -33,7 +33,8 @@ ATTENTION = Native("attention.c", "", (("HEAD_DIM", 72), ("CACHE_BITS", 16), ("S
 EXPERTS = Native("experts.c", "")
 CONVOLVE = Native("convolve.c", "", (("TAPS", 4), ("ACTIVATION", "SILU"), ("LOG", 4)))
 _HEADS = ("KEY_HEADS", 2), ("VALUE_HEADS", 4), ("KEY_DIM", 128), ("VALUE_DIM", 128)
-DELTA_NET = Native("delta_net.c", "", (*_HEADS, ("TILED", 1), ("WIDE", 2), ("L2_EPS", "1e-6f")))
+_LOG = ("LOG", 4), ("ENTRY_FLOATS", 1024)
+DELTA_NET = Native("delta_net.c", "", (*_HEADS, *_LOG, ("TILED", 1), ("WIDE", 2), ("L2_EPS", "1e-6f")))
 IDS = random_ids(9, vocab=23)
 
 
