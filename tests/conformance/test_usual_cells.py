@@ -9,7 +9,7 @@ from usual_cells import ASSIGNED, is_usual_cell
 
 @pytest.fixture(scope="module")
 def subjects() -> list[str]:
-    return [subject for subject in Suite().subjects if not subject.startswith("arch/")]
+    return [subject for subject in Suite().subjects if not subject.startswith(("arch/", "mtp/"))]  # Whole models.
 
 
 @pytest.mark.parametrize("backend", GPU_BACKENDS)
