@@ -37,7 +37,7 @@ def test_stages_on_a_gpu_change_no_bit_and_pick_there(vulkan, results, unsplit):
 
 def test_each_stage_holds_only_its_own_weights_and_state():
     path = MODELS / "qwen35/model.gguf"
-    with infer.load(path, "cpu") as whole, in_stages(2, path) as model:
+    with infer.load(path, "cpu", speculate="off") as whole, in_stages(2, path) as model:  # Stages have no head.
         for size in ("weight_bytes", "cache_bytes"):
             parts = [getattr(each, size) for each in model.placement]
             assert all(parts) and sum(parts) == getattr(whole.placement[0], size)

@@ -91,6 +91,9 @@ def matching(
 ) -> dict[Activation, ActivationName]:
     """A pattern is matched against a stage's whole name, and against its name within its layer."""
     stages = partitioned.stages
+    if partitioned.traced_graph.hidden:  # The nodes that fill a multi-token head's cache are no part of the forward.
+        forward = {output for node in partitioned.traced_graph.nodes_for_result() for output in node.outputs}
+        stages = {activation: stage for activation, stage in stages.items() if activation in forward}
     if patterns is None:
         found = {stage for stage in stages.values() if stage.role in _USUAL}
     else:
