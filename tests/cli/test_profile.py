@@ -46,7 +46,7 @@ def test_the_plan_says_why_a_better_kernel_is_passed_over(run, no_loading):
     with usable("vulkan"):
         plan = run(*flags, "--hide-features", "int8-dot,subgroups", "--matvec-rows", 16).json
     down = {entry["rows"]: entry for entry in plan if entry["stages"].endswith("down")}
-    assert (down[16]["kernel"], down[32]["kernel"]) == ("matvec", "tiled")
+    assert (down[16]["kernel"], down[64]["kernel"]) == ("matvec", "tiled")
     assert "'matvec, int8' needs int8-dot" in down[1]["reason"]
     assert "for other shapes or settings: 'tiled, int8', 'tiled'" in down[1]["reason"]
 
