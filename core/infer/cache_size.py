@@ -40,8 +40,11 @@ def entries(sections: Iterable[str] = ("*",)) -> list[Entry]:
     for folder in (folder for section in sections for folder in cache_dir().glob(f"{section}/*")):
         with suppress(OSError):  # It has just been evicted, or it is another user's.
             if _ENTRY_NAME.fullmatch(folder.name) and folder.is_dir():
-                nbytes = sum(file.stat().st_size for file in folder.iterdir())
-                found.append(Entry(folder.stat().st_mtime, nbytes, folder))
+                files = list(folder.iterdir())
+                # Another program may name a folder by a hash too, but an entry holds only files that are so named.
+                is_entry = files and all(file.is_file() and _ENTRY_NAME.fullmatch(file.name) for file in files)
+                if is_entry or folder.name.startswith(".building-"):
+                    found.append(Entry(folder.stat().st_mtime, sum(file.stat().st_size for file in files), folder))
     return sorted(found)
 
 

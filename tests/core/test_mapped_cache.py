@@ -160,8 +160,9 @@ def test_clearing_leaves_tuning_results_and_files_that_are_not_the_caches(cache)
     add_entry("weights", "a", DATA)
     cached_file("cpu", fingerprint("kernel") + ".so", lambda path: path.write_bytes(bytes(7)))
     kept = {cache / "tuning" / f"{fingerprint('device')}.json", cache / "weights" / "mine" / "notes.txt"}
+    kept |= {cache / section / fingerprint("another program's run") / "log.txt" for section in ("runs", "weights")}
     for file in kept:
-        file.parent.mkdir()
+        file.parent.mkdir(parents=True)
         file.write_text("{}")
     assert cache_size.clear() == DATA.nbytes + 7
     assert {path for path in cache.rglob("*") if path.is_file()} == kept

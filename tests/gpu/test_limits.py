@@ -64,7 +64,7 @@ def test_every_tanh_has_its_argument_limited(op):
     assert (upper.op, upper.args[1], lower.op, lower.args[1]) == ("min", 15.0, "max", -15.0)
 
 
-@usually_on("vulkan", "webgpu")
+@usually_on("webgpu")
 def test_a_table_larger_than_a_binding_is_split_for_look_ups_and_products(gpu, tmp_path):
     shape = Shape(layers=1, vocab=20_000, tied=True, context=256)
     path, ids = write_model(tmp_path / "model.gguf", shape=shape, formats="F16"), [0, 6666, 6667, 13333, 13334, 19999]

@@ -66,6 +66,21 @@ def test_a_head_on_the_hub_comes_with_its_model_and_is_not_needed_for_it(tmp_pat
     assert hub.downloads == ["g-Q4_0.gguf", "mtp-g-Q4_0.gguf"]
 
 
+def test_a_file_that_may_be_a_whole_model_is_not_fetched_unasked(tmp_path, monkeypatch):
+    with serving(dict.fromkeys(("g-Q4_0.gguf", "g-MTP-Q4_0.gguf"), GEMMA.read_bytes()), tmp_path, monkeypatch) as hub:
+        assert not drafts("org/g:Q4_0")
+        assert not any("MTP" in path for path in hub.paths)
+
+
+def test_a_head_that_cannot_be_quantised_leaves_its_model_usable(tmp_path, caplog):
+    folder = shutil.copytree(MODELS / "qwen35/hf", tmp_path / "model", copy_function=shutil.copyfile)
+    tensors = load_file(folder / "model.safetensors")
+    tensors["mtp.fc.weight"] = np.full_like(tensors["mtp.fc.weight"], np.nan)
+    save_file(tensors, folder / "model.safetensors")
+    assert not drafts(folder, quantize="Q8_0")
+    assert "head is not used" in caplog.text
+
+
 def test_an_assistants_clusters_are_passed_over(tmp_path):
     folder = shutil.copytree(HEADS / "gemma4/hf", tmp_path / "assistant", copy_function=shutil.copyfile)
     clusters = {

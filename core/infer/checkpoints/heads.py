@@ -34,6 +34,9 @@ def heads_for(source: Source, model: Checkpoint, suffix: str | None, *, other_re
     if isinstance(origin, HubId):
         snapshot, name = hub.origin_of(origin.repo, model.path)
         heads = heads_among(snapshot.saved_listing() or snapshot.downloaded_files(), name)
+        if not other_repos:  # Unasked, only what is certainly a head is fetched.
+            downloaded = set(snapshot.downloaded_files())
+            heads = [each for each in heads if each.files[0] in downloaded or _is_certain(each)]
         return [str(HubId(origin.repo, each.name, snapshot.commit)) for each in heads]
     folder = model.path.absolute().parent
     name = model.path.name
@@ -42,6 +45,11 @@ def heads_for(source: Source, model: Checkpoint, suffix: str | None, *, other_re
         folder = folder.parent
     files = [file for inner in {"", "MTP", name.rpartition("/")[0]} for file in _listing(folder, inner)]
     return [folder / each.files[0] for each in heads_among(files, name)]
+
+
+def _is_certain(gguf: GGUFName) -> bool:
+    """A leading mark is a head's for certain, while `m-MTP` may be a whole model that includes one."""
+    return any(mark.endswith("-") for mark in gguf.companion_marks)
 
 
 def heads_among(files: Iterable[str], model: str) -> list[GGUFName]:
@@ -56,8 +64,7 @@ def heads_among(files: Iterable[str], model: str) -> list[GGUFName]:
         return is_marked and gguf.name != own.name and identity(gguf) in ("", identity(own))
 
     def rank(gguf: GGUFName) -> tuple[bool, ...]:
-        """A leading mark is a head's for certain, while `m-MTP` may be a whole model that includes one."""
-        is_certain = any(mark.endswith("-") for mark in gguf.companion_marks)
+        is_certain = _is_certain(gguf)
         quantization = quantization_in(gguf.name)
         return not is_certain, not identity(gguf), quantization != quantization_in(own.name), quantization != "q80"
 

@@ -127,8 +127,8 @@ class HeadSpeculator:
                 acceptance.record(0, 0)
 
     def _is_untimed(self, job: Job) -> bool:
-        """Whether timing must have no say, because the job's seed promises the same text in every run."""
-        return job.is_seeded and not self._is_batch_invariant
+        """Whether timing must have no say, because the job promises the same text in every run."""
+        return job.is_repeatable and not self._is_batch_invariant
 
 
 def _table(job: Job) -> PageTable:

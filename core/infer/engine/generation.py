@@ -71,7 +71,7 @@ class Generation(Job):
         self._constraint = constraint
         self._edits = edits or LogitsEdits()
         self.options = options
-        self.is_seeded = options.seed is not None
+        self.is_repeatable = options.seed is not None or not options.temperature
         self.unread: deque[Delta] = deque()
         """The deltas that a stream has not taken yet."""
         self._deltas: list[Delta] = []

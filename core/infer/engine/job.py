@@ -45,8 +45,8 @@ class Job(ABC):
         """Whether its prompt may be spread over steps. That of a bidirectional model may not."""
         self.uses_cache = True
         """Whether it may start from the prefix cache, and leave its own state there."""
-        self.is_seeded = False
-        """Whether it is sampled with a seed, and so must give the same tokens each time that it runs alone."""
+        self.is_repeatable = False
+        """Whether it is greedy or has a seed, and so must give the same tokens each time that it runs alone."""
         self.cache_scope = ""
         """It shares cached prefixes only with jobs of the same scope."""
         self.branch_points = {len(tokens) - 1}

@@ -42,10 +42,10 @@ def draft_of(
             return None
         try:
             head = find_head(plugins, source or model.checkpoint.path, model, other_repos=False)
+            return head and _as_set(plugins, head, settings)
         except InferError as error:
             _warn_of_unused_head(error)
             return None
-        return head and _as_set(plugins, head, settings)
     if choice == "mtp":
         head = find_head(plugins, source or model.checkpoint.path, model, other_repos=True)
         if head is None:
@@ -86,9 +86,16 @@ def start_program(
         graph = with_draft_logs(target_graph(model.graph, draft.graph))
         if settings.speculate != "auto":
             return start(graph, draft)
-        with suppress(OutOfMemory):
+        try:
             return start(graph, draft, is_optional=True)
-        log.info("memory is short, so the multi-token head is not used. Set speculate to mtp to insist on it.")
+        except OutOfMemory:
+            log.info("memory is short, so the multi-token head is not used. Set speculate to mtp to insist on it.")
+        except DeviceLost:
+            raise
+        except InferError as error:
+            started = start(model.graph, None)  # If this fails too, the fault is not the head's.
+            _warn_of_unused_head(error)
+            return started
         return start(model.graph, None)
     if draft or settings.speculate == "ngram":
         graph = with_draft_logs(model.graph)
