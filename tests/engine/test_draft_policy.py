@@ -61,12 +61,15 @@ def test_it_drafts_again_once_the_text_or_the_costs_allow():
         assert run.speed(cost, 0.8, 500) > 0.9 * best_speed(cost, 0.8)
 
 
-@pytest.mark.parametrize(("is_batch_invariant", "seed", "lengths"), [(False, 1, 1), (False, None, 2), (True, 1, 2)])
-def test_timing_has_no_say_where_it_could_change_a_seeded_reply(is_batch_invariant, seed, lengths):
+@pytest.mark.parametrize(
+    ("is_batch_invariant", "temperature", "seed", "lengths"),
+    [(False, 1, 1, 1), (False, 0, None, 1), (False, 1, None, 2), (True, 1, 1, 2)],
+)
+def test_timing_has_no_say_where_it_could_change_a_repeatable_reply(is_batch_invariant, temperature, seed, lengths):
     chosen = set()
     for cost in (COSTS["a large model"], COSTS["many streams"]):
         speculator = HeadSpeculator(SimpleNamespace(max_streams=16), is_batch_invariant=is_batch_invariant)
-        jobs = [Generation([1], Options.check("option", {"seed": seed}), 99)]
+        jobs = [Generation([1], Options.check("option", {"seed": seed, "temperature": temperature}), 99)]
         for length in [0, 1, 2, 3] * 3:
             speculator.record_round(jobs, length, cost(length), 1)
         chosen.add(speculator.length_for(jobs))

@@ -8,8 +8,6 @@ import pytest
 import infer
 from devices import GPU_BACKENDS, usable
 from infer.conformance.heads import draft_logits, run_step
-from infer.engine.generation import Generation
-from infer.engine.options import Options
 from infer.plugins import Plugins
 from infer.tools.quantize.plan import plan_for
 from infer.tools.quantize.writing import write
@@ -169,11 +167,3 @@ def test_the_models_table_is_held_once_and_nothing_leaks(backend, limits, source
         borrowed = {head.buffer(weight) for weight in head.lowered.matrices if weight.borrowed}
         assert len(borrowed) > bool(limits) and borrowed <= set(map(target.buffer, target.lowered.matrices))
     assert target.device.pool.held == 0
-
-
-@pytest.mark.parametrize(
-    ("options", "repeatable"),
-    [({"temperature": 0}, True), ({"temperature": 1, "seed": 3}, True), ({"temperature": 1}, False)],
-)
-def test_greedy_and_seeded_requests_are_kept_from_timed_draft_lengths(options, repeatable):
-    assert Generation([1], Options(**options), 16, None).is_repeatable == repeatable

@@ -62,7 +62,9 @@ class ReferenceDevice:
         """Nothing is compiled."""
 
     def store(self, matrices: Sequence[tuple[StoredTensor, Matrix]]) -> list[Buffer]:
-        return [self.pool.adopt(HostMemory(stored.data), 0, stored.name) for stored, _ in matrices]
+        # Reading may fail, so all of it comes before the first buffer.
+        memories = [(HostMemory(stored.data), stored.name) for stored, _ in matrices]
+        return [self.pool.adopt(memory, 0, name) for memory, name in memories]
 
     def identify(self, launches: Sequence[Launch]) -> str:
         return " ".join(type(launch.code.op).__name__ for launch in launches)
