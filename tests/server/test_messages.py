@@ -23,6 +23,7 @@ def create(server, stream=False, **options):
 def test_a_reply_is_the_one_that_python_gives(server, stream):
     system = "Be brief. " * 10
     wanted = server.model.chat([{"role": "system", "content": system}, *HELLO], max_tokens=9)
+    create(server, system=system, max_tokens=1)  # Python's calls share no cached prefix with the server's.
     reply = create(server, stream, system=system, max_tokens=9)
     assert (reply.content[0].text, reply.stop_reason, reply.usage.output_tokens) == (wanted.text, "max_tokens", 9)
     counted = server.anthropic.messages.count_tokens(model="tiny", system=system, messages=HELLO).input_tokens
