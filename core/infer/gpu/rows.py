@@ -11,7 +11,7 @@ from typing import Any
 
 from infer.gpu.matmul import add_dot
 from infer.kernels import Launch, Site
-from infer.lang import Array, Float, Int, Kernel, Schedule, round_to_int, sqrt
+from infer.lang import Array, Float, Int, Kernel, Schedule, sqrt
 from infer.lang.inline import WorksInPlace
 from infer.ops import AddNorm, Elementwise, Mix, RmsNorm, RowKernel
 
@@ -74,14 +74,10 @@ def mix(site: Site[Mix], schedule: Schedule) -> list[Launch]:
     inputs = k.bind(site.inputs)
     out = k.floats(site.outputs.out, writable=True)
     width = site.outputs.out.spec.width
-    chosen = site.inputs.routing.spec.width // 2
     with k.row() as row:
-        weights = [inputs.routing[row, chosen + rank] for rank in range(chosen)]
-        if inputs.expert_scales:
-            for rank in range(chosen):
-                weights[rank] *= inputs.expert_scales[round_to_int(inputs.routing[row, rank])]
+        weights = site.op.weights(site, inputs, row)
         for at in _columns(k, width):
-            terms = [inputs.expert_outputs.load4(row, at + rank * width) for rank in range(chosen)]
+            terms = [inputs.expert_outputs.load4(row, at + rank * width) for rank in range(len(weights))]
             out.store4(row, at, [add_dot(0.0, weights, each) for each in zip(*terms, strict=True)])
     return [k.launch()]
 

@@ -32,7 +32,7 @@ def schedule_for(device: DeviceInfo, *, subgroups: bool = True) -> Schedule:
         words_only=True,
         tile=device.tile,
         permutes=Feature.PERMUTE in device.features,
-        prefetches="prefetch" in device.features,
+        prefetches=Feature.PREFETCH in device.features,
     )
 
 

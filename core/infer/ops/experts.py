@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from infer.kernels import Launch, Operand, Operands, Site
-from infer.lang import Float, Schedule, exp, maximum, round_to_int, where
+from infer.lang import Array, Float, Int, Schedule, exp, maximum, round_to_int, where
 from infer.ops.base import Floats, Op, RowKernel
 from infer.ops.elementwise import sigmoid
 from infer.ops.matmul import dot
@@ -204,17 +204,22 @@ class Mix(Op):
         weights = weights if expert_scales is None else weights * expert_scales[experts.astype(np.intp)]
         return [(expert_outputs.reshape(*weights.shape, -1) * weights[..., None]).sum(axis=1)]
 
+    def weights(self, site: Site[Mix], inputs: Operands[Array], row: Int) -> list[Float]:
+        """Traces what each of a row's chosen experts is multiplied by."""
+        chosen = site.inputs.routing.spec.width // 2
+        weights = [inputs.routing[row, chosen + rank] for rank in range(chosen)]
+        if inputs.expert_scales:
+            for rank in range(chosen):
+                weights[rank] *= inputs.expert_scales[round_to_int(inputs.routing[row, rank])]
+        return weights
+
     def launches(self, site: Site[Mix], schedule: Schedule) -> list[Launch]:
         k = RowKernel("mix", schedule)
         out = k.floats(site.outputs.out, writable=True)
         inputs = k.bind(site.inputs)
         width = site.outputs.out.spec.width
-        chosen = site.inputs.routing.spec.width // 2
         with k.row() as row:
-            weights = [inputs.routing[row, chosen + rank] for rank in range(chosen)]
-            if inputs.expert_scales:
-                for rank in range(chosen):
-                    weights[rank] *= inputs.expert_scales[round_to_int(inputs.routing[row, rank])]
+            weights = self.weights(site, inputs, row)
             for i in k.columns(width):
                 terms = (inputs.expert_outputs[row, rank * width + i] * weight for rank, weight in enumerate(weights))
                 out[row, i] = sum(terms)
