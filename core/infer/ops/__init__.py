@@ -3,12 +3,13 @@
 from infer.ops.attention import Attend, Rotary
 from infer.ops.base import Floats, Op, RowKernel
 from infer.ops.elementwise import Elementwise, gelu, silu
-from infer.ops.experts import Experts, Mix, Route
+from infer.ops.experts import Experts, Mix
 from infer.ops.gather import Average, Concatenate, Copy, Embed, Interpolate, Overlay, Select, Slice
 from infer.ops.matmul import GatedMatMul, MatMul
 from infer.ops.norm import AddNorm, LayerNorm, RmsNorm
 from infer.ops.recurrent import L2_EPS, Convolve, DeltaNet
 from infer.ops.rope import Angles, Rotate
+from infer.ops.routing import Route
 from infer.ops.sample import Sample
 from infer.ops.sums import Sums
 
