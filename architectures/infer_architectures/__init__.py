@@ -1,4 +1,4 @@
-"""The built-in architectures."""
+"""The built-in architectures. Each is imported only for a model that needs it."""
 
 from __future__ import annotations
 
@@ -7,21 +7,29 @@ from typing import TYPE_CHECKING
 from infer import hookimpl
 
 if TYPE_CHECKING:
-    from infer.architecture import Architecture
+    from infer.architecture import LazyArchitecture
+
+# Each row has an architecture's name, where it is defined, and its `model_types`.
+_ARCHITECTURES = [
+    ("gemma-embedding", "gemma:GEMMA_EMBEDDING", ("gemma3_text", "gemma3")),
+    ("gemma2", "gemma:GEMMA2", ("gemma2",)),
+    ("gemma3", "gemma:GEMMA3", ("gemma3_text", "gemma3")),
+    ("gemma4", "gemma4:GEMMA4", ("gemma4_text", "gemma4", "gemma4_unified_text", "gemma4_unified")),
+    ("lfm2", "lfm2:LFM2", ("lfm2",)),
+    ("lfm2moe", "lfm2:LFM2MOE", ("lfm2_moe",)),
+    ("llama", "llama:LLAMA", ("llama", "mixtral")),
+    ("qwen2", "qwen:QWEN2", ("qwen2",)),
+    ("qwen3", "qwen:QWEN3", ("qwen3",)),
+    ("qwen35", "qwen35:QWEN35", ("qwen3_5", "qwen3_5_text")),
+    ("qwen35moe", "qwen35:QWEN35MOE", ("qwen3_5_moe", "qwen3_5_moe_text")),
+    ("qwen3moe", "qwen:QWEN3MOE", ("qwen3_moe",)),
+    ("qwen3vl", "qwen3vl:QWEN3VL", ("qwen3_vl", "qwen3_vl_text")),
+    ("qwen3vlmoe", "qwen3vl:QWEN3VLMOE", ("qwen3_vl_moe", "qwen3_vl_moe_text")),
+]
 
 
 @hookimpl
-def infer_architectures() -> list[Architecture]:
-    from infer_architectures.gemma import GEMMA2, GEMMA3, GEMMA_EMBEDDING
-    from infer_architectures.gemma4 import GEMMA4
-    from infer_architectures.lfm2 import LFM2, LFM2MOE
-    from infer_architectures.llama import LLAMA
-    from infer_architectures.qwen import QWEN2, QWEN3, QWEN3MOE
-    from infer_architectures.qwen3vl import QWEN3VL, QWEN3VLMOE
-    from infer_architectures.qwen35 import QWEN35, QWEN35MOE
+def infer_architectures() -> list[LazyArchitecture]:
+    from infer.architecture import LazyArchitecture
 
-    return [
-        *(LLAMA, LFM2, LFM2MOE),
-        *(GEMMA2, GEMMA3, GEMMA4, GEMMA_EMBEDDING),
-        *(QWEN2, QWEN3, QWEN3MOE, QWEN3VL, QWEN3VLMOE, QWEN35, QWEN35MOE),
-    ]
+    return [LazyArchitecture(name, f"{__name__}.{path}", model_types) for name, path, model_types in _ARCHITECTURES]

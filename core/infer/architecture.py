@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
@@ -26,6 +27,7 @@ __all__ = [
     "Constant",
     "ExternalInput",
     "Family",
+    "LazyArchitecture",
     "Misfit",
     "MultiTokenHead",
     "Name",
@@ -98,6 +100,28 @@ class Architecture:
         except Misfit as problem:
             raise checkpoint.unusable(str(problem) if checkpoint.tensors or invent else "it has no weights") from None
         return graph, loader
+
+
+@dataclass(frozen=True)
+class LazyArchitecture:
+    """Registers an `Architecture` without importing it, so that a plugin with many of them slows no other model."""
+
+    name: str
+    path: str
+    """Where the architecture is defined, as `package.module:ATTRIBUTE`."""
+    model_types: tuple[str, ...]
+
+    def may_fit(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.architecture in ((self.name,) if checkpoint.convention == "gguf" else self.model_types)
+
+    def load(self) -> Architecture:
+        loaded: Architecture = pkgutil.resolve_name(self.path)
+        if loaded.name != self.name or set(loaded.model_types) != set(self.model_types):
+            raise ValueError(
+                f"{self.path} is {loaded.name!r} with the model types {loaded.model_types}, "
+                f"and is registered as {self.name!r} with {self.model_types}"
+            )
+        return loaded
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ import pluggy
 if TYPE_CHECKING:
     import click
 
-    from infer.architecture import Architecture, Family, WeightTransform
+    from infer.architecture import Architecture, Family, LazyArchitecture, WeightTransform
     from infer.backend import Backend, DeviceInfo
     from infer.checkpoints import CheckpointReader
     from infer.compiler.passes import GraphPass
@@ -81,7 +81,7 @@ def infer_graph_passes() -> Sequence[GraphPass]:
 
 
 @hookspec
-def infer_architectures() -> Sequence[Architecture | Family]:
+def infer_architectures() -> Sequence[Architecture | LazyArchitecture | Family]:
     """Model families: a config, a table of tensor names and a forward. One may bring ops of its own."""
 
 

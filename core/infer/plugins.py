@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -15,9 +15,9 @@ from infer.errors import InferError, UsageError, unknown
 if TYPE_CHECKING:
     import click
 
-    from infer.architecture import Architecture, Family, WeightTransform
+    from infer.architecture import Architecture, Family, LazyArchitecture, WeightTransform
     from infer.backend import Backend, DeviceInfo
-    from infer.checkpoints import CheckpointReader
+    from infer.checkpoints import Checkpoint, CheckpointReader
     from infer.compiler.passes import GraphPass
     from infer.deployment import Cluster
     from infer.engine.logits_processor import LogitsProcessor
@@ -33,7 +33,7 @@ T = TypeVar("T")
 class Catalog(Generic[T]):
     """Things of one kind, by name. A name that two plugins claim is an error, but only for whoever asks for it."""
 
-    def __init__(self, kind: str, entries: Iterable[tuple[str, T]], failures: Mapping[str, str]) -> None:
+    def __init__(self, kind: str, entries: Iterable[tuple[str, T]], failures: dict[str, str]) -> None:
         self._kind = kind
         self._failures = failures
         self._claims: dict[str, list[tuple[str, T]]] = {}
@@ -64,6 +64,37 @@ class Catalog(Generic[T]):
         return claims[0][1]
 
 
+class ArchitectureCatalog(Catalog["Architecture | Family"]):
+    """The architectures. A `LazyArchitecture` is imported when it is first asked for."""
+
+    @property
+    def all(self) -> list[Architecture | Family]:
+        return self._loaded(lambda lazy: True)
+
+    def candidates_for(self, checkpoint: Checkpoint) -> list[Architecture | Family]:
+        """As `all`, without the lazy ones that cannot fit a checkpoint."""
+        return self._loaded(lambda lazy: lazy.may_fit(checkpoint))
+
+    def __getitem__(self, name: str) -> Architecture | Family:
+        self._loaded(lambda lazy: lazy.name == name)
+        return super().__getitem__(name)
+
+    def _loaded(self, is_wanted: Callable[[LazyArchitecture], bool]) -> list[Architecture | Family]:
+        """Import the lazy entries that are wanted, and return all that is imported. One that fails is dropped."""
+        from infer.architecture import LazyArchitecture
+
+        claims: dict[str, list[tuple[str, Any]]] = {}
+        for name in self.names:
+            for plugin, item in self._claims[name]:
+                try:
+                    entry = item.load() if isinstance(item, LazyArchitecture) and is_wanted(item) else item
+                    claims.setdefault(name, []).append((plugin, entry))
+                except (Exception, SystemExit) as error:
+                    self._failures[plugin] = _reason(error)
+        self._claims = claims
+        return [item for item in super().all if not isinstance(item, LazyArchitecture)]
+
+
 class Plugins:
     """The installed plugins, and any `extra` ones: modules or objects with hooks, by name."""
 
@@ -90,8 +121,8 @@ class Plugins:
         return Catalog("backend", self._gather("infer_backends"), self.failures)
 
     @cached_property
-    def architectures(self) -> Catalog[Architecture | Family]:
-        return Catalog("architecture", self._gather("infer_architectures"), self.failures)
+    def architectures(self) -> ArchitectureCatalog:
+        return ArchitectureCatalog("architecture", self._gather("infer_architectures"), self.failures)
 
     @cached_property
     def formats(self) -> Catalog[Format]:
@@ -164,7 +195,11 @@ class Plugins:
         return found
 
     def _fail(self, plugin: str, error: BaseException | str) -> None:
-        self.failures[plugin] = error if isinstance(error, str) else f"{type(error).__name__}: {error}"
+        self.failures[plugin] = error if isinstance(error, str) else _reason(error)
+
+
+def _reason(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
 
 
 def _mismatch(needed: object) -> str | None:

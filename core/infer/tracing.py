@@ -200,12 +200,13 @@ def _open(plugins: Plugins, source: Source, check: Callable[[Checkpoint], object
 
 
 def _architecture_of(plugins: Plugins, checkpoint: Checkpoint) -> Architecture:
-    known = (each for each in plugins.architectures.all if isinstance(each, Architecture))
+    known = [each for each in plugins.architectures.candidates_for(checkpoint) if isinstance(each, Architecture)]
     names = sorted({each.name for each in known if each.fits(checkpoint)})
     if not names and checkpoint.architecture == "clip":
         raise InferError(f"{checkpoint.path} is a vision tower. Give its model, and name this file with --mmproj.")
-    heads = {each.name: each.multi_token_head for each in plugins.architectures.all if isinstance(each, Architecture)}
-    if any(head and head.is_alone_in(checkpoint) for head in heads.values()):
+    if not names:  # It may be the head of any architecture.
+        known = [each for each in plugins.architectures.all if isinstance(each, Architecture)]
+    if any(each.multi_token_head and each.multi_token_head.is_alone_in(checkpoint) for each in known):
         raise InferError(f"{checkpoint.path} is a multi-token head. Give its model, and name this with --speculate.")
     if not names:
         raise InferError(

@@ -9,6 +9,7 @@ import pytest
 
 import infer
 from backends import BACKENDS
+from infer.architecture import LazyArchitecture
 from infer.backend import DeviceInfo
 from infer.checkpoints import StoredTensor
 from infer.formats import BlockFormat
@@ -97,6 +98,25 @@ def test_an_architecture_claimed_twice_harms_no_other():
     with pytest.raises(infer.InferError, match="rival"):
         logits_with(plugins, MODELS / "llama/hf")
     logits_with(plugins, MODELS / "qwen3/hf")
+
+
+def test_every_built_in_architecture_is_what_its_row_says():
+    plugins = Plugins()
+    listed = plugins.architectures.names
+    assert [each.name for each in plugins.architectures.all] == listed, plugins.failures
+
+
+@pytest.mark.parametrize(
+    ("path", "reason"),
+    [("a_missing_module:THEIRS", "a_missing_module"), ("infer_architectures.llama:LLAMA", "registered as 'theirs'")],
+)
+def test_a_lazy_architecture_is_imported_only_when_it_is_asked_for(file, path, reason):
+    plugins = Plugins({"lazy": giving("infer_architectures", LazyArchitecture("theirs", path, ("theirs",)))})
+    load_with(plugins, file, "reference", None, "exact", {}).close()
+    assert "theirs" in plugins.architectures.names
+    assert not plugins.failures
+    with pytest.raises(infer.InferError, match=f"'lazy' failed.*{reason}"):
+        plugins.architectures["theirs"]
 
 
 def backend_with(name, devices):
