@@ -27,7 +27,9 @@ STORED = 3
 
 def attention(**options):
     cache = Pages(24, Element.F32)
-    return Attend(2, 1, 24, 0.5, kind=0, cap=2.0, **options), (Rows(48), Rows(24), Rows(24), cache, cache)
+    op = Attend(2, 1, 24, 0.5, kind=0, cap=2.0, **options)
+    sinks = [Vector(2)] if op.sinks else []
+    return op, (Rows(48), Rows(24), Rows(24), cache, cache, *sinks)
 
 
 def delta_net(op):
@@ -40,6 +42,7 @@ OPS = {
     "convolve": (Convolve(4, silu), (Rows(37), Vector(4 * 37), Slots(3 * 37))),
     "delta net": delta_net(DeltaNet(2, 4, 21, 64, tiled=False)),
     "capped attention": attention(window=None),
+    "attention with sinks": attention(window=None, sinks=True),
     "both ways": attention(window=None, causal=False),
     "both ways in a window": attention(window=9, causal=False),
 }

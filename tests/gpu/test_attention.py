@@ -49,6 +49,7 @@ SHAPES = {
     "heads of 72, both ways": attention_site(2, 2, 72, causal=False),
     "a window both ways": attention_site(2, 1, 80, window=20, causal=False),
     "a soft cap": attention_site(4, 2, 96, cap=1.5, window=37),
+    "sinks": attention_site(8, 1, 64, norms=2, window=128, sinks=True),
     "a q8 cache": attention_site(4, 2, 64, kv_dtype="q8", window=90),
     "a q4 cache": attention_site(2, 1, 40, kv_dtype="q4"),
 }

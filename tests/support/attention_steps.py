@@ -30,7 +30,8 @@ def attention_site(heads, kv_heads, dim, rows=ROWS, kv_dtype="f16", norms=0, set
     keys = Rows(kv_heads * dim)
     pages = Pages.of(kv_dtype, kv_heads * dim, dim)
     extras = [Rows(dim // 2), *[Vector(dim)] * norms] if norms else []
-    where = site(op, [Rows(heads * dim), keys, keys, pages, pages, *extras], [heads * dim], rows)
+    sinks = [Vector(heads)] if op.sinks else []
+    where = site(op, [Rows(heads * dim), keys, keys, pages, pages, *sinks, *extras], [heads * dim], rows)
     return replace(where, settings=settings or Settings())
 
 

@@ -112,7 +112,8 @@ def _match_attention(node: Node, sharers: Sequence[Node], graph: GraphView) -> _
         return None
     if q.inputs.angles is not k.inputs.angles:
         return None
-    rest = node.inputs.key_cache, node.inputs.value_cache, q.inputs.angles
+    sinks = [node.inputs.sinks] if attend.sinks else []
+    rest = node.inputs.key_cache, node.inputs.value_cache, *sinks, q.inputs.angles
 
     q_norm = graph.absorbable(q.inputs.x, RmsNorm)
     k_norm = graph.absorbable(k.inputs.x, RmsNorm)

@@ -89,7 +89,8 @@ def plain_cases() -> Iterator[Case]:
         angles = [Rows(2 * pairs)] if op.rotary else []
         norms = [Vector(op.head_dim)] * 2 if op.rotary and op.rotary.eps is not None else []
         inputs = Rows(op.heads * op.head_dim), Rows(kv), Rows(kv), cache, cache
-        return Case(name, op, (*inputs, *angles, *norms), max_rows)
+        sinks = [Vector(op.heads)] if op.sinks else []
+        return Case(name, op, (*inputs, *sinks, *angles, *norms), max_rows)
 
     normed = ops.Rotary(ops.Rotate(48, adjacent=False), 1e-3)
     adjacent = ops.Rotary(ops.Rotate(16, adjacent=True))
@@ -109,5 +110,6 @@ def plain_cases() -> Iterator[Case]:
     yield attention("attention/q4", ops.Attend(1, 1, 40, 0.2, 9, 1), 0, 9, kv_dtype="q4")
     # Scores lie near 100, far above the cap.
     yield attention("attention/soft_cap", ops.Attend(2, 1, 16, 25.0, None, 0, cap=50.0), 0, 7, 9)
+    yield attention("attention/sinks", ops.Attend(4, 2, 16, 0.2, 70, 1, adjacent, sinks=True), 4, 1, 67)
     yield attention("attention/both_ways", ops.Attend(2, 2, 72, 0.1, None, 0, causal=False), 0, 67)
     yield attention("attention/both_ways", ops.Attend(2, 1, 16, 0.2, 9, 0, causal=False), 0, 19)

@@ -98,4 +98,5 @@ def _stores_keys(node: Node) -> bool:
 def _only_storing(node: Node) -> Node:
     """An attention that needs no queries and does next to no work: each key attends to itself alone."""
     assert isinstance(node.op, Attend)
-    return Node.of(replace(node.op, heads=node.op.kv_heads, window=1), node.inputs.k, *node.inputs[1:])
+    others = (source for source in node.inputs[1:] if source is not node.inputs.sinks)
+    return Node.of(replace(node.op, heads=node.op.kv_heads, window=1, sinks=False), node.inputs.k, *others)

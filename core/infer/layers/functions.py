@@ -130,11 +130,13 @@ def attend(
     window: int | None = None,
     cap: float | None = None,
     causal: bool = True,
+    sinks: Constant | None = None,
 ) -> Tensor:
     """[heads, head_dim] to [heads · head_dim]. Layers that attend to the same k and v share a KV cache.
 
     Query head h reads KV head h // (heads / KV heads). The scale is 1 / √head_dim unless it is given. A token sees
-    those that are less than `window` from it.
+    those that are less than `window` from it. `sinks` has one more score for each query head, which takes part in the
+    softmax and has no value.
     """
     if any(len(each.shape) != 2 for each in (q, k, v)):
         raise ValueError(f"attend takes [heads, head_dim], not {q.shape}, {k.shape} and {v.shape}. Use `heads` first")
@@ -143,9 +145,15 @@ def attend(
     kv_heads = k.shape[0]
     if k.shape != v.shape or k.shape[1] != head_dim or query_heads % kv_heads:
         raise ValueError(f"queries {q.shape}, keys {k.shape} and values {v.shape} do not go together")
+    if sinks and sinks.width != query_heads:
+        raise ValueError(
+            f"{sinks.name} has {sinks.width} values, and there must be one for each of {query_heads} heads"
+        )
     kind = step.page_table(window if causal else None)
     # Bidirectional attention has the sequence in one step, so each layer may write over the previous one's cache.
     owner = (k.activation, v.activation, kind) if causal else k.shape
     caches = step.once((KvCache, owner), lambda: (KvCache(k.width, kind, head_dim), KvCache(v.width, kind, head_dim)))
     op = Attend(query_heads, kv_heads, head_dim, scale or head_dim**-0.5, window, kind, cap=cap, causal=causal)
+    if sinks:
+        return step.apply(replace(op, sinks=True), q, k, v, *caches, sinks)[0]
     return step.apply(op, q, k, v, *caches)[0]

@@ -20,6 +20,8 @@ from infer.step import StepTable
 from infer.tensor import PAGE, KvQuantization, Rows, Scratch, Spec
 
 NO_SCORE = -3.0e38
+_LARGEST_EXPONENT = 80.0
+"""A sink that passes every score by this much leaves the keys no weight, and its exponential is still finite."""
 
 
 def saturate_half(x: Float) -> Float:
@@ -37,14 +39,12 @@ class Rotary:
 
 @dataclass(frozen=True)
 class Attend(Op):
-    """Paged attention. It takes `angles` if it has a `rotary`, and `q_norm` and `k_norm` if that has an `eps`.
-    After those it may take `v_norm`, to norm the values too.
+    """Paged attention. After the caches it takes `sinks`, if it has them. Then it takes `angles` if it has a `rotary`,
+    and `q_norm` and `k_norm` if that has an `eps`. After those it may take `v_norm`, to norm the values too.
 
     The step's keys and values are stored first, so each is read as the cache rounds it, wherever the batch was cut.
     An f16 cache saturates: it never holds an infinity. For a quantised one, see `infer.ops.kv_quantization`.
     """
-
-    input_names = ("q", "k", "v", "key_cache", "value_cache", "angles", "q_norm", "k_norm", "v_norm")
 
     heads: int
     kv_heads: int
@@ -61,8 +61,17 @@ class Attend(Op):
     """If not, a position also sees the later ones in its step."""
     stores: bool = True
     """If not, `k` and `v` are passed over, and the cache must already have every position up to the row's own."""
+    sinks: bool = False
+    """Whether each head has one more score, from the input `sinks`, which joins the softmax and has no value."""
 
     _definition = ("compute", "prepare", "prepare_values")
+
+    @property
+    def input_names(self) -> tuple[str, ...]:  # type: ignore[override]
+        """An absent input can only come after all that are given, so `sinks` comes last if there are none."""
+        required = ("q", "k", "v", "key_cache", "value_cache")
+        fused = ("angles", "q_norm", "k_norm", "v_norm")
+        return (*required, "sinks", *fused) if self.sinks else (*required, *fused, "sinks")
 
     def options_in_use(self, site: Site[Attend]) -> set[str]:
         options = super().options_in_use(site)
@@ -164,8 +173,11 @@ class Attend(Op):
             slots = step.page(row, self.kind, seen), seen % PAGE
             query = q[row].reshape(self.kv_heads, -1, self.head_dim)
             scores = self.capped(query @ heads(inputs.key_cache[slots]).transpose(1, 2, 0) * self.scale)
+            if self.sinks:
+                scores = np.concatenate([scores, inputs.sinks.reshape(self.kv_heads, -1, 1)], axis=-1)
             weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
             weights /= weights.sum(axis=-1, keepdims=True)
+            weights = weights[..., : len(seen)]
             out[row] = (weights @ heads(inputs.value_cache[slots]).transpose(1, 0, 2)).reshape(-1)
         return [out]
 
@@ -234,7 +246,7 @@ class Attend(Op):
                         total.value += weights[key - tile] * cache.value(page, kv_head, key - tile, i)[0]
                     accumulator[i] = total.value
                 k.barrier()
-            row_sum = k.reduce("add", partial_sum.value)
+            row_sum = denominator(k, site, k.group_x, row_max.value, k.reduce("add", partial_sum.value))
             for i in k.spread(self.head_dim):
                 out[row, head_start + i] = accumulator[i] / row_sum
         return k.launch(self.heads)
@@ -247,6 +259,14 @@ class Attend(Op):
     def value_at(self, head: Int, slot: Int, i: Int) -> Int:
         """A page of values is [KV head][token][dimension]."""
         return (head * PAGE + slot) * self.head_dim + i
+
+
+def denominator(k: RowKernel, site: Site[Attend], head: Int, row_max: Float, row_sum: Float) -> Float:
+    """Trace the softmax's denominator from the sum of exp(score - `row_max`) over all keys, adding the head's sink."""
+    if not site.op.sinks:
+        return row_sum
+    excess = k.floats(site.inputs.sinks)[head] - row_max
+    return row_sum + exp(minimum(maximum(excess, -128.0), _LARGEST_EXPONENT))
 
 
 class _FloatPages:

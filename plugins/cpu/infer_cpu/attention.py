@@ -37,7 +37,7 @@ def attention_candidate(lanes: int) -> Candidate:
         native=True,
         accepts=fills_a_vector,
         page_order="a key to a lane",
-        options=frozenset({"rotary", "cap", "causal", "v_norm", "stores"}),
+        options=frozenset({"rotary", "cap", "causal", "v_norm", "stores", "sinks"}),
     )
 
 
@@ -100,6 +100,7 @@ def _attention(site: Site[Attend], lanes: int) -> list[Launch]:
     fields = {
         "cache": cache,
         "queries": queries,
+        "sinks": inputs.sinks,
         "out": site.outputs.out,
         "partials": Operand("partials", Scratch(row_bytes)) if split_rows else None,
         "tokens": rows,

@@ -10,7 +10,7 @@ from infer.gpu.attention.tile import STATISTICS, bind_partials
 from infer.kernels import Launch, Site
 from infer.lang import Float, Int, Schedule, fma, maximum, minimum, where
 from infer.ops import Attend, RowKernel
-from infer.ops.attention import NO_SCORE
+from infer.ops.attention import NO_SCORE, denominator
 
 _TOGETHER = 4
 """Splits whose loads an invocation issues at once."""
@@ -76,5 +76,6 @@ def join(
                         other_max, *others = (exchange[n * k.workgroup + other + k.local] for n in range(6))
                         add(other_max, others)
             with k.when((lane == 0) & (quad < quads)):
-                out.store4(row, column, [total.value / totals[4].value for total in totals[:4]])
+                row_sum = denominator(k, site, column // dim, row_max.value, totals[4].value)
+                out.store4(row, column, [total.value / row_sum for total in totals[:4]])
     return k.launch(-(-quads // width))

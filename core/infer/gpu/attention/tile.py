@@ -11,6 +11,7 @@ from infer.gpu.layout import as_halves
 from infer.kernels import Launch, Operand, Site
 from infer.lang import Array, Element, Float, Int, Scalar, bits_of, float_from_bits, maximum, minimum, where
 from infer.ops import Attend, RowKernel
+from infer.ops.attention import denominator
 from infer.tensor import PAGE, Scratch
 
 STATISTICS = 4
@@ -125,6 +126,7 @@ class ListedTile(Tile):
     def __init__(self, k: RowKernel, problem: AttentionProblem, row: Int, split: Int, splits: Int, slot: Int) -> None:
         super().__init__(k, problem.site.op, problem.shape, row)
         self.start, self.end = self.keys_of(split, splits)
+        self._site = problem.site
         self._splits = splits
         self._slot = slot
         self._queries = bind_queries(k, self.op)
@@ -177,7 +179,7 @@ class ListedTile(Tile):
         token = self.token(query)
         exists = query < self.tokens * self.shape.heads
         with k.when(exists & (self._splits == 1)):
-            inverse = 1.0 / row_sum
+            inverse = 1.0 / denominator(k, self._site, self.head(query), row_max, row_sum)
             at = self.head(query) * dim
             yield lambda i, values: _store(self._out, self.row + token, at + i, [x * inverse for x in values])
         with k.when(exists & (self._splits > 1)):

@@ -46,7 +46,7 @@ KERNEL(store_heads, Store) {
 
 typedef struct {
     Cache cache;
-    const float *queries;
+    const float *queries, *sinks;
     float *out;
     Partial *partials; /* [row][head][split], in a step of at most `split_rows`. */
     int64_t tokens, heads_per_task, parts, split_rows, window, causal;
@@ -68,6 +68,8 @@ INLINE int last_seen(const Attend *a, int row) {
     const int position = step_position(step, row), newest = step_position(step, step_last_row(step, row));
     return a->causal ? position : a->window ? min(position + a->window - 1, newest) : newest;
 }
+
+INLINE const float *sink_of(const Attend *a, int head) { return a->sinks ? a->sinks + head : 0; }
 
 INLINE bool is_split(const Attend *a) { return step_rows(a->cache.step) <= a->split_rows; }
 
@@ -126,7 +128,8 @@ static void attend_rows(const Attend *a, int row, int rows, int head, Walk walk,
         }
         walk = ahead;
     }
-    for (int i = 0; !is_split(a) && i < count; i++) write_result(s->totals + i, a->out + places[i] * HEAD_DIM);
+    for (int i = 0; !is_split(a) && i < count; i++)
+        write_result(s->totals + i, sink_of(a, head + i % heads), a->out + places[i] * HEAD_DIM);
 }
 
 /* A task is `tokens` rows (x) of `heads_per_task` heads, and one of `parts` (y). In a step of few rows, a part is some
@@ -162,5 +165,5 @@ KERNEL(merge_splits, Attend) {
         const Partial *next = partials + walk.split;
         merge(&total, next->mixed, next->row_sum, next->row_max);
     }
-    write_result(&total, a->out + place * HEAD_DIM);
+    write_result(&total, sink_of(a, y), a->out + place * HEAD_DIM);
 }

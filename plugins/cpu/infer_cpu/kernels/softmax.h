@@ -52,8 +52,10 @@ INLINE void end_split(Query *query, Partial *total, bool is_first) {
     query->row_max = NO_SCORE; /* The next page then rescales the sums by zero. */
 }
 
-INLINE void write_result(const Partial *total, float *out) {
-    const float inverse = 1 / sum_lanes(total->row_sum);
+/* A `sink`, if there is one, is a score without a value. It joins the softmax once, after all the splits. */
+INLINE void write_result(const Partial *total, const float *sink, float *out) {
+    const float row_sum = sum_lanes(total->row_sum);
+    const float inverse = 1 / (sink ? row_sum + inline_exp(*sink - total->row_max[0]) : row_sum);
     for (int v = 0; v < DIM_VECTORS; v++) store(out + dim_at(v), total->mixed[v] * inverse);
 }
 
