@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from infer.compiler.passes import GraphPass
     from infer.deployment import Cluster
     from infer.engine.logits_processor import LogitsProcessor
-    from infer.formats import Format
+    from infer.formats import Format, FormatMix
     from infer.kernels import Candidate
     from infer.ops.cases import Case
     from infer.presets import Preset
@@ -91,6 +91,11 @@ def infer_formats() -> Sequence[Format]:
 
     Formats may share a GGUF type if their sizes differ: a file is read with the one that its tensors' offsets fit.
     """
+
+
+@hookspec
+def infer_format_mixes() -> Sequence[FormatMix]:
+    """Names for `--format` and `--quantize`, such as Q4_K_M, that choose a format for each matrix by its role."""
 
 
 @hookspec
