@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from infer.compiler.passes import GraphPass
     from infer.deployment import Cluster
     from infer.engine.logits_processor import LogitsProcessor
-    from infer.formats import Format
+    from infer.formats import Format, FormatMix
     from infer.kernels import Candidate
     from infer.ops.cases import Case
     from infer.presets import Preset
@@ -127,6 +127,10 @@ class Plugins:
     @cached_property
     def formats(self) -> Catalog[Format]:
         return Catalog("format", self._gather("infer_formats"), self.failures)
+
+    @cached_property
+    def mixes(self) -> Catalog[FormatMix]:
+        return Catalog("mix of formats", self._gather("infer_format_mixes"), self.failures)
 
     @cached_property
     def transforms(self) -> Catalog[WeightTransform]:
