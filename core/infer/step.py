@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from infer.lang import Int
+from infer.lang import Int, maximum
 from infer.tensor import PAGE
 
 __all__ = ["LAYOUT", "StepTable"]
@@ -30,7 +30,7 @@ SOURCE, EXTENT = range(2)  # A record of the head.
 LAYOUT = {"HEADER": HEADER, "RECORD": RECORD, "ROWS": ROWS, "KINDS": KINDS}
 """Provisional: the sizes and offsets, in words, with which native code reads a table of the body."""
 LAYOUT |= {"POSITION": POSITION, "PAGES": PAGES, "SLOT": SLOT, "FIRST_ROW": FIRST_ROW, "LAST_ROW": LAST_ROW}
-LAYOUT |= {"REPLAYED": REPLAYED, "DRAFTED": DRAFTED}
+LAYOUT |= {"REPLAYED": REPLAYED, "DRAFTED": DRAFTED, "EXTERNAL": EXTERNAL}
 
 SLOTS = -1
 """The kind of a `Move` that copies recurrent state, and not a page."""
@@ -50,9 +50,18 @@ class Span:
     coordinates: NDArray[np.int32] | None = None
     """[token, (time, row, column)], if they are not all the token's position."""
     external: Sequence[range] = ()
-    """The positions whose values come from outside the model, such as an image's embeddings."""
+    """The runs of positions whose values come from outside the model, such as an image's embeddings."""
     replayed: int = 0
     drafted: int = 0
+
+    def external_rows(self) -> list[int]:
+        """For each token, how many rows of its external run the span has from that token on. For text, none."""
+        counts = [0] * len(self.tokens)
+        for run in self.external:
+            end = min(run.stop, self.start + len(self.tokens))
+            for position in range(max(run.start, self.start), end):
+                counts[position - self.start] = end - position
+        return counts
 
 
 def _field_reader(field: int) -> Callable[["StepTable", Int], Int]:
@@ -94,6 +103,10 @@ class StepTable:
         """Whether the row has values from outside the model."""
         return self._field(row, EXTERNAL) != 0
 
+    def image_end(self, row: Int) -> Int:
+        """The last position in this step of the image that the row belongs to. For text, the row's own position."""
+        return self.position(row) + maximum(self._field(row, EXTERNAL) - 1, 0)
+
     def move(self, row: Int) -> tuple[Int, Int, Int]:
         return self._field(row, 0), self._field(row, 1), self._field(row, 2)
 
@@ -112,8 +125,9 @@ def body_table(spans: Sequence[Span]) -> NDArray[np.int32]:
     first = 0
     for span in spans:
         last = first + len(span.tokens) - 1
+        external = span.external_rows()
         for position, token in enumerate(span.tokens, span.start):
-            words += token, position, pages_at, span.slot, first, last, any(position in run for run in span.external)
+            words += token, position, pages_at, span.slot, first, last, external[position - span.start]
             words += [position] * 3 if span.coordinates is None else span.coordinates[position - span.start].tolist()
             words += span.replayed, span.drafted
         pages_at += span.pages.size

@@ -17,7 +17,7 @@ from infer.kernels import Candidate, Launch, Site
 from infer.lang import Element, Schedule
 from infer.ops import Attend
 
-_OPTIONS = frozenset({"rotary", "cap", "causal", "v_norm", "stores", "sinks"})
+_OPTIONS = frozenset({"rotary", "cap", "causal", "v_norm", "stores", "sinks", "bidirectional_images"})
 _SPLIT_VARIANTS: Variants = {
     "half the workgroups": {"oversubscription": 0.5},
     "twice the workgroups": {"oversubscription": 2.0},

@@ -131,12 +131,13 @@ def attend(
     cap: float | None = None,
     causal: bool = True,
     sinks: Constant | None = None,
+    bidirectional_images: bool = False,
 ) -> Tensor:
     """[heads, head_dim] to [heads · head_dim]. Layers that attend to the same k and v share a KV cache.
 
     Query head h reads KV head h // (heads / KV heads). The scale is 1 / √head_dim unless it is given. A token sees
     those that are less than `window` from it. `sinks` has one more score for each query head, which takes part in the
-    softmax and has no value.
+    softmax and has no value. With `bidirectional_images`, the tokens of an image also see its later ones.
     """
     if any(len(each.shape) != 2 for each in (q, k, v)):
         raise ValueError(f"attend takes [heads, head_dim], not {q.shape}, {k.shape} and {v.shape}. Use `heads` first")
@@ -154,6 +155,7 @@ def attend(
     owner = (k.activation, v.activation, kind) if causal else k.shape
     caches = step.once((KvCache, owner), lambda: (KvCache(k.width, kind, head_dim), KvCache(v.width, kind, head_dim)))
     op = Attend(query_heads, kv_heads, head_dim, scale or head_dim**-0.5, window, kind, cap=cap, causal=causal)
+    op = replace(op, bidirectional_images=bidirectional_images)
     if sinks:
         return step.apply(replace(op, sinks=True), q, k, v, *caches, sinks)[0]
     return step.apply(op, q, k, v, *caches)[0]

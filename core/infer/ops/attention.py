@@ -63,6 +63,8 @@ class Attend(Op):
     """If not, `k` and `v` are passed over, and the cache must already have every position up to the row's own."""
     sinks: bool = False
     """Whether each head has one more score, from the input `sinks`, which joins the softmax and has no value."""
+    bidirectional_images: bool = False
+    """Whether a token of an image also sees that image's later tokens, whatever the window. They must share a step."""
 
     _definition = ("compute", "prepare", "prepare_values")
 
@@ -125,7 +127,7 @@ class Attend(Op):
 
     def last_seen(self, step: StepTable, row: Int) -> Int:
         if self.causal:
-            return step.position(row)
+            return step.image_end(row) if self.bidirectional_images else step.position(row)
         last = step.position(step.last_row(row))
         return minimum(step.position(row) + (self.window - 1), last) if self.window else last
 

@@ -37,7 +37,7 @@ def attention_candidate(lanes: int) -> Candidate:
         native=True,
         accepts=fills_a_vector,
         page_order="a key to a lane",
-        options=frozenset({"rotary", "cap", "causal", "v_norm", "stores", "sinks"}),
+        options=frozenset({"rotary", "cap", "causal", "v_norm", "stores", "sinks", "bidirectional_images"}),
     )
 
 
@@ -109,6 +109,7 @@ def _attention(site: Site[Attend], lanes: int) -> list[Launch]:
         "split_rows": split_rows,
         "window": op.window or 0,
         "causal": op.causal,
+        "bidirectional_images": op.bidirectional_images,
     }
     attend = launch(Native("attention.c", "attend", defines), (PerRows(rows), op.heads // heads * parts), **fields)
     if not split_rows:

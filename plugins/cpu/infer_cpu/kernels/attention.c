@@ -49,7 +49,7 @@ typedef struct {
     const float *queries, *sinks;
     float *out;
     Partial *partials; /* [row][head][split], in a step of at most `split_rows`. */
-    int64_t tokens, heads_per_task, parts, split_rows, window, causal;
+    int64_t tokens, heads_per_task, parts, split_rows, window, causal, bidirectional_images;
 } Attend;
 
 typedef struct {
@@ -66,7 +66,8 @@ INLINE int first_seen(const Attend *a, int row) {
 INLINE int last_seen(const Attend *a, int row) {
     const Step step = a->cache.step;
     const int position = step_position(step, row), newest = step_position(step, step_last_row(step, row));
-    return a->causal ? position : a->window ? min(position + a->window - 1, newest) : newest;
+    if (a->causal) return a->bidirectional_images ? step_image_end(step, row) : position;
+    return a->window ? min(position + a->window - 1, newest) : newest;
 }
 
 INLINE const float *sink_of(const Attend *a, int head) { return a->sinks ? a->sinks + head : 0; }

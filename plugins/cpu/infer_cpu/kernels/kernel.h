@@ -26,6 +26,9 @@ INLINE int step_first_row(Step step, int row) { return step[STEP_HEADER + row * 
 INLINE int step_last_row(Step step, int row) { return step[STEP_HEADER + row * STEP_RECORD + STEP_LAST_ROW]; }
 INLINE int step_replayed(Step step, int row) { return step[STEP_HEADER + row * STEP_RECORD + STEP_REPLAYED]; }
 INLINE int step_drafted(Step step, int row) { return step[STEP_HEADER + row * STEP_RECORD + STEP_DRAFTED]; }
+INLINE int step_image_end(Step step, int row) {
+    return step_position(step, row) + max(step[STEP_HEADER + row * STEP_RECORD + STEP_EXTERNAL] - 1, 0);
+}
 INLINE size_t step_page(Step step, int row, int kind, int position) {
     return step[step_sequence(step, row) + position / PAGE * step[STEP_KINDS] + kind];
 }
