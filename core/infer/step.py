@@ -21,10 +21,10 @@ from infer.tensor import PAGE
 __all__ = ["LAYOUT", "StepTable"]
 
 HEADER = 2
-RECORD = 12
+RECORD = 13
 ROWS, KINDS = range(HEADER)
 TOKEN, POSITION, PAGES, SLOT, FIRST_ROW, LAST_ROW, EXTERNAL, COORDINATES = range(8)  # A record of the body.
-REPLAYED, DRAFTED = range(COORDINATES + 3, RECORD)
+REPLAYED, DRAFTED, TOKEN_TYPE = range(COORDINATES + 3, RECORD)
 SOURCE, EXTENT = range(2)  # A record of the head.
 
 LAYOUT = {"HEADER": HEADER, "RECORD": RECORD, "ROWS": ROWS, "KINDS": KINDS}
@@ -53,6 +53,8 @@ class Span:
     """The runs of positions whose values come from outside the model, such as an image's embeddings."""
     replayed: int = 0
     drafted: int = 0
+    second_text: int | None = None
+    """In a pair of texts, the position from which tokens have the type 1."""
 
     def external_rows(self) -> list[int]:
         """For each token, how many rows of its external run the span has from that token on. For text, none."""
@@ -89,6 +91,8 @@ class StepTable:
     """So many of the sequence's last rows are a draft, which ops with a `log` keep out of their state."""
     replayed = _field_reader(REPLAYED)
     """So many tokens of the last step's draft were accepted. Those ops first apply them, from the log."""
+    token_type = _field_reader(TOKEN_TYPE)
+    """1 in the second text of a pair, for a cross-encoder that tells the two apart, and otherwise 0."""
     sequence = _field_reader(PAGES)
     """A number that only the rows of one sequence share."""
     source = _field_reader(SOURCE)
@@ -129,7 +133,7 @@ def body_table(spans: Sequence[Span]) -> NDArray[np.int32]:
         for position, token in enumerate(span.tokens, span.start):
             words += token, position, pages_at, span.slot, first, last, external[position - span.start]
             words += [position] * 3 if span.coordinates is None else span.coordinates[position - span.start].tolist()
-            words += span.replayed, span.drafted
+            words += span.replayed, span.drafted, span.second_text is not None and position >= span.second_text
         pages_at += span.pages.size
         first = last + 1
     return np.concatenate([np.array(words, np.int32), *(span.pages.reshape(-1) for span in spans)])

@@ -240,7 +240,8 @@ class Trial:
                 coordinates = rng.integers(0, 40_000, (rows, 3), np.int32)
                 pages = np.zeros((0, _PAGE_TABLES), np.int32)
                 external = [range(start + 1, start + 3)]
-                yield body_table([Span(tokens, start, pages, coordinates=coordinates, external=external)])
+                span = Span(tokens, start, pages, coordinates=coordinates, external=external, second_text=start + 2)
+                yield body_table([span])
 
     def _sequences(self) -> Iterator[NDArray[np.int32]]:
         """Two sequences on shuffled pages, which share some steps."""

@@ -10,6 +10,8 @@ from infer import ops
 from infer.formats import Format
 from infer.ops.cases import Cached, Case, Weights
 from infer.ops.elementwise import exact_gelu, gelu, silu, soft_cap
+from infer.ops.gather import EmbedTokenTypes, SelectFirst
+from infer.ops.pooling import Maximum, Ordinal, RootOfCount
 from infer.tensor import Rows, Slots, Vector
 
 
@@ -44,6 +46,7 @@ def mixed_cases(formats: Sequence[Format]) -> Iterator[Case]:
         yield experts(ops.Experts(gelu, 3, first=1), 2, 64, 32, "F16 F16 F16", 7, 67)
         yield experts(ops.Experts(silu, 2), 1, 33, 5, "F16 F16 F16", 5)
         yield Case("gather", ops.Interpolate(3, 160), (Rows(2), Weights(9, 160, named["F16"], multiplied=False)))
+        yield Case("gather", EmbedTokenTypes(33), (Weights(2, 33, named["F16"], multiplied=False),))
 
 
 def plain_cases() -> Iterator[Case]:
@@ -64,6 +67,7 @@ def plain_cases() -> Iterator[Case]:
     yield Case("gather", ops.Select(), (Rows(257),))
     yield Case("gather", ops.Concatenate(), (Rows(4099), Rows(31)))
     yield from (Case("gather", op, (Rows(131),)) for op in (ops.Select(4), ops.Average(), ops.Slice(7, 33)))
+    yield from (Case("gather", op, (Rows(131),)) for op in (SelectFirst(), Maximum(), RootOfCount(), Ordinal()))
     yield from (Case("gather", ops.Overlay(adds), (Rows(131), Rows(131))) for adds in (False, True))
     yield Case("route", ops.Route(8), (Rows(257),))
     yield Case("route", ops.Route(2, normalize=False), (Rows(2),))

@@ -288,6 +288,7 @@ class Batcher:
         tokens = job.tokens[start:end] + job.draft
         drafted = len(job.draft) if chunk.is_logged else 0
         entry = partial(BatchEntry, chunk.table, tokens, media=job.media, drafted=drafted, keeps_hidden=keeps_hidden)
+        entry = partial(entry, second_text=job.second_text, first_pooled=job.first_pooled)
         if not (wanted and self.engine.has_sampler):
             return entry(wanted)
         with _BlamedOn(job):

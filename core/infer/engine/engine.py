@@ -45,6 +45,10 @@ class BatchEntry:
     """So many of the last tokens are a draft, which goes to the log and not into the recurrent state."""
     keeps_hidden: bool = False
     """Whether to leave the wanted rows' hidden states in the table, for a multi-token head, if they are few."""
+    second_text: int | None = None
+    """If the sequence is a pair of texts, the position from which tokens have the type 1."""
+    first_pooled: int = 0
+    """The first position that pooling takes in."""
 
 
 class _WantedRow(NamedTuple):
@@ -199,7 +203,8 @@ class Engine:
             counts = range(len(entry.tokens), 0, -entry.stride)[: entry.wanted][::-1]
             for count, request in zip_longest(counts, entry.sampling):
                 position = entry.table.length + count - 1
-                wanted.append(_WantedRow(first + count - 1, count, request, entry.table, position))
+                extent = min(count, position + 1 - entry.first_pooled)
+                wanted.append(_WantedRow(first + count - 1, extent, request, entry.table, position))
             first += len(entry.tokens)
 
         # Rows that need their logits go first, so that no others are read back with them.
@@ -287,4 +292,14 @@ def span_of(entry: BatchEntry) -> Span:
     coordinates = media.coordinates_of(range(table.length, table.length + len(entry.tokens))) if media else None
     external = [run for run, _ in media.external] if media else ()
     slot = table.slot or 0
-    return Span(entry.tokens, table.length, table.pages, slot, coordinates, external, table.logged, entry.drafted)
+    return Span(
+        entry.tokens,
+        table.length,
+        table.pages,
+        slot,
+        coordinates,
+        external,
+        table.logged,
+        entry.drafted,
+        entry.second_text,
+    )

@@ -43,6 +43,10 @@ class Job(ABC):
         self.media = media
         self.can_chunk = True
         """Whether its prompt may be spread over steps. That of a bidirectional model may not."""
+        self.second_text: int | None = None
+        """If it is a pair of texts, the position from which tokens have the type 1."""
+        self.first_pooled = 0
+        """The first position that pooling takes in. It is above 0 for a model that leaves out its prompt."""
         self.uses_cache = True
         """Whether it may start from the prefix cache, and leave its own state there."""
         self.is_repeatable = False

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from infer.kernels import Launch, Site
-from infer.lang import Element, Schedule, maximum, minimum, round_to_int, to_float, where
+from infer.lang import Element, Int, Schedule, maximum, minimum, round_to_int, to_float, where
 from infer.ops.base import Floats, Op, RowKernel
 from infer.step import StepTable
 from infer.tensor import Pages
@@ -47,20 +47,31 @@ class Embed(Op):
 
 @dataclass(frozen=True)
 class EmbedPositions(Embed):
-    """Looks up each token's position in a table, and not its id."""
+    """Looks up each token's position in a table, and not its id. One past the end gets the last row."""
+
+    def table_row(self, step: StepTable, row: Int) -> Int:
+        return step.position(row)
 
     def compute(self, step: StepTable, table: Floats) -> list[Floats]:
-        return [table.take(step.position(np.arange(step.rows)), axis=0, mode="clip")]
+        return [table.take(self.table_row(step, np.arange(step.rows)), axis=0, mode="clip")]
 
     def launches(self, site: Site[Embed], schedule: Schedule) -> list[Launch]:
         k = RowKernel("embed_positions", schedule)
         table = k.matrix(site.inputs.table)
         out = k.floats(site.outputs.out, writable=True)
         with k.row() as row:
-            position = minimum(k.step.position(row), site.inputs.table.spec.rows - 1)
+            index = minimum(self.table_row(k.step, row), site.inputs.table.spec.rows - 1)
             for i in k.spread(self.width):
-                out[row, i] = table(position, i)
+                out[row, i] = table(index, i)
         return [k.launch()]
+
+
+@dataclass(frozen=True)
+class EmbedTokenTypes(EmbedPositions):
+    """Looks up each token's type, which says to which text of a pair it belongs."""
+
+    def table_row(self, step: StepTable, row: Int) -> Int:
+        return step.token_type(row)
 
 
 @dataclass(frozen=True)
