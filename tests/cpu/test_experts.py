@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from infer.ops import Experts
+from infer.ops import Experts, Gating, clamped_swiglu
 from infer.ops.elementwise import gelu, silu
 from tests.cpu.rig import ALL_FORMATS, Bench, as_int8, assert_same_bits, random_matrix
 
@@ -42,6 +42,28 @@ def test_experts_are_right_and_the_same_for_any_batch_and_threads(target, names,
         for count in (1, 2, 3, 4, 5, 17):
             (fewer,) = bench.run(op, x[-count:], routing[-count:], *stacks, activations=precision)
             assert_same_bits(fewer, whole[-count:])
+
+
+def test_biases_and_a_clamped_swiglu_are_right_and_the_same_for_any_batch(target):
+    width, inner, alpha, limit = 96, 160, 1.702, 0.8
+    op = Experts(Gating(clamped_swiglu, (alpha, limit)), COUNT, FIRST)
+    x, routing, stacks = problem("Q4_0 Q4_0 Q4_0", width, inner)
+    biases = np.random.default_rng(1).standard_normal((COUNT, 2 * inner + width), np.float32)
+    gates, ups, downs = (stack.decode().astype(float).reshape(COUNT, -1, stack.shape[1]) for stack in stacks)
+    rounded, expected = as_int8(x), np.zeros((ROWS, CHOSEN, width))
+    for (row, rank), e in np.ndenumerate(routing[:, :CHOSEN].astype(int) - FIRST):
+        if 0 <= e < COUNT:
+            gate = np.minimum(gates[e] @ rounded[row] + biases[e, :inner], limit)
+            up = np.clip(ups[e] @ rounded[row] + biases[e, inner:-width], -limit, limit)
+            expected[row, rank] = downs[e] @ (gate / (1 + np.exp(-alpha * gate)) * (up + 1)) + biases[e, -width:]
+
+    with Bench.on(target, threads=2) as bench:
+        (whole,) = bench.run(op, x, routing, *stacks, biases.ravel())
+        assert bench.chosen.name == "sorted experts"
+        (last,) = bench.run(op, x[-1:], routing[-1:], *stacks, biases.ravel())
+    np.testing.assert_allclose(whole, expected.reshape(ROWS, -1), rtol=0, atol=2**-10 * expected.std())
+    assert not whole[expected.reshape(ROWS, -1) == 0].any()
+    assert_same_bits(last, whole[-1:])
 
 
 def test_a_row_that_is_not_finite_spoils_no_other_and_chooses_no_expert(bench):

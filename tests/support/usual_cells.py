@@ -14,9 +14,11 @@ ASSIGNED: dict[str, list[str]] = {
     "attention/deep": ["opencl"],
     "attention/q4": ["webgpu"],
     "attention/q8": ["cuda"],
+    "attention/sinks": [],
     "attention/soft_cap": ["vulkan"],
     "attention/window": ["opencl"],
     "experts": ["vulkan"],
+    "experts/biased": [],
     "matmul/Q4_K": GPU_BACKENDS,
     # Floats, a small table, and a codebook each take a path of their own through a dialect.
     "matmul/F16": ["webgpu"],

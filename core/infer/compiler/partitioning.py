@@ -14,9 +14,9 @@ from infer.compiler.device_map import OTHER_PROCESS, Placement, layer_indices
 from infer.compiler.fusion import FUSIONS
 from infer.compiler.head import cut_head
 from infer.compiler.passes import GraphPass, run_passes
-from infer.compiler.weight_splitting import check_bindable, matrices_of, rows_that_fit, split_weights
+from infer.compiler.weight_splitting import biases_of_experts, check_bindable, matrices_of, rows_that_fit, split_weights
 from infer.errors import InferError
-from infer.graph.ir import Activation, ExternalInput, Graph, Node, Weight, inputs_of
+from infer.graph.ir import Activation, Constant, ExternalInput, Graph, Node, Weight, inputs_of
 from infer.graph.names import ActivationName, activation_names
 from infer.ops import Embed, Experts, Mix, Sample
 from infer.ops.sample import MASKS
@@ -62,6 +62,8 @@ class PartitionedGraph:
         self._embedding_devices = self._place_embeddings(graph)
         self.full_stacks: dict[Weight, Weight] = {}
         """Maps each weight of an expert cache to the stack of all the experts."""
+        self.full_biases: dict[Constant, Constant] = {}
+        """Maps the biases of an expert cache to those of all the experts."""
         self.graph = self._split_weights(replace(graph, nodes=tuple(map(self._with_expert_cache, graph.nodes))))
 
         body, head = cut_head(self.graph)
@@ -146,7 +148,10 @@ class PartitionedGraph:
             slots = min(slots, rows_that_fit(device, f"experts in {stack.stored.name}", expert_bytes))
         cached = {Weight(stack.stored.rows(0, slots * (stack.width // op.count))): stack for stack in matrices}
         self.full_stacks.update(cached)
-        return Node(replace(op, count=slots), (node.inputs.x, node.inputs.routing, *cached), node.outputs)
+        full = node.inputs.biases
+        biases = {biases_of_experts(full, op.count, 0, slots): full} if full else {}
+        self.full_biases.update(biases)
+        return Node(replace(op, count=slots), (node.inputs.x, node.inputs.routing, *cached, *biases), node.outputs)
 
     def _split_weights(self, graph: Graph) -> Graph:
         device_of = {node: self._device(node, self._traced_layer(node)) for node in graph.nodes}

@@ -10,7 +10,7 @@ from dataclasses import replace
 from infer.backend import Device
 from infer.errors import InferError, format_bytes
 from infer.formats.base import check_description
-from infer.graph.ir import Activation, Graph, Input, Node, Weight, inputs_of
+from infer.graph.ir import Activation, Constant, Graph, Input, Node, Weight, inputs_of
 from infer.ops import Concatenate, Elementwise, Embed, Experts, Interpolate, MatMul, Op
 from infer.tensor import Matrix
 
@@ -44,7 +44,9 @@ def split_weights(graph: Graph, max_rows: Callable[[Node, Weight], int]) -> Grap
         for first in range(0, op.count, limit):
             count = min(limit, op.count - first)
             weights = (Weight(stack.stored.rows(first * rows, (first + count) * rows)) for stack, rows in stacks)
-            parts.append(add(replace(op, first=first, count=count), node.inputs.x, node.inputs.routing, *weights))
+            biases = [biases_of_experts(node.inputs.biases, op.count, first, count)] if node.inputs.biases else []
+            shard = replace(op, first=first, count=count)
+            parts.append(add(shard, node.inputs.x, node.inputs.routing, *weights, *biases))
         return parts
 
     for node in graph.nodes:
@@ -65,6 +67,12 @@ def split_weights(graph: Graph, max_rows: Callable[[Node, Weight], int]) -> Grap
                 continue
         nodes[-1] = Node(nodes[-1].op, nodes[-1].inputs, node.outputs)
     return replace(graph, nodes=tuple(nodes))
+
+
+def biases_of_experts(biases: Constant, experts: int, first: int, count: int) -> Constant:
+    """The part of the biases of a stack of `experts` that belongs to `count` of them, from number `first`."""
+    run = biases.width // experts
+    return biases.map(lambda values: values[first * run : (first + count) * run], count * run)
 
 
 def matrices_of(nodes: Sequence[Node], device: Device) -> dict[Weight, Matrix]:

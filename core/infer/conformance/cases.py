@@ -45,6 +45,9 @@ def mixed_cases(formats: Sequence[Format]) -> Iterator[Case]:
         yield experts(ops.Experts(silu, 11), 3, 256, 96, "Q4_K Q6_K Q8_0", 1, 37)
         yield experts(ops.Experts(gelu, 3, first=1), 2, 64, 32, "F16 F16 F16", 7, 67)
         yield experts(ops.Experts(silu, 2), 1, 33, 5, "F16 F16 F16", 5)
+        clamped = ops.Experts(ops.Gating(ops.clamped_swiglu, (1.702, 2.0)), 3, first=1)
+        unbiased = experts(clamped, 2, 96, 32, "Q8_0 Q8_0 Q8_0", 1, 37)
+        yield replace(unbiased, name="experts/biased", inputs=(*unbiased.inputs, Vector(3 * (2 * 32 + 96))))
         yield Case("gather", ops.Interpolate(3, 160), (Rows(2), Weights(9, 160, named["F16"], multiplied=False)))
         yield Case("gather", EmbedTokenTypes(33), (Weights(2, 33, named["F16"], multiplied=False),))
 

@@ -22,10 +22,18 @@ def projections(site: Site[Experts], tiling: TokenTiling) -> tuple[MatmulProblem
     """The gated up projection, and the down projection, whose input has outliers that int8 would round too coarsely."""
     chosen, _, inner = site.op.sizes(site)
     hidden = Operand("hidden", Scratch(4 * chosen * inner))
-    problem = partial(MatmulProblem, tokens=tiling, max_rows=site.max_rows, experts=site.op.count)
-    weights = site.inputs.gates, site.inputs.ups
-    up = problem(site.inputs.x, weights, [hidden], activation=site.op.activation, rows_per_vector=chosen)
-    return up, problem(hidden, [site.inputs.downs], site.outputs)
+    inputs = site.inputs
+    problem = partial(MatmulProblem, tokens=tiling, max_rows=site.max_rows, experts=site.op.count, biases=inputs.biases)
+    gate_start, up_start, down_start = site.op.bias_starts(site)
+    up = problem(
+        inputs.x,
+        [inputs.gates, inputs.ups],
+        [hidden],
+        activation=site.op.activation,
+        rows_per_vector=chosen,
+        bias_starts=(gate_start, up_start),
+    )
+    return up, problem(hidden, [inputs.downs], site.outputs, bias_starts=(down_start,))
 
 
 def is_worth_sorting(site: Site[Experts]) -> bool:

@@ -11,9 +11,10 @@ from infer import lang
 from infer.gpu.layout import Factors, FloatRows, PackedRows, bind_rows
 from infer.kernels import Launch, Operand, PerRows, Site
 from infer.lang import Array, Element, Float, Int, Schedule, fma, maximum, minimum, to_float, where
-from infer.ops import GatedMatMul, MatMul, RowKernel
+from infer.ops import GatedMatMul, Gating, MatMul, RowKernel
+from infer.ops.gating import gated
 from infer.packing import CHUNK, STEPS
-from infer.tensor import Matrix, Rows, Scratch
+from infer.tensor import Matrix, Rows, Scratch, Vector
 
 
 @dataclass(frozen=True)
@@ -54,11 +55,15 @@ class MatmulProblem:
     outputs: Sequence[Operand[Rows | Scratch]]
     tokens: TokenTiling
     max_rows: int
-    activation: Callable[[Float], Float] | None = None
+    activation: Callable[[Float], Float] | Gating | None = None
     experts: int = 1
     """The number of experts that are stacked in each matrix."""
     rows_per_vector: int = 1
     """The number of neighbouring rows of the output that come from one vector of x."""
+    biases: Operand[Vector] | None = None
+    """They are added to the products before any activation. Each expert has an equal run of them."""
+    bias_starts: Sequence[int] = ()
+    """Where each side's biases start within an expert's run."""
 
     @classmethod
     def of(cls, site: Site[MatMul | GatedMatMul], tokens: int) -> MatmulProblem:
@@ -168,8 +173,19 @@ class OutputTiles:
         entry = self._tokens.first + token
         activation = self._problem.activation
         with self._k.when((entry < self._tokens.end) & (tile.first + offset < tile.width)):
-            value = activation(sums[0]) * sums[1] if activation else sums[0]
+            sums = self._biased(sums, tile.first + offset)
+            value = gated(activation, sums[0], sums[1]) if activation else sums[0]
             tile.out[self._tokens.row(entry), tile.first + offset] = value
+
+    def _biased(self, sums: Sequence[Float], output: Int) -> Sequence[Float]:
+        """The sums with their biases, if there are any. An expert that is not in the stack has none."""
+        problem = self._problem
+        if problem.biases is None:
+            return sums
+        biases = self._k.floats(problem.biases)
+        run = minimum(self._tokens.expert, problem.experts - 1) * (problem.biases.spec.width // problem.experts)
+        own = [biases[run + start + output] for start in problem.bias_starts]
+        return [total + where(self.has_weights, bias, 0.0) for total, bias in zip(sums, own, strict=True)]
 
     def launch(self) -> Launch:
         x, y = self._problem.tokens.grid

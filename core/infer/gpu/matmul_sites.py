@@ -27,7 +27,7 @@ def takes_int8(site: Site[Any]) -> list[bool]:
 
 def for_each_matmul_op(candidates: Iterable[Candidate]) -> list[Candidate]:
     def written_for(op: type[Op], candidate: Candidate) -> Candidate:
-        options = frozenset({"first"} if op is Experts else ())
+        options = frozenset({"first", "gating", "biases"} if op is Experts else ())
         variants = tuple(written_for(op, variant) for variant in candidate.variants)
         return replace(candidate, op=op, options=options, variants=variants)
 

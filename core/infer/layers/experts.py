@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
 
+import numpy as np
 from pydantic import model_validator
 
 from infer.checkpoints import StoredTensor
 from infer.checkpoints.views import as_matrix, stacked, transposed
 from infer.config import Positive, count, key
 from infer.graph.builder import Tensor
-from infer.graph.ir import Constant
+from infer.graph.ir import Constant, Weight
 from infer.layers.decoder import DecoderConfig, decoder_tensors, layer_name
 from infer.layers.functions import ActivationFunction, silu
-from infer.ops import Experts, Mix, Route
+from infer.ops import Experts, Floats, Gating, Mix, Route
 from infer.weights import Misfit, Name, Tensors, Weights, check_shape, rename_tensors
 
 _KINDS = {"w1": "gate", "w3": "up", "w2": "down"}
@@ -93,12 +95,36 @@ def route(logits: Tensor, config: MixtureConfig, bias: Constant | None = None) -
 
 
 def mix_experts(
-    x: Tensor, routing: Tensor, w: Weights, activation: ActivationFunction = silu, factors: Constant | None = None
+    x: Tensor,
+    routing: Tensor,
+    w: Weights,
+    activation: ActivationFunction | Gating = silu,
+    factors: Constant | None = None,
+    *,
+    biases: tuple[Constant, Constant, Constant] | None = None,
 ) -> Tensor:
-    """The weighted sum of the chosen experts' gated MLPs. `factors` has one more weight for each expert."""
-    experts = Experts(activation.formula, w.downs.width // x.width)
-    (outputs,) = x.step.apply(experts, x, routing, w.gates, w.ups, w.downs)
+    """The weighted sum of the chosen experts' gated MLPs. `factors` has one more weight for each expert.
+
+    `biases` are those of gate, up and down, each as [experts, outputs].
+    """
+    count = w.downs.width // x.width
+    experts = Experts(activation if isinstance(activation, Gating) else activation.formula, count)
+    stacks = w.gates, w.ups, w.downs
+    joined = [_joined_biases(biases, stacks, count)] if biases else []
+    (outputs,) = x.step.apply(experts, x, routing, *stacks, *joined)
     return x.step.apply(Mix(), outputs, routing, *([factors] if factors else []))[0]
+
+
+def _joined_biases(biases: Sequence[Constant], stacks: Sequence[Weight], count: int) -> Constant:
+    """One constant in which each expert's biases lie together, as `Experts` takes them."""
+    for bias, stack in zip(biases, stacks, strict=True):
+        if bias.width != stack.width:
+            raise ValueError(f"{bias.name} has {bias.width} values, and {stack.stored.name} has {stack.width} rows")
+
+    def read() -> Floats:
+        return np.hstack([bias.read().reshape(count, -1) for bias in biases]).ravel()
+
+    return replace(biases[0], width=sum(bias.width for bias in biases), read=read)
 
 
 def stack_experts(tensors: Tensors, count: int, width: int, inner: int) -> Tensors:

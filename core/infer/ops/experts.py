@@ -14,9 +14,10 @@ import numpy as np
 from infer.kernels import Launch, Operand, Operands, Site
 from infer.lang import Array, Float, Int, Schedule, round_to_int
 from infer.ops.base import Floats, Op, RowKernel
+from infer.ops.gating import Gating, gated
 from infer.ops.matmul import dot
 from infer.step import StepTable
-from infer.tensor import Matrix, Rows, Scratch, Spec
+from infer.tensor import Matrix, Rows, Scratch, Spec, Vector
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,11 @@ class Experts(Op):
     """Computes down · (activation(gate · x) * (up · x)) for each of a token's experts, side by side as [rank, width].
 
     Each matrix is a stack of `count` experts' rows. A choice of an expert that is not in the stack gives zeros.
+    The optional `biases` are added to the three products. They are [expert][gate's, up's, down's].
     """
 
-    activation: Callable[[Float], Float]
+    activation: Callable[[Float], Float] | Gating
+    """A function of the gate alone, or a `Gating` of both gate and up."""
     count: int
     first: int = 0
     """The number of the stack's first expert."""
@@ -38,6 +41,15 @@ class Experts(Op):
         """How many experts a token has, the width of x, and the width inside an expert."""
         return site.inputs.routing.spec.width // 2, site.inputs.x.spec.width, site.inputs.downs.spec.columns
 
+    def options_in_use(self, site: Site[Experts]) -> set[str]:
+        optional = {"gating": isinstance(self.activation, Gating), "biases": site.inputs.biases is not None}
+        return super().options_in_use(site) | {name for name, is_used in optional.items() if is_used}
+
+    def bias_starts(self, site: Site[Experts]) -> tuple[int, int, int]:
+        """Where the biases of gate, up and down start among those of one expert."""
+        inner = self.sizes(site)[2]
+        return 0, inner, 2 * inner
+
     def work(self, site: Site[Experts], positions: int) -> int:
         return 3 * math.prod(self.sizes(site))
 
@@ -45,6 +57,7 @@ class Experts(Op):
         """The estimate assumes that each row chooses its experts at random."""
         unread = max(1 - self.sizes(site)[0] / self.count, 0) ** rows
         weight_bytes = sum(stack.spec.nbytes for stack in (site.inputs.gates, site.inputs.ups, site.inputs.downs))
+        weight_bytes += 4 * site.inputs.biases.spec.width if site.inputs.biases else 0
         return super().traffic(site, rows, positions) - round(unread * weight_bytes)
 
     def legal(self, index: int, values: Floats) -> Floats:
@@ -65,17 +78,30 @@ class Experts(Op):
         count = specs.routing.width // 2 + 3
         gates, ups = (Matrix(count * inner, width, stack.layout) for stack in (specs.gates, specs.ups))
         downs = Matrix(count * width, inner, specs.downs.layout)
-        return replace(self, count=count, first=min(self.first, 1)), [Rows(width), specs.routing, gates, ups, downs]
+        biases = [Vector(count * (2 * inner + width))] if specs.biases else []
+        smaller = replace(self, count=count, first=min(self.first, 1))
+        return smaller, [Rows(width), specs.routing, gates, ups, downs, *biases]
 
     def compute(
-        self, step: StepTable, x: Floats, routing: Floats, gates: Floats, ups: Floats, downs: Floats
+        self,
+        step: StepTable,
+        x: Floats,
+        routing: Floats,
+        gates: Floats,
+        ups: Floats,
+        downs: Floats,
+        biases: Floats | None = None,
     ) -> list[Floats]:
+        inner = downs.shape[1]
         gates, ups, downs = (stack.reshape(self.count, -1, stack.shape[1]) for stack in (gates, ups, downs))
+        biases = np.zeros(self.count * (2 * inner + x.shape[1]), np.float32) if biases is None else biases
+        gate_biases, up_biases, down_biases = np.split(biases.reshape(self.count, -1), [inner, 2 * inner], axis=1)
         experts = routing[:, : routing.shape[1] // 2].astype(np.intp) - self.first
         out = np.zeros((*experts.shape, x.shape[1]), np.float32)
         for (row, rank), e in np.ndenumerate(experts):
             if 0 <= e < self.count:
-                out[row, rank] = downs[e] @ (self.activation(gates[e] @ x[row]) * (ups[e] @ x[row]))
+                hidden = gated(self.activation, gates[e] @ x[row] + gate_biases[e], ups[e] @ x[row] + up_biases[e])
+                out[row, rank] = downs[e] @ hidden + down_biases[e]
         return [out.reshape(len(x), -1)]
 
     def launches(self, site: Site[Experts], schedule: Schedule) -> list[Launch]:
@@ -83,6 +109,7 @@ class Experts(Op):
         inputs = site.inputs
         chosen, width, inner = self.sizes(site)
         hidden = Operand("hidden", Scratch(4 * chosen * inner))
+        gate_start, up_start, down_start = self.bias_starts(site)
 
         def stage(name: str, source: Operand[Rows | Scratch], target: Operand[Rows | Scratch], size: int) -> Launch:
             k = RowKernel(name, schedule)
@@ -91,15 +118,22 @@ class Experts(Op):
             out = k.floats(target, writable=True)
             rank = k.group_x // size
             result = k.variable(0.0)
+
+            def biased(product: Float, expert: Int, start: int) -> Float:
+                if not inputs.biases:
+                    return product
+                return product + k.floats(inputs.biases)[expert * (2 * inner + width) + start + k.group_x % size]
+
             with k.row() as row:
                 expert = round_to_int(routing[row, rank]) - self.first
                 with k.when((expert >= 0) & (expert < self.count)):
                     output = expert * size + k.group_x % size
                     if target is hidden:
-                        gate, up = (dot(k, x, row, stack, output) for stack in (inputs.gates, inputs.ups))
-                        result.value = self.activation(gate) * up
+                        gate = biased(dot(k, x, row, inputs.gates, output), expert, gate_start)
+                        up = biased(dot(k, x, row, inputs.ups, output), expert, up_start)
+                        result.value = gated(self.activation, gate, up)
                     else:
-                        result.value = dot(k, x, row, inputs.downs, output, rank * inner)
+                        result.value = biased(dot(k, x, row, inputs.downs, output, rank * inner), expert, down_start)
                 with k.when(k.local == 0):
                     out[row, k.group_x] = result.value
             return k.launch(chosen * size)

@@ -228,6 +228,9 @@ class DeviceState:
                 nbytes = self.lowered.matrices[weight].nbytes
                 self._owned[weight] = self.device.pool.acquire(nbytes, "the cache of experts")
                 stacks.append((copies[weight], self._owned[weight]))
+            if node.inputs.biases:
+                biases = self.lowered.partitioned.full_biases[node.inputs.biases].read()
+                stacks.append((biases.view(np.uint8), self._owned[node.inputs.biases]))
             experts_per_token = node.inputs.routing.width // 2
             self.expert_caches[node] = ExpertCache(stacks, node.op.count, experts_per_token, node.inputs.x.width)
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from infer.kernels import STEP, Candidate, Launch, Operand, PerRows, Site
-from infer.ops import Experts
+from infer.ops import Experts, Gating, clamped_swiglu
 from infer.tensor import Scratch
 from infer_cpu.native import ACTIVATIONS, TILES, Native
 from infer_cpu.panels import has_panels, in_both_orders, one_stream_rows, panel_kernel
@@ -26,21 +26,29 @@ def expert_candidates(lanes: int) -> list[Candidate]:
         return (
             all(has_panels(stack.spec) for stack in (site.inputs.gates, site.inputs.ups, site.inputs.downs))
             and width % lanes == inner % lanes == 0
-            and site.op.activation in ACTIVATIONS
+            and _gating_name(site.op) is not None
             and site.op.count <= _MOST_EXPERTS
         )
 
     plan = partial(_experts, lanes=lanes)
-    candidate = Candidate(
-        "sorted experts", Experts, plan, rank=10, accepts=accepts, native=True, options=frozenset({"first"})
-    )
+    options = frozenset({"first", "gating", "biases"})
+    candidate = Candidate("sorted experts", Experts, plan, rank=10, accepts=accepts, native=True, options=options)
     return [in_both_orders(candidate, lanes)]
+
+
+def _gating_name(op: Experts) -> str | None:
+    """The name that `experts.c` has for the way that the op joins gate and up, if it has that way."""
+    if isinstance(op.activation, Gating):
+        return "clamped_swiglu" if op.activation.formula is clamped_swiglu else None
+    return ACTIVATIONS.get(op.activation)
 
 
 def _experts(site: Site[Experts], lanes: int, one_stream: bool) -> list[Launch]:
     op = site.op
     inputs = site.inputs
     chosen, width, inner = op.sizes(site)
+    bias_starts = dict(zip((inputs.gates, inputs.ups, inputs.downs), op.bias_starts(site), strict=True))
+    alpha, limit = op.activation.constants if isinstance(op.activation, Gating) else (0, 0)
 
     def scratch(name: str, nbytes: int) -> Operand[Scratch]:
         """Temporary memory, with `nbytes` for each of a row's choices."""
@@ -67,8 +75,18 @@ def _experts(site: Site[Experts], lanes: int, one_stream: bool) -> list[Launch]:
             panels=panels,
             step=STEP,
             one_stream_rows=one_stream_rows(kernels, one_stream),
+            biases=inputs.biases,
+            bias_stride=2 * inner + width,
+            alpha=alpha,
+            limit=limit,
             stacks=[
-                {"panel": each.code, "weights": stack, "tile_bytes": each.tile_bytes, "takes_int8": each.takes_int8}
+                {
+                    "panel": each.code,
+                    "weights": stack,
+                    "tile_bytes": each.tile_bytes,
+                    "takes_int8": each.takes_int8,
+                    "bias_start": bias_starts[stack],
+                }
                 for stack, each in zip(stacks, kernels, strict=True)
             ],
         )
@@ -91,7 +109,7 @@ def _experts(site: Site[Experts], lanes: int, one_stream: bool) -> list[Launch]:
     return [
         run("sort", (1, 1), step=STEP, routing=inputs.routing, first_expert=op.first),
         run("scatter", (1, PerRows()), input=scattered, x=inputs.x),
-        stage(f"gated_{ACTIVATIONS[op.activation]}", scattered, hidden["floats"], inputs.gates, inputs.ups),
+        stage(f"gated_{_gating_name(op)}", scattered, hidden["floats"], inputs.gates, inputs.ups),
         *([run("quantize", (1, PerRows()), input=hidden)] if hidden["chunks"] else []),
         stage("down", hidden, site.outputs.out, inputs.downs),
     ]

@@ -118,6 +118,7 @@ typedef struct {
     PANEL((*panel));
     const uint8_t *weights;
     int64_t tile_bytes, takes_int8;
+    int64_t bias_start; /* Among an expert's biases. */
 } Stack;
 
 typedef struct {
@@ -127,6 +128,9 @@ typedef struct {
     int64_t outputs, panels; /* Of one expert. */
     Step step;
     int64_t one_stream_rows;
+    const float *biases; /* `bias_stride` for each expert, or null. */
+    int64_t bias_stride;
+    double alpha, limit; /* Of the clamped SwiGLU. */
     Stack stacks[];
 } Stage;
 
@@ -161,22 +165,39 @@ static void multiply(const Stage *a, const Stack *stack, const Entry *batch, int
     stack->panel(&p, out, scratch->for_the_panel);
     for (int row = rows - 1; row >= batch->count; row--)
         UNROLL for (int t = 0; t < TILES; t++) out[row - batch->count][t] += out[row][t];
+    for (int t = 0; a->biases && t < TILES && output_of(a, x, t) < a->outputs; t++) {
+        const vf bias = load(a->biases + batch->expert * a->bias_stride + stack->bias_start + output_of(a, x, t));
+        for (int row = 0; row < batch->count; row++) out[row][t] += bias;
+    }
+}
+
+/* The ways to join gate and up. */
+typedef vf Gating(const Stage *a, vf gate, vf up);
+
+INLINE vf silu_gating(const Stage *a, vf gate, vf up) { return activate(SILU, gate) * up; }
+INLINE vf gelu_gating(const Stage *a, vf gate, vf up) { return activate(GELU, gate) * up; }
+
+/* `vmin` and `vmax` pass on a NaN in their second argument. */
+INLINE vf clamped_swiglu(const Stage *a, vf gate, vf up) {
+    const vf limit = splat(a->limit), capped = vmin(limit, gate);
+    return capped / (1.f + vexp(capped * (float)-a->alpha)) * (vmax(-limit, vmin(limit, up)) + 1.f);
 }
 
 /* Its results stay in sorted order. */
-INLINE void gated(const Stage *a, int x, int y, Scratch *s, Activation activation) {
+INLINE void gated(const Stage *a, int x, int y, Scratch *s, Gating *gating) {
     const Entry *batch = batch_of(a, x, y);
     if (!batch || batch->expert == a->order.experts) return;
     for (int i = 0; i < 2; i++) multiply(a, a->stacks + i, batch, x, s->products + i * BATCH, s);
     for (int t = 0; t < TILES && output_of(a, x, t) < a->outputs; t++) {
         float *out = a->out + batch->first * a->outputs + output_of(a, x, t);
         for (int row = 0; row < batch->count; row++)
-            store(out + row * a->outputs, activate(activation, s->products[row][t]) * s->products[BATCH + row][t]);
+            store(out + row * a->outputs, gating(a, s->products[row][t], s->products[BATCH + row][t]));
     }
 }
 
-KERNEL(gated_silu, Stage) { gated(a, x, y, scratch, SILU); }
-KERNEL(gated_gelu, Stage) { gated(a, x, y, scratch, GELU); }
+KERNEL(gated_silu, Stage) { gated(a, x, y, scratch, silu_gating); }
+KERNEL(gated_gelu, Stage) { gated(a, x, y, scratch, gelu_gating); }
+KERNEL(gated_clamped_swiglu, Stage) { gated(a, x, y, scratch, clamped_swiglu); }
 
 /* Its results go back to the order of the choices. */
 KERNEL(down, Stage) {
