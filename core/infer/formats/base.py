@@ -78,6 +78,8 @@ class Format(ABC):
     known: ClassVar[KnownAnswer]
     ggml_id: ClassVar[int | None] = None
     safetensors_dtype: ClassVar[str | None] = None
+    quant_method: ClassVar[str | None] = None
+    """The `quant_method` of a config whose safetensors have it as pairs of `NAME_blocks` and `NAME_scales`."""
     file_type: ClassVar[int | None] = None
     """GGUF's `general.file_type` for a model that is mostly in this format."""
 
@@ -115,6 +117,10 @@ class Format(ABC):
     def encode(self, weights: NDArray[np.float32]) -> NDArray[np.uint8]:
         """Quantise finite [blocks, weights] to [blocks, nbytes], block by block. A format needs this to be written."""
         raise NotImplementedError(f"{self.name} has no encode")
+
+    def from_parts(self, codes: NDArray[np.uint8], scales: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        """For a `quant_method`: [blocks, nbytes] from [blocks, nbytes - 1] of codes and a byte of scale for each."""
+        raise NotImplementedError(f"{self.name} has no from_parts")
 
     @property
     def encodes(self) -> bool:
