@@ -22,7 +22,7 @@ def gpu_candidates(device: DeviceInfo, never: Collection[str] = ()) -> list[Cand
     """`never` lists the features that the backend has on no device, so that nobody is told that they are missing."""
     plain = schedule_for(device, subgroups=False)
     portable = Candidate("portable", None, partial(_portable_launches, schedule=plain), slowness=32)
-    options = frozenset({"sigmoid", "normalize", "eps", "scale", "bias"})
+    options = frozenset({"sigmoid", "normalize", "eps", "scale", "bias", "groups", "chosen_groups", "best_two"})
     route = Candidate("ranks", Route, partial(routing.route, schedule=plain), 10, options=options)
     convolve = Candidate("runs", Convolve, partial(recurrent.convolve, schedule=plain), 10)
     logs = frozenset({"log"})

@@ -36,18 +36,25 @@ def route(site: Site[Route], schedule: Schedule) -> list[Launch]:
             row_max = k.max_over(count, lambda e: logits[row, e], -_LARGEST)
             row_sum = k.sum_over(count, lambda e: exp(logits[row, e] - row_max))
 
-        def score(e: Int) -> Float:
-            return sigmoid(logits[row, e]) if op.sigmoid else exp(logits[row, e] - row_max) / row_sum
+        def score_of(logit: Float) -> Float:
+            return sigmoid(logit) if op.sigmoid else exp(logit - row_max) / row_sum
 
         def key_of(place: Int) -> Float:
             e = minimum(place, count - 1)
-            key = logits[row, e] if bias is None else score(e) + bias[e]
+            key = logits[row, e] if bias is None else score_of(logits[row, e]) + bias[e]
             # A NaN compares with nothing, so it would share a rank.
             return where(place < count, where(is_nan(key), _LARGEST, maximum(key, -_LARGEST)), TAKEN)
 
+        if op.groups > 1:
+            for place in k.spread(4 * padded):
+                keys[place] = key_of(place)
+            op.keep_best_groups(k, keys, count, score_of if bias is None else None)
         for four in k.spread(padded):
-            a, b, c, d = (key_of(4 * four + n) for n in range(4))
-            keys.store4(0, 4 * four, [a, b, c, d])
+            if op.groups > 1:
+                a, b, c, d = keys.load4(0, 4 * four)
+            else:
+                a, b, c, d = (key_of(4 * four + n) for n in range(4))
+                keys.store4(0, 4 * four, [a, b, c, d])
             bests[four] = maximum(maximum(a, b), maximum(c, d))
         k.barrier()
         for four in k.spread(fours):
@@ -60,7 +67,7 @@ def route(site: Site[Route], schedule: Schedule) -> list[Launch]:
             rank = _rank(k, keys, expert, kept, starts.__getitem__)
             with k.when(rank < op.chosen):
                 out[row, rank] = expert
-                weights[rank] = score(expert)
+                weights[rank] = score_of(logits[row, expert])
         k.barrier()
         for i in k.spread(op.chosen):
             total = sum(weights[n] for n in range(op.chosen)) + op.eps if op.normalize else 1.0

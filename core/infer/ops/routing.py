@@ -5,12 +5,13 @@ A token's *routing* is the numbers of its experts, best first and as floats, and
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from infer.kernels import Launch, Site
-from infer.lang import Schedule, exp, maximum, round_to_int, where
+from infer.lang import Array, Float, Kernel, Schedule, exp, maximum, minimum, round_to_int, where
 from infer.ops.base import Floats, Op, RowKernel
 from infer.ops.elementwise import sigmoid
 from infer.ops.ranking import TAKEN, first_equal, is_nan
@@ -33,6 +34,11 @@ class Route(Op):
     """Whether the chosen scores are divided by their sum plus `eps`."""
     eps: float = 0.0
     scale: float = 1.0
+    groups: int = 1
+    """The experts lie in so many equal runs, and only those of the best `chosen_groups` can be chosen."""
+    chosen_groups: int = 1
+    best_two: bool = False
+    """Whether a group is ranked by the sum of its two best scores, and not by its best."""
 
     def widths(self, *inputs: int) -> tuple[int, ...]:
         return (2 * self.chosen,)
@@ -43,7 +49,14 @@ class Route(Op):
     def compute(self, step: StepTable, logits: Floats, bias: Floats | None = None) -> list[Floats]:
         powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
         scores = sigmoid(logits) if self.sigmoid else powers / powers.sum(axis=-1, keepdims=True)
-        experts = np.argsort(-(logits if bias is None else scores + bias), kind="stable")[:, : self.chosen]
+        keys = logits if bias is None else scores + bias
+        if self.groups > 1:
+            summed = scores if bias is None and self.best_two else keys
+            ranked = np.sort(summed.reshape(len(keys), self.groups, -1))
+            group_scores = ranked[..., -2 if self.best_two else -1 :].sum(axis=-1)
+            ranks = np.argsort(np.argsort(-group_scores, kind="stable"))
+            keys = np.where(np.repeat(ranks < self.chosen_groups, ranked.shape[-1], axis=-1), keys, -np.inf)
+        experts = np.argsort(-keys, kind="stable")[:, : self.chosen]
         weights = np.take_along_axis(scores, experts, axis=-1)
         if self.normalize:
             weights /= weights.sum(axis=-1, keepdims=True) + self.eps
@@ -59,7 +72,7 @@ class Route(Op):
         return weights
 
     def launches(self, site: Site[Route], schedule: Schedule) -> list[Launch]:
-        """An element is read and written by one invocation only, until the barrier."""
+        """An element is read and written by one invocation only, between barriers."""
         k = RowKernel("route", schedule)
         out = k.floats(site.outputs.out, writable=True)
         inputs = k.bind(site.inputs)
@@ -72,10 +85,16 @@ class Route(Op):
             if not self.sigmoid:
                 row_max = k.max_over(count, lambda e: logits[row, e], -_LARGEST)
                 row_sum = k.sum_over(count, lambda e: exp(logits[row, e] - row_max))
+
+            def score_of(logit: Float) -> Float:
+                return sigmoid(logit) if self.sigmoid else exp(logit - row_max) / row_sum
+
             for e in k.spread(count):
-                scores[e] = score = sigmoid(logits[row, e]) if self.sigmoid else exp(logits[row, e] - row_max) / row_sum
+                scores[e] = score = score_of(logits[row, e])
                 key = score + inputs.bias[e] if inputs.bias else logits[row, e]
                 keys[e] = where(is_nan(key), _LARGEST, maximum(key, -_LARGEST))
+            if self.groups > 1:
+                self.keep_best_groups(k, keys, count, None if inputs.bias else score_of)
             for rank in k.loop(0, self.chosen):
                 best = k.max_over(count, keys.__getitem__, TAKEN)
                 expert = first_equal(k, count, keys.__getitem__, best, count - 1)
@@ -90,3 +109,32 @@ class Route(Op):
                 out[row, rank] = experts[rank]
                 out[row, self.chosen + rank] = weight
         return [k.launch()]
+
+    def keep_best_groups(self, k: Kernel, keys: Array, count: int, score_of: Callable[[Float], Float] | None) -> None:
+        """Trace the striking out of the other groups' keys in workgroup memory, with a barrier on either side.
+
+        If the keys are logits, `score_of` gives their scores.
+        """
+        size = count // self.groups
+        group_scores = k.shared(self.groups)
+        k.barrier()
+        for group in k.spread(self.groups):
+            best = k.variable(TAKEN)
+            second = k.variable(TAKEN)
+            for e in k.loop(group * size, (group + 1) * size):
+                second.value = maximum(second.value, minimum(best.value, keys[e]))
+                best.value = maximum(best.value, keys[e])
+            score = best.value
+            if self.best_two:
+                score = sum(0.5 * (score_of(each.value) if score_of else each.value) for each in (best, second))
+            group_scores[group] = where(is_nan(score), _LARGEST, score)
+        k.barrier()
+        for e in k.spread(count):
+            own = group_scores[e // size]
+            rank = k.variable(0)
+            for group in k.loop(0, self.groups):
+                other = group_scores[group]
+                rank.value += where((other > own) | (other == own) & (group < e // size), 1, 0)
+            with k.when(rank.value >= self.chosen_groups):
+                keys[e] = TAKEN
+        k.barrier()
