@@ -26,8 +26,10 @@ def infer_checkpoint_readers() -> list[CheckpointReader]:
 @hookimpl
 def infer_ops(formats: Sequence[Format]) -> list[Case]:
     from infer.conformance.cases import format_cases, mixed_cases, plain_cases
+    from infer.conformance.latent_cases import latent_cases
 
-    return [*plain_cases(), *mixed_cases(formats), *(case for format in formats for case in format_cases(format))]
+    of_formats = (case for format in formats for case in format_cases(format))
+    return [*plain_cases(), *mixed_cases(formats), *latent_cases(formats), *of_formats]
 
 
 @hookimpl

@@ -20,6 +20,7 @@ ASSIGNED: dict[str, list[str]] = {
     "experts": ["vulkan"],
     "experts/biased": [],
     "matmul/Q4_K": GPU_BACKENDS,
+    "route/groups": ["cuda"],
     # Floats, a small table, and a codebook each take a path of their own through a dialect.
     "matmul/F16": ["webgpu"],
     "matmul/IQ4_NL": ["webgpu"],
@@ -35,6 +36,8 @@ SPREAD: dict[str, list[str]] = {
 
 def is_usual_cell(backend: str | None, subject: str) -> bool:
     if subject.startswith("mtp/"):  # The heads' own tests hold the CPU to independent forwards.
+        return backend == "reference"
+    if subject.startswith(("latent", "head_matmul")):  # The oracle's cases run their kernels.
         return backend == "reference"
     if backend not in GPU_BACKENDS:
         return True

@@ -18,7 +18,7 @@ from infer.compiler.segment import bind
 from infer.gpu import Feature
 from infer.kernels import STEP, Candidate, Launch, Operand, Site
 from infer.lang import Element
-from infer.ops import Floats, Op, Sample, Select
+from infer.ops import Floats, LatentAttend, Op, Sample, Select
 from infer.ops.kv_quantization import encode
 from infer.ops.sample import example_requests
 from infer.ops.sampling_table import with_sampling
@@ -213,15 +213,13 @@ class Trial:
     def _avoid_ties(self, step: _Step, codes: KvQuantization) -> None:
         """Draw heads again until all backends must give them the same codes. No tolerance then has to cover a flip."""
         values = {cache: np.empty(0, codes.dtype) for cache in self._caches} | self._vectors | step.rows
-        k = values[self.site.inputs.k]
-        v = values[self.site.inputs.v]
+        inputs = [values[operand] for operand in self.site.inputs]
         while True:
-            inputs = [values[operand] for operand in self.site.inputs]
-            _, keys = self.site.op.prepare(StepTable(step.table), *inputs)
-            ties = _near_a_tie(codes, keys), _near_a_tie(codes, self.site.op.prepare_values(*inputs))
-            if not np.any(ties):
+            ties = {name: _near_a_tie(codes, x) for name, x in _to_cache(self.site.op, step, inputs).items()}
+            if not any(tied.any() for tied in ties.values()):
                 return
-            for x, tied in zip((k, v), ties, strict=True):
+            for name, tied in ties.items():
+                x = values[getattr(self.site.inputs, name)]
                 x.reshape(-1, codes.head_dim)[tied] = self._normal(int(tied.sum()), codes.head_dim)
 
     def _separate_steps(self) -> Iterator[NDArray[np.int32]]:
@@ -268,6 +266,14 @@ def _exact_in_int8(x: Floats) -> Floats:
     scales = np.abs(chunks).max(axis=1, keepdims=True) / 127
     exact: Floats = np.round(chunks / scales) * scales
     return exact.reshape(x.shape)
+
+
+def _to_cache(op: Any, step: _Step, inputs: Sequence[Floats]) -> dict[str, Floats]:
+    """What an op stores in its caches, before it is rounded, by the name of the input that it is made from."""
+    table = StepTable(step.table)
+    if isinstance(op, LatentAttend):
+        return {"kv": op.prepare(table, *inputs)[1]}
+    return {"k": op.prepare(table, *inputs)[1], "v": op.prepare_values(*inputs)}
 
 
 def _near_a_tie(codes: KvQuantization, x: Floats) -> Floats:

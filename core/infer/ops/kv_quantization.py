@@ -97,6 +97,39 @@ def hadamard_in_place(k: Kernel, codes: KvQuantization, heads: Array, length: in
         k.barrier()
 
 
+def encode_word(k: Kernel, codes: KvQuantization, values: Array, start: Int, index: Int) -> Int:
+    """Trace word `index` of the run at `start`. Word 0 is the scale."""
+    max_rank = k.variable(0)
+    for i in k.loop(start, start + codes.run):
+        max_rank.value = maximum(max_rank.value, _rank(values[i]))
+    scale = _scale(codes, max_rank.value)
+    word = k.variable(bits_of(scale))
+    with k.when(index > 0):
+        first = (index - 1) * codes.per_word
+        word.value = 0
+        for place in k.loop(0, minimum(codes.run - first, codes.per_word)):
+            word.value |= _field(codes, values[start + first + place], scale, place)
+    return word.value
+
+
+def fetch_values(
+    codes: KvQuantization, load: Callable[[Int], Int], i: Int, count: int, *, as_halves: bool = False
+) -> Callable[[], list[Float]]:
+    """Trace the loads of one value or of eight, from value `i` on, and give the function that decodes them."""
+    start = i // codes.run * codes.run_words
+    within = i % codes.run
+    scale = float_from_bits(load(start))
+    words = [load(start + 1 + within // codes.per_word + n) for n in range(-(-count // codes.per_word))]
+    places = [within % codes.per_word] if count == 1 else range(codes.per_word)
+
+    def decoded() -> list[Float]:
+        limit = _LARGEST_HALF / -codes.lowest
+        used = where(scale > limit, limit, where(scale < -limit, -limit, scale)) if as_halves else scale
+        return [_value(codes, word, used, place) for word in words for place in places]
+
+    return decoded
+
+
 class QuantizedPages:
     """Traces a layer's quantised pages, which it reads `count` values at a time: one, or eight.
 
@@ -141,7 +174,7 @@ class QuantizedPages:
             both[i], both[codes.head_dim + i] = key(i) * (1 / codes.hadamard), value(i)
         hadamard_in_place(k, codes, both, codes.head_dim)
         for at in k.spread(2 * codes.head_words):
-            word = self._encode(both, at // codes.run_words * codes.run, at % codes.run_words)
+            word = encode_word(k, codes, both, at // codes.run_words * codes.run, at % codes.run_words)
             with k.when(at < codes.head_words):
                 self._keys[page, self._key_at(head, slot, at)] = word
             with k.when(at >= codes.head_words):
@@ -155,36 +188,8 @@ class QuantizedPages:
         hadamard_in_place(self._k, self._codes, head, self._codes.head_dim)
         return head.__getitem__
 
-    def _encode(self, values: Array, start: Int, index: Int) -> Int:
-        """Trace word `index` of the run at `start`. Word 0 is the scale."""
-        k = self._k
-        codes = self._codes
-        max_rank = k.variable(0)
-        for i in k.loop(start, start + codes.run):
-            max_rank.value = maximum(max_rank.value, _rank(values[i]))
-        scale = _scale(codes, max_rank.value)
-        word = k.variable(bits_of(scale))
-        with k.when(index > 0):
-            first = (index - 1) * codes.per_word
-            word.value = 0
-            for place in k.loop(0, minimum(codes.run - first, codes.per_word)):
-                word.value |= _field(codes, values[start + first + place], scale, place)
-        return word.value
-
     def _fetch(self, load: Callable[[Int], Int], i: Int) -> Callable[[], list[Float]]:
-        codes = self._codes
-        start = i // codes.run * codes.run_words
-        within = i % codes.run
-        scale = float_from_bits(load(start))
-        words = [load(start + 1 + within // codes.per_word + n) for n in range(-(-self._count // codes.per_word))]
-        places = [within % codes.per_word] if self._count == 1 else range(codes.per_word)
-
-        def decoded() -> list[Float]:
-            limit = _LARGEST_HALF / -codes.lowest
-            used = where(scale > limit, limit, where(scale < -limit, -limit, scale)) if self._as_halves else scale
-            return [_value(codes, word, used, place) for word in words for place in places]
-
-        return decoded
+        return fetch_values(self._codes, load, i, self._count, as_halves=self._as_halves)
 
     def _key_at(self, head: Int, slot: Int, word: Int) -> Int:
         return (head * self._codes.head_words + word) * PAGE + slot

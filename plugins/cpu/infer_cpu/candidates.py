@@ -14,6 +14,7 @@ from infer.tensor import Scratch
 from infer_cpu.attention import attention_candidate
 from infer_cpu.experts import expert_candidates
 from infer_cpu.isa import Isa
+from infer_cpu.latent import latent_candidates
 from infer_cpu.native import ACTIVATIONS, BATCH, TILES, Native
 from infer_cpu.panels import has_panels, in_both_orders, one_stream_rows, panel_kernel
 from infer_cpu.recurrent import recurrent_candidates
@@ -44,6 +45,7 @@ def candidates(isa: Isa) -> list[Candidate]:
             for streams, ahead in ((1, 0), (1, 4096), (4, 0), (4, 512), (8, 512))
         ),
         *expert_candidates(isa.lanes),
+        *latent_candidates(isa.lanes),
         *recurrent_candidates(isa.lanes),
         attention_candidate(isa.lanes),
     ]

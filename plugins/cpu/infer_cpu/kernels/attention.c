@@ -40,7 +40,8 @@ KERNEL(store_heads, Store) {
         float key[HEAD_DIM], value[HEAD_DIM];
         prepare(a, row, a->k + at, a->k_norm, key);
         if (a->v_norm) normalize(a->v + at, a->v_norm, value, HEAD_DIM, a->eps);
-        store_token(cache->keys + page, cache->values + page, slot, key, a->v_norm ? value : a->v + at);
+        store_key(cache->keys + page, slot, key);
+        store_value(cache->values + page, slot, a->v_norm ? value : a->v + at);
     }
 }
 

@@ -32,13 +32,13 @@ INLINE vf load_value(const Values *values, int slot, int v, int n) { return load
 
 INLINE void transform(float *head) {}
 
-INLINE void store_token(Keys *keys, Values *values, int slot, float *key, const float *value) {
+INLINE void store_value(Values *values, int slot, const float *value) {
+    for (int v = 0; v < DIM_VECTORS; v++) store_cached(&values->at[slot][dim_at(v)], load(value + dim_at(v)));
+}
+
+INLINE void store_key(Keys *keys, int slot, float *key) {
     Cached rounded[HEAD_DIM];
-    for (int v = 0; v < DIM_VECTORS; v++) {
-        const int i = dim_at(v);
-        store_cached(rounded + i, load(key + i));
-        store_cached(&values->at[slot][i], load(value + i));
-    }
+    for (int v = 0; v < DIM_VECTORS; v++) store_cached(rounded + dim_at(v), load(key + dim_at(v)));
     for (int i = 0; i < HEAD_DIM; i++) keys->at[i][slot] = rounded[i];
 }
 
@@ -91,18 +91,22 @@ APART float encode(const float *run, int32_t *codes) {
 
 INLINE int8_t pack(const int32_t *codes, int apart) { return PACKED == 1 ? *codes : (*codes & 15) + 16 * codes[apart]; }
 
-INLINE void store_token(Keys *keys, Values *values, int slot, float *key, const float *value) {
+INLINE void store_value(Values *values, int slot, const float *value) {
+    for (int run = 0; run < HEAD_DIM / RUN; run++) {
+        int32_t codes[RUN];
+        values->scales[run][slot] = encode(value + run * RUN, codes);
+        for (int i = 0; i < RUN / PACKED; i++)
+            values->codes[slot][run * RUN / PACKED + i] = pack(codes + i / LANES * PACKED * LANES + i % LANES, LANES);
+    }
+}
+
+INLINE void store_key(Keys *keys, int slot, float *key) {
     for (int i = 0; i < HEAD_DIM; i++) key[i] /= RUN;
     transform(key);
     for (int run = 0; run < HEAD_DIM / RUN; run++) {
-        int32_t of_key[RUN], of_value[RUN];
-        keys->scales[run][slot] = encode(key + run * RUN, of_key);
-        values->scales[run][slot] = encode(value + run * RUN, of_value);
-        for (int i = 0; i < RUN / PACKED; i++) {
-            const int at = run * RUN / PACKED + i;
-            keys->codes[at][slot] = pack(of_key + i * PACKED, 1);
-            values->codes[slot][at] = pack(of_value + i / LANES * PACKED * LANES + i % LANES, LANES);
-        }
+        int32_t codes[RUN];
+        keys->scales[run][slot] = encode(key + run * RUN, codes);
+        for (int i = 0; i < RUN / PACKED; i++) keys->codes[run * RUN / PACKED + i][slot] = pack(codes + i * PACKED, 1);
     }
 }
 #endif
