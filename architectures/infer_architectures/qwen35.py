@@ -132,11 +132,11 @@ def _tiled(source: Qwen35Config, target: Qwen35Config, length: int) -> NDArray[n
 
     An axis either has one entry for each value head, or ends with all their dimensions.
     """
-    if source.is_gguf or source.key_heads == source.value_heads:
+    if source.is_gguf or target.key_heads == target.value_heads:
         return None
     order = np.arange(length)
-    values = min(length, source.value_width)
-    heads = order[-values:].reshape(source.key_heads, -1, values // source.value_heads)
+    values = min(length, target.value_width)
+    heads = order[-values:].reshape(target.key_heads, -1, values // target.value_heads)
     return np.concatenate([order[:-values], heads.swapaxes(0, 1).ravel()])
 
 

@@ -102,7 +102,8 @@ def tower_tensors(tensors: Tensors, config: TowerConfig) -> Tensors:
         for n in range(config.frames):
             own[f"frame.{n}"] = computed(conv3d, shape, partial(_frame, conv3d, config, n))
         return own
-    for n in range(config.frames if own else 0):
+    has_patches = any("patch_emb" in name for name in own)  # An adapter's tensors are arranged too, and have none.
+    for n in range(config.frames if has_patches else 0):
         name = _frame_name(n)
         if name not in own:
             missing = name if "v.patch_embd.bias" in own else "visual.patch_embed.proj.weight"

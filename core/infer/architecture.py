@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from infer.checkpoints import Checkpoint
 from infer.config import Config
 from infer.graph.builder import Step, Tensor
-from infer.graph.ir import Constant, ExternalInput, Graph, State, Transform, Wrapping
+from infer.graph.ir import Constant, ExternalInput, Graph, Origin, State, Transform, Wrapping
 from infer.graph.target import Target
 from infer.ops import Floats
 from infer.weights import Invent, Misfit, Name, Reordering, Tensors, TensorUse, WeightLoader, Weights, check_shape
@@ -87,6 +87,10 @@ class Architecture:
     def uses(self, checkpoint: Checkpoint, config: Config) -> list[TensorUse]:
         """The tensors that the forward takes, in its order."""
         return list(self._run(checkpoint, config, {}, None)[1].uses.values())
+
+    def skipped(self, checkpoint: Checkpoint, config: Config) -> set[Origin]:
+        """The tensors that the forward lets a checkpoint have, and does not take."""
+        return self._run(checkpoint, config, {}, None)[1].skipped
 
     def _run(
         self, checkpoint: Checkpoint, config: Config, wrappings: Mapping[str, Wrapping], invent: Invent | None

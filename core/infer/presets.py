@@ -16,7 +16,7 @@ __all__ = ["Preset"]
 
 SUFFIXES = (".toml", ".json")
 _OWN_KEYS = ("description", "extends", "aliases", "settings")
-_PATH_SETTINGS = {"mmproj": (), "speculate": ("auto", "mtp", "off", "ngram")}
+_PATH_SETTINGS = {"mmproj": (), "lora": (), "speculate": ("auto", "mtp", "off", "ngram")}
 """The settings that may name a file, with the words that never do."""
 
 

@@ -152,6 +152,9 @@ class Settings(UserModel):
     mmproj: Annotated[str, BeforeValidator(_path)] | None = Field(
         None, description="The GGUF file of a model's vision tower. Default: the one beside the model."
     )
+    lora: Annotated[str, BeforeValidator(_path)] | None = Field(
+        None, min_length=1, description="A LoRA adapter to apply: PEFT's folder, a GGUF file, or a hub id."
+    )
     image_tokens: Integer = Field(4096, ge=1, le=2**20, description="Larger images are scaled down to so many tokens.")
     quantize: str | None = Field(None, description="A weight format to convert the matrices to at load, such as Q4_0.")
     repack: bool = Field(True, description="Put weights in the device's own layout. If not, they are read in place.")

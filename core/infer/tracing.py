@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from infer.architecture import Architecture, Family, Vision
-from infer.checkpoints import Checkpoint
+from infer.checkpoints import Checkpoint, StoredTensor
 from infer.checkpoints.heads import heads_for
+from infer.checkpoints.lora import Adapter
 from infer.checkpoints.sources import Source, open_checkpoint
 from infer.checkpoints.towers import TowerCandidate, towers_for
 from infer.config import Config
@@ -31,6 +32,16 @@ class TracedModel:
     architecture: Architecture
     config: Config
     graph: Graph
+    adapter: Adapter | None = None
+    base: TracedModel | None = None
+    """The same model without its adapter."""
+    found_at: str | None = None
+    """The checkpoint's source, if an adapter named it and the user did not."""
+
+    @property
+    def tensors(self) -> list[StoredTensor]:
+        """The checkpoint's tensors, and the adapter's."""
+        return [*self.checkpoint.tensors.values(), *(self.adapter.tensors if self.adapter else ())]
 
 
 def trace(plugins: Plugins, source: Source, arch: str | None) -> TracedModel:

@@ -38,7 +38,10 @@ class Reordering:
     setting: str
     """The op's field that makes up for it."""
     order: Callable[[Any, Any, int], NDArray[np.intp] | None]
-    """Takes (the Hugging Face config, GGUF's, the axis's length), and gives each index's source, or None."""
+    """Takes (the Hugging Face config, GGUF's, the axis's length), and gives each index's source, or None.
+
+    Sizes must come from GGUF's config. For an adapter on a GGUF file, the other is only the family's `tiny` one.
+    """
     axis: Literal[0, -1] = 0
 
 
@@ -146,6 +149,7 @@ class WeightLoader:
         self._tied = config.tied
         self._taken: dict[str, Weight | Constant] = {}
         self.uses: dict[str, TensorUse] = {}
+        self.skipped: set[Origin] = set()
         for listed in names.values():
             if self._hf and self._tied and listed.tied_to and listed.hf in self._left:
                 shared = names[listed.tied_to].hf
@@ -157,7 +161,8 @@ class WeightLoader:
         return name in self._left or name in self._taken
 
     def drop(self, entry: str, layer: int) -> None:
-        for name in (self._name(entry, layer), _bias_of(self._name(entry, layer))):
+        self.skipped.add(Origin(entry, layer))
+        for name in (self._name(entry, layer), bias_of(self._name(entry, layer))):
             self._left.pop(name, None)
 
     def take(self, entry: str, layer: int, sizes: Any) -> Weight | Constant:
@@ -203,7 +208,7 @@ class WeightLoader:
         return taken
 
     def _bias(self, matrix: TensorUse) -> Constant | None:
-        name = _bias_of(matrix.name)
+        name = bias_of(matrix.name)
         is_due = name in self._left or getattr(matrix.sizes, matrix.listed.biased or "", False)
         if len(matrix.shape) != 2 or not is_due:
             return None
@@ -212,7 +217,7 @@ class WeightLoader:
         reordering = matrix.listed.reordering
         listed = replace(_BIAS, reordering=None if reordering and reordering.axis else reordering)
         self.uses[name] = TensorUse(
-            name, _bias_of(matrix.gguf), listed, matrix.sizes, shape, stored, self._constant(stored)
+            name, bias_of(matrix.gguf), listed, matrix.sizes, shape, stored, self._constant(stored)
         )
         return self.uses[name].constant
 
@@ -224,14 +229,14 @@ class WeightLoader:
         *starts, rows = itertools.accumulate((shape[0] for shape in shapes.values()), initial=0)
         columns = self.names[joined.entries[0]].shape_in(sizes)[-1]
         matrix = self._left.pop(name)
-        bias = self._left.pop(_bias_of(name), None)
+        bias = self._left.pop(bias_of(name), None)
         check_shape(matrix, (rows, columns))
         if bias and (bias.shape != (rows,) or bias.format.weights != 1):
             raise Misfit(f"the tensor {bias.name} is not the {rows} plain numbers that its config needs")
         for (part, shape), start in zip(shapes.items(), starts, strict=True):
             self._left[part] = as_matrix(matrix, columns).rows(start, start + shape[0])
             if bias:
-                self._left[_bias_of(part)] = bias.rows(start, start + shape[0])
+                self._left[bias_of(part)] = bias.rows(start, start + shape[0])
 
     def _pop(self, name: str, listed: Name, shape: tuple[int, ...]) -> StoredTensor:
         if name not in self._left:
@@ -274,7 +279,7 @@ def check_shape(stored: StoredTensor, shape: tuple[int, ...]) -> None:
         raise Misfit(f"the tensor {stored.name} has the shape {list(stored.shape)}, and its config needs {list(shape)}")
 
 
-def _bias_of(name: str) -> str:
+def bias_of(name: str) -> str:
     return name.removesuffix("weight") + "bias"
 
 

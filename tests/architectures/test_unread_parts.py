@@ -27,12 +27,11 @@ def refusal(source):
     return str(caught.value).replace(str(source), "MODEL")
 
 
-@pytest.mark.parametrize("has_base", [True, False])
 @pytest.mark.parametrize(
     "file", ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors"]
 )
-def test_an_adapter_is_refused_alone_or_beside_its_base(tmp_path, file, has_base):
-    folder = edited_folder("llama", tmp_path) if has_base else tmp_path
+def test_an_adapter_beside_weights_that_may_include_it_is_refused(tmp_path, file):
+    folder = edited_folder("llama", tmp_path)
     (folder / file).write_text("{}")
     assert f"has an adapter ({file})" in refusal(folder)
 
@@ -49,7 +48,7 @@ def test_an_adapter_among_the_weights_is_refused(tmp_path):
 
 @pytest.mark.parametrize("keys", [{"general.type": "adapter"}, {"adapter.type": "lora"}], ids=str)
 def test_a_gguf_adapter_is_not_taken_for_its_base(tmp_path, keys):
-    assert "is an adapter" in refusal(edited_gguf(MODELS / "llama/model.gguf", tmp_path / "m.gguf", keys))
+    assert "adapter" in refusal(edited_gguf(MODELS / "llama/model.gguf", tmp_path / "m.gguf", keys))
 
 
 @pytest.mark.parametrize("case", ["llama", "qwen2", "qwen3moe", "qwen35", "qwen3vl", "gemma4", "lfm2moe"])

@@ -277,7 +277,7 @@ def test_what_is_cached_does_not_sway_the_choice(hub, opened, oracle_models):
         (["a-Q2_K.gguf", "b-Q6_K.gguf"], "org/repo", "org/repo:TAG.*a-Q2_K, b-Q6_K"),
         (SPLIT[:1], "org/repo", "lacks the shard 'Q8_0/m-Q8_0-00002-of-00002.gguf'"),
         (["m.Q8_0.gguf.part1of2", "m.Q8_0.gguf.part2of2"], "org/repo", "join them"),
-        (["adapter_config.json", "adapter_model.safetensors"], "org/repo", "has an adapter"),
+        (["adapter_config.json", "adapter_model.safetensors"], "org/repo", "is an adapter"),
         (["adapter_config.json", "config.json", "model.safetensors"], "org/repo", "has an adapter"),
         (["m.gguf"], "https://huggingface.co/org/repo/blob/v2/m.gguf", "hub id instead: org/repo@v2:m$"),
         (["m.gguf"], "org/repo@../../elsewhere", "no such file or folder"),

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from infer.checkpoints.adapters import refuse_gguf_adapter
+from infer.checkpoints.adapters import IsAdapter, is_gguf_adapter
 from infer.checkpoints.base import OPAQUE_TYPES, Checkpoint, StoredTensor
 from infer.checkpoints.files import check_extents, damaged
 from infer.checkpoints.generation import from_gguf
@@ -126,7 +126,8 @@ def _split_key(header: Header, name: str) -> int:
 
 def _describe(header: Header) -> Checkpoint:
     metadata = header.metadata
-    refuse_gguf_adapter(header.path, metadata)
+    if is_gguf_adapter(metadata):
+        raise IsAdapter.of(header.path)
     architecture = metadata.get("general.architecture")
     if not isinstance(architecture, str):
         raise InferError(f"{header.path} is not a model: it names no general.architecture. Give a model's GGUF file.")

@@ -11,7 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from infer.checkpoints import huggingface
-from infer.checkpoints.adapters import refuse_adapter_files, spare_safetensors
+from infer.checkpoints.adapters import (
+    PEFT_CONFIG,
+    PEFT_WEIGHTS,
+    IsAdapter,
+    refuse_adapter_files,
+    refuse_pickled_adapter,
+    spare_safetensors,
+)
 from infer.checkpoints.gguf_names import choose_gguf, ggufs_in, models_among, refuse_cut_files
 from infer.checkpoints.hub_cache import MAIN, Snapshot, cache_folder, explained, look_up
 from infer.checkpoints.huggingface import CONFIG, INDEX, TOKENIZER_FILES, WEIGHTS
@@ -49,7 +56,17 @@ def fetch(
 
     The `preview` may refuse the model before any of its weights are downloaded.
     """
-    required = _RequiredFiles(HubId(repo, tag, revision), weights)
+    return _fetch(_RequiredFiles(HubId(repo, tag, revision), weights), preview)
+
+
+def fetch_adapter(adapter: HubId) -> Path:
+    """As `fetch`, for PEFT's folder or a GGUF adapter."""
+    return _fetch(_AdapterFiles(adapter, weights=True), None)
+
+
+def _fetch(required: _RequiredFiles, preview: Preview | None) -> Path:
+    repo = required.model.repo
+    revision = required.model.revision
     cached = Snapshot.cached(repo, revision)
     saved = cached.saved_listing() if cached else None
     path = required.complete_copy(cached, saved) if cached and saved else None
@@ -130,6 +147,8 @@ class _RequiredFiles:
         """The model's path, if the cache has all of it."""
         try:
             return self.gather(snapshot, files, snapshot.require)
+        except IsAdapter:
+            raise
         except InferError:
             return None
 
@@ -193,6 +212,23 @@ class _RequiredFiles:
         if preview:
             preview.check_spare_files(snapshot, spare_safetensors(files, shards))
         get_listed(*shards, *(f"{module}/{WEIGHTS}" for module in modules))
+
+
+class _AdapterFiles(_RequiredFiles):
+    """Works out from a listing which files an adapter needs."""
+
+    def gather(self, snapshot: Snapshot, files: Collection[str], get: _Get, preview: Preview | None = None) -> Path:
+        repo = self.model.repo_at_revision
+        if self.model.tag or PEFT_CONFIG not in files:
+            ggufs = ggufs_in(files)
+            if not ggufs:
+                raise InferError(f"{repo} has no {PEFT_CONFIG} and no GGUF file, so it is not an adapter. Choose one.")
+            named = [file for each in ggufs if each.is_adapter for file in each.files]
+            return get(choose_gguf(repo, named or files, self.model.tag).files[0])
+        refuse_pickled_adapter(repo, files)
+        for file in (PEFT_CONFIG, PEFT_WEIGHTS, *(file for file in TOKENIZER_FILES if file in files)):
+            get(file)
+        return snapshot.folder
 
 
 def _use_older_commit(required: _RequiredFiles, cached: Snapshot) -> Path | None:

@@ -12,7 +12,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from infer.checkpoints.adapters import HEADER_SAMPLE, refuse_adapter_header
+from infer.checkpoints.adapters import HEADER_SAMPLE, IsAdapter, refuse_adapter_header
 from infer.checkpoints.base import Checkpoint, StoredTensor
 from infer.checkpoints.gguf import GGUFReader, formats_by_type, stored_tensor
 from infer.checkpoints.gguf_header import Header, read_header
@@ -75,6 +75,8 @@ class Preview:
                 self.check(self._read_gguf(snapshot, shards, Path(scratch)))
             except _NeedsDownload:
                 return
+            except IsAdapter:
+                raise IsAdapter.of(f"{snapshot.repo}/{shards[0]}") from None
             except InferError as error:
                 raise InferError(str(error).replace(scratch, snapshot.repo)) from error
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from infer.model.model import Model
     from infer.tools.diff import StageDiff
 
-_SHARED_SETTINGS = ("context", "mmproj", "image_tokens", "threads")
+_SHARED_SETTINGS = ("context", "mmproj", "lora", "image_tokens", "threads")
 """The settings that the baseline takes too."""
 _RANDOM_TOKENS = 24
 _WORST = 5

@@ -20,6 +20,7 @@ from infer.errors import UsageError, format_bytes, unknown
 
 if TYPE_CHECKING:
     from infer.checkpoints import StoredTensor
+    from infer.checkpoints.lora import Adapter
     from infer.tools.kernel_plan import PlanEntry
 
 _SIZES = ("layers", "width", "mlp_width", "heads", "kv_heads", "head_dim", "experts", "vocab", "context")
@@ -71,6 +72,7 @@ def _survey(choice: ModelChoice) -> dict[str, Any]:
     return {
         "path": str(traced.checkpoint.path),
         "arch": traced.architecture.name,
+        **({"adapter": _adapter_facts(traced.adapter)} if traced.adapter else {}),
         "parameters": sum(math.prod(tensor.shape) for tensor in tensors),
         "sizes": {name: getattr(traced.config, name) for name in _SIZES if getattr(traced.config, name, 0)},
         "formats": dict(sorted(count_formats(tensors).items(), key=lambda item: -item[1]["bytes"])),
@@ -89,6 +91,16 @@ def _survey(choice: ModelChoice) -> dict[str, Any]:
             for need in [MemoryEstimate.of(lowered, context)]
         ],
         "placement": placement,
+    }
+
+
+def _adapter_facts(adapter: Adapter) -> dict[str, Any]:
+    return {
+        "path": str(adapter.path),
+        "updated_matrices": len(adapter.updates),
+        "highest_rank": max((update.rank for update in adapter.updates.values()), default=0),
+        "replaced_tensors": len(adapter.saved),
+        "parameters": sum(math.prod(tensor.shape) for tensor in adapter.tensors),
     }
 
 
@@ -114,6 +126,11 @@ def _show_facts(facts: Mapping[str, Any]) -> None:
 
     show("\nWeights")
     show_formats(facts["formats"])
+
+    if "adapter" in facts:
+        adapter = dict(facts["adapter"])
+        show(f"\nAdapter {adapter.pop('path')}")
+        show_table([(name.replace("_", " "), f"{count:,}") for name, count in adapter.items()], indent=2)
 
     show(f"\nMemory on {facts['backend']}, {facts['device']}")
     available = facts["available_bytes"]

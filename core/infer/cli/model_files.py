@@ -11,15 +11,16 @@ from functools import cached_property
 from pathlib import Path
 
 from infer.checkpoints import Checkpoint, huggingface
+from infer.checkpoints.adapters import PEFT_CONFIG, PEFT_WEIGHTS
 from infer.checkpoints.mapped import files_of
 from infer.cli.choice import ModelChoice
 from infer.engine.options import published_defaults
 from infer.errors import InferError
-from infer.model.loading import draft_of
+from infer.model.loading import draft_of, traced_as_set
 from infer.placement.devices import first_device
 from infer.preset_search import resolve_settings
 from infer.settings import Settings
-from infer.tracing import TracedModel, trace, trace_tower
+from infer.tracing import TracedModel, trace_tower
 from infer.user_files import file_id, refuse_overwriting
 
 _FOLDER_PATTERNS = (
@@ -49,7 +50,8 @@ class ModelFiles:
             settings = resolve_settings(choice.plugins, choice.preset, choice.settings)
             if runs_here:
                 first_device(choice.plugins, choice.backend, settings)
-            return ModelFiles(choice, settings, trace(choice.plugins, source, choice.arch))
+            as_stored = Settings.check("setting", {"lora": settings.lora})
+            return ModelFiles(choice, settings, traced_as_set(choice.plugins, source, choice.arch, as_stored))
 
     def again(self) -> ModelFiles:
         """Return the same model, with its preset read and its files listed anew."""
@@ -65,8 +67,9 @@ class ModelFiles:
 
     @cached_property
     def own(self) -> dict[str, Path]:
-        """The weights, config, tokenizer, templates and generation defaults, by role."""
-        return files_by_role(self.traced.checkpoint)
+        """The weights, config, tokenizer, templates and generation defaults, and any adapter's files, by role."""
+        adapter = self.traced.adapter
+        return files_by_role(self.traced.checkpoint) | (_adapter_files(adapter.path) if adapter else {})
 
     @cached_property
     def tower(self) -> dict[str, Path]:
@@ -75,7 +78,8 @@ class ModelFiles:
         if vision is None:
             return {}
         with _without_warnings(), suppress(InferError):
-            found = trace_tower(self.choice.plugins, self.choice.source(), self.traced, vision, self.settings.mmproj)
+            source = self.traced.found_at or self.choice.source()
+            found = trace_tower(self.choice.plugins, source, self.traced, vision, self.settings.mmproj)
             return files_by_role(found.checkpoint)
         return {}
 
@@ -115,6 +119,13 @@ def files_by_role(checkpoint: Checkpoint) -> dict[str, Path]:
         patterns = ["[!.]*"]
     others = [path for pattern in patterns for path in root.glob(pattern) if os.path.isfile(path)]
     return files | {path.relative_to(root).as_posix(): path for path in others}
+
+
+def _adapter_files(root: Path) -> dict[str, Path]:
+    if not root.is_dir():
+        return {"adapter": root}
+    names = PEFT_CONFIG, PEFT_WEIGHTS, *huggingface.TOKENIZER_FILES
+    return {f"adapter {name}": root / name for name in names if os.path.isfile(root / name)}
 
 
 @contextmanager

@@ -28,7 +28,7 @@ NEUTRAL_SETTINGS = frozenset(
     | {"tuned", "matvec_rows", "repack", "expand_codebooks", "fuse", "missing_feature", "hide_features"}
 )
 """These choose where and how fast the same arithmetic runs. Any other setting counts as one that changes answers."""
-_VERSION_1_SETTINGS = ("context", "kv_dtype", "activations", "mmproj", "image_tokens")
+_VERSION_1_SETTINGS = ("context", "kv_dtype", "activations", "mmproj", "image_tokens", "lora")
 WORTH_REMEMBERING = 16 << 20
 _WORTH_ANNOUNCING = 1 << 30
 
@@ -56,7 +56,7 @@ class Provenance:
     def made_with(self) -> Record:
         """What all results of the run share. The tower counts only for requests with images."""
         settings = self._files.settings.model_dump(
-            mode="json", exclude_defaults=True, exclude={*NEUTRAL_SETTINGS, "mmproj"}
+            mode="json", exclude_defaults=True, exclude={*NEUTRAL_SETTINGS, "mmproj", "lora"}
         )
         return {"model": _content_digest(self._files.own), "arch": self._files.traced.architecture.name, **settings}
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, TypeVar
@@ -70,6 +70,8 @@ class Weight:
     origin: Origin | None = None
     borrowed: Literal["table", "multiplied"] | None = None
     """If another program holds it, how that one uses it. This decides its layout, so that both can read one buffer."""
+    rows: Sequence[int] | None = None
+    """If it is a part of its origin's matrix, which rows of that it has."""
 
     @property
     def width(self) -> int:

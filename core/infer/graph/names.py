@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from infer.graph.ir import Activation, Constant, Graph, Node, Origin, Weight, inputs_of
+from infer.graph.lora import add_update
 from infer.ops import Average, Elementwise, Embed, LayerNorm, MatMul, RmsNorm, Select
 
 
@@ -28,10 +29,13 @@ def activation_names(graph: Graph) -> dict[Activation, ActivationName]:
     layers = dict(zip(graph.nodes, layers_of(graph.nodes), strict=True))
     layer_of = {output: layer for node, layer in layers.items() for output in node.outputs}
     roles = {output: _role(node) for node in graph.nodes for output in node.outputs}
-    for product, node in zip(graph.nodes, graph.nodes[1:], strict=False):
-        if any(weight.bias in node.inputs for weight in inputs_of([product], Weight)):
-            roles[node.outputs[0]] = roles[product.outputs[0]]
-            roles[product.outputs[0]] += "_unbiased"
+    biases = {weight.bias for weight in inputs_of(graph.nodes, Weight)}
+    for node in graph.nodes:  # The name of a product goes to its sum with an adapter's update, and then with its bias.
+        is_update = node.op == Elementwise(add_update)
+        product = node.inputs[0] if node.inputs else None
+        if isinstance(product, Activation) and (is_update or not biases.isdisjoint(node.inputs)):
+            roles[node.outputs[0]] = roles[product]
+            roles[product] += "_base" if is_update else "_unbiased"
 
     last_of_layer = {layer: activation for activation, layer in layer_of.items() if layer is not None}
     roles |= dict.fromkeys(last_of_layer.values(), "output")

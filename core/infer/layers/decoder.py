@@ -196,8 +196,8 @@ def _interleave_pairs(source: DecoderConfig, target: DecoderConfig, length: int)
     """The converter's permutation of Q and K, which makes the two halves of each rotary pair neighbours."""
     if source.rope.adjacent or not target.rope.adjacent:
         return None
-    rotary_dims = 2 * source.rope.pairs(source.head_dim)
-    heads = np.arange(length).reshape(-1, source.head_dim)
+    rotary_dims = 2 * target.rope.pairs(target.head_dim)
+    heads = np.arange(length).reshape(-1, target.head_dim)
     heads[:, :rotary_dims] = heads[:, np.arange(rotary_dims).reshape(2, -1).T.ravel()]
     return heads.ravel()
 

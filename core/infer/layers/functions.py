@@ -63,7 +63,9 @@ def split(weight: Weight, parts: int, runs: int = 1) -> list[Weight]:
         starts = range(n * size, weight.width, parts * size)
         rows = [row for start in starts for row in range(start, start + size)]
         bias = weight.bias and weight.bias.map(lambda values: values[rows], len(rows))
-        return replace(weight, stored=stacked([weight.stored.rows(start, start + size) for start in starts]), bias=bias)
+        stored = stacked([weight.stored.rows(start, start + size) for start in starts])
+        in_origin = [weight.rows[row] for row in rows] if weight.rows else rows
+        return replace(weight, stored=stored, bias=bias, rows=in_origin)
 
     return list(map(part, range(parts)))
 

@@ -11,7 +11,9 @@ from functools import partial
 from typing import Any
 
 from infer.backend import DeviceInfo
-from infer.checkpoints import Checkpoint, open_checkpoint
+from infer.checkpoints import open_checkpoint
+from infer.checkpoints.adapters import IsAdapter
+from infer.checkpoints.lora import Adapter
 from infer.checkpoints.mapped import unchanged
 from infer.compiler.lowering import LoweredGraph
 from infer.engine.batcher import Batcher
@@ -80,6 +82,7 @@ def assemble(
     start: Callable[[TracedModel | None], Engine],
 ) -> Model:
     """Builds a model around the engine that `start` gives, which is told of any draft model."""
+    source = traced.found_at or source
     with ExitStack() as held:
         held.callback(_closing_files(traced))
         tower = _tower_of(plugins, source, traced, settings, held.enter_context(ExitStack()))
@@ -88,7 +91,7 @@ def assemble(
             held.callback(_closing_files(draft))
         # A large vocabulary takes as long as the weights do, and its library lets other threads run meanwhile.
         with ThreadPoolExecutor(1) as background:
-            reading = background.submit(_tokenizer_of, plugins, traced.checkpoint)
+            reading = background.submit(_tokenizer_of, plugins, traced)
             engine = held.enter_context(closing(start(draft)))
             tokenizer = reading.result()
         start_beside = partial(start_auxiliary, plugins, engine, settings)
@@ -96,7 +99,7 @@ def assemble(
         if draft and is_head(draft):
             speculator = head_speculator(plugins, engine, settings, draft)
         elif draft:
-            _check_same_tokens(tokenizer, _tokenizer_of(plugins, draft.checkpoint), settings.speculate)
+            _check_same_tokens(tokenizer, _tokenizer_of(plugins, draft), settings.speculate)
             draft_engine = start_beside(draft, engine.chunk, min(engine.context, draft.config.context))
             speculator = Speculator(DraftModel(engine, draft_engine, min(traced.config.vocab, draft.config.vocab)))
         vision = traced.architecture.vision
@@ -111,7 +114,7 @@ def assemble(
 
 def _closing_files(model: TracedModel) -> Callable[[], None]:
     """Windows lets nobody replace a file that is mapped. One that is still being read goes with its last reader."""
-    origins = (origin for tensor in model.checkpoint.tensors.values() for origin in tensor.origins)
+    origins = (origin for tensor in model.tensors for origin in tensor.origins)
     files = {origin.source for origin in origins if isinstance(origin.source, mmap.mmap)}
 
     def close() -> None:
@@ -133,13 +136,36 @@ def prepared(
 
 
 def traced_as_set(plugins: Plugins, source: Source, arch: str | None, settings: Settings) -> TracedModel:
-    """The model with its matrices in the format that the settings ask for."""
-    traced = trace(plugins, source, arch)
+    """The model with its matrices in the format that the settings ask for, and with any adapter applied."""
+    traced, adapter = _base_and_adapter(plugins, source, arch, settings.lora)
     if settings.quantize:
         traced = converted(plugins, traced, settings.quantize, settings.threads)
     if settings.kernel_path == "dequantize":
         traced = converted(plugins, traced, "F32" if settings.activations == "f32" else "F16", settings.threads)
+    if adapter:
+        from infer.model.lora.applying import adapted
+
+        traced = adapted(plugins, traced, adapter)
     return traced
+
+
+def _base_and_adapter(
+    plugins: Plugins, source: Source, arch: str | None, lora: str | None
+) -> tuple[TracedModel, Adapter | None]:
+    """An adapter is opened first, since it may be refused, and its base may be a long download."""
+    adapter = None
+    if lora:
+        from infer.checkpoints.lora_sources import open_adapter
+
+        adapter = open_adapter(lora, plugins.formats.all)
+    try:
+        return trace(plugins, source, arch), adapter
+    except IsAdapter:
+        if adapter:
+            raise
+    from infer.model.lora.finding import trace_base
+
+    return trace_base(plugins, source, arch)
 
 
 def _check_same_tokens(ours: Tokenizer | NoTokenizer, theirs: Tokenizer | NoTokenizer, source: str) -> None:
@@ -179,6 +205,10 @@ def _tower_of(
     def find() -> TracedModel:
         found = trace_tower(plugins, source, traced, vision, settings.mmproj)
         files.callback(_closing_files(found))
+        if traced.adapter:
+            from infer.model.lora.applying import adapted_tower
+
+            return adapted_tower(plugins, found, traced.adapter)
         return found
 
     if settings.mmproj is None and not vision.has_tower(traced.checkpoint):
@@ -187,7 +217,12 @@ def _tower_of(
     return lambda: tower
 
 
-def _tokenizer_of(plugins: Plugins, checkpoint: Checkpoint) -> Tokenizer | NoTokenizer:
+def _tokenizer_of(plugins: Plugins, model: TracedModel) -> Tokenizer | NoTokenizer:
+    checkpoint = model.checkpoint
+    if model.adapter:
+        from infer.model.lora.applying import tokenizer_source
+
+        checkpoint = tokenizer_source(model)
     try:
         return read_tokenizer(checkpoint, plugins.dialects.all)
     except NoTokenizer as error:  # Logits need none, so this is raised by whatever does.

@@ -34,6 +34,7 @@ def portable_settings(choice: ModelChoice) -> dict[str, Any]:
     settings = resolve_settings(choice.plugins, choice.preset, choice.settings).model_dump(exclude_unset=True)
     for name, keywords in (
         ("mmproj", (None,)),
+        ("lora", (None,)),
         ("speculate", (None, "auto", "mtp", "off", "ngram")),
     ):  # These can name files.
         if settings.get(name) not in keywords:

@@ -113,7 +113,8 @@ class ModelRegistry(ABC, Generic[R]):
         """Another model inherits the command line's flags, except those that name files of the first model."""
         choice = self._defaults
         if request.path is not None:
-            shared = {name: value for name, value in choice.settings.items() if name not in ("mmproj", "speculate")}
+            own = ("mmproj", "lora", "speculate")
+            shared = {name: value for name, value in choice.settings.items() if name not in own}
             if choice.settings.get("speculate") in ("ngram", "off"):
                 shared["speculate"] = choice.settings["speculate"]
             choice = replace(choice, model=str(request.path), arch=None, settings=shared)

@@ -97,6 +97,7 @@ def _overrides(folders: Sequence[Path], body: OverridesBody) -> LoadOverrides:
     settings = dict(body.settings)
     for name, keywords in (
         ("mmproj", ()),
+        ("lora", ()),
         ("speculate", ("auto", "mtp", "off", "ngram")),
     ):  # The settings that name files.
         given = settings.get(name)

@@ -1,0 +1,28 @@
+"""An adapter that is named in the place of a model finds its base."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from infer.checkpoints.lora import Adapter
+from infer.checkpoints.lora_sources import open_adapter
+from infer.errors import InferError, UsageError
+from infer.plugins import Plugins
+from infer.tracing import Source, TracedModel, trace
+
+
+def trace_base(plugins: Plugins, source: Source, arch: str | None) -> tuple[TracedModel, Adapter]:
+    """Open an adapter, and trace the model that it names."""
+    adapter = open_adapter(source, plugins.formats.all)
+    advice = f"Name the base model with -m, and the adapter with --lora {source}"
+    if adapter.base is None:
+        raise InferError(f"{source} is an adapter, and does not say which model it is for. {advice}.")
+    try:
+        return replace(trace(plugins, adapter.base, arch), found_at=adapter.base), adapter
+    except UsageError:
+        raise
+    except InferError as error:
+        raise InferError(
+            f"the adapter {source} is for {adapter.base!r:.200}, which cannot be loaded: {error} "
+            f"Another copy will do. {advice}."
+        ) from error
