@@ -41,3 +41,11 @@ def test_real_vocabularies_get_the_ids_of_llama_cpp(load, llama_cpp_models, name
 
 def test_the_lowest_rank_merges_first_not_the_leftmost(load, llama_cpp_models):
     assert load(llama_cpp_models / "ggml-vocab-qwen2.gguf").encode("brutalist") == [1323, 332, 53072]
+
+
+def test_a_wordpiece_vocabulary_gets_the_ids_of_llama_cpp(load, llama_cpp_models):
+    file = llama_cpp_models / "ggml-vocab-bert-bge.gguf"
+    texts = Path(f"{file}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
+    tokenizer = load(file)
+    for text, line in zip(texts, Path(f"{file}.out").read_text().splitlines(), strict=True):
+        assert tokenizer.encode(text, add_special_tokens=True) == [101, *map(int, line.split()), 102], text

@@ -17,7 +17,7 @@ __all__ = ["StopMatcher", "StreamDecoder", "Tokenizer", "read_tokenizer"]
 
 
 def read_tokenizer(checkpoint: Checkpoint, dialects: Sequence[Dialect] = ()) -> Tokenizer:
-    """The checkpoint's tokenizer, from its GGUF metadata or from the `tokenizer.json` in its folder."""
+    """The checkpoint's tokenizer, from its GGUF metadata or from the files in its folder."""
     from infer.text import gguf, hf
 
     return gguf.read(checkpoint, dialects) if checkpoint.convention == "gguf" else hf.read(checkpoint, dialects)

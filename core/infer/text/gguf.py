@@ -16,10 +16,12 @@ from infer.checkpoints.base import Checkpoint
 from infer.checkpoints.files import damaged
 from infer.checkpoints.gguf import Strings
 from infer.errors import InferError, NoTokenizer
-from infer.text import merges
+from infer.text import encoder_models, merges
 from infer.text.chat import ChatTemplates
 from infer.text.definition import Definition, added_token, needs_bos
 from infer.text.dialects import Dialect
+from infer.text.encoder_models import CONTINUATION, SPACE
+from infer.text.pairs import PairFrame
 from infer.text.pretokenizers import SPLITS, Split
 from infer.text.stored_vocabulary import cached_vocabulary
 from infer.text.tokenizer import Tokenizer
@@ -36,6 +38,11 @@ USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<
 MATCHING_FLAGS = ("lstrip", "rstrip", "single_word", "normalized")
 """How an added token is found in a text. GGUF has no keys for them, so our own files list the ids that have each."""
 
+_USUAL_IDS = {
+    "bert": {"bos": 101, "unknown": 100, "seperator": 102, "padding": 0, "mask": 103},
+    "t5": {"eos": 1, "unknown": 2, "padding": 0},
+}
+"""The special tokens that llama.cpp takes for these kinds of tokenizer, where a file does not name them."""
 _TURN_MARKER = r"<\|\w+\|?>|<\w+\|>|<\w+_of_turn>"
 _TYPE_NAMES = {
     str: "text",
@@ -97,6 +104,8 @@ class Fields:
     def token_id(self, role: str) -> int | None:
         """Converters write "none" as an id outside the vocabulary."""
         id = self.get(f"{role}_token_id", int)
+        if id is None:
+            id = _USUAL_IDS.get(self.get("model", str) or "", {}).get(role)
         return id if id is not None and 0 <= id < self.count else None
 
     @property
@@ -109,14 +118,12 @@ def read(checkpoint: Checkpoint, dialects: Sequence[Dialect]) -> Tokenizer:
     path = checkpoint.path
     metadata = checkpoint.metadata
     model = fields.get("model", str)
-    if model not in ("gpt2", "llama", "gemma4"):
-        advice = "Use a file with byte-level BPE (gpt2) or SentencePiece (llama, gemma4)."
+    if model not in ("gpt2", "llama", "gemma4", "bert", "t5"):
+        advice = "Use a file with byte-level BPE (gpt2), SentencePiece (llama, gemma4, t5) or WordPiece (bert)."
         if model in (None, "none", "no_vocab"):
             raise NoTokenizer(f"{path} has no tokenizer. {advice}")
         raise InferError(f"{path} has a tokenizer of the unknown kind {model!r:.80}. {advice}")
-    adds_bos = fields.flag("add_bos_token", default=model != "gpt2" or _split(fields).adds_bos)
-    adds_bos |= needs_bos(checkpoint.architecture)
-    adds_eos = fields.flag("add_eos_token", default=False)
+    prefix, suffix, pair_frame = _frames(fields)
 
     templates = {
         match[1] or "default": source
@@ -137,10 +144,31 @@ def read(checkpoint: Checkpoint, dialects: Sequence[Dialect]) -> Tokenizer:
         vocabulary,
         ChatTemplates(path, templates, names, dialects),
         bos_id=ids.get("bos"),
-        prefix=[ids["bos"]] if adds_bos and "bos" in ids else [],
-        suffix=[ids["eos"]] if adds_eos and "eos" in ids else [],
+        prefix=prefix,
+        suffix=suffix,
         declared_ends=[id for id in ends if id is not None],
+        pair_frame=pair_frame,
     )
+
+
+def _frames(fields: Fields) -> tuple[list[int], list[int], PairFrame]:
+    """The ids that go before a text, those that go after it, and those around a pair of texts."""
+
+    def first_of(*roles: str) -> list[int]:
+        return [id for id in map(fields.token_id, roles) if id is not None][:1]
+
+    model = fields.get("model", str)
+    if model == "bert":  # It gets [CLS] and [SEP] whatever the flags say, as in llama.cpp.
+        prefix = first_of("cls", "bos")
+        suffix = first_of("seperator")
+        return prefix, suffix, PairFrame(prefix, suffix, suffix, has_types=True)
+    split = _split(fields) if model == "gpt2" else Split((), (), adds_bos=model != "t5", adds_eos=model == "t5")
+    adds_bos = fields.flag("add_bos_token", default=split.adds_bos) or needs_bos(fields.checkpoint.architecture)
+    prefix = first_of("bos") if adds_bos else []
+    suffix = first_of("eos") if fields.flag("add_eos_token", default=split.adds_eos) else []
+    # RoBERTa has two separators between the texts. Files from before there was a key for that are meant to have them.
+    separator = first_of("seperator", "eos") if fields.flag("add_sep_token", default=bool(prefix and suffix)) else []
+    return prefix, suffix, PairFrame(prefix, suffix + separator, suffix)
 
 
 def _content(value: object) -> str | bytes | memoryview:
@@ -174,9 +202,15 @@ def _define(fields: Fields, markers: list[str]) -> Definition:
         if id is not None and kinds[id] == Kind.NORMAL:
             kinds[id] = Kind.CONTROL
 
-    is_byte_level = fields.get("model", str) == "gpt2"
-    definition = _byte_level(fields) if is_byte_level else _sentencepiece(fields, vocab, kinds)
-    definition["model"] |= {"type": "BPE", "vocab": vocab}
+    model = fields.get("model", str)
+    if model == "bert":
+        definition = _wordpiece(fields, vocab, kinds)
+        vocab = definition["model"]["vocab"]
+    elif model == "t5":
+        definition = _unigram(fields, tokens[: max(vocab.values()) + 1], kinds)
+    else:
+        definition = _byte_level(fields) if model == "gpt2" else _sentencepiece(fields, vocab, kinds)
+        definition["model"] |= {"type": "BPE", "vocab": vocab}
     added = [
         added_token(id, token, special=kinds[id] != Kind.USER_DEFINED)
         for token, id in vocab.items()
@@ -187,6 +221,8 @@ def _define(fields: Fields, markers: list[str]) -> Definition:
         flagged = set() if listed is None else set(listed.tolist())
         for token in added:
             token[flag] = token["id"] in flagged
+    for token in added if model == "bert" else ():  # A word that was added to an uncased model is found in any case.
+        token["normalized"] |= not token["special"]
     return {"version": "1.0", "added_tokens": added, **definition}
 
 
@@ -228,6 +264,44 @@ def _sentencepiece(fields: Fields, vocab: dict[str, int], kinds: list[int]) -> D
         "decoder": {"type": "Sequence", "decoders": decoders},
         "model": {"merges": pairs, "byte_fallback": Kind.BYTE in kinds, "unk_token": unknown, "fuse_unk": True},
     }
+
+
+def _wordpiece(fields: Fields, vocab: dict[str, int], kinds: list[int]) -> Definition:
+    """The converter marks the pieces that start a word, where WordPiece marks those that do not."""
+
+    def unmarked(token: str, id: int) -> str:
+        if token.startswith(SPACE) and token != SPACE:
+            return token.removeprefix(SPACE)
+        return CONTINUATION + token if kinds[id] == Kind.NORMAL else token
+
+    names = {id: unmarked(token, id) for token, id in vocab.items()}
+    unknown = fields.token_id("unknown")
+    if unknown not in names:
+        raise ValueError("it names no unknown token")
+    return encoder_models.wordpiece(
+        {name: id for id, name in names.items()},
+        names[unknown],
+        lowercase=fields.flag("normalizer.lowercase", default=True),
+        strip_accents=fields.get("normalizer.strip_accents", bool),
+        splits_chinese=fields.flag("normalizer.handle_chinese_chars", default=True),  # This key is our own.
+    )
+
+
+def _unigram(fields: Fields, tokens: list[str], kinds: list[int]) -> Definition:
+    """It passes over `remove_extra_whitespaces`, which the converter may fill from a setting that is about decoding."""
+    scores = fields.per_token("scores", np.isfinite)
+    unknown = kinds.index(Kind.UNKNOWN) if Kind.UNKNOWN in kinds else fields.token_id("unknown")
+    if unknown is None:
+        raise ValueError("it names no unknown token")
+    charsmap = fields.get("precompiled_charsmap", np.ndarray)
+    definition = encoder_models.unigram(
+        list(zip(tokens, scores, strict=False)),
+        unknown,
+        b"" if charsmap is None else charsmap.astype(np.uint8).tobytes(),
+        adds_space=fields.flag("add_space_prefix", default=False),
+    )
+    definition["model"]["byte_fallback"] = Kind.BYTE in kinds
+    return definition
 
 
 def _scored_merges(fields: Fields, vocab: dict[str, int], kinds: list[int]) -> Sequence[merges.Merge]:

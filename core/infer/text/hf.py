@@ -7,6 +7,7 @@ import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from infer.text import merges
 from infer.text.chat import ChatTemplates
 from infer.text.definition import Definition, added_token, needs_bos
 from infer.text.dialects import Dialect
+from infer.text.hf_encoders import TokenizerClass, tokenizer_class
 from infer.text.stored_vocabulary import StoredVocabulary, cached_vocabulary
 from infer.text.tokenizer import Tokenizer
 from infer.text.vocabulary import Vocabulary
@@ -37,18 +39,39 @@ class Files:
     settings: Mapping[str, Any]
     names: Mapping[str, str]
     """The text of `bos_token` and the like."""
+    known_class: TokenizerClass | None
+    """Its class in transformers, if that builds a tokenizer from more than `tokenizer.json`."""
 
     @classmethod
-    def of(cls, folder: Path) -> Files:
+    def of(cls, checkpoint: Checkpoint) -> Files:
+        folder = checkpoint.path
         settings = _json(folder / "tokenizer_config.json")
-        names = _special_tokens(_json(folder / "special_tokens_map.json")) | _special_tokens(settings)
+        known_class = tokenizer_class(settings, checkpoint.architecture)
+        names = dict(known_class.names) if known_class else {}
+        names |= _special_tokens(_json(folder / "special_tokens_map.json")) | _special_tokens(settings)
         if len(names) > _MAX_NAMES or re.search("[\ud800-\udfff]", "".join(names.values())):
             raise damaged(folder, f"its tokenizer names over {_MAX_NAMES:,} special tokens, or one that is not Unicode")
-        return cls(folder, settings, names)
+        return cls(folder, settings, names, known_class)
+
+    def vocabulary_files(self) -> list[Path]:
+        """`tokenizer.json`, or else the files that stand in for it."""
+        for names in (("tokenizer.json",), self.known_class.files if self.known_class else ()):
+            if names and all((self.folder / name).is_file() for name in names):
+                return [self.folder / name for name in names]
+        raise NoTokenizer(
+            f"{self.folder} has no tokenizer.json. Add the model's own, or load a GGUF file of the model."
+        )
 
     def definition(self) -> Definition:
         """The settings may add tokens, and whatever they name as BOS, EOS and so on is special."""
-        definition: Definition = read_json(self.folder / "tokenizer.json") | {"truncation": None, "padding": None}
+        file = self.folder / "tokenizer.json"
+        if self.known_class is None:
+            definition: Definition = read_json(file)
+        elif file.is_file():
+            definition = self.known_class.amend(read_json(file), self.settings)
+        else:
+            definition = self.known_class.definition(self.folder, self.settings, self.names)
+        definition |= {"truncation": None, "padding": None}
         vocab = definition["model"]["vocab"]
         added = {token["content"]: token for token in definition.get("added_tokens") or ()}
         for id, token in (self.settings.get("added_tokens_decoder") or {}).items():
@@ -73,7 +96,7 @@ class Files:
 
 def read(checkpoint: Checkpoint, dialects: Sequence[Dialect]) -> Tokenizer:
     folder = checkpoint.path
-    files = Files.of(folder)
+    files = Files.of(checkpoint)
     inner = checkpoint.metadata.get("text_config")
     configs = (checkpoint.generation, checkpoint.metadata, inner if isinstance(inner, Mapping) else {})
 
@@ -107,6 +130,10 @@ def read(checkpoint: Checkpoint, dialects: Sequence[Dialect]) -> Tokenizer:
     adds_eos = files.settings.get("add_eos_token")
     if isinstance(adds_eos, bool):
         suffix = (suffix or eos[:1]) if adds_eos else []
+    pair_frame = vocabulary.pair_frame
+    inputs = files.settings.get("model_input_names")
+    if pair_frame and isinstance(inputs, list) and "token_type_ids" not in inputs:
+        pair_frame = pair_frame._replace(has_types=False)
     return Tokenizer(
         vocabulary,
         ChatTemplates(folder, files.templates(), files.names, dialects),
@@ -114,29 +141,29 @@ def read(checkpoint: Checkpoint, dialects: Sequence[Dialect]) -> Tokenizer:
         prefix=prefix,
         suffix=suffix,
         declared_ends=ends or eos,
+        pair_frame=pair_frame,
     )
 
 
 def _stored_vocabulary(files: Files) -> StoredVocabulary:
-    file = files.folder / "tokenizer.json"
-    if not file.is_file():
-        raise NoTokenizer(
-            f"{files.folder} has no tokenizer.json. Add the model's own, or load a GGUF file of the model."
-        )
+    sources = files.vocabulary_files()
+    settings = [files.settings.get("added_tokens_decoder"), files.names]
+    if files.known_class:
+        settings += files.known_class.files, files.settings, _json(files.folder / "added_tokens.json")
 
     def define() -> Definition:
         definition = files.definition()
         model = definition["model"]
         if "merges" in model and not (model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")):
             model["merges"] = merges.pruned(model["merges"], len(model["vocab"]))
-        if read_bytes(file) != data[:]:  # It would be cached under the old content's name.
-            raise FileChanged(file)
+        for file, content in zip(sources, contents, strict=True):
+            if read_bytes(file) != content.tobytes():  # It would be cached under the old content's name.
+                raise FileChanged(file)
         return definition
 
-    with map_file(file) as data, memoryview(data) as content:
-        return cached_vocabulary(
-            file, (content, json.dumps([files.settings.get("added_tokens_decoder"), files.names])), define
-        )
+    with ExitStack() as mapped:
+        contents = [mapped.enter_context(memoryview(mapped.enter_context(map_file(file)))) for file in sources]
+        return cached_vocabulary(sources[0], (*contents, json.dumps(settings)), define)
 
 
 def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:

@@ -16,6 +16,7 @@ class Split:
     """Whether a word that is a token is taken as it is, without merging."""
     adds_bos: bool = False
     """Whether a text gets BOS, in files that do not say."""
+    adds_eos: bool = False
 
 
 def _words(word: str, number: str, symbols: str = r"[^\s\p{L}\p{N}]+[\r\n]*") -> str:
@@ -39,6 +40,7 @@ GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|
 
 SPLITS = (
     Split(("gpt-2", "phi-2", "olmo", "mpt", "exaone4", "granite-docling"), (GPT2,)),
+    Split(("roberta-bpe",), (GPT2,), adds_bos=True, adds_eos=True),
     Split(("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"), (DIGIT, GPT2)),
     Split(("qwen2", "deepseek-r1-qwen", "stablelm2", "megrez", "hunyuan"), (_words(_WORD, DIGIT),)),
     Split(("qwen35",), (_words(_MARKED_WORD, DIGIT, r"[^\s\p{L}\p{M}\p{N}]+[\r\n]*"),)),

@@ -13,8 +13,10 @@ from infer.checkpoints.files import damaged
 from infer.checkpoints.mapped import MappedFile
 from infer.checkpoints.mapped_cache import add_entry, map_entry
 from infer.text.definition import Definition, check_definition, stages_of
+from infer.text.encoder_models import without_special_pieces
 from infer.text.excerpts import ExcerptTokenizer, has_usual_decoder, outline_of
 from infer.text.library import LibraryTokenizer, library_version
+from infer.text.pairs import PairFrame, pair_frame_of
 from infer.text.token_tables import TokenTables
 
 _WORTH_MAPPING = 1 << 20
@@ -39,6 +41,7 @@ class StoredVocabulary:
         """It is None for a kind of model that can only be loaded whole."""
         self.frame: tuple[list[int], list[int]] | None = header["frame"]
         """What the post-processor puts around a text. It is stored only beside tables."""
+        self.pair_frame = PairFrame(*header["pair_frame"]) if header["pair_frame"] else None
 
     def whole(self) -> LibraryTokenizer:
         definition = str(self._definition.data, "utf-8", "replace")
@@ -76,10 +79,11 @@ def cached_vocabulary(
 
 def _packed(source: Path, definition: Definition) -> bytes:
     check_definition(definition)
-    text = json.dumps(definition, ensure_ascii=False, separators=(",", ":"))
+    text = json.dumps(without_special_pieces(definition), ensure_ascii=False, separators=(",", ":"))
     tables = TokenTables.of(definition) if has_usual_decoder(definition) else None
     arrays = [*(tables or ()), np.frombuffer(text.encode(), np.uint8)]
     header: Definition = {"arrays": [(array.dtype.str, array.size) for array in arrays], "frame": None}
+    header["pair_frame"] = pair_frame_of(definition)
     if tables:
         has_frame = any(stage.get("type") != "ByteLevel" for stage in stages_of(definition, "post_processor"))
         header["frame"] = LibraryTokenizer(source, text).frame() if has_frame else ([], [])

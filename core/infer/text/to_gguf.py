@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +17,9 @@ from infer.errors import InferError, NoTokenizer
 from infer.text import gguf, hf
 from infer.text.definition import Definition
 from infer.text.dialects import Dialect
+from infer.text.encoder_models import CONTINUATION, SPACE
 from infer.text.gguf import MATCHING_FLAGS, ROLES, USUAL_ENDS, Kind
+from infer.text.pairs import pair_frame_of
 from infer.text.pretokenizers import DIGIT, GPT2, SPLITS
 from infer.text.tokenizer import Tokenizer
 
@@ -36,22 +39,22 @@ class _Inexpressible(Exception):
 
 def tokenizer_keys(checkpoint: Checkpoint, rows: int, dialects: Sequence[Dialect] = ()) -> Keys:
     """The metadata of a tokenizer, with a token for each of the embedding table's `rows`."""
+    count = checkpoint.metadata.get("type_vocab_size")
+    token_types = {"token_type_count": count} if type(count) is int else {}
     try:
         original = hf.read(checkpoint, dialects)
     except NoTokenizer:
         log.warning("%s has no tokenizer.json, so the file will take token ids only.", checkpoint.path)
         return {"tokenizer.ggml.model": "none"}
-    files = hf.Files.of(checkpoint.path)
+    files = hf.Files.of(checkpoint)
     definition = files.definition()
     try:
-        if definition["model"].get("type", "BPE") != "BPE" or "merges" not in definition["model"]:
-            raise _Inexpressible(f"it is of the kind {definition['model'].get('type')}, and only BPE is written")
         tokens, kinds = _tokens(definition, rows)
         shared = {"tokens": Strings.of(tokens), "token_type": kinds} | _special_ids(original, files.names, tokens)
         shared |= _matching_flags(definition, rows)
-        is_byte_level = "ByteLevel" in str(definition.get("decoder"))
-        for own in _byte_level(definition) if is_byte_level else _pieces(definition, tokens):
-            keys = {f"tokenizer.ggml.{key}": value for key, value in (own | shared).items()} | _templates(files)
+        shared |= {"add_sep_token": _has_two_separators(definition)} | token_types
+        for own in _models(definition, tokens, kinds):
+            keys = {f"tokenizer.ggml.{key}": value for key, value in (shared | own).items()} | _templates(files)
             copy = gguf.read(replace(checkpoint, convention="gguf", metadata=keys, tensors={}), dialects)
             fault = _disagreement(original, copy, definition, kinds)
             if fault is None:
@@ -64,25 +67,46 @@ def tokenizer_keys(checkpoint: Checkpoint, rows: int, dialects: Sequence[Dialect
         ) from None
 
 
+def _models(definition: Definition, tokens: list[str], kinds: Any) -> Iterator[Keys]:
+    """The ways to write the tokenizer's model. Older files do not name its type, so its keys tell."""
+    model = definition["model"]
+    if isinstance(model["vocab"], list):
+        return _unigram(definition, len(tokens))
+    if "max_input_chars_per_word" in model:
+        return _wordpiece(definition, tokens, kinds)
+    if model.get("type", "BPE") != "BPE" or "merges" not in model:
+        raise _Inexpressible(f"it is of the kind {model.get('type')}, and only BPE, WordPiece and Unigram are written")
+    return _byte_level(definition) if "ByteLevel" in str(definition.get("decoder")) else _pieces(definition, tokens)
+
+
+def _has_two_separators(definition: Definition) -> bool:
+    frame = pair_frame_of(definition)
+    return frame is not None and len(frame.between) == 2
+
+
 def _tokens(definition: Definition, rows: int) -> tuple[list[str], Any]:
     """Added tokens beyond the table's last row are left out: the model could not be given them."""
     model = definition["model"]
-    if max(model["vocab"].values()) >= rows:
+    vocab = model["vocab"]
+    if isinstance(vocab, list):
+        vocab = {piece: id for id, (piece, _) in enumerate(vocab)}
+    if max(vocab.values()) >= rows:
         raise _Inexpressible(f"it has more tokens than the model's {rows}")
     tokens = [f"[PAD{id}]" for id in range(rows)]
     kinds = np.full(rows, Kind.UNUSED, np.int32)
-    for token, id in model["vocab"].items():
+    for token, id in vocab.items():
         is_byte = model.get("byte_fallback") and re.fullmatch("<0x[0-9A-F]{2}>", token)
         tokens[id] = token
         kinds[id] = Kind.BYTE if is_byte else Kind.NORMAL
     for added in definition["added_tokens"]:
         # A run of spaces is made by merges, and must be decoded as a piece is.
-        is_piece = not added["special"] and "▁" in added["content"] and added["content"] in model["vocab"]
+        is_piece = not added["special"] and "▁" in added["content"] and added["content"] in vocab
         if added["id"] < rows and not is_piece:
             tokens[added["id"]] = added["content"]
             kinds[added["id"]] = Kind.CONTROL if added["special"] else Kind.USER_DEFINED
-    if model.get("unk_token") in model["vocab"]:
-        kinds[model["vocab"][model["unk_token"]]] = Kind.UNKNOWN
+    unknown = vocab.get(model.get("unk_token"), model.get("unk_id"))
+    if unknown is not None:
+        kinds[unknown] = Kind.UNKNOWN
     return tokens, kinds
 
 
@@ -109,7 +133,7 @@ def _special_ids(tokenizer: Tokenizer, names: Mapping[str, str], tokens: list[st
         ids["eos"] = framed[-1] if adds_eos else ends[0]
     others = (id for id in ends if id != ids["eos"] and tokens[id] not in USUAL_ENDS)
     named = {ROLES[role]: id for role, id in ids.items()} | dict(zip(("eot", "eom"), others, strict=False))
-    flags = {"add_bos_token": adds_bos, "add_eos_token": adds_eos, "add_sep_token": False, "clean_spaces": False}
+    flags = {"add_bos_token": adds_bos, "add_eos_token": adds_eos, "clean_spaces": False}
     return {f"{role}_token_id": id for role, id in named.items()} | flags
 
 
@@ -167,6 +191,38 @@ def _pieces(definition: Definition, tokens: list[str]) -> Iterator[Keys]:
     yield {"model": "llama", "scores": scores, "add_space_prefix": has_prefix} | scheme
     if not has_prefix:
         yield {"model": "gemma4", "scores": scores, "add_space_prefix": False, "merges": _listed_merges(definition)}
+
+
+def _wordpiece(definition: Definition, tokens: list[str], kinds: Any) -> Iterator[Keys]:
+    def marked(token: str, kind: int) -> str:
+        if kind != Kind.NORMAL:
+            return token
+        return token.removeprefix(CONTINUATION) if token.startswith(CONTINUATION) else SPACE + token
+
+    normalizer = definition.get("normalizer") or {}
+    frame = pair_frame_of(definition)
+    if normalizer.get("type") != "BertNormalizer" or not (frame and frame.after):
+        raise _Inexpressible("it is WordPiece without BERT's normalizer or special tokens")
+    lowercase = normalizer.get("lowercase", True)
+    strip_accents = normalizer.get("strip_accents")
+    yield {
+        "model": "bert",
+        "tokens": Strings.of(map(marked, tokens, kinds)),
+        "unknown_token_id": tokens.index(definition["model"]["unk_token"]),
+        "seperator_token_id": frame.after[0],
+        "normalizer.lowercase": lowercase,
+        "normalizer.strip_accents": lowercase if strip_accents is None else strip_accents,
+    } | ({} if normalizer.get("handle_chinese_chars", True) else {"normalizer.handle_chinese_chars": False})
+
+
+def _unigram(definition: Definition, rows: int) -> Iterator[Keys]:
+    scores = [score for _, score in definition["model"]["vocab"]]
+    keys = {"model": "t5", "scores": np.array(scores + [min(scores)] * (rows - len(scores)), np.float32)}
+    for stage in _stages(definition, "normalizer"):
+        if stage.get("precompiled_charsmap"):
+            keys["precompiled_charsmap"] = np.frombuffer(base64.b64decode(stage["precompiled_charsmap"]), np.uint8)
+    for adds_space in (True, False):
+        yield keys | {"add_space_prefix": adds_space, "remove_extra_whitespaces": adds_space}
 
 
 def _stages(definition: Definition, name: str) -> list[Definition]:

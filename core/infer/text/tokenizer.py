@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from infer.text.chat import ChatTemplates, RenderedChat
 from infer.text.dialect_choice import TemplateDialects
 from infer.text.marker_escaping import MarkerEscaper
 from infer.text.messages import Message, certain_text
+from infer.text.pairs import PairFrame
 from infer.text.stream import StreamDecoder
 from infer.text.unicode import well_formed
 from infer.text.vocabulary import Vocabulary
@@ -52,6 +54,7 @@ class Tokenizer:
         prefix: list[int],
         suffix: list[int],
         declared_ends: list[int],
+        pair_frame: PairFrame | None,
     ) -> None:
         """`prefix` and `suffix` are the ids that the model wants around a text: usually BOS, or nothing."""
         self._vocabulary = vocabulary
@@ -60,6 +63,7 @@ class Tokenizer:
         self._suffix = suffix
         self._declared_ends = declared_ends
         self.bos_id = bos_id
+        self._pair_frame = pair_frame
         self._escaper = MarkerEscaper(vocabulary, templates.sources, templates.known_markers)
         self._masks: GrammarCompiler | None = None
         self._lock = ForkSafeLock()
@@ -78,6 +82,21 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return self._templates.has_any
 
+    @property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The ids that `add_special_tokens` puts before a text, and those after it."""
+        return list(self._prefix), list(self._suffix)
+
+    @property
+    def pair_frame(self) -> PairFrame:
+        """The ids that go around the two texts of a pair, as a cross-encoder takes one."""
+        if self._pair_frame is None:
+            raise InferError(
+                f"the tokenizer of {self._vocabulary.source} lays out a pair of texts in a way that is not supported "
+                "(post_processor). Use another model."
+            )
+        return self._pair_frame
+
     def encode(self, text: str, add_special_tokens: bool = False, parse_special: bool = True) -> list[int]:
         """The ids of a text.
 
@@ -86,6 +105,11 @@ class Tokenizer:
         """
         ids = self._vocabulary.encode(text, parse_special=parse_special)
         return self._with_prefix(ids) + self._suffix if add_special_tokens else ids
+
+    def encode_filled(self, template: str, values: Mapping[str, str]) -> list[int]:
+        """The ids of a template with each `{name}` replaced by its value, in which the name of a marker stays text."""
+        escaped = {name: self._escaper.escape(value) for name, value in values.items()}
+        return self._escaper.encode(re.sub(r"\{(\w+)\}", lambda slot: escaped.get(slot[1], slot[0]), template))
 
     def decode(self, ids: Iterable[int], skip_special: bool = False) -> str:
         """The text of the ids. Bytes that are not valid UTF-8 become U+FFFD, and unused ids give nothing."""

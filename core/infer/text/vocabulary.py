@@ -40,6 +40,7 @@ class Vocabulary:
         self.piece = functools.cache(self._state.piece)
         self.frame = stored.frame or self._state.whole().frame()
         """The ids that the post-processor puts before a text, and those after it."""
+        self.pair_frame = stored.pair_frame
 
     def encode(self, text: str, *, parse_special: bool = True) -> list[int]:
         if not isinstance(text, str):
