@@ -12,7 +12,7 @@ USUAL = "qwen3-0.6b", "gemma3-1b"
 def test_products_and_attention_have_work_for_64_threads(shape):
     least = least_tasks(shape)
     assert {"MatMul", "Attend"} <= least.keys()
-    for kind in least.keys() & {"MatMul", "GatedMatMul", "Experts", "DeltaNet", "Attend"}:
+    for kind in least.keys() & {"MatMul", "GatedMatMul", "Experts", "Convolve", "DeltaNet", "Mamba2", "Attend"}:
         assert least[kind] >= 64, kind
     # A task is at least a page of one head, and Gemma 3 1B's window has 8 pages of 4 heads.
     assert least.get("Attend, in a window", 64) >= (32 if shape == "gemma3-1b" else 64)

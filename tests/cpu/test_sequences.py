@@ -11,7 +11,7 @@ from infer.compiler.kernel_choice import choose
 from infer.compiler.trial import FLOAT32, POISON
 from infer.kernels import STEP, Operand, Site
 from infer.lang import Element
-from infer.ops import Attend, Convolve, DeltaNet
+from infer.ops import Attend, Convolve, DeltaNet, Mamba2
 from infer.ops.elementwise import silu
 from infer.settings import Settings
 from infer.step import Span, StepTable, body_table
@@ -38,9 +38,14 @@ def delta_net(op):
     return op, (qkv, Rows(heads), Rows(heads), Vector(heads), Vector(heads), Slots(op.state_width))
 
 
+def mamba2(op):
+    return op, (Rows(op.channels), Rows(op.heads), *[Vector(op.heads)] * 3, Slots(op.state_width))
+
+
 OPS = {
-    "convolve": (Convolve(4, silu), (Rows(37), Vector(4 * 37), Slots(3 * 37))),
+    "convolve": (Convolve(4, silu), (Rows(37), Vector(4 * 37), Slots(3 * 37), Vector(37))),
     "delta net": delta_net(DeltaNet(2, 4, 21, 64, tiled=False)),
+    "Mamba-2": mamba2(Mamba2(4, 32, 21, groups=2, min_step=0.1, max_step=2.0)),
     "capped attention": attention(window=None),
     "attention with sinks": attention(window=None, sinks=True),
     "both ways": attention(window=None, causal=False),
@@ -116,6 +121,18 @@ def check(target, op, specs):
 @pytest.mark.parametrize("name", OPS)
 def test_results_are_right_and_the_same_for_any_steps_and_threads(target, name):
     check(target, *OPS[name])
+
+
+@pytest.mark.parametrize("target", ["avx2"], indirect=True)
+@pytest.mark.parametrize("name", ["delta net", "Mamba-2"])
+@pytest.mark.parametrize("rate", [1e-4, 8, 500])
+def test_a_state_that_decays_slowly_or_at_once_keeps_its_precision(target, name, rate, monkeypatch):
+    """The kernels keep the decays apart from the state until their product is tiny: never, often, or at each token."""
+    op, specs = OPS[name]
+    inputs = random_inputs(specs)
+    inputs[op.input_names.index("rates")][:] = rate
+    monkeypatch.setitem(globals(), "random_inputs", lambda specs: [x.copy() for x in inputs])
+    check(target, op, specs)
 
 
 @pytest.mark.parametrize("target", ["avx2", "neon"], indirect=True)

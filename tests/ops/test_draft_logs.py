@@ -1,6 +1,7 @@
 """A recurrence that logs drafts gives what a plain one gives on the accepted tokens alone."""
 
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -9,8 +10,10 @@ from devices import GPU_BACKENDS, usable
 from infer.backend import Part
 from infer.compiler.kernel_choice import KernelChoice, attempt, matching_candidates
 from infer.compiler.segment import bind
+from infer.graph.draft_log import LOGGED_TOKENS, with_draft_logs
+from infer.graph.ir import Activation, Constant, Graph, Node, State
 from infer.kernels import STEP, Operand, Site
-from infer.ops import Convolve, DeltaNet
+from infer.ops import Convolve, DeltaNet, Mamba2
 from infer.placement.devices import first_device, open_device
 from infer.plugins import Plugins
 from infer.settings import Settings
@@ -38,6 +41,11 @@ def convolution(log):
 def delta_net(log):
     op = DeltaNet(1, 2, 32, 16, tiled=False, log=log)
     return op, [Rows(op.channels), Rows(2), Rows(2), Vector(2), Vector(2), Slots(op.state_width + log * op.entry_width)]
+
+
+def mamba2(log):
+    op = Mamba2(2, 16, 32, groups=1, log=log)
+    return op, [Rows(op.channels), Rows(2), *[Vector(2)] * 3, Slots(op.state_width + log * op.entry_width)]
 
 
 def run(device, site, launches, vectors, tokens, steps):
@@ -81,12 +89,12 @@ def backend(request):
         yield request.param
 
 
-@pytest.mark.parametrize("make", [convolution, delta_net])
+@pytest.mark.parametrize("make", [convolution, delta_net, mamba2])
 def test_rejected_tokens_leave_no_trace(backend, make):
     op, specs = make(LOG)
     inputs = [Operand(f"in{n}", spec) for n, spec in enumerate(specs)]
     (width,) = op.widths(*(spec.width for spec in specs))
-    settings = Settings.check("setting", {"threads": ROWS + 1})  # With so many, the CPU cuts rows into blocks.
+    settings = Settings.check("setting", {"threads": ROWS + 1})  # With so many, the CPU cuts its tasks small.
     site = Site(op, inputs, [Operand("out", Rows(width))], ROWS, settings)
     rng = np.random.default_rng(0)
     tokens = {x: rng.standard_normal((40, x.spec.width), np.float32) for x in inputs if isinstance(x.spec, Rows)}
@@ -103,10 +111,35 @@ def test_rejected_tokens_leave_no_trace(backend, make):
     with closing(open_device(plugins, info, settings)) as device:
         choices = [attempt(site, each, info) for each in matching_candidates(site, plugins.kernels(info))]
         choices = [choice for choice in choices if isinstance(choice, KernelChoice)]
-        assert len(choices) > (backend != "reference")
+        has_tuned_kernel = backend == "cpu" or (backend != "reference" and make is not mamba2)
+        assert len(choices) > has_tuned_kernel
         for choice in choices:
             results = run(device, site, choice.launches, vectors, tokens, STEPS)
             others = run(device, site, choice.launches, vectors, tokens, undrafted)
             for rows, without_drafts in zip(results, others, strict=True):
                 np.testing.assert_allclose(rows, expected[: len(rows)], atol=1e-5, rtol=1e-4)
                 np.testing.assert_array_equal(rows, without_drafts)
+
+
+@dataclass(frozen=True)
+class Unlogged(Convolve):
+    """A plugin's op, which may do anything with its state."""
+
+
+@dataclass(frozen=True)
+class Logged(Convolve):
+    def log_entry_width(self, x, *others):
+        return 2 * x
+
+
+def test_an_op_gets_a_log_only_if_its_own_class_offers_one():
+    def graph_of(*ops):
+        vector = Constant("ones", 10, lambda: np.ones(10, np.float32))
+        nodes = tuple(Node.of(op, Activation(5), vector, State(5), vector) for op in ops)
+        return with_draft_logs(Graph(nodes, nodes[-1].outputs[0], ()))
+
+    graph = graph_of(Convolve(2), Logged(2))
+    assert graph.logged_tokens == LOGGED_TOKENS
+    assert [node.inputs.state.width for node in graph.nodes] == [5 + 5 * LOGGED_TOKENS, 5 + 10 * LOGGED_TOKENS]
+    graph = graph_of(Convolve(2), Unlogged(2))
+    assert (graph.logged_tokens, [node.op.log for node in graph.nodes]) == (0, [0, 0])

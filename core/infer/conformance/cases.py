@@ -80,7 +80,7 @@ def plain_cases() -> Iterator[Case]:
     yield Case("route/groups", ops.Route(6, normalize=False, groups=8, chosen_groups=3), (Rows(160),))
     yield from (Case("route", ops.Mix(), (Rows(3 * width), Rows(6), Vector(3))) for width in (257, 548))
     yield Case("convolve", ops.Convolve(4, silu), (Rows(531), Vector(4 * 531), Slots(3 * 531)), (1, 67))
-    yield Case("convolve", ops.Convolve(3), (Rows(33), Vector(3 * 33), Slots(2 * 33)), (2,))
+    yield Case("convolve", ops.Convolve(3), (Rows(33), Vector(3 * 33), Slots(2 * 33), Vector(33)), (2,))
 
     def delta_net(op: ops.DeltaNet, *max_rows: int) -> Case:
         heads = op.value_heads
@@ -91,6 +91,13 @@ def plain_cases() -> Iterator[Case]:
     yield delta_net(ops.DeltaNet(2, 4, 128, 128, tiled=True), 1, 67)
     yield delta_net(ops.DeltaNet(2, 6, 16, 48, tiled=False), 7)
     yield delta_net(ops.DeltaNet(1, 1, 5, 3, tiled=False), 7)
+
+    def mamba2(op: ops.Mamba2, max_rows: int) -> Case:
+        inputs = Rows(op.channels), Rows(op.heads), *[Vector(op.heads)] * 3, Slots(op.state_width)
+        return Case("mamba2", op, inputs, (max_rows,))
+
+    yield mamba2(ops.Mamba2(4, 64, 128, groups=2), 35)
+    yield mamba2(ops.Mamba2(3, 5, 35, groups=1, min_step=0.5, max_step=2.0), 7)
     yield Case("pick", ops.Sample(), (Rows(2081), Rows(66)), (7,))
 
     def attention(name: str, op: ops.Attend, pairs: int, *max_rows: int, kv_dtype: str | None = None) -> Case:

@@ -26,7 +26,8 @@ def gpu_candidates(device: DeviceInfo, never: Collection[str] = ()) -> list[Cand
     route = Candidate("ranks", Route, partial(routing.route, schedule=plain), 10, options=options)
     convolve = Candidate("runs", Convolve, partial(recurrent.convolve, schedule=plain), 10)
     logs = frozenset({"log"})
-    convolve = replace(convolve, accepts=lambda site: site.op.taps <= recurrent.RUN, options=logs | {"activation"})
+    options = logs | {"activation", "bias"}
+    convolve = replace(convolve, accepts=lambda site: site.op.taps <= recurrent.RUN, options=options)
     resizable = (portable, with_subgroups(portable, device), route, with_subgroups(route, device), convolve)
     delta_net = partial(recurrent.delta_net, schedule=plain)
     candidates = [

@@ -9,20 +9,17 @@ the state is done for SLICES tokens at once, and both sums over a column are tak
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from infer.gpu.matmul import add_dot
-from infer.kernels import Launch, Site
+from infer.kernels import Launch, Operands, Site
 from infer.lang import Array, Float, Int, Schedule, Variable, fma, minimum, sqrt, where
-from infer.ops import Convolve, DeltaNet, RowKernel
+from infer.ops import L2_EPS, Convolve, DeltaNet, RowKernel
 from infer.ops.elementwise import sigmoid
-from infer.ops.recurrent import L2_EPS, TokenInputs
+from infer.ops.recurrent import ScanKernel, TokenInputs
 
 COLUMNS = 16
 SLICES = 8
-GROUPS_Y = 16
-"""Most workgroups along y. One for each row would nearly all be idle in prefill, and take longer than the work."""
 RUN = 16
 """Tokens that an invocation convolves."""
 
@@ -32,7 +29,7 @@ def fits(site: Site[DeltaNet]) -> bool:
 
 
 def delta_net(site: Site[DeltaNet], schedule: Schedule) -> list[Launch]:
-    k = RowKernel("delta_net", replace(schedule, workgroup=COLUMNS * SLICES))
+    k = ScanKernel("delta_net", replace(schedule, workgroup=COLUMNS * SLICES))
     op = site.op
     per_head = op.value_dim // COLUMNS
     length = op.key_dim // SLICES
@@ -40,8 +37,10 @@ def delta_net(site: Site[DeltaNet], schedule: Schedule) -> list[Launch]:
     lane = k.local % COLUMNS
     part = k.local // COLUMNS
     column = k.group_x % per_head * COLUMNS + lane
-    tokens = _StagedTokens(k, site)
-    slots, out = (k.floats(operand, writable=True) for operand in (site.inputs.state, site.outputs.out))
+    arrays = k.bind(site.inputs)
+    slots = arrays.state
+    out = k.floats(site.outputs.out, writable=True)
+    tokens = _StagedTokens(k, site, arrays)
     # Neighbouring tokens use different halves, so none waits for the sums of the last to be read.
     sums = k.shared(2 * 2 * k.workgroup)
 
@@ -68,8 +67,8 @@ def delta_net(site: Site[DeltaNet], schedule: Schedule) -> list[Launch]:
         for i, cell in enumerate(state):
             slots[slot, corner + i * op.value_dim] = cell.value
 
-    for first, end in _sequences(k):
-        inputs = tokens.inputs_of(first, slots)
+    for first, end in k.sequences():
+        inputs = TokenInputs(k, site, arrays, first)
         slot = inputs.slot
         fresh = k.step.position(first) == 0
         state = [k.variable(where(fresh, 0.0, slots[slot, corner + i * op.value_dim])) for i in range(length)]
@@ -83,16 +82,7 @@ def delta_net(site: Site[DeltaNet], schedule: Schedule) -> list[Launch]:
             k.barrier()
         if not op.log:
             save(state, slot)
-    scan = replace(k.launch(), grid=(op.value_heads * per_head, min(site.max_rows, GROUPS_Y)))
-    return [scan, *op.log_launches(site, schedule)]
-
-
-def _sequences(k: RowKernel) -> Iterator[tuple[Int, Int]]:
-    """The first row and the row after the last, of each sequence that starts in this workgroup's share of the step."""
-    share = (k.step.rows + (GROUPS_Y - 1)) // GROUPS_Y
-    for row in k.loop(k.group_y * share, minimum((k.group_y + 1) * share, k.step.rows)):
-        with k.when(k.step.first_row(row) == row):
-            yield row, k.step.last_row(row) + 1
+    return [k.scan_launch(op.value_heads * per_head, site.max_rows), *op.log_launches(site, schedule)]
 
 
 def _dot(left: list[Float], right: list[Float]) -> Float:
@@ -102,20 +92,13 @@ def _dot(left: list[Float], right: list[Float]) -> Float:
 class _StagedTokens:
     """A head's inputs for SLICES tokens, in workgroup memory. Each run of COLUMNS invocations brings one token."""
 
-    def __init__(self, k: RowKernel, site: Site[DeltaNet]) -> None:
+    def __init__(self, k: RowKernel, site: Site[DeltaNet], arrays: Operands[Array]) -> None:
         self._k = k
         self._op = site.op
-        self._qkv = k.floats(site.inputs.qkv)
-        self._a = k.floats(site.inputs.a)
-        self._b = k.floats(site.inputs.b)
-        self._rates = k.floats(site.inputs.rates)
-        self._time_biases = k.floats(site.inputs.time_biases)
+        self._arrays = arrays
         self._vectors = [k.shared(SLICES * site.op.key_dim) for _ in "qk"]
         self._values = k.shared(SLICES * COLUMNS)
         self._factors = k.shared(SLICES * 8)
-
-    def inputs_of(self, first: Int, slots: Array) -> TokenInputs:
-        return TokenInputs(self._k, self._op, first, self._qkv, self._a, self._b, slots)
 
     def fill(self, inputs: TokenInputs, row: Int, head: Int, column: Int) -> None:
         k = self._k
@@ -123,12 +106,12 @@ class _StagedTokens:
         t = k.local // COLUMNS
         lane = k.local % COLUMNS
         q_at, k_at, v_at = op.starts(head)
-        self._values[k.local] = inputs.qkv(row, v_at + column)
-        decay = op.decay(inputs.a(row, head), self._rates[head], self._time_biases[head])
-        beta = sigmoid(inputs.b(row, head))
+        self._values[k.local] = inputs.read("qkv", row, v_at + column)
+        decay = op.decay(inputs.read("a", row, head), self._arrays.rates[head], self._arrays.time_biases[head])
+        beta = sigmoid(inputs.read("b", row, head))
         totals = [k.variable(0.0) for _ in range(3)]
         for i in k.loop(4 * lane, op.key_dim, 4 * COLUMNS):
-            query, key = (inputs.qkv4(row, start + i) for start in (q_at, k_at))
+            query, key = (inputs.read4("qkv", row, start + i) for start in (q_at, k_at))
             for array, values in zip(self._vectors, (query, key), strict=True):
                 for n, value in enumerate(values):
                     array[t * op.key_dim + i + n] = value
@@ -166,6 +149,7 @@ def convolve(site: Site[Convolve], schedule: Schedule) -> list[Launch]:
         end = k.step.last_row(start) + 1
         slot = k.step.slot(start)
         taps = [weights[n * width + channel] for n in range(op.taps)]
+        bias = k.floats(site.inputs.bias)[channel] if site.inputs.bias else None
         past = [k.variable(0.0) for _ in range(op.taps - 1)]
 
         def look_back(row: Int) -> None:
@@ -180,7 +164,7 @@ def convolve(site: Site[Convolve], schedule: Schedule) -> list[Launch]:
                 each.value = slots[slot, (oldest + n) * width + channel]
         for row in k.loop(start, minimum(start + RUN, end)):
             window = [*(each.value for each in past), x[row, channel]]
-            total = _dot(window, taps)
+            total = _dot(window, taps) if bias is None else add_dot(bias, window, taps)
             out[row, channel] = op.activation(total) if op.activation else total
             for each, value in zip(past, window[1:], strict=True):
                 each.value = value

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 
 from infer.graph.ir import Graph, Node, State
-from infer.ops import Convolve, DeltaNet
 
 LOGGED_TOKENS = 7
 """A log of this length adds about a tenth to a delta net's state."""
@@ -18,12 +17,8 @@ def with_draft_logs(graph: Graph) -> Graph:
 
 
 def _with_log(node: Node) -> Node:
-    op = node.op
-    if type(op) is Convolve:
-        entry_width = node.inputs.x.width
-    elif type(op) is DeltaNet:
-        entry_width = op.entry_width
-    else:
+    if not node.log_entry_width:
         return node
-    state = State(node.inputs.state.width + LOGGED_TOKENS * entry_width)
-    return Node(replace(op, log=LOGGED_TOKENS), (*node.inputs[:-1], state), node.outputs)
+    log_width = LOGGED_TOKENS * node.log_entry_width
+    inputs = [State(source.width + log_width) if isinstance(source, State) else source for source in node.inputs]
+    return Node(replace(node.op, log=LOGGED_TOKENS), inputs, node.outputs)  # type: ignore[type-var]

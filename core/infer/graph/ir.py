@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from infer.checkpoints import StoredTensor
 from infer.kernels import Operands
-from infer.ops import Convolve, DeltaNet, Op, Select
+from infer.ops import Op, Select
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,6 +124,11 @@ class Node:
         """A node with new activations for its outputs."""
         return cls(op, inputs, map(Activation, op.widths(*(source.width for source in inputs))))
 
+    @property
+    def log_entry_width(self) -> int:
+        """The floats that a token takes in the op's draft log, or 0 if it cannot keep one."""
+        return self.op.log_entry_width(*(source.width for source in self.inputs))
+
 
 @dataclass(frozen=True)
 class Graph:
@@ -154,8 +159,8 @@ class Graph:
     @property
     def logged_tokens(self) -> int:
         """The longest draft that a step can verify and leave all recurrent state alone."""
-        recurrences = (node.op for node in self.nodes if inputs_of([node], State))
-        return min((op.log if isinstance(op, Convolve | DeltaNet) else 0 for op in recurrences), default=0)
+        recurrences = (node for node in self.nodes if inputs_of([node], State))
+        return min((vars(node.op)["log"] if node.log_entry_width else 0 for node in recurrences), default=0)
 
     @cached_property
     def has_pooling(self) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -50,24 +50,26 @@ def concatenate(*parts: Tensor) -> Tensor:
     return parts[0].step.apply(Concatenate(), *parts)[0]
 
 
-def split(weight: Weight, parts: int, runs: int = 1) -> list[Weight]:
-    """A matrix whose rows are [runs, parts, size], as one for each part. Their products still share a launch."""
-    size, rest = divmod(weight.width, parts * runs)
-    if rest:
-        raise ValueError(
-            f"the {weight.width} rows of {weight.stored.name} are not {parts * runs} equal parts. "
-            "For unequal ones, take `columns` of its product"
-        )
+def split(weight: Weight, parts: int | Sequence[int], runs: int = 1) -> list[Weight]:
+    """A matrix whose rows are [runs, parts, size], as one for each part. Their products still share a launch.
+
+    `parts` is a number of equal parts, or each one's size within a run.
+    """
+    sizes = [weight.width // (parts * runs)] * parts if isinstance(parts, int) else list(parts)
+    if sum(sizes) * runs != weight.width or min(sizes) < 1:
+        wanted = f"{parts * runs} equal parts" if isinstance(parts, int) else f"parts of {sizes * runs}"
+        raise ValueError(f"the {weight.width} rows of {weight.stored.name} are not {wanted}. Give each part's size")
 
     def part(n: int) -> Weight:
-        starts = range(n * size, weight.width, parts * size)
+        size = sizes[n]
+        starts = range(sum(sizes[:n]), weight.width, sum(sizes))
         rows = [row for start in starts for row in range(start, start + size)]
         bias = weight.bias and weight.bias.map(lambda values: values[rows], len(rows))
         stored = stacked([weight.stored.rows(start, start + size) for start in starts])
         in_origin = [weight.rows[row] for row in rows] if weight.rows else rows
         return replace(weight, stored=stored, bias=bias, rows=in_origin)
 
-    return list(map(part, range(parts)))
+    return list(map(part, range(len(sizes))))
 
 
 def rms_norm(x: Tensor, weight: Constant | None, eps: float) -> Tensor:
@@ -114,13 +116,16 @@ def soft_cap(x: Tensor, cap: float | None) -> Tensor:
     return x.apply(Elementwise(elementwise.soft_cap, (cap,))) if cap else x
 
 
-def convolve(x: Tensor, weights: Constant, *, with_silu: bool = False) -> Tensor:
+def convolve(x: Tensor, weights: Constant, *, bias: Constant | None = None, with_silu: bool = False) -> Tensor:
     """A causal depthwise convolution over the tokens. The weights are [channel, tap], with the oldest tap first."""
     taps, rest = divmod(weights.width, x.width)
     if rest:
         raise ValueError(f"the {weights.width} values of {weights.name} are no whole taps for {x.width} channels")
+    if bias and bias.width != x.width:
+        raise ValueError(f"{bias.name} has {bias.width} values, and the convolution has {x.width} channels")
     by_tap = weights.map(lambda values: values.reshape(-1, taps).T)
-    return x.apply(Convolve(taps, elementwise.silu if with_silu else None), by_tap, State((taps - 1) * x.width))
+    op = Convolve(taps, elementwise.silu if with_silu else None)
+    return x.apply(op, by_tap, State((taps - 1) * x.width), *([bias] if bias else []))
 
 
 def attend(

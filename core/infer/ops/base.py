@@ -45,9 +45,12 @@ class Op(ABC):
         # A class that changes the definition does not inherit the kernel that was written for the old one.
         methods = {"launches", *cls._definition}
         nearest = next(base for base in cls.__mro__ if methods & vars(base).keys())
-        parents = (base for base in cls.__mro__[1:] if issubclass(base, Op) and not inspect.isabstract(base))
+        parents = [base for base in cls.__mro__[1:] if issubclass(base, Op) and not inspect.isabstract(base)]
         if "launches" not in vars(nearest) and any(parent.launches is cls.launches for parent in parents):
             cls.launches = _refuse_launches  # type: ignore[method-assign]
+        # Nor is it taken to keep a draft log because its parent does.
+        if parents and "log_entry_width" not in vars(cls):
+            cls.log_entry_width = Op.log_entry_width  # type: ignore[method-assign]
 
     def widths(self, *inputs: Any, **named: Any) -> tuple[int, ...]:
         """The width of each output from those of the inputs, by default the first's. A matrix's width is its rows."""
@@ -88,6 +91,14 @@ class Op(ABC):
             return 4 * spec.width if isinstance(spec, Vector) else 0
 
         return sum(moved(operand.spec) for operand in (*site.inputs, *site.outputs))
+
+    def log_entry_width(self, *inputs: Any, **named: Any) -> int:
+        """For an op with state, from its inputs' widths: the floats that a token takes in its draft log, or else 0.
+
+        An op that gives more than 0 has a field `log`. For speculation, that is set to a number of tokens, and its slot
+        grows by as many entries. It must then heed `StepTable.drafted` and `StepTable.replayed`.
+        """
+        return 0
 
     @property
     def needs_whole_sequence(self) -> bool:

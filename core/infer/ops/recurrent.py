@@ -1,4 +1,4 @@
-"""Ops that carry a state from token to token. Each takes all of a step's tokens, one by one, in a single launch.
+"""What the ops that carry a state from token to token share. Each takes a step's tokens one by one, in one launch.
 
 State cannot be cut back when a draft proves wrong. So an op with a `log` leaves a draft's tokens out of its state, and
 keeps the inputs of up to so many after it, in the same slot. The next step begins by applying those that were accepted.
@@ -6,22 +6,25 @@ keeps the inputs of up to so many after it, in the same slot. The next step begi
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import math
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from infer.kernels import Launch, Site
-from infer.lang import Array, Float, Int, Schedule, Variable, exp, maximum, minimum, sqrt, where
+from infer.kernels import Launch, Operands, Site
+from infer.lang import Array, Float, Int, Schedule, maximum, minimum, where
 from infer.ops.base import Floats, Op, RowKernel
-from infer.ops.elementwise import sigmoid, softplus
 from infer.step import StepTable
+from infer.tensor import Rows
 
-L2_EPS = 1e-6
 _LOG_GROUPS = 4
+_GROUPS_Y = 16
 
 
-def _sequences(step: StepTable, slots: Floats) -> Iterator[tuple[slice, Floats]]:
+def sequences_with_slots(step: StepTable, slots: Floats) -> Iterator[tuple[slice, Floats]]:
     """The rows of each sequence, with its slot to read and write."""
     for row in range(step.rows):
         if step.first_row(row) == row:
@@ -30,259 +33,135 @@ def _sequences(step: StepTable, slots: Floats) -> Iterator[tuple[slice, Floats]]
             yield slice(row, step.last_row(row) + 1), slots[step.slot(row)]
 
 
-@dataclass(frozen=True)
-class Convolve(Op):
-    """A causal depthwise convolution over the tokens of each sequence.
+class MatrixRecurrence(Op):
+    """A recurrence whose state is a matrix for each head. A head's output has one value for each column of its matrix.
 
-    The input `taps` is [tap, channel] and a slot of `state` is [taps − 1 + log, channel], both from the oldest token.
+    A slot has the matrices, a spare row for each, and then `log` entries. An entry is a token's row of each input that
+    has rows, side by side, and some padding. A kernel may use the spare rows to hold a factor apart from a matrix.
     """
 
-    taps: int
-    activation: Callable[[Float], Float] | None = None
-    log: int = 0
+    log: int
 
-    def compute(self, step: StepTable, x: Floats, taps: Floats, state: Floats) -> list[Floats]:
-        out = np.empty_like(x)
-        for rows, slot in _sequences(step, state):
-            stored = slot.reshape(-1, x.shape[1])
-            inputs = np.concatenate([stored[step.replayed(rows.start) :][: self.taps - 1], x[rows]])
-            for n in range(rows.stop - rows.start):
-                out[rows.start + n] = (inputs[n : n + self.taps] * taps.reshape(self.taps, -1)).sum(axis=0)
-            kept = self.taps - 1 + step.drafted(rows.start)
-            stored[:kept] = inputs[len(inputs) - kept :]
-        return [self.activation(out) if self.activation else out]
+    _definition = ("compute", "_scan", "_advance")
 
-    def launches(self, site: Site[Convolve], schedule: Schedule) -> list[Launch]:
-        """Each invocation takes one channel, and keeps its taps and its last inputs in registers."""
-        k = RowKernel("convolve", schedule)
-        inputs = k.bind(site.inputs)
-        out = k.floats(site.outputs.out, writable=True)
-        width = site.inputs.x.spec.width
-        channel = k.group_x * k.workgroup + k.local
-        with k.sequence() as (first, end), k.when(channel < width):
-            slot = k.step.slot(first)
-            is_new = k.step.position(first) == 0
-            taps = [inputs.taps[n * width + channel] for n in range(self.taps)]
-            oldest = k.step.replayed(first) if self.log else 0
-            stored = (inputs.state[slot, (oldest + n) * width + channel] for n in range(self.taps - 1))
-            past = [k.variable(where(is_new, 0.0, value)) for value in stored]
-            for row in k.loop(first, end):
-                window = [*(each.value for each in past), inputs.x[row, channel]]
-                total = sum(value * tap for value, tap in zip(window, taps, strict=True))
-                out[row, channel] = self.activation(total) if self.activation else total
-                for each, value in zip(past, window[1:], strict=True):
-                    each.value = value
-            if self.log:
-                self.save_with_log(k, inputs.x, inputs.state, first, width, channel)
-            else:
-                for n, each in enumerate(past):
-                    inputs.state[slot, n * width + channel] = each.value
-        return [k.launch(-(-width // k.workgroup))]
+    @property
+    @abstractmethod
+    def state_shape(self) -> tuple[int, int, int]:
+        """The number of heads, and the rows and columns of each one's matrix."""
 
-    def save_with_log(self, k: RowKernel, x: Array, slots: Array, first: Int, width: int, channel: Int) -> None:
-        """Traces the saving of a channel's last inputs and then its draft's, for the sequence at row `first`."""
-        slot = k.step.slot(first)
-        kept = self.taps - 1 + k.step.drafted(first)
-        for n in k.loop(0, kept):  # From the oldest, so that each is moved before it is overwritten.
-            offset = k.step.last_row(first) + 1 - kept + n - first
-            earlier = slots[slot, (k.step.replayed(first) + self.taps - 1 + minimum(offset, -1)) * width + channel]
-            value = where(offset < 0, earlier, x[first + maximum(offset, 0), channel])
-            slots[slot, n * width + channel] = where(k.step.position(first) + offset < 0, 0.0, value)
+    @property
+    @abstractmethod
+    def entry_width(self) -> int:
+        """The floats in an entry of the log."""
 
-
-@dataclass(frozen=True)
-class DeltaNet(Op):
-    """Linear attention by the gated delta rule. The input `qkv` has q, k and v side by side.
-
-    Each value head has a state S [key dimension, value dimension]. With q and k of unit length, each token does:
-
-        S *= exp(−rate · softplus(a + time bias))
-        S += k ⊗ sigmoid(b) · (v − Sᵀk)
-        out = Sᵀq / √key_dim
-
-    A slot has the states, and then `log` entries. Each is a token's rows of `qkv`, `a` and `b`, and some padding.
-    """
-
-    key_heads: int
-    value_heads: int
-    key_dim: int
-    value_dim: int
-    tiled: bool
-    """Whether value head h has key head h % key_heads. If not, neighbouring value heads share one."""
-    log: int = 0
-
-    _definition = ("compute", "_advance")
-
-    def widths(self, *inputs: int) -> tuple[int, ...]:
-        return (self.value_heads * self.value_dim,)
+    @abstractmethod
+    def _advance(self, s: Floats, token: Floats, *constants: Floats) -> Floats:
+        """Updates the matrices for a token, given its inputs side by side, and returns its output."""
 
     @property
     def state_width(self) -> int:
-        return self.value_heads * self.key_dim * self.value_dim
+        """The floats in a slot that has no log."""
+        heads, rows, columns = self.state_shape
+        return heads * (rows + 1) * columns
 
-    @property
-    def channels(self) -> int:
-        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+    def widths(self, *inputs: int) -> tuple[int, ...]:
+        heads, _, columns = self.state_shape
+        return (heads * columns,)
 
-    @property
-    def entry_width(self) -> int:
-        """The floats in an entry of the log: whole cache lines, with room for a kernel to keep four gates a head."""
-        return -(-(self.channels + 4 * self.value_heads) // 16) * 16
+    def log_entry_width(self, *inputs: int) -> int:
+        return self.entry_width
 
-    def work(self, site: Site[DeltaNet], positions: int) -> int:
-        return 4 * self.state_width
-
-    def key_head(self, head: Int) -> Int:
-        return head % self.key_heads if self.tiled else head // (self.value_heads // self.key_heads)
-
-    def starts(self, head: Int) -> tuple[Int, Int, Int]:
-        """Where a value head's q, k and v start in `qkv`."""
-        q = self.key_head(head) * self.key_dim
-        keys = self.key_heads * self.key_dim
-        return q, keys + q, 2 * keys + head * self.value_dim
-
-    @staticmethod
-    def decay(a: Float, rate: Float, time_bias: Float) -> Float:
-        return exp(-rate * softplus(a + time_bias))
-
-    def compute(
-        self, step: StepTable, qkv: Floats, a: Floats, b: Floats, rates: Floats, time_biases: Floats, state: Floats
-    ) -> list[Floats]:
-        out = np.empty((len(qkv), self.value_heads * self.value_dim), qkv.dtype)
-        inputs = np.hstack([qkv, a, b])
-        for rows, slot in _sequences(step, state):
-            s = slot[: self.state_width].reshape(self.value_heads, self.key_dim, self.value_dim)
-            log = slot[self.state_width :].reshape(-1, self.entry_width)[:, : inputs.shape[1]]
+    def _scan(self, step: StepTable, tokens: Floats, state: Floats, *constants: Floats) -> Floats:
+        """The outputs for a step. `tokens` has each row's inputs side by side."""
+        out = np.empty((len(tokens), *self.widths()), tokens.dtype)
+        for rows, slot in sequences_with_slots(step, state):
+            s = slot[: math.prod(self.state_shape)].reshape(self.state_shape)
+            log = slot[self.state_width :].reshape(-1, self.entry_width)[:, : tokens.shape[1]]
             for entry in log[: step.replayed(rows.start)]:
-                self._advance(s, entry, rates, time_biases)
+                self._advance(s, entry, *constants)
             first_drafted = rows.stop - step.drafted(rows.start)
             for row in range(rows.start, rows.stop):
                 if row == first_drafted:
                     s = s.copy()
-                out[row] = self._advance(s, inputs[row], rates, time_biases)
-            log[: rows.stop - first_drafted] = inputs[first_drafted : rows.stop]
-        return [out]
-
-    def _advance(self, s: Floats, token: Floats, rates: Floats, time_biases: Floats) -> Floats:
-        """Updates the states for a token, given its `qkv`, `a` and `b` side by side, and returns its output."""
-        starts = self.starts(np.arange(self.value_heads)[:, None])
-        dims = self.key_dim, self.key_dim, self.value_dim
-        q, k, v = (token[start + np.arange(dim)] for start, dim in zip(starts, dims, strict=True))
-        q, k = (each / np.sqrt(np.sum(each * each, axis=-1, keepdims=True) + L2_EPS) for each in (q, k))
-        a, b = token[self.channels :].reshape(2, -1)
-        s *= self.decay(a, rates, time_biases)[:, None, None]
-        delta = v[:, None] - k[:, None] @ s
-        s += k[:, :, None] * (sigmoid(b)[:, None, None] * delta)
-        out: Floats = np.ravel(q[:, None] @ s) * self.key_dim**-0.5
+                out[row] = self._advance(s, tokens[row], *constants)
+            log[: rows.stop - first_drafted] = tokens[first_drafted : rows.stop]
         return out
 
-    def launches(self, site: Site[DeltaNet], schedule: Schedule) -> list[Launch]:
-        """Each workgroup takes a value head, and each invocation a column of its state."""
-        k = RowKernel("delta_net", schedule)
-        inputs = k.bind(site.inputs)
-        out = k.floats(site.outputs.out, writable=True)
-        head = k.group_x
-        q_at, k_at, v_at = self.starts(head)
-        # The decay and the delta of each token of a draft, from which its states are worked out and never stored.
-        updates = k.shared(2 * self.log * k.workgroup) if self.log else None
-        with k.sequence() as (first, end):
-            tokens = TokenInputs(k, self, first, inputs.qkv, inputs.a, inputs.b, inputs.state)
-            slot = tokens.slot
-            for column in k.spread(self.value_dim):
-                for row in k.loop(tokens.start, end):
-                    decay = self.decay(tokens.a(row, head), inputs.rates[head], inputs.time_biases[head])
-                    is_new = k.step.position(first) + row == first
-
-                    def decayed(i: Int, at: Int, row: Int = row, decay: Float = decay, is_new: Int = is_new) -> Float:
-                        cell = k.variable(where(is_new, 0.0, inputs.state[slot, at]))
-                        if updates is not None:
-                            for earlier in k.loop(tokens.first_drafted, row):
-                                update = 2 * ((earlier - tokens.first_drafted) * k.workgroup + k.local)
-                                cell.value *= updates[update]
-                                cell.value += inputs.qkv[earlier, k_at + i] * updates[update + 1]
-                        return cell.value * decay
-
-                    sums: list[Variable] = [k.variable(0.0) for _ in range(4)]
-                    q_squares, k_squares, recalled, result = sums
-                    for i in k.loop(0, self.key_dim):
-                        key = tokens.qkv(row, k_at + i)
-                        recalled.value += decayed(i, (head * self.key_dim + i) * self.value_dim + column) * key
-                        k_squares.value += key * key
-                    k_scale = 1.0 / sqrt(k_squares.value + L2_EPS)
-                    beta = sigmoid(tokens.b(row, head))
-                    delta = beta * (tokens.qkv(row, v_at + column) - recalled.value * k_scale) * k_scale
-                    for i in k.loop(0, self.key_dim):
-                        at = (head * self.key_dim + i) * self.value_dim + column
-                        query = tokens.qkv(row, q_at + i)
-                        updated = decayed(i, at) + tokens.qkv(row, k_at + i) * delta
-                        with k.when(not self.log or row < tokens.first_drafted):
-                            inputs.state[slot, at] = updated
-                        result.value += updated * query
-                        q_squares.value += query * query
-                    if updates is not None:
-                        with k.when(row >= tokens.first_drafted):
-                            update = 2 * ((row - tokens.first_drafted) * k.workgroup + k.local)
-                            updates[update] = decay
-                            updates[update + 1] = delta
-                    length = sqrt((q_squares.value + L2_EPS) * self.key_dim)
-                    with k.when(not self.log or row >= first):
-                        out[row, head * self.value_dim + column] = result.value / length
-        return [k.launch(self.value_heads), *self.log_launches(site, schedule)]
-
-    def log_launches(self, site: Site[DeltaNet], schedule: Schedule) -> list[Launch]:
+    def log_launches(self, site: Site[Any], schedule: Schedule) -> list[Launch]:
         """The launch that logs the drafts, if a step can have any. It comes after the one that reads the old log."""
         if not self.log or site.max_rows == 1:
             return []
-        k = RowKernel("delta_net_log", schedule)
+        k = RowKernel("log_drafts", schedule)
         slots = k.floats(site.inputs.state, writable=True)
-        parts = [(k.floats(x), x.spec.width) for x in (site.inputs.qkv, site.inputs.a, site.inputs.b)]
+        parts = {name: k.floats(getattr(site.inputs, name)) for name in _logged_inputs(site)}
         with k.row() as row:
             entry = row - (k.step.last_row(row) + 1 - k.step.drafted(row))
             with k.when(entry >= 0):
                 start = self.state_width + entry * self.entry_width
-                for part, width in parts:
-                    for i in k.loop(k.group_x * k.workgroup + k.local, width, _LOG_GROUPS * k.workgroup):
-                        slots[k.step.slot(row), start + i] = part[row, i]
-                    start += width
+                for name, columns in _logged_inputs(site).items():
+                    for i in k.loop(k.group_x * k.workgroup + k.local, len(columns), _LOG_GROUPS * k.workgroup):
+                        slots[k.step.slot(row), start + columns.start + i] = parts[name][row, i]
         return [k.launch(_LOG_GROUPS)]
 
 
+def _logged_inputs(site: Site[Any]) -> dict[str, range]:
+    """Where each input that has rows lies in an entry of the log, by the input's name."""
+    places = {}
+    start = 0
+    for name, operand in zip(site.inputs.names, site.inputs, strict=True):
+        if isinstance(operand.spec, Rows):
+            places[name] = range(start, start + operand.spec.width)
+            start += operand.spec.width
+    return places
+
+
 class TokenInputs:
-    """Traces reads of a sequence's inputs to a delta net. Rows before its first are the accepted ones in its log."""
+    """Traces reads of a sequence's inputs. The rows before its first stand for the accepted tokens in its log."""
 
-    def __init__(self, k: RowKernel, op: DeltaNet, first: Int, qkv: Array, a: Array, b: Array, slots: Array) -> None:
-        self._op = op
+    def __init__(self, k: RowKernel, site: Site[MatrixRecurrence], arrays: Operands[Array], first: Int) -> None:
+        """`arrays` are the site's inputs as the kernel has bound them, and `first` is the sequence's first row."""
+        self._op = site.op
+        self._arrays = arrays
+        self._places = _logged_inputs(site)
         self._first = first
-        self._qkv = qkv
-        self._a = a
-        self._b = b
-        self._slots = slots
         self.slot = k.step.slot(first)
-        self.start = first - k.step.replayed(first) if op.log else first
-        self.first_drafted = k.step.last_row(first) + 1 - k.step.drafted(first) if op.log else 0
+        self.start = first - k.step.replayed(first) if site.op.log else first
+        self.first_drafted = k.step.last_row(first) + 1 - k.step.drafted(first) if site.op.log else 0
 
-    def qkv(self, row: Int, i: Int) -> Float:
-        return self._read(self._qkv, 0, row, i)
-
-    def qkv4(self, row: Int, i: Int) -> list[Float]:
-        """Four neighbours in one load."""
-        if not self._op.log:
-            return list(self._qkv.load4(row, i))
-        logged = self._slots.load4(self.slot, self._entry(row) + i)
-        given = self._qkv.load4(maximum(row, self._first), i)
-        return [where(row < self._first, old, new) for old, new in zip(logged, given, strict=True)]
-
-    def a(self, row: Int, head: Int) -> Float:
-        return self._read(self._a, self._op.channels, row, head)
-
-    def b(self, row: Int, head: Int) -> Float:
-        return self._read(self._b, self._op.channels + self._op.value_heads, row, head)
-
-    def _entry(self, row: Int) -> Int:
-        return self._op.state_width + where(row < self._first, row - self.start, 0) * self._op.entry_width
-
-    def _read(self, rows: Array, offset: int, row: Int, i: Int) -> Float:
+    def read(self, name: str, row: Int, i: Int) -> Float:
+        rows: Array = getattr(self._arrays, name)
         if not self._op.log:
             return rows[row, i]
-        logged = self._slots[self.slot, self._entry(row) + offset + i]
+        logged = self._arrays.state[self.slot, self._logged_at(name, row) + i]
         return where(row < self._first, logged, rows[maximum(row, self._first), i])
+
+    def read4(self, name: str, row: Int, i: Int) -> list[Float]:
+        """Four neighbours in one load."""
+        rows: Array = getattr(self._arrays, name)
+        if not self._op.log:
+            return list(rows.load4(row, i))
+        logged = self._arrays.state.load4(self.slot, self._logged_at(name, row) + i)
+        given = rows.load4(maximum(row, self._first), i)
+        return [where(row < self._first, old, new) for old, new in zip(logged, given, strict=True)]
+
+    def _logged_at(self, name: str, row: Int) -> Int:
+        entry = where(row < self._first, row - self.start, 0)
+        return self._op.state_width + self._places[name].start + entry * self._op.entry_width
+
+
+class ScanKernel(RowKernel):
+    """A kernel whose workgroups along y share out a step's sequences.
+
+    With a workgroup for each row, nearly all would be idle in prefill, and take longer than the work.
+    """
+
+    def sequences(self) -> Iterator[tuple[Int, Int]]:
+        """The first row and the row after the last, of each sequence that starts in this workgroup's share."""
+        share = (self.step.rows + (_GROUPS_Y - 1)) // _GROUPS_Y
+        for row in self.loop(self.group_y * share, minimum((self.group_y + 1) * share, self.step.rows)):
+            with self.when(self.step.first_row(row) == row):
+                yield row, self.step.last_row(row) + 1
+
+    def scan_launch(self, groups: int, max_rows: int) -> Launch:
+        """Launch this kernel with `groups` workgroups for each sequence."""
+        return replace(self.launch(), grid=(groups, min(max_rows, _GROUPS_Y)))

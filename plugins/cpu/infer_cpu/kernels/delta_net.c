@@ -1,20 +1,14 @@
-/* The gated delta rule, token by token.
+/* The gated delta rule, token by token, on the strips of `strips.h`. A row of the state is a key dimension.
 
-   The columns of a head's state do not depend on each other, so a task is a strip of WIDE vectors of them, for every
-   sequence in the step. A slot is [value head][strip][key dimension][column], so a strip is contiguous and stays in L1.
-   One pass over it updates it for a token, reads that token's output, and recalls what the next one's key finds.
-   A draft's tokens update a copy of the strip. After its strips, a slot has LOG entries for those tokens: the key heads,
-   the value heads, and the gates.
+   One pass over a strip updates it for a token, reads that token's output, and recalls what the next one's key finds.
+   A draft's tokens update a copy of the strip. An entry of the log has a token's keys, its values and its gates.
    Prefill is bound by the float multipliers, and decode by reading and writing the state. */
 #include "functions.h"
-#include "simd.h"
+#include "strips.h"
 
-#define STRIPS (VALUE_DIM / LANES / WIDE)
+#define KEY_DIM STATE_ROWS
 #define INPUTS (2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM)
 #define KEYS (KEY_HEADS * KEY_DIM)
-#define STRIP_FLOATS (KEY_DIM * WIDE * LANES)
-#define STATE_FLOATS (VALUE_HEADS * STRIPS * STRIP_FLOATS)
-#define SLOT_FLOATS (STATE_FLOATS + LOG * ENTRY_FLOATS)
 #define LOGGED_INPUTS (INPUTS - KEYS)
 
 /* What a token means to a value head, besides its q, k and v. The scales bring q and k to their lengths. */
@@ -65,21 +59,16 @@ typedef struct {
     float *slots, *out;
 } Scan;
 
-/* Tokens lie too far apart for the processor to foresee. */
-INLINE void prefetch_floats(const float *p, int count) {
-    UNROLL for (int i = 0; i < count; i += 16) __builtin_prefetch(p + i);
-}
-
 /* One token's inputs to a strip. */
 typedef struct {
     const float *query, *key, *value;
     Gates gates;
 } Token;
 
-/* The rows before a sequence's first are the accepted tokens in its log. Their outputs are not wanted. */
-INLINE Token token_at(const Scan *a, int first, int row, int head, int column, const float *slot) {
-    if (LOG && row < first) {
-        const float *entry = slot + STATE_FLOATS + (row - first + step_replayed(a->step, first)) * ENTRY_FLOATS;
+INLINE Token token_at(const Scan *a, int first, int row, int column) {
+    const int head = column / VALUE_DIM;
+    if (LOG && row < first) { /* Its output is not wanted, so any query will do. */
+        const float *entry = log_entry(slot_of(a->step, first, a->slots), row - first_replayed(a->step, first));
         const float *key = query_of(entry, 0, head);
         return (Token){key, key, entry + KEYS + column, ((const Gates *)(entry + LOGGED_INPUTS))[head]};
     }
@@ -87,57 +76,70 @@ INLINE Token token_at(const Scan *a, int first, int row, int head, int column, c
     return (Token){query_of(a->qkv, row, head), key_of(a->qkv, row, head), value, a->gates[row * VALUE_HEADS + head]};
 }
 
-static void scan_sequence(const Scan *a, int first, int last, int strip, float *slot) {
-    const int head = strip / STRIPS, column = strip * WIDE * LANES;
-    const int start = LOG ? first - step_replayed(a->step, first) : first;
-    const int first_drafted = last + 1 - (LOG ? step_drafted(a->step, first) : 0);
-    float *state = slot + strip * STRIP_FLOATS;
-    vf copy[LOG ? KEY_DIM * WIDE : 1], recalled[WIDE] = {0};
-    Token token = token_at(a, first, start, head, column, slot);
+/* What a token's query and the next token's key find in a strip, before any scaling. */
+typedef struct {
+    vf result[WIDE], recalled[WIDE];
+} Found;
+
+/* Adds key ⊗ delta to a strip. `following`, unless it is null, is a strip to fetch meanwhile. */
+INLINE Found update_strip(const float *from, float *to, const vf *delta, const Token *token, const float *next_key,
+                          const float *following) {
+    Found found = {{{0}}, {{0}}};
     for (int i = 0; i < KEY_DIM; i++) {
-        prefetch_floats(state + i * WIDE * LANES + AHEAD / sizeof(float), WIDE * LANES);
+        const vf k = splat(token->key[i]), q = splat(token->query[i]), next_k = splat(next_key[i]);
+        if (following) prefetch_floats(following + i * STRIP_COLUMNS, STRIP_COLUMNS);
+        UNROLL for (int j = 0; j < WIDE; j++) {
+            const int at = i * STRIP_COLUMNS + j * LANES;
+            const vf updated = fused(delta[j], k, load(from + at));
+            store(to + at, updated);
+            found.result[j] = fused(updated, q, found.result[j]);
+            found.recalled[j] = fused(updated, next_k, found.recalled[j]);
+            IN_ORDER(found.recalled[j]);
+        }
+    }
+    return found;
+}
+
+static void scan_sequence(const Scan *a, int first, int last, int number, const float *following) {
+    const int column = number * STRIP_COLUMNS, start = first_replayed(a->step, first);
+    const int drafted = first_drafted(a->step, first);
+    float *strip = open_strip(a->step, first, a->slots, number);
+    vf copy[LOG ? STRIP_FLOATS / LANES : 1], delta[WIDE];
+    Found found = {{{0}}, {{0}}};
+    Token token = token_at(a, first, start, column);
+    for (int i = 0; i < KEY_DIM; i++) {
         UNROLL for (int j = 0; j < WIDE; j++)
-            recalled[j] = fused(load(state + (i * WIDE + j) * LANES), splat(token.key[i]), recalled[j]);
+            found.recalled[j] = fused(load(strip + i * STRIP_COLUMNS + j * LANES), splat(token.key[i]), found.recalled[j]);
     }
     for (int row = start; row <= last; row++) {
-        const Token next = token_at(a, first, min(row + 1, last), head, column, slot);
+        const Token next = token_at(a, first, min(row + 1, last), column);
         const Gates gates = token.gates;
-        const float *before = state;
-        if (LOG && row == first_drafted) state = (float *)copy;
-        prefetch_floats(token.query + INPUTS, KEY_DIM);
+        float *out = a->out + (size_t)max(row, first) * VALUE_HEADS * VALUE_DIM + column;
+        prefetch_floats(next.query, KEY_DIM);
         prefetch_floats(next.key + INPUTS, KEY_DIM);
-        prefetch_floats(token.value + INPUTS, WIDE * LANES);
-        vf delta[WIDE], result[WIDE] = {0};
-        UNROLL for (int j = 0; j < WIDE; j++) {
-            const vf error = load(token.value + j * LANES) - recalled[j] * (gates.decay * gates.k_scale);
-            delta[j] = error * (gates.beta * gates.k_scale);
-            recalled[j] = (vf){0};
-        }
-        for (int i = 0; i < KEY_DIM; i++) {
-            const vf k = splat(token.key[i]), q = splat(token.query[i]), next_k = splat(next.key[i]);
-            UNROLL for (int j = 0; j < WIDE; j++) {
-                const int at = (i * WIDE + j) * LANES;
-                const vf updated = fused(delta[j], k, load(before + at) * gates.decay);
-                store(state + at, updated);
-                result[j] = fused(updated, q, result[j]);
-                recalled[j] = fused(updated, next_k, recalled[j]);
-            }
-        }
+        prefetch_floats(next.value, STRIP_COLUMNS);
+        prefetch_floats(out, STRIP_COLUMNS);
+        const float *from = strip, recall_scale = strip[STRIP_VALUES] * gates.decay * gates.k_scale;
+        if (LOG && row == drafted) strip = (float *)copy;
+        const float scale = decay_strip(&from, strip, gates.decay), delta_scale = gates.beta * gates.k_scale / scale;
+        UNROLL for (int j = 0; j < WIDE; j++)
+            delta[j] = (load(token.value + j * LANES) - found.recalled[j] * recall_scale) * delta_scale;
+        if (row == last) found = update_strip(from, strip, delta, &token, next.key, following);
+        else found = update_strip(from, strip, delta, &token, next.key, NULL);
         if (row >= first) {
-            float *out = a->out + (size_t)row * VALUE_HEADS * VALUE_DIM + column;
-            UNROLL for (int j = 0; j < WIDE; j++) store(out + j * LANES, result[j] * gates.q_scale);
+            UNROLL for (int j = 0; j < WIDE; j++) store(out + j * LANES, found.result[j] * (gates.q_scale * scale));
         }
         token = next;
     }
 }
 
-/* A task is a strip (y). */
+/* A task is a strip (y). After it in the last sequence, a thread most likely gets the next strip of the first. */
 KERNEL(scan, Scan) {
     for (int first = 0, last; first < step_rows(a->step); first = last + 1) {
         last = step_last_row(a->step, first);
-        float *slot = a->slots + (size_t)step_slot(a->step, first) * SLOT_FLOATS;
-        if (step_position(a->step, first) == 0) __builtin_memset(slot + y * STRIP_FLOATS, 0, STRIP_FLOATS * sizeof *slot);
-        scan_sequence(a, first, last, y, slot);
+        const bool is_last = last + 1 == step_rows(a->step);
+        const float *following = slot_of(a->step, is_last ? 0 : last + 1, a->slots) + (y + is_last) * STRIP_FLOATS;
+        scan_sequence(a, first, last, y, following);
     }
 }
 
@@ -152,9 +154,9 @@ typedef struct {
 /* A task is `rows` rows (y). It comes after the scan, which reads the old log. */
 KERNEL(log_drafts, LogDrafts) {
     for (int row = y * a->rows; row < min((y + 1) * a->rows, step_rows(a->step)); row++) {
-        const int index = row - (step_last_row(a->step, row) + 1 - step_drafted(a->step, row));
+        const int index = row - first_drafted(a->step, row);
         if (index < 0) continue;
-        float *entry = a->slots + (size_t)step_slot(a->step, row) * SLOT_FLOATS + STATE_FLOATS + index * ENTRY_FLOATS;
+        float *entry = log_entry(slot_of(a->step, row, a->slots), index);
         __builtin_memcpy(entry, a->qkv + (size_t)row * INPUTS + KEYS, LOGGED_INPUTS * sizeof *entry);
         __builtin_memcpy(entry + LOGGED_INPUTS, a->gates + row * VALUE_HEADS, VALUE_HEADS * sizeof(Gates));
     }
