@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from collections.abc import Collection
+from typing import Any, ClassVar
 
 from infer.checkpoints import Checkpoint, read_bytes
 from infer.layers import DecoderConfig
@@ -14,9 +15,12 @@ _MODEL_CLASSES = ("AutoModel", "AutoModelForCausalLM", "AutoModelForImageTextToT
 class BuiltinConfig(DecoderConfig):
     """Refuses a model that keeps its family's `model_type` and brings code of its own, which may compute anything."""
 
+    original_code: ClassVar[Collection[str]] = ()
+    """The references in `auto_map` to the code that the family's publisher ships, and that transformers took over."""
+
     @classmethod
     def gather(cls, checkpoint: Checkpoint) -> dict[str, Any]:
-        code = _remote_code(checkpoint)
+        code = _remote_code(checkpoint, cls.original_code)
         if code:
             raise checkpoint.unusable(
                 f"its config names remote code ({code}), which is never run and may change the model "
@@ -25,7 +29,7 @@ class BuiltinConfig(DecoderConfig):
         return super().gather(checkpoint)
 
 
-def _remote_code(checkpoint: Checkpoint) -> str | None:
+def _remote_code(checkpoint: Checkpoint, original: Collection[str]) -> str | None:
     """The key of the config that names a model's own code, with its value."""
     file = checkpoint.metadata.get("model_file")  # This is MLX's key.
     if file:
@@ -35,7 +39,7 @@ def _remote_code(checkpoint: Checkpoint) -> str | None:
         return None
     for role in _MODEL_CLASSES:
         reference = classes.get(role)
-        if reference and not _is_left_over(checkpoint, str(reference)):
+        if reference and str(reference) not in original and not _is_left_over(checkpoint, str(reference)):
             return f"auto_map: {reference!r:.100}"
     return None
 

@@ -32,6 +32,7 @@ from infer.layers.functions import (
     soft_cap,
     split,
 )
+from infer.layers.latent import attend_latent, split_kv_up
 from infer.layers.pooling import POOLING_TENSORS, Pooling, pool
 from infer.layers.rotary import Rope, rope
 from infer.weights import Joined, rename_tensors
@@ -51,6 +52,7 @@ __all__ = [
     "Step",
     "Tensor",
     "attend",
+    "attend_latent",
     "by_layer",
     "columns",
     "concatenate",
@@ -78,4 +80,5 @@ __all__ = [
     "silu",
     "soft_cap",
     "split",
+    "split_kv_up",
 ]

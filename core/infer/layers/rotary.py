@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from infer.config import Positive
-from infer.graph.builder import Tensor
+from infer.graph.builder import Step, Tensor
 from infer.graph.ir import Constant
 from infer.ops import Angles, Rotate
 
@@ -173,8 +173,11 @@ def rope(x: Tensor, settings: Rope) -> Tensor:
     """Rotate each head of [heads, head_dim] by its token's position."""
     if len(x.shape) != 2:
         raise ValueError(f"rope takes [heads, head_dim], not {x.shape}. Use `heads` first")
-    pairs = settings.pairs(x.shape[-1])
+    return x.apply(Rotate(x.shape[-1], settings.adjacent), angles(x.step, settings, settings.pairs(x.shape[-1])))
+
+
+def angles(step: Step, settings: Rope, pairs: int) -> Tensor:
+    """Each token's cosines and then its sines. Layers with the same settings share them."""
     frequencies = Constant("rotary frequencies", pairs, lambda: settings.frequencies(pairs))
     op = Angles(settings.magnitude, settings.axes(pairs))
-    angles = x.step.once((settings, pairs), lambda: x.step.apply(op, frequencies)[0])
-    return x.apply(Rotate(x.shape[-1], settings.adjacent), angles)
+    return step.once((settings, pairs), lambda: step.apply(op, frequencies)[0])
