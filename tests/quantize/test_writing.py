@@ -146,7 +146,8 @@ def test_an_embedding_model_reports_a_similarity(run, out):
 @pytest.mark.parametrize(
     ("flags", "status", "phrase"),
     [
-        (("Q4_K_M",), 2, "Did you mean 'Q4_K'"),
+        (("Q4_KM",), 2, "Did you mean 'Q4_K_M'"),
+        (("iq3_m",), 2, "IQ3_M is made of IQ3_S, which can be read, but has no encode"),
         (("IQ2_XS",), 2, "has no encode"),
         (("Q2_0_G128",), 2, "has no encode"),
         (("Q8_0", "--split", "1KiB"), 2, "at least"),

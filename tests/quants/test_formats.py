@@ -9,6 +9,7 @@ from infer_quants import infer_formats
 FORMATS = {fmt.name: fmt for fmt in infer_formats()}
 each_format = pytest.mark.parametrize("fmt", FORMATS.values(), ids=FORMATS)
 BONSAI = {"Q1_0", "Q2_0", "Q2_0_G128", "PQ2_0", "PTQ1_0"}
+GGML = set(FORMATS) - BONSAI - {"MXFP4_OLLAMA"}
 
 
 def random_blocks(fmt, count=2000):
@@ -21,13 +22,13 @@ def assert_same_bits(actual, expected):
     assert np.array_equal(actual[numbers].view(np.uint32), expected[numbers].view(np.uint32))
 
 
-@pytest.mark.parametrize("name", sorted(set(FORMATS) - BONSAI))
+@pytest.mark.parametrize("name", sorted(GGML))
 def test_sizes_and_ids_are_ggmls(name):
     fmt, kind = FORMATS[name], gguf.GGMLQuantizationType[name]
     assert (fmt.ggml_id, (fmt.weights, fmt.nbytes)) == (kind.value, gguf.GGML_QUANT_SIZES[kind])
 
 
-@pytest.mark.parametrize("name", sorted(set(FORMATS) - BONSAI - {"Q8_K"}))
+@pytest.mark.parametrize("name", sorted(GGML - {"Q8_K"}))
 def test_decodes_bit_for_bit_as_the_gguf_package(name):
     blocks = random_blocks(FORMATS[name])
     with np.errstate(all="ignore"):

@@ -17,8 +17,10 @@ ASSIGNED: dict[str, list[str]] = {
     "attention/sinks": [],
     "attention/soft_cap": ["vulkan"],
     "attention/window": ["opencl"],
+    "embed/MXFP4_OLLAMA": [],
     "experts": ["vulkan"],
     "experts/biased": [],
+    "matmul/MXFP4_OLLAMA": [],
     "matmul/Q4_K": GPU_BACKENDS,
     "route/groups": ["cuda"],
     # Floats, a small table, and a codebook each take a path of their own through a dialect.

@@ -63,10 +63,11 @@ def quantize(
     from infer.cli.model_files import protect_inputs
     from infer.host import core_count
     from infer.model.loading import load_with
+    from infer.model.quantize.recipe import Quantization
     from infer.placement.devices import choose_device
     from infer.preset_search import resolve_settings
     from infer.tools.quantize.divergence import measure, sample_text
-    from infer.tools.quantize.plan import plan_for
+    from infer.tools.quantize.plan import Planner
     from infer.tools.quantize.writing import check_name, check_outputs, write
 
     if file is not None and not kl:
@@ -83,14 +84,15 @@ def quantize(
     out = out.expanduser()
     check_name(out)
     threads = resolved.threads or core_count()
-    plan = plan_for(
-        plugins, source, out, format, arch=arch, pure=pure, split=limit, mmproj=resolved.mmproj, threads=threads
-    )
+    quantization = Quantization.named(plugins, format, pure=pure)
+    planner = Planner(plugins, source, out, arch=arch, split=limit, mmproj=resolved.mmproj, threads=threads)
+    plan = planner.plan(quantization)
+    planner.recipe(quantization).warn()
     check_outputs(plan, force=force)
     outputs = [*(each.path for each in plan.files), plan.manifest]
     protect_inputs(ModelChoice(plugins, source, backend, arch, preset, settings), outputs)
     with progress("tensors", sum(len(each.tensors) for each in plan.files)) as advance:
-        facts = _facts(plan, write(plugins, plan, advance))
+        facts = {"format": quantization.mix.name} | _facts(plan, write(plugins, plan, advance))
 
     if kl:
         note(f"wrote {plan.shards[0].path}; measuring what it cost")
@@ -120,7 +122,6 @@ def _size(split: str | None) -> int | None:
 def _facts(plan: Plan, hashes: Mapping[Path, str]) -> dict[str, Any]:
     tensors = [tensor for shard in plan.shards for tensor in shard.tensors]
     return {
-        "format": plan.format.name,
         "files": [{"path": str(path), "bytes": path.stat().st_size, "sha256": hashes[path]} for path in hashes],
         "manifest": str(plan.manifest),
         "formats": count_formats(sorted(tensors, key=lambda tensor: tensor.format.bits_per_weight)),

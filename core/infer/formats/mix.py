@@ -56,4 +56,5 @@ class FormatMix:
     fallbacks: Mapping[str, str] = field(default_factory=dict)
     """For a format, the one to take where its blocks do not divide a matrix's rows."""
     last_resorts: Sequence[str] = ()
-    """Formats for rows that no fallback fits, from the narrowest. The first that fits and is no narrower is taken."""
+    """Formats for rows that no fallback fits, from the narrowest: the first that fits and is no narrower is taken. By
+    default they are those of the plain mix."""

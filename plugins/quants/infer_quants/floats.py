@@ -5,7 +5,7 @@ import numpy as np
 from infer.formats import Block, Format, KnownAnswer
 from infer.lang import Float, Int
 from infer_quants.fields import joined
-from infer_quants.fitting import Bytes, Floats
+from infer_quants.groups import Bytes, Floats
 
 
 class F32(Format):

@@ -5,16 +5,11 @@ import numpy as np
 from infer.formats import Block, BlockFormat
 from infer.lang import Float, Int, where
 from infer_quants.fields import field, joined, known, packed
-from infer_quants.fitting import (
-    Bytes,
-    Floats,
-    best_range,
-    best_scale,
-    factored,
-    for_each_weight,
-    groups_of,
-    nearest_codes,
-)
+from infer_quants.fitting import Halves, best_range, best_scale, factored_ranges, factored_scales, product
+from infer_quants.groups import Bytes, Floats, Groups
+
+_PEAKS_3 = (-4, -4.9, -4.6, -4.3, -3.75, -3.5, -3.25, -3, -2.7, 3, 3.4, 3.8)
+_PEAKS_6 = (-32, -32.4, -31.6, -31.3, -31, -30.7, -30.4, -30.1, -29.8, -29.4, -29, -28.6, -28.2)
 
 
 class Q2_K(BlockFormat):
@@ -26,6 +21,7 @@ class Q2_K(BlockFormat):
     group = 16
     group_range = range(16)
     bits = 2
+    file_type = 10
     known = known(nbytes, -6675.98041, -819626.03)
 
     def code(self, block: Block, i: Int) -> Int:
@@ -43,6 +39,10 @@ class Q2_K(BlockFormat):
     def group_min(self, block: Block, g: Int) -> Int:
         return block.u8(g) >> 4
 
+    def encode(self, weights: Floats, importance: Floats | None = None) -> Bytes:
+        block_factors, scales, minimums, codes = _with_minimums(Groups(self, weights, importance), 15)
+        return joined(scales | minimums << 4, packed(codes, bits=2, run=32), block_factors)
+
 
 class Q3_K(BlockFormat):
     """3-bit codes, in groups of 16 that each have a signed 6-bit scale."""
@@ -53,6 +53,7 @@ class Q3_K(BlockFormat):
     group = 16
     bits = 3
     zero = 4
+    file_type = 11
     known = known(nbytes, -17827.7812, -3278729.95)
 
     def code(self, block: Block, i: Int) -> Int:
@@ -63,6 +64,14 @@ class Q3_K(BlockFormat):
 
     def group_scale(self, block: Block, g: Int) -> Int:
         return (field(block, 96, g, bits=4, run=8) | field(block, 104, g, bits=2, run=4) << 4) - 32
+
+    def encode(self, weights: Floats, importance: Floats | None = None) -> Bytes:
+        groups = Groups(self, weights, importance)
+        scale, factors = factored_scales(groups, best_scale(groups, _PEAKS_3), -32)
+        codes = groups.codes(product(scale, factors))
+        stored = (factors + 32).astype(np.uint8)
+        code_bytes = joined(packed(codes >> 2, bits=1, run=32), packed(codes, bits=2, run=32))
+        return joined(code_bytes, packed(stored, bits=4, run=8), packed(stored >> 4, bits=2, run=4), scale)
 
 
 class Q4_K(BlockFormat):
@@ -91,21 +100,24 @@ class Q4_K(BlockFormat):
     def group_min(self, block: Block, g: Int) -> Int:
         return _six_bits(block.u8(8 + g % 4), block.u8(12 + g % 4) >> 4, g)
 
-    def encode(self, weights: Floats) -> Bytes:
-        header, codes = self._fit(weights)
+    def encode(self, weights: Floats, importance: Floats | None = None) -> Bytes:
+        header, codes = self._fit(weights, importance)
         return joined(header, packed(codes, bits=4, run=32))
 
-    def _fit(self, weights: Floats) -> tuple[Bytes, Bytes]:
+    def _fit(self, weights: Floats, importance: Floats | None) -> tuple[Bytes, Bytes]:
         """The 16 bytes of scales and minimums, and the codes."""
-        scales, offsets = best_range(self, groups_of(self, weights), spans_zero=True)
-        block_scale, group_scales = factored(scales, len(weights), 63)
-        block_min, group_mins = factored(-offsets, len(weights), 63)
-        raised = weights + for_each_weight(self, block_min, group_mins)
-        six_bits = np.stack([group_scales, group_mins], axis=1).astype(np.uint8)
+        block_factors, scales, minimums, codes = _with_minimums(Groups(self, weights, importance), 63)
+        six_bits = np.stack([scales, minimums], axis=1)
         early = six_bits[..., :4].reshape(-1, 8)
         late = six_bits[..., 4:].reshape(-1, 8)
-        header = joined(block_scale, block_min, early | late >> 4 << 6, packed(late, bits=4, run=4))
-        return header, nearest_codes(self, raised, for_each_weight(self, block_scale, group_scales))
+        return joined(block_factors, early | late >> 4 << 6, packed(late, bits=4, run=4)), codes
+
+
+def _with_minimums(groups: Groups, extreme: int) -> tuple[Halves, Bytes, Bytes, Bytes]:
+    """Each block's scale and minimum side by side; its groups' scales and minimums, up to `extreme`; and its codes."""
+    block_scale, scales, block_min, minimums = factored_ranges(groups, *best_range(groups, spans_zero=True), extreme)
+    codes = groups.codes(product(block_scale, scales), -product(block_min, minimums))
+    return np.hstack([block_scale, block_min]), scales.astype(np.uint8), minimums.astype(np.uint8), codes
 
 
 def _six_bits(byte: Int, nibble: Int, g: Int) -> Int:
@@ -125,8 +137,8 @@ class Q5_K(Q4_K):
     def code(self, block: Block, i: Int) -> Int:
         return field(block, 48, i, bits=4, run=32) | field(block, 16, i, bits=1, run=32) << 4
 
-    def encode(self, weights: Floats) -> Bytes:
-        header, codes = self._fit(weights)
+    def encode(self, weights: Floats, importance: Floats | None = None) -> Bytes:
+        header, codes = self._fit(weights, importance)
         return joined(header, packed(codes >> 4, bits=1, run=32), packed(codes, bits=4, run=32))
 
 
@@ -151,10 +163,10 @@ class Q6_K(BlockFormat):
     def group_scale(self, block: Block, g: Int) -> Int:
         return block.i8(192 + g)
 
-    def encode(self, weights: Floats) -> Bytes:
-        scales = best_scale(self, groups_of(self, weights), (-32, -32.4, -31.6, -31.2, -30.8, -30.4, -30, -29.5))
-        scale, factors = factored(scales, len(weights), -128)
-        codes = nearest_codes(self, weights, for_each_weight(self, scale, factors))
+    def encode(self, weights: Floats, importance: Floats | None = None) -> Bytes:
+        groups = Groups(self, weights, importance)
+        scale, factors = factored_scales(groups, best_scale(groups, _PEAKS_6), -128)
+        codes = groups.codes(product(scale, factors))
         return joined(packed(codes, 4, run=64), packed(codes >> 4, 2, run=32), factors.astype(np.int8), scale)
 
 

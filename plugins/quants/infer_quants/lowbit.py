@@ -7,7 +7,8 @@ import numpy as np
 from infer.formats import Block, BlockFormat, KnownAnswer
 from infer.lang import Float, Int, lookup, where
 from infer_quants.fields import field, joined, known, packed
-from infer_quants.fitting import Bytes, Floats, best_scale, nearest_codes
+from infer_quants.fitting import best_scale
+from infer_quants.groups import Bytes, Floats, Groups
 
 
 class Q1_0(BlockFormat):
@@ -51,10 +52,11 @@ class Q2_0(BlockFormat):
     def block_scale(self, block: Block) -> Float:
         return block.f16(0)
 
-    def encode(self, weights: Floats) -> Bytes:
+    def encode(self, weights: Floats, importance: Floats | None = None) -> Bytes:
         """Ternary weights come out as they are, since the first peak level fits them exactly."""
-        scale = best_scale(self, weights, (1, 2, 2.4, 2.8, 3.3, 4, -1, -1.5, -2, -2.5, -3)).astype(np.float16)
-        return joined(scale, packed(nearest_codes(self, weights, scale), bits=2, run=1))
+        groups = Groups(self, weights, importance)
+        scale = best_scale(groups, (1, 2, 2.4, 2.8, 3.3, 4, -1, -1.5, -2, -2.5, -3)).astype(np.float16)
+        return joined(scale[:, None], packed(groups.codes(scale), bits=2, run=1))
 
 
 class PQ2_0(Q2_0):
@@ -74,7 +76,8 @@ class Q2_0_G128(PQ2_0):
     """What type 42 meant in older Bonsai files. Only the sizes of their tensors say so."""
 
     ggml_id = 42
-    encode = BlockFormat.encode  # Whatever reads type 42 today would take its blocks for Q2_0's.
+    # Whatever reads type 42 today would take its blocks for Q2_0's.
+    encode = BlockFormat.encode  # type: ignore[assignment]
 
 
 class PTQ1_0(BlockFormat):

@@ -5,7 +5,12 @@ import numpy as np
 from infer.formats import Block, BlockFormat
 from infer.lang import Float, Int
 from infer_quants.fields import field, joined, known, packed
-from infer_quants.fitting import Bytes, Floats, best_range, best_scale, nearest_codes
+from infer_quants.fitting import best_range, best_scale
+from infer_quants.groups import Bytes, Floats, Groups
+
+_PEAKS_4 = (-8, -8.9, -8.6, -8.3, -7.75, -7.5, -7.25, -7, -6.7, -6.4, 7, 7.4)
+_PEAKS_5 = (-16, -16.8, -16.5, -16.25, -15.75, -15.5, -15.25, -15, -14.75, -14.5, -14.2, -13.9, 15)
+_PEAKS_8 = (127, 126.4, 125.8, 125.2, 124.6, 124)
 
 
 class Q4_0(BlockFormat):
@@ -26,9 +31,10 @@ class Q4_0(BlockFormat):
     def block_scale(self, block: Block) -> Float:
         return block.f16(0)
 
-    def encode(self, weights: Floats) -> Bytes:
-        scale = best_scale(self, weights, (-8, -8.8, -8.4, -7.6, -7.2, -6.8, 7, 7.4)).astype(np.float16)
-        return joined(scale, packed(nearest_codes(self, weights, scale), bits=4, run=16))
+    def encode(self, weights: Floats, importance: Floats | None = None) -> Bytes:
+        groups = Groups(self, weights, importance)
+        scale = best_scale(groups, _PEAKS_4).astype(np.float16)
+        return joined(scale[:, None], packed(groups.codes(scale), bits=4, run=16))
 
 
 class Q4_1(BlockFormat):
@@ -51,9 +57,9 @@ class Q4_1(BlockFormat):
     def block_min(self, block: Block) -> Float:
         return -block.f16(2)
 
-    def encode(self, weights: Floats) -> Bytes:
-        scale, offset = (each.astype(np.float16) for each in best_range(self, weights))
-        return joined(scale, offset, packed(nearest_codes(self, weights - offset, scale), bits=4, run=16))
+    def encode(self, weights: Floats, importance: Floats | None = None) -> Bytes:
+        header, codes = _with_offset(Groups(self, weights, importance))
+        return joined(header, packed(codes, bits=4, run=16))
 
 
 class Q5_0(BlockFormat):
@@ -74,10 +80,11 @@ class Q5_0(BlockFormat):
     def block_scale(self, block: Block) -> Float:
         return block.f16(0)
 
-    def encode(self, weights: Floats) -> Bytes:
-        scale = best_scale(self, weights, (-16, -16.8, -16.4, -15.6, -15.2, -14.8, -14.4, 15)).astype(np.float16)
-        codes = nearest_codes(self, weights, scale)
-        return joined(scale, packed(codes >> 4, bits=1, run=1), packed(codes, bits=4, run=16))
+    def encode(self, weights: Floats, importance: Floats | None = None) -> Bytes:
+        groups = Groups(self, weights, importance)
+        scale = best_scale(groups, _PEAKS_5).astype(np.float16)
+        codes = groups.codes(scale)
+        return joined(scale[:, None], packed(codes >> 4, bits=1, run=1), packed(codes, bits=4, run=16))
 
 
 class Q5_1(BlockFormat):
@@ -100,10 +107,9 @@ class Q5_1(BlockFormat):
     def block_min(self, block: Block) -> Float:
         return -block.f16(2)
 
-    def encode(self, weights: Floats) -> Bytes:
-        scale, offset = (each.astype(np.float16) for each in best_range(self, weights))
-        codes = nearest_codes(self, weights - offset, scale)
-        return joined(scale, offset, packed(codes >> 4, bits=1, run=1), packed(codes, bits=4, run=16))
+    def encode(self, weights: Floats, importance: Floats | None = None) -> Bytes:
+        header, codes = _with_offset(Groups(self, weights, importance))
+        return joined(header, packed(codes >> 4, bits=1, run=1), packed(codes, bits=4, run=16))
 
 
 class Q8_0(BlockFormat):
@@ -124,7 +130,14 @@ class Q8_0(BlockFormat):
     def block_scale(self, block: Block) -> Float:
         return block.f16(0)
 
-    def encode(self, weights: Floats) -> Bytes:
+    def encode(self, weights: Floats, importance: Floats | None = None) -> Bytes:
         """Without −128, which has no negative for the kernels that move signs from one factor to the other."""
-        scale = (np.abs(weights).max(axis=1, keepdims=True) / 127).astype(np.float16)
-        return joined(scale, np.maximum(nearest_codes(self, weights, scale), 1) ^ 128)
+        groups = Groups(self, weights, importance)
+        scale = np.abs(best_scale(groups, _PEAKS_8)).astype(np.float16)
+        return joined(scale[:, None], np.maximum(groups.codes(scale), 1) ^ 128)
+
+
+def _with_offset(groups: Groups) -> tuple[Bytes, Bytes]:
+    """The four bytes of each block's scale and offset, and its codes."""
+    scale, offset = (each.astype(np.float16) for each in best_range(groups, spans_zero=False))
+    return joined(scale[:, None], offset[:, None]), groups.codes(scale, offset)

@@ -13,16 +13,17 @@ from infer.tracing import TracedModel
 
 
 def converted(plugins: Plugins, traced: TracedModel, format: str, threads: int | None = None) -> TracedModel:
-    """Return the model with its matrices in another format. They are encoded later, when they are read."""
+    """Return the model with its matrices in another format or mix. They are encoded later, when they are read."""
     from infer.model.quantize.conversion import as_gguf, in_gguf_order
-    from infer.model.quantize.encoding import encoded, writable_format
-    from infer.model.quantize.recipe import Recipe
+    from infer.model.quantize.encoding import encoded
+    from infer.model.quantize.recipe import Quantization, Recipe
 
     checkpoint = traced.checkpoint
     config = traced.config
     threads = threads or core_count()
     uses = traced.architecture.uses(checkpoint, config)
-    recipe = Recipe(plugins, uses, writable_format(plugins, format))
+    recipe = Recipe(plugins, [uses], Quantization.named(plugins, format))
+    recipe.warn()
     tensors = {use.name: use.stored for use in uses}
     if checkpoint.convention == "hf" and any(use.listed.reordering and use.listed.reordering.axis for use in uses):
         # A file's order of columns decides which weights share a block. If there can be no file, any order will do.

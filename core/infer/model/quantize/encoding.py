@@ -2,59 +2,72 @@
 
 from __future__ import annotations
 
+import inspect
+import math
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from infer.checkpoints import StoredTensor
 from infer.checkpoints.views import by_rows, pieces
-from infer.errors import InferError, UsageError, unknown
+from infer.errors import InferError
 from infer.formats import Format
-from infer.plugins import Plugins
+
+Floats = NDArray[np.float32]
+Bytes = NDArray[np.uint8]
 
 _IN_CACHE = 2**16
-"""Weights that are encoded at once."""
+"""Weights that are encoded at once. Several threads take up to four times as many, so as to wait less for the GIL."""
 _IN_MEMORY = 2**22
 """Weights whose source is resident at once."""
 _SAFE = 2**12
 """Larger weights could overflow a 16-bit scale."""
 
 
-def writable_format(plugins: Plugins, name: str) -> Format:
-    """The format of this name, in either case, if it can encode."""
-    choices = sorted({format.name for format in plugins.formats.all if format.encodes})
-    matches = [known for known in plugins.formats.names if known.upper() == name.upper()]
-    if not matches:
-        raise unknown("format to quantize to", name, choices)
-    format = plugins.formats[name if name in matches else matches[0]]
-    if not format.encodes:
-        raise UsageError(f"{format.name} can be read, but has no encode. Choose from: {', '.join(choices)}.")
-    _try_out(format)
-    return format
+def encoded(source: StoredTensor, format: Format, threads: int = 1, importance: Floats | None = None) -> StoredTensor:
+    """Return a view of the tensor in the format. Reading it fails on a weight that is NaN, or too large to encode.
 
+    `importance` is [matrices, columns], for a tensor whose rows are those of so many equal matrices.
+    """
+    importance = importance if heeds_importance(format) else None
 
-def encoded(source: StoredTensor, format: Format, threads: int = 1) -> StoredTensor:
-    """Return a view of the tensor in the format. Reading it fails on a weight that is NaN, or too large to encode."""
+    def fill(first: int, stop: int, out: Bytes) -> None:
+        def recode(start: int, data: Bytes) -> None:
+            rows = np.arange(start, start + len(data))
+            costs = None if importance is None else importance[rows * len(importance) // math.prod(source.shape[:-1])]
+            out[start - first : start - first + len(data)] = _recode(source, data, format, costs).reshape(len(data), -1)
 
-    def fill(first: int, stop: int, out: NDArray[np.uint8]) -> None:
+        done = first
         with ThreadPoolExecutor(threads) as pool:
             for piece in pieces(source, _IN_MEMORY, first, stop):
                 rows, columns = piece.shape
-                step = max(_IN_CACHE // columns, 1)
+                step = max(_IN_CACHE * min(threads, 4) // columns, 1)
                 chunks = np.split(piece.data.reshape(rows, -1), range(step, rows, step))
                 mapper = pool.map if threads > 1 and len(chunks) > 1 else map
-                np.concatenate(list(mapper(recode, chunks)), out=out[:rows])
-                out = out[rows:]
+                list(mapper(recode, range(done, done + rows, step), chunks))
+                done += rows
 
-    def recode(rows: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        return _recode(source, rows, format).reshape(len(rows), -1)
-
-    return by_rows(source, format, fill, "encoded")
+    return by_rows(source, format, fill, "encoded" if importance is None else None)
 
 
-def _recode(tensor: StoredTensor, data: NDArray[np.uint8], format: Format) -> NDArray[np.uint8]:
-    weights = tensor.format.decode(data)
+def heeds_importance(format: Format) -> bool:
+    return "importance" in inspect.signature(format.encode).parameters
+
+
+def decoded(format: Format, data: Bytes) -> Floats:
+    """As `Format.decode`, which is slow for plain floats, since it builds them from their bytes."""
+    match format.float_kind:
+        case "f32" | "f16":
+            return data.view(f"<f{format.nbytes}").astype(np.float32).ravel()
+        case "bf16":
+            return (data.view("<u2").astype(np.uint32) << 16).view(np.float32).ravel()
+    return format.decode(data)
+
+
+def _recode(tensor: StoredTensor, data: Bytes, format: Format, importance: Floats | None) -> Bytes:
+    weights = decoded(tensor.format, data)
     peak = np.abs(weights).max()
     if not np.isfinite(peak):
         raise InferError(
@@ -62,21 +75,25 @@ def _recode(tensor: StoredTensor, data: NDArray[np.uint8], format: Format) -> ND
         )
     if format is tensor.format:
         return data
-    result = _encode(format, weights)
-    if peak > _SAFE and not np.isfinite(format.decode(result)).all():
+    result = _encode(format, weights, importance)
+    if peak > _SAFE and not np.abs(format.decode(result) - weights).max() < peak:
         raise InferError(
             f"the tensor {tensor.name} has a weight of {peak:.3g}, which {format.name} cannot hold. Use BF16 or F32."
         )
     return result
 
 
-def _encode(format: Format, weights: NDArray[np.float32]) -> NDArray[np.uint8]:
+def _encode(format: Format, weights: Floats, importance: Floats | None = None) -> Bytes:
+    given = {} if importance is None else {"importance": importance.reshape(-1, format.weights)}
     with np.errstate(all="ignore"):
-        return np.ascontiguousarray(format.encode(weights.reshape(-1, format.weights)))
+        return np.ascontiguousarray(format.encode(weights.reshape(-1, format.weights), **given))
 
 
-def _try_out(format: Format) -> None:
+@lru_cache(64)
+def check_encode(format: Format) -> None:
     """A plugin's `encode` may disagree with its description, not least if it is inherited."""
+    if not format.encodes:
+        raise InferError(f"the mix asks for {format.name}, which has no encode. Mend its plugin, or choose another.")
     weights = np.sin(np.arange(16 * max(format.weights, 32), dtype=np.float32) ** 2)
     data = _encode(format, weights)
     size = format.size_of(weights.shape)

@@ -20,13 +20,13 @@ from infer.checkpoints.sources import parse_source
 from infer.config import keys_under
 from infer.engine.options import published_defaults
 from infer.errors import InferError, UsageError, format_bytes
-from infer.formats import Format
 from infer.model.quantize.conversion import as_gguf
-from infer.model.quantize.encoding import encoded, writable_format
-from infer.model.quantize.recipe import Recipe
+from infer.model.quantize.encoding import encoded
+from infer.model.quantize.recipe import Quantization, Recipe
 from infer.plugins import Plugins
 from infer.text.to_gguf import tokenizer_keys
 from infer.tracing import Source, TracedModel, find_head, trace, trace_tower
+from infer.weights import TensorUse
 
 log = logging.getLogger("infer")
 
@@ -53,7 +53,6 @@ class OutputFile:
 class Plan:
     """The files that `infer quantize` will write, and the models that they must load as."""
 
-    format: Format
     model: TracedModel
     """The source under GGUF's names, with its matrices as they were."""
     shards: Sequence[OutputFile]
@@ -73,53 +72,102 @@ class Plan:
     def files(self) -> list[OutputFile]:
         return [*self.shards, *(self.tower[1:] if self.tower else ()), *filter(None, [self.head])]
 
+    @property
+    def size(self) -> int:
+        """The bytes of the model's own files."""
+        return sum(shard.size for shard in self.shards)
 
-def plan_for(
-    plugins: Plugins,
-    source: Source,
-    out: Path,
-    format: str,
-    *,
-    arch: str | None = None,
-    pure: bool = False,
-    split: int | None = None,
-    mmproj: str | None = None,
-    threads: int = 1,
-) -> Plan:
-    """`split` is the most bytes in a file."""
-    wanted = writable_format(plugins, format)
-    if wanted.ggml_id is None:
-        raise UsageError(f"{wanted.name} has no ggml_id, so GGUF cannot hold it. Use it at load, with --quantize.")
-    model = original = trace(plugins, source, arch)
-    head = _head_of(plugins, source, original)
-    has_own_head = head is not None and head.checkpoint is original.checkpoint
-    if original.checkpoint.convention == "hf":
-        model = as_gguf(plugins, original)
-        if head and has_own_head:
-            head = as_gguf(plugins, head)
-            model = _with_head(model, head)
-        metadata = {**model.checkpoint.metadata, **_described(plugins, source, original)}
-    else:
-        metadata = _carried_over(model.checkpoint)
-    metadata["general.quantization_version"] = _GGML_LAYOUTS
-    if wanted.file_type is not None:
-        metadata["general.file_type"] = wanted.file_type
 
-    def tensors_of(*parts: TracedModel) -> list[StoredTensor]:
-        """The tensors of the first part's checkpoint, in the formats that suit the uses of all the parts."""
-        uses = [use for part in parts for use in part.architecture.uses(part.checkpoint, part.config)]
-        recipe = Recipe(plugins, uses, wanted, pure=pure)
-        return [encoded(tensor, recipe.format_of(tensor), threads) for tensor in parts[0].checkpoint.tensors.values()]
+class Planner:
+    """Holds a source under GGUF's names and keys, and plans its files for any way of quantising it."""
 
-    tensors = tensors_of(model, head) if head and has_own_head else tensors_of(model)
-    shards = _shards(OutputFile(out, metadata, tensors), split)
-    head_file = None
-    if head and not has_own_head:
-        head, head_keys = _head_apart(plugins, model, head, metadata)
-        head_file = OutputFile(out.with_name(f"mtp-{out.name}"), head_keys, tensors_of(head))
-    tower = _tower_of(plugins, source, original, mmproj)
-    sources = [path for each in (original, tower, head) if each for path in _files_of(each.checkpoint.path)]
-    return Plan(wanted, model, shards, _plan_tower(plugins, tower, out), out, sources, head_file)
+    def __init__(
+        self,
+        plugins: Plugins,
+        source: Source,
+        out: Path,
+        *,
+        arch: str | None = None,
+        split: int | None = None,
+        mmproj: str | None = None,
+        threads: int = 1,
+    ) -> None:
+        """`split` is the most bytes in a file."""
+        self.plugins = plugins
+        self.out = out
+        self.threads = threads
+        self._split = split
+        self.original = trace(plugins, source, arch)
+        self.model = self.original
+        """The source under GGUF's names, with its matrices as they were."""
+        head = _head_of(plugins, source, self.original)
+        has_own_head = head is not None and head.checkpoint is self.original.checkpoint
+        if self.original.checkpoint.convention == "hf":
+            self.model = as_gguf(plugins, self.original)
+            if head and has_own_head:
+                head = as_gguf(plugins, head)
+                self.model = _with_head(self.model, head)
+            self._metadata = {**self.model.checkpoint.metadata, **_described(plugins, source, self.original)}
+        else:
+            self._metadata = _carried_over(self.model.checkpoint)
+        self._metadata["general.quantization_version"] = _GGML_LAYOUTS
+        self.uses = _uses_of(self.model)
+        self._forwards = [self.uses, _uses_of(head)] if head and has_own_head else [self.uses]
+        self._head = _head_apart(plugins, self.model, head, self._metadata) if head and not has_own_head else None
+        tower = _tower_of(plugins, source, self.original, mmproj)
+        self._tower = _plan_tower(plugins, tower, out)
+        self._sources = [
+            path for each in (self.original, tower, head) if each for path in _files_of(each.checkpoint.path)
+        ]
+
+    def recipe(self, quantization: Quantization) -> Recipe:
+        return Recipe(self.plugins, self._forwards, quantization)
+
+    def plan(self, quantization: Quantization) -> Plan:
+        base = quantization.base
+        if base.ggml_id is None:
+            raise UsageError(f"{base.name} has no ggml_id, so GGUF cannot hold it. Use it at load, with --quantize.")
+        keys = _keys_of(quantization)
+        tensors = self._encoded(self.model, self.recipe(quantization))
+        shards = _shards(OutputFile(self.out, self._metadata | keys, tensors), self._split)
+        head_file = None
+        if self._head:
+            head, head_keys = self._head
+            # The importance matrix and the chosen formats are the model's, whose tensors may have the same names.
+            alone = Quantization(quantization.mix, base)
+            tensors = self._encoded(head, Recipe(self.plugins, [_uses_of(head)], alone))
+            head_file = OutputFile(self.out.with_name(f"mtp-{self.out.name}"), head_keys | _keys_of(alone), tensors)
+        return Plan(self.model, shards, self._tower, self.out, self._sources, head_file)
+
+    def _encoded(self, model: TracedModel, recipe: Recipe) -> list[StoredTensor]:
+        return [recipe.encoded(tensor, self.threads) for tensor in model.checkpoint.tensors.values()]
+
+
+def plan_for(plugins: Plugins, source: Source, out: Path, format: str) -> Plan:
+    """Plan one file in a format or a mix, with no other option."""
+    return Planner(plugins, source, out).plan(Quantization.named(plugins, format))
+
+
+def _uses_of(model: TracedModel) -> list[TensorUse]:
+    return model.architecture.uses(model.checkpoint, model.config)
+
+
+def _keys_of(quantization: Quantization) -> dict[str, Any]:
+    """The keys that say how a file was quantised. They name files without their folders."""
+    keys: dict[str, Any] = {"general.file_type": quantization.mix.file_type}
+    imatrix = quantization.imatrix
+    if imatrix:
+        keys |= {
+            "quantize.imatrix.file": imatrix.path and _plain_name(str(imatrix.path)),
+            "quantize.imatrix.dataset": next(map(_plain_name, imatrix.datasets), None),
+            "quantize.imatrix.entries_count": len(imatrix.entries),
+            "quantize.imatrix.chunks_count": imatrix.chunk_count or None,
+        }
+    return {key: value for key, value in keys.items() if value is not None}
+
+
+def _plain_name(path: str) -> str:
+    return os.path.basename(path).encode(errors="replace").decode()
 
 
 def _head_of(plugins: Plugins, source: Source, model: TracedModel) -> TracedModel | None:
