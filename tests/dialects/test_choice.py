@@ -10,7 +10,7 @@ import pytest
 from infer.cli.scaffold import Names, render
 from infer.errors import InferError
 from infer.text.dialect_choice import TemplateDialects
-from infer.text.dialects import Call, CallDialect, ReasoningDialect, from_text
+from infer.text.dialects import Call, CallDialect, ChannelDialect, ReasoningDialect, from_text
 from infer.text.testing import parse_reply
 from puppets import DIALECTS
 
@@ -34,7 +34,7 @@ def test_a_tie_names_both():
         TemplateDialects.choose("<c>", [replace(MINE, name="yours"), MINE])
 
 
-@pytest.mark.parametrize("kind", [CallDialect, ReasoningDialect])
+@pytest.mark.parametrize("kind", [CallDialect, ChannelDialect, ReasoningDialect])
 def test_ours_never_tie(kind):
     ranks = [dialect.rank for dialect in DIALECTS if isinstance(dialect, kind)]
     assert len(set(ranks)) == len(ranks) and max(ranks) < 0

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from infer.text.reply_parser import Kind
+from infer.text.reply_parts import Kind
 from parsers import CALLS, DIALECTS, PARSERS, split
 
 SIGNS = [b"\0", b"\xff", b"\xff" * 8, b"9" * 12, b"-", b"../", b"\\", b'"', b"'", b"{", b"}", b"[", b",", b"\n", b"NaN"]

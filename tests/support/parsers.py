@@ -22,8 +22,10 @@ from infer.checkpoints.safetensors import read_safetensors
 from infer.errors import InferError
 from infer.plugins import Plugins
 from infer.text import read_tokenizer
-from infer.text.dialects import Call, CallDialect
-from infer.text.reply_parser import Kind, Part, ReplyFormat, ReplyParser
+from infer.text.dialects import Call, CallDialect, ChannelDialect
+from infer.text.reply_channels import parser_for
+from infer.text.reply_parser import ReplyFormat
+from infer.text.reply_parts import Kind, Part
 from infer.text.sandbox import Template
 from infer.text.tools import Tools
 from infer.tracing import trace
@@ -43,6 +45,7 @@ CALLS = [
     (DIALECTS["deepseek-r1"], DIALECTS["deepseek-r1"].text_of(Call("f", {"x": [1]}))),
     (DIALECTS["minicpm5"], '<function name="f"><param name="x">1</param><param name="y"><![CDATA[<]]></param>'),
     (DIALECTS["functionary-3.2"], '>>>all\n>>>f\n{"x": 1}>>>f\n{}'),
+    (DIALECTS["harmony"], '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"x": [1]}<|end|>'),
     (DIALECTS["llm-jp"], '<|start|> assistant to=functions.f<|channel|> commentary json<|message|> {"x": 1}<|end|>'),
 ]
 
@@ -112,9 +115,12 @@ def _template(file: Path) -> None:
     Template(file.read_bytes().decode(errors="replace"), file).render({"messages": HELLO})
 
 
-def split(calling: CallDialect, pieces: Sequence[str]) -> list[Part]:
+def split(calling: CallDialect | ChannelDialect, pieces: Sequence[str]) -> list[Part]:
     """With neighbouring texts joined."""
-    parser = ReplyParser(ReplyFormat(DIALECTS["think"], calling=calling, tools=TOOLS))
+    if isinstance(calling, ChannelDialect):
+        parser = parser_for(ReplyFormat(channels=calling, tools=TOOLS))
+    else:
+        parser = parser_for(ReplyFormat(DIALECTS["think"], calling=calling, tools=TOOLS))
     parts: list[Part] = []
     for part in [part for piece in pieces for part in parser.push(piece)] + parser.push("", is_last=True):
         if part.kind is Kind.ARGUMENTS:  # How much of a call that breaks off is given out depends on the cuts.

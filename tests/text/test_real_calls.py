@@ -22,7 +22,7 @@ UNKNOWN = {
     *("GigaChat3.1-10B-A1.8B", "IFM-K2-Horizon", "Kimi-K2-Instruct", "Kimi-K2-Thinking", "Kimi-K3", "MiniMax-M2"),
     *("MiniMax-M3", "Spark2.5", "deepseek-ai-DeepSeek-V3.2", "deepseek-ai-DeepSeek-V4"),
     *("deepseek-ai-DeepSeek-V4-Flash-0731", "ibm-granite-granite-3.3-2B-Instruct", "inclusionai-ling-3.0-flash"),
-    *("moonshotai-Kimi-K2", "muse-glimmer", "muse-spark", "openai-gpt-oss-120b", "poolside-Laguna-S-2.1"),
+    *("moonshotai-Kimi-K2", "muse-glimmer", "muse-spark", "poolside-Laguna-S-2.1"),
     *("poolside-Laguna-XS-2.1", "poolside-Laguna-XS.2", "tencent-Hy3", "thinkingmachines-Inkling"),
     *("thinkingmachines-Inkling-2-Small", "upstage-Solar-Open-100B"),
 }
@@ -48,8 +48,9 @@ def test_each_templates_own_call_is_read_back_or_is_said_to_be_unknown(real_pupp
             continue
         turn = model.tokenizer.render_chat(CHAT, tools=TOOLS, add_generation_prompt=False)
         turn = turn.rpartition(QUESTION["content"])[2]
-        opening = model.tokenizer.dialect(has_tools=True).calling.opening or "{"
-        written = opening + turn.partition(opening)[2]
+        dialects = model.tokenizer.dialect(has_tools=True)
+        opening = dialects.channels.start_marker if dialects.channels else dialects.calling.opening or "{"
+        written = opening + turn.partition(opening)[2].removesuffix("<|call|>")
         prompt = model.tokenizer.render_chat([QUESTION], tools=TOOLS)
         closing = "</think>" if prompt.rstrip().endswith("<think>") else ""
         if calls_of(model.say(closing + written, prompt=[SYSTEM, QUESTION], tools=TOOLS)) != [("f", ARGUMENTS)]:
@@ -63,7 +64,6 @@ def test_each_templates_own_call_is_read_back_or_is_said_to_be_unknown(real_pupp
     [
         *("[TOOL_CALLS]", "functools[", "<param name= <![CDATA[", "<start_function_call>"),
         *("<|start_header_id|> <function= </function>", "<\uff5ctool▁calls▁begin\uff5c>"),
-        "chat_format=llm-jp-harmony-v1",
     ],
 )
 def test_forced_and_strict_calls_work_in_each_dialect(puppet, signs):

@@ -1,6 +1,7 @@
 import pytest
 
-from infer.text.reply_parser import Kind, ReplyFormat, ReplyParser
+from infer.text.reply_parser import ReplyFormat, ReplyParser
+from infer.text.reply_parts import Kind
 from infer.text.tools import Tools
 from puppets import dialects_of
 

@@ -4,7 +4,8 @@ import pytest
 
 from infer.errors import UsageError
 from infer.text.reply import ToolCall
-from infer.text.reply_parser import Kind, ReplyFormat, ReplyParser
+from infer.text.reply_parser import ReplyFormat, ReplyParser
+from infer.text.reply_parts import Kind
 from infer.text.scanner import Scanner
 from infer.text.tools import Tools
 from puppets import dialects_of

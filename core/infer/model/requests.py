@@ -52,7 +52,7 @@ def generation_for(
     if form.is_constrained:
         constraint = _constraint(prompts, form, options)
     elif form.tools.schemas:
-        constraint = _strict_calls(prompts, form, reader) if form.tools.strict else None
+        constraint = _strict_calls(prompts, form, options, reader) if form.tools.strict else None
         if form.tools.is_single and ends:
             constraint = SingleCallConstraint(reader, ends, prompts.vocab, constraint)
     has_grammar = form.is_constrained or bool(form.tools.strict)
@@ -101,7 +101,7 @@ def _constraint(prompts: Prompts, form: ReplyFormat, options: Options) -> Constr
         raise UsageError(f"stop could cut the answer short of what {name} asks for. Leave out one of them.")
     masks = _masks(prompts, name)
     if form.tools.schemas and not form.tools.is_forced:
-        if options.regex is not None or not form.calling.opening:
+        if not form.channels and (options.regex is not None or not form.calling.opening):
             raise UsageError(
                 f"a tool call could not be told from an answer that fits {name}. "
                 'Leave out one of them, or set tool_choice to "none".'
@@ -112,7 +112,9 @@ def _constraint(prompts: Prompts, form: ReplyFormat, options: Options) -> Constr
     return masks.matcher(form, schema, options.regex, prompts.vocab, name)
 
 
-def _strict_calls(prompts: Prompts, form: ReplyFormat, reader: Reader) -> Constraint:
+def _strict_calls(prompts: Prompts, form: ReplyFormat, options: Options, reader: Reader) -> Constraint:
+    if form.channels and options.ignore_eos:
+        raise UsageError("ignore_eos would go on past the end of what a strict tool allows. Leave out one of them.")
     if not form.calling.opening:
         raise UsageError(
             "strict cannot be enforced amid free text, since no marker opens this model's tool calls. "

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from infer.errors import InferError, UsageError
 from infer.text import roles
 from infer.text.dialect_choice import TemplateDialects, known_markers
-from infer.text.dialects import Dialect
+from infer.text.dialects import ChannelDialect, Dialect
 from infer.text.marker_escaping import MarkerEscaper
 from infer.text.messages import Message, normalized
 from infer.text.tool_fallback import TemplateFeatures, with_tools_as_text
@@ -120,6 +120,8 @@ class ChatTemplate:
         """A prefill is the start of the answer, unless it has reasoning or the template is sure to open a block."""
         dialect = self.dialects.reasoning
         prefill: str = last["content"]
+        if self.dialects.channels:
+            return replace(self._rendered(earlier, variables), prefill=_in_channels(last, self.dialects.channels))
         if dialect is None:
             return replace(self._rendered(earlier, variables), prefill=prefill)
         if dialect.closing not in prefill:  # It may close the block that the template opens.
@@ -184,7 +186,9 @@ class ChatTemplate:
     def _run(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         defaults = {"tools": None, "documents": None, **self._special_tokens}
         extra = self.dialects.calling.template_variables(variables.get("tools"))
-        return self._compiled.render({**defaults, **extra, **variables, "messages": messages})
+        inputs = {**defaults, **extra, **variables, "messages": messages}
+        channels = self.dialects.channels
+        return self._compiled.render(dict(channels.template_inputs(inputs)) if channels else inputs)
 
     @functools.cached_property
     def _compiled(self) -> Template:
@@ -195,6 +199,13 @@ class ChatTemplate:
     @functools.cached_property
     def _features(self) -> TemplateFeatures:
         return TemplateFeatures.probed(self._run)
+
+
+def _in_channels(prefill: Message, dialect: ChannelDialect) -> str:
+    """A prefill's reasoning and its text, each under its header. The last message is left open."""
+    texts = {dialect.reasoning_header: prefill.get("reasoning"), dialect.answer_headers[0]: prefill["content"]}
+    messages = [f"{header}{dialect.separator}{text}" for header, text in texts.items() if text]
+    return (dialect.closing + dialect.opening).join(messages)
 
 
 def checked_variables(variables: object) -> dict[str, Any]:

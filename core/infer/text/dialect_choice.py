@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from infer.errors import InferError
-from infer.text.dialects import Call, CallDialect, Dialect, ReasoningDialect
+from infer.text.dialects import Call, CallDialect, ChannelDialect, Dialect, ReasoningDialect
 
 D = TypeVar("D", bound=Dialect)
 
@@ -25,11 +25,26 @@ class TemplateDialects:
     reasoning: ReasoningDialect | None
     calling: CallDialect
     is_recognised: bool
-    """Whether `calling` is the template's own notation, and not the fallback."""
+    """Whether the template's own notation for calls is known, and not just the fallback."""
+    channels: ChannelDialect | None = None
+    """If there is one, the reply is read by it alone."""
+
+    @property
+    def end_tokens(self) -> tuple[str, ...]:
+        """The tokens that end a reply, besides those that the model's files declare."""
+        return self.channels.end_tokens if self.channels else tuple(filter(None, [self.calling.end_token]))
+
+    @property
+    def inner_tokens(self) -> tuple[str, ...]:
+        """The tokens that never end a reply, even if the model's files declare that they do."""
+        return self.channels.markers if self.channels else ()
 
     @classmethod
     def choose(cls, template: str, installed: Sequence[Dialect]) -> TemplateDialects:
         own = _best(CallDialect, template, installed)
+        channels = _best(ChannelDialect, template, installed)
+        if channels and (own is None or channels.rank >= own.rank):
+            return cls(None, JSON_CALLS, True, channels)
         # A plugin that knows the fallback's notation also knows the mistakes that models make in it.
         general = [dialect for dialect in installed if dialect.rank < 0]
         calling = own or _best(CallDialect, JSON_CALLS.text_of(EXAMPLE_CALL), general) or JSON_CALLS
@@ -39,7 +54,8 @@ class TemplateDialects:
 def known_markers(installed: Sequence[Dialect]) -> frozenset[str]:
     """The markers of reasoning, calls and results. A vocabulary may have them though its template does not."""
     markers = {*JSON_CALLS.markers, "<tool_response>", "</tool_response>"}
-    return frozenset(markers.union(*(d.markers for d in installed if isinstance(d, CallDialect | ReasoningDialect))))
+    marking = (each for each in installed if isinstance(each, CallDialect | ChannelDialect | ReasoningDialect))
+    return frozenset(markers.union(*(each.markers for each in marking)))
 
 
 def _best(kind: type[D], template: str, installed: Sequence[Dialect]) -> D | None:

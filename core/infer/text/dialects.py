@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from infer.text.calls import Call, CallWriter, from_text, read_json, write_json
 from infer.text.literals import Literals, as_json, escaped
@@ -14,7 +15,9 @@ __all__ = [
     "Call",
     "CallDialect",
     "CallWriter",
+    "ChannelDialect",
     "Dialect",
+    "Header",
     "Literals",
     "Mismatch",
     "Reading",
@@ -26,10 +29,12 @@ __all__ = [
     "read_json",
 ]
 
+_TOKEN_NAME = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
-    """What both kinds of dialect have. A chat template gets one of each kind, chosen independently."""
+    """What every dialect has. A chat template gets one for reasoning and one for calls, or else one for channels."""
 
     name: str
     recognises: Callable[[str], bool]
@@ -95,6 +100,64 @@ class CallDialect(Dialect):
         return self.padding.join((self.opening, self.write(call), self.closing))
 
 
+@dataclass(frozen=True)
+class Header:
+    """What a message of a reply is, by its header. One that is neither reasoning nor a call is text for the user."""
+
+    is_reasoning: bool = False
+    recipient: str | None = None
+    """The name of the tool whose arguments the message is."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChannelDialect(Dialect):
+    """A reply that is a series of messages: `opening`, a header, `separator`, the message's text, and `closing`.
+
+    The prompt ends with the first message's `opening`. The text of a call is the JSON of its arguments.
+    """
+
+    separator: str
+    gap: str = ""
+    """What the model writes between `separator` and the text."""
+    end_tokens: tuple[str, ...]
+    """The tokens that end the reply. `closing` never does, whatever the model's files say."""
+    header_starts: tuple[str, ...]
+    """What a message can start with, whether or not it has its `opening`."""
+    other_markers: tuple[str, ...] = ()
+    """Control tokens inside a header, besides those among `header_starts`."""
+    read_header: Callable[[str], Header]
+    reasoning_header: str
+    preamble_header: str
+    """The header of text for the user that more messages follow."""
+    answer_headers: tuple[str, ...]
+    """The headers that a constrained answer may have. A prefill gets the first."""
+    call_headers: Callable[[str], Sequence[str]]
+    """The headers that a forced or strict call of the tool with this name may have."""
+    template_inputs: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda given: given
+    """Changes the variables that the template is given, among which are `messages` and `tools`."""
+
+    @property
+    def header_markers(self) -> tuple[str, ...]:
+        """The control tokens among `header_starts`."""
+        return tuple(start for start in self.header_starts if _TOKEN_NAME.fullmatch(start))
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        names = self.start_marker, self.separator, self.closing, *self.header_markers, *self.other_markers
+        return tuple(dict.fromkeys(names))
+
+    @property
+    def start_marker(self) -> str:
+        """The part of `opening` that every message has, whoever speaks."""
+        return _token_names(self.opening)[0]
+
+    def open_header(self, prompt: str) -> Header | None:
+        """The header of the message whose text a prompt ends in, or None if the model is to write the header."""
+        message = prompt.rpartition(self.start_marker)[2]
+        header, separator, _ = message.partition(self.separator)
+        return self.read_header(header) if separator else None
+
+
 def _token_names(markup: str) -> list[str]:
     """The parts that may be tokens of their own: `<|channel>`, and not the word that follows it."""
-    return re.findall(r"<[^<>]+>|\[[^\[\]]+\]", markup) or [markup]
+    return _TOKEN_NAME.findall(markup) or [markup]

@@ -139,6 +139,8 @@ def read(checkpoint: Checkpoint, dialects: Sequence[Dialect]) -> Tokenizer:
     ids = {role: id for role, name in ROLES.items() if (id := fields.token_id(name)) is not None}
     names = {f"{role}_token": vocabulary.piece(id).opening.decode(errors="replace") for role, id in ids.items()}
     ends = [fields.token_id(role) for role in ("eos", "eot", "eom")]
+    listed = fields.get("eos_token_ids", np.ndarray)  # This is Ollama's key.
+    ends += (id for id in vocabulary.special_ids if listed is not None and id in listed)
     ends += vocabulary.special_ids.intersection(map(vocabulary.id_of, USUAL_ENDS))
     return Tokenizer(
         vocabulary,

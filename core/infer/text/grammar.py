@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from llguidance import regex_to_lark
 
+from infer.text.dialects import ChannelDialect
 from infer.text.reply_parser import ReplyFormat
 from infer.text.schemas.bytewise import NO_FORCING
 from infer.text.schemas.compiler import DISTINCT, JsonRules
@@ -36,10 +37,13 @@ def grammar_for(
     if regex is not None:
         rules["MATCH"] = _regex(regex)
         answers.append("MATCH")
-    if form.tools.schemas:
-        rules |= _calls(form, controls)
-        answers.append("calls")
-    rules["start"] = rules["answer"] = " | ".join(answers)
+    if form.channels:
+        rules |= _messages(form, form.channels, answers, controls)
+    else:
+        if form.tools.schemas:
+            rules |= _calls(form, controls)
+            answers.append("calls")
+        rules["start"] = rules["answer"] = " | ".join(answers)
 
     reasoning = form.reasoning
     if reasoning:
@@ -77,6 +81,50 @@ def _calls(form: ReplyFormat, controls: Mapping[str, int]) -> dict[str, str]:
     closing = _literal("}" + calling.padding + calling.closing, controls)
     more = f" ({_literal(calling.padding, {})} call)*" if calling.opening and not form.tools.is_single else ""
     return {"call": f"{opening} ({' | '.join(options)}) {closing}", "calls": f"call{more}"}
+
+
+def _messages(
+    form: ReplyFormat, dialect: ChannelDialect, answers: list[str], controls: Mapping[str, int]
+) -> dict[str, str]:
+    """The rules for a reply in channels: free reasoning, and then an answer or calls.
+
+    If the form is not constrained, only its calls are, and any message of text is free too.
+    """
+
+    def header(choices: Iterable[str]) -> str:
+        return f"({' | '.join(_literal(choice + dialect.separator + dialect.gap, controls) for choice in choices)})"
+
+    # The parser would take a marker for one even if it were spelled in ordinary tokens.
+    markers = "|".join(map(re.escape, (dialect.closing, *dialect.header_markers)))
+    rules = {"FREE": f"{_regex(_ANYTHING)} & ~{_regex(f'{_ANYTHING}({markers}){_ANYTHING}')}"}
+    closing = _literal(dialect.closing, controls)
+    opening = _literal(dialect.opening, controls)
+    closed = "closed" if dialect.closing in controls else "CLOSED"  # As text, the marker must be in the same lexeme.
+    rules[closed] = f"FREE {closing}"
+
+    earlier = [dialect.reasoning_header]
+    if not form.is_constrained:
+        earlier += [dialect.preamble_header, *dialect.answer_headers]
+        answers = ["FREE"]
+    last = []
+    if answers:
+        rules["answer"] = " | ".join(answers)
+        last.append(f"{header(dialect.answer_headers)} answer")
+    if form.tools.schemas:
+        calls = (f"{header(dialect.call_headers(name))} arguments{n}" for n, name in enumerate(form.tools.schemas))
+        rules["call"] = " | ".join(calls)
+        last.append("call" if form.tools.is_single else f"call ({closing} {opening} call)*")
+    rules["messages"] = f"({header(earlier)} {closed} {opening})* ({' | '.join(last)})"
+
+    if form.open_header is None:
+        rules["start"] = "messages"
+    elif form.open_header.is_reasoning:
+        rules["start"] = f"{closed} {opening} messages"
+    elif form.is_constrained:
+        rules["start"] = "answer" if answers else f"{closing} {opening} messages"
+    else:
+        rules["start"] = f"answer | {closed} {opening} messages"
+    return rules
 
 
 def _closed(schema: Mapping[str, Any]) -> dict[str, Any]:

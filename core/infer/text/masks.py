@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 from infer.errors import InferError, UsageError
 from infer.text.grammar import grammar_for, schemas_of
 from infer.text.grammar_cache import MAX_TOKENS, Compiled, GrammarCache
-from infer.text.reply_parser import ReplyFormat, ReplyParser
+from infer.text.reply_parser import ReplyFormat
+from infer.text.reply_parts import Parser
 from infer.text.schemas.bytewise import FIRST_CONTROL, PROBE, byte_tokenizer, new_matcher, reason_for
 from infer.text.schemas.compiler import compile_schemas
 from infer.text.schemas.distinct import DistinctItems, TokenIndex
@@ -53,10 +54,12 @@ class GrammarCompiler:
         index = self._token_index if compiled.bytewise else None
         return Matcher(compiled, compile, index, bytewise_ids, vocab, name)
 
-    def strict_calls(self, form: ReplyFormat, parser: ReplyParser, vocab: int) -> StrictCalls:
+    def strict_calls(self, form: ReplyFormat, parser: Parser, vocab: int) -> StrictCalls | Matcher:
         """The arguments of a tool that is not strict may be any object."""
         schemas = {name: {"type": "object"} for name in form.tools.schemas} | dict(form.tools.strict)
         tools = replace(form.tools, schemas=schemas)
+        if form.channels:  # A header decides whether a message is a call, so one grammar follows the whole reply.
+            return self.matcher(replace(form, tools=tools), None, None, vocab, "the schema of a strict tool")
         after_opening = replace(form, reasoning=None, tools=tools, calling=replace(form.calling, opening=""))
         matcher = self.matcher(after_opening, None, None, vocab, "the schema of a strict tool")
         opening = form.calling.opening
@@ -72,8 +75,9 @@ class GrammarCompiler:
         controls: Mapping[str, int],
     ) -> Compiled:
         rules = compile_schemas(schemas, self._byte_tokenizer)
-        if form.reasoning and regex is not None:  # One that nothing fits should not come to light after the reasoning.
-            _checked_matcher(self._tokenizer, grammar_for(replace(form, reasoning=None), rules, regex, controls))
+        if regex is not None and (form.reasoning or form.channels):
+            # One that nothing fits should not come to light after the reasoning.
+            _checked_matcher(self._tokenizer, grammar_for(ReplyFormat(), rules, regex, controls))
         tokens = _checked_matcher(self._tokenizer, grammar_for(form, rules, regex, controls))
         if not rules.has_sets:
             return Compiled(tokens, None)
@@ -206,7 +210,7 @@ class StrictCalls:
     """Leaves reasoning and text free, and holds each call to a grammar from the end of its opening marker."""
 
     matcher: Matcher
-    parser: ReplyParser
+    parser: Parser
     overruns: Mapping[str, list[int]]
     vocab: int
     was_in_call: bool = False

@@ -9,7 +9,9 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from infer.text.reply_parser import Kind, Part, ReplyFormat, ReplyParser
+from infer.text.reply_channels import parser_for
+from infer.text.reply_parser import ReplyFormat
+from infer.text.reply_parts import Kind, Part
 from infer.text.stops import ControlStops, StopMatcher
 from infer.text.tokenizer import Tokenizer
 
@@ -91,7 +93,7 @@ class Reader:
         self._known = tokenizer.vocab_size
         self._controls = ControlStops(stops, tokenizer.control_tokens_in(stops), form.markers)
         self._stops = StopMatcher(self._controls.stops)
-        self.parser = ReplyParser(form)
+        self.parser = parser_for(form)
         known = [token for token in prompt if token < self._known]
         self._decoder = tokenizer.decoder(known, keep=form.markers, exact=form.is_constrained)
         self.has_called = False
@@ -102,7 +104,7 @@ class Reader:
         return self._stops.found and self._controls.as_given(self._stops.found)
 
     def push(self, token: int) -> list[Delta]:
-        """The deltas that a token adds. There is more than one only where text follows a call."""
+        """The deltas that a token adds. There is more than one only where the order of their parts needs it."""
         text = self._decoder.push(token) if token < self._known else ""
         return self._deltas(self.parser.push(text + self._controls.stand_in(token)))
 
@@ -120,7 +122,8 @@ class Reader:
         for part in parts:
             if self.stop:
                 break
-            if part.kind is Kind.TEXT and deltas[-1].partial_calls:
+            is_after_call = part.kind in (Kind.TEXT, Kind.REASONING) and deltas[-1].partial_calls
+            if is_after_call or (part.kind is Kind.REASONING and deltas[-1].text):
                 deltas.append(Delta())
             if part.kind is Kind.ARGUMENTS and part.name:  # No stop string reaches across a call.
                 deltas[-1] += Delta(self._controls.removed(self._stops.flush()))

@@ -1,44 +1,22 @@
-"""Splits a reply into reasoning, text and tool calls as it arrives. How it is cut into pieces makes no difference."""
+"""What a reply may consist of, and the parser of one that has a block of reasoning and then text and tool calls."""
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass, field, replace
-from enum import Enum, auto
-from typing import NamedTuple
 
-from infer.text.calls import Schemas, read_json
+from infer.text.calls import read_json
 from infer.text.dialect_choice import JSON_CALLS, TemplateDialects
-from infer.text.dialects import CallDialect, ReasoningDialect
-from infer.text.literals import nulling_suffix
-from infer.text.scanner import Mismatch, Reading, Scanner, Sink
+from infer.text.dialects import CallDialect, ChannelDialect, Header, ReasoningDialect
+from infer.text.reply_parts import Kind, Parser, Part, PartWriter
+from infer.text.scanner import Mismatch, Reading, Sink
 from infer.text.tools import Tools
 
 _FENCE = "```json"
 
 
-class Kind(Enum):
-    """What a part of a reply is."""
-
-    REASONING = auto()
-    TEXT = auto()
-    ARGUMENTS = auto()
-    """More of the call that is being written. Its first part has the name. It may yet turn out to be text."""
-    CALL = auto()
-    """A finished call, right after the last of its `ARGUMENTS`."""
-
-
-class Part(NamedTuple):
-    """A piece of a reply. The text of a call is the JSON of its arguments."""
-
-    kind: Kind
-    text: str
-    name: str = ""
-
-
 @dataclass(frozen=True)
 class ReplyFormat:
-    """What a reply may consist of: a block of reasoning, and then text and calls."""
+    """What a reply may consist of: a block of reasoning and then text and calls, or else messages in channels."""
 
     reasoning: ReasoningDialect | None = None
     starts_in_reasoning: bool = False
@@ -50,6 +28,10 @@ class ReplyFormat:
     """A grammar decides the answer. It is then given out exactly, and nothing inside it is a call."""
     prefix: str = ""
     """The end of the prompt, where the parser must read that as the start of the reply."""
+    channels: ChannelDialect | None = None
+    """If there is one, it takes the place of `reasoning` and `calling`."""
+    open_header: Header | None = None
+    """With channels, the header of a message that the prompt has begun."""
 
     @classmethod
     def after(
@@ -62,6 +44,15 @@ class ReplyFormat:
         prefill: str = "",
     ) -> ReplyFormat:
         """The format of the reply to a prompt, whose end tells whether the model is reasoning, has done so, or may."""
+        channels = dialects.channels
+        if channels:
+            return cls(
+                tools=tools,
+                markers=channels.markers,
+                is_constrained=is_constrained,
+                channels=channels,
+                open_header=channels.open_header(prompt_end + prefill),
+            )
         reasoning = dialects.reasoning
         starts_in_reasoning = False
         if reasoning:
@@ -92,19 +83,18 @@ class _Block:
     """Whether the last one began as a call, and is none."""
 
 
-class ReplyParser:
-    """Splits the text of one reply into parts, as it arrives.
+class ReplyParser(Parser):
+    """Splits a reply into a block of reasoning, text, and the calls that stand between markers in that text.
 
     A call after its opening marker is given out while it is written. One with no such marker, or inside the reasoning,
     might be an example. It is held, and counts only if what follows it leaves no doubt.
     """
 
     def __init__(self, form: ReplyFormat) -> None:
+        super().__init__()
         self._form = form
         self._calling = form.calling
-        self._scanner = Scanner()
         self._scanner.append(form.prefix)
-        self._parts: list[Part] = []
         self._space = ""
         """White space that is dropped if only a marker or calls follow it."""
         self._has_text = False
@@ -113,24 +103,6 @@ class ReplyParser:
         has_grammar = form.is_constrained or bool(form.tools.strict)
         self._takes_stray_calls = bool(form.tools.schemas) and not has_grammar
         self._read_call = read_json if has_grammar else form.calling.read
-        self.is_in_call = False
-        """True from the end of an opening marker in the answer to the end of its closing one."""
-        self._reading = self._reply()
-
-    @property
-    def held(self) -> str:
-        """Outside a call, the end of the text that may be the start of a marker."""
-        return self._scanner.unread
-
-    def push(self, text: str, *, is_last: bool = False, is_cut: bool = False) -> list[Part]:
-        """The parts that this text makes certain. `is_cut` says that a limit has ended the reply, not the model."""
-        self._scanner.append(text)
-        if is_last:
-            self._scanner.end(is_cut=is_cut)
-        next(self._reading, None)
-        parts = _joined(self._parts)
-        self._parts.clear()
-        return parts
 
     def _reply(self) -> Reading[None]:
         reasoning = self._form.reasoning
@@ -273,7 +245,7 @@ class ReplyParser:
         count = 0
         while count != most:
             start = scanner.position
-            writer = _PartWriter(parts, self._form.tools.schemas, calling, is_first=is_marked and not count)
+            writer = PartWriter(parts, self._form.tools.schemas, calling, is_first=is_marked and not count)
             try:
                 yield from scanner.skip("" if count else calling.opening, *calling.skip_before)
                 yield from self._read_call(scanner, writer)
@@ -335,53 +307,3 @@ class ReplyParser:
 
     def _emit_text(self, text: str) -> None:
         self._parts.append(Part(Kind.TEXT, text))
-
-
-class _PartWriter:
-    """The `CallWriter` that adds to a list of parts. The last brace waits, so a call that breaks off is never JSON."""
-
-    def __init__(self, parts: list[Part], schemas: Schemas, dialect: CallDialect, *, is_first: bool) -> None:
-        self.schemas = schemas
-        self.opening = dialect.opening
-        self.closing = dialect.closing
-        self.is_first = is_first
-        self.looks_like_a_call = False
-        self._parts = parts
-        self._name = ""
-        self._pieces: list[str] = []
-
-    def begin(self, name: str) -> None:
-        self.looks_like_a_call = True
-        if name not in self.schemas:
-            raise Mismatch
-        self._name = name
-        self._parts.append(Part(Kind.ARGUMENTS, "{", name))
-
-    def write(self, members: str) -> None:
-        self._pieces.append(members)
-        self._parts.append(Part(Kind.ARGUMENTS, members))
-
-    def finish(self) -> None:
-        self._parts.append(Part(Kind.ARGUMENTS, "}"))
-        self._parts.append(Part(Kind.CALL, f"{{{''.join(self._pieces)}}}", self._name))
-
-    def abandon(self, *, is_cut: bool) -> None:
-        """Takes the call back if none of it has gone out. Otherwise, unless a limit cut it, its values become null."""
-        if not self._name:
-            return
-        unsent = list(itertools.takewhile(lambda part: part.kind is Kind.ARGUMENTS, reversed(self._parts)))
-        if any(part.name for part in unsent):
-            del self._parts[-1 - [bool(part.name) for part in unsent].index(True) :]
-        elif not is_cut:
-            self.write(nulling_suffix("".join(self._pieces)))
-
-
-def _joined(parts: list[Part]) -> list[Part]:
-    """Neighbours of one kind become one part, and empty ones go. A part with a name starts a new one."""
-    joined: list[Part] = []
-    for part in parts:
-        if joined and joined[-1].kind is part.kind and not part.name:
-            joined[-1] = Part(part.kind, joined[-1].text + part.text, joined[-1].name)
-        else:
-            joined.append(part)
-    return [part for part in joined if part.text]

@@ -9,7 +9,9 @@ from typing import NamedTuple
 from infer.text.calls import Call, Schemas
 from infer.text.dialect_choice import TemplateDialects
 from infer.text.dialects import Dialect
-from infer.text.reply_parser import Kind, ReplyFormat, ReplyParser
+from infer.text.reply_channels import parser_for
+from infer.text.reply_parser import ReplyFormat
+from infer.text.reply_parts import Kind
 from infer.text.tools import Tools
 
 __all__ = ["ParsedReply", "parse_reply"]
@@ -34,7 +36,7 @@ def parse_reply(dialects: Sequence[Dialect], template: str, reply: str, tools: S
 
 
 def _parse(form: ReplyFormat, pieces: Iterable[str]) -> ParsedReply:
-    parser = ReplyParser(form)
+    parser = parser_for(form)
     parts = [part for piece in pieces for part in parser.push(piece)] + parser.push("", is_last=True)
     return ParsedReply(
         "".join(part.text for part in parts if part.kind is Kind.REASONING),

@@ -75,8 +75,13 @@ class Tokenizer:
 
     @functools.cached_property
     def end_ids(self) -> frozenset[int]:
-        """The ids that end a reply: those that the model's files declare, and the chat template's end of turn."""
-        return frozenset(self._declared_ends + self._end_of_turn() + self._end_of_calls())
+        """The ids that end a reply: those that the model's files declare, and those of its template and dialect."""
+        ends = frozenset(self._declared_ends + self._end_of_turn())
+        try:
+            dialects = self.dialect()
+        except InferError:
+            return ends
+        return (ends | self._ids_of(dialects.end_tokens)) - self._ids_of(dialects.inner_tokens)
 
     @property
     def has_chat_template(self) -> bool:
@@ -209,13 +214,8 @@ class Tokenizer:
     def _with_prefix(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self._prefix)] == self._prefix else self._prefix + ids
 
-    def _end_of_calls(self) -> list[int]:
-        try:
-            name = self.dialect().calling.end_token
-        except InferError:
-            return []
-        token = self._vocabulary.id_of(name) if name else None
-        return [] if token is None else [token]
+    def _ids_of(self, names: Iterable[str]) -> set[int]:
+        return {id for id in map(self._vocabulary.id_of, names) if id is not None}
 
     def _end_of_turn(self) -> list[int]:
         """The first control token that the template writes after a reply, or failing that its first added token."""
