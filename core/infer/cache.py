@@ -69,6 +69,20 @@ def is_cached(section: str, name: str) -> bool:
     return _intact(cache_dir() / section / name) is not None
 
 
+def read_entry(section: str, name: str) -> bytes | None:
+    """What `replace_entry` last wrote under a name, if that is there and intact."""
+    found = _intact_content(cache_dir() / section / name)
+    return found and found[1]
+
+
+def replace_entry(section: str, name: str, content: bytes) -> None:
+    """Write an entry that only saves time, in the place of any other. If the cache cannot take it, nothing happens."""
+    folder = cache_dir() / section
+    shutil.rmtree(folder / name, ignore_errors=True)
+    with suppress(_Unwritable, OSError):
+        _add(folder, name, lambda file: file.write_bytes(content))
+
+
 @contextmanager
 def _reporting(activity: str) -> Iterator[None]:
     progress = log.getChild("progress")
@@ -116,17 +130,26 @@ def _writing_cache() -> Iterator[None]:
 
 
 def _intact(folder: Path) -> Path | None:
+    found = _intact_content(folder)
+    return found and found[0]
+
+
+def _intact_content(folder: Path) -> tuple[Path, bytes] | None:
     """An entry is a folder whose file is named for its own content, which shows any damage."""
     with suppress(OSError):
         for file in folder.iterdir():
-            if file.is_file() and _is_trusted(file) and file.stem == fingerprint(file.read_bytes()):
-                return file
+            if file.is_file() and _is_trusted(file.lstat()):
+                with file.open("rb") as opened:
+                    # What was opened is checked too, since the file may have been swapped meanwhile.
+                    content = opened.read() if _is_trusted(os.fstat(opened.fileno())) else None
+                if content is not None and file.stem == fingerprint(content):
+                    return file, content
     return None
 
 
-def _is_trusted(file: Path) -> bool:
+def _is_trusted(status: os.stat_result) -> bool:
     """An entry may be a program, so one that another user has put in a shared cache is not used."""
-    return not hasattr(os, "geteuid") or file.lstat().st_uid in (os.geteuid(), 0)
+    return not hasattr(os, "geteuid") or status.st_uid in (os.geteuid(), 0)
 
 
 @functools.cache

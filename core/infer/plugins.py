@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import pluggy
@@ -101,20 +101,25 @@ class Plugins:
     def __init__(self, extra: Mapping[str, object] | None = None) -> None:
         self._manager = pluggy.PluginManager("infer")
         self._manager.add_hookspecs(hookspecs)
-        self.sources: dict[str, str] = {}
-        """The distribution of each plugin."""
+        self._entries: dict[str, EntryPoint] = {}
+        self._extra = list(extra or ())
         self.failures: dict[str, str] = {}
         # One by one, since pluggy's own loader stops at the first failure.
         for entry in sorted(entry_points(group="infer"), key=lambda entry: (entry.name, entry.value)):
-            name = entry.name if entry.name not in self.sources else f"{entry.name} ({entry.value})"
-            self.sources[name] = entry.dist.name if entry.dist else entry.value
+            name = entry.name if entry.name not in self._entries else f"{entry.name} ({entry.value})"
+            self._entries[name] = entry
             try:
                 self._register(name, entry.load())
             except (Exception, SystemExit) as error:
                 self._fail(name, error)
         for name, plugin in (extra or {}).items():
-            self.sources[name] = "this program"
             self._register(name, plugin)
+
+    @cached_property
+    def sources(self) -> dict[str, str]:
+        """The distribution of each plugin. Reading their names is slow, so it waits until they are wanted."""
+        installed = {name: entry.dist.name if entry.dist else entry.value for name, entry in self._entries.items()}
+        return installed | dict.fromkeys(self._extra, "this program")
 
     @cached_property
     def backends(self) -> Catalog[Backend]:

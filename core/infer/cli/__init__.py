@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -12,20 +13,32 @@ _OBJECTS_OF_A_START = 500_000
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line, by default that of this process, and return its exit status."""
+    if arguments is not None:
+        return _run(arguments)
+
     # Before and after the command there is nothing to clean up, and Python would answer Ctrl-C with a traceback.
-    if arguments is None and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+    _put_off_first_collection()
+    # Or pydantic would read the metadata of every installed package, and import those that instrument it.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "true")
 
-    if arguments is None:
-        _put_off_first_collection()
+    from infer.cli.generated_code import caching_generated_code
 
+    with caching_generated_code():
+        status = _run(sys.argv[1:])
+    gc.freeze()  # The collections at exit would take a tenth of a second to free what the system is about to.
+    return status
+
+
+def _run(arguments: Sequence[str]) -> int:
     from infer.cli.signals import Terminated, unwinding_on_signals
 
     try:
         with unwinding_on_signals():
             from infer.cli.dispatch import dispatch
 
-            return dispatch(sys.argv[1:] if arguments is None else arguments)
+            return dispatch(arguments)
     except KeyboardInterrupt as error:
         return 128 + (error.number if isinstance(error, Terminated) else signal.SIGINT.value)
 
