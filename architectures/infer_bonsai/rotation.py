@@ -24,7 +24,7 @@ HEAD = "output.weight"
 class RotationKeys(BaseModel):
     """A file's `prism.hadamard.*` keys. An unknown one is refused, since it might change the transform."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     version: Literal[1, 2]
     tied_output: bool = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from infer.lang import Schedule
@@ -26,6 +27,9 @@ class Operand(Generic[SpecT]):
 
     name: str
     spec: SpecT
+
+    def __hash__(self) -> int:
+        return hash(self.name)  # It is looked up among those of one site, whose names differ.
 
 
 STEP = Operand("step", Table())
@@ -77,6 +81,14 @@ class Site(Generic[OpT]):
         inputs = Operands.named(inputs, op.input_names)
         outputs = Operands.named(outputs, op.output_names)
         vars(self).update(op=op, inputs=inputs, outputs=outputs, max_rows=max_rows, settings=settings)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """A site is looked up for every node in every bucket."""
+        return hash((self.op, *(operand.spec for operand in (*self.inputs, *self.outputs)), self.max_rows))
 
 
 @dataclass(frozen=True)

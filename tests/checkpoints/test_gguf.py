@@ -8,6 +8,7 @@ import pytest
 
 from gguf_files import write_gguf
 from infer.checkpoints.gguf import Strings
+from infer.checkpoints.gguf_header import read_header
 from infer.errors import InferError
 
 TENSORS = {
@@ -73,6 +74,17 @@ def test_a_vocabulary_opens_without_tensors(opened, tmp_path):
     assert not checkpoint.tensors
     assert tokens.raw == text(b"a") + text(b"") + text(b"\xc3\xa9") + text(b"\xff!")
     assert (len(tokens), tokens[2], tokens[:2], tokens[-1]) == (4, "é", ["a", ""], "\ufffd!")
+
+
+@pytest.mark.parametrize("odd", ["", "\0", "a\0b", "\1" + "\0" * 7 + "a", "x" * 256, "x" * 257, "x" * 70_000], ids=len)
+@pytest.mark.parametrize("every", [3, 700, 19_999])
+def test_a_long_array_of_text_may_have_any_items(tmp_path, odd, every):
+    items = [odd if n % every == 0 and n < 40 * every else f"token {n}" for n in range(20_000)]
+    array = key(b"tokens", "IIQ", 9, 8, len(items)) + b"".join(text(item.encode()) for item in items)
+    (tmp_path / "a.gguf").write_bytes(packed(array, key(b"after", "II", 4, 7)))
+    metadata = read_header(tmp_path / "a.gguf").metadata
+    assert list(metadata["tokens"]) == items
+    assert metadata["after"] == 7
 
 
 def test_arrays_may_be_nested_and_are_written_back(opened, tmp_path):

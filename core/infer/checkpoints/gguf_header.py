@@ -33,6 +33,10 @@ NUMBERS = {0: "<B", 1: "<b", 2: "<H", 3: "<h", 4: "<I", 5: "<i", 6: "<f", 7: "<?
 """The other value types, in a notation that both `struct` and NumPy read."""
 
 _LENGTH = struct.Struct("<Q")
+_WINDOW = 1 << 16
+"""Bytes of strings that are skipped at once."""
+_STRETCH = 512
+"""Strings that are skipped one by one, where fewer than this could be skipped at once."""
 
 
 class Strings(Sequence[str]):
@@ -210,13 +214,36 @@ class _Cursor:
         return numbers
 
     def _strings(self, count: int) -> Strings:
-        # This loop is most of the time that opening a model takes, so the bounds are checked once, after it.
+        # These loops are much of the time that opening a model takes, so the bounds are checked once, after them.
         data = self.data
         length_at = _LENGTH.unpack_from
         end = self.position
         try:
-            for _ in range(count):
-                end += length_at(data, end)[0] + 8
+            left = count
+            while left:
+                found, nbytes = _plain_strings(data[end : end + _WINDOW], left) if left > _STRETCH else (0, 0)
+                end += nbytes
+                one_by_one = min(left - found, _STRETCH) if found < _STRETCH else 0
+                for _ in range(one_by_one):
+                    end += length_at(data, end)[0] + 8
+                left -= found + one_by_one
         except (struct.error, OverflowError):
             end += 8  # The length that could not be read, which `take` finds to be past the file's end.
         return Strings(self.take(end - self.position), count)
+
+
+def _plain_strings(data: bytes, most: int) -> tuple[int, int]:
+    """Skip, all at once, the strings at the start that have 1 to 255 bytes and no zero. Return their number and size.
+
+    In such strings a zero follows only the first byte of a length. Each length is checked to lead to the next.
+    """
+    if len(data) < 8:
+        return 0, 0
+    is_zero = np.frombuffer(data, np.uint8) == 0
+    starts = np.flatnonzero(is_zero[1:-6] > is_zero[:-7])[: most + 1]
+    if not starts.size or starts[0]:
+        return 0, 0
+    lengths = np.ndarray(len(data) - 7, "<i8", data, strides=1)[starts[:-1]]
+    leads_to_next = lengths == np.diff(starts) - 8
+    count = int(np.argmin(np.append(leads_to_next & (lengths > 0), False)))
+    return count, int(starts[count])

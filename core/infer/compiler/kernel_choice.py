@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from infer.backend import DeviceInfo, Limits
 from infer.errors import InferError
-from infer.kernels import Candidate, Launch, Site
+from infer.kernels import Candidate, Launch, Operand, Site
 from infer.lang import Kernel
+from infer.tensor import Rows, Scratch
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,12 @@ class KernelChoice:
     launches: Sequence[Launch]
     instead_of: Candidate | None = None
     """The default candidate, if tuning has chosen another."""
+
+    @cached_property
+    def transients(self) -> list[Operand[Any]]:
+        """The activations and the scratch that the launches touch, whose buffers are free again afterwards."""
+        operands = (each for launch in self.launches for each in launch.arguments if isinstance(each, Operand))
+        return list(dict.fromkeys(each for each in operands if isinstance(each.spec, Rows | Scratch)))
 
 
 def matching_candidates(site: Site[Any], candidates: Iterable[Candidate]) -> list[Candidate]:

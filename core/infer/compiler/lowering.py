@@ -10,13 +10,13 @@ from infer.compiler.kernel_choice import KernelChoice, choose
 from infer.compiler.launch_merging import LaunchMerger, MergedKernels
 from infer.compiler.memory_plan import LiveRange, plan_memory
 from infer.compiler.partitioning import PartitionedGraph
-from infer.compiler.segment import BufferRef, LaunchGroup, LoweredNode, Segment, bind
+from infer.compiler.segment import BufferRef, LaunchGroup, LoweredNode, Segment
 from infer.compiler.weight_splitting import matrices_of, rows_that_fit
 from infer.graph.ir import Activation, Constant, ExternalInput, Input, KvCache, Node, State, Weight, inputs_of
 from infer.kernels import STEP, Candidate, Launch, Operand, Site
 from infer.ops import Copy
 from infer.step import SLOTS
-from infer.tensor import Pages, Rows, Scratch, Slots, Spec, Vector
+from infer.tensor import Pages, Rows, Slots, Spec, Vector
 
 _MAX_HEAD_ROWS = 64
 """The most rows of logits that exist at once."""
@@ -46,6 +46,7 @@ class LoweredGraph:
         self._candidates = candidates
         self._select = select or partial(choose, candidates=candidates, device=self.device.info)
         self._live: dict[Hashable, LiveRange] = {}
+        self._known_sites: dict[Hashable, list[Site[Any]]] = {}
         self._page_orders: dict[KvCache | State, str] = {}
         self._merged_kernels: MergedKernels = {}
 
@@ -87,7 +88,10 @@ class LoweredGraph:
         sites: dict[Site[Any], KernelChoice] = {}
         merged: dict[Any, Launch] = {}
         for segment in (self.body, self.head, self.copies):
-            for rows in segment.plans:
+            for rows, plan in segment.plans.items():
+                if rows > 1 or not segment.merged:
+                    sites.update({each.site: self.choices[each.site] for each in plan})
+                    continue
                 for group in segment.runs(segment.nodes, rows):
                     if len(group.nodes) > 1:
                         merged.update({launch.code: launch for launch in group.launches})
@@ -107,7 +111,8 @@ class LoweredGraph:
         max_rows = min(wanted_rows, limits.groups)
         # A model that takes whole sequences never decodes, so it needs no small buckets.
         buckets = [max_rows] if self.graph.needs_whole_sequence else self.device.buckets(max_rows)
-        plans = {rows: [self._lower(node, time, rows) for time, node in enumerate(nodes, start)] for rows in buckets}
+        by_node = [self._lower(node, time, buckets) for time, node in enumerate(nodes, start)]
+        plans = {rows: [lowered[i] for lowered in by_node] for i, rows in enumerate(buckets)}
         largest = max([4 * width * max_rows, *(live.nbytes for live in self._live.values())])
         if largest <= limits.binding:
             return Segment(nodes, plans, self._merge_launches(nodes, plans[1], start) if 1 in plans else {})
@@ -121,30 +126,37 @@ class LoweredGraph:
         kinds.update(dict.fromkeys(self.states, SLOTS))
         nodes = [Node(Copy(kind), (cache,), ()) for cache, kind in kinds.items() if not self.graph.has_pooling]
         max_copies = len(self.graph.windows) + 1
-        return Segment(nodes, {max_copies: [self._lower(node, 0, max_copies) for node in nodes]})
+        return Segment(nodes, {max_copies: [self._lower(node, 0, [max_copies])[0] for node in nodes]})
 
-    def _lower(self, node: Node, time: int, max_rows: int) -> LoweredNode:
-        """Choose a node's kernel, and mark what it touches as live at `time`, which is its place among the nodes."""
-        inputs = {Operand(f"in{i}", self._spec(source)): source for i, source in enumerate(node.inputs)}
-        outputs = {Operand(f"out{i}", self._spec(output)): output for i, output in enumerate(node.outputs)}
-        site = Site(node.op, inputs, outputs, max_rows, self.settings)
-        choice = self._choose(node, site)
-        keys: dict[Operand[Any], Hashable] = {STEP: STEP, **inputs, **outputs}
-
-        def reference(operand: Operand[Any]) -> BufferRef:
-            key = keys.get(operand, (node, operand.name))
-            if isinstance(operand.spec, Rows | Scratch):
+    def _lower(self, node: Node, time: int, buckets: Sequence[int]) -> list[LoweredNode]:
+        """Choose a node's kernel for each bucket, and mark what it touches as live at `time`, its place in order."""
+        sites = self._sites(node, buckets)
+        operands = STEP, *sites[0].inputs, *sites[0].outputs
+        tensors: dict[Operand[Any], Hashable] = dict(zip(operands, (STEP, *node.inputs, *node.outputs), strict=True))
+        lowered_nodes = [LoweredNode(node, site, self._choose(node, site), tensors) for site in sites]
+        for lowered in lowered_nodes:
+            for operand in lowered.choice.transients:
+                key = lowered.key_of(operand)
                 first = 0 if isinstance(key, ExternalInput) else time
-                self._keep_live(key, operand.spec.row_bytes * max_rows, first, time)
-            return BufferRef(key)
+                self._keep_live(key, operand.spec.row_bytes * lowered.site.max_rows, first, time)
+        return lowered_nodes
 
-        return LoweredNode(site, [bind(launch, Operand, reference) for launch in choice.launches], choice.candidate)
+    def _sites(self, node: Node, buckets: Sequence[int]) -> list[Site[Any]]:
+        """A node's site in each bucket. Like nodes get the very same objects, which are quick to look up."""
+        input_specs = tuple(map(self._spec, node.inputs))
+        output_specs = tuple(map(self._spec, node.outputs))
+        sites = self._known_sites.setdefault((node.op, input_specs, output_specs, *buckets), [])
+        if not sites:
+            inputs = [Operand(f"in{i}", spec) for i, spec in enumerate(input_specs)]
+            outputs = [Operand(f"out{i}", spec) for i, spec in enumerate(output_specs)]
+            sites += (Site(node.op, inputs, outputs, rows, self.settings) for rows in buckets)
+        return sites
 
     def _choose(self, node: Node, site: Site[Any]) -> KernelChoice:
         choice = self.choices.get(site)
         if choice is None:
             choice = self.choices[site] = self._select(site)
-        for cache in (source for source in node.inputs if isinstance(source, KvCache | State) and node.outputs):
+        for cache in [source for source in node.inputs if isinstance(source, (KvCache, State)) and node.outputs]:
             # Every bucket, and every layer that shares the cache, must find its pages as the first has left them.
             page_order = self._page_orders.setdefault(cache, choice.candidate.page_order)
             if page_order != choice.candidate.page_order:
@@ -187,7 +199,7 @@ class LoweredGraph:
 
     def _keep_live(self, key: Hashable, nbytes: int = 0, first: int = 2**62, last: int = 0) -> None:
         """Widen a tensor's live range to include these bounds."""
-        live = self._live.get(key, LiveRange(0, first, last))
+        live = self._live.get(key) or LiveRange(0, first, last)
         self._live[key] = LiveRange(max(live.nbytes, nbytes), min(live.first, first), max(live.last, last))
 
     def _plan_activations(self, from_body: Sequence[Activation]) -> tuple[list[int], dict[Hashable, int]]:

@@ -65,11 +65,13 @@ def run_passes(
     written = {output for node in nodes for output in node.outputs}
     available = set(inputs_of(nodes, Activation)) - written
     kept = written.intersection(kept)
+    view = GraphView(nodes, kept, max_bindings)
     for graph_pass in sorted(passes, key=lambda each: (each.order, each.name)):
         try:
-            rewritten = _rewrite(graph_pass, nodes, GraphView(nodes, kept, max_bindings))
+            rewritten = _rewrite(graph_pass, nodes, view)
             if rewritten != nodes:
                 _check_data_flow(rewritten, available, kept)
+                view = GraphView(rewritten, kept, max_bindings)
         except Exception as error:
             raise InferError(
                 f"the graph pass {graph_pass.name!r} failed: {error}. Mend or uninstall its plugin, or turn fuse off."
@@ -115,7 +117,7 @@ def _check_replacement(old: Node, replacement: Replacement, checked: set[tuple[t
 def _check_data_flow(nodes: Sequence[Node], available: Iterable[Activation], kept: Collection[Activation]) -> None:
     written = set(available)
     for node in nodes:
-        if not written.issuperset(inputs_of([node], Activation)):
+        if not written.issuperset([source for source in node.inputs if isinstance(source, Activation)]):
             raise ValueError(f"{type(node.op).__name__} reads an activation that is absorbed, or not yet written")
         if not written.isdisjoint(node.outputs):
             raise ValueError(f"{type(node.op).__name__} writes an activation that another node has written")

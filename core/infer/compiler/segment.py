@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from infer.compiler.kernel_choice import KernelChoice
 from infer.graph.ir import Node
-from infer.kernels import Candidate, Launch, Site
+from infer.kernels import Candidate, Launch, Operand, Site
 
 
 @dataclass(frozen=True)
@@ -18,13 +19,28 @@ class BufferRef:
     key: Hashable
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LoweredNode:
     """A node's kernel and launches, for one bucket."""
 
+    node: Node
     site: Site[Any]
-    launches: Sequence[Launch]
-    candidate: Candidate
+    choice: KernelChoice
+    tensors: Mapping[Operand[Any], Hashable]
+    """What each operand of the site stands for in this node."""
+
+    @property
+    def candidate(self) -> Candidate:
+        return self.choice.candidate
+
+    @cached_property
+    def launches(self) -> Sequence[Launch]:
+        """They are made when they are first wanted, since few steps are of all the buckets."""
+        return [bind(each, Operand, lambda operand: BufferRef(self.key_of(operand))) for each in self.choice.launches]
+
+    def key_of(self, operand: Operand[Any]) -> Hashable:
+        """The key of an operand's buffer. One that the site does not have is the node's own scratch."""
+        return self.tensors.get(operand) or (self.node, operand.name)
 
     def work(self, positions: int) -> int:
         """The cost of one row that attends to so many positions, in multiply-adds of a tiled kernel."""
@@ -77,4 +93,5 @@ class Segment:
 
 def bind(launch: Launch, kind: type, resolve: Callable[[Any], object]) -> Launch:
     """The same launch, with `resolve(argument)` in place of each argument of this type."""
-    return Launch(launch.code, tuple(resolve(a) if isinstance(a, kind) else a for a in launch.arguments), launch.grid)
+    arguments = [resolve(each) if isinstance(each, kind) else each for each in launch.arguments]
+    return Launch(launch.code, tuple(arguments), launch.grid)

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from infer.backend import Device
 from infer.errors import InferError, format_bytes
-from infer.formats.base import check_description
+from infer.formats.base import Format, check_description
 from infer.graph.ir import Activation, Constant, Graph, Input, Node, Weight, inputs_of
 from infer.ops import Concatenate, Elementwise, Embed, Experts, Interpolate, MatMul, Op
 from infer.tensor import Matrix
@@ -79,12 +79,15 @@ def matrices_of(nodes: Sequence[Node], device: Device) -> dict[Weight, Matrix]:
     """The shape and layout that each of the nodes' weights has on a device."""
     multiplied = set(inputs_of((node for node in nodes if not isinstance(node.op, Embed | Interpolate)), Weight))
     multiplied |= {weight for weight in inputs_of(nodes, Weight) if weight.borrowed == "multiplied"}
-    matrices = {}
-    for weight in inputs_of(nodes, Weight):
-        check_description(weight.stored.format)
-        rows, columns = weight.stored.shape
-        matrices[weight] = Matrix(rows, columns, device.layout(weight.stored.format, multiplied=weight in multiplied))
-    return matrices
+
+    @functools.cache
+    def matrix(format: Format, shape: tuple[int, ...], is_multiplied: bool) -> Matrix:
+        check_description(format)
+        rows, columns = shape
+        return Matrix(rows, columns, device.layout(format, multiplied=is_multiplied))
+
+    weights = inputs_of(nodes, Weight)
+    return {weight: matrix(weight.stored.format, weight.stored.shape, weight in multiplied) for weight in weights}
 
 
 def check_bindable(node: Node, matrices: Mapping[Weight, Matrix], device: Device) -> None:

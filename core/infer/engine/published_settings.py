@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from infer.engine.logits_processor import Logits, LogitsEdit, LogitsProcessor, ReplyInfo
 from infer.errors import UsageError
@@ -30,6 +30,8 @@ _NOT_BUILT_IN = {
 
 class _Settings(UserModel):
     """The settings that the processors below read."""
+
+    model_config = ConfigDict(defer_build=True)  # Few models have any.
 
     suppress_tokens: tuple[_Id, ...] = ()
     begin_suppress_tokens: tuple[_Id, ...] = ()

@@ -49,16 +49,35 @@ class Block:
     def after(self, start: Int) -> Block:
         return Block(lambda offset: self.u8(start + offset))
 
-    @classmethod
-    def of(cls, blocks: NDArray[np.uint8]) -> Block:
+    @staticmethod
+    def of(blocks: NDArray[np.uint8]) -> Block:
         """Many blocks at once, from [blocks, bytes]. A field comes out as [blocks, offsets]."""
+        return _ArrayBlock(blocks)
 
-        def byte(offset: Int) -> Int:
-            if np.ndim(offset) == 2:
-                return np.take_along_axis(blocks, offset, axis=1).astype(np.int32)
-            return np.take(blocks, np.atleast_1d(offset), axis=1).astype(np.int32)
 
-        return cls(byte)
+class _ArrayBlock(Block):
+    """Blocks in a NumPy array. A field at one offset is read whole, which is several times as fast as by bytes."""
+
+    def __init__(self, blocks: NDArray[np.uint8]) -> None:
+        self._blocks = blocks
+
+    def u8(self, offset: Int) -> Int:
+        if np.ndim(offset) == 2:
+            return np.take_along_axis(self._blocks, offset, axis=1).astype(np.int32)
+        return np.take(self._blocks, np.atleast_1d(offset), axis=1).astype(np.int32)
+
+    def u16(self, offset: Int) -> Int:
+        return self._field(offset, "<u2") if self._holds(offset, 2) else super().u16(offset)
+
+    def i32(self, offset: Int) -> Int:
+        return self._field(offset, "<i4") if self._holds(offset, 4) else super().i32(offset)
+
+    def _holds(self, offset: Int, nbytes: int) -> bool:
+        return isinstance(offset, int) and 0 <= offset <= self._blocks.shape[1] - nbytes
+
+    def _field(self, offset: int, dtype: str) -> Int:
+        data = self._blocks[:, offset : offset + np.dtype(dtype).itemsize]
+        return np.ascontiguousarray(data, np.uint8).view(dtype).astype(np.int32)
 
 
 @dataclass(frozen=True)
@@ -192,13 +211,16 @@ def _index(run: Int, length: int, offset: int) -> Int:
     return _Index(run, length, offset) if isinstance(run, Value) and length > 1 else run * length + offset
 
 
+@lru_cache(16)
 def sample_blocks(nbytes: int) -> NDArray[np.uint8]:
-    """Blocks of scrambled bytes, after one of each single value."""
+    """Blocks of scrambled bytes, after one of each single value. The array is read-only."""
     state = np.arange(1024 * nbytes, dtype=np.uint32)
     for _ in range(3):
-        state = (state ^ state >> 15) * np.uint32(2654435761)
+        state ^= state >> 15
+        state *= np.uint32(2654435761)
     blocks = (state >> 24).astype(np.uint8).reshape(1024, nbytes)
     blocks[:256] = np.arange(256)[:, None]
+    blocks.flags.writeable = False
     return blocks
 
 

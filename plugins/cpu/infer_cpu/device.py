@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
@@ -111,9 +111,11 @@ class CpuDevice:
         return ThreadPool(self._toolchain.build(POOL.source, self._isa), self._thread_count)
 
     def _record(self, part: Part) -> Callable[[], None]:
+        address_of = cache(_address)
+
         def number(argument: Buffer | Native | int | float) -> int | float:
             if isinstance(argument, Buffer):
-                return _address(argument)
+                return address_of(argument)
             return self._addresses[argument] if isinstance(argument, Native) else argument
 
         self._load(_code_in(part.launches))
@@ -211,7 +213,7 @@ def _source(code: Code) -> str:
 
 
 def _code_in(launches: Iterable[Launch]) -> list[Code]:
-    return [code for each in launches for code in (each.code, *each.arguments) if isinstance(code, Kernel | Native)]
+    return [code for each in launches for code in (each.code, *each.arguments) if isinstance(code, (Kernel, Native))]
 
 
 def _address(buffer: Buffer) -> int:
