@@ -10,6 +10,7 @@ import pytest
 CASES = sorted(case.parent for case in (Path(__file__).parents[1] / "oracle" / "models").glob("*/case.json"))
 SEPARATOR = "\n__ggml_vocab_test__\n"
 LLAMA_CPP_VOCABULARIES = ["qwen2", "qwen35", "llama-bpe", "llama-spm", "gemma-4", "gpt-2", "starcoder", "refact", "mpt"]
+LLAMA_CPP_VOCABULARIES += ["deepseek-llm"]
 
 
 @pytest.mark.parametrize("source", ["hf", "model.gguf"])
