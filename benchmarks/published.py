@@ -78,6 +78,24 @@ def _gemma4(layers: int, width: int, heads: int, kv_heads: tuple[int, int], mlp_
     return Shape("gemma4", *sizes, True, context, rope, keys=attention | keys, implied=implied)
 
 
+def _glm_flash() -> Shape:
+    """GGUF states the sizes of the absorbed form, in which the latent and the rotary key are one KV head."""
+    latent = {"q_lora_rank": 768, "kv_lora_rank": 512, "value_length": 512}
+    latent |= {"key_length_mla": 256, "value_length_mla": 256}
+    keys = {f"attention.{key}": size for key, size in latent.items()} | {
+        **_experts(64, 1536),
+        "expert_used_count": 4,
+        "expert_shared_count": 1,
+        "expert_gating_func": 2,
+        "expert_weights_norm": True,
+        "expert_weights_scale": 1.8,
+        "leading_dense_block_count": 1,
+        "rope.dimension_count": 64,
+    }
+    sizes = 47, 2048, 20, 1, 576, 10240, 154880
+    return Shape("deepseek2", *sizes, False, 202752, _PLAIN, 1e-5, keys, implied={"has_expert_bias": True})
+
+
 _A3B = _experts(128, 768)
 _35B = _delta(32) | _experts(256, 512) | {"expert_shared_feed_forward_length": 512}
 
@@ -93,6 +111,7 @@ SHAPES = {
     "gemma4-e4b":      _gemma4(42, 2560,  8,  (2, 2), 10240, embedding_length_per_layer_input=256, shared_kv_layers=18),
     "gemma4-26b-a4b":  _gemma4(30, 2816, 16,  (8, 2),  2112, **_experts(128, 704)),
     "gemma4-31b":      _gemma4(60, 5376, 32, (16, 4), 21504),
+    "glm-4.7-flash":   _glm_flash(),
     "lfm2-350m":       Shape("lfm2",      16, 1024, 16, 8,  64,  4608,  65536, True,  128000, _PLAIN, 1e-5, _LFM2),
     "lfm2-1.2b":       Shape("lfm2",      16, 2048, 32, 8,  64,  8192,  65536, True,  128000, _PLAIN, 1e-5, _LFM2),
     "llama3.2-1b":     Shape("llama",     16, 2048, 32, 8,  64,  8192, 128256, True,  131072, _llama3(32), 1e-5),

@@ -31,7 +31,7 @@ class Work:
         graph = traced.graph
         config = traced.config
         chosen = config.chosen / config.experts if isinstance(config, MixtureConfig) and config.experts else 1
-        layers = [(t, chosen if len(t.shape) == 3 else 1) for name, t in tensors.items() if name.startswith("blk.")]
+        layers = [(t, chosen if "_exps." in name else 1) for name, t in tensors.items() if name.startswith("blk.")]
         head = tensors.get("output.weight") or tensors["token_embd.weight"]
         return cls(
             round(head.nbytes + sum(tensor.nbytes * share for tensor, share in layers)),
