@@ -22,21 +22,32 @@ INLINE const float *earlier(const Convolve *a, int row, int back) {
     return state_of(a, row) + (step_replayed(a->step, row) + TAPS - 1 + in_step - back) * a->width;
 }
 
-INLINE vf weighted_sum(const float *const *window, const float *taps, const float *bias, size_t width, int i, int left) {
-    vf total = bias ? load_some(bias + i, left) : (vf){0};
-    UNROLL for (int n = 0; n < TAPS; n++)
-        total = fused(load_some(window[n] + i, left), load_some(taps + n * width + i, left), total);
+/* The weights of LANES channels. Rows of a round width all fall in the same sets of L1, so a task works on a copy. */
+typedef struct {
+    vf taps[TAPS], bias;
+} Weights;
+
+INLINE void copy_weights(const Convolve *a, int start, int end, Weights *weights) {
+    for (int i = start; i < end; i += LANES, weights++) {
+        UNROLL for (int n = 0; n < TAPS; n++) weights->taps[n] = load_some(a->taps + n * a->width + i, end - i);
+        weights->bias = a->bias ? load_some(a->bias + i, end - i) : (vf){0};
+    }
+}
+
+INLINE vf weighted_sum(const float *const *window, const Weights *weights, int i, int left) {
+    vf total = weights->bias;
+    UNROLL for (int n = 0; n < TAPS; n++) total = fused(load_some(window[n] + i, left), weights->taps[n], total);
     return total;
 }
 
-INLINE void convolve_row(const Convolve *a, int row, int start, int end) {
+INLINE void convolve_row(const Convolve *a, int row, int start, int end, const Weights *weights) {
     const size_t width = a->width;
     const int full = end / LANES * LANES;
-    const float *window[TAPS], *taps = a->taps, *bias = a->bias;
+    const float *window[TAPS];
     float *out = a->out + row * width;
     UNROLL for (int n = 0; n < TAPS; n++) window[n] = earlier(a, row, TAPS - 1 - n);
-    for (int i = start; i < full; i += LANES) store(out + i, weighted_sum(window, taps, bias, width, i, LANES));
-    if (full < end) store_some(out + full, weighted_sum(window, taps, bias, width, full, end - full), end - full);
+    for (int i = start; i < full; i += LANES) store(out + i, weighted_sum(window, weights++, i, LANES));
+    if (full < end) store_some(out + full, weighted_sum(window, weights, full, end - full), end - full);
 #ifdef ACTIVATION
     /* In a loop of its own, more of these long chains of instructions overlap. Meanwhile the next row is fetched. */
     for (int i = start; i < full; i += LANES) {
@@ -51,12 +62,13 @@ INLINE void convolve_row(const Convolve *a, int row, int start, int end) {
 KERNEL(convolve, Convolve) {
     const int start = x * a->block, end = min(start + a->block, a->width);
     const size_t nbytes = (end - start) * sizeof(float);
+    copy_weights(a, start, end, scratch);
     for (int first = 0, last; first < step_rows(a->step); first = last + 1) {
         last = step_last_row(a->step, first);
         float *state = state_of(a, first) + start;
         if (step_position(a->step, first) == 0)
             for (int n = 0; n < TAPS - 1; n++) __builtin_memset(state + n * a->width, 0, nbytes);
-        for (int row = first; row <= last; row++) convolve_row(a, row, start, end);
+        for (int row = first; row <= last; row++) convolve_row(a, row, start, end, scratch);
         /* The last inputs and then a draft's, from the oldest, so that each is moved before it is overwritten. */
         const int kept = TAPS - 1 + step_drafted(a->step, first);
         for (int n = 0; n < kept; n++)

@@ -90,7 +90,9 @@ INLINE Found update_strip(const float *from, float *to, const vf *delta, const T
         if (following) prefetch_floats(following + i * STRIP_COLUMNS, STRIP_COLUMNS);
         UNROLL for (int j = 0; j < WIDE; j++) {
             const int at = i * STRIP_COLUMNS + j * LANES;
-            const vf updated = fused(delta[j], k, load(from + at));
+            vf updated = load(from + at);
+            IN_ORDER(updated);
+            updated = fused(delta[j], k, updated);
             store(to + at, updated);
             found.result[j] = fused(updated, q, found.result[j]);
             found.recalled[j] = fused(updated, next_k, found.recalled[j]);
