@@ -18,13 +18,11 @@ SYSTEM = {"role": "system", "content": "Be brief."}  # Some default system promp
 CHAT = [QUESTION, {"role": "assistant", "tool_calls": [CALL]}]
 UNKNOWN = {
     *("Apertus-8B-Instruct", "ByteDance-Seed-OSS", "Cohere2MoE", "CohereForAI-c4ai-command-r-plus-tool_use"),
-    *("CohereForAI-c4ai-command-r7b-12-2024-tool_use", "GLM-4.6", "GLM-4.7-Flash", "GigaChat3-10B-A1.8B"),
-    *("GigaChat3.1-10B-A1.8B", "IFM-K2-Horizon", "Kimi-K2-Instruct", "Kimi-K2-Thinking", "Kimi-K3", "MiniMax-M2"),
-    *("MiniMax-M3", "Spark2.5", "deepseek-ai-DeepSeek-V3.2", "deepseek-ai-DeepSeek-V4"),
-    *("deepseek-ai-DeepSeek-V4-Flash-0731", "ibm-granite-granite-3.3-2B-Instruct", "inclusionai-ling-3.0-flash"),
-    *("moonshotai-Kimi-K2", "muse-glimmer", "muse-spark", "poolside-Laguna-S-2.1"),
-    *("poolside-Laguna-XS-2.1", "poolside-Laguna-XS.2", "tencent-Hy3", "thinkingmachines-Inkling"),
-    *("thinkingmachines-Inkling-2-Small", "upstage-Solar-Open-100B"),
+    *("CohereForAI-c4ai-command-r7b-12-2024-tool_use", "GigaChat3-10B-A1.8B", "GigaChat3.1-10B-A1.8B"),
+    *("IFM-K2-Horizon", "Kimi-K3", "MiniMax-M2", "MiniMax-M3", "deepseek-ai-DeepSeek-V3.2"),
+    *("deepseek-ai-DeepSeek-V4", "deepseek-ai-DeepSeek-V4-Flash-0731", "ibm-granite-granite-3.3-2B-Instruct"),
+    *("muse-glimmer", "muse-spark", "tencent-Hy3", "thinkingmachines-Inkling", "thinkingmachines-Inkling-2-Small"),
+    *("upstage-Solar-Open-100B",),
 }
 """None of them is published for a model of an architecture that infer loads."""
 NO_CHAT = re.compile("-tts|-ASR|translategemma")
