@@ -37,14 +37,14 @@ def _shared(kind: str, *shape: str) -> Name:
 
 
 _Q_PAIRS = _pairs_in_last("query_dim")
-_KV_DOWN: dict[str, Any] = {"biased": "attention_bias", "reordering": _pairs_in_last("cached_width")}
+_KV_DOWN: dict[str, Any] = {"biased": "attention_bias", "reordering": _pairs_in_last("kv_width")}
 _EXPERT_BIAS = "model.layers.{}.mlp.gate.e_score_correction_bias", "blk.{}.exp_probs_b.bias"
 TENSORS = {name: entry for name, entry in nn.DECODER_TENSORS.items() if name not in ("k", "v")} | {
     "q": layer_name("self_attn.q_proj", "attn_q", "q_width", "width", reordering=_Q_PAIRS),
     "q_down": layer_name("self_attn.q_a_proj", "attn_q_a", "q_rank", "width", biased="attention_bias"),
     "q_norm": layer_name("self_attn.q_a_layernorm", "attn_q_a_norm", "q_rank"),
     "q_up": layer_name("self_attn.q_b_proj", "attn_q_b", "q_width", "q_rank", reordering=_Q_PAIRS),
-    "kv_down": layer_name("self_attn.kv_a_proj_with_mqa", "attn_kv_a_mqa", "cached_width", "width", **_KV_DOWN),
+    "kv_down": layer_name("self_attn.kv_a_proj_with_mqa", "attn_kv_a_mqa", "kv_width", "width", **_KV_DOWN),
     "kv_norm": layer_name("self_attn.kv_a_layernorm", "attn_kv_a_norm", "kv_rank"),
     "k_up": layer_name("self_attn.k_b_proj", "attn_k_b", "heads", "kv_rank", "plain_dim"),
     "v_up": layer_name("self_attn.v_b_proj", "attn_v_b", "heads", "value_dim", "kv_rank"),

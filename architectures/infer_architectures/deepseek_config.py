@@ -79,8 +79,8 @@ class DeepseekConfig(BuiltinConfig, nn.MixtureConfig):
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
         self.check_each_layer(mlp_layer_types=self.mlp_layer_types)
-        if self.plain_dim <= 0 or 2 * self.rope.pairs(self.rope_dim) != self.rope_dim:
-            raise ValueError(f"its rotary settings do not fit queries of {self.query_dim} dimensions")
+        if self.plain_dim <= 0:
+            raise ValueError(f"its queries have {self.query_dim} dimensions, of which {self.rope_dim} are rotary")
         route = self.route
         if self.experts and route.groups > 1:
             group, rest = divmod(self.experts, route.groups)
@@ -95,8 +95,6 @@ class DeepseekConfig(BuiltinConfig, nn.MixtureConfig):
         """GGUF states the sizes of the absorbed form, which has one KV head. llama.cpp needs every key of experts."""
         dense_layers = next((layer for layer in range(self.layers) if not self.is_dense(layer)), self.layers)
         keys = super().to_gguf() | {
-            "attention.head_count_kv": 1,
-            "attention.key_length": self.cached_width,
             "attention.value_length": self.kv_rank,
             "attention.key_length_mla": self.query_dim,
             "attention.value_length_mla": self.value_dim,
@@ -132,8 +130,12 @@ class DeepseekConfig(BuiltinConfig, nn.MixtureConfig):
 
     @property
     def head_dim(self) -> int:
-        """The part of a head that the rotary settings speak of."""
-        return self.rope_dim
+        """The latent and the rotary key, which are all that the cache holds of a token."""
+        return self.kv_rank + self.rope_dim
+
+    @property
+    def kv_heads(self) -> int:
+        return 1
 
     @property
     def plain_dim(self) -> int:
@@ -143,10 +145,6 @@ class DeepseekConfig(BuiltinConfig, nn.MixtureConfig):
     @property
     def q_width(self) -> int:
         return self.heads * self.query_dim
-
-    @property
-    def cached_width(self) -> int:
-        return self.kv_rank + self.rope_dim
 
     @property
     def values_width(self) -> int:
@@ -183,6 +181,7 @@ def _from_hf(stated: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
     values |= {"expert_gating_func": _SOFTMAX if is_v2 else _SIGMOID, "has_expert_bias": not is_v2}
 
     rope = values["rope"]
+    rope["dimensions"] = values["qk_rope_head_dim"]
     rope["adjacent"] = is_v2 or values.get("rope_interleave", True)
     mscale, all_dim = (_take_number(rope, name, checkpoint) for name in ("mscale", "mscale_all_dim"))
     if mscale and all_dim and isinstance(rope.get("factor"), int | float):
