@@ -14,7 +14,7 @@ from typing import NamedTuple
 from infer.cache import cache_dir
 from infer.errors import UsageError
 
-LIMITED_SECTIONS = ("weights", "tokenizers")
+LIMITED_SECTIONS = ("weights", "tokenizers", "plans")
 """The sections that count towards the limit. Their entries are mapped, so a process can use one that is evicted."""
 
 _DEFAULT_LIMIT = 32 << 30

@@ -1,4 +1,4 @@
-"""The cache's large entries, which are mapped and not read: repacked weights and vocabularies.
+"""The cache's large entries, which are mapped and not read: repacked weights, vocabularies and plans.
 
 An entry is a folder that only its owner can enter, with one file that is named for its checksum. It is never written
 once it has that name, so a process that has mapped it is not disturbed when it is evicted or replaced.
@@ -68,6 +68,10 @@ def add_entry(section: str, key: str, data: NDArray[np.uint8], go_on: Callable[[
                 make_room(0)  # Other processes may have added theirs meanwhile.
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+def remove_entry(section: str, key: str) -> None:
+    shutil.rmtree(_folder(section, key), ignore_errors=True)
 
 
 def _write(path: Path, data: NDArray[np.uint8], go_on: Callable[[], bool]) -> bool:

@@ -131,9 +131,7 @@ def read_peft(folder: Path, formats: Sequence[Format]) -> Adapter:
         scale = alpha_of(module) / (math.sqrt(rank) if config.use_rslora else rank)
         updates[f"{module}.weight"] = Update(first, second, scale, is_lookup=module in lookups)
     if untargeted:
-        message = (
-            "as in PEFT, %d updates in %s are not applied, since its config leaves them out. One is %.200r."
-        )
+        message = "as in PEFT, %d updates in %s are not applied, since its config leaves them out. One is %.200r."
         log.warning(message, len(untargeted), folder, untargeted[0])
 
     copies = (name for name in saved if _ends_with_any(name.rpartition(".")[0], config.modules_to_save))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,6 +12,9 @@ from infer.errors import InferError
 from infer.kernels import Candidate, Launch, Operand, Site
 from infer.lang import Kernel
 from infer.tensor import Rows, Scratch
+
+Planner = Callable[[Candidate, Site[Any]], Sequence[Launch]]
+"""Gives what `candidate.plan(site)` would."""
 
 
 @dataclass(frozen=True)
@@ -36,20 +39,24 @@ def matching_candidates(site: Site[Any], candidates: Iterable[Candidate]) -> lis
     return sorted(matching, key=lambda candidate: (-candidate.rank, candidate.name))
 
 
-def attempt(site: Site[Any], candidate: Candidate, device: DeviceInfo) -> KernelChoice | str:
+def attempt(
+    site: Site[Any], candidate: Candidate, device: DeviceInfo, plan: Planner | None = None
+) -> KernelChoice | str:
     """Plan the candidate's launches, or say what it needs that the device lacks."""
     if not candidate.needs <= device.features:
         return " and ".join(sorted(candidate.needs - device.features))
-    launches = candidate.plan(site)
+    launches = plan(candidate, site) if plan else candidate.plan(site)
     exceeded = (exceeded_limit(launch.code, device.limits) for launch in launches if isinstance(launch.code, Kernel))
     return next(filter(None, exceeded), None) or KernelChoice(candidate, launches)
 
 
-def choose(site: Site[Any], candidates: Iterable[Candidate], device: DeviceInfo) -> KernelChoice:
+def choose(
+    site: Site[Any], candidates: Iterable[Candidate], device: DeviceInfo, plan: Planner | None = None
+) -> KernelChoice:
     op = type(site.op).__name__
     problem = "it has no kernel for it"
     for candidate in matching_candidates(site, candidates):
-        outcome = attempt(site, candidate, device)
+        outcome = attempt(site, candidate, device, plan)
         if isinstance(outcome, KernelChoice):
             return outcome
         problem = f"its kernel {candidate.name!r} needs {outcome}, which {device.name} lacks"

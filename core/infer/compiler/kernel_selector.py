@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from infer.backend import Device
 from infer.compiler.kernel_choice import KernelChoice, choose
 from infer.compiler.lowering import LoweredGraph
-from infer.compiler.merged_vetting import faulty_merges
 from infer.compiler.partitioning import PartitionedGraph
 from infer.compiler.segment import Segment
 from infer.compiler.tuning_cache import TuningCache
 from infer.compiler.vetting import compile_error, faulty_candidates, uncompilable_candidates
 from infer.kernels import Candidate, Site
+
+if TYPE_CHECKING:
+    from infer.compiler.plan_cache import PlanCache
 
 
 class KernelSelector:
@@ -26,9 +28,17 @@ class KernelSelector:
         self._tuning_cache = TuningCache(device)
         self._chosen: dict[Site[Any], KernelChoice] = {}
         self._faulty_merges: set[str] = set()
+        self._plans: PlanCache | None = None
 
     def lower(self, partitioned: PartitionedGraph, device_index: int) -> LoweredGraph:
+        # The CPU's native kernels are planned as quickly as they would be looked up.
+        if self._plans is None and self.device.info.is_remote:
+            from infer.compiler.plan_cache import PlanCache
+
+            self._plans = PlanCache.of(self.device, partitioned.traced_graph, partitioned.settings)
         lowered = LoweredGraph(partitioned, device_index, self._candidates, self._select)
+        if self._plans:
+            self._plans.save()
         if self._faulty_merges:
             lowered.body = self._without_faulty_merges(lowered.body)
             lowered.head = self._without_faulty_merges(lowered.head)
@@ -45,6 +55,10 @@ class KernelSelector:
             self._tuning_cache.disregard([candidate.name for candidate in dropped])
             self._chosen.clear()
             return True
+        if not (lowered.body.merged or lowered.head.merged):
+            return False
+        from infer.compiler.merged_vetting import faulty_merges
+
         merges = faulty_merges(lowered)
         self._faulty_merges |= merges
         return bool(merges)
@@ -73,6 +87,6 @@ class KernelSelector:
 
     def _select(self, site: Site[Any]) -> KernelChoice:
         if site not in self._chosen:
-            default = choose(site, self._candidates, self.device.info)
+            default = choose(site, self._candidates, self.device.info, self._plans.plan if self._plans else None)
             self._chosen[site] = self._tuning_cache.prefer(self._candidates, site, default)
         return self._chosen[site]

@@ -62,6 +62,18 @@ class GpuDevice:
         source = self._source(launch)[1]
         return source if isinstance(source, str) else getattr(self.driver, "listing", bytes.hex)(source)
 
+    @property
+    def printer(self) -> object:
+        """All that a kernel's source depends on, besides the kernel and the device's `info`."""
+        return type(self), type(self.driver), self._settings.model_dump_json()
+
+    def printed(self, kernel: Kernel) -> str | bytes:
+        source: str | bytes = self._source(Launch(kernel, ()))[1]
+        return source
+
+    def remember_printed(self, kernel: Kernel, source: str | bytes) -> None:
+        self._sources[kernel, 0] = kernel, source
+
     def prepare(self, launches: Sequence[Launch], matrices: Sequence[tuple[StoredTensor, Matrix]]) -> None:
         repacks = [self._repack(matrix) for _, matrix in matrices if isinstance(matrix.layout, Packed)]
         self._compile([*launches, *repacks])

@@ -91,6 +91,10 @@ class Kernel:
     def shared_bytes(self) -> int:
         return sum(memory.length * memory.element.nbytes for memory in self.memories if memory.space == "workgroup")
 
+    def finished_state(self) -> dict[str, Any]:
+        """The attributes that a copy needs if nothing more will be traced into it."""
+        return {name: value for name, value in vars(self).items() if name not in ("_known", "_numbers", "_block")}
+
     # Memory
 
     def buffer(self, key: Hashable, element: Element, stride: int = 0, *, writable: bool = False) -> Array:
