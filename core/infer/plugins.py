@@ -65,15 +65,34 @@ class Catalog(Generic[T]):
 
 
 class ArchitectureCatalog(Catalog["Architecture | Family"]):
-    """The architectures. A `LazyArchitecture` is imported when it is first asked for."""
+    """The architectures. A `LazyArchitecture` is imported when it is first asked for.
+
+    One of ours gives way to another plugin's, so that a plugin keeps running its models once we support them too.
+    """
+
+    def __init__(
+        self, entries: Iterable[tuple[str, Any]], failures: dict[str, str], is_built_in: Callable[[str], bool]
+    ) -> None:
+        super().__init__("architecture", entries, failures)
+        self._is_built_in = is_built_in
+        for name, claims in self._claims.items():
+            if len(claims) > 1:
+                self._claims[name] = [claim for claim in claims if not is_built_in(claim[0])] or claims
 
     @property
     def all(self) -> list[Architecture | Family]:
         return self._loaded(lambda lazy: True)
 
     def candidates_for(self, checkpoint: Checkpoint) -> list[Architecture | Family]:
-        """As `all`, without the lazy ones that cannot fit a checkpoint."""
-        return self._loaded(lambda lazy: lazy.may_fit(checkpoint))
+        """As `all`, without the lazy ones that cannot fit a checkpoint, and without ours if those give way for it."""
+        from infer.architecture import Architecture
+
+        loaded = self._loaded(lambda lazy: lazy.may_fit(checkpoint))
+        fitting = {each.name for each in loaded if isinstance(each, Architecture) and each.fits(checkpoint)}
+        if len(fitting) < 2 or checkpoint.architecture in fitting:
+            return loaded
+        ours = {name for name in fitting if self._is_built_in(self._claims[name][0][0])}
+        return loaded if ours == fitting else [each for each in loaded if each.name not in ours]
 
     def __getitem__(self, name: str) -> Architecture | Family:
         self._loaded(lambda lazy: lazy.name == name)
@@ -127,7 +146,7 @@ class Plugins:
 
     @cached_property
     def architectures(self) -> ArchitectureCatalog:
-        return ArchitectureCatalog("architecture", self._gather("infer_architectures"), self.failures)
+        return ArchitectureCatalog(self._gather("infer_architectures"), self.failures, self._is_built_in)
 
     @cached_property
     def formats(self) -> Catalog[Format]:
@@ -178,6 +197,9 @@ class Plugins:
 
     def cases(self) -> list[Case]:
         return [case for _, case in self._gather("infer_ops", formats=self.formats.all)]
+
+    def _is_built_in(self, plugin: str) -> bool:
+        return self.sources[plugin] == "infer-framework"
 
     def _register(self, name: str, plugin: object) -> None:
         mismatch = _mismatch(getattr(plugin, "INFER_API", 1))

@@ -18,6 +18,7 @@ from infer.ops import Op, RowKernel
 from infer.placement.devices import choose_device
 from infer.plugins import Plugins
 from infer.presets import Preset
+from infer.tracing import trace
 from infer_architectures.llama import LLAMA
 from oracle_cases import MODELS, assert_close
 from random_models import float_tensor, model_tensors, random_ids, write_model
@@ -94,10 +95,21 @@ def test_a_name_claimed_twice_is_an_error_only_for_whoever_asks_for_it(file):
 
 
 def test_an_architecture_claimed_twice_harms_no_other():
-    plugins = {"rival": giving("infer_architectures", LLAMA)}
+    plugins = {name: giving("infer_architectures", LLAMA) for name in ("mine", "rival")}
     with pytest.raises(infer.InferError, match="rival"):
         logits_with(plugins, MODELS / "llama/hf")
     logits_with(plugins, MODELS / "qwen3/hf")
+
+
+def test_another_plugin_takes_a_name_from_a_built_in_architecture():
+    theirs = replace(LLAMA, default_model="their/model")
+    assert Plugins({"older": giving("infer_architectures", theirs)}).architectures["llama"] is theirs
+
+
+def test_another_plugin_takes_a_model_type_from_a_built_in_architecture_of_another_name():
+    theirs = replace(Plugins().architectures["qwen3moe"], name="their-experts")
+    plugins = Plugins({"older": giving("infer_architectures", theirs)})
+    assert trace(plugins, MODELS / "qwen3moe/hf", None).architecture is theirs
 
 
 def test_every_built_in_architecture_is_what_its_row_says():
