@@ -7,7 +7,11 @@ from typing import TYPE_CHECKING
 from infer import hookimpl
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from infer.architecture import LazyArchitecture
+    from infer.conformance import Case
+    from infer.formats import Format
 
 # Each row has an architecture's name, where it is defined, and its `model_types`.
 _ARCHITECTURES = [
@@ -16,8 +20,8 @@ _ARCHITECTURES = [
     ("gemma2", "gemma:GEMMA2", ("gemma2",)),
     ("gemma3", "gemma:GEMMA3", ("gemma3_text", "gemma3")),
     ("gemma4", "gemma4:GEMMA4", ("gemma4_text", "gemma4", "gemma4_unified_text", "gemma4_unified")),
-    ("lfm2", "lfm2:LFM2", ("lfm2",)),
-    ("lfm2moe", "lfm2:LFM2MOE", ("lfm2_moe",)),
+    ("lfm2", "lfm2:LFM2", ("lfm2", "lfm2_vl")),
+    ("lfm2moe", "lfm2:LFM2MOE", ("lfm2_moe", "lfm2_vl")),
     ("llama", "llama:LLAMA", ("llama", "mixtral")),
     ("qwen2", "qwen:QWEN2", ("qwen2",)),
     ("qwen3", "qwen:QWEN3", ("qwen3",)),
@@ -34,3 +38,10 @@ def infer_architectures() -> list[LazyArchitecture]:
     from infer.architecture import LazyArchitecture
 
     return [LazyArchitecture(name, f"{__name__}.{path}", model_types) for name, path, model_types in _ARCHITECTURES]
+
+
+@hookimpl
+def infer_ops(formats: Sequence[Format]) -> list[Case]:
+    from infer_architectures.towers.ops import cases
+
+    return list(cases(formats))

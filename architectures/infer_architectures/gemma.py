@@ -11,6 +11,7 @@ from infer import layers as nn
 from infer.architecture import Architecture, Weights
 from infer.layers import Step, Tensor, layer_name
 from infer_architectures.gemma_config import Gemma2Config, Gemma3Config, GemmaEmbeddingConfig
+from infer_architectures.towers.hooks import GEMMA3_VISION, TINY_SIGLIP
 
 TENSORS = {
     **nn.DECODER_TENSORS,
@@ -28,11 +29,14 @@ def attention(x: Tensor, w: Weights, config: Gemma3Config) -> Tensor:
         k = nn.rms_norm(k, w.k_norm, config.eps)
     q, k = (nn.rope(each, config.rope if config.is_global(w.index) else config.local_rope) for each in (q, k))
     window = config.window_of(w.index)
-    return nn.attend(q, k, v, scale=config.query_scale, window=window, cap=config.attention_cap, causal=config.causal)
+    options = {"causal": config.causal, "bidirectional_images": config.takes_images}
+    return nn.attend(q, k, v, scale=config.query_scale, window=window, cap=config.attention_cap, **options)
 
 
 def forward(w: Weights, config: Gemma3Config, step: Step) -> Tensor:
     x = nn.embed(step, w.embed) * math.sqrt(config.width)
+    if config.takes_images:
+        x = nn.overlay(x, "image")
     for layer in w.layers:
         attended = attention(nn.rms_norm(x, layer.attention_norm, config.eps), layer, config) @ layer.out
         x += nn.rms_norm(attended, layer.post_attention_norm, config.eps)
@@ -58,7 +62,8 @@ GEMMA3 = Architecture(
     },
     forward=forward,
     arrange=nn.decoder_tensors,
-    tiny=_TINY,
+    vision=GEMMA3_VISION,
+    tiny=_TINY | {"vision_config": TINY_SIGLIP | {"image_size": 40}, "mm_tokens_per_image": 25},
     default_model="ggml-org/gemma-3-4b-it-GGUF:Q4_K_M",
 )
 GEMMA2 = replace(
@@ -67,6 +72,7 @@ GEMMA2 = replace(
     model_types=("gemma2",),
     claims=lambda config: True,
     config=Gemma2Config,
+    vision=None,
     tiny=_TINY | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     default_model="bartowski/gemma-2-2b-it-GGUF:Q4_K_M",
 )
@@ -75,6 +81,7 @@ GEMMA_EMBEDDING = replace(
     name="gemma-embedding",
     claims=is_bidirectional,
     config=GemmaEmbeddingConfig,
+    vision=None,
     tiny=_TINY | {"use_bidirectional_attention": True},
     default_model="ggml-org/embeddinggemma-300M-GGUF:Q8_0",
 )

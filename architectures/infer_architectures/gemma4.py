@@ -1,4 +1,4 @@
-"""Gemma 4, text: Gemma 3 with an input for each layer, shared keys and values, and experts beside the MLP."""
+"""Gemma 4: Gemma 3 with an input for each layer, shared keys and values, and experts beside the MLP."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from infer.layers import Step, Tensor, layer_name
 from infer_architectures import gemma
 from infer_architectures.gemma4_assistant import ASSISTANT
 from infer_architectures.gemma4_config import Gemma4Config
+from infer_architectures.towers.hooks import GEMMA4_VISION, TINY_SIGLIP
 
 TENSORS = {
     **gemma.TENSORS,
@@ -47,7 +48,9 @@ def attention(x: Tensor, w: Weights, config: Gemma4Config, shared: SharedKv) -> 
         v = k if is_global and config.attention_k_eq_v else nn.heads(x @ w.v, config.head_dim)
         shared[is_global] = nn.rope(nn.rms_norm(k, w.k_norm, config.eps), config.rope), nn.rms_norm(v, None, config.eps)
     q = nn.rope(nn.rms_norm(q, w.q_norm, config.eps), config.rope)
-    return nn.attend(q, *shared[is_global], scale=1.0, window=config.window_of(w.index)) @ w.out
+    both_ways = config.use_bidirectional_attention == "vision" and not is_global
+    window = config.window_of(w.index)
+    return nn.attend(q, *shared[is_global], scale=1.0, window=window, bidirectional_images=both_ways) @ w.out
 
 
 def feed_forward(x: Tensor, w: Weights, config: Gemma4Config) -> Tensor:
@@ -68,7 +71,7 @@ def layer_inputs(x: Tensor, w: Weights, config: Gemma4Config) -> Tensor:
 
 
 def forward(w: Weights, model_config: Gemma4Config, step: Step) -> Tensor:
-    x = nn.embed(step, w.embed) * math.sqrt(model_config.width)
+    x = nn.overlay(nn.embed(step, w.embed) * math.sqrt(model_config.width), "image")
     inputs = layer_inputs(x, w, model_config) if model_config.input_width else None
     shared = SharedKv()
     for index in range(model_config.layers):
@@ -92,6 +95,7 @@ GEMMA4 = Architecture(
     forward=forward,
     arrange=nn.mixture_tensors,
     multi_token_head=ASSISTANT,
+    vision=GEMMA4_VISION,
     tiny={
         **nn.TINY_DECODER,
         "num_hidden_layers": 3,
@@ -102,6 +106,16 @@ GEMMA4 = Architecture(
         "num_kv_shared_layers": 1,
         "hidden_size_per_layer_input": 32,
         "vocab_size_per_layer_input": nn.TINY_DECODER["vocab_size"],
+        "use_bidirectional_attention": "vision",
+        "vision_config": {
+            **TINY_SIGLIP,
+            "num_key_value_heads": 1,
+            "head_dim": 16,
+            "pooling_kernel_size": 2,
+            "position_embedding_size": 10,
+            "use_clipped_linears": True,
+            "standardize": True,
+        },
     },
     default_model="ggml-org/gemma-4-E4B-it-GGUF:Q4_0",
 )

@@ -14,6 +14,7 @@ from infer.layers import ROPE_FREQS, MixtureConfig, by_layer
 from infer_architectures.gemma_config import Gemma3Config
 
 Size = Annotated[int, Field(gt=0, le=2**24, strict=True)]
+_BIDIRECTIONAL_IMAGES = "attention.bidirectional_images"
 
 
 class LayerSizes(BaseModel):
@@ -57,6 +58,7 @@ class Gemma4Config(Gemma3Config, MixtureConfig):
     """The width of the embedding that each layer has for itself."""
     vocab_size_per_layer_input: Size | None = None
     use_bidirectional_attention: Literal[False, "vision"] = False  # type: ignore[assignment]
+    """With "vision", the tokens of an image attend to each other in the windowed layers."""
     one: ClassVar[int] = 1
 
     @classmethod
@@ -65,6 +67,9 @@ class Gemma4Config(Gemma3Config, MixtureConfig):
         if checkpoint.convention == "hf":
             if checkpoint.architecture.startswith("gemma4_unified"):  # The same decoder, without these.
                 values |= {"hidden_size_per_layer_input": 0, "enable_moe_block": False}
+                stated = checkpoint.metadata.get("text_config") or checkpoint.metadata
+                if isinstance(stated, Mapping) and "use_bidirectional_attention" not in stated:
+                    values["use_bidirectional_attention"] = "vision"
             return values | {"num_experts": values.get("num_experts") if values.get("enable_moe_block") else 0}
         if checkpoint.tensors and ROPE_FREQS not in checkpoint.tensors:
             raise checkpoint.unusable(f"it lacks the tensor {ROPE_FREQS}")
@@ -75,6 +80,9 @@ class Gemma4Config(Gemma3Config, MixtureConfig):
         values["attention_k_eq_v"] = own_values.isdisjoint(checkpoint.tensors)
         if checkpoint.tensors and not any("_exps." in name for name in checkpoint.tensors):
             values["expert_count"] = 0
+        # llama.cpp's files do not say this. Of the published models, those with per-layer inputs are causal throughout.
+        if values.get(_BIDIRECTIONAL_IMAGES, not values.get("embedding_length_per_layer_input")):
+            values["use_bidirectional_attention"] = "vision"
         values["kv_head_counts"] = by_layer(values, "attention.head_count_kv")
         values["mlp_widths"] = by_layer(values, "feed_forward_length")
         return values
@@ -103,8 +111,11 @@ class Gemma4Config(Gemma3Config, MixtureConfig):
             "attention.head_count_kv": [layer.kv_heads for layer in layers],
             "feed_forward_length": [layer.mlp_width for layer in layers],
         }
+        is_bidirectional = self.use_bidirectional_attention == "vision"
+        is_implied = is_bidirectional != bool(self.input_width)
         return {
             **super().to_gguf(),
+            **({} if is_implied else {_BIDIRECTIONAL_IMAGES: is_bidirectional}),
             **last.rope.to_gguf(last.head_dim),
             **{name: sizes if len(set(sizes)) > 1 else sizes[0] for name, sizes in listed.items()},
             **dict.fromkeys(("attention.key_length", "attention.value_length"), last.head_dim),

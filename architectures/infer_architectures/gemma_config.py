@@ -36,6 +36,8 @@ class Gemma3Config(BuiltinConfig):
     hf_nullable: ClassVar[Collection[str]] = ("sliding_window", *_CAPS)
     unread_in_gguf: ClassVar[Collection[str]] = (*DecoderConfig.unread_in_gguf, ROPE_FREQS)
     has_qk_norm: ClassVar[bool] = True
+    takes_images: ClassVar[bool] = True
+    """Whether the family has models that do. A GGUF file does not say whether it is one of them."""
     layers_of_27b: ClassVar[int] = 62
     with_no_window: ClassVar[dict[str, int]] = {"attention.sliding_window_pattern": 1}
     """The keys that a GGUF file implies by stating no window."""
@@ -119,6 +121,7 @@ class Gemma2Config(Gemma3Config):
         "attn_logit_softcapping": 50.0,
     }
     has_qk_norm: ClassVar[bool] = False
+    takes_images: ClassVar[bool] = False
     layers_of_27b: ClassVar[int] = 46
     with_no_window: ClassVar[dict[str, int]] = {"attention.sliding_window": 4096}
 
@@ -140,6 +143,7 @@ class GemmaEmbeddingConfig(Gemma3Config):
     """EmbeddingGemma's settings: Gemma 3's with bidirectional attention and pooling."""
 
     implied_pooling: ClassVar[str | None] = "mean"
+    takes_images: ClassVar[bool] = False
 
     causal: Literal[False] = key("attention.causal", default=False)  # type: ignore[assignment]
     use_bidirectional_attention: Literal[True] = True  # type: ignore[assignment]

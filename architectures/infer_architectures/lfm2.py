@@ -16,6 +16,7 @@ from infer.config import Positive, count, key, size
 from infer.layers import Step, Tensor, layer_name
 from infer.ops import Route
 from infer_architectures.builtin_config import BuiltinConfig
+from infer_architectures.towers.hooks import LFM2_VISION, TINY_SIGLIP
 
 _DEFAULTS = {
     "vocab_size": 65_536,
@@ -163,7 +164,7 @@ def feed_forward(x: Tensor, w: Weights, config: Lfm2Config) -> Tensor:
 
 
 def forward(w: Weights, config: Lfm2Config, step: Step) -> Tensor:
-    x = nn.embed(step, w.embed)
+    x = nn.overlay(nn.embed(step, w.embed), "image")
     for layer in w.layers:
         mixer = attention if config.attends(layer.index) else short_convolution
         x += mixer(nn.rms_norm(x, layer.attention_norm, config.eps), layer, config)
@@ -171,23 +172,38 @@ def forward(w: Weights, config: Lfm2Config, step: Step) -> Tensor:
     return nn.conclude(x, w, config)
 
 
+def has_experts(config: Mapping[str, Any]) -> bool:
+    """LFM2-VL may have either kind of text model."""
+    text = config.get("text_config")
+    return (text if isinstance(text, Mapping) else config).get("model_type") == "lfm2_moe"
+
+
 LFM2 = Architecture(
     name="lfm2",
-    model_types=("lfm2",),
+    model_types=("lfm2", "lfm2_vl"),
+    claims=lambda config: not has_experts(config),
     config=Lfm2Config,
     tensors=TENSORS,
     forward=forward,
     arrange=nn.decoder_tensors,
-    tiny=nn.TINY_DECODER | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    vision=LFM2_VISION,
+    tiny={
+        **nn.TINY_DECODER,
+        "layer_types": ["conv", "full_attention"],
+        "block_auto_adjust_ff_dim": False,
+        "vision_config": TINY_SIGLIP | {"num_patches": 4},
+        "projector_hidden_size": 64,
+    },
     default_model="LiquidAI/LFM2-1.2B-GGUF:Q4_K_M",
 )
 LFM2MOE = replace(
     LFM2,
     name="lfm2moe",
-    model_types=("lfm2_moe",),
+    model_types=("lfm2_moe", "lfm2_vl"),
+    claims=has_experts,
     config=Lfm2MoeConfig,
     tensors=TENSORS | _EXPERTS,
     arrange=mixture_tensors,
-    tiny={**LFM2.tiny, **nn.TINY_MIXTURE, "num_dense_layers": 1},
+    tiny={**LFM2.tiny, **nn.TINY_MIXTURE, "model_type": "lfm2_moe", "num_dense_layers": 1},
     default_model="LiquidAI/LFM2-8B-A1B-GGUF:Q4_K_M",
 )

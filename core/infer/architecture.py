@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -36,6 +36,7 @@ __all__ = [
     "State",
     "Target",
     "Tensors",
+    "TiledImage",
     "Transform",
     "Vision",
     "WeightTransform",
@@ -182,7 +183,8 @@ class PreparedImage:
     patches: NDArray[np.int32]
     """The coordinates of each patch."""
     tokens: NDArray[np.int32]
-    """The coordinates of each token, which is made from an equal run of patches."""
+    """The coordinates of each token, which is made from an equal run of patches. For plain positions, token n has n on
+    every axis."""
 
     def digest(self) -> bytes:
         digest = hashlib.sha256()
@@ -192,18 +194,39 @@ class PreparedImage:
 
 
 @dataclass(frozen=True)
+class TiledImage:
+    """An image that goes through the tower once for each of its tiles, and has markup of its own."""
+
+    markup: str
+    """What takes the place of `Vision.markup` before the prompt is encoded. It has the placeholder for each tile."""
+    tiles: Sequence[PreparedImage]
+
+
+@dataclass(frozen=True)
 class Vision:
     """How a model takes images. Each goes through the tower, whose results stand in for placeholder tokens."""
 
-    tower: Architecture
-    """Its result is, for each token of an image, its row of every `ExternalInput` of the text model, side by side."""
-    prepare: Callable[[Image, Any, int], PreparedImage]
+    tower: Architecture | Callable[[Checkpoint], Architecture]
+    """Its result is, for each token of an image, its row of every `ExternalInput` of the text model, side by side.
+
+    A function gives the tower for the checkpoint that holds it. It may choose among several, and import it only then.
+    """
+    prepare: Callable[[Image, Any, int], PreparedImage | TiledImage]
     """Makes the tower's input from (an RGB image, the tower's config, the most tokens that it may come to)."""
     placeholder: str
     markup: str
-    """How a prompt says that an image goes here. It has the placeholder once."""
+    """How a prompt says that an image goes here. It has the placeholder once, unless `prepare` gives a `TiledImage`."""
     has_tower: Callable[[Checkpoint], bool]
     """Whether a checkpoint holds the tower itself. If not, that is looked for in an `mmproj` file."""
+    is_optional: bool = False
+    """Whether the family also has text-only models. A tower is then not even checked until an image comes."""
+    padding: str | None = None
+    """A token that the model reads in place of each placeholder. It is the placeholder if a vocabulary lacks that."""
+    tile_tokens: Callable[[Checkpoint], int] = lambda model: 0
+    """If the tokens of a tile attend to each other, how many a step must hold, as the model's checkpoint tells it."""
+
+    def tower_in(self, checkpoint: Checkpoint) -> Architecture:
+        return self.tower if isinstance(self.tower, Architecture) else self.tower(checkpoint)
 
 
 class WeightTransform(Protocol):

@@ -18,6 +18,7 @@ from infer.errors import InferError, NoTokenizer
 from infer.graph.ir import ExternalInput, Graph, Wrapping, inputs_of
 from infer.graph.multi_token import check_head
 from infer.graph.target import UnfitTarget
+from infer.ops import Attend
 from infer.plugins import Plugins
 from infer.text import read_tokenizer
 
@@ -35,6 +36,8 @@ class TracedModel:
     adapter: Adapter | None = None
     base: TracedModel | None = None
     """The same model without its adapter."""
+    image_rows: int = 0
+    """The rows that a step must hold for an image, if the model has a tower and cannot take an image in pieces."""
     found_at: str | None = None
     """The checkpoint's source, if an adapter named it and the user did not."""
 
@@ -81,14 +84,35 @@ def trace_checkpoint(plugins: Plugins, checkpoint: Checkpoint, architecture: Arc
     return TracedModel(checkpoint, architecture, config, architecture.trace(checkpoint, config, wrappings))
 
 
+class NoTower(InferError):
+    """A model has no vision tower, and there is none beside it."""
+
+
+def has_bidirectional_images(graph: Graph) -> bool:
+    return any(isinstance(node.op, Attend) and node.op.bidirectional_images for node in graph.nodes)
+
+
+def image_rows(source: Source, model: TracedModel, mmproj: str | None) -> int:
+    """The rows that a step must hold for an image. No tower is opened, so any file that may be one counts."""
+    vision = model.architecture.vision
+    if vision is None or not has_bidirectional_images(model.graph):
+        return 0
+    with suppress(InferError):  # A request with an image reports it.
+        is_gguf = model.checkpoint.convention == "gguf"
+        if mmproj or vision.has_tower(model.checkpoint) or (is_gguf and towers_for(source, model.checkpoint)):
+            return vision.tile_tokens(model.checkpoint)
+    return 0
+
+
 def trace_tower(
     plugins: Plugins, source: Source, model: TracedModel, vision: Vision, mmproj: str | None
 ) -> TracedModel:
     """Trace the tower that `mmproj` names, or else the model's own, or else the first beside it that belongs to it."""
 
     def fitted(checkpoint: Checkpoint) -> TracedModel:
-        config = vision.tower.config.read(checkpoint)
-        tower = TracedModel(checkpoint, vision.tower, config, vision.tower.trace(checkpoint, config))
+        architecture = vision.tower_in(checkpoint)
+        config = architecture.config.read(checkpoint)
+        tower = TracedModel(checkpoint, architecture, config, architecture.trace(checkpoint, config))
         gives = tower.graph.result.width
         needs = sum(each.width for each in inputs_of(model.graph.nodes, ExternalInput))
         if gives != needs:
@@ -99,7 +123,7 @@ def trace_tower(
         return tower
 
     def checked(candidate: TowerCandidate, checkpoint: Checkpoint) -> TracedModel:
-        if not vision.tower.fits(checkpoint):
+        if not vision.tower_in(checkpoint).fits(checkpoint):
             raise InferError(f"{candidate.source} is not a vision tower. Give the model's mmproj file.")
         tower = fitted(checkpoint)
         if not candidate.belongs(checkpoint):
@@ -125,7 +149,7 @@ def trace_tower(
             failures.append(error)
     if failures:
         raise failures[0]
-    raise InferError(
+    raise NoTower(
         f"{model.checkpoint.path} has no vision tower, which images need. "
         "Put the model's mmproj file beside it, or name that with --mmproj."
     )

@@ -59,9 +59,11 @@ def test_the_file_is_the_converters(quantize, out, case):
             assert ours.number_types.get(name) == theirs.number_types.get(name), name
     if (tower := MODELS / case / "mmproj.gguf").exists():
         ours, theirs = opened(out.with_name("mmproj-m.gguf")), opened(tower)
+        # A tower for sound is not written.
+        theirs = replace(theirs, tensors={n: t for n, t in theirs.tensors.items() if not n.startswith("mm.a.")})
         assert {name: t.shape for name, t in ours.tensors.items()} == {n: t.shape for n, t in theirs.tensors.items()}
         assert_same_tensors(ours, theirs)
-        for name in (name for name in theirs.metadata if name.startswith("clip.")):
+        for name in (name for name in theirs.metadata if name.startswith("clip.") and "audio" not in name):
             assert plain(ours.metadata[name]) == plain(theirs.metadata[name]), name
     if chat := description(case).get("chat"):
         assert infer.load_tokenizer(out).render_chat(chat["messages"]) == chat["text"]

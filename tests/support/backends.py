@@ -22,9 +22,9 @@ def logits_in_steps(
 ) -> NDArray[np.float32]:
     """Every position's logits, from a step of `first` tokens and then steps of `then`."""
     engine, rows = engine_of(model), []
-    media = model._prompts.with_images(list(ids), images, expands=False).media
+    prompt = model._prompts.with_images(list(ids), images, expands=False)
     with engine.sequence() as table:
-        while tokens := ids[table.length : table.length + (then if rows else first)]:
-            with engine.step([BatchEntry(table, tokens, len(tokens), media=media)]) as logits:
+        while tokens := prompt.ids[table.length : table.length + (then if rows else first)]:
+            with engine.step([BatchEntry(table, tokens, len(tokens), media=prompt.media)]) as logits:
                 rows.append(logits.copy())
     return np.concatenate(rows)

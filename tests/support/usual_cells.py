@@ -12,6 +12,7 @@ ASSIGNED: dict[str, list[str]] = {
     "attention": ["cuda"],
     "attention/both_ways": ["cuda"],
     "attention/deep": ["opencl"],
+    "attention/images": ["opencl"],
     "attention/q4": ["webgpu"],
     "attention/q8": ["cuda"],
     "attention/sinks": [],
@@ -23,6 +24,7 @@ ASSIGNED: dict[str, list[str]] = {
     "matmul/MXFP4_OLLAMA": [],
     "matmul/Q4_K": GPU_BACKENDS,
     "route/groups": ["cuda"],
+    "towers": ["opencl"],
     # Floats, a small table, and a codebook each take a path of their own through a dialect.
     "matmul/F16": ["webgpu"],
     "matmul/IQ4_NL": ["webgpu"],

@@ -37,6 +37,8 @@ NARROW_ACTIVATIONS = 3e-2
 
 _PAGE_TABLES = 2
 _SLOTS = 3
+_IMAGES = range(1, 5), range(40, PAGE + 3), range(PAGE + 3, PAGE + 20)
+"""Where each sequence has images. One goes on in a second page, and another follows it at once."""
 _DISTINCT_ROWS = 1021
 """A larger matrix repeats its rows, which is quicker than drawing them. No tile's size is a multiple of this."""
 _NOISE = 4e-6
@@ -252,7 +254,7 @@ class Trial:
             for which, limit in ((1, min(free - 1, 2) if lengths[0] < self._depths[0] else free), (0, free)):
                 count = min(limit, free, self._depths[which] - lengths[which])
                 if count > 0:
-                    spans.append(Span([0] * count, lengths[which], pages[which], slot=2 - which))
+                    spans.append(Span([0] * count, lengths[which], pages[which], slot=2 - which, external=_IMAGES))
                     lengths[which] += count
                     free -= count
             yield body_table(spans)

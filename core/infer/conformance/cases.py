@@ -128,5 +128,6 @@ def plain_cases() -> Iterator[Case]:
     # Scores lie near 100, far above the cap.
     yield attention("attention/soft_cap", ops.Attend(2, 1, 16, 25.0, None, 0, cap=50.0), 0, 7, 9)
     yield attention("attention/sinks", ops.Attend(4, 2, 16, 0.2, 70, 1, adjacent, sinks=True), 4, 1, 67)
+    yield attention("attention/images", ops.Attend(2, 1, 16, 0.2, 9, 1, bidirectional_images=True), 0, 7, 67)
     yield attention("attention/both_ways", ops.Attend(2, 2, 72, 0.1, None, 0, causal=False), 0, 67)
     yield attention("attention/both_ways", ops.Attend(2, 1, 16, 0.2, 9, 0, causal=False), 0, 19)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from infer.architecture import Architecture, Family, Name, PreparedImage
+from infer.architecture import Architecture, Family, Name, PreparedImage, TiledImage
 from infer.backend import DeviceInfo
 from infer.checkpoints import Checkpoint, StoredTensor
 from infer.compiler.trial import Mismatch
@@ -53,7 +53,8 @@ def tiny_model(plugins: Plugins, named: Architecture | Family) -> TinyModel:
     rng = np.random.default_rng(0)
     vision = architecture.vision if "vision_config" in named.tiny else None
     text = with_random_weights(plugins, architecture, checkpoint, rng)
-    return TinyModel(text, with_random_weights(plugins, vision.tower, checkpoint, rng) if vision else None)
+    tower = with_random_weights(plugins, vision.tower_in(checkpoint), checkpoint, rng) if vision else None
+    return TinyModel(text, tower)
 
 
 def with_random_weights(
@@ -93,7 +94,7 @@ def results_on(plugins: Plugins, model: TinyModel, device: DeviceInfo, settings:
             start = partial(start_auxiliary, plugins, engine, settings)
             encoder = VisionEncoder(vision, engine, lambda: tower, start, PROMPT)
             picture = _random_picture(tower)
-            media = encoder.media([0] * 3 + [1] * len(picture.tokens), 1, [picture])
+            media = encoder.media([0] * 3 + [1] * len(picture.tokens), 1, [TiledImage(vision.markup, [picture])])
         return _logits(engine, tokens, media)
     finally:
         engine.close()
@@ -113,7 +114,8 @@ def _logits(engine: Engine, tokens: Sequence[int], media: Media | None) -> Float
     rows = []
     with engine.sequence() as table:
         while (start := table.length) < len(tokens):
-            chunk = tokens[start : max(min(start + engine.token_budget(start), PROMPT), start + 1)]
+            end = max(min(start + engine.token_budget(start), PROMPT), start + 1)
+            chunk = tokens[start : media.step_end(start, end) if media else end]
             with engine.step([BatchEntry(table, chunk, len(chunk), media=media)]) as logits:
                 rows.append(logits.copy())
     return np.concatenate(rows)

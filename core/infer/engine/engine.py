@@ -66,14 +66,20 @@ class Engine:
     """Runs steps of a program, and owns its pages. Any thread may use it, one step at a time."""
 
     def __init__(
-        self, program: Executor, context: int, host: Engine | None = None, portions: Sequence[Portion] = ()
+        self,
+        program: Executor,
+        context: int,
+        host: Engine | None = None,
+        portions: Sequence[Portion] = (),
+        prefill_chunk: int | None = None,
     ) -> None:
-        """A `host` is the engine whose device it shares."""
+        """A `host` is the engine whose device it shares. A program may hold more than `prefill_chunk`, for an image."""
         self.program = program
         self.context = context
         self.portions = portions
         self._host = host
         self.chunk = program.capacity.body_buckets[-1]
+        self._prefill_chunk = prefill_chunk or self.chunk
         self.has_sampler = program.capacity.has_sampler
         self.width = program.graph.result.width
         self.has_pooling = program.graph.has_pooling
@@ -126,7 +132,7 @@ class Engine:
 
     def token_budget(self, depth: int) -> int:
         """The most tokens that a step may have, if its longest sequence already has `depth`."""
-        return self.program.max_step_rows(depth + self.chunk)
+        return min(self.program.max_step_rows(depth + self.chunk), self._prefill_chunk)
 
     @contextmanager
     def step(self, batch: Sequence[BatchEntry]) -> Iterator[Any]:

@@ -21,6 +21,20 @@ class Media:
     """Runs of positions, each with a function for its rows by `ExternalInput`. One in the cache is never called."""
     digests: Sequence[bytes] = ()
     """A hash of the image of each run."""
+    is_bidirectional: bool = False
+    """Whether the tokens of a run attend to each other, so that they must all be in one step."""
+
+    def last_boundary(self, position: int) -> int:
+        """The last position, up to this one, at which a step or a cached prefix may end."""
+        runs = (run for run, _ in self.external) if self.is_bidirectional else ()
+        return next((run.start for run in runs if position in run), position)
+
+    def step_end(self, start: int, end: int) -> int:
+        """Where a step from `start` ends in place of `end`: before an image that it would cut, or else after it."""
+        boundary = self.last_boundary(end)
+        if boundary == end or boundary > start:
+            return boundary
+        return next(run.stop for run, _ in self.external if end in run)
 
     def write_keys(self, tokens: NDArray[np.int64]) -> None:
         """Put negative numbers that stand for the content of each run in place of its tokens."""

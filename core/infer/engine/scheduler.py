@@ -3,6 +3,8 @@
 Sequences that are decoding go first, and prompts fill the rest of the step in order of arrival. When memory runs out,
 the prefix cache gives way, and then the youngest job, which waits and is computed again. So the oldest always goes on.
 
+An image whose tokens attend to each other is never cut. If a step has too few rows left for it, it leads the next one.
+
 A pipeline works on several steps at once. A job is in at most one of them, and never gives way while it is.
 """
 
@@ -86,15 +88,15 @@ class Scheduler:
         max_jobs = -(-min(len(self.running) + len(self.waiting), self._max_running) // steps)
         budget = rows
         ready = (job for job in self.running if job not in self.in_flight)
-        for job in sorted(ready, key=lambda job: len(job.tokens) <= job.prompt_tokens)[:max_jobs]:
+        for job in sorted(ready, key=_priority)[:max_jobs]:
             if _fits(job, budget, is_first=budget == rows):
-                counts[job] = self._tokens_for(job, budget)
+                counts[job] = self._tokens_within(job, budget, is_first=budget == rows)
                 budget = max(budget - counts[job], 0)
         while budget and self.waiting and len(counts) < max_jobs:
             job = self.waiting[0]
             if not (_fits(job, budget, is_first=budget == rows) and self._admit(job)):
                 break
-            counts[job] = self._tokens_for(job, budget)
+            counts[job] = self._tokens_within(job, budget, is_first=budget == rows)
             budget = max(budget - counts[job], 0)
         chunks = []
         for job in list(self.running):
@@ -160,6 +162,11 @@ class Scheduler:
         if any(job.is_over for job in self.waiting):
             self.waiting = deque(job for job in self.waiting if not job.is_over)
 
+    def _tokens_within(self, job: Job, budget: int, *, is_first: bool) -> int:
+        """As `_tokens_for`, but only the job that leads a step may pass the budget to finish an image."""
+        count = self._tokens_for(job, budget)
+        return count if count <= budget or is_first else 0
+
     def _tokens_for(self, job: Job, budget: int) -> int:
         """How many tokens the job runs next. A chunk ends where the job's state is to be saved."""
         assert job.table
@@ -167,12 +174,15 @@ class Scheduler:
         if start + 1 == len(job.tokens) and budget:
             return 1
         end = min((point for point in self._save_points(job) if point > start), default=len(job.tokens))
-        return min(end - start, budget) if job.can_chunk else end - start
+        if job.can_chunk:
+            end = min(end, start + budget)
+        return (job.media.step_end(start, end) if job.media else end) - start
 
     def _save_points(self, job: Job) -> Sequence[int]:
         """Where the job's state must be saved, since it could not be had later."""
         saves = self._pages.forgets and job.uses_cache and self.cache.budget
-        return [point for point in job.branch_points if point >= _MIN_SAVED_TOKENS] if saves else ()
+        points = (_last_boundary(job, point) for point in job.branch_points)
+        return [point for point in points if point >= _MIN_SAVED_TOKENS] if saves else ()
 
     def _admit(self, job: Job) -> bool:
         if self.running and (self._is_full or len(self.running) >= self._max_running):
@@ -190,7 +200,9 @@ class Scheduler:
         """Start from the longest prefix that anyone has. False if it is better to wait for one that is on its way."""
         keys = job.keys[: job.first_wanted]
         others = {Entry(other.keys, other.table): other for other in self.running if other.table and other.uses_cache}
-        shared = {entry: common_length(entry.keys, keys) for entry in (*self.cache.entries, *others)}
+        shared = {
+            entry: _last_boundary(job, common_length(entry.keys, keys)) for entry in (*self.cache.entries, *others)
+        }
         usable = {entry: self._pages.resumable(entry.table, length) for entry, length in shared.items()}
         if self._pages.recurrent:  # A step on its way has moved the state past the table's length.
             usable.update({entry: 0 for entry, other in others.items() if other in self.in_flight})
@@ -277,6 +289,17 @@ class Scheduler:
             self.waiting.appendleft(job)
             job.table = None
             job.draft = []
+
+
+def _priority(job: Job) -> tuple[bool, bool]:
+    """A job that has come to an image which cannot be cut goes first, and then those that are decoding."""
+    assert job.table
+    is_at_image = _last_boundary(job, job.table.length + 1) <= job.table.length
+    return not is_at_image, len(job.tokens) <= job.prompt_tokens
+
+
+def _last_boundary(job: Job, position: int) -> int:
+    return job.media.last_boundary(position) if job.media else position
 
 
 def _fits(job: Job, budget: int, *, is_first: bool) -> bool:

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -38,7 +39,7 @@ from infer.preset_search import resolve_settings as resolve_settings
 from infer.runtime.program import Program
 from infer.settings import Settings
 from infer.text import Tokenizer, read_tokenizer
-from infer.tracing import Source, TracedModel, trace, trace_tower
+from infer.tracing import Source, TracedModel, image_rows, trace, trace_tower
 
 _UNCHUNKED_CONTEXT = 8192
 """The default context of a model that takes a text in one step, if its own is longer."""
@@ -146,7 +147,7 @@ def traced_as_set(plugins: Plugins, source: Source, arch: str | None, settings: 
         from infer.model.lora.applying import adapted
 
         traced = adapted(plugins, traced, adapter)
-    return traced
+    return replace(traced, image_rows=image_rows(source, traced, settings.mmproj))
 
 
 def _base_and_adapter(
@@ -195,7 +196,7 @@ def fit_chunk(settings: Settings, traced: TracedModel, device: DeviceInfo | None
 def _tower_of(
     plugins: Plugins, source: Source, traced: TracedModel, settings: Settings, files: ExitStack
 ) -> Callable[[], TracedModel] | None:
-    """A tower that is named, or is the model's own, is checked now. One beside it is looked for when it is used."""
+    """A tower that is named, or is the model's own and not optional, is checked now. Any other is when it is used."""
     vision = traced.architecture.vision
     if vision is None:
         if settings.mmproj is not None:
@@ -211,7 +212,7 @@ def _tower_of(
             return adapted_tower(plugins, found, traced.adapter)
         return found
 
-    if settings.mmproj is None and not vision.has_tower(traced.checkpoint):
+    if settings.mmproj is None and (vision.is_optional or not vision.has_tower(traced.checkpoint)):
         return find
     tower = find()
     return lambda: tower
@@ -234,7 +235,7 @@ def start_engine(
 ) -> Engine:
     """Places the model on its devices, and leaves memory for the weights of a draft model."""
     program, fit = start_program(plugins, traced, info, settings, auxiliary)
-    return Engine(program, fit.context, portions=fit.portions)
+    return Engine(program, fit.context, portions=fit.portions, prefill_chunk=settings.prefill_chunk)
 
 
 def start_auxiliary(

@@ -74,7 +74,7 @@ def load_stages(
             fit = _combined([stage.fit for stage in stages])
             fit.announce(traced.config.context)
             pipeline = Pipeline(plugins, traced.graph, settings, workers, stages)
-            engine = Engine(pipeline, fit.context, portions=fit.portions)
+            engine = Engine(pipeline, fit.context, portions=fit.portions, prefill_chunk=settings.prefill_chunk)
             undo.pop_all()
             return engine
 

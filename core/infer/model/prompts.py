@@ -7,10 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence, Set, Sized
 from dataclasses import dataclass, replace
 from typing import Any
 
+from infer.architecture import TiledImage
 from infer.engine.media import Media
 from infer.errors import InferError, NoTokenizer, PromptTooLong, UsageError
 from infer.model.vision.encoder import VisionEncoder
-from infer.model.vision.placeholders import expand
+from infer.model.vision.placeholders import expand, marked_up
 from infer.text import Tokenizer
 from infer.text.chat import checked_variables
 from infer.text.messages import take_images
@@ -57,18 +58,22 @@ class Prompts:
     def raw(self, prompt: str | Sequence[int], images: Images = None, name: str = "the prompt") -> Prompt:
         """Text gets the special tokens that the model wants, and at its start any images that it has no place for."""
         if isinstance(prompt, str):
-            if any_images(images) and isinstance(images, Sized) and self._encoder().vision.placeholder not in prompt:
-                prompt = self._encoder().vision.markup * len(images) + prompt
             self.tokenizer.refuse_far_too_long(prompt, self.context, name)
-            prompt = self._encoded(self.tokenizer.encode(prompt, add_special_tokens=True))
+            pictures = self._prepared(images)
+            if pictures:
+                prompt = marked_up(prompt, self._encoder().vision, self._markups(pictures))
+            ids = self._encoded(self.tokenizer.encode(prompt, add_special_tokens=True))
+            return self._with_pictures(self.checked(ids, name), pictures, expands=True)
         return self.with_images(self.checked(prompt, name), images, expands=True)
 
     def chat(self, messages: Messages, chat: Chat) -> Prompt:
-        messages, images = take_images(messages, lambda: self._encoder().vision.markup)
+        # An image's markup may depend on its size, so all are opened before any is put in its place.
+        pictures = self._prepared(take_images(messages, str)[1])
+        messages, _ = take_images(messages, iter(self._markups(pictures)).__next__)
         tools = Tools.checked(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
         variables = {**checked_variables(chat.template_variables), "tools": tools.definitions}
         chat_prompt = self.tokenizer.chat_prompt(messages, variables, self.context)
-        prompt = self.with_images(self.checked(self._encoded(chat_prompt.ids)), images, expands=True)
+        prompt = self._with_pictures(self.checked(self._encoded(chat_prompt.ids)), pictures, expands=True)
         history = chat_prompt.history + len(prompt.ids) - len(chat_prompt.ids)
         return replace(prompt, tools=tools, history=history, end=chat_prompt.end, prefill=chat_prompt.prefill)
 
@@ -82,15 +87,38 @@ class Prompts:
         return ids
 
     def with_images(self, ids: list[int], images: Images, *, expands: bool) -> Prompt:
-        if images is None or not any_images(images):
+        return self._with_pictures(ids, self._prepared(images), expands=expands)
+
+    def _prepared(self, images: Images) -> list[TiledImage]:
+        return self._encoder().prepare(images) if images is not None and any_images(images) else []
+
+    def _markups(self, pictures: Sequence[TiledImage]) -> list[str]:
+        return [each.markup.replace(self._encoder().vision.placeholder, self._placeholder()) for each in pictures]
+
+    def _with_pictures(self, ids: list[int], pictures: Sequence[TiledImage], *, expands: bool) -> Prompt:
+        if not pictures:
             return Prompt(ids)
         encoder = self._encoder()
-        pictures = encoder.prepare(images)
-        placeholder = self.tokenizer.encode(encoder.vision.placeholder)
-        if len(placeholder) != 1:
-            raise InferError(f"the tokenizer lacks {encoder.vision.placeholder}, which images need. Leave them out.")
-        ids = self.checked(expand(ids, placeholder[0], pictures)) if expands else ids
-        return Prompt(ids, encoder.media(ids, placeholder[0], pictures))
+        (placeholder,) = self.tokenizer.encode(self._placeholder())
+        if expands:
+            ids = self.checked(expand(ids, placeholder, [tile for each in pictures for tile in each.tiles]))
+        media = encoder.media(ids, placeholder, pictures)
+        if encoder.vision.padding:
+            (padding,) = self.tokenizer.encode(self._first_known(encoder.vision.padding))
+            ids = [padding if token == placeholder else token for token in ids]
+        return Prompt(ids, media)
+
+    def _placeholder(self) -> str:
+        vision = self._encoder().vision
+        return self._first_known(vision.placeholder, vision.padding or vision.placeholder)
+
+    def _first_known(self, *names: str) -> str:
+        """The first of some names that is one token of the model."""
+        for name in names:
+            ids = self.tokenizer.encode(name)
+            if len(ids) == 1 and ids[0] < self.vocab:
+                return name
+        raise InferError(f"the tokenizer lacks {names[0]}, which images need. Leave them out.")
 
     def checked(self, token_ids: Sequence[int], name: str = "the prompt") -> list[int]:
         try:

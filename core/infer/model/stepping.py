@@ -28,6 +28,7 @@ def walk(engine: Engine, prompt: Prompt, visit: Visitor, *, decode: int = 0, fir
         while table.length < len(ids):
             start = table.length
             end = max(min(start + engine.token_budget(start), together), start + 1)
+            end = prompt.media.step_end(start, end) if prompt.media else end
             entry = BatchEntry(table, ids[start:end], max(end - max(start, first_wanted), 0), media=prompt.media)
             watched_step(engine, entry, visit)
 

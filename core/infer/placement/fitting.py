@@ -116,6 +116,8 @@ class ModelFitter:
         self._wanted_context = settings.context or traced.config.context
         self._is_one_step = traced.graph.needs_whole_sequence
         """Whether a text must fit in one step, so that the chunk is the context."""
+        self._image_rows = min(traced.image_rows, self._wanted_context)
+        """The rows that a step should hold for an image, even if the chunk is smaller."""
         self._named = self._devices = named_devices(plugins, first, settings)
         self._selectors: dict[int, KernelSelector] = {}
         self._budgets: dict[int, MemoryBudget] = {}
@@ -148,7 +150,7 @@ class ModelFitter:
     def choose(self) -> tuple[list[LoweredGraph], FitResult]:
         """Choose a placement and compile each device's part of it. No weights are read."""
         try:
-            return self._fit_sparing_memory()
+            return self._fit_with_images_if_possible()
         except _DoesNotFit as failure:
             raise OutOfMemory(f"{failure}. {self._advice(failure)}.") from None
 
@@ -156,6 +158,14 @@ class ModelFitter:
         with ExitStack() as cleanup:
             while self._selectors:
                 cleanup.callback(self._selectors.popitem()[1].device.close)
+
+    def _fit_with_images_if_possible(self) -> tuple[list[LoweredGraph], FitResult]:
+        """If there is no memory for a step with a whole image, the model still takes text."""
+        if self._image_rows > self._chunks()[0]:
+            with suppress(_DoesNotFit):
+                return self._fit_sparing_memory()
+            self._image_rows = 0
+        return self._fit_sparing_memory()
 
     def _fit_sparing_memory(self) -> tuple[list[LoweredGraph], FitResult]:
         """Unless the user asked for them, expanded codebooks go before a useful context or the usual chunk does."""
@@ -231,7 +241,8 @@ class ModelFitter:
         return [min(chunk, _USUAL_CHUNK), *(n for n in _SMALLER_CHUNKS if n < chunk)]
 
     def _fit_with_chunk(self, chunk: int) -> tuple[list[LoweredGraph], FitResult]:
-        settings = self._settings.model_copy(update={"prefill_chunk": chunk})
+        step_rows = chunk if chunk < self._chunks()[0] else max(chunk, self._image_rows)
+        settings = self._settings.model_copy(update={"prefill_chunk": step_rows})
         min_context = settings.context or min(self._wanted_context, chunk if self._is_one_step else _USEFUL_CONTEXT)
         if self._draft:
             rows = MOST_STREAMS if self._draft.graph.hidden else chunk  # A multi-token head has one for each stream.

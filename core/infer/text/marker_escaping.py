@@ -47,6 +47,10 @@ class MarkerEscaper:
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         return [self.escape(item) for item in value] if isinstance(value, list | tuple) else value
 
+    def untrimmable(self, text: str) -> str:
+        """The text with an escape beyond any white space at its ends, so that a template's `trim` leaves that."""
+        return self._escape * text[:1].isspace() + text + self._escape * text[-1:].isspace()
+
     def unescape(self, text: str) -> str:
         return text.replace(self._escape, "")
 

@@ -22,6 +22,8 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
 _CALL = '{"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}'
+_TRIMS_PARTS = re.compile(r"""(\.text|\[['"]text['"]\])\s*\|\s*trim""")
+"""Finds a template that would trim each text beside an image, if it were given the parts."""
 
 
 class _Markup(str):
@@ -70,11 +72,14 @@ def normalized(messages: object, template: str, escaper: MarkerEscaper, dialects
     for index, message in enumerate(messages):
         where = f"messages[{index}]"
         role = _role(message, where, template)
+        texts = _texts(message, where)
+        if any(isinstance(text, _Markup) for text in texts) and _TRIMS_PARTS.search(template):
+            texts = [text if isinstance(text, _Markup) else text.strip() for text in texts]
         content = ""
-        for is_markup, run in itertools.groupby(_texts(message, where), lambda text: isinstance(text, _Markup)):
+        for is_markup, run in itertools.groupby(texts, lambda text: isinstance(text, _Markup)):
             text = well_formed("".join(run))
             if is_markup:
-                content += text
+                content += escaper.untrimmable(text)
             else:
                 content += _escaped_reply(text, escaper, dialects) if role == "assistant" else escaper.escape(text)
         result.append({"role": role, "content": content} | escaper.escape(well_formed(_other_fields(message, where))))

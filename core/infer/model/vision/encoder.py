@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from infer.architecture import PreparedImage, Vision
+from infer.architecture import PreparedImage, TiledImage, Vision
 from infer.buffers import OutOfMemory
 from infer.engine.engine import BatchEntry, Engine
 from infer.engine.media import Media
@@ -23,12 +23,14 @@ from infer.model.vision.images import name_of, open_image, read_file
 from infer.model.vision.placeholders import place
 from infer.model.weight_check import check_weights
 from infer.ops import Floats
-from infer.tracing import TracedModel
+from infer.tracing import TracedModel, has_bidirectional_images
 
 log = logging.getLogger("infer")
 
 _LEAST_PATCHES = 256
 _TOKEN_PIXELS = 32 * 32
+_LEAST_KEPT_PIXELS = 1 << 22
+"""Some families' tokens cover more pixels, so a huge image is never shrunk below this before it is prepared."""
 
 
 class VisionEncoder:
@@ -49,12 +51,12 @@ class VisionEncoder:
         self._start = start
         self._most_tokens = most_tokens
         self._engine: Engine | None = None
-        self._pictures = weakref.WeakValueDictionary[bytes, PreparedImage]()
+        self._pictures = weakref.WeakValueDictionary[bytes, TiledImage]()
         self._decoding = ForkSafeLock()
         """One file is decoded at a time, so that requests do not add up their memory."""
         host.reclaimers.append(weakref.WeakMethod(self._unload))
 
-    def prepare(self, images: Sequence[Any]) -> list[PreparedImage]:
+    def prepare(self, images: Sequence[Any]) -> list[TiledImage]:
         if isinstance(images, str | bytes | os.PathLike) or not isinstance(images, Sequence):
             raise UsageError("images must be a list, even of one.")
         pictures = []
@@ -62,7 +64,7 @@ class VisionEncoder:
         for number, source in enumerate(images, 1):
             name = name_of(source, number, len(images))
             pictures.append(self._picture(source, name))
-            tokens += len(pictures[-1].tokens)
+            tokens += sum(len(tile.tokens) for tile in pictures[-1].tiles)
             if tokens > self._host.context and number < len(images):
                 raise PromptTooLong(
                     f"the images up to {name} have {tokens} tokens, and the context holds {self._host.context}. "
@@ -72,7 +74,7 @@ class VisionEncoder:
                 )
         return pictures
 
-    def _picture(self, source: object, name: str) -> PreparedImage:
+    def _picture(self, source: object, name: str) -> TiledImage:
         """Requests that run together with the same file, as the choices of one prompt do, share its picture."""
         if not isinstance(source, str | bytes | os.PathLike):
             return self._decoded(source, name)
@@ -83,17 +85,34 @@ class VisionEncoder:
             self._pictures[key] = picture
         return picture
 
-    def _decoded(self, source: object, name: str) -> PreparedImage:
-        image = open_image(source, name, self._most_tokens * _TOKEN_PIXELS)
-        return self.vision.prepare(image, self._find().config, self._most_tokens)
+    def _decoded(self, source: object, name: str) -> TiledImage:
+        image = open_image(source, name, max(self._most_tokens * _TOKEN_PIXELS, _LEAST_KEPT_PIXELS))
+        prepared = self.vision.prepare(image, self._find().config, self._most_tokens)
+        return prepared if isinstance(prepared, TiledImage) else TiledImage(self.vision.markup, [prepared])
 
-    def media(self, ids: Sequence[int], placeholder: int, pictures: Sequence[PreparedImage]) -> Media:
-        runs, coordinates = place(ids, placeholder, pictures)
-        rows = (functools.cache(functools.partial(self._external_inputs, picture)) for picture in pictures)
-        return Media(coordinates, list(zip(runs, rows, strict=True)), [picture.digest() for picture in pictures])
+    def media(self, ids: Sequence[int], placeholder: int, pictures: Sequence[TiledImage]) -> Media:
+        """Each tile of each picture has a run of placeholders in the ids."""
+        tiles = [tile for picture in pictures for tile in picture.tiles]
+        runs, coordinates = place(ids, placeholder, tiles)
+        is_bidirectional = has_bidirectional_images(self._host.program.graph)
+        longest = max(map(len, runs))
+        if is_bidirectional and longest > self._host.chunk:
+            raise InferError(
+                f"an image has {longest} tokens, which must run in one step, and a step holds {self._host.chunk}. "
+                f"Load the model with a prefill_chunk of {longest}, and enough memory for it."
+            )
+        rows = (
+            functools.cache(functools.partial(self._external_inputs, picture, number))
+            for picture in pictures
+            for number in range(len(picture.tiles))
+        )
+        digests = [tile.digest() for tile in tiles]
+        return Media(coordinates, list(zip(runs, rows, strict=True)), digests, is_bidirectional)
 
     def warm_up(self) -> None:
         """Load the tower and run it. If it, or the library for images, is missing, a request with an image says so."""
+        if self.vision.is_optional:
+            return
         try:
             from PIL import Image
 
@@ -101,15 +120,16 @@ class VisionEncoder:
         except (ImportError, InferError):
             return
         try:
-            self._encode(*self.prepare([Image.new("RGB", (32, 32))]))
+            (picture,) = self.prepare([Image.new("RGB", (32, 32))])
+            self._encode(picture.tiles[0])
         except InferError as error:
             self._host.check_health()
             log.warning("the vision tower does not run, so requests with images may fail: %s", error)
 
-    def _external_inputs(self, picture: PreparedImage) -> dict[str, Floats]:
+    def _external_inputs(self, picture: TiledImage, tile: int) -> dict[str, Floats]:
         widths = {each.name: each.width for each in inputs_of(self._host.program.graph.nodes, ExternalInput)}
         ends = np.cumsum(list(widths.values()))
-        return dict(zip(widths, np.split(self._encode(picture), ends, axis=1), strict=False))
+        return dict(zip(widths, np.split(self._encode(picture.tiles[tile]), ends, axis=1), strict=False))
 
     def _encode(self, picture: PreparedImage) -> Floats:
         """A row for each of the picture's tokens."""

@@ -7,8 +7,23 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from infer.architecture import PreparedImage
+from infer.architecture import PreparedImage, Vision
 from infer.errors import UsageError
+
+
+def marked_up(text: str, vision: Vision, markups: Sequence[str]) -> str:
+    """A raw prompt with each image's own markup where it says that an image goes, or else at its start."""
+    pieces = text.split(vision.markup)
+    if len(pieces) == len(markups) + 1 and not any(vision.placeholder in piece for piece in pieces):
+        return "".join(piece + markup for piece, markup in zip(pieces, [*markups, ""], strict=True))
+    if vision.placeholder in text:  # It spells out its placeholders, which `place` will count.
+        return text
+    if len(pieces) > 1:
+        raise UsageError(
+            f"the prompt has {len(pieces) - 1} places for images ({vision.markup}), and there are {len(markups)} "
+            "images. Give each image one place."
+        )
+    return "".join(markups) + text
 
 
 def expand(ids: Sequence[int], placeholder: int, pictures: Sequence[PreparedImage]) -> list[int]:
