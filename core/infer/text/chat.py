@@ -90,6 +90,11 @@ class ChatTemplate:
     def dialects(self) -> TemplateDialects:
         return TemplateDialects.choose(self.source, self._installed_dialects)
 
+    @property
+    def inputs(self) -> object:
+        """All that its renderings depend on, besides the messages and the variables."""
+        return self.source, dict(self._special_tokens), self.dialects
+
     def warn_of_unknown_calls(self) -> None:
         """Logs, once, that the template has a notation for calls that no dialect reads."""
         if self._has_checked_calls or self.dialects.is_recognised:
