@@ -52,13 +52,11 @@ def tokenizer_source(model: TracedModel) -> Checkpoint:
     adapter = model.adapter
     if adapter is None or model.base is None or not (adapter.path / "tokenizer.json").is_file():
         return model.checkpoint
-    has_template = any(Files.of(adapter.path).templates().values())
-    if not has_template and model.config.vocab == model.base.config.vocab:
-        return model.checkpoint
     base = model.checkpoint
-    own = base.metadata if base.convention == "hf" else {}
-    metadata = {**own, "vocab_size": model.config.vocab}
-    return Checkpoint(adapter.path, "hf", base.architecture, metadata, {}, base.generation)
+    metadata = {**(base.metadata if base.convention == "hf" else {}), "vocab_size": model.config.vocab}
+    own = Checkpoint(adapter.path, "hf", base.architecture, metadata, {}, base.generation)
+    has_template = any(Files.of(own).templates().values())
+    return own if has_template or model.config.vocab != model.base.config.vocab else base
 
 
 def _applied(plugins: Plugins, base: TracedModel, matcher: Matcher, adapter: Adapter) -> TracedModel:
