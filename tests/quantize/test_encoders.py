@@ -3,6 +3,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from infer.model.quantize.encoding import heeds_importance
 from random_models import FORMATS
 
 WRITABLE = [name for name, format in FORMATS.items() if format.encodes]
@@ -22,7 +23,7 @@ def error(decoded):
     return np.linalg.norm(decoded - WEIGHTS) / np.linalg.norm(WEIGHTS)
 
 
-@pytest.mark.parametrize("name", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"])
+@pytest.mark.parametrize("name", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4"])
 def test_loses_no_more_than_ggmls_own_rounding(name):
     kind = gguf.GGMLQuantizationType[name]
     ours = gguf.dequantize(encode(name, WEIGHTS), kind).reshape(WEIGHTS.shape)
@@ -73,3 +74,28 @@ def test_flat_blocks_come_back(name):
 def test_a_block_does_not_depend_on_its_neighbours(name):
     blocks = WEIGHTS.reshape(-1, FORMATS[name].weights)[:9]
     assert np.array_equal(encode(name, blocks), np.vstack([encode(name, block) for block in blocks]))
+
+
+@pytest.mark.parametrize(("name", "most"), [("Q2_K", 0.29), ("Q3_K", 0.16)])
+def test_the_narrowest_k_quants_are_read_by_ggml(name, most):
+    """An even quantiser of two or three bits loses at least 0.34 or 0.19 of normal weights, with one scale for all."""
+    assert error(gguf.dequantize(encode(name, WEIGHTS), gguf.GGMLQuantizationType[name]).reshape(WEIGHTS.shape)) < most
+
+
+def test_mxfp4_keeps_weights_that_are_in_it_already():
+    blocks = RNG.integers(0, 256, (200, 17), np.uint8)
+    blocks[:, 0] = RNG.integers(2, 250, 200)
+    weights = gguf.dequantize(blocks, gguf.GGMLQuantizationType.MXFP4)
+    assert np.array_equal(round_trip("MXFP4", weights), weights)
+
+
+@pytest.mark.parametrize("name", [name for name in WRITABLE if heeds_importance(FORMATS[name])])
+@pytest.mark.filterwarnings("error")
+def test_important_weights_lose_less(name):
+    format = FORMATS[name]
+    blocks = WEIGHTS.reshape(-1, format.weights)
+    importance = np.random.default_rng(1).lognormal(0, 2, blocks.shape).astype(np.float32)
+    importance[0] = 0
+    plain, weighted = (format.decode(format.encode(blocks, each)).reshape(blocks.shape) for each in (None, importance))
+    assert np.sum(importance * (weighted - blocks) ** 2) < 0.99 * np.sum(importance * (plain - blocks) ** 2)
+    assert np.linalg.norm(weighted[0] - blocks[0]) < 1.3 * np.linalg.norm(plain[0] - blocks[0])

@@ -20,6 +20,18 @@ def importance_of(use: TensorUse, imatrix: ImportanceMatrix | None) -> Floats | 
     return entry.means(use.shape[-1]) if entry else None
 
 
+def entry_name(use: TensorUse) -> str:
+    """The name under which llama.cpp counts a matrix of a GGUF model: its tensor's, or else that of its stack."""
+    return use.gguf if stacked_names(use) else use.stored.name
+
+
+def stacked_names(use: TensorUse) -> list[str]:
+    """The names of the experts' own tensors, if a file has one for each. Their stack goes by the first."""
+    names = list(dict.fromkeys(origin.name for origin in use.stored.origins))
+    is_stack = len(use.shape) == 3 and len(names) == use.shape[0] > 1
+    return names if is_stack and names[0] == use.stored.name else []
+
+
 def check_imatrix(imatrix: ImportanceMatrix, uses: Sequence[TensorUse]) -> None:
     """Raise if the importance matrix is another model's, and warn if it leaves out some of this one's layers."""
     matrices = [use for use in uses if not use.listed.is_constant]

@@ -12,7 +12,7 @@ from infer.checkpoints.imatrix import Floats, ImportanceMatrix
 from infer.errors import UsageError, unknown
 from infer.formats import Format, FormatMix, MatrixSite
 from infer.model.quantize.encoding import check_encode, encoded, heeds_importance
-from infer.model.quantize.importance import importance_of
+from infer.model.quantize.importance import importance_of, stacked_names
 from infer.model.quantize.roles import matrix_sites
 from infer.plugins import Plugins
 from infer.weights import TensorUse
@@ -67,7 +67,7 @@ class Recipe:
         for uses in forwards:
             for use, site in matrix_sites(uses, has_imatrix=quantization.imatrix is not None):
                 self._choose(use, site)
-        self._firsts = {name: first for first, use in self._uses.items() for name in _parts_of(use)}
+        self._firsts = {name: first for first, use in self._uses.items() for name in stacked_names(use)}
         """A file may have a tensor for each expert, and the stack of them goes by the name of the first."""
         self._by_kind = {_kind(name): format for name, format in self._chosen.items()}
         for format in {format for name, format in self._chosen.items() if format is not self._uses[name].stored.format}:
@@ -108,7 +108,7 @@ class Recipe:
         use = self._uses.get(self._firsts.get(tensor.name, tensor.name))
         importance = importance_of(use, self._quantization.imatrix) if use else None
         if use and importance is not None and tensor.name in self._firsts:
-            return importance[[_parts_of(use).index(tensor.name)]]
+            return importance[[stacked_names(use).index(tensor.name)]]
         return importance
 
     def _choose(self, use: TensorUse, site: MatrixSite) -> None:
@@ -146,12 +146,6 @@ class Recipe:
 
 def _widest(formats: Sequence[Format]) -> Format:
     return max(formats, key=lambda format: format.bits_per_weight)
-
-
-def _parts_of(use: TensorUse) -> list[str]:
-    """The names of the experts' own tensors, if a stack is made of such. They differ only in their numbers."""
-    names = list(dict.fromkeys(origin.name for origin in use.stored.origins))
-    return names if len(names) > 1 and names[0] == use.stored.name else []
 
 
 def _kind(name: str) -> str:

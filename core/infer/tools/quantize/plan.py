@@ -25,7 +25,7 @@ from infer.model.quantize.encoding import encoded
 from infer.model.quantize.recipe import Quantization, Recipe
 from infer.plugins import Plugins
 from infer.text.to_gguf import tokenizer_keys
-from infer.tracing import Source, TracedModel, find_head, trace, trace_tower
+from infer.tracing import NoTower, Source, TracedModel, find_head, trace, trace_tower
 from infer.weights import TensorUse
 
 log = logging.getLogger("infer")
@@ -167,7 +167,8 @@ def _keys_of(quantization: Quantization) -> dict[str, Any]:
 
 
 def _plain_name(path: str) -> str:
-    return os.path.basename(path).encode(errors="replace").decode()
+    """As in llama.cpp's files, it has at most 127 bytes."""
+    return os.path.basename(path).encode(errors="replace")[:127].decode(errors="ignore")
 
 
 def _head_of(plugins: Plugins, source: Source, model: TracedModel) -> TracedModel | None:
@@ -260,7 +261,9 @@ def _tower_of(plugins: Plugins, source: Source, model: TracedModel, mmproj: str 
     except InferError as error:
         if mmproj is not None or vision.has_tower(model.checkpoint):
             raise
-        log.warning("no vision tower is written: %s", error)
+        is_text_only = isinstance(error, NoTower) and vision.is_optional
+        if not is_text_only or model.checkpoint.metadata.get("vision_config"):
+            log.warning("no vision tower is written: %s", error)
         return None
 
 
