@@ -69,10 +69,12 @@ class Architecture:
     restore: Callable[[Tensors, Any], Tensors] = lambda tensors, config: tensors
     """Undoes `arrange` for writing GGUF, if that changes tensors which a GGUF file has too."""
     multi_token_head: MultiTokenHead | None = None
+    aliases: tuple[str, ...] = ()
+    """Other values of `general.architecture` that GGUF files of it have."""
 
     def fits(self, checkpoint: Checkpoint) -> bool:
         if checkpoint.convention == "gguf":
-            return checkpoint.architecture == self.name
+            return checkpoint.architecture in (self.name, *self.aliases)
         return checkpoint.architecture in self.model_types and self.claims(checkpoint.metadata)
 
     def trace(
@@ -115,9 +117,11 @@ class LazyArchitecture:
     path: str
     """Where the architecture is defined, as `package.module:ATTRIBUTE`."""
     model_types: tuple[str, ...]
+    aliases: tuple[str, ...] = ()
 
     def may_fit(self, checkpoint: Checkpoint) -> bool:
-        return checkpoint.architecture in ((self.name,) if checkpoint.convention == "gguf" else self.model_types)
+        names = (self.name, *self.aliases) if checkpoint.convention == "gguf" else self.model_types
+        return checkpoint.architecture in names
 
     def load(self) -> Architecture:
         loaded: Architecture = pkgutil.resolve_name(self.path)
@@ -126,6 +130,8 @@ class LazyArchitecture:
                 f"{self.path} is {loaded.name!r} with the model types {loaded.model_types}, "
                 f"and is registered as {self.name!r} with {self.model_types}"
             )
+        if set(loaded.aliases) != set(self.aliases):
+            raise ValueError(f"{self.path} has the aliases {loaded.aliases}, and is registered with {self.aliases}")
         return loaded
 
 
