@@ -14,6 +14,7 @@ from infer.checkpoints import adapters
 from infer.checkpoints.base import Checkpoint, StoredTensor
 from infer.checkpoints.files import damaged, parse_json, read_bytes, read_json
 from infer.checkpoints.generation import from_model_config
+from infer.checkpoints.paired import with_pairs_joined
 from infer.checkpoints.safetensors import read_safetensors
 from infer.errors import InferError
 from infer.formats import Format
@@ -65,7 +66,7 @@ class HuggingFaceReader:
             raise InferError(f"{path / CONFIG} names no model_type. Use the {CONFIG} that came with the model.")
         _refuse_other_weights(path, checkpoint.metadata)
         modules = read_modules(path)
-        tensors = _read_tensors(path, formats)
+        tensors = with_pairs_joined(path, checkpoint.metadata, _read_tensors(path, formats), formats)
         adapters.refuse_adapter_tensors(path, tensors)
         _refuse_spare_adapters(path)
         for number, module in enumerate(modules):

@@ -95,7 +95,19 @@ def by_rows(
 
     With a `method` that names all that `fill` depends on besides that tensor and the format, it can be cached.
     """
-    row_bytes = format.size_of(like.shape[-1:])
+    return from_rows(like.name, like.shape, format, [like], fill, method)
+
+
+def from_rows(
+    name: str,
+    shape: tuple[int, ...],
+    format: Format,
+    parts: Sequence[StoredTensor],
+    fill: Callable[[int, int, _Bytes], None],
+    method: str | None = None,
+) -> StoredTensor:
+    """As `by_rows`, for a tensor of any shape that is made from several others."""
+    row_bytes = format.size_of(shape[-1:])
 
     def make(start: int, stop: int) -> _Bytes:
         first = start // row_bytes
@@ -104,7 +116,19 @@ def by_rows(
         fill(first, end, rows)
         return rows.reshape(-1)[start - first * row_bytes : stop - first * row_bytes]
 
-    return _Derived(like.name, like.shape, format, b"", make=make, parts=[like], method=method)
+    return _Derived(name, shape, format, b"", make=make, parts=parts, method=method)
+
+
+def alternate_rows(matrix: StoredTensor, parity: int) -> StoredTensor:
+    """The even rows of a matrix, or with a `parity` of 1 the odd ones."""
+
+    def fill(first: int, stop: int, out: _Bytes) -> None:
+        pairs = matrix.rows(2 * first, 2 * stop)
+        out[:] = pairs.data.reshape(stop - first, 2, -1)[:, parity]
+        pairs.evict()
+
+    shape = matrix.shape[0] // 2, matrix.shape[1]
+    return from_rows(matrix.name, shape, matrix.format, [matrix], fill, f"alternate rows {parity}")
 
 
 def reordered(tensor: StoredTensor, axis: int, order: NDArray[np.intp]) -> StoredTensor:

@@ -12,7 +12,16 @@ from infer.layers.decoder import (
     decoder_tensors,
     layer_name,
 )
-from infer.layers.experts import TINY_MIXTURE, MixtureConfig, expert_names, mix_experts, mixture_tensors, route
+from infer.layers.experts import (
+    TINY_MIXTURE,
+    MixtureConfig,
+    deinterleaved_experts,
+    expert_names,
+    mix_experts,
+    mixture_tensors,
+    route,
+    transposed_experts,
+)
 from infer.layers.functions import (
     attend,
     columns,
@@ -59,6 +68,7 @@ __all__ = [
     "conclude",
     "convolve",
     "decoder_tensors",
+    "deinterleaved_experts",
     "embed",
     "embed_positions",
     "exact_gelu",
@@ -81,4 +91,5 @@ __all__ = [
     "soft_cap",
     "split",
     "split_kv_up",
+    "transposed_experts",
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ import numpy as np
 from pydantic import model_validator
 
 from infer.checkpoints import StoredTensor
-from infer.checkpoints.views import as_matrix, stacked, transposed
+from infer.checkpoints.views import alternate_rows, as_matrix, stacked, transposed
 from infer.config import Positive, count, key
 from infer.graph.builder import Tensor
 from infer.graph.ir import Constant, Weight
@@ -151,11 +152,26 @@ def stack_experts(tensors: Tensors, count: int, width: int, inner: int) -> Tenso
                 raise Misfit(f"it has both the tensor {name} and {part}, which is half of it")
         is_transposed = down and (fused.shape, down.shape) == ((count, width, 2 * inner), (count, inner, width))
         if down and is_transposed and fused.format.weights == down.format.weights == 1:
-            fused, result[down_name] = (_stack(list(map(transposed, _parts(each, count)))) for each in (fused, down))
+            fused, result[down_name] = (transposed_experts(each, count) for each in (fused, down))
         check_shape(fused, (count, 2 * inner, width))
         halves = _parts(fused, 2 * count)
         result |= {name.replace("gate_up", kind): _stack(halves[n::2]) for n, kind in enumerate(("gate", "up"))}
     return result
+
+
+def transposed_experts(stack: StoredTensor, count: int) -> StoredTensor:
+    """A stack of `count` experts in plain floats, from [experts, inputs, outputs] to [experts, outputs, inputs]."""
+    return _stack(list(map(transposed, _parts(stack, count))))
+
+
+def deinterleaved_experts(fused: StoredTensor, count: int, outputs: int) -> tuple[StoredTensor, StoredTensor]:
+    """The even and the odd ones of the `outputs` of each of `count` experts: of their matrices, or of their biases."""
+    columns = math.prod(fused.shape) // (count * outputs)
+    if columns % fused.format.weights:
+        raise Misfit(f"the tensor {fused.name} is in {fused.format.name}, whose blocks cannot be parted")
+    experts = _parts(as_matrix(fused, columns), count)
+    even, odd = (_stack([alternate_rows(expert, parity) for expert in experts]) for parity in (0, 1))
+    return even, odd
 
 
 def _in_order(experts: dict[int, StoredTensor], count: int, shape: tuple[int, int]) -> list[StoredTensor]:

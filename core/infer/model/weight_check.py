@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from infer.cache import cached_file, fingerprint, is_cached
 from infer.checkpoints import StoredTensor
+from infer.checkpoints.base import Opaque
 from infer.checkpoints.files import damaged
 from infer.checkpoints.mapped import files_of, unchanged
 from infer.checkpoints.views import pieces
@@ -52,6 +53,8 @@ def check_weights(graph: Graph, model: str | Path) -> None:
 
 
 def is_finite(tensor: StoredTensor) -> bool:
+    if isinstance(tensor.format, Opaque):  # It holds codes, whose scales are another tensor.
+        return True
     with np.errstate(all="ignore"):
         return all(_blocks_are_finite(tensor.format, piece.data) for piece in pieces(tensor, _PIECE))
 
