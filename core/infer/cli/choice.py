@@ -91,16 +91,23 @@ class ModelChoice:
             return model, time.perf_counter() - started
 
 
-def model_flags(command: Callback) -> Callback:
-    """Add `-m`, `--backend`, `--arch`, `--preset` and the settings. The command gets a `ModelChoice` as `choice`."""
+def model_flags(command: Callback, *, several: bool = False) -> Callback:
+    """Add `-m`, `--backend`, `--arch`, `--preset` and the settings. The command gets a `ModelChoice` as `choice`.
 
-    @click.option("-m", "--model", metavar="MODEL", help="A GGUF file, a Hugging Face folder, or org/repo[:Q4_K_M].")
+    With `several`, `-m` may be repeated, and the command gets those after the first as `more_models`.
+    """
+    about = "A GGUF file, a Hugging Face folder, or org/repo[:Q4_K_M]." + " Repeat it for more, or adapters." * several
+
+    @click.option("-m", "--model", metavar="MODEL", multiple=several, help=about)
     @click.option("--backend", metavar="NAME", default="auto", help="Default: the best GPU, or else the CPU.")
     @click.option("--arch", metavar="NAME", help="The architecture. Without -m, its default model is used.")
     @click.option("--preset", metavar="NAME|FILE", default="default", help="A set of settings, such as exact.")
     @setting_flags
     @functools.wraps(command)
     def gather(**values: Any) -> None:
+        if several:
+            values["more_models"] = values["model"][1:]
+            values["model"] = next(iter(values["model"]), None)
         chosen = (values.pop(name) for name in ("model", "backend", "arch", "preset", "settings"))
         command(choice=ModelChoice(click.get_current_context().obj, *chosen), **values)
 

@@ -47,7 +47,8 @@ class LoweredGraph:
         self._select = select or partial(choose, candidates=candidates, device=self.device.info)
         self._live: dict[Hashable, LiveRange] = {}
         self._known_sites: dict[Hashable, list[Site[Any]]] = {}
-        self._page_orders: dict[KvCache | State, str] = {}
+        self.page_orders: dict[KvCache | State, str] = {}
+        """The order in which its kernels lay out each cache."""
         self._merged_kernels: MergedKernels = {}
 
         body = [node for node in partitioned.segments["body"] if partitioned.device_of[node] == number]
@@ -158,7 +159,7 @@ class LoweredGraph:
             choice = self.choices[site] = self._select(site)
         for cache in [source for source in node.inputs if isinstance(source, (KvCache, State)) and node.outputs]:
             # Every bucket, and every layer that shares the cache, must find its pages as the first has left them.
-            page_order = self._page_orders.setdefault(cache, choice.candidate.page_order)
+            page_order = self.page_orders.setdefault(cache, choice.candidate.page_order)
             if page_order != choice.candidate.page_order:
                 agreeing = [candidate for candidate in self._candidates if candidate.page_order == page_order]
                 choice = self.choices[site] = choose(site, agreeing, self.device.info)

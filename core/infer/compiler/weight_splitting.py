@@ -43,7 +43,10 @@ def split_weights(graph: Graph, max_rows: Callable[[Node, Weight], int]) -> Grap
         parts = []
         for first in range(0, op.count, limit):
             count = min(limit, op.count - first)
-            weights = (Weight(stack.stored.rows(first * rows, (first + count) * rows)) for stack, rows in stacks)
+            weights = (
+                Weight(stack.stored.rows(first * rows, (first + count) * rows), borrowed=stack.borrowed)
+                for stack, rows in stacks
+            )
             biases = [biases_of_experts(node.inputs.biases, op.count, first, count)] if node.inputs.biases else []
             shard = replace(op, first=first, count=count)
             parts.append(add(shard, node.inputs.x, node.inputs.routing, *weights, *biases))
@@ -75,10 +78,15 @@ def biases_of_experts(biases: Constant, experts: int, first: int, count: int) ->
     return biases.map(lambda values: values[first * run : (first + count) * run], count * run)
 
 
+def multiplied_weights(nodes: Sequence[Node]) -> set[Weight]:
+    """The weights that need the layout for products. The others only have rows looked up."""
+    multiplied = set(inputs_of((node for node in nodes if not isinstance(node.op, Embed | Interpolate)), Weight))
+    return multiplied | {weight for weight in inputs_of(nodes, Weight) if weight.borrowed == "multiplied"}
+
+
 def matrices_of(nodes: Sequence[Node], device: Device) -> dict[Weight, Matrix]:
     """The shape and layout that each of the nodes' weights has on a device."""
-    multiplied = set(inputs_of((node for node in nodes if not isinstance(node.op, Embed | Interpolate)), Weight))
-    multiplied |= {weight for weight in inputs_of(nodes, Weight) if weight.borrowed == "multiplied"}
+    multiplied = multiplied_weights(nodes)
 
     @functools.cache
     def matrix(format: Format, shape: tuple[int, ...], is_multiplied: bool) -> Matrix:

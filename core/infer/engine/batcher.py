@@ -117,6 +117,14 @@ class Batcher:
                     if self._leading.locked() and not (job.is_over or should_return()):
                         self._changed.wait()
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Inside, no step is running, and the device is this thread's."""
+        with self.engine.locked():
+            while self._in_flight:
+                self._finish_oldest()
+            yield
+
     def _lead(self) -> bool:
         """Take a step, unless another thread is doing so."""
         leading = self._leading
@@ -176,7 +184,11 @@ class Batcher:
         scheduler = self.scheduler
         while self._arrived:
             scheduler.waiting.append(self._arrived.popleft())
+        if self.engine.has_had_adapters:
+            self._fail_orphans()
+            scheduler.next_turn()
         ready = [job for job in scheduler.running if not (job.is_over or job in scheduler.in_flight)]
+        ready = [job for job in ready if job.adapter == scheduler.adapter]
         candidates = (*scheduler.running, *itertools.islice(scheduler.waiting, 1))
         budget = self.engine.token_budget(max((len(job.tokens) for job in candidates), default=0))
         is_speculative = self.speculator is not None and self.speculator.draft(ready)
@@ -184,6 +196,11 @@ class Batcher:
             self._multi_step.draft(ready)
         chunks = scheduler.plan(budget, self.engine.program.max_in_flight, drafts_take_rows=is_speculative)
         return deque(chunks), is_speculative
+
+    def _fail_orphans(self) -> None:
+        for job in (*self.scheduler.running, *self.scheduler.waiting):
+            if job.adapter not in self.engine.programs and not job.is_over:
+                job.fail(InferError("the adapter is closed. Load it again."))
 
     def _abandon(self, chunks: deque[ScheduledChunk]) -> None:
         while chunks:
@@ -288,7 +305,7 @@ class Batcher:
         tokens = job.tokens[start:end] + job.draft
         drafted = len(job.draft) if chunk.is_logged else 0
         entry = partial(BatchEntry, chunk.table, tokens, media=job.media, drafted=drafted, keeps_hidden=keeps_hidden)
-        entry = partial(entry, second_text=job.second_text, first_pooled=job.first_pooled)
+        entry = partial(entry, second_text=job.second_text, first_pooled=job.first_pooled, adapter=job.adapter)
         if not (wanted and self.engine.has_sampler):
             return entry(wanted)
         with _BlamedOn(job):

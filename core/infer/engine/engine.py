@@ -49,6 +49,8 @@ class BatchEntry:
     """If the sequence is a pair of texts, the position from which tokens have the type 1."""
     first_pooled: int = 0
     """The first position that pooling takes in."""
+    adapter: int = 0
+    """Which of the engine's programs runs it. It is the same for a whole batch."""
 
 
 class _WantedRow(NamedTuple):
@@ -75,6 +77,9 @@ class Engine:
     ) -> None:
         """A `host` is the engine whose device it shares. A program may hold more than `prefill_chunk`, for an image."""
         self.program = program
+        self.programs = {0: program}
+        """The model's own, and then by its number that of each adapter, which works on the same pages."""
+        self._last_adapter = 0
         self.context = context
         self.portions = portions
         self._host = host
@@ -113,6 +118,16 @@ class Engine:
         if not isinstance(self.program, Program):
             raise UsageError("the model runs in stages, in other processes. Load it in this one to look inside it.")
         return self.program
+
+    @property
+    def has_had_adapters(self) -> bool:
+        return self._last_adapter > 0
+
+    def add_adapter(self, program: Executor) -> int:
+        """A number is never used again, since the prefix cache knows an adapter by it."""
+        self._last_adapter += 1
+        self.programs[self._last_adapter] = program
+        return self._last_adapter
 
     @contextmanager
     def sequence(self) -> Iterator[PageTable]:
@@ -215,21 +230,23 @@ class Engine:
 
         # Rows that need their logits go first, so that no others are read back with them.
         ordered = sorted(wanted, key=lambda row: row.request is not None)
-        most = self.program.capacity.head_buckets[-1]
+        program = self.programs[batch[0].adapter]
+        most = program.capacity.head_buckets[-1]
         heads = [self._head_inputs(ordered[start : start + most]) for start in range(0, len(ordered), most)]
-        outputs = self.program.start(StepInputs(body_table(list(map(span_of, batch))), heads, external))
+        outputs = program.start(StepInputs(body_table(list(map(span_of, batch))), heads, external))
 
         @functools.cache
         def results() -> Any:
-            if self.program.graph.hidden and len(heads) == 1 and any(entry.keeps_hidden for entry in batch):
-                self._keep_hidden(ordered)
+            if program.graph.hidden and len(heads) == 1 and any(entry.keeps_hidden for entry in batch):
+                _keep_hidden(program, ordered)
             return self._results(outputs(), wanted)
 
         self._latest_results = weakref.ref(results)
         return results
 
-    def can_multi_step(self, rows: int) -> bool:
-        return isinstance(self.program, Program) and self.program.can_multi_step(rows)
+    def can_multi_step(self, rows: int, adapter: int = 0) -> bool:
+        program = self.programs[adapter]
+        return isinstance(program, Program) and program.can_multi_step(rows)
 
     def start_multi_step(self, batch: Sequence[BatchEntry]) -> Callable[[], list[list[int]]]:
         """As `start`, for entries of one token, with one request that has a random number for each of several steps.
@@ -240,7 +257,9 @@ class Engine:
         head = with_sampling(head_table(range(len(batch))), requests)
         for entry in batch:
             entry.table.hidden.clear()
-        return self.local.start_multi_step(body_table(list(map(span_of, batch))), head, len(requests[0].uniforms))
+        program = self.programs[batch[0].adapter]
+        assert isinstance(program, Program)
+        return program.start_multi_step(body_table(list(map(span_of, batch))), head, len(requests[0].uniforms))
 
     def _why_lost_to_a_child(self) -> str | None:
         program = self.program
@@ -276,12 +295,6 @@ class Engine:
         logit_rows = sum(request is None for request in requests)
         return HeadInputs(with_sampling(table, requests), logit_rows, packed_masks(requests, self.width))
 
-    def _keep_hidden(self, rows: Sequence[_WantedRow]) -> None:
-        program = self.local
-        assert program.graph.hidden
-        for row, hidden in zip(rows, program.read(program.graph.hidden, len(rows)).copy(), strict=True):
-            row.table.hidden[row.position] = hidden
-
     def _results(self, outputs: Sequence[HeadOutput], wanted: Sequence[_WantedRow]) -> Any:
         parts = [logits for logits, _ in outputs if logits is not None]
         logits = parts[0] if len(parts) == 1 else np.concatenate([np.empty((0, self.width), np.float32), *parts])
@@ -290,6 +303,12 @@ class Engine:
         rows = iter(logits)
         tokens = (token for _, sampled in outputs for token in sampled)
         return [next(tokens if row.request else rows) for row in wanted]
+
+
+def _keep_hidden(program: Executor, rows: Sequence[_WantedRow]) -> None:
+    assert isinstance(program, Program) and program.graph.hidden
+    for row, hidden in zip(rows, program.read(program.graph.hidden, len(rows)).copy(), strict=True):
+        row.table.hidden[row.position] = hidden
 
 
 def span_of(entry: BatchEntry) -> Span:

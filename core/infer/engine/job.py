@@ -53,6 +53,8 @@ class Job(ABC):
         """Whether it is greedy or has a seed, and so must give the same tokens each time that it runs alone."""
         self.cache_scope = ""
         """It shares cached prefixes only with jobs of the same scope."""
+        self.adapter = 0
+        """Which of the engine's adapters runs it, or 0 for the model itself. No prefix is shared between them."""
         self.branch_points = {len(tokens) - 1}
         """Positions from which a later request is likely to go on differently."""
         self.draft: list[int] = []
@@ -98,14 +100,15 @@ class Job(ABC):
 
     @property
     def keys(self) -> NDArray[np.int64]:
-        """What the prefix cache knows each token by. The first key stands for the scope too, so scopes share none."""
+        """What the prefix cache knows each token by. The first key stands for the adapter and the scope too."""
         if len(self._keys) < len(self.tokens):
             is_new = not len(self._keys)
             self._keys = np.concatenate([self._keys, np.array(self.tokens[len(self._keys) :], np.int64)])
             if is_new and self.media:
                 self.media.write_keys(self._keys)
-            if is_new and self.cache_scope:
-                named = self._keys[:1].tobytes() + self.cache_scope.encode(errors="surrogatepass")
+            if is_new and (self.adapter or self.cache_scope):
+                scope = f"{self.adapter} {self.cache_scope}"
+                named = self._keys[:1].tobytes() + scope.encode(errors="surrogatepass")
                 self._keys[0] = int.from_bytes(hashlib.sha256(named).digest()[:8], signed=True)
         return self._keys
 

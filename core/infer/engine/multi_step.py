@@ -7,6 +7,7 @@ and the random number that a single step would use. So multi-step decode never c
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from infer.engine.engine import BatchEntry, Engine
 from infer.engine.job import Job
@@ -53,7 +54,7 @@ class MultiStepDecode:
             BatchEntry(chunk.table, job.tokens[-1:], 1, [job.multi_step_request(self._last_steps)], job.media)
             for chunk, job in zip(chunks, jobs, strict=True)
         ]
-        wait = self._engine.start_multi_step(batch)
+        wait = self._engine.start_multi_step([replace(entry, adapter=jobs[0].adapter) for entry in batch])
 
         def results() -> list[int]:
             rows = []
@@ -70,8 +71,9 @@ class MultiStepDecode:
         self._wanted_steps = round(min(SECONDS / self._step_seconds, MAX_DECODE_STEPS)) if was_decode else 1
 
     def _is_possible(self, jobs: Sequence[Job]) -> bool:
-        is_worthwhile = bool(jobs) and self._wanted_steps > 1 and self._engine.can_multi_step(len(jobs))
-        return is_worthwhile and all(_is_decoding(job) and job.can_multi_step for job in jobs)
+        if not jobs or self._wanted_steps <= 1 or not self._engine.can_multi_step(len(jobs), jobs[0].adapter):
+            return False
+        return all(_is_decoding(job) and job.can_multi_step for job in jobs)
 
 
 def _is_decoding(job: Job) -> bool:

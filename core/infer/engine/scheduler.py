@@ -4,12 +4,14 @@ Sequences that are decoding go first, and prompts fill the rest of the step in o
 the prefix cache gives way, and then the youngest job, which waits and is computed again. So the oldest always goes on.
 
 An image whose tokens attend to each other is never cut. If a step has too few rows left for it, it leads the next one.
+A step runs the jobs of one adapter, or of the model itself, and those take turns.
 
 A pipeline works on several steps at once. A job is in at most one of them, and never gives way while it is.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -73,6 +75,14 @@ class Scheduler:
         self._is_full = False
         """Whether a job has had to give way since the last one ended. None is let in meanwhile."""
         self._retried: Job | None = None
+        self.adapter = 0
+        """The adapter whose turn it is."""
+
+    def next_turn(self) -> None:
+        """Gives the next step to the next adapter that has a job running, or the first one that waits."""
+        self.retire()
+        adapters = sorted({job.adapter for job in (*self.running, *itertools.islice(self.waiting, 1))})
+        self.adapter = next((each for each in adapters if each > self.adapter), min(adapters, default=0))
 
     def plan(self, rows: int, steps: int = 1, *, drafts_take_rows: bool = True) -> list[ScheduledChunk]:
         """At most `rows` tokens, with their pages reserved. It may be empty if a job has just been turned away.
@@ -87,14 +97,14 @@ class Scheduler:
         counts: dict[Job, int] = {}
         max_jobs = -(-min(len(self.running) + len(self.waiting), self._max_running) // steps)
         budget = rows
-        ready = (job for job in self.running if job not in self.in_flight)
+        ready = (job for job in self.running if job.adapter == self.adapter and job not in self.in_flight)
         for job in sorted(ready, key=_priority)[:max_jobs]:
             if _fits(job, budget, is_first=budget == rows):
                 counts[job] = self._tokens_within(job, budget, is_first=budget == rows)
                 budget = max(budget - counts[job], 0)
         while budget and self.waiting and len(counts) < max_jobs:
             job = self.waiting[0]
-            if not (_fits(job, budget, is_first=budget == rows) and self._admit(job)):
+            if job.adapter != self.adapter or not (_fits(job, budget, is_first=budget == rows) and self._admit(job)):
                 break
             counts[job] = self._tokens_within(job, budget, is_first=budget == rows)
             budget = max(budget - counts[job], 0)

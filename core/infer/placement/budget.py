@@ -67,7 +67,7 @@ class MemoryBudget:
         memory = info.memory
         free = device.free_memory() if info.kind == "gpu" and isinstance(device, KnowsFreeMemory) else None
         if free is not None:
-            memory = free - min(max(_DRIVER_RESERVE, free // 32), free // 2)
+            memory = free - min(max(_DRIVER_RESERVE, free // 32), free // 2) + device.pool.held
         elif info.kind == "gpu" and memory:
             memory = memory * 7 // 8  # A desktop may have the rest.
         limit = device.pool.limit

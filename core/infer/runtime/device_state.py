@@ -14,7 +14,7 @@ from infer.checkpoints import StoredTensor
 from infer.compiler.lowering import LoweredGraph
 from infer.compiler.partitioning import Partition
 from infer.compiler.segment import BufferRef, LaunchGroup, bind
-from infer.graph.ir import KvCache, Node, Weight, inputs_of
+from infer.graph.ir import KvCache, Node, State, Weight, inputs_of
 from infer.kernels import STEP, Launch
 from infer.ops import Experts, GatedMatMul, MatMul
 from infer.runtime.expert_cache import ExpertCache
@@ -38,7 +38,7 @@ class DeviceState:
     ) -> None:
         """It loads no matrices if it can share those of `weights_from`, which must have the same graph.
 
-        A `lender` has another graph on the same device. It lends the matrices and KV caches that both graphs use.
+        A `lender` has another graph on the same device. It lends the matrices, caches and states that both graphs use.
         """
         self.lowered = lowered
         self.device = lowered.device
@@ -77,7 +77,7 @@ class DeviceState:
             self._owned[index] = pool.acquire(nbytes, "activations")
         for cache, pages in () if self._lender else lowered.pages.items():
             self._owned[cache] = pool.acquire(pages.page_bytes, "the KV cache")
-        for state, slots in lowered.states.items():
+        for state, slots in () if self._lender else lowered.states.items():
             self._owned[state] = pool.acquire(slots.slot_bytes, "recurrent state")
         for name in self.segments:
             self._owned[name] = pool.acquire(min(8192, self.device.info.limits.binding), "the step table")
@@ -92,7 +92,7 @@ class DeviceState:
         self.expert_caches.clear()
 
     def buffer(self, key: Hashable) -> Buffer:
-        if self._lender and isinstance(key, KvCache):  # It moves when it grows.
+        if self._lender and isinstance(key, KvCache | State):  # It moves when it grows.
             return self._lender.buffer(key)
         return self._aliases.get(key) or self._owned[self.lowered.buffer_of.get(key, key)]
 
@@ -144,6 +144,11 @@ class DeviceState:
         max_rows = self._submitter.sizer.max_rows(list(plans), heaviest)
         return sorted({min(bucket, max_rows) for bucket in plans})
 
+    @property
+    def cache_bytes(self) -> int:
+        """What the KV pages and the recurrent state take at present."""
+        return sum(self._owned[cache].nbytes for cache in (*self.lowered.pages, *self.lowered.states))
+
     def cache_fits(self, counts: Mapping[int, int], *, promised: bool) -> bool:
         pool = self.device.pool
         units = self.lowered.unit_bytes
@@ -154,7 +159,7 @@ class DeviceState:
             return True
         # A device would sooner swap than refuse, so with no limit a fifth of its memory is left alone.
         limit = pool.limit or (self.device.info.memory or 2**62) * 4 // 5
-        others = pool.in_use - sum(self._owned[cache].nbytes for cache in (*self.lowered.pages, *self.lowered.states))
+        others = pool.in_use - self.cache_bytes
         wanted = sum(max(counts[kind], 1) * sum(sizes) for kind, sizes in units.items())
         # The largest buffer exists twice while it is copied.
         return not units or others + wanted + largest + STEP_TABLE_RESERVE <= limit
@@ -198,6 +203,7 @@ class DeviceState:
             buffers = self.device.store([(weight.stored, matrices[weight]) for weight in resident])
             self._owned.update(zip(resident, buffers, strict=True))
         self.in_place = [stored[weight] for weight in matrices if self._stays_in_file(weight)]
+        self.in_place += self._lender.in_place if self._lender else ()
         self._start_streaming(copies)
         self._start_expert_caches(copies)
 

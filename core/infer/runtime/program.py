@@ -55,6 +55,7 @@ class Program:
         *,
         has_own_device: bool = False,
         lender: DeviceState | None = None,
+        is_adapter: bool = False,
     ) -> None:
         """A program closes its devices, unless it is an auxiliary that runs on a device of its `primary`."""
         self.lowered = parts[0]
@@ -83,7 +84,8 @@ class Program:
             self.capacity = Capacity.of_all(list(map(_capacity, self.device_states.values())))
             self.cache_counts = dict.fromkeys(self.capacity.unit_bytes, 0)
             self._files = FileWatch(tensor for state in self.device_states.values() for tensor in state.in_place)
-            if len(parts) == 1 and not primary and OTHER_PROCESS not in self.partitioned.placement.layer_devices:
+            decodes = not primary or is_adapter
+            if len(parts) == 1 and decodes and OTHER_PROCESS not in self.partitioned.placement.layer_devices:
                 self._feeder = TokenFeeder.of(state)
         except BaseException:
             self.close()
