@@ -24,7 +24,7 @@ HEADER = 2
 RECORD = 13
 ROWS, KINDS = range(HEADER)
 TOKEN, POSITION, PAGES, SLOT, FIRST_ROW, LAST_ROW, EXTERNAL, COORDINATES = range(8)  # A record of the body.
-REPLAYED, DRAFTED, TOKEN_TYPE = range(COORDINATES + 3, RECORD)
+REPLAYED, DRAFTED, FLAGS = range(COORDINATES + 3, RECORD)
 SOURCE, EXTENT = range(2)  # A record of the head.
 
 LAYOUT = {"HEADER": HEADER, "RECORD": RECORD, "ROWS": ROWS, "KINDS": KINDS}
@@ -55,6 +55,7 @@ class Span:
     drafted: int = 0
     second_text: int | None = None
     """In a pair of texts, the position from which tokens have the type 1."""
+    is_long: bool = False
 
     def external_rows(self) -> list[int]:
         """For each token, how many rows of its external run the span has from that token on. For text, none."""
@@ -91,14 +92,20 @@ class StepTable:
     """So many of the sequence's last rows are a draft, which ops with a `log` keep out of their state."""
     replayed = _field_reader(REPLAYED)
     """So many tokens of the last step's draft were accepted. Those ops first apply them, from the log."""
-    token_type = _field_reader(TOKEN_TYPE)
-    """1 in the second text of a pair, for a cross-encoder that tells the two apart, and otherwise 0."""
     sequence = _field_reader(PAGES)
     """A number that only the rows of one sequence share."""
     source = _field_reader(SOURCE)
     """The row of the body that a row of the head continues."""
     extent = _field_reader(EXTENT)
     """How many rows of that sequence end at the source row."""
+
+    def token_type(self, row: Int) -> Int:
+        """1 in the second text of a pair, for a cross-encoder that tells the two apart, and otherwise 0."""
+        return self._field(row, FLAGS) & 1
+
+    def is_long(self, row: Int) -> Int:
+        """1 if the row's sequence is longer than an op's `long_after`, wherever the row is in it, and otherwise 0."""
+        return self._field(row, FLAGS) >> 1
 
     def coordinate(self, row: Int, axis: Int) -> Int:
         return self._field(row, COORDINATES + axis)
@@ -133,7 +140,8 @@ def body_table(spans: Sequence[Span]) -> NDArray[np.int32]:
         for position, token in enumerate(span.tokens, span.start):
             words += token, position, pages_at, span.slot, first, last, external[position - span.start]
             words += [position] * 3 if span.coordinates is None else span.coordinates[position - span.start].tolist()
-            words += span.replayed, span.drafted, span.second_text is not None and position >= span.second_text
+            is_second = span.second_text is not None and position >= span.second_text
+            words += span.replayed, span.drafted, is_second + 2 * span.is_long
         pages_at += span.pages.size
         first = last + 1
     return np.concatenate([np.array(words, np.int32), *(span.pages.reshape(-1) for span in spans)])

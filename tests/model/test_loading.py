@@ -104,7 +104,7 @@ def test_wrong_rotary_divisors_are_refused(tmp_path, values):
         ("llama", {"num_local_experts": 8}, "num_experts_per_tok"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ("llama", {"rope_scaling": {"rope_type": "longrope", "factor": 2}}, "longrope"),
-        ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 2, "mscale": 1}}, "mscale"),
+        ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 2, "alpha": 1}}, "alpha"),
         ("llama", {"rope_scaling": {"rope_type": "linear"}}, "factor"),
         ("llama", {"model_type": "mamba"}, "mamba"),
         ("qwen3", {"tie_word_embeddings": False}, "lm_head.weight"),

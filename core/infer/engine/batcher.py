@@ -62,7 +62,7 @@ class Batcher:
         self.engine = engine
         self.speculator = speculator
         cache = PrefixCache(engine.pages, engine.program.capacity.unit_bytes, settings.prefix_cache)
-        self.scheduler = Scheduler(engine, cache, settings.sequences)
+        self.scheduler = Scheduler(engine, cache, settings.sequences, engine.program.graph.long_after)
         engine.evict = cache.evict
         self._multi_step = MultiStepDecode(engine)
         self._is_deterministic = settings.deterministic

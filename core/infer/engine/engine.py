@@ -145,6 +145,11 @@ class Engine:
             raise DeviceLost(self.lost)
         check_process()
 
+    def is_long(self, tokens: int) -> bool:
+        """Whether the model computes a sequence of so many tokens as a long one."""
+        long_after = self.program.graph.long_after
+        return long_after is not None and tokens > long_after
+
     def token_budget(self, depth: int) -> int:
         """The most tokens that a step may have, if its longest sequence already has `depth`."""
         return min(self.program.max_step_rows(depth + self.chunk), self._prefill_chunk)
@@ -218,6 +223,7 @@ class Engine:
         first = 0
         for entry in batch:
             entry.table.hidden.clear()
+            entry.table.is_long |= self.is_long(entry.table.length + len(entry.tokens))
             if entry.media:
                 positions = range(entry.table.length, entry.table.length + len(entry.tokens))
                 external += ((name, first + offset, rows) for name, offset, rows in entry.media.rows_of(positions))
@@ -327,4 +333,5 @@ def span_of(entry: BatchEntry) -> Span:
         table.logged,
         entry.drafted,
         entry.second_text,
+        table.is_long,
     )

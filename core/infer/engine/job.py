@@ -55,6 +55,8 @@ class Job(ABC):
         """It shares cached prefixes only with jobs of the same scope."""
         self.adapter = 0
         """Which of the engine's adapters runs it, or 0 for the model itself. No prefix is shared between them."""
+        self.is_long = False
+        """Whether it is computed as a long sequence, and so shares no prefix with short ones."""
         self.branch_points = {len(tokens) - 1}
         """Positions from which a later request is likely to go on differently."""
         self.draft: list[int] = []
@@ -100,17 +102,21 @@ class Job(ABC):
 
     @property
     def keys(self) -> NDArray[np.int64]:
-        """What the prefix cache knows each token by. The first key stands for the adapter and the scope too."""
+        """What the prefix cache knows each token by. The first key also stands for what else must be the same."""
         if len(self._keys) < len(self.tokens):
             is_new = not len(self._keys)
             self._keys = np.concatenate([self._keys, np.array(self.tokens[len(self._keys) :], np.int64)])
             if is_new and self.media:
                 self.media.write_keys(self._keys)
-            if is_new and (self.adapter or self.cache_scope):
-                scope = f"{self.adapter} {self.cache_scope}"
+            if is_new and (self.adapter or self.is_long or self.cache_scope):
+                scope = f"{self.adapter} {self.is_long} {self.cache_scope}"
                 named = self._keys[:1].tobytes() + scope.encode(errors="surrogatepass")
                 self._keys[0] = int.from_bytes(hashlib.sha256(named).digest()[:8], signed=True)
         return self._keys
+
+    def become_long(self) -> None:
+        self.is_long = True
+        self._keys = self._keys[:0]
 
     def raise_error(self) -> None:
         """Raises the error of a job that has failed, and forgets it, since its traceback keeps the model alive."""

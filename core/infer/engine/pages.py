@@ -33,6 +33,8 @@ class PageTable:
         self.slot: int | None = None
         self.logged = 0
         """So many of its last tokens are only in the slot's log, and the next step applies them to the state."""
+        self.is_long = False
+        """Whether it is computed as a long sequence, for a model that tells those apart."""
         self.hidden: dict[int, NDArray[np.float32]] = {}
         """By position, the hidden states that its latest step has kept for a multi-token head."""
 

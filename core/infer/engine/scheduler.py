@@ -59,7 +59,9 @@ class ScheduledChunk:
 class Scheduler:
     """The queues of waiting and running jobs, with chunked prefill, prefix caching and preemption."""
 
-    def __init__(self, memory: KvMemory, cache: PrefixCache, max_running: int) -> None:
+    def __init__(self, memory: KvMemory, cache: PrefixCache, max_running: int, long_after: int | None = None) -> None:
+        """A job with more than `long_after` tokens is computed as a long sequence."""
+        self._long_after = long_after
         self._memory = memory
         self._pages = memory.pages
         self.cache = cache
@@ -94,6 +96,8 @@ class Scheduler:
         self._must_drain &= bool(self.in_flight)
         if self._must_drain:
             return []
+        if self._long_after:
+            self._restart_long_jobs(self._long_after)
         counts: dict[Job, int] = {}
         max_jobs = -(-min(len(self.running) + len(self.waiting), self._max_running) // steps)
         budget = rows
@@ -177,6 +181,17 @@ class Scheduler:
         count = self._tokens_for(job, budget)
         return count if count <= budget or is_first else 0
 
+    def _restart_long_jobs(self, long_after: int) -> None:
+        """What was computed for a short sequence is of no use once it is long, so no draft may pass that length."""
+        for job in (*reversed(self.running), *self.waiting):
+            if job.is_long or job in self.in_flight:
+                continue
+            if len(job.tokens) > long_after:
+                self._requeue(job)
+                job.become_long()
+            else:
+                del job.draft[long_after - len(job.tokens) :]
+
     def _tokens_for(self, job: Job, budget: int) -> int:
         """How many tokens the job runs next. A chunk ends where the job's state is to be saved."""
         assert job.table
@@ -201,6 +216,7 @@ class Scheduler:
         if job.table is None and job.uses_cache and self.cache.budget and not self._resume(job):
             return False
         job.table = job.table or self._pages.new_table()
+        job.table.is_long = job.is_long
         if job.cached_tokens is None:
             job.cached_tokens = job.table.length
         self.running.append(self.waiting.popleft())

@@ -168,6 +168,11 @@ class Graph:
         return any(isinstance(node.op, Select) for node in self.nodes)
 
     @cached_property
+    def long_after(self) -> int | None:
+        """The length past which a sequence is a long one, if some op tells those apart."""
+        return min((node.op.long_after for node in self.nodes if node.op.long_after), default=None)
+
+    @cached_property
     def needs_whole_sequence(self) -> bool:
         return any(node.op.needs_whole_sequence for node in self.nodes)
 

@@ -52,6 +52,9 @@ class Rope(BaseModel):
     beta_slow: Positive = 1.0
     truncate: bool = True
     attention_factor: Positive | None = None
+    mscale: Annotated[float, Field(ge=0, le=1e3)] = 0.0
+    mscale_all_dim: Annotated[float, Field(ge=0, le=1e3)] = 0.0
+    """If both are set, YaRN's magnitude is its gain with `mscale` over its gain with this."""
     partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] = 1.0
     dimensions: Annotated[int, Field(gt=0, multiple_of=2)] | None = None
     """How many of a head's dimensions are rotated, where a file counts them."""
@@ -162,7 +165,10 @@ class Rope(BaseModel):
     def magnitude(self) -> float:
         if self.rope_type != "yarn":
             return 1.0
-        return self.attention_factor or 1 + 0.1 * math.log(max(self.factor, 1))
+        gain = 0.1 * math.log(max(self.factor, 1))
+        if self.mscale and self.mscale_all_dim:
+            return self.attention_factor or (1 + self.mscale * gain) / (1 + self.mscale_all_dim * gain)
+        return self.attention_factor or 1 + gain
 
     def _correction_pair(self, rotations: float, pairs: int) -> float:
         """The pair that makes so many full rotations over the original context."""

@@ -25,6 +25,7 @@ def walk(engine: Engine, prompt: Prompt, visit: Visitor, *, decode: int = 0, fir
     if engine.has_pooling:
         first_wanted = len(ids) - 1
     with engine.locked(), engine.sequence() as table:
+        table.is_long = engine.is_long(len(ids))
         while table.length < len(ids):
             start = table.length
             end = max(min(start + engine.token_budget(start), together), start + 1)

@@ -105,6 +105,14 @@ class Op(ABC):
         """Whether a sequence must never be cut into steps."""
         return False
 
+    @property
+    def long_after(self) -> int | None:
+        """The length past which it treats all of a sequence otherwise, as `StepTable.is_long` then tells it.
+
+        A sequence that grows past that length is computed again from its start.
+        """
+        return None
+
     def legal(self, index: int, values: Floats) -> Floats:
         """For conformance: make random rows valid as the op's input number `index`."""
         return values

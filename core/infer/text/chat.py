@@ -192,8 +192,8 @@ class ChatTemplate:
         defaults = {"tools": None, "documents": None, **self._special_tokens}
         extra = self.dialects.calling.template_variables(variables.get("tools"))
         inputs = {**defaults, **extra, **variables, "messages": messages}
-        channels = self.dialects.channels
-        return self._compiled.render(dict(channels.template_inputs(inputs)) if channels else inputs)
+        dialect = self.dialects.channels or self.dialects.calling
+        return self._compiled.render(dict(dialect.template_inputs(inputs)))
 
     @functools.cached_property
     def _compiled(self) -> Template:

@@ -86,6 +86,8 @@ class CallDialect(Dialect):
     """A token with which the model waits for results, in place of ending its turn."""
     template_variables: Callable[[object], dict[str, object]] = lambda tools: {}
     """Given a chat's tools, any variables that the template needs besides the usual ones."""
+    template_inputs: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda given: given
+    """Changes the variables that the template is given, among which are `messages` and `tools`."""
 
     @property
     def markers(self) -> tuple[str, ...]:
