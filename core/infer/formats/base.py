@@ -119,8 +119,13 @@ class Format(ABC):
 
     def run(self, row: Block, n: Int, count: int) -> list[Float]:
         """Traces the `n`th run of `count` weights in a row of blocks. What they have in common is worked out once."""
-        columns = (_index(n, count, i) for i in range(count))
+        columns = self.run_indices(n, count)
         return [self.value(row.after(i // self.weights * self.nbytes), i % self.weights) for i in columns]
+
+    @staticmethod
+    def run_indices(n: Int, count: int) -> list[Int]:
+        """The indices of the `n`th run of `count` weights. Dividing them traces as little arithmetic as it can."""
+        return [_index(n, count, i) for i in range(count)]
 
     def decode(self, data: NDArray[np.uint8]) -> NDArray[np.float32]:
         """Dequantise complete blocks to a flat array."""
