@@ -13,6 +13,7 @@ from typing import Any
 from infer.checkpoints import adapters
 from infer.checkpoints.base import Checkpoint, StoredTensor
 from infer.checkpoints.files import damaged, parse_json, read_bytes, read_json
+from infer.checkpoints.fp8 import with_fp8_scaled
 from infer.checkpoints.generation import from_model_config
 from infer.checkpoints.paired import with_pairs_joined
 from infer.checkpoints.safetensors import read_safetensors
@@ -67,6 +68,7 @@ class HuggingFaceReader:
         _refuse_other_weights(path, checkpoint.metadata)
         modules = read_modules(path)
         tensors = with_pairs_joined(path, checkpoint.metadata, _read_tensors(path, formats), formats)
+        tensors = with_fp8_scaled(path, checkpoint.metadata, tensors)
         adapters.refuse_adapter_tensors(path, tensors)
         _refuse_spare_adapters(path)
         for number, module in enumerate(modules):

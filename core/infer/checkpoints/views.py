@@ -12,9 +12,23 @@ from numpy.typing import NDArray
 
 from infer.cache import fingerprint
 from infer.checkpoints.base import StoredTensor
-from infer.formats import Format
+from infer.formats import Block, Format
+from infer.lang import Float, Int
 
 _Bytes = NDArray[np.uint8]
+
+
+class Float32(Format):
+    """The format of widened weights. No file has it."""
+
+    weights = 1
+    nbytes = 4
+
+    def value(self, block: Block, i: Int) -> Float:
+        return block.f32(0)
+
+
+FLOAT32 = Float32()
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +84,20 @@ def stacked(parts: Sequence[StoredTensor]) -> StoredTensor:
         return data
 
     return _Derived(parts[0].name, shape, parts[0].format, b"", make=make, parts=parts, method="stacked")
+
+
+def widened(tensor: StoredTensor) -> StoredTensor:
+    """Exactly the same weights, in a format whose blocks are single weights."""
+    if tensor.format.weights == 1:
+        return tensor
+    matrix = as_matrix(tensor, tensor.shape[-1])
+
+    def fill(first: int, stop: int, out: _Bytes) -> None:
+        rows = matrix.rows(first, stop)
+        out[:] = rows.decode().view(np.uint8)
+        rows.evict()
+
+    return by_rows(tensor, FLOAT32, fill, "widened")
 
 
 def transposed(matrix: StoredTensor) -> StoredTensor:
@@ -132,12 +160,14 @@ def alternate_rows(matrix: StoredTensor, parity: int) -> StoredTensor:
 
 
 def reordered(tensor: StoredTensor, axis: int, order: NDArray[np.intp]) -> StoredTensor:
-    """Entry i along the first or last axis is the tensor's `order[i]`. Along rows, blocks must be single weights."""
+    """Entry i along the first or last axis is the tensor's `order[i]`. Along rows, blocks are widened first."""
+    moves_rows = axis % len(tensor.shape) < len(tensor.shape) - 1
+    tensor = tensor if moves_rows else widened(tensor)
     matrix = as_matrix(tensor, tensor.shape[-1])
 
     def fill(first: int, stop: int, out: _Bytes) -> None:
         rows = matrix.data.reshape(matrix.shape[0], -1)
-        if axis % len(tensor.shape) < len(tensor.shape) - 1:
+        if moves_rows:
             out[:] = rows[order[first:stop]]
         else:
             out[:] = rows[first:stop].reshape(len(out), len(order), -1)[:, order].reshape(out.shape)

@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from infer.checkpoints import StoredTensor
-from infer.checkpoints.views import as_matrix, stacked, transposed
-from infer.checkpoints.widening import widened
+from infer.checkpoints.views import as_matrix, stacked, transposed, widened
 from infer.graph.builder import Tensor
 from infer.graph.ir import Constant, KvCache, Weight
 from infer.layers.rotary import Rope, angles
