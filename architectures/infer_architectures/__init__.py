@@ -20,6 +20,9 @@ _ARCHITECTURES = [
     ("gemma2", "gemma:GEMMA2", ("gemma2",)),
     ("gemma3", "gemma:GEMMA3", ("gemma3_text", "gemma3")),
     ("gemma4", "gemma4:GEMMA4", ("gemma4_text", "gemma4", "gemma4_unified_text", "gemma4_unified")),
+    ("granite", "granite:GRANITE", ("granite", "granitemoehybrid")),
+    ("granitehybrid", "granite:GRANITEHYBRID", ("granitemoehybrid",)),
+    ("granitemoe", "granite:GRANITEMOE", ("granitemoe", "granitemoeshared", "granitemoehybrid")),
     ("lfm2", "lfm2:LFM2", ("lfm2", "lfm2_vl")),
     ("lfm2moe", "lfm2:LFM2MOE", ("lfm2_moe", "lfm2_vl")),
     ("llama", "llama:LLAMA", ("llama", "mixtral")),
@@ -28,6 +31,7 @@ _ARCHITECTURES = [
     ("qwen35", "qwen35:QWEN35", ("qwen3_5", "qwen3_5_text")),
     ("qwen35moe", "qwen35:QWEN35MOE", ("qwen3_5_moe", "qwen3_5_moe_text")),
     ("qwen3moe", "qwen:QWEN3MOE", ("qwen3_moe",)),
+    ("qwen3next", "qwen3next:QWEN3NEXT", ("qwen3_next",)),
     ("qwen3vl", "qwen3vl:QWEN3VL", ("qwen3_vl", "qwen3_vl_text")),
     ("qwen3vlmoe", "qwen3vl:QWEN3VLMOE", ("qwen3_vl_moe", "qwen3_vl_moe_text")),
 ]

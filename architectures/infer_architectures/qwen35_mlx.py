@@ -1,4 +1,4 @@
-"""MLX's copies of Qwen3.5. Their norms hold 1 + w where the original's hold w, and only their layout says so."""
+"""MLX's copies of Qwen3.5 and Qwen3-Next. Their norms hold 1 + w in place of w, and only their layout says so."""
 
 from __future__ import annotations
 
@@ -20,9 +20,12 @@ class _MinusOne(StoredTensor):
         return super().decode() - np.float32(1)
 
 
-def with_original_norms(tensors: Tensors) -> Tensors:
-    """A checkpoint's tensors, with the 1 taken out of the norms again if it is one of MLX's."""
-    if not _is_mlx_copy(tensors):
+def with_original_norms(tensors: Tensors, mlx_name: str = "language_model.model.norm.weight") -> Tensors:
+    """A checkpoint's tensors, with the 1 taken out of the norms again if it is one of MLX's.
+
+    `mlx_name` is a part of some tensor's name that only MLX's copies of the family have.
+    """
+    if not _is_mlx_copy(tensors, mlx_name):
         return tensors
     restored = dict(tensors)
     for name, tensor in tensors.items():
@@ -31,14 +34,14 @@ def with_original_norms(tensors: Tensors) -> Tensors:
     return restored
 
 
-def _is_mlx_copy(tensors: Tensors) -> bool:
-    """MLX folds the norms as it transposes the convolutions to [channels, taps, 1] and puts `language_model` first.
+def _is_mlx_copy(tensors: Tensors, mlx_name: str) -> bool:
+    """MLX folds the norms as it transposes the convolutions to [channels, taps, 1] and renames tensors.
 
     With only one of the two signs, mlx-lm and mlx-vlm disagree about the norms.
     """
     convolutions = [tensor for name, tensor in tensors.items() if name.endswith(".linear_attn.conv1d.weight")]
     transposed = [tensor for tensor in convolutions if tensor.shape[-1:] == (1,)]
-    has_mlx_names = "language_model.model.norm.weight" in tensors
+    has_mlx_names = any(mlx_name in name for name in tensors)
     if has_mlx_names and transposed and len(transposed) == len(convolutions):
         return True
     if transposed or (has_mlx_names and not convolutions):

@@ -10,6 +10,7 @@ from infer import layers as nn
 from infer.architecture import Name, Tensors
 from infer.checkpoints import Checkpoint
 
+_FAMILIES = ("qwen35", "qwen35moe", "qwen3next")
 _LAYER = re.compile(r"(model\.)?mtp\.(layers\.(?P<number>\d+)\.)?(?P<rest>.+)")
 
 
@@ -34,7 +35,7 @@ def has_head(checkpoint: Checkpoint) -> bool:
 
 def is_only_head(checkpoint: Checkpoint) -> bool:
     """llama.cpp's converter can write the head to a file of its own, with copies of the matrices that it shares."""
-    is_qwen_file = checkpoint.convention == "gguf" and checkpoint.architecture in ("qwen35", "qwen35moe")
+    is_qwen_file = checkpoint.convention == "gguf" and checkpoint.architecture in _FAMILIES
     return is_qwen_file and has_head(checkpoint) and "blk.0.attn_norm.weight" not in checkpoint.tensors
 
 

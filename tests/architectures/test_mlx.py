@@ -55,6 +55,7 @@ CONVERSIONS = {
     "qwen35moe": qwen35,
     "qwen35-vision": qwen35,
     "qwen3vl": lambda tensors: with_channels_last(with_mlx_names(tensors)),
+    "qwen3next": lambda tensors: with_stacks(with_folded_norms(with_channels_last(tensors))),
     "qwen3moe": with_stacks,
     "mixtral": with_stacks,
     "lfm2": with_channels_last,

@@ -110,8 +110,9 @@ static void scan_sequence(const Scan *a, int first, int last, int number, const 
     Found found = {{{0}}, {{0}}};
     Token token = token_at(a, first, start, column);
     for (int i = 0; i < KEY_DIM; i++) {
+        const vf k = splat(token.key[i]);
         UNROLL for (int j = 0; j < WIDE; j++)
-            found.recalled[j] = fused(load(strip + i * STRIP_COLUMNS + j * LANES), splat(token.key[i]), found.recalled[j]);
+            found.recalled[j] = fused(load(strip + i * STRIP_COLUMNS + j * LANES), k, found.recalled[j]);
     }
     for (int row = start; row <= last; row++) {
         const Token next = token_at(a, first, min(row + 1, last), column);

@@ -39,9 +39,11 @@ INLINE float decay_strip(const float **from, float *to, float decay) {
     return to[STRIP_VALUES] = scale;
 }
 
-/* A sequence's tokens are numbered by their rows. The rows before its first stand for the accepted tokens in its log. */
+/* Tokens are numbered by their rows. The rows before a sequence's first stand for the accepted tokens in its log. */
 INLINE int first_replayed(Step step, int first) { return LOG ? first - step_replayed(step, first) : first; }
-INLINE int first_drafted(Step step, int row) { return step_last_row(step, row) + 1 - (LOG ? step_drafted(step, row) : 0); }
+INLINE int first_drafted(Step step, int row) {
+    return step_last_row(step, row) + 1 - (LOG ? step_drafted(step, row) : 0);
+}
 INLINE float *log_entry(float *slot, int index) { return slot + STATE_FLOATS + index * ENTRY_FLOATS; }
 
 /* Tokens lie too far apart for the processor to foresee. */
