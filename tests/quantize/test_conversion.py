@@ -50,6 +50,8 @@ def test_the_file_is_the_converters(quantize, out, case):
     ours, theirs = opened(out), opened(MODELS / case / "model.gguf")
     if case == "gemma4-moe":  # The converter leaves gate and up in one stack. llama.cpp reads either.
         theirs = replace(theirs, tensors=stack_experts(theirs.tensors, count=4, width=64, inner=32))
+    if case == "granitemoe":  # The converter states the sizes of Mamba layers that the model does not have.
+        theirs = replace(theirs, metadata={key: value for key, value in theirs.metadata.items() if ".ssm." not in key})
     assert_same_tensors(ours, theirs)
     assert ours.tensors.keys() == theirs.tensors.keys()
     for name, value in theirs.metadata.items():
