@@ -13,7 +13,6 @@ from infer_architectures.granite_config import (
     HYBRID_TYPE,
     GraniteConfig,
     GraniteHybridConfig,
-    GraniteMoeConfig,
     has_experts,
     has_mamba,
 )
@@ -139,7 +138,6 @@ GRANITEMOE = replace(
     name="granitemoe",
     model_types=("granitemoe", "granitemoeshared", HYBRID_TYPE),
     claims=lambda config: not has_mamba(config) and has_experts(config),
-    config=GraniteMoeConfig,
     tiny=_TINY | _TINY_EXPERTS,
     default_model="bartowski/granite-3.1-3b-a800m-instruct-GGUF:Q4_K_M",
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import NonNegativeFloat, field_validator, model_validator
@@ -88,16 +88,12 @@ class GraniteConfig(nn.MixtureConfig, BuiltinConfig):
     def to_gguf(self) -> dict[str, Any]:
         keys = {name: value for name, value in super().to_gguf().items() if name != "layers_block_type"}
         kv_heads = [0 if self.is_mamba(layer) else self.kv_heads for layer in range(self.layers)]
+        if self.experts and all(kv_heads) and not self.rotary:
+            raise Misfit("llama.cpp always rotates if there are experts and no Mamba layer (position_embedding_type)")
         return keys | {"attention.head_count_kv": kv_heads}
 
     def is_mamba(self, layer: int) -> bool:
         return False
-
-
-class GraniteMoeConfig(GraniteConfig):
-    """The settings of Granite with experts, which llama.cpp always runs with rotary positions."""
-
-    unread_in_gguf: ClassVar[Collection[str]] = (*GraniteConfig.unread_in_gguf, "rope.scaling.finetuned")
 
 
 class GraniteHybridConfig(GraniteConfig):
