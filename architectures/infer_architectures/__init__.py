@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 # Each row has an architecture's name, where it is defined, and its `model_types`.
 _ARCHITECTURES = [
+    ("bert", "bert:BERT", ("bert", "roberta", "xlm-roberta", "camembert")),
     ("deepseek2", "deepseek:DEEPSEEK2", ("deepseek_v3", "deepseek_v2", "kimi_k2", "glm4_moe_lite")),
     ("gemma-embedding", "gemma:GEMMA_EMBEDDING", ("gemma3_text", "gemma3")),
     ("gemma2", "gemma:GEMMA2", ("gemma2",)),

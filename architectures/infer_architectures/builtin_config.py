@@ -9,7 +9,10 @@ from typing import Any, ClassVar
 from infer.checkpoints import Checkpoint, read_bytes
 from infer.layers import DecoderConfig
 
-_MODEL_CLASSES = ("AutoModel", "AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForVision2Seq")
+_MODEL_CLASSES = (
+    *("AutoModel", "AutoModelForCausalLM", "AutoModelForSequenceClassification"),
+    *("AutoModelForImageTextToText", "AutoModelForVision2Seq"),
+)
 
 
 class BuiltinConfig(DecoderConfig):
@@ -20,13 +23,17 @@ class BuiltinConfig(DecoderConfig):
 
     @classmethod
     def gather(cls, checkpoint: Checkpoint) -> dict[str, Any]:
-        code = _remote_code(checkpoint, cls.original_code)
-        if code:
-            raise checkpoint.unusable(
-                f"its config names remote code ({code}), which is never run and may change the model "
-                f"(if that is a plain {checkpoint.architecture}, take the key out of config.json)"
-            )
+        refuse_remote_code(checkpoint, cls.original_code)
         return super().gather(checkpoint)
+
+
+def refuse_remote_code(checkpoint: Checkpoint, original: Collection[str] = ()) -> None:
+    code = _remote_code(checkpoint, original)
+    if code:
+        raise checkpoint.unusable(
+            f"its config names remote code ({code}), which is never run and may change the model "
+            f"(if that is a plain {checkpoint.architecture}, take the key out of config.json)"
+        )
 
 
 def _remote_code(checkpoint: Checkpoint, original: Collection[str]) -> str | None:

@@ -7,9 +7,11 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
+from infer.checkpoints import Checkpoint
 from infer.config import count, key, size
-from infer.layers import ROPE_FREQS, DecoderConfig, MixtureConfig
+from infer.layers import ROPE_FREQS, DecoderConfig, MixtureConfig, PairTemplate
 from infer_architectures.builtin_config import BuiltinConfig
+from infer_architectures.qwen_reranker import TEMPLATE, is_named_reranker
 
 
 class QwenConfig(BuiltinConfig):
@@ -62,6 +64,10 @@ class Qwen3Config(QwenConfig):
     """Qwen3's settings, in which the size of a head does not follow from the width."""
 
     hf_defaults: ClassVar[Mapping[str, Any]] = {**QwenConfig.hf_defaults, "head_dim": 128}
+
+    def pair_template(self, checkpoint: Checkpoint) -> PairTemplate | None:
+        is_reranker = self.pooling.gives_scores if self.pooling else is_named_reranker(checkpoint)
+        return TEMPLATE if is_reranker else None
 
 
 class Qwen3MoeConfig(MixtureConfig, QwenConfig):

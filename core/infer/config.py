@@ -12,6 +12,7 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 from infer.checkpoints import Checkpoint
 from infer.checkpoints.gguf import Strings
 from infer.settings import explain
+from infer.text.pairs import PairTemplate
 
 __all__ = ["Config", "Positive", "count", "key", "keys_under", "size"]
 
@@ -117,6 +118,13 @@ class Config(BaseModel):
     def gguf_constants(self) -> dict[str, NDArray[Any]]:
         """Settings that GGUF holds as tensors, by name."""
         return {}
+
+    def pair_template(self, checkpoint: Checkpoint) -> PairTemplate | None:
+        """If the model is a reranker, its family's prompt for a query and a document. That of its files comes first.
+
+        A model that writes text and has one is scored by the log-odds of the tokens `yes` and `no`.
+        """
+        return None
 
     @classmethod
     def _describe(cls, problem: Any, checkpoint: Checkpoint) -> str:

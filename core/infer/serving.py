@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from infer.model.loading import load_with
     from infer.model.pipeline import load_stages
     from infer.model.pipeline_stage import PipelineStage
+    from infer.model.pooling_inputs import PoolingInput, PoolingRequest
     from infer.model.vision.data_urls import is_inline
     from infer.model.vision.images import ImageError, ImageTooLarge, checked_header, read_file
     from infer.plugins import Plugins
@@ -29,7 +30,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Bytes", "Cluster", "Delta", "DeployableCommand", "Deployment", "Flag", "ImageError", "ImageTooLarge", "Load",
-    "ModelChoice", "NoTokenizer", "PartialCall", "PipelineStage", "Plugins", "PromptTooLong", "Stream",
+    "ModelChoice", "NoTokenizer", "PartialCall", "PipelineStage", "Plugins", "PoolingInput", "PoolingRequest",
+    "PromptTooLong", "Stream",
     "checked_header", "checked_variables", "explain", "format_bytes", "is_file", "is_inline", "load_stages",
     "load_with", "note", "read_file", "read_split", "resolve_settings", "well_formed",
 ]  # fmt: skip
@@ -45,6 +47,7 @@ _NAMES_BY_MODULE = {
     "infer.model.loading": ["load_with"],
     "infer.model.pipeline": ["load_stages"],
     "infer.model.pipeline_stage": ["PipelineStage"],
+    "infer.model.pooling_inputs": ["PoolingInput", "PoolingRequest"],
     "infer.model.vision.data_urls": ["is_inline"],
     "infer.model.vision.images": ["ImageError", "ImageTooLarge", "checked_header", "read_file"],
     "infer.plugins": ["Plugins"],

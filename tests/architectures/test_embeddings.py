@@ -1,5 +1,4 @@
 import json
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -38,14 +37,6 @@ def test_a_model_that_has_lost_its_dense_layers_is_refused(tmp_path):
             infer.load(source, "reference")
 
 
-@pytest.mark.parametrize(("name", "prompt"), [(None, "query: "), ("query", ""), ("query", "query: ")])
-def test_a_prompt_that_every_text_should_get_is_refused(tmp_path, name, prompt):
-    settings = {"prompts": {"query": prompt}, "default_prompt_name": name}
-    (edited_folder(CASE, tmp_path) / "config_sentence_transformers.json").write_text(json.dumps(settings))
-    with pytest.raises(infer.InferError, match="default_prompt_name") if name and prompt else nullcontext():
-        assert trace(Plugins(), tmp_path, None).graph.has_pooling
-
-
 @pytest.mark.parametrize("kind", ["custom_st.Transformer", "pylate.models.Dense.Dense"])
 def test_a_stage_in_remote_code_is_not_taken_for_the_one_of_its_name(tmp_path, kind):
     (edited_folder("qwen3", tmp_path) / "modules.json").write_text(json.dumps([{"type": kind, "path": ""}]))
@@ -77,12 +68,11 @@ def test_last_token_pooling_gives_the_state_that_the_head_would_take(tmp_path, c
 @pytest.mark.parametrize(
     ("file", "change", "phrase"),
     [
-        ("1_Pooling/config.json", {"pooling_mode_max_tokens": True}, "mean.max"),
+        ("1_Pooling/config.json", {"pooling_mode_median_tokens": True}, "median"),
         ("1_Pooling/config.json", {"pooling_mode": "cls"}, "cls"),
-        ("2_Dense/config.json", {"activation_function": "torch.nn.modules.activation.Tanh"}, "Tanh"),
+        ("2_Dense/config.json", {"activation_function": "torch.nn.modules.activation.Mish"}, "Mish"),
         ("2_Dense/config.json", {"bias": True}, "2_Dense.linear.bias"),
         ("3_Dense/config.json", {"in_features": 64}, "dense layer 3"),
-        ("sentence_bert_config.json", {"do_lower_case": True}, "do_lower_case"),
     ],
 )
 def test_a_stage_that_is_not_understood_is_refused_by_name(tmp_path, file, change, phrase):

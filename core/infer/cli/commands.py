@@ -23,12 +23,13 @@ def infer_commands() -> list[click.Command]:
     from infer.cli.probe import probe
     from infer.cli.profile import profile
     from infer.cli.quantize import quantize
+    from infer.cli.rerank import rerank
     from infer.cli.score import perplexity, score
     from infer.cli.tune import tune
     from infer.cli.verify import verify
 
     return [
-        *(batch, embed, perplexity, score),
+        *(batch, embed, perplexity, rerank, score),
         *(bench, diff, doctor, inspect, matrix, probe, profile, tune),
         *(new_plugin, quantize, verify),
     ]

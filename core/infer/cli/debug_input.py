@@ -28,7 +28,7 @@ class DebugInput:
 
     def prompt(self, model: Model) -> Prompt:
         """Build the prompt as `infer` itself would."""
-        if isinstance(self.given, str) and not (self.raw or model.embeds) and model.tokenizer.has_chat_template:
+        if isinstance(self.given, str) and model.generates and not self.raw and model.tokenizer.has_chat_template:
             parts = [*({"type": "image", "image": each} for each in self.images), {"type": "text", "text": self.given}]
             return model._prompt([{"role": "user", "content": parts if self.images else self.given}], None)
         if isinstance(self.given, list) and self.images:  # Saved ids already hold a placeholder for each image token.

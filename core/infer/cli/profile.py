@@ -52,10 +52,10 @@ def profile(
             raise UsageError(f"--depth is {depth}, and the context holds {model.context}. Raise --context.")
         steps = {
             "prefill": min(prompt, engine.token_budget(depth), model.context - depth),
-            "decode": int(not model.embeds),
+            "decode": int(model.generates),
         }
         if not any(steps.values()):
-            raise UsageError("an embedding model has only prefill. Raise -p.")
+            raise UsageError("an embedding model or a cross-encoder has only prefill. Raise -p.")
         phases = [profile(engine, model.vocab_size, name, n, depth, repetitions) for name, n in steps.items() if n]
         weights = sum(matrix.nbytes for matrix in program.lowered.matrices.values())
     # The model has freed its memory. Limits that a device only pretends to have do not bound its bandwidth.

@@ -1,4 +1,4 @@
-"""Jobs that generate nothing: they want the logits of given tokens, their probabilities, or an embedding."""
+"""Jobs that generate nothing: they want the logits of tokens, their probabilities, an embedding or a score."""
 
 from __future__ import annotations
 
@@ -70,8 +70,8 @@ class Score(Job):
         return 0
 
 
-class Embedding(Job):
-    """The pooled vector of one text, at unit length."""
+class Pooled(Job):
+    """A job that makes one vector from the row of its last token."""
 
     result: NDArray[np.float32]
 
@@ -81,9 +81,41 @@ class Embedding(Job):
         self.uses_cache = False
 
     def take_rows(self, rows: Sequence[NDArray[np.float32]]) -> int:
-        length = np.linalg.norm(rows[0].astype(np.float64))
-        if not np.isfinite(length):
-            raise InferError("the model's embeddings are not finite, so its weights may be damaged. Download it again.")
-        self.result = (rows[0] / np.maximum(length, 1e-12)).astype(np.float32)
+        if not np.isfinite(rows[0]).all():
+            raise InferError("the model's results are not finite, so its weights may be damaged. Download it again.")
+        self.result = self._result_of(rows[0])
         self.is_over = True
         return 0
+
+    def _result_of(self, row: NDArray[np.float32]) -> NDArray[np.float32]:
+        """By default it is the row itself, such as a cross-encoder's one score."""
+        return row.copy()
+
+
+class Embedding(Pooled):
+    """The pooled vector of one text, or its first `width` values, at unit length."""
+
+    def __init__(self, tokens: Sequence[int], *, can_chunk: bool, width: int | None = None) -> None:
+        super().__init__(tokens, can_chunk=can_chunk)
+        self._width = width
+
+    def _result_of(self, row: NDArray[np.float32]) -> NDArray[np.float32]:
+        kept = row[: self._width].astype(np.float64)
+        return np.asarray(kept / max(np.linalg.norm(kept), 1e-12), np.float32)
+
+
+class LogOdds(Pooled):
+    """A language model's verdict on a document: the logit of one token, less that of any other.
+
+    The documents of one query share the start of their prompts, which the prefix cache therefore computes once.
+    """
+
+    def __init__(self, tokens: Sequence[int], yes: int, no: int | None, cache_scope: str) -> None:
+        super().__init__(tokens, can_chunk=True)
+        self.uses_cache = True
+        self.cache_scope = cache_scope
+        self._yes = yes
+        self._no = no
+
+    def _result_of(self, row: NDArray[np.float32]) -> NDArray[np.float32]:
+        return np.array([row[self._yes] - (0 if self._no is None else row[self._no])], np.float32)

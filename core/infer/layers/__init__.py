@@ -1,6 +1,7 @@
 """What architectures are built from."""
 
 from infer.graph.builder import Step, Tensor
+from infer.layers.classifier import embed_token_types
 from infer.layers.decoder import (
     DECODER_TENSORS,
     QK_NORMS,
@@ -42,8 +43,9 @@ from infer.layers.functions import (
     split,
 )
 from infer.layers.latent import attend_latent, split_kv_up
-from infer.layers.pooling import POOLING_TENSORS, Pooling, pool
+from infer.layers.pooling import POOLING_TENSORS, Pooling, pool, relu
 from infer.layers.rotary import Rope, rope
+from infer.text.pairs import PairTemplate
 from infer.weights import Joined, rename_tensors
 
 __all__ = [
@@ -56,6 +58,7 @@ __all__ = [
     "DecoderConfig",
     "Joined",
     "MixtureConfig",
+    "PairTemplate",
     "Pooling",
     "Rope",
     "Step",
@@ -71,6 +74,7 @@ __all__ = [
     "deinterleaved_experts",
     "embed",
     "embed_positions",
+    "embed_token_types",
     "exact_gelu",
     "expert_names",
     "gated_mlp",
@@ -82,6 +86,7 @@ __all__ = [
     "mixture_tensors",
     "overlay",
     "pool",
+    "relu",
     "rename_tensors",
     "rms_norm",
     "rope",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import mmap
 import os
 from collections.abc import Callable, Mapping
@@ -25,12 +26,14 @@ from infer.errors import InferError, NoTokenizer
 from infer.forking import check_process
 from infer.graph.ir import Graph
 from infer.model.model import Model
+from infer.model.pooler import Pooler
 from infer.model.prompts import Prompts
 from infer.model.quantize.at_load import converted
 from infer.model.requests import ModelDefaults
 from infer.model.speculation import draft_of as draft_of
 from infer.model.speculation import head_speculator, is_head, start_program
 from infer.model.vision.encoder import VisionEncoder
+from infer.ops.gather import EmbedPositions
 from infer.placement.budget import MemoryEstimate
 from infer.placement.devices import first_device, open_device, processor
 from infer.placement.one_device import compile_on
@@ -40,6 +43,8 @@ from infer.runtime.program import Program
 from infer.settings import Settings
 from infer.text import Tokenizer, read_tokenizer
 from infer.tracing import Source, TracedModel, image_rows, trace, trace_tower
+
+log = logging.getLogger("infer")
 
 _UNCHUNKED_CONTEXT = 8192
 """The default context of a model that takes a text in one step, if its own is longer."""
@@ -86,6 +91,7 @@ def assemble(
     source = traced.found_at or source
     with ExitStack() as held:
         held.callback(_closing_files(traced))
+        pooler = Pooler.of(traced, settings)
         tower = _tower_of(plugins, source, traced, settings, held.enter_context(ExitStack()))
         draft = draft_of(plugins, traced, settings, source)
         if draft:
@@ -110,7 +116,7 @@ def assemble(
         prompts = Prompts(traced.architecture.name, traced.config.vocab, engine.context, tokenizer, encoder)
         batcher = Batcher(engine, settings, speculator)
         defaults = ModelDefaults.of(traced.checkpoint.generation, plugins.logits_processors)
-        return Model(batcher, prompts, settings, defaults, held.pop_all().close)
+        return Model(batcher, prompts, settings, defaults, held.pop_all().close, pooler)
 
 
 def _closing_files(model: TracedModel) -> Callable[[], None]:
@@ -181,8 +187,12 @@ def _check_same_tokens(ours: Tokenizer | NoTokenizer, theirs: Tokenizer | NoToke
 def fit_chunk(settings: Settings, traced: TracedModel, device: DeviceInfo | None = None) -> Settings:
     """A step need hold no more than the context, and must hold all of it if tokens see later ones.
 
-    Unless the user has set the chunk, it is what fills the `device`.
+    Unless the user has set the chunk, it is what fills the `device`. A context ends with a table of positions.
     """
+    positions = _learned_positions(traced.graph)
+    if settings.context and positions and settings.context > positions:
+        log.warning("the context is %d tokens, not %d: the model has no later positions.", positions, settings.context)
+        settings = settings.model_copy(update={"context": positions})
     if traced.graph.needs_whole_sequence:
         chunk = settings.context or min(traced.config.context, _UNCHUNKED_CONTEXT)
     else:
@@ -191,6 +201,11 @@ def fit_chunk(settings: Settings, traced: TracedModel, device: DeviceInfo | None
         chunk = min(wanted, settings.context or traced.config.context)
     # Placement asks which settings the user has set, so this one must not seem so.
     return Settings.model_construct(set(settings.model_fields_set), **dict(settings, prefill_chunk=chunk))
+
+
+def _learned_positions(graph: Graph) -> int | None:
+    """How many positions the model has a learned embedding for, if it has such a table."""
+    return min((node.inputs.table.width for node in graph.nodes if type(node.op) is EmbedPositions), default=None)
 
 
 def _tower_of(

@@ -15,10 +15,12 @@ from numpy.typing import NDArray
 from infer.engine.batcher import Batcher, Load
 from infer.engine.generation import Completion, Generation
 from infer.engine.job import Job
-from infer.engine.prefill_jobs import Embedding, Logits, Score
+from infer.engine.prefill_jobs import Logits, Score
 from infer.engine.stream import Stream
 from infer.engine.warmup import warm_up
 from infer.errors import InferError, NoTokenizer, UsageError
+from infer.model.pooler import Pooler
+from infer.model.pooling_inputs import PoolingInput, PoolingRequest
 from infer.model.probe import Probe, probe
 from infer.model.prompts import Images, Messages, Prompt, Prompts, any_images, is_chat
 from infer.model.requests import ModelDefaults, generation_for
@@ -47,6 +49,7 @@ class Model:
         settings: Settings,
         defaults: ModelDefaults,
         release: Callable[[], None] = lambda: None,
+        pooler: Pooler | None = None,
     ) -> None:
         """`release` lets go of what it holds besides its engine."""
         self._batcher = batcher
@@ -62,7 +65,12 @@ class Model:
         """What each device has of it. `backend` and `device` are the first's."""
         self.backend = self.placement[0].backend
         self.device = self.placement[0].device
-        self.embeds = self._engine.has_pooling
+        self._pooler = pooler
+        self.generates = not self._engine.has_pooling
+        """Whether it writes text and gives logits."""
+        self.reranks = pooler is not None and pooler.reranks
+        """Whether it is a reranker. One that is a language model also generates."""
+        self.embeds = not (self.generates or self.reranks)
         """Whether it is an embedding model, which does nothing else."""
 
     @property
@@ -145,19 +153,58 @@ class Model:
         encoded = [self._prompts.continuation(each, f"continuation {number}", len(ids)) for number, each in given]
         return [job.result for job in self._finished((Score(ids, each, top, scope) for each in encoded), cancel)]
 
-    def embed(self, texts_or_id_lists: Iterable[Text], *, cancel: threading.Event | None = None) -> NDArray[np.float32]:
-        """float32 [texts, dimensions], each of unit length. A text gets the special tokens that the model wants."""
-        self._engine.check_health()
-        if not self.embeds:
-            raise InferError(f"this {self.arch} model writes text, and names no pooling. Use an embedding model.")
-        given = enumerate(_listed("texts", texts_or_id_lists), 1)
-        texts = [self._prompts.raw(text, name=f"text {number}").ids for number, text in given]
-        if [] in texts:
-            raise UsageError(f"text {texts.index([]) + 1} has no tokens. Leave it out.")
-        jobs = (Embedding(ids, can_chunk=not self._engine.takes_whole_sequences) for ids in texts)
-        return np.array([job.result for job in self._finished(jobs, cancel)], np.float32).reshape(
-            -1, self._engine.width
-        )
+    def embed(
+        self,
+        texts_or_id_lists: Iterable[Text],
+        truncate: bool = False,
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        cancel: threading.Event | None = None,
+    ) -> NDArray[np.float32]:
+        """float32 [texts, dimensions], each of unit length. A text that is too long is refused, or with `truncate` cut.
+
+        A text gets the special tokens that the model wants, and a prompt: the one given or named, or else its default.
+        """
+        texts = _listed("texts", texts_or_id_lists)
+        names = [f"text {number}" for number in range(1, len(texts) + 1)]
+        request = PoolingRequest(texts, names, truncate=truncate, prompt_name=prompt_name, prompt=prompt)
+        return self.run_pooling(list(self.pooling_inputs(request)), cancel=cancel)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        truncate: bool = False,
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        cache_scope: str = "",
+        cancel: threading.Event | None = None,
+    ) -> NDArray[np.float32]:
+        """float32 [documents]: the model's raw score of each, in their order. A higher one is more relevant.
+
+        The prompt is the instruction of a reranker that has a template. Any other gets it before the query.
+        """
+        if not isinstance(query, str):
+            raise UsageError(f"the query is {query!r:.80}, which is not text. Give a string.")
+        texts = _listed("documents", documents)
+        names = [f"document {number}" for number in range(1, len(texts) + 1)]
+        request = PoolingRequest(texts, names, query, truncate=truncate, prompt_name=prompt_name, prompt=prompt)
+        return self.run_pooling(list(self.pooling_inputs(request)), cache_scope=cache_scope, cancel=cancel)[:, 0]
+
+    def pooling_inputs(self, request: PoolingRequest) -> Iterator[PoolingInput]:
+        """Provisional: the first half of `embed` and `rerank`, which checks and tokenizes the texts."""
+        pooler = self._pooler_for(reranks=request.query is not None)
+        return pooler.inputs(request, self._prompts)
+
+    def run_pooling(
+        self, inputs: Iterable[PoolingInput], *, cache_scope: str = "", cancel: threading.Event | None = None
+    ) -> NDArray[np.float32]:
+        """Provisional: their second half, which gives a row for each input: its embedding, or its one score."""
+        pooler = self._pooler_for(reranks=self.reranks)
+        jobs = pooler.jobs(inputs, self._prompts, _checked_scope(cache_scope))
+        return np.array([job.result for job in self._finished(jobs, cancel)], np.float32).reshape(-1, pooler.width)
 
     @property
     def stages(self) -> list[str]:
@@ -187,7 +234,7 @@ class Model:
                 warm_up(engine)
         if self._prompts.vision_encoder:
             self._prompts.vision_encoder.warm_up()
-        if not self.embeds:
+        if self.generates:
             with suppress(NoTokenizer):
                 self.tokenizer.masks()
 
@@ -235,8 +282,23 @@ class Model:
 
     def _check_writer(self) -> None:
         self._engine.check_health()
-        if self.embeds:
-            raise InferError(f"this {self.arch} model gives embeddings, not text. Use `infer embed`, or model.embed.")
+        if not self.generates:
+            raise self._wrong_use("text")
+
+    def _pooler_for(self, *, reranks: bool) -> Pooler:
+        self._engine.check_health()
+        if self._pooler is None:
+            lack, wanted = ("classifier", "a reranker") if reranks else ("pooling", "an embedding model")
+            raise InferError(f"this {self.arch} model writes text, and names no {lack}. Use {wanted}.")
+        if self._pooler.reranks != reranks:
+            raise self._wrong_use("scores" if reranks else "embeddings")
+        return self._pooler
+
+    def _wrong_use(self, wanted: str) -> InferError:
+        gives, command = ("scores", "rerank") if self.reranks else ("embeddings", "embed")
+        return InferError(
+            f"this {self.arch} model gives {gives}, not {wanted}. Use `infer {command}`, or model.{command}."
+        )
 
 
 def _checked_scope(scope: object) -> str:

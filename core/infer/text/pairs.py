@@ -1,4 +1,4 @@
-"""The special tokens around a pair of texts, as a cross-encoder takes one."""
+"""How a reranker is given a query and a document: between special tokens, or in a template."""
 
 from __future__ import annotations
 
@@ -20,6 +20,14 @@ class PairFrame(NamedTuple):
     @property
     def size(self) -> int:
         return len(self.before) + len(self.between) + len(self.after)
+
+
+class PairTemplate(NamedTuple):
+    """The prompt of a reranker that is a language model. It has `{query}` and `{document}` in their places."""
+
+    text: str
+    instructed: str | None = None
+    """The same with `{instruction}` too, if users may say what makes a document relevant."""
 
 
 def pair_frame_of(definition: Definition) -> PairFrame | None:

@@ -12,6 +12,7 @@ from infer.errors import InferError, PromptTooLong, UsageError
 from infer.forking import ForkSafeLock
 from infer.text.chat import ChatTemplates, RenderedChat
 from infer.text.dialect_choice import TemplateDialects
+from infer.text.end_of_turn import text_after_reply
 from infer.text.marker_escaping import MarkerEscaper
 from infer.text.messages import Message, certain_text
 from infer.text.pairs import PairFrame
@@ -219,11 +220,11 @@ class Tokenizer:
 
     def _end_of_turn(self) -> list[int]:
         """The first control token that the template writes after a reply, or failing that its first added token."""
-        reply = "The last word"
-        messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": reply}]
+        render = functools.partial(self.render_chat, add_generation_prompt=False)
         try:
-            _, found, after = self.render_chat(messages, add_generation_prompt=False).rpartition(reply)
-            ids = self.encode(after.strip()[:1000]) if found else []
+            after = text_after_reply(self._templates.chosen(has_tools=False), render)
+            token = self._vocabulary.id_of(after)  # It is usually just one, and encoding takes far longer.
+            ids = [token] if token is not None and token in self._vocabulary.special_ids else self.encode(after)
         except InferError:  # Raw completion needs no template, and a chat reports the fault itself.
             return []
         special = [id for id in ids if id in self._vocabulary.special_ids]

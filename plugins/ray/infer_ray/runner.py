@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infer import Completion, Logprob, Tokenizer
-from infer.serving import NoTokenizer
+from infer.serving import NoTokenizer, PoolingInput, PoolingRequest
 from infer_ray.client import RemoteGroup, ReplicaClient
 from infer_ray.errors import ReplicaLost
 from infer_ray.pool import Pool
@@ -61,6 +61,12 @@ class PooledRunner:
 
     async def embed(self, texts: Sequence[Text]) -> NDArray[np.float32]:
         return await self.pool.call((), lambda runner: runner.embed(texts))
+
+    async def pooling_inputs(self, request: PoolingRequest, field: str) -> list[PoolingInput]:
+        return await self.pool.call((), lambda runner: runner.pooling_inputs(request, field))
+
+    async def run_pooling(self, inputs: Sequence[PoolingInput], cache_scope: str) -> NDArray[np.float32]:
+        return await self.pool.call((), lambda runner: runner.run_pooling(inputs, cache_scope))
 
 
 class PooledGroup:

@@ -17,7 +17,10 @@ from infer import hookimpl
 if TYPE_CHECKING:
     import click
 
-_ROUTE_MODULES = ("admin", "chat", "completions", "embeddings", "messages", "page", "responses", "status", "tokens")
+_ROUTE_MODULES = (
+    *("admin", "chat", "completions", "embeddings", "messages"),
+    *("page", "rerank", "responses", "status", "tokens"),
+)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infer import Completion, Logprob, Tokenizer
-from infer.serving import Delta, Load
+from infer.serving import Delta, Load, PoolingInput, PoolingRequest
 
 MAX_REPLICAS = 1024
 MAX_PROMPT_TOKENS = 1 << 22
@@ -143,6 +143,12 @@ class Runner(Protocol):
     ) -> list[list[Logprob]]: ...
 
     async def embed(self, texts: Sequence[Text]) -> NDArray[np.float32]: ...
+
+    async def pooling_inputs(self, request: PoolingRequest, field: str) -> list[PoolingInput]:
+        """Tokenize the texts of a request to embed or to rerank. `field` is where the body has them."""
+
+    async def run_pooling(self, inputs: Sequence[PoolingInput], cache_scope: str) -> NDArray[np.float32]:
+        """A row for each input: its embedding, or its one raw score."""
 
 
 class Replicas(Protocol):

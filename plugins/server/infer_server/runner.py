@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infer import Completion, InferError, Logprob, Model, Tokenizer
-from infer.serving import Stream
+from infer.serving import PoolingInput, PoolingRequest, Stream
 from infer_server.errors import ApiError
 from infer_server.output_queue import OutputQueue
 from infer_server.protocols import MAX_PROMPT_TOKENS, GenerationRequest, ModelStatus, Output, Reply, Text
@@ -74,6 +74,25 @@ class LocalRunner:
 
     async def embed(self, texts: Sequence[Text]) -> NDArray[np.float32]:
         return await self._run_cancellable(lambda cancel: self._model.embed(texts, cancel=cancel))
+
+    async def pooling_inputs(self, request: PoolingRequest, field: str) -> list[PoolingInput]:
+        def encoded() -> list[PoolingInput]:
+            inputs = []
+            total = 0
+            for each in self._model.pooling_inputs(request):
+                total += len(each.ids)
+                if total > MAX_PROMPT_TOKENS:
+                    message = f"{field} has over {MAX_PROMPT_TOKENS:,} tokens in all. Split it up."
+                    raise ApiError(413, message, param=field)
+                inputs.append(each)
+            return inputs
+
+        return await self._run_to_end(self._prompt_threads, encoded)
+
+    async def run_pooling(self, inputs: Sequence[PoolingInput], cache_scope: str) -> NDArray[np.float32]:
+        return await self._run_cancellable(
+            lambda cancel: self._model.run_pooling(inputs, cache_scope=cache_scope, cancel=cancel)
+        )
 
     async def apply(self, work: Callable[[Model], T]) -> T:
         """Call a function with the model. Once it has begun, it runs to its end."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import base64
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -10,18 +12,41 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 
 from infer import Usage
-from infer_server.bodies import Body, Texts
+from infer.serving import PoolingRequest
+from infer_server.bodies import Body, Text, Texts
 from infer_server.errors import ApiError
 from infer_server.request import CurrentRequest, json_response
-from infer_server.routes.tokens import encode
 
 router = APIRouter()
 
 
-class EmbeddingsBody(Body):
-    """The body of `/v1/embeddings`."""
+class PoolingBody(Body):
+    """What the bodies for embedding and reranking share: how their texts are prepared."""
 
-    unsupported = {"truncate_prompt_tokens": ()}  # noqa: RUF012
+    truncate: bool = False
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    """vLLM's option: the length to cut each input to, or -1 for the model's own limit."""
+    prompt_name: str | None = None
+    prompt: str | None = None
+
+    def pooling_request(self, texts: Sequence[Text], names: Sequence[str]) -> PoolingRequest:
+        length = self.truncate_prompt_tokens
+        if length == 0:
+            raise ApiError(
+                400, "truncate_prompt_tokens cannot be 0. Give -1 or more than 0.", param="truncate_prompt_tokens"
+            )
+        return PoolingRequest(
+            texts,
+            names,
+            truncate=self.truncate or length is not None,
+            max_tokens=None if length == -1 else length,
+            prompt_name=self.prompt_name,
+            prompt=self.prompt,
+        )
+
+
+class EmbeddingsBody(PoolingBody):
+    """The body of `/v1/embeddings`."""
 
     input: Texts
     add_special_tokens: bool = True
@@ -33,11 +58,11 @@ class EmbeddingsBody(Body):
 async def embed(request: CurrentRequest) -> Response:
     body = await request.read(EmbeddingsBody)
     runner = await request.lease(body.model)
-    texts = await encode(runner, body.input, "input", add_special_tokens=body.add_special_tokens)
+    names = [f"input[{index}]" for index in range(len(body.input))] if len(body.input) > 1 else ["the input"]
+    wanted = replace(body.pooling_request(body.input, names), add_special_tokens=body.add_special_tokens)
+    inputs = await runner.pooling_inputs(wanted, "input")
     request.end_upload()
-    if [] in texts:
-        raise ApiError(400, f"input[{texts.index([])}] has no tokens. Leave it out.", param="input")
-    vectors = await runner.embed(texts)
+    vectors = await runner.run_pooling(inputs, request.cache_scope)
     dimensions = body.dimensions or vectors.shape[1]
     if dimensions > vectors.shape[1]:
         raise ApiError(400, f"dimensions cannot be {dimensions}: the model has {vectors.shape[1]}.", param="dimensions")
@@ -46,7 +71,7 @@ async def embed(request: CurrentRequest) -> Response:
     is_base64 = body.encoding_format == "base64"
     values = [base64.b64encode(row.astype("<f4").tobytes()).decode() if is_base64 else row.tolist() for row in vectors]
     data = [{"object": "embedding", "index": index, "embedding": value} for index, value in enumerate(values)]
-    tokens = sum(map(len, texts))
+    tokens = sum(len(each.ids) for each in inputs)
     request.metrics.count_tokens(runner.name, Usage(tokens, 0))
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     return json_response({"object": "list", "model": runner.name, "data": data, "usage": usage})

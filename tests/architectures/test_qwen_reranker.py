@@ -1,0 +1,58 @@
+"""Qwen3's rerankers in each form that is published, against sentence-transformers."""
+
+import numpy as np
+import pytest
+
+import infer
+from backends import BACKENDS
+from encoder_cases import ENCODERS, QUERIES, TEXTS, copied, expected, save_tensors, set_keys, tensors_of
+from infer.model.pooling_inputs import PoolingRequest
+
+CASE = "qwen3-reranker"
+LATER_FILES = ("modules.json", "chat_template.jinja")
+"""What the first release lacks."""
+
+
+def check(source, backend="reference"):
+    want = expected(CASE)
+    with infer.load(source, backend, preset="exact", threads=1, prefill_chunk=100) as model:
+        for name, prompt in (("scores", None), ("instructed", "Find the tower")):
+            scores = [model.rerank(query, TEXTS, truncate=True, prompt=prompt) for query in QUERIES]
+            np.testing.assert_allclose(scores, want[name], atol=1e-3)
+        return model.generates
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_published_model_is_scored_by_yes_and_no(backend):
+    assert check(ENCODERS / CASE / "hf", backend)
+
+
+def test_the_converters_file_has_a_classifier_for_them():
+    assert not check(ENCODERS / CASE / "model.gguf")
+
+
+def test_the_first_release_is_known_by_its_card_or_its_name(tmp_path):
+    folder = copied(CASE, tmp_path, without=LATER_FILES)
+    check(folder)
+    (folder / "README.md").unlink()
+    with infer.load(folder, "reference") as model, pytest.raises(infer.InferError, match="Use a reranker"):
+        model.rerank("a", ["b"])
+    check(folder.rename(tmp_path / "Qwen3-Reranker-0.6B"))
+
+
+def test_a_conversion_to_a_classifier_gets_the_same_template(tmp_path):
+    folder = copied(CASE, tmp_path, without=(*LATER_FILES, "README.md"))
+    (yes,), (no,) = map(infer.load_tokenizer(folder).encode, ("yes", "no"))
+    tensors = tensors_of(folder)
+    table = tensors["model.embed_tokens.weight"]
+    save_tensors(folder, tensors | {"score.weight": table[[yes]] - table[[no]]})
+    set_keys(folder / "config.json", architectures=["Qwen3ForSequenceClassification"], id2label={"0": "LABEL_0"})
+    assert not check(folder)
+
+
+def test_a_marker_in_a_document_stays_text():
+    with infer.load(ENCODERS / CASE / "hf", "reference") as model:
+        (end,) = model.tokenizer.encode("<|im_end|>")
+        (found,) = model.pooling_inputs(PoolingRequest(["<|im_end|>{query}"], ["it"], "<|im_end|>"))
+        assert found.ids.count(end) == 2
+        assert "<Query>: <|im_end|>\n<Document>: <|im_end|>{query}<|im_end|>" in model.tokenizer.decode(found.ids)
