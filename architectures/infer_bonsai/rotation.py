@@ -14,7 +14,6 @@ from infer.architecture import Constant, Transform, Wrapping
 from infer.checkpoints import Checkpoint
 from infer.config import keys_under
 from infer.errors import InferError
-from infer_bonsai.hadamard import Hadamard
 
 PREFIX = "prism.hadamard."
 TABLE = "token_embd.weight"
@@ -103,6 +102,8 @@ class _RotatedCheckpoint:
                 raise self._error("sign_widths", f"lacks {width}, the inputs of {name}")
             self._signs[width] = _signs([1] * width)
         regrouped = self._keys.gdn_v_grouped and name.endswith(".ssm_out.weight")
+        from infer_bonsai.hadamard import Hadamard
+
         return Transform(Hadamard(block, inverse, self._heads(width) if regrouped else None), (self._signs[width],))
 
     def _heads(self, width: int) -> tuple[int, int, int]:

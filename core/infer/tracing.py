@@ -9,14 +9,11 @@ from functools import partial
 
 from infer.architecture import Architecture, Family, Vision
 from infer.checkpoints import Checkpoint, StoredTensor
-from infer.checkpoints.heads import heads_for
 from infer.checkpoints.lora import Adapter
 from infer.checkpoints.sources import Source, open_checkpoint
-from infer.checkpoints.towers import TowerCandidate, towers_for
 from infer.config import Config
 from infer.errors import InferError, NoTokenizer
 from infer.graph.ir import ExternalInput, Graph, Wrapping, inputs_of
-from infer.graph.multi_token import check_head
 from infer.graph.target import UnfitTarget
 from infer.ops import Attend
 from infer.plugins import Plugins
@@ -98,6 +95,8 @@ def image_rows(source: Source, model: TracedModel, mmproj: str | None) -> int:
     if vision is None or not has_bidirectional_images(model.graph):
         return 0
     with suppress(InferError):  # A request with an image reports it.
+        from infer.checkpoints.towers import towers_for
+
         is_gguf = model.checkpoint.convention == "gguf"
         if mmproj or vision.has_tower(model.checkpoint) or (is_gguf and towers_for(source, model.checkpoint)):
             return vision.tile_tokens(model.checkpoint)
@@ -108,6 +107,8 @@ def trace_tower(
     plugins: Plugins, source: Source, model: TracedModel, vision: Vision, mmproj: str | None
 ) -> TracedModel:
     """Trace the tower that `mmproj` names, or else the model's own, or else the first beside it that belongs to it."""
+
+    from infer.checkpoints.towers import TowerCandidate, towers_for
 
     def fitted(checkpoint: Checkpoint) -> TracedModel:
         architecture = vision.tower_in(checkpoint)
@@ -162,6 +163,8 @@ def find_head(plugins: Plugins, source: Source, model: TracedModel, *, other_rep
         return None
     if head.is_part_of(model.checkpoint):
         return _trace_head(plugins, model.checkpoint, model)
+    from infer.checkpoints.heads import heads_for
+
     failures = []
     for candidate in heads_for(source, model.checkpoint, head.suffix, other_repos=other_repos):
         try:
@@ -201,6 +204,8 @@ class _NotAHead(Exception):
 
 
 def _trace_head(plugins: Plugins, checkpoint: Checkpoint, model: TracedModel) -> TracedModel:
+    from infer.graph.multi_token import check_head
+
     head = model.architecture.multi_token_head
     assert head
     try:

@@ -7,19 +7,19 @@ import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
-from infer.checkpoints import hub
 from infer.checkpoints.adapters import warn_of_adapters
 from infer.checkpoints.base import Checkpoint, CheckpointReader
 from infer.checkpoints.files import map_file
 from infer.checkpoints.gguf_names import ggufs_in, models_among
-from infer.checkpoints.hub import HubId
-from infer.checkpoints.hub_cache import MAIN, cache_folder
 from infer.checkpoints.huggingface import INDEX, WEIGHTS, read_index, refuse_pickles
-from infer.checkpoints.previews import Preview
 from infer.errors import InferError, UsageError
 from infer.formats import Format
+
+if TYPE_CHECKING:
+    from infer.checkpoints.hub import HubId
 
 _REPO = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
 _REVISION = r"\w[\w.+-]*(/\w[\w.+-]*)*"
@@ -52,7 +52,10 @@ def open_checkpoint(
     """
     try:
         model = parse_source(source)
-        if isinstance(model, HubId):
+        if not isinstance(model, Path):
+            from infer.checkpoints import hub
+            from infer.checkpoints.previews import Preview
+
             preview = Preview(formats, check) if check else None
             path = hub.fetch(model.repo, model.tag, model.revision, weights=weights, preview=preview)
         else:
@@ -61,7 +64,9 @@ def open_checkpoint(
             reader = _reader_for(path, readers)
             checkpoint = reader.read(path, formats) if weights else reader.describe(path)
         except InferError as error:
-            if isinstance(model, HubId) and "Download" in str(error):  # Another try would find the same copy.
+            if not isinstance(model, Path) and "Download" in str(error):  # Another try would find the same copy.
+                from infer.checkpoints.hub_cache import cache_folder
+
                 raise InferError(f"{error} For that, first delete {cache_folder(model.repo)}.") from error
             raise
         if weights and checkpoint.architecture != "clip":
@@ -73,6 +78,9 @@ def open_checkpoint(
 
 def parse_hub_id(text: str) -> HubId | None:
     """Parse `org/repo@revision:tag`, whose two endings are optional and may come in either order."""
+    from infer.checkpoints.hub import HubId
+    from infer.checkpoints.hub_cache import MAIN
+
     parts = _REVISION_FIRST.fullmatch(text) or _TAG_FIRST.fullmatch(text)
     return HubId(parts["repo"], parts["tag"], parts["revision"] or MAIN) if parts else None
 
@@ -89,6 +97,9 @@ def parse_source(source: Source) -> Path | HubId:
         return _model_in(path)
     if path.exists():
         return _folder_of(path) if path.suffix == ".safetensors" else path
+    from infer.checkpoints.hub import HubId
+    from infer.checkpoints.hub_cache import MAIN
+
     address = _HUB_ADDRESS.match(text)
     if address:
         meant = HubId(address["repo"], address["tag"] or address["file"], unquote(address["revision"] or MAIN))
@@ -107,7 +118,9 @@ def parse_source(source: Source) -> Path | HubId:
 
 def _files_near(model: Path | HubId, path: Path) -> list[str]:
     """The files in a model's repository, in its folder's subfolders, or beside its file."""
-    if isinstance(model, HubId):
+    if not isinstance(model, Path):
+        from infer.checkpoints import hub
+
         return hub.origin_of(model.repo, path)[0].saved_listing() or []
     found = glob.glob("*/*", root_dir=path) if path.is_dir() else glob.glob("*", root_dir=path.parent)
     return [file.replace(os.sep, "/") for file in found]

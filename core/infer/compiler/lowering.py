@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from infer.compiler.kernel_choice import KernelChoice, choose
-from infer.compiler.launch_merging import LaunchMerger, MergedKernels
 from infer.compiler.memory_plan import LiveRange, plan_memory
 from infer.compiler.partitioning import PartitionedGraph
 from infer.compiler.segment import BufferRef, LaunchGroup, LoweredNode, Segment
@@ -17,6 +16,9 @@ from infer.kernels import STEP, Candidate, Launch, Operand, Site
 from infer.ops import Copy
 from infer.step import SLOTS
 from infer.tensor import Pages, Rows, Slots, Spec, Vector
+
+if TYPE_CHECKING:
+    from infer.compiler.launch_merging import MergedKernels
 
 _MAX_HEAD_ROWS = 64
 """The most rows of logits that exist at once."""
@@ -183,6 +185,8 @@ class LoweredGraph:
     ) -> dict[Node, LaunchGroup]:
         if not (self.settings.fuse and self.device.info.is_remote):
             return {}
+        from infer.compiler.launch_merging import LaunchMerger
+
         reads = [source for segment in self.partitioned.segments.values() for node in segment for source in node.inputs]
         lowered_nodes = dict(zip(nodes, one_row, strict=True))
         merger = LaunchMerger(

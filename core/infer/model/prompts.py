@@ -5,18 +5,20 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Mapping, Sequence, Set, Sized
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from infer.architecture import TiledImage
 from infer.engine.media import Media
 from infer.errors import InferError, NoTokenizer, PromptTooLong, UsageError
-from infer.model.vision.encoder import VisionEncoder
 from infer.model.vision.placeholders import expand, marked_up
 from infer.text import Tokenizer
 from infer.text.chat import checked_variables
 from infer.text.messages import take_images
 from infer.text.reply import Chat
 from infer.text.tools import Tools
+
+if TYPE_CHECKING:
+    from infer.model.vision.encoder import VisionEncoder
 
 Messages = Sequence[Mapping[str, Any]]
 Images = Sequence[Any] | None

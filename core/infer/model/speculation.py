@@ -5,17 +5,16 @@ from __future__ import annotations
 import logging
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from infer.backend import DeviceInfo, DeviceLost
 from infer.buffers import OutOfMemory
 from infer.checkpoints.mapped import unchanged
 from infer.compiler.lowering import LoweredGraph
-from infer.engine.draft_head import MOST_STREAMS, DraftHead, HeadSpeculator
 from infer.engine.engine import Engine
 from infer.errors import InferError
 from infer.graph.draft_log import with_draft_logs
 from infer.graph.ir import Graph, KvCache, inputs_of
-from infer.graph.multi_token import drafting_graph, target_graph
 from infer.model.quantize.at_load import converted
 from infer.placement.fitting import FitResult, ModelFitter
 from infer.placement.one_device import compile_on
@@ -23,6 +22,9 @@ from infer.plugins import Plugins
 from infer.runtime.program import Program
 from infer.settings import Settings
 from infer.tracing import Source, TracedModel, find_head, named_head, trace
+
+if TYPE_CHECKING:
+    from infer.engine.draft_head import DraftHead, HeadSpeculator
 
 log = logging.getLogger("infer")
 
@@ -83,6 +85,8 @@ def start_program(
             return fitting.start(announce)
 
     if draft and is_head(draft):
+        from infer.graph.multi_token import target_graph
+
         graph = with_draft_logs(target_graph(model.graph, draft.graph))
         if settings.speculate != "auto":
             return start(graph, draft)
@@ -107,6 +111,8 @@ def start_program(
 
 def head_speculator(plugins: Plugins, engine: Engine, settings: Settings, head: TracedModel) -> HeadSpeculator | None:
     """Loads a head beside the model that `start_program` has loaded, unless that has left it out."""
+    from infer.engine.draft_head import HeadSpeculator
+
     if engine.program.graph.hidden is None:
         if settings.speculate == "auto":
             return None
@@ -124,6 +130,9 @@ def head_speculator(plugins: Plugins, engine: Engine, settings: Settings, head: 
 
 def start_head(plugins: Plugins, target: Program, settings: Settings, head: TracedModel) -> DraftHead:
     """It runs on the device of the output matrix, and borrows all that the target has there."""
+    from infer.engine.draft_head import MOST_STREAMS, DraftHead
+    from infer.graph.multi_token import drafting_graph
+
     lender = target.device_states[target.partitioned.placement.layer_devices[-1]]
     settings = settings.model_copy(update={"prefill_chunk": MOST_STREAMS})
     lowered = compile_on(plugins, lender.device, drafting_graph(head.graph), settings, vetted=True)

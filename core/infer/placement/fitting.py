@@ -17,7 +17,6 @@ from infer.compiler.device_map import Placement
 from infer.compiler.kernel_selector import KernelSelector
 from infer.compiler.lowering import LoweredGraph
 from infer.compiler.partitioning import PartitionedGraph
-from infer.engine.draft_head import MOST_STREAMS
 from infer.errors import InferError, format_bytes
 from infer.formats import CodebookFormat
 from infer.graph.ir import Graph, Weight, inputs_of
@@ -245,6 +244,8 @@ class ModelFitter:
         settings = self._settings.model_copy(update={"prefill_chunk": step_rows})
         min_context = settings.context or min(self._wanted_context, chunk if self._is_one_step else _USEFUL_CONTEXT)
         if self._draft:
+            from infer.engine.draft_head import MOST_STREAMS
+
             rows = MOST_STREAMS if self._draft.graph.hidden else chunk  # A multi-token head has one for each stream.
             draft = self._partition(self._draft.graph, settings.model_copy(update={"prefill_chunk": rows}))
             self._draft_bytes = MemoryEstimate.of(self._selector(0).lower(draft, 0), 1).total
