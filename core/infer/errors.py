@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Iterable
 
 __all__ = ["InferError", "NoTokenizer", "PromptTooLong", "UsageError", "format_bytes"]
@@ -40,8 +41,6 @@ class NoTokenizer(InferError):
 def unknown(kind: str, name: object, known: Iterable[str]) -> UsageError:
     """The error for a name that is not among the known ones."""
     choices = sorted(known)
-    import difflib
-
     folded = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(str(name).lower(), folded, n=1)
     hint = f" Did you mean {folded[close[0]]!r}?" if close else ""

@@ -51,7 +51,7 @@ def test_a_terminal_shows_builds_while_they_last(capsys, monkeypatch, is_termina
 
 def test_doctor_gives_the_caches_size_and_clears_it(run):
     add_entry("weights", "a", np.ones(3 << 20, np.uint8))
-    assert _cache_usage().startswith("3.0 MiB of weights and tokenizers (at most 8.0 MiB)")
+    assert _cache_usage().startswith("3.0 MiB of weights, tokenizers and plans (at most 8.0 MiB)")
     result = run("doctor", "--clear-cache")
     assert result.status == 0 and result.out.startswith("Removed 3.0 MiB from ")
     assert not has_entry("weights", "a")

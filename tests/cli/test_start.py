@@ -14,7 +14,7 @@ status = main()
 print(json.dumps({"status": status, "modules": sorted(sys.modules), "compiled": len(compiled)}), file=sys.stderr)
 """
 NOT_IMPORTED = """
-    huggingface_hub httpx rich jinja2 llguidance PIL fastapi uvicorn ray cupy vulkan wgpu pyopencl cffi difflib
+    huggingface_hub httpx rich jinja2 llguidance PIL fastapi uvicorn ray cupy vulkan wgpu pyopencl cffi
     infer.checkpoints.hub infer.checkpoints.towers infer.checkpoints.heads infer.cli.bench infer.cli.quantize
     infer.compiler.launch_merging infer.compiler.plan_cache infer.compiler.trial infer.conformance
     infer.engine.draft_head infer.gpu infer.text.masks infer.text.schemas infer.tools

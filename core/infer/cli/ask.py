@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import difflib
 import logging
 import sys
 from collections.abc import Mapping
@@ -54,8 +55,6 @@ def ask(
       infer --arch qwen3
     """
     if words and choice.model is None and choice.arch is None:
-        import difflib
-
         close = difflib.get_close_matches(words[0].lower(), choice.plugins.commands.names, n=1, cutoff=0.7)
         if close and close != [words[0]]:
             raise UsageError(f"unknown command {words[0]!r}. Did you mean `infer {close[0]}`? A prompt needs -m.")

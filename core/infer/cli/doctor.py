@@ -87,7 +87,7 @@ def _cache_usage() -> str:
         limit = f"at most {format_bytes(size_limit())}"
     except InferError as error:
         limit = str(error)
-    return f"{format_bytes(limited)} of weights and tokenizers ({limit}), and {format_bytes(others)} of kernels"
+    return f"{format_bytes(limited)} of weights, tokenizers and plans ({limit}), and {format_bytes(others)} of kernels"
 
 
 def _disputes(catalog: Catalog[Any]) -> Iterator[InferError]:

@@ -13,6 +13,8 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import repeat
 from typing import TypeVar
 
+from infer.text.last_cuts import LONGEST, last_cuts
+
 Merge = str | Sequence[str]
 """Two tokens, as a pair or with a space between them."""
 
@@ -27,9 +29,12 @@ def from_scores(scores: Mapping[str, float]) -> list[tuple[str, str]]:
     if _is_too_costly(scores):
         raise ValueError(f"its tokens are too long, with up to {max(map(len, scores)):,} characters")
     # It takes the leftmost of equals, so that a run of spaces grows to its longest piece before another starts.
-    pieces = sorted(scores, key=lambda piece: (-scores[piece], -len(piece)))
-    ranks = {piece: rank for rank, piece in enumerate(pieces)}
-    merges = (_last_merge(piece, ranks, operator.add) for piece in pieces)
+    pieces = sorted(sorted(scores, key=len, reverse=True), key=scores.__getitem__, reverse=True)
+    ranks = dict(zip(pieces, range(len(pieces)), strict=True))
+    merges = (
+        (piece[:cut], piece[cut:]) if cut else len(piece) > LONGEST and _last_merge(piece, ranks, operator.add)
+        for piece, cut in zip(pieces, last_cuts(pieces), strict=True)
+    )
     return [merge for merge in merges if merge and merge[0] in ranks and merge[1] in ranks]
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +23,7 @@ from infer.text.token_tables import TokenTables
 
 _WORTH_MAPPING = 1 << 20
 """A smaller entry is copied, so that it holds no file open."""
+_SWITCH_SECONDS = 0.0002
 
 
 class StoredVocabulary:
@@ -65,7 +68,8 @@ def cached_vocabulary(
         mapped.check()
         return stored
     try:
-        data = _packed(source, define())
+        with _yielding_often():
+            data = _packed(source, define())
     except KeyError as error:
         raise damaged(source, f"its tokenizer is malformed (a key {error} is missing)") from error
     except (ArithmeticError, AttributeError, IndexError, RecursionError, TypeError, ValueError) as error:
@@ -75,6 +79,18 @@ def cached_vocabulary(
         stored.excerpts.check()
     add_entry("tokenizers", key, np.frombuffer(data, np.uint8))
     return stored
+
+
+@contextmanager
+def _yielding_often() -> Iterator[None]:
+    """Kernels compile meanwhile, and their threads would wait 5 ms for the GIL after each system call."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(min(usual, _SWITCH_SECONDS))
+    try:
+        yield
+    finally:
+        if usual > 2 * _SWITCH_SECONDS:  # If not, another thread may be here too, and will set it back.
+            sys.setswitchinterval(usual)
 
 
 def _packed(source: Path, definition: Definition) -> bytes:
