@@ -55,7 +55,7 @@ def _main_launch(site: Site[Any], launches: list[Launch], threads: int, lanes: i
     kind = type(site.op).__name__
     if isinstance(site.op, Attend):
         (attend,) = (each for each in launches if isinstance(each.code, Native) and each.code.symbol == "attend")
-        heads, parts = attend.arguments[-5:-3]
+        heads, parts = attend.arguments[-6:-4]
         splits = min(math.ceil(min(DEPTH, site.op.window or DEPTH) / PAGE), SPLITS)
         return f"{kind}, in a window" if site.op.window else kind, site.op.heads // heads * min(parts, splits)
 

@@ -28,7 +28,7 @@ def nodes_of(path, **settings):
     [
         ("llama", {"Angles": 1, "RmsNorm": 1}, False),
         ("qwen3", {"Angles": 1, "RmsNorm": 1}, True),
-        ("gemma3", {"Angles": 2, "RmsNorm": 1, "Elementwise": 1}, True),
+        ("gemma3", {"Angles": 2, "RmsNorm": 1, "Elementwise": 1, "Overlay": 1}, True),
     ],
 )
 def test_each_architecture_gets_every_fusion(tmp_path, arch, rest, head_norms):
