@@ -1,11 +1,9 @@
 from __future__ import annotations
 
 import math
-import re
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,18 +13,20 @@ from infer.cli.choice import ModelChoice
 from infer.cli.flags import json_flag, setting_flags
 from infer.cli.help import Command
 from infer.cli.imatrix import calibrate, calibration_text
-from infer.cli.inspect import count_formats, show_formats
-from infer.cli.output import note, progress, show, show_json, show_table
+from infer.cli.output import note, progress, show_json
 from infer.cli.prompt import name_of, read_text
-from infer.errors import InferError, NoTokenizer, UsageError, format_bytes
+from infer.cli.quantize_report import file_facts, search_facts, show_facts
+from infer.errors import InferError, NoTokenizer, UsageError
 
 if TYPE_CHECKING:
+    from infer.checkpoints.imatrix import ImportanceMatrix
     from infer.model.quantize.recipe import Quantization
     from infer.plugins import Plugins
+    from infer.settings import Settings
+    from infer.text import Tokenizer
     from infer.tools.quantize.plan import Plan, Planner
-    from infer.tools.quantize.size_search import Candidate
-
-_SEARCH_TEXT = "the built-in text"
+    from infer.tools.quantize.runner import Runner
+    from infer.tools.quantize.size_search import Candidate, SizeSearch
 
 
 @click.command(cls=Command)
@@ -52,183 +52,200 @@ def quantize(
     plugins: Plugins,
     *,
     source: str,
-    out: Path,
-    format: str | None,
-    size: str | None,
-    imatrix: str | None,
-    imatrix_text: str | None,
-    pure: bool,
-    split: str | None,
-    force: bool,
-    kl: bool,
-    file: str | None,
-    tokens: int,
     backend: str,
     arch: str | None,
     preset: str,
     settings: Mapping[str, object],
     as_json: bool,
+    **flags: Any,
 ) -> None:
     """Write a model as GGUF, in other weight formats.
 
     SOURCE is a GGUF file, a Hugging Face folder or a hub id. A manifest for `infer verify` goes beside the result.
     """
-    from infer.checkpoints.imatrix import read_imatrix
-    from infer.cli.model_files import protect_inputs
-    from infer.host import core_count
-    from infer.model.loading import load_with
-    from infer.model.quantize.importance import check_imatrix
-    from infer.model.quantize.recipe import Quantization
-    from infer.placement.devices import first_device
-    from infer.preset_search import resolve_settings
-    from infer.text import read_tokenizer
-    from infer.tools.quantize.divergence import WINDOW, measure, sample_text, windows_of
-    from infer.tools.quantize.plan import Planner
-    from infer.tools.quantize.runner import Runner
-    from infer.tools.quantize.size_search import SizeSearch
-    from infer.tools.quantize.writing import check_name, check_outputs, write
-    from infer.user_files import refuse_overwriting
+    from infer.tools.quantize.writing import write
 
-    resolved = resolve_settings(plugins, preset, settings)
-    problems = {
-        "give either --format, such as Q4_K_M, or --size, such as 4GiB.": (format is None) == (size is None),
-        "--size chooses a format for each matrix, and --pure gives all one. Leave out --pure.": size and pure,
-        "give either --imatrix or --imatrix-text.": imatrix is not None and imatrix_text is not None,
-        "stdin can give only one text. Put the other in a file.": file == imatrix_text == "-",
-        "--file is the text to measure on, and --no-kl measures nothing. Leave out one of them.": (
-            file is not None and not kl and size is None
-        ),
-        "the setting quantize converts a model as it loads. Leave it out, and give only --format.": resolved.quantize,
-        "an adapter is not merged. Leave out --lora, and load the written file with it.": resolved.lora,
-    }
-    for problem in filter(problems.get, problems):
-        raise UsageError(problem)
-    limit, target = _sizes(split, size)
-    text = sample_text() if file is None else read_text(file)
-    if not text:
-        raise UsageError(f"{file} has no text to measure on. Give another, or leave out --file.")
-    calibration = text if imatrix_text is None else calibration_text([imatrix_text])
-    importance = None if imatrix is None else read_imatrix(Path(imatrix).expanduser(), plugins.formats["F32"])
-    runs_first = target is not None or imatrix_text is not None
-    runner = Runner(plugins, first_device(plugins, backend, resolved), resolved) if kl or runs_first else None
-    out = out.expanduser()
-    check_name(out)
-    named = None if format is None else Quantization.named(plugins, format, pure=pure)
-    threads = resolved.threads or core_count()
-    planner = Planner(plugins, source, out, arch=arch, split=limit, mmproj=resolved.mmproj, threads=threads)
-    if importance:
-        check_imatrix(importance, planner.uses)
-    search = None if target is None else SizeSearch(planner, target)
+    job = _Job(ModelChoice(plugins, source, backend, arch, preset, settings), _Flags(**flags))
+    quantization, candidates = job.choose()
+    plan = job.checked_plan(quantization)
+    job.planner.recipe(quantization).warn()
+    with progress("tensors", sum(len(each.tensors) for each in plan.files)) as advance:
+        facts = {"format": quantization.mix.name} | file_facts(plan, write(plugins, plan, advance))
+    if candidates:
+        facts |= search_facts(job.planner, candidates)
+    if flags["kl"]:
+        facts |= job.cost_of(plan.shards[0].path)
+    (show_json if as_json else show_facts)(facts)
 
-    def checked_plan(quantization: Quantization) -> Plan:
-        plan = planner.plan(quantization)
+
+@dataclass(frozen=True)
+class _Flags:
+    """The command's own flags, as they were typed."""
+
+    out: Path
+    format: str | None
+    size: str | None
+    imatrix: str | None
+    imatrix_text: str | None
+    pure: bool
+    split: str | None
+    force: bool
+    kl: bool
+    file: str | None
+    tokens: int
+
+    def check(self, settings: Settings) -> None:
+        if (self.format is None) == (self.size is None):
+            raise UsageError("give either --format, such as Q4_K_M, or --size, such as 4GiB.")
+        if self.size is not None and self.pure:
+            raise UsageError("--size chooses a format for each matrix, and --pure gives all one. Leave out --pure.")
+        if self.imatrix is not None and self.imatrix_text is not None:
+            raise UsageError("give either --imatrix or --imatrix-text.")
+        if self.file == self.imatrix_text == "-":
+            raise UsageError("stdin can give only one text. Put the other in a file.")
+        if self.file is not None and not self.kl and self.size is None:
+            raise UsageError("--file is the text to measure on, and --no-kl measures nothing. Leave out one of them.")
+        if settings.quantize:
+            raise UsageError("the setting quantize converts a model as it loads. Leave it out, and give only --format.")
+        if settings.lora:
+            raise UsageError("an adapter is not merged. Leave out --lora, and load the written file with it.")
+
+    def sizes(self) -> tuple[int | None, int | None]:
+        """The bytes of `--split` and of `--size`."""
+        from infer.settings import Bytes, UserModel
+
+        class Sizes(UserModel):
+            split: Bytes | None = None
+            size: Bytes | None = None
+
+        sizes = Sizes.check("flag", {"split": self.split, "size": self.size})
+        return sizes.split, sizes.size
+
+
+class _Job:
+    """One run of the command. Its flags and small inputs are checked before the source is downloaded."""
+
+    def __init__(self, choice: ModelChoice, flags: _Flags) -> None:
+        from infer.checkpoints.imatrix import read_imatrix
+        from infer.host import core_count
+        from infer.model.quantize.recipe import Quantization
+        from infer.placement.devices import first_device
+        from infer.preset_search import resolve_settings
+        from infer.tools.quantize.divergence import sample_text
+        from infer.tools.quantize.plan import Planner
+        from infer.tools.quantize.writing import check_name
+
+        self._choice = choice
+        self._flags = flags
+        plugins = choice.plugins
+        settings = self._settings = resolve_settings(plugins, choice.preset, choice.settings)
+        flags.check(settings)
+        split, self._size = flags.sizes()
+        self._named = None if flags.format is None else Quantization.named(plugins, flags.format, pure=flags.pure)
+        self._text = sample_text() if flags.file is None else read_text(flags.file)
+        if not self._text:
+            raise UsageError(f"{flags.file} has no text to measure on. Give another, or leave out --file.")
+        self._calibration = None if flags.imatrix_text is None else calibration_text([flags.imatrix_text])
+        path = None if flags.imatrix is None else Path(flags.imatrix).expanduser()
+        self._imatrix = None if path is None else read_imatrix(path, plugins.formats["F32"])
+        if flags.kl or self._calibration or not self._named:
+            first_device(plugins, choice.backend, settings)
+        out = flags.out.expanduser()
+        check_name(out)
+        threads = settings.threads or core_count()
+        self.planner: Planner = Planner(
+            plugins, choice.source(), out, arch=choice.arch, split=split, mmproj=settings.mmproj, threads=threads
+        )
+
+    def choose(self) -> tuple[Quantization, list[Candidate]]:
+        """How to quantise, and the candidates that `--size` measured. A bad output is refused before the model runs."""
+        from infer.tools.quantize.size_search import SizeSearch
+
+        if self._named:
+            if self._calibration:
+                self.checked_plan(self._named)
+            is_weighted = self._calibration or self._imatrix
+            return replace(self._named, imatrix=self._importance() if is_weighted else None), []
+        assert self._size is not None
+        search = SizeSearch(self.planner, self._size)
+        self.checked_plan(search.smallest)
+        candidates = self._measured(search)
+        return candidates[0].quantization, candidates
+
+    def checked_plan(self, quantization: Quantization) -> Plan:
+        from infer.cli.model_files import protect_inputs
+        from infer.tools.quantize.writing import check_outputs
+        from infer.user_files import refuse_overwriting
+
+        plan = self.planner.plan(quantization)
         outputs = [*(each.path for each in plan.files), plan.manifest]
         for output in outputs:
-            refuse_overwriting(output, filter(None, [imatrix]))
-        check_outputs(plan, force=force)
-        protect_inputs(ModelChoice(plugins, source, backend, arch, preset, settings), outputs)
+            refuse_overwriting(output, filter(None, [self._flags.imatrix]))
+        check_outputs(plan, force=self._flags.force)
+        protect_inputs(self._choice, outputs)
         return plan
 
-    quantization = search.smallest if search else named
-    assert quantization
-    candidates: list[Candidate] = []
-    if runner and runs_first:
-        checked_plan(quantization)  # What would refuse the result should do so before the model has run for long.
-        tokenizer = read_tokenizer(planner.original.checkpoint, plugins.dialects.all)
-        if importance is None:
-            name = imatrix_text or file or _SEARCH_TEXT
-            note(f"computing an importance matrix from {name_of(name)}")
-            chunks = None if imatrix_text else math.ceil(tokens / WINDOW)
-            importance = calibrate(runner, planner.model, tokenizer, calibration, [name], chunks=chunks)
-            check_imatrix(importance, planner.uses)
-        if search:
-            windows = windows_of(tokenizer, text, tokens, min(WINDOW, runner.context(planner.model)), embeds=False)
-            with progress("measurements", search.runs) as advance:
-                candidates = search.run(runner, importance, windows, advance)
-            quantization = candidates[0].quantization
-    quantization = replace(quantization, imatrix=importance)
-    plan = checked_plan(quantization)
-    planner.recipe(quantization).warn()
-    with progress("tensors", sum(len(each.tensors) for each in plan.files)) as advance:
-        facts = {"format": quantization.mix.name} | _facts(plan, write(plugins, plan, advance))
-    if candidates:
-        facts |= _search_facts(planner, candidates)
+    def cost_of(self, path: Path) -> dict[str, Any]:
+        """Run the source and the written file, and compare them."""
+        from infer.model.loading import load_with
+        from infer.tools.quantize.divergence import measure
 
-    if kl:
-        note(f"wrote {plan.shards[0].path}; measuring what it cost")
-        load = partial(load_with, plugins, backend=backend, arch=arch, preset=preset, given=settings)
+        note(f"wrote {path}; measuring what it cost")
+        choice = self._choice
+        load = partial(
+            load_with,
+            choice.plugins,
+            backend=choice.backend,
+            arch=choice.arch,
+            preset=choice.preset,
+            given=choice.settings,
+        )
         try:
-            cost = measure(partial(load, source), partial(load, plan.shards[0].path), text, tokens, out.parent)
+            source = partial(load, choice.source())
+            cost = measure(source, partial(load, path), self._text, self._flags.tokens, path.parent)
         except NoTokenizer:
             note("warning: the cost is not measured, since the model has no tokenizer to read a text with.")
+            return {}
         except InferError as error:
             raise InferError(
-                f"{plan.shards[0].path} is written, but its cost cannot be measured (--no-kl skips that): {error}"
+                f"{path} is written, but its cost cannot be measured (--no-kl skips that): {error}"
             ) from error
-        else:
-            facts |= {name: value for name, value in asdict(cost).items() if value is not None}
-    (show_json if as_json else _show_facts)(facts)
+        return {name: value for name, value in asdict(cost).items() if value is not None}
 
+    def _importance(self) -> ImportanceMatrix:
+        """The one that was given, or else that of the calibration text, or else that of the text to measure on."""
+        from infer.model.quantize.importance import check_imatrix
+        from infer.tools.quantize.divergence import WINDOW
 
-def _sizes(split: str | None, size: str | None) -> tuple[int | None, int | None]:
-    from infer.settings import Bytes, UserModel
+        imatrix = self._imatrix
+        if imatrix is None:
+            name = self._flags.imatrix_text or self._flags.file or "the built-in text"
+            note(f"computing an importance matrix from {name_of(name)}")
+            text = self._calibration or self._text
+            chunks = None if self._calibration else math.ceil(self._flags.tokens / WINDOW)
+            imatrix = calibrate(self._runner, self.planner.model, self._tokenizer, text, [name], chunks=chunks)
+        check_imatrix(imatrix, self.planner.uses)
+        return imatrix
 
-    class _Flags(UserModel):
-        split: Bytes | None = None
-        size: Bytes | None = None
+    def _measured(self, search: SizeSearch) -> list[Candidate]:
+        from infer.tools.quantize.divergence import WINDOW, windows_of
 
-    flags = _Flags.check("flag", {"split": split, "size": size})
-    return flags.split, flags.size
+        window = min(WINDOW, self._runner.context(self.planner.model))
+        windows = windows_of(self._tokenizer, self._text, self._flags.tokens, window, embeds=False)
+        imatrix = self._importance()
+        with progress("measurements", search.runs) as advance:
+            return search.run(self._runner, imatrix, windows, advance)
 
+    @cached_property
+    def _runner(self) -> Runner:
+        from infer.placement.devices import first_device
+        from infer.tools.quantize.runner import Runner
 
-def _facts(plan: Plan, hashes: Mapping[Path, str]) -> dict[str, Any]:
-    tensors = [tensor for shard in plan.shards for tensor in shard.tensors]
-    return {
-        "files": [{"path": str(path), "bytes": path.stat().st_size, "sha256": hashes[path]} for path in hashes],
-        "manifest": str(plan.manifest),
-        "formats": count_formats(sorted(tensors, key=lambda tensor: tensor.format.bits_per_weight)),
-        "bits_per_weight": 8 * sum(t.nbytes for t in tensors) / sum(math.prod(t.shape) for t in tensors),
-    }
+        plugins = self._choice.plugins
+        return Runner(plugins, first_device(plugins, self._choice.backend, self._settings), self._settings)
 
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        from infer.text import read_tokenizer
 
-def _search_facts(planner: Planner, candidates: Sequence[Candidate]) -> dict[str, Any]:
-    recipe = planner.recipe(candidates[0].quantization)
-    return {
-        "candidates": [
-            {"format": each.quantization.mix.name, "bytes": each.nbytes, "kl": each.kl} for each in candidates
-        ],
-        "matrices": {use.gguf: recipe.format_of(use.stored).name for use in planner.uses if not use.constant},
-    }
-
-
-def _show_search(facts: Mapping[str, Any]) -> None:
-    """Show the mixes that were measured, and for each kind of matrix how many have each format in the better."""
-    show(f"\nChose the mix {facts['format']!r}")
-    rows = [(each["format"], format_bytes(each["bytes"]), f"{each['kl']:.4g}") for each in facts["candidates"]]
-    show_table([("mix", "size", "KL"), *rows], indent=2, numbers=True)
-    kinds = defaultdict[str, Counter[str]](Counter)
-    for name, format in facts["matrices"].items():
-        kinds[re.sub(r"^blk\.\d+\.|\.weight$", "", name)][format] += 1
-    show("")
-    lines = {kind: ", ".join(f"{n} × {name}" for name, n in counts.most_common()) for kind, counts in kinds.items()}
-    show_table(lines.items(), indent=2)
-
-
-def _show_facts(facts: Mapping[str, Any]) -> None:
-    show_table([(file["path"], format_bytes(file["bytes"])) for file in facts["files"]], numbers=True)
-    show(f"{facts['manifest']}\n\nWeights, at {facts['bits_per_weight']:.2f} bits each")
-    show_formats(facts["formats"])
-    if "candidates" in facts:
-        _show_search(facts)
-    if "tokens" not in facts:
-        return
-    show(f"\nAgainst the source, over {facts['tokens']:,} tokens")
-    if "similarity" in facts:
-        show(f"  cosine similarity of embeddings  {facts['similarity']:.6f}")
-        return
-    rows = {
-        "mean KL divergence": f"{facts['kl']:.4g} nats",
-        "same top token": f"{facts['same_top']:.1%}",
-        "perplexity": f"{facts['perplexity']:.2f}, from {facts['source_perplexity']:.2f}",
-    }
-    show_table(rows.items(), indent=2)
+        return read_tokenizer(self.planner.original.checkpoint, self._choice.plugins.dialects.all)
