@@ -143,6 +143,13 @@ def test_an_embedding_model_reports_a_similarity(run, out):
     assert 0.999 < facts["similarity"] < 1 and "kl" not in facts
 
 
+def test_a_cross_encoder_is_written_without_a_cost(run, out):
+    source = MODELS.with_name("encoders") / "bert-reranker" / "hf"
+    result = run("quantize", source, out, "--format", "Q4_K_M", "--backend", "reference", "--json")
+    assert "kl" not in result.json and "gives only scores" in result.err
+    assert formats_in(out)["token_types.weight"] == formats_in(out)["position_embd.weight"] == "F32"
+
+
 @pytest.mark.parametrize(
     ("flags", "status", "phrase"),
     [

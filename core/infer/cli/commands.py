@@ -17,6 +17,7 @@ def infer_commands() -> list[click.Command]:
     from infer.cli.diff import diff
     from infer.cli.doctor import doctor
     from infer.cli.embed import embed
+    from infer.cli.imatrix import imatrix
     from infer.cli.inspect import inspect
     from infer.cli.matrix import matrix
     from infer.cli.new_plugin import new_plugin
@@ -31,5 +32,5 @@ def infer_commands() -> list[click.Command]:
     return [
         *(batch, embed, perplexity, rerank, score),
         *(bench, diff, doctor, inspect, matrix, probe, profile, tune),
-        *(new_plugin, quantize, verify),
+        *(imatrix, new_plugin, quantize, verify),
     ]

@@ -188,7 +188,7 @@ class _Job:
     def cost_of(self, path: Path) -> dict[str, Any]:
         """Run the source and the written file, and compare them."""
         from infer.model.loading import load_with
-        from infer.tools.quantize.divergence import measure
+        from infer.tools.quantize.divergence import OnlyScores, measure
 
         note(f"wrote {path}; measuring what it cost")
         choice = self._choice
@@ -205,6 +205,9 @@ class _Job:
             cost = measure(source, partial(load, path), self._text, self._flags.tokens, path.parent)
         except NoTokenizer:
             note("warning: the cost is not measured, since the model has no tokenizer to read a text with.")
+            return {}
+        except OnlyScores as reason:
+            note(f"warning: the cost is not measured, since {reason}.")
             return {}
         except InferError as error:
             raise InferError(

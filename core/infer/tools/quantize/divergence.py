@@ -41,6 +41,10 @@ class Divergence:
     """The cosine between the two embeddings of a passage."""
 
 
+class OnlyScores(InferError):
+    """The model is a cross-encoder, which has neither logits nor embeddings to compare."""
+
+
 def sample_text() -> str:
     """Prose, code and arithmetic in a few languages. It was written for this, so no model has learnt it by heart."""
     return files(__package__).joinpath("sample.txt").read_text("utf-8")
@@ -92,6 +96,8 @@ def measure(
     """Load the models one after the other. The source's results wait in a temporary file in the folder."""
     with kept_reference(folder) as reference:
         with source() as model:
+            if not (model.generates or model.embeds):
+                raise OnlyScores("the model gives only scores")
             windows = windows_of(model.tokenizer, text, tokens, min(WINDOW, model.context), embeds=model.embeds)
             reference.record(windows, partial(_results, model), embeds=model.embeds)
         with quantized() as model:

@@ -20,6 +20,7 @@ from infer.checkpoints.sources import parse_source
 from infer.config import keys_under
 from infer.engine.options import published_defaults
 from infer.errors import InferError, UsageError, format_bytes
+from infer.model.pooling_settings import pooling_keys
 from infer.model.quantize.conversion import as_gguf
 from infer.model.quantize.encoding import encoded
 from infer.model.quantize.recipe import Quantization, Recipe
@@ -227,7 +228,7 @@ def _described(plugins: Plugins, source: Source, model: TracedModel) -> dict[str
     name = checkpoint.path.resolve().name if isinstance(origin, Path) else os.path.basename(origin.repo)
     sampling = to_gguf(checkpoint.generation, published_defaults(checkpoint.generation))
     tokenizer = tokenizer_keys(checkpoint, model.config.vocab, plugins.dialects.all)
-    return {"general.type": "model", "general.name": name, **sampling, **tokenizer}
+    return {"general.type": "model", "general.name": name, **sampling, **tokenizer, **pooling_keys(model)}
 
 
 def _plan_tower(plugins: Plugins, tower: TracedModel | None, out: Path) -> tuple[TracedModel, OutputFile] | None:

@@ -62,7 +62,9 @@ class SizeSearch:
 
     def __init__(self, planner: Planner, size: int) -> None:
         if planner.model.graph.has_pooling:
-            raise UsageError("--size goes by the KL of logits, and an embedding model has none. Give --format.")
+            raise UsageError(
+                "--size goes by the KL of logits, and an embedding model or a cross-encoder has none. Give --format."
+            )
         self._planner = planner
         self._size = size
         self._mixes = [Quantization.named(planner.plugins, mix.name) for mix in _usable_mixes(planner.plugins)]
