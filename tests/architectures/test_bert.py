@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import infer
+import mock_hub
 from backends import BACKENDS
 from encoder_cases import ENCODERS, QUERIES, TEXTS, copied, expected, save_tensors, set_keys, tensors_of
 from oracle_cases import edited_gguf
@@ -45,6 +46,13 @@ def test_so_does_the_converters_gguf_file_once_it_is_told_the_limit(case):
 def test_so_does_a_folder_without_tokenizer_json(tmp_path, case):
     with load(copied(case, tmp_path, without=("tokenizer.json",))) as model:
         check(model, case)
+
+
+def test_the_vocabulary_is_downloaded_if_there_is_no_tokenizer_json(tmp_path, monkeypatch):
+    folder = copied("xlm-roberta-reranker", tmp_path, without=("tokenizer.json",))
+    files = {file.name: file.read_bytes() for file in folder.iterdir()}
+    with mock_hub.serving(files, tmp_path, monkeypatch), load("org/repo") as model:
+        check(model, "xlm-roberta-reranker")
 
 
 @pytest.mark.parametrize("mode", POOLINGS)

@@ -13,6 +13,7 @@ import pytest
 import mock_hub
 from benchmarks.server import serving
 from devices import missing, require
+from encoder_cases import ENCODERS
 from infer.cli import main
 from manual import PAGES, blocks_of
 from oracle_cases import MODELS, edited_folder, edited_gguf
@@ -40,6 +41,8 @@ def desk(tmp_path, monkeypatch):
     shutil.copy(model, tmp_path / "models/qwen3.gguf")
     for name, source in {"qwen3-vl.gguf": "model.gguf", "mmproj.gguf": "mmproj.gguf", "cat.png": "image.png"}.items():
         shutil.copy(MODELS / "qwen3vl" / source, tmp_path / name)
+    shutil.copytree(ENCODERS / "bert/hf", tmp_path / "sentence-transformers/all-MiniLM-L6-v2")
+    shutil.copytree(ENCODERS / "bert-reranker/hf", tmp_path / "cross-encoder/ms-marco-MiniLM-L6-v2")
     (tmp_path / "notes.txt").write_text("Buy milk.")
     folder = edited_folder("qwen3", tmp_path / "published", max_position_embeddings=CONTEXT)
     files = {file.name: file.read_bytes() for file in folder.iterdir()} | {"m-Q4_K_M.gguf": model.read_bytes()}

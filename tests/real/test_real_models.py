@@ -14,15 +14,19 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CAPITAL = [{"role": "user", "content": "What is the capital of France?"}]
 
 
-@pytest.fixture(scope="module")
-def smollm2():
+def fetched(repo):
     try:
-        hub.fetch(SMOLLM2)
+        hub.fetch(repo)
     except infer.InferError as error:
         if os.environ.get("CI"):
             raise
         pytest.skip(str(error))
-    with infer.load(SMOLLM2, "cpu") as model:
+    return repo
+
+
+@pytest.fixture(scope="module")
+def smollm2():
+    with infer.load(fetched(SMOLLM2), "cpu") as model:
         yield model
 
 
@@ -63,3 +67,14 @@ def test_a_base_gemma_continues_text_and_has_no_chat():
         assert reply.text == " Thursday, Friday, Saturday,"
         with pytest.raises(infer.InferError, match="no chat template"):
             model.chat(CAPITAL)
+
+
+@pytest.mark.thorough
+def test_trained_encoders_give_the_results_of_sentence_transformers():
+    with infer.load(fetched("sentence-transformers/all-MiniLM-L6-v2"), "cpu") as model:
+        assert model.embed(["A cat sat on the mat."])[0, :4].tolist() == pytest.approx(
+            [0.12081, -0.02354, -0.03669, 0.05646], abs=2e-4
+        )
+    with infer.load(fetched("cross-encoder/ms-marco-MiniLM-L6-v2"), "cpu") as model:
+        scores = model.rerank("Where did the cat sit?", ["A cat sat on the mat.", ""])
+        assert scores.tolist() == pytest.approx([5.4755, -8.8778], abs=2e-3)

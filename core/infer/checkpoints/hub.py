@@ -196,9 +196,10 @@ class _RequiredFiles:
                     get(name)
 
         templates = [file for file in files if re.fullmatch(r"additional_chat_templates/[^/]+\.jinja", file)]
+        vocabulary = () if "tokenizer.json" in files else huggingface.VOCABULARY_FILES
         get_listed(CONFIG, huggingface.GENERATION_CONFIG)
         if not self.weights:
-            get_listed(*TOKENIZER_FILES, *templates)
+            get_listed(*TOKENIZER_FILES, *vocabulary, *templates)
             return
         get_listed(huggingface.MODULES, *huggingface.EMBEDDING_FILES, *huggingface.PROCESSOR_FILES)
         get_listed(*huggingface.code_files(snapshot.folder))
@@ -206,7 +207,7 @@ class _RequiredFiles:
         get_listed(*(f"{module}/{CONFIG}" for module in modules))
         if preview:
             preview.check_folder(snapshot)
-        get_listed(*TOKENIZER_FILES, *templates)
+        get_listed(*TOKENIZER_FILES, *vocabulary, *templates)
         shards = [WEIGHTS] if WEIGHTS in files else sorted(set(huggingface.read_index(get(INDEX)).values()))
         self._check_shards(shards, files)
         if preview:

@@ -34,6 +34,8 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+VOCABULARY_FILES = ("vocab.txt", "vocab.json", "merges.txt", "sentencepiece.bpe.model", "added_tokens.json")
+"""What an encoder's folder may have in place of `tokenizer.json`."""
 
 MAX_SETTINGS = 1 << 18
 MAX_MODULES = 32
@@ -105,10 +107,8 @@ def read_modules(folder: Path) -> list[dict[str, Any]]:
     """The modules of `list_modules`, each with its own settings added."""
     modules = list_modules(folder)
     for module in modules:
-        if module["type"] in ("Pooling", "Dense"):
+        if module["type"] in ("Pooling", "Dense", "LogitScore"):
             module.update(read_json(folder / module["path"] / CONFIG, MAX_SETTINGS) | module)
-        elif module["type"] == "Transformer":
-            module.update(_text_preparation(folder))
     return modules
 
 
@@ -134,15 +134,6 @@ def _refuse_spare_adapters(folder: Path) -> None:
 def _settings(file: Path) -> dict[str, Any]:
     """A link that leads nowhere is a missing file, not a model without those settings."""
     return read_json(file, MAX_SETTINGS) if os.path.lexists(file) else {}
-
-
-def _text_preparation(folder: Path) -> dict[str, Any]:
-    """What sentence-transformers does to every text before it is tokenized."""
-    pipeline, own = (_settings(folder / name) for name in EMBEDDING_FILES)
-    prompts = pipeline.get("prompts")
-    name = pipeline.get("default_prompt_name")
-    has_prompt = isinstance(prompts, dict) and isinstance(name, str) and prompts.get(name)
-    return {"default_prompt_name": name if has_prompt else None, "do_lower_case": own.get("do_lower_case") or False}
 
 
 def _refuse_other_weights(folder: Path, config: Mapping[str, Any]) -> None:

@@ -135,10 +135,7 @@ def _from_hf(checkpoint: Checkpoint) -> dict[str, Any]:
     stated |= {name: pipeline.get(name) for name in ("prompts", "default_prompt_name", "truncate_dim")}
     stated |= {name: transformer.get(name) for name in ("max_seq_length", "do_lower_case")}
     stated["include_prompt"] = _module_of(checkpoint, "Pooling").get("include_prompt")
-    scorer = _module_of(checkpoint, "LogitScore")
-    if scorer:
-        ids = read_json(folder / scorer["path"] / huggingface.CONFIG, huggingface.MAX_SETTINGS)
-        stated |= {name: ids.get(name) for name in ("true_token_id", "false_token_id")}
+    stated |= {name: _module_of(checkpoint, "LogitScore").get(name) for name in ("true_token_id", "false_token_id")}
     limit = tokenizer.get("model_max_length")
     if stated["max_seq_length"] is None and isinstance(limit, int | float) and 0 < limit < _NO_LIMIT:
         stated["max_seq_length"] = int(limit)
