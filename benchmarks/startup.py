@@ -24,7 +24,7 @@ from infer.tensor import PAGE
 _PROMPT = "The capital of France is"
 _LONG_PROMPT = " ".join([_PROMPT] * 52)
 """At least a whole chunk of prefill, so that every buffer is used."""
-_LIBRARIES = "import click, jinja2.sandbox, numpy, pluggy, tokenizers; from pydantic import BaseModel, Field; print()"
+_LIBRARIES = "import click, numpy, pluggy, tokenizers; from pydantic import BaseModel, Field; print()"
 """A program that imports what infer cannot start without."""
 _SLOW_ROUNDS = 3
 """The most rounds of the measurements that take seconds each."""

@@ -47,7 +47,8 @@ def last_cuts(pieces: Sequence[str]) -> list[int]:
 
 def _scrambled(characters: NDArray[np.uint32]) -> Hashes:
     values = (characters.astype(np.uint64) + np.uint64(1)) * np.uint64(_MULTIPLIER)
-    return (values ^ values >> np.uint64(29)) * np.uint64(_MULTIPLIER)
+    scrambled: Hashes = (values ^ values >> np.uint64(29)) * np.uint64(_MULTIPLIER)
+    return scrambled
 
 
 class _RankTable:
