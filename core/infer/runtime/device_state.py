@@ -69,10 +69,10 @@ class DeviceState:
         """Compile the kernels, load the weights and allocate the buffers. If this fails, the caller must `close`."""
         lowered = self.lowered
         pool = self.device.pool
-        self._load_weights()
         for constant in lowered.constants:
             self._owned[constant] = pool.acquire(4 * constant.width, constant.name)
             self._owned[constant].memory.write(constant.read())
+        self._load_weights()  # A cache of experts takes over the buffer of their biases.
         for index, nbytes in enumerate(lowered.buffer_sizes):
             self._owned[index] = pool.acquire(nbytes, "activations")
         for cache, pages in () if self._lender else lowered.pages.items():
