@@ -9,6 +9,7 @@ import infer
 import mock_hub
 from backends import BACKENDS
 from encoder_cases import ENCODERS, QUERIES, TEXTS, copied, expected, save_tensors, set_keys, tensors_of
+from infer.cli import main
 from oracle_cases import edited_gguf
 
 POOLINGS = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
@@ -45,6 +46,13 @@ def test_so_does_the_converters_gguf_file_once_it_is_told_the_limit(case):
 @pytest.mark.parametrize("case", LIMITS)
 def test_so_does_a_folder_without_tokenizer_json(tmp_path, case):
     with load(copied(case, tmp_path, without=("tokenizer.json",))) as model:
+        check(model, case)
+
+
+@pytest.mark.parametrize("case", LIMITS)
+def test_so_does_the_file_that_quantize_writes(tmp_path, case):
+    assert main(["quantize", str(ENCODERS / case / "hf"), str(tmp_path / "m.gguf"), "--format", "F32", "--no-kl"]) == 0
+    with load(tmp_path / "m.gguf") as model:
         check(model, case)
 
 

@@ -6,6 +6,7 @@ import pytest
 import infer
 from backends import BACKENDS
 from encoder_cases import ENCODERS, QUERIES, TEXTS, copied, expected, save_tensors, set_keys, tensors_of
+from infer.cli import main
 from infer.model.pooling_inputs import PoolingRequest
 
 CASE = "qwen3-reranker"
@@ -48,6 +49,12 @@ def test_a_conversion_to_a_classifier_gets_the_same_template(tmp_path):
     save_tensors(folder, tensors | {"score.weight": table[[yes]] - table[[no]]})
     set_keys(folder / "config.json", architectures=["Qwen3ForSequenceClassification"], id2label={"0": "LABEL_0"})
     assert not check(folder)
+
+
+def test_quantize_writes_what_makes_it_a_reranker(tmp_path):
+    folder = copied(CASE, tmp_path)
+    assert main(["quantize", str(folder), str(tmp_path / "m.gguf"), "--format", "F32", "--no-kl"]) == 0
+    check(tmp_path / "m.gguf")
 
 
 def test_a_marker_in_a_document_stays_text():
