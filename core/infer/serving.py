@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from infer.engine.stream import Stream
     from infer.errors import NoTokenizer, PromptTooLong, format_bytes
     from infer.model.loading import load_with
+    from infer.model.lora.finding import adapter_at
     from infer.model.pipeline import load_stages
     from infer.model.pipeline_stage import PipelineStage
     from infer.model.pooling_inputs import PoolingInput, PoolingRequest
@@ -32,6 +33,7 @@ __all__ = [
     "Bytes", "Cluster", "Delta", "DeployableCommand", "Deployment", "Flag", "ImageError", "ImageTooLarge", "Load",
     "ModelChoice", "NoTokenizer", "PartialCall", "PipelineStage", "Plugins", "PoolingInput", "PoolingRequest",
     "PromptTooLong", "Stream",
+    "adapter_at",
     "checked_header", "checked_variables", "explain", "format_bytes", "is_file", "is_inline", "load_stages",
     "load_with", "note", "read_file", "read_split", "resolve_settings", "well_formed",
 ]  # fmt: skip
@@ -45,6 +47,7 @@ _NAMES_BY_MODULE = {
     "infer.engine.stream": ["Stream"],
     "infer.errors": ["NoTokenizer", "PromptTooLong", "format_bytes"],
     "infer.model.loading": ["load_with"],
+    "infer.model.lora.finding": ["adapter_at"],
     "infer.model.pipeline": ["load_stages"],
     "infer.model.pipeline_stage": ["PipelineStage"],
     "infer.model.pooling_inputs": ["PoolingInput", "PoolingRequest"],

@@ -200,5 +200,5 @@ def _base_of(folder: Path, config: _Config) -> str | None:
     for start in (Path(), folder, *folder.absolute().parents[:2]):
         path = start / os.path.expanduser(named)
         if os.path.exists(path) and not os.path.exists(path / PEFT_CONFIG):
-            return str(path)
+            return os.path.realpath(path)
     return f"{named}@{config.revision}" if config.revision else named

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import mmap
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from infer.backend import DeviceInfo
-from infer.checkpoints import open_checkpoint
+from infer.checkpoints import StoredTensor, open_checkpoint
 from infer.checkpoints.adapters import IsAdapter
 from infer.checkpoints.lora import Adapter
 from infer.checkpoints.mapped import unchanged
@@ -90,15 +90,15 @@ def assemble(
     """Builds a model around the engine that `start` gives, which is told of any draft model."""
     source = traced.found_at or source
     with ExitStack() as held:
-        held.callback(_closing_files(traced))
+        held.callback(closing_files(traced.tensors))
         pooler = Pooler.of(traced, settings)
         tower = _tower_of(plugins, source, traced, settings, held.enter_context(ExitStack()))
         draft = draft_of(plugins, traced, settings, source)
         if draft:
-            held.callback(_closing_files(draft))
+            held.callback(closing_files(draft.tensors))
         # A large vocabulary takes as long as the weights do, and its library lets other threads run meanwhile.
         with ThreadPoolExecutor(1) as background:
-            reading = background.submit(_tokenizer_of, plugins, traced)
+            reading = background.submit(tokenizer_of, plugins, traced)
             engine = held.enter_context(closing(start(draft)))
             tokenizer = reading.result()
         start_beside = partial(start_auxiliary, plugins, engine, settings)
@@ -106,7 +106,7 @@ def assemble(
         if draft and is_head(draft):
             speculator = head_speculator(plugins, engine, settings, draft)
         elif draft:
-            _check_same_tokens(tokenizer, _tokenizer_of(plugins, draft), settings.speculate)
+            _check_same_tokens(tokenizer, tokenizer_of(plugins, draft), settings.speculate)
             draft_engine = start_beside(draft, engine.chunk, min(engine.context, draft.config.context))
             speculator = Speculator(DraftModel(engine, draft_engine, min(traced.config.vocab, draft.config.vocab)))
         vision = traced.architecture.vision
@@ -116,12 +116,18 @@ def assemble(
         prompts = Prompts(traced.architecture.name, traced.config.vocab, engine.context, tokenizer, encoder)
         batcher = Batcher(engine, settings, speculator)
         defaults = ModelDefaults.of(traced.checkpoint.generation, plugins.logits_processors)
-        return Model(batcher, prompts, settings, defaults, held.pop_all().close, pooler)
+
+        def load_adapter(lora: Source) -> Model:
+            from infer.model.lora.adapted_model import LoadedBase
+
+            return LoadedBase(plugins, traced, draft, batcher, prompts, settings, defaults, pooler).load_adapter(lora)
+
+        return Model(batcher, prompts, settings, defaults, held.pop_all().close, pooler, load_adapter)
 
 
-def _closing_files(model: TracedModel) -> Callable[[], None]:
+def closing_files(tensors: Iterable[StoredTensor]) -> Callable[[], None]:
     """Windows lets nobody replace a file that is mapped. One that is still being read goes with its last reader."""
-    origins = (origin for tensor in model.tensors for origin in tensor.origins)
+    origins = (origin for tensor in tensors for origin in tensor.origins)
     files = {origin.source for origin in origins if isinstance(origin.source, mmap.mmap)}
 
     def close() -> None:
@@ -220,7 +226,7 @@ def _tower_of(
 
     def find() -> TracedModel:
         found = trace_tower(plugins, source, traced, vision, settings.mmproj)
-        files.callback(_closing_files(found))
+        files.callback(closing_files(found.tensors))
         if traced.adapter:
             from infer.model.lora.applying import adapted_tower
 
@@ -233,7 +239,7 @@ def _tower_of(
     return lambda: tower
 
 
-def _tokenizer_of(plugins: Plugins, model: TracedModel) -> Tokenizer | NoTokenizer:
+def tokenizer_of(plugins: Plugins, model: TracedModel) -> Tokenizer | NoTokenizer:
     checkpoint = model.checkpoint
     if model.adapter:
         from infer.model.lora.applying import tokenizer_source

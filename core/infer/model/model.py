@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -50,6 +51,7 @@ class Model:
         defaults: ModelDefaults,
         release: Callable[[], None] = lambda: None,
         pooler: Pooler | None = None,
+        load_adapter: Callable[[str | os.PathLike[str]], Model] | None = None,
     ) -> None:
         """`release` lets go of what it holds besides its engine."""
         self._batcher = batcher
@@ -57,8 +59,10 @@ class Model:
         self._prompts = prompts
         self._defaults = defaults
         self._release = release
+        self._load_adapter = load_adapter
+        self._adapter = 0
+        """The number of the engine's program that runs its requests."""
         self.arch = prompts.arch
-        self.context = prompts.context
         self.vocab_size = prompts.vocab
         self.settings = settings
         self.placement = list(self._engine.portions)
@@ -72,6 +76,11 @@ class Model:
         """Whether it is a reranker. One that is a language model also generates."""
         self.embeds = not (self.generates or self.reranks)
         """Whether it is an embedding model, which does nothing else."""
+
+    @property
+    def context(self) -> int:
+        """The most tokens in a sequence."""
+        return self._engine.context
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -114,6 +123,7 @@ class Model:
         self._check_writer()
         prompt = self._prompts.with_images(self._prompts.checked(token_ids), images, expands=False)
         job = Logits(prompt.ids, self.vocab_size, prompt.media)
+        job.adapter = self._adapter
         self._batcher.finish([job])
         return job.result
 
@@ -227,10 +237,21 @@ class Model:
         """
         return probe(self._engine, self._prompt(prompt, images), stages, layers, tokens, dims)
 
+    def with_adapter(self, lora: str | os.PathLike[str]) -> Model:
+        """The same base model with another LoRA adapter. It shares this one's weights, KV cache and settings.
+
+        Closing it frees only the adapter. Closing the model that `infer.load` gave closes all its adapters.
+        """
+        self._check_health()
+        assert self._load_adapter
+        return self._load_adapter(lora)
+
     def warm_up(self) -> None:
         """Compile and build now all that would otherwise wait for the first request to need it."""
-        for engine in (self._engine, *self._engine.auxiliaries):
-            if engine is self._engine or not engine.takes_whole_sequences:
+        self._check_health()
+        warm_up(self._engine, self._adapter)
+        for engine in list(self._engine.auxiliaries):
+            if not engine.takes_whole_sequences:
                 warm_up(engine)
         if self._prompts.vision_encoder:
             self._prompts.vision_encoder.warm_up()
@@ -240,8 +261,10 @@ class Model:
 
     def close(self) -> None:
         """Free the device and the files. A step that is running on another thread ends first."""
-        self._engine.close()
-        self._prompts = replace(self._prompts, vision_encoder=None)  # It reads the files, so they could not be closed.
+        self._close_program()
+        # These two read the files, which could then not be closed.
+        self._prompts = replace(self._prompts, vision_encoder=None)
+        self._load_adapter = None
         self._release()
 
     def __enter__(self) -> Self:
@@ -253,8 +276,19 @@ class Model:
     def __repr__(self) -> str:
         return f"<infer.Model {self.arch} on {self.backend}: {self.device}>"
 
+    def _close_program(self) -> None:
+        self._engine.close()
+
+    def _check_health(self) -> None:
+        """Every call starts here, and takes up the shorter context that loading an adapter may have left."""
+        self._engine.check_health()
+        if self._prompts.context != self.context:
+            self._prompts = replace(self._prompts, context=self.context)
+
     def _finished(self, jobs: Iterator[J], cancel: threading.Event | None) -> Iterator[J]:
         while group := list(itertools.islice(jobs, _QUEUED_AT_ONCE)):
+            for job in group:
+                job.adapter = self._adapter
             self._batcher.finish(group, cancel)
             yield from group
 
@@ -270,10 +304,11 @@ class Model:
         scope = _checked_scope(rest.pop("cache_scope", None))
         generation = generation_for(self._prompts, prompt, rest, self._defaults)
         generation.cache_scope = scope
+        generation.adapter = self._adapter
         return generation
 
     def _prompt(self, given: Any, images: Images) -> Prompt:
-        self._engine.check_health()
+        self._check_health()
         if not is_chat(given):
             return self._prompts.raw(given, images)
         if any_images(images):
@@ -281,12 +316,12 @@ class Model:
         return self._prompts.chat(given, Chat())
 
     def _check_writer(self) -> None:
-        self._engine.check_health()
+        self._check_health()
         if not self.generates:
             raise self._wrong_use("text")
 
     def _pooler_for(self, *, reranks: bool) -> Pooler:
-        self._engine.check_health()
+        self._check_health()
         if self._pooler is None:
             lack, wanted = ("classifier", "a reranker") if reranks else ("pooling", "an embedding model")
             raise InferError(f"this {self.arch} model writes text, and names no {lack}. Use {wanted}.")

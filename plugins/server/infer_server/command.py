@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.util import find_spec
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -46,10 +48,12 @@ def _limit_flag(flag: str, about: str, metavar: str = "N") -> _Decorator:
 
 
 @click.command(cls=DeployableCommand)
-@model_flags
+@partial(model_flags, several=True)
 @click.option("--host", metavar="HOST", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), metavar="N", default=8000, help="Default: 8000. 0 is any.")
-@click.option("--name", metavar="NAME", help="What clients call the model. Default: its hub id, or its file's name.")
+@click.option(
+    "--name", "names", metavar="NAME", multiple=True, help="What clients call each model. Default: its id or file name."
+)
 @_access_flag("--api-key", metavar="KEY", about="Clients must send it. Default: $INFER_API_KEY.")
 @_access_flag("--allow-host", "hosts", metavar="NAME", multiple=True, about="A name of this server. May be repeated.")
 @_access_flag("--admin", is_flag=True, about="Let clients load and unload models. Needs a key and --model-dir.")
@@ -67,10 +71,11 @@ def _limit_flag(flag: str, about: str, metavar: str = "N") -> _Decorator:
 def serve(
     *,
     choice: ModelChoice,
+    more_models: tuple[str, ...],
     deployment: Deployment | None,
     host: str,
     port: int,
-    name: str | None,
+    names: tuple[str, ...],
     api_key: str | None,
     hosts: tuple[str, ...],
     admin: bool,
@@ -88,21 +93,37 @@ def serve(
         raise UsageError("--admin needs --api-key, and --model-dir for a folder that models may be loaded from.")
     if config.model_dirs and not admin:
         raise UsageError("--model-dir is for the admin routes. Add --admin, or leave it out.")
-    source = None if admin and choice.model is None and choice.arch is None else choice.source()
+    if more_models and deployment:
+        raise UsageError("a cluster starts with one model. Give one -m, with --lora for an adapter.")
+    starts_empty = admin and choice.model is None and choice.arch is None
+    sources = {} if starts_empty else _by_name([choice.source(), *more_models], names)
 
     from infer_server.http_server import bind, run
-    from infer_server.local import LocalModels, load_and_warm_up
-    from infer_server.protocols import LoadRequest, default_name
+    from infer_server.local import LocalModels
+    from infer_server.protocols import LoadRequest
     from infer_server.routing import RouteTable
 
     table = RouteTable(choice.plugins, config)
-    first_model = None if source is None else LoadRequest(name or default_name(source))
     with bind(host, port) as listener:  # A port in use is reported before the model loads.
         if deployment:
             with deployment.for_server(choice, config) as pools:
-                run(pools, config, table, listener, first_model)
+                run(pools, config, table, listener, next(map(LoadRequest, sources), None))
         else:
             with LocalModels(choice, config) as models:
-                if first_model:  # On this thread, so that Ctrl-C stops it.
-                    models.add(first_model.name, load_and_warm_up(choice))
+                models.add_all(sources)  # On this thread, so that Ctrl-C stops it.
                 run(models, config, table, listener)
+
+
+def _by_name(sources: Sequence[str], names: Sequence[str]) -> dict[str, str]:
+    """The first names go to the first sources, and the rest have their default names."""
+    from infer_server.protocols import default_name
+
+    if len(names) > len(sources):
+        raise UsageError(f"--name is given {len(names)} times, and -m {len(sources)}. Give one name for each model.")
+    named: dict[str, str] = {}
+    for source, given in zip_longest(sources, names):
+        name = given or default_name(source)
+        if name in named:
+            raise UsageError(f"{named[name]} and {source} would both be called {name}. Give each -m a --name.")
+        named[name] = source
+    return named

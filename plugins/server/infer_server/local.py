@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Mapping
+from pathlib import Path
 from typing import NoReturn, Self
 
 from infer import Model
-from infer.serving import ModelChoice
+from infer.serving import ModelChoice, adapter_at
 from infer_server.errors import ApiError
 from infer_server.protocols import LoadRequest
-from infer_server.registry import ModelRegistry
+from infer_server.registry import ModelRegistry, for_another_model
 from infer_server.runner import LocalRunner
 
 _NO_REPLICAS = "this server runs its models itself, and has no replicas. Start it with --ray."
@@ -36,6 +38,26 @@ class LocalModels(ModelRegistry[LocalRunner]):
     def add(self, name: str, model: Model) -> None:
         self.register(LocalRunner(name, model))
 
+    def add_all(self, sources: Mapping[str, str]) -> None:
+        """Load the command line's models under their names. The first is that of the default choice.
+
+        An adapter goes over the latest whole model before it, or else over an earlier adapter with the same base.
+        """
+        whole_model = None
+        by_base: dict[str | None, str] = {}
+        for number, (name, source) in enumerate(sources.items()):
+            choice = for_another_model(self._defaults, source) if number else self._defaults
+            adapter = adapter_at(choice.plugins, source, choice.arch) if len(sources) > 1 else None
+            base = adapter and (whole_model or by_base.get(adapter.base))
+            if base:
+                self.register(_over(self.runner(base), name, source))
+                continue
+            self.add(name, load_and_warm_up(choice))
+            if adapter:
+                by_base[adapter.base] = name
+            else:
+                whole_model = name
+
     def replicas(self, name: str) -> NoReturn:
         raise ApiError(400, _NO_REPLICAS)
 
@@ -54,5 +76,13 @@ class LocalModels(ModelRegistry[LocalRunner]):
             raise ApiError(400, _NO_REPLICAS, param="replicas")
         self.add(request.name, await asyncio.to_thread(load_and_warm_up, choice))
 
+    async def open_adapter(self, request: LoadRequest, base: LocalRunner) -> None:
+        assert request.path
+        self.register(await asyncio.to_thread(_over, base, request.name, request.path))
+
     async def close_runner(self, runner: LocalRunner) -> None:
         await asyncio.to_thread(runner.close)
+
+
+def _over(base: LocalRunner, name: str, adapter: str | Path) -> LocalRunner:
+    return LocalRunner(name, warm_up(base.model.with_adapter(adapter)), base.name)

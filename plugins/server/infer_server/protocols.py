@@ -88,6 +88,8 @@ class ModelStatus:
     load: Load
     replicas: tuple[ReplicaStatus, ...] = ()
     """It is empty for a model that runs in the server's own process."""
+    base: str | None = None
+    """For an adapter, the model whose weights it shares."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,8 @@ class LoadRequest:
     path: Path | None = None
     overrides: LoadOverrides = LoadOverrides()
     replicas: int | None = None
+    base: str | None = None
+    """For an adapter, the loaded model whose weights it is to share. It may be left out if there is only one."""
 
 
 class GenerationGroup(Protocol):

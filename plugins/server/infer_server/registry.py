@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Generic, Protocol, TypeVar
 
-from infer.serving import ModelChoice
+from infer.serving import ModelChoice, adapter_at
 from infer_server.config import Config
 from infer_server.errors import ApiError, no_such_model
 from infer_server.protocols import LoadOverrides, LoadRequest, ModelStatus, Runner
@@ -74,10 +74,20 @@ class ModelRegistry(ABC, Generic[R]):
         async with self._load_lock:
             if request.name in self._entries:
                 raise ApiError(409, f"a model named {request.name!r} is loaded. Unload it, or choose another name.")
-            await self.open_runner(request, self._choice_for(request))
+            # An adapter never finds its own base here, since that may lie outside the server's model folders.
+            if request.path and await asyncio.to_thread(adapter_at, self._defaults.plugins, request.path):
+                await self.open_adapter(request, self._base_for(request))
+            elif request.base is not None:
+                raise ApiError(400, f"{request.name!r} is a whole model, not an adapter. Leave out base.", param="base")
+            else:
+                choice = for_another_model(self._defaults, str(request.path)) if request.path else self._defaults
+                await self.open_runner(request, with_overrides(choice, request.overrides))
 
     async def unload(self, name: str) -> None:
         entry = self._find(name)
+        adapters = [runner.name for runner in self.runners() if runner.status().base == name]
+        if adapters:
+            raise ApiError(409, f"{name!r} is the base of the adapters {', '.join(adapters)}. Unload those first.")
         entry.is_unloading = True
         if entry.reserved:
             with suppress(TimeoutError):
@@ -89,6 +99,10 @@ class ModelRegistry(ABC, Generic[R]):
     @abstractmethod
     async def open_runner(self, request: LoadRequest, choice: ModelChoice) -> None:
         """Load the model, and `register` its runner."""
+
+    async def open_adapter(self, request: LoadRequest, base: R) -> None:
+        """Load an adapter over the weights of a loaded model, and `register` its runner."""
+        raise ApiError(400, "replicas do not share a base between adapters. Load the base with the setting lora.")
 
     @abstractmethod
     async def close_runner(self, runner: R) -> None:
@@ -109,16 +123,23 @@ class ModelRegistry(ABC, Generic[R]):
             raise no_such_model(name, [status.name for status in self.statuses()])
         return self._entries[name]
 
-    def _choice_for(self, request: LoadRequest) -> ModelChoice:
-        """Another model inherits the command line's flags, except those that name files of the first model."""
-        choice = self._defaults
-        if request.path is not None:
-            own = ("mmproj", "lora", "speculate")
-            shared = {name: value for name, value in choice.settings.items() if name not in own}
-            if choice.settings.get("speculate") in ("ngram", "off"):
-                shared["speculate"] = choice.settings["speculate"]
-            choice = replace(choice, model=str(request.path), arch=None, settings=shared)
-        return with_overrides(choice, request.overrides)
+    def _base_for(self, request: LoadRequest) -> R:
+        if request.overrides != LoadOverrides() or request.replicas:
+            raise ApiError(400, "an adapter runs as its base does. Leave out backend, preset, settings and replicas.")
+        statuses = {status.name: status for status in self.statuses()}
+        bases = [name for name, status in statuses.items() if status.base is None]
+        if request.base is None and len(bases) != 1:
+            raise ApiError(400, f"{request.name!r} is an adapter. Give base, the name of a loaded model.", param="base")
+        name = bases[0] if request.base is None else self._find(request.base).runner.name
+        return self.runner(statuses[name].base or name)
+
+
+def for_another_model(choice: ModelChoice, source: str) -> ModelChoice:
+    """Another model inherits the command line's flags, except those that name files of the first model."""
+    shared = {name: value for name, value in choice.settings.items() if name not in ("mmproj", "lora", "speculate")}
+    if choice.settings.get("speculate") in ("ngram", "off"):
+        shared["speculate"] = choice.settings["speculate"]
+    return replace(choice, model=source, arch=None, settings=shared)
 
 
 def with_overrides(choice: ModelChoice, overrides: LoadOverrides) -> ModelChoice:

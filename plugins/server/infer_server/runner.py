@@ -29,11 +29,12 @@ _PROMPT_THREADS = 4
 class LocalRunner:
     """The `Runner` of a `Model` in this process. The model's calls block, so each of them runs on a thread."""
 
-    def __init__(self, name: str, model: Model) -> None:
+    def __init__(self, name: str, model: Model, base: str | None = None) -> None:
+        """`base` names the model whose weights an adapter shares."""
         self.name = name
-        self.context = model.context
+        self._base = base
         self.sequences = model.settings.sequences
-        self._model = model
+        self.model = model
         self._created = int(time.time())
         # Every thread inside the model wakes at every step. So a reply that cannot run yet waits here, without one.
         self._reply_threads = ThreadPoolExecutor(self.sequences, "infer-reply")
@@ -41,14 +42,18 @@ class LocalRunner:
         self._readers = set[Future[None]]()
 
     @property
+    def context(self) -> int:
+        return self.model.context
+
+    @property
     def tokenizer(self) -> Tokenizer:
-        return self._model.tokenizer
+        return self.model.tokenizer
 
     def status(self) -> ModelStatus:
-        load = self._model.load
+        load = self.model.load
         without_thread = sum(not (reader.running() or reader.done()) for reader in self._readers)
         load = replace(load, waiting=load.waiting + without_thread)
-        return ModelStatus(self.name, self._created, self.context, self._model.healthy, load)
+        return ModelStatus(self.name, self._created, self.context, self.model.healthy, load, base=self._base)
 
     @asynccontextmanager
     async def prepare(self, requests: Sequence[GenerationRequest]) -> AsyncIterator[LocalGroup]:
@@ -69,17 +74,17 @@ class LocalRunner:
         self, prompt: Text, continuations: Sequence[Text], top: int, cache_scope: str
     ) -> list[list[Logprob]]:
         return await self._run_cancellable(
-            lambda cancel: self._model.logprobs(prompt, continuations, top, cache_scope=cache_scope, cancel=cancel)
+            lambda cancel: self.model.logprobs(prompt, continuations, top, cache_scope=cache_scope, cancel=cancel)
         )
 
     async def embed(self, texts: Sequence[Text]) -> NDArray[np.float32]:
-        return await self._run_cancellable(lambda cancel: self._model.embed(texts, cancel=cancel))
+        return await self._run_cancellable(lambda cancel: self.model.embed(texts, cancel=cancel))
 
     async def pooling_inputs(self, request: PoolingRequest, field: str) -> list[PoolingInput]:
         def encoded() -> list[PoolingInput]:
             inputs = []
             total = 0
-            for each in self._model.pooling_inputs(request):
+            for each in self.model.pooling_inputs(request):
                 total += len(each.ids)
                 if total > MAX_PROMPT_TOKENS:
                     message = f"{field} has over {MAX_PROMPT_TOKENS:,} tokens in all. Split it up."
@@ -91,21 +96,21 @@ class LocalRunner:
 
     async def run_pooling(self, inputs: Sequence[PoolingInput], cache_scope: str) -> NDArray[np.float32]:
         return await self._run_cancellable(
-            lambda cancel: self._model.run_pooling(inputs, cache_scope=cache_scope, cancel=cancel)
+            lambda cancel: self.model.run_pooling(inputs, cache_scope=cache_scope, cancel=cancel)
         )
 
     async def apply(self, work: Callable[[Model], T]) -> T:
         """Call a function with the model. Once it has begun, it runs to its end."""
-        return await self._run_to_end(self._reply_threads, partial(work, self._model))
+        return await self._run_to_end(self._reply_threads, partial(work, self.model))
 
     def close(self) -> None:
         """Block until the present step has ended. Whatever is still running or waiting then fails."""
-        self._model.close()
+        self.model.close()
         self._reply_threads.shutdown()
         self._prompt_threads.shutdown()
 
     def _open_stream(self, request: GenerationRequest) -> Stream:
-        return self._model.stream(request.prompt, **request.options)
+        return self.model.stream(request.prompt, **request.options)
 
     def _start_reader(self, read: Callable[[], None]) -> Future[None]:
         with self._unhealthy_as_503():
@@ -140,7 +145,7 @@ class LocalRunner:
         try:
             yield
         except (InferError, RuntimeError) as error:
-            if self._model.healthy:
+            if self.model.healthy:
                 raise
             raise ApiError(503, f"{self.name} cannot answer: {error}") from None
 

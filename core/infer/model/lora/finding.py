@@ -4,11 +4,21 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from infer.checkpoints.adapters import IsAdapter
 from infer.checkpoints.lora import Adapter
 from infer.checkpoints.lora_sources import open_adapter
 from infer.errors import InferError, UsageError
 from infer.plugins import Plugins
 from infer.tracing import Source, TracedModel, trace
+
+
+def adapter_at(plugins: Plugins, source: Source, arch: str | None = None) -> Adapter | None:
+    """The adapter that a source is, or None if it is a model."""
+    try:
+        trace(plugins, source, arch)
+    except IsAdapter:
+        return open_adapter(source, plugins.formats.all)
+    return None
 
 
 def trace_base(plugins: Plugins, source: Source, arch: str | None) -> tuple[TracedModel, Adapter]:

@@ -48,6 +48,8 @@ class LoadBody(AdminBody, OverridesBody):
     model: str
     name: str | None = Field(None, min_length=1, max_length=200)
     replicas: int | None = Field(None, ge=1, le=MAX_REPLICAS)
+    base: str | None = None
+    """For an adapter, the name of the loaded model whose weights it shares."""
 
 
 class ScaleBody(AdminBody):
@@ -64,7 +66,8 @@ async def load(request: CurrentRequest) -> Response:
     body = await request.read(LoadBody)
     folders = request.config.model_dirs
     path = _resolve_inside(folders, body.model)
-    load_request = LoadRequest(body.name or default_name(path), path, _overrides(folders, body), body.replicas)
+    name = body.name or default_name(path)
+    load_request = LoadRequest(name, path, _overrides(folders, body), body.replicas, body.base)
     await asyncio.shield(request.models.load(load_request))
     return json_response(model_card(request.find_model(load_request.name)))
 

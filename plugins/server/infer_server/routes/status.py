@@ -58,4 +58,6 @@ def model_card(status: ModelStatus) -> Json:
         "max_tokens": status.context,
     }
     pool = {"replicas": list(map(asdict, status.replicas))} if status.replicas else {}
+    if status.base:  # As vLLM shows an adapter.
+        openai["parent"] = status.base
     return {"id": status.name, **openai, **anthropic, "context": status.context, "healthy": status.healthy, **pool}
