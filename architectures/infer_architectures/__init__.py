@@ -26,7 +26,9 @@ _ARCHITECTURES = [
     ("granitemoe", "granite:GRANITEMOE", ("granitemoe", "granitemoeshared", "granitemoehybrid")),
     ("lfm2", "lfm2:LFM2", ("lfm2", "lfm2_vl")),
     ("lfm2moe", "lfm2:LFM2MOE", ("lfm2_moe", "lfm2_vl")),
-    ("llama", "llama:LLAMA", ("llama", "mixtral")),
+    ("llama", "llama:LLAMA", ("llama", "mixtral", "mistral", "ministral")),
+    ("mistral3", "mistral3:MISTRAL3", ("ministral3", "mistral3")),
+    ("phi3", "phi3:PHI3", ("phi3",)),
     ("qwen2", "qwen:QWEN2", ("qwen2",)),
     ("qwen3", "qwen:QWEN3", ("qwen3",)),
     ("qwen35", "qwen35:QWEN35", ("qwen3_5", "qwen3_5_text")),
@@ -47,6 +49,7 @@ def infer_architectures() -> list[LazyArchitecture]:
 
 @hookimpl
 def infer_ops(formats: Sequence[Format]) -> list[Case]:
-    from infer_architectures.towers.ops import cases
+    from infer_architectures import position_ops
+    from infer_architectures.towers import ops as tower_ops
 
-    return list(cases(formats))
+    return [*position_ops.cases(), *tower_ops.cases(formats)]

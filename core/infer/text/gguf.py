@@ -222,12 +222,23 @@ def _define(fields: Fields, markers: list[str]) -> Definition:
     ]
     for flag in MATCHING_FLAGS:
         listed = fields.get(f"added_tokens.{flag}", np.ndarray)
-        flagged = set() if listed is None else set(listed.tolist())
+        flagged = implied_flags(flag, added, model == "llama") if listed is None else set(listed.tolist())
         for token in added:
             token[flag] = token["id"] in flagged
     for token in added if model == "bert" else ():  # A word that was added to an uncased model is found in any case.
         token["normalized"] |= not token["special"]
     return {"version": "1.0", "added_tokens": added, **definition}
+
+
+def implied_flags(flag: str, added: Sequence[Definition], is_sentencepiece: bool) -> set[int]:
+    """The added tokens that have one of the `MATCHING_FLAGS` in a file that does not list them.
+
+    Phi-3's vocabulary is known by its turn markers. They swallow the white space after them, as in llama.cpp.
+    """
+    ids = {token["content"]: token["id"] for token in added}
+    if flag != "rstrip" or not is_sentencepiece or not {"<|endoftext|>", "<|assistant|>", "<|end|>"} <= ids.keys():
+        return set()
+    return {id for name, id in ids.items() if name not in ("<unk>", "<s>", "<|endoftext|>")}
 
 
 def _is_kind(values: NDArray[Any]) -> NDArray[np.bool_]:

@@ -114,7 +114,9 @@ def _matching_flags(definition: Definition, rows: int) -> Keys:
     keys = {}
     for flag in MATCHING_FLAGS:
         ids = [added["id"] for added in definition["added_tokens"] if added.get(flag) and added["id"] < rows]
-        if ids and (flag != "normalized" or definition.get("normalizer")):
+        is_sentencepiece = bool(definition["model"].get("byte_fallback"))
+        is_implied = gguf.implied_flags(flag, definition["added_tokens"], is_sentencepiece)
+        if (ids or is_implied) and (flag != "normalized" or definition.get("normalizer")):
             keys[f"added_tokens.{flag}"] = np.array(ids, np.int32)
     return keys
 
