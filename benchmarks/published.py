@@ -96,6 +96,23 @@ def _glm_flash() -> Shape:
     return Shape("deepseek2", *sizes, False, 202752, _PLAIN, 1e-5, keys, implied={"has_expert_bias": True})
 
 
+def _granite_tiny() -> Shape:
+    """The sixth layer in every ten is attention, and the rest are Mamba-2."""
+    mamba = {"conv_kernel": 4, "state_size": 128, "group_count": 1, "time_step_rank": 48, "inner_size": 3072}
+    keys = {f"ssm.{key}": size for key, size in mamba.items()} | {
+        "attention.head_count_kv": [4 * (layer % 10 == 5) for layer in range(40)],
+        "expert_count": 64,
+        "expert_used_count": 6,
+        "expert_shared_feed_forward_length": 1024,
+        "rope.scaling.finetuned": False,
+        "embedding_scale": 12.0,
+        "attention.scale": 0.0078125,
+        "residual_scale": 0.22,
+        "logit_scale": 6.0,
+    }
+    return Shape("granitehybrid", 40, 1536, 12, 4, 128, 512, 100352, True, 131072, Rope(), 1e-5, keys)
+
+
 _A3B = _experts(128, 768)
 _35B = _delta(32) | _experts(256, 512) | {"expert_shared_feed_forward_length": 512}
 
@@ -112,6 +129,7 @@ SHAPES = {
     "gemma4-26b-a4b":  _gemma4(30, 2816, 16,  (8, 2),  2112, **_experts(128, 704)),
     "gemma4-31b":      _gemma4(60, 5376, 32, (16, 4), 21504),
     "glm-4.7-flash":   _glm_flash(),
+    "granite-4.0-h-tiny": _granite_tiny(),
     "lfm2-350m":       Shape("lfm2",      16, 1024, 16, 8,  64,  4608,  65536, True,  128000, _PLAIN, 1e-5, _LFM2),
     "lfm2-1.2b":       Shape("lfm2",      16, 2048, 32, 8,  64,  8192,  65536, True,  128000, _PLAIN, 1e-5, _LFM2),
     "llama3.2-1b":     Shape("llama",     16, 2048, 32, 8,  64,  8192, 128256, True,  131072, _llama3(32), 1e-5),

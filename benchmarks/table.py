@@ -63,6 +63,8 @@ class Row:
     long_prompt: int = 0
     """With this, prefill is of so many tokens and decode follows it, against ik_llama.cpp alone."""
     streams: int = 1
+    runs_on_ik: bool = True
+    """If not, ik_llama.cpp lacks the architecture, and the row is against llama.cpp alone."""
 
 
 _QWEN = RandomModel("qwen3-0.6b")
@@ -82,6 +84,7 @@ ROWS = (
     Row("Qwen3-8B, 8 layers", RandomModel("qwen3-8b", layers=8)),
     Row("Qwen3-30B-A3B, 4 layers", RandomModel("qwen3-30b-a3b", layers=4)),
     Row("GLM-4.7-Flash, 4 layers", RandomModel("glm-4.7-flash", layers=4)),
+    Row("Granite 4.0 H Tiny, 10 layers", RandomModel("granite-4.0-h-tiny", layers=10), runs_on_ik=False),
     Row("Bonsai-1.7B, Q1_0", RandomModel("bonsai-1.7b", "Q1_0")),
 )
 
@@ -129,7 +132,8 @@ def measure(
         sides = {"infer": partial(trial.ours_after_prompt, ours), IK: partial(trial.ik, theirs, peers[IK])}
     else:
         sides = {"infer": partial(trial.ours, ours), LLAMA: partial(trial.theirs, theirs, peers[LLAMA], "")}
-        sides[IK] = partial(trial.ik, theirs, peers[IK])
+        if row.runs_on_ik:
+            sides[IK] = partial(trial.ik, theirs, peers[IK])
     sides["ceiling"] = lambda: top_speed(work, trial, machine.ceilings(), row.streams)
     runs = dict(zip(sides, alternate(rounds, *sides.values()), strict=True))
     for phase in PHASES if row.streams == 1 else ["decode"]:

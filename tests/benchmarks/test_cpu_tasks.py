@@ -13,7 +13,8 @@ def test_products_and_attention_have_work_for_64_threads(shape):
     least = least_tasks(shape)
     assert {"MatMul", "Attend"} <= least.keys()
     for kind in least.keys() & {"MatMul", "GatedMatMul", "Experts", "Convolve", "DeltaNet", "Mamba2", "Attend"}:
-        assert least[kind] >= 64, kind
+        # A task is at least a panel of one expert, and Granite's 6 chosen experts have 8 panels each.
+        assert least[kind] >= (48 if (shape, kind) == ("granite-4.0-h-tiny", "Experts") else 64), kind
     # A task is at least a page of one head, and Gemma 3 1B's window has 8 pages of 4 heads.
     assert least.get("Attend, in a window", 64) >= (32 if shape == "gemma3-1b" else 64)
 
