@@ -37,6 +37,7 @@ R1_CALL = f'{CALL}function{SEP}f\n```json\n{{"n": 1}}\n```{CALL_END}'
         (">>>all", "Try:\n>>> f\n>>>f\n1", None, []),
         ("functools[", f"Wait. functools[{BODY}, {BODY}]", "Wait.", ONE * 2),
         ("functools[", "import functools", None, []),
+        ("<|start_of_role|> <|tool_call|>", f"<|tool_call|>[{BODY}, {BODY}]", "", ONE * 2),
         ("<TOOLCALL>", f"<TOOLCALL>[{BODY}]</TOOLCALL>", "", ONE),
         ('<tool_calls> "arguments"', f"<tool_calls>[{BODY}]</tool_calls>", "", ONE),
         (

@@ -20,7 +20,10 @@ UNKNOWN = {
     *("Apertus-8B-Instruct", "ByteDance-Seed-OSS", "Cohere2MoE", "CohereForAI-c4ai-command-r-plus-tool_use"),
     *("CohereForAI-c4ai-command-r7b-12-2024-tool_use", "GigaChat3-10B-A1.8B", "GigaChat3.1-10B-A1.8B"),
     *("IFM-K2-Horizon", "Kimi-K3", "MiniMax-M2", "MiniMax-M3", "deepseek-ai-DeepSeek-V3.2"),
-    *("deepseek-ai-DeepSeek-V4", "deepseek-ai-DeepSeek-V4-Flash-0731", "ibm-granite-granite-3.3-2B-Instruct"),
+    *(
+        "deepseek-ai-DeepSeek-V4",
+        "deepseek-ai-DeepSeek-V4-Flash-0731",
+    ),
     *("muse-glimmer", "muse-spark", "tencent-Hy3", "thinkingmachines-Inkling", "thinkingmachines-Inkling-2-Small"),
     *("upstage-Solar-Open-100B",),
 }
