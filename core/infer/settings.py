@@ -156,7 +156,7 @@ class Settings(UserModel):
         None, min_length=1, description="A LoRA adapter to apply: PEFT's folder, a GGUF file, or a hub id."
     )
     image_tokens: Integer = Field(4096, ge=1, le=2**20, description="Larger images are scaled down to so many tokens.")
-    quantize: str | None = Field(None, description="A weight format to convert the matrices to at load, such as Q4_0.")
+    quantize: str | None = Field(None, description="A format or mix to convert the matrices to at load, such as Q4_K_M.")
     repack: bool = Field(True, description="Put weights in the device's own layout. If not, they are read in place.")
     expand_codebooks: Literal["auto", "on", "off"] = Field(
         "auto",

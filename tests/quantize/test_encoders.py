@@ -3,12 +3,23 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from infer.formats import CodebookFormat
 from infer.model.quantize.encoding import heeds_importance
 from random_models import FORMATS
 
 WRITABLE = [name for name, format in FORMATS.items() if format.encodes]
 RNG = np.random.default_rng(0)
 WEIGHTS = RNG.standard_t(8, (64, 256)).astype(np.float32) / 30
+GGML_ERRORS = {
+    "Q2_K": 0.2843,
+    "Q3_K": 0.1579,
+    "IQ3_S": 0.1447,
+    "IQ3_XXS": 0.189,
+    "IQ2_S": 0.2664,
+    "IQ2_XS": 0.3116,
+    "IQ2_XXS": 0.3598,
+}
+"""What ggml_quantize_chunk loses of those weights, if all are equally important."""
 
 
 def encode(name, weights):
@@ -67,7 +78,8 @@ def test_q8_0_never_uses_minus_128():
 @pytest.mark.filterwarnings("error")
 def test_flat_blocks_come_back(name):
     weights = np.repeat(np.float32([[0], [0.5], [-0.5], [1e-30]]), 256, axis=1)
-    np.testing.assert_allclose(round_trip(name, weights), weights, atol=2e-3)
+    spread = 0.3 if isinstance(FORMATS[name], CodebookFormat) else 0  # Few of a codebook's entries are flat.
+    np.testing.assert_allclose(round_trip(name, weights), weights, atol=2e-3, rtol=spread)
 
 
 @pytest.mark.parametrize("name", WRITABLE)
@@ -76,10 +88,10 @@ def test_a_block_does_not_depend_on_its_neighbours(name):
     assert np.array_equal(encode(name, blocks), np.vstack([encode(name, block) for block in blocks]))
 
 
-@pytest.mark.parametrize(("name", "most"), [("Q2_K", 0.29), ("Q3_K", 0.16)])
-def test_the_narrowest_k_quants_are_read_by_ggml(name, most):
-    """An even quantiser of two or three bits loses at least 0.34 or 0.19 of normal weights, with one scale for all."""
-    assert error(gguf.dequantize(encode(name, WEIGHTS), gguf.GGMLQuantizationType[name]).reshape(WEIGHTS.shape)) < most
+@pytest.mark.parametrize(("name", "ggmls"), GGML_ERRORS.items())
+def test_a_narrow_format_loses_less_than_with_ggmls_search(name, ggmls):
+    data = FORMATS[name].encode(WEIGHTS, np.ones_like(WEIGHTS))
+    assert error(gguf.dequantize(data, gguf.GGMLQuantizationType[name]).reshape(WEIGHTS.shape)) < ggmls
 
 
 def test_mxfp4_keeps_weights_that_are_in_it_already():

@@ -51,6 +51,22 @@ def test_a_mix_gives_each_layer_what_llama_quantize_does(deep, name):
     assert formats["token_embd"] == formats["blk.0.ffn_up"] == (name if name == "IQ4_XS" else name[:4])
 
 
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("IQ2_XXS", ("Q2_K", "IQ2_XXS", "IQ2_XXS", "IQ2_XXS", "Q5_K", 19)),
+        ("IQ2_S", ("IQ3_S", "IQ2_XS", "IQ3_S", "IQ2_XS", "Q5_K", 28)),
+        ("IQ3_XXS", ("IQ3_S", "IQ2_S", "IQ3_S", "IQ3_XXS", "Q5_K", 23)),
+        ("IQ3_XS", ("IQ3_S", "IQ3_XXS", "IQ3_S", "IQ3_XXS", "Q6_K", 22)),
+        ("IQ3_M", ("IQ3_S", "IQ3_S", "Q4_K", "IQ3_S", "Q6_K", 27)),
+    ],
+)
+def test_so_does_a_mix_of_codebooks(deep, name, expected):
+    formats, file_type = planned(deep, name)
+    names = "token_embd", "blk.5.attn_q", "blk.5.attn_output", "blk.5.ffn_up", "output"
+    assert (*map(formats.get, names), file_type) == expected
+
+
 def test_large_variants_keep_the_tables_in_eight_bits_and_pure_has_no_rules(deep):
     medium, _ = planned(deep, "Q4_K_M")
     assert planned(deep, "Q4_K_L") == (medium | {"output": "Q8_0", "token_embd": "Q8_0"}, 15)
@@ -84,7 +100,11 @@ class Mixes:
     @hookimpl
     def infer_format_mixes(self):
         last = MixRule("Q8_0", ["gate"], lambda site: site.layer == site.layers - 1)
-        return [FormatMix("Mine", "Q4_K", [last]), FormatMix("Unwritable", "Q2_K", [MixRule("IQ3_S", ["up"])])]
+        return [
+            FormatMix("Mine", "Q4_K", [last]),
+            FormatMix("Unwritable", "Q2_K", [MixRule("Q8_K", ["up"])]),
+            FormatMix("Tiny", "IQ1_S"),
+        ]
 
 
 def test_a_plugin_adds_a_mix(tmp_path, out):
@@ -92,8 +112,10 @@ def test_a_plugin_adds_a_mix(tmp_path, out):
     formats, file_type = planned(planner, "MINE")
     assert [formats[f"blk.{name}"] for name in ("0.ffn_gate", "1.ffn_gate", "1.ffn_down")] == ["Q4_K", "Q8_0", "Q4_0"]
     assert file_type == 14
-    with pytest.raises(infer.InferError, match="IQ3_S, which has no encode"):
+    with pytest.raises(infer.InferError, match="Q8_K, which has no encode"):
         planned(planner, "Unwritable")
+    with pytest.raises(infer.InferError, match="Tiny is made of IQ1_S, which can be read, but has no encode"):
+        planned(planner, "tiny")
 
 
 def test_the_file_decodes_as_the_gguf_package_reads_it(quantize, out, tmp_path):

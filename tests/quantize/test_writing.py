@@ -154,8 +154,7 @@ def test_a_cross_encoder_is_written_without_a_cost(run, out):
     ("flags", "status", "phrase"),
     [
         (("Q4_KM",), 2, "Did you mean 'Q4_K_M'"),
-        (("iq3_m",), 2, "IQ3_M is made of IQ3_S, which can be read, but has no encode"),
-        (("IQ2_XS",), 2, "has no encode"),
+        (("iq1_s",), 2, "IQ1_S can be read, but has no encode"),
         (("Q2_0_G128",), 2, "has no encode"),
         (("Q8_0", "--split", "1KiB"), 2, "at least"),
         (("Q8_0", "--split", "big"), 2, "should be a size"),

@@ -36,6 +36,8 @@ class MixRule:
     format: str
     roles: Collection[Role] | None = None
     when: Callable[[MatrixSite], bool] = lambda site: True
+    narrows: bool = False
+    """Whether the format takes the place of the mix's base, and so counts even if it is narrower."""
 
     def matches(self, site: MatrixSite) -> bool:
         return (self.roles is None or site.role in self.roles) and self.when(site)

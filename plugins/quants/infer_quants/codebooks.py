@@ -1,9 +1,14 @@
 """I-quants: each run of eight weights, or of four, is an entry of a codebook. Group scales are odd numbers."""
 
+import numpy as np
+from numpy.typing import NDArray
+
 from infer.formats import Block, CodebookFormat
 from infer.lang import Float, Int, float_from_half
 from infer_quants import grids
-from infer_quants.fields import field, known
+from infer_quants.codebook_search import Fit, fit
+from infer_quants.fields import field, joined, known, packed
+from infer_quants.groups import Bytes, Floats
 
 
 class IQ1_S(CodebookFormat):
@@ -82,6 +87,11 @@ class IQ2_XXS(CodebookFormat):
     def group_scale(self, block: Block, g: Int) -> Int:
         return _odd(block.u8(9 + g * 8) >> 4)
 
+    def encode(self, weights: Floats, importance: Floats | None = None) -> Bytes:
+        fitted = fit(self, weights, importance, even_signs=True)
+        entries = fitted.entries.astype(np.uint8).view("<u4")
+        return joined(fitted.scale, np.stack([entries, _signs_and_steps(fitted)], axis=2).reshape(len(weights), -1))
+
 
 class IQ2_XS(CodebookFormat):
     """Each eight weights have 16 bits: an entry, then seven signs."""
@@ -106,6 +116,11 @@ class IQ2_XS(CodebookFormat):
 
     def group_scale(self, block: Block, g: Int) -> Int:
         return _odd(field(block, 66, g, bits=4, run=1))
+
+    def encode(self, weights: Floats, importance: Floats | None = None) -> Bytes:
+        fitted = fit(self, weights, importance, even_signs=True)
+        runs = fitted.entries | fitted.signs.astype("<u2") << 9  # The eighth sign falls off the top.
+        return joined(fitted.scale, runs, packed(fitted.steps, bits=4, run=1))
 
 
 class IQ2_S(CodebookFormat):
@@ -132,6 +147,11 @@ class IQ2_S(CodebookFormat):
     def group_scale(self, block: Block, g: Int) -> Int:
         return _odd(field(block, 74, g, bits=4, run=1))
 
+    def encode(self, weights: Floats, importance: Floats | None = None) -> Bytes:
+        fitted = fit(self, weights, importance, even_signs=False)
+        low, high = (each.astype(np.uint8) for each in (fitted.entries & 255, fitted.entries >> 8))
+        return joined(fitted.scale, low, fitted.signs, packed(high, bits=2, run=1), packed(fitted.steps, bits=4, run=1))
+
 
 class IQ3_XXS(CodebookFormat):
     """After the entries, each 32 weights have a word: four times seven signs, then a scale."""
@@ -157,6 +177,10 @@ class IQ3_XXS(CodebookFormat):
     def group_scale(self, block: Block, g: Int) -> Int:
         return _odd(block.u8(69 + g * 4) >> 4)
 
+    def encode(self, weights: Floats, importance: Floats | None = None) -> Bytes:
+        fitted = fit(self, weights, importance, even_signs=True)
+        return joined(fitted.scale, fitted.entries.astype(np.uint8), _signs_and_steps(fitted))
+
 
 class IQ3_S(CodebookFormat):
     """Each four weights have a 9-bit entry, and each weight has a sign bit."""
@@ -180,6 +204,17 @@ class IQ3_S(CodebookFormat):
 
     def group_scale(self, block: Block, g: Int) -> Int:
         return _odd(field(block, 106, g, bits=4, run=1))
+
+    def encode(self, weights: Floats, importance: Floats | None = None) -> Bytes:
+        fitted = fit(self, weights, importance, even_signs=False)
+        low, high = (each.astype(np.uint8) for each in (fitted.entries & 255, fitted.entries >> 8))
+        return joined(fitted.scale, low, packed(high, bits=1, run=1), fitted.signs, packed(fitted.steps, bits=4, run=1))
+
+
+def _signs_and_steps(fitted: Fit) -> NDArray[np.uint32]:
+    """A word for each 32 weights: four times seven signs, under the group's step."""
+    sevens = (fitted.signs & 127).astype("<u4").reshape(*fitted.steps.shape, 4)
+    return np.asarray(sum(sevens[..., n] << 7 * n for n in range(4)) | fitted.steps.astype("<u4") << 28)
 
 
 def _odd(step: Int) -> Int:

@@ -6,7 +6,10 @@ from dataclasses import replace
 
 from infer.formats import FormatMix, MatrixSite, MixRule
 
-_FALLBACKS = {"Q2_K": "IQ4_NL", "Q3_K": "IQ4_NL", "IQ4_XS": "IQ4_NL", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+_FALLBACKS = {
+    **dict.fromkeys(("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_XS", "Q2_K", "Q3_K"), "IQ4_NL"),
+    **{"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"},
+}
 """Formats with blocks of 32. Where llama.cpp takes Q4_0, IQ4_NL is as small and loses less."""
 
 
@@ -14,10 +17,13 @@ def _in_first_eighth(site: MatrixSite) -> bool:
     return site.layer < site.layers // 8
 
 
+def _is_in_middle(site: MatrixSite) -> bool:
+    return site.layers // 8 <= site.layer < site.layers * 7 // 8
+
+
 def _is_favoured(site: MatrixSite) -> bool:
     """The first and the last eighth of the layers are, and every third one between them."""
-    middle = range(site.layers // 8, site.layers * 7 // 8)
-    return site.layer not in middle or site.layer in middle[2::3]
+    return not _is_in_middle(site) or (site.layer - site.layers // 8) % 3 == 2
 
 
 def _shares_values(site: MatrixSite) -> bool:
@@ -49,6 +55,22 @@ def _mix(name: str, base: str, file_type: int, *rules: MixRule) -> FormatMix:
     return FormatMix(name, base, (_HEAD, _MIXTRAL_KV, *rules), file_type, _FALLBACKS)
 
 
+def _with_small_head(name: str, base: str, file_type: int, *rules: MixRule) -> FormatMix:
+    """The narrowest mixes give the head five bits, unless its rows do not fit."""
+    return FormatMix(name, base, (MixRule("Q5_K", ["head"]), *rules), file_type, _FALLBACKS | {"Q5_K": "Q8_0"})
+
+
+def _two_bits(name: str, base: str, file_type: int, wider: str, *rules: MixRule) -> FormatMix:
+    return _with_small_head(
+        *(name, base, file_type),
+        MixRule(wider, ["embedding", "value"]),
+        MixRule(wider, ["down"], _in_first_eighth),
+        MixRule("Q4_K", ["value"], lambda site: _shares_values(site) or site.experts >= 4),
+        MixRule("Q4_K", ["key"], _has_eight_experts),
+        *(_MIXTRAL_OUTPUT, *rules),
+    )
+
+
 def _with_early_offsets(name: str, file_type: int, wider: str) -> FormatMix:
     """A simple format. With an importance matrix, the first `down` matrices get its sibling that has offsets."""
     early = MixRule(wider, ["down"], lambda site: _in_first_eighth(site) and site.has_imatrix)
@@ -59,6 +81,27 @@ def _with_wide_tables(name: str, mix: FormatMix) -> FormatMix:
     return replace(mix, name=name, rules=(*mix.rules, _WIDE_TABLES))
 
 
+_IQ3_XXS = _with_small_head(
+    *("IQ3_XXS", "IQ3_XXS", 23),
+    MixRule("IQ2_S", ["query", "key"], narrows=True),
+    MixRule("IQ3_S", ["embedding", "attention_output"]),
+    MixRule("IQ3_S", ["value"], lambda site: not site.has_imatrix),
+    MixRule("Q3_K", ["down"], lambda site: not site.has_imatrix),
+    MixRule("Q4_K", ["down"], lambda site: _in_first_eighth(site) and not site.has_imatrix),
+    *(_SHARED_VALUES_4, _MIXTRAL_KV, _MIXTRAL_OUTPUT, _DEEP_VALUES),
+)
+_IQ3_XS = _mix(
+    *("IQ3_XS", "IQ3_S", 22),
+    MixRule("IQ3_XXS", ["query", "key"], narrows=True),
+    MixRule("IQ3_XXS", ["gate", "up"], _is_in_middle, narrows=True),
+    *(_SHARED_VALUES_4, _MIXTRAL_OUTPUT, _DEEP_VALUES),
+)
+_IQ3_M = _mix(
+    *("IQ3_M", "IQ3_S", 27),
+    MixRule("Q4_K", ["value", "attention_output"]),
+    MixRule("Q4_K", ["down"], lambda site: _in_first_eighth(site) or (_has_eight_experts(site) and _is_favoured(site))),
+    *(_MIXTRAL_OUTPUT, _DEEP_VALUES),
+)
 _Q2_K = _mix(
     *("Q2_K", "Q2_K", 10),
     *(MixRule("Q3_K", ["value", "attention_output", "down"]), _SHARED_VALUES_4, _MIXTRAL_OUTPUT, _DEEP_VALUES),
@@ -94,6 +137,8 @@ MIXES = (
     *(_with_early_offsets("Q4_0", 2, "Q4_1"), _with_early_offsets("Q5_0", 8, "Q5_1")),
     FormatMix("Q8_0", "Q8_0"),
     _mix("MXFP4_MOE", "MXFP4", 38, MixRule("Q8_0", when=lambda site: not site.is_expert)),
-    # These are named so that they are refused for what they lack: their bases have no encoder.
-    *(_mix("IQ2_M", "IQ2_S", 29), _mix("IQ3_XS", "IQ3_S", 22), _mix("IQ3_M", "IQ3_S", 27)),
+    *(_two_bits("IQ2_XXS", "IQ2_XXS", 19, "Q2_K"), _two_bits("IQ2_XS", "IQ2_XS", 20, "Q2_K")),
+    _two_bits("IQ2_S", "IQ2_XS", 28, "IQ3_S", MixRule("IQ3_S", ["attention_output"])),
+    _two_bits("IQ2_M", "IQ2_S", 29, "IQ3_S", MixRule("IQ3_S", ["attention_output"])),
+    *(_IQ3_XXS, _IQ3_XS, _mix("IQ3_S", "IQ3_S", 26, _SHARED_VALUES_4, _MIXTRAL_OUTPUT, _DEEP_VALUES), _IQ3_M),
 )

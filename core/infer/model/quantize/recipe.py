@@ -132,8 +132,9 @@ class Recipe:
             return base  # It has no precision left to protect.
         if use.listed.precision == "full":
             return self._formats["F32"]
-        rules = self._quantization.mix.rules
-        return _widest([base, *(self._formats[rule.format] for rule in rules if rule.matches(site))])
+        rules = [rule for rule in self._quantization.mix.rules if rule.matches(site)]
+        floor = [] if any(rule.narrows for rule in rules) else [base]
+        return _widest([*floor, *(self._formats[rule.format] for rule in rules)])
 
     def _fitting(self, ideal: Format, columns: int) -> Format:
         fallback = self._quantization.mix.fallbacks.get(ideal.name)

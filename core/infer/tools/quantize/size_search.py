@@ -137,7 +137,8 @@ class SizeSearch:
         importance = importance_of(use, imatrix)
         if importance is not None:
             importance = importance[np.add.outer(starts, range(length)).ravel() * len(importance) // rows]
-        costs = 1.0 if importance is None else importance
+        # A few columns may have massive activations, on one token of a text. They would hide all other tokens' errors.
+        costs = 1.0 if importance is None else np.minimum(importance, np.quantile(importance, 0.99))
         total = float(np.sum(costs * weights**2)) or 1.0
         errors = {}
         for format in self._formats[name]:
