@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from infer.checkpoints import Checkpoint
+from infer.checkpoints.fp8 import is_fp8
 from infer.checkpoints.gguf import Strings
 from infer.settings import explain
 from infer.text.pairs import PairTemplate
@@ -61,15 +62,16 @@ class Config(BaseModel):
     vocab: int = size("vocab_size")
     tied: bool = key("tie_word_embeddings", default=False)
     """Whether the embedding table may serve as the head."""
-    # Quantised safetensors are refused, under the key of transformers, of MLX, or of the first compressed-tensors.
+    # Other quantised safetensors are refused, under the key of transformers, of MLX, or of the first compressed-tensors.
     quantization_config: None = None
     quantization: None = None
     compression_config: None = None
 
     @field_validator(*_QUANTIZATION_KEYS, mode="before")
     @classmethod
-    def _empty_is_none(cls, settings: object) -> object:
-        return settings or None
+    def _unless_read(cls, settings: object) -> object:
+        """The reader has already joined the codes of FP8 with their scales."""
+        return None if is_fp8(settings) else settings or None
 
     @field_validator("layers")
     @classmethod
@@ -137,7 +139,7 @@ class Config(BaseModel):
             return explain(problem)
         if problem["type"] == "none_required" and name in _QUANTIZATION_KEYS:
             kind = _quantization_kind(problem["input"])
-            return f"its weights are quantised as {kind} ({name}), and safetensors are read only as plain floats"
+            return f"its weights are quantised as {kind} ({name}), which is not supported in safetensors"
         if problem["type"] in ("none_required", "extra_forbidden"):
             return f"its config sets {name} to {problem['input']!r:.200}, which is not supported"
         return f"its config sets {name} to {problem['input']!r:.200}, but {explain(problem)}"

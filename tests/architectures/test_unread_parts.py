@@ -69,7 +69,7 @@ def test_the_familys_own_module_is_remote_code_only_if_the_folder_has_it(tmp_pat
     [
         ({"model_file": "own.py"}, "remote code (model_file"),
         ({"transformers_weights": "tuned.safetensors"}, "tuned.safetensors"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantised as fp8"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantised as gptq"),
         ({"compression_config": {"quant_method": "compressed-tensors"}}, "quantised as compressed-tensors"),
         ({"use_bidirectional_attention": True}, "sets use_bidirectional_attention"),
         ({"rope_traditional": True}, "sets rope_traditional"),
