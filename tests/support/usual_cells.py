@@ -21,6 +21,10 @@ ASSIGNED: dict[str, list[str]] = {
     "embed/MXFP4_OLLAMA": [],
     "experts": ["vulkan"],
     "experts/biased": [],
+    "head_matmul": ["cuda"],
+    "latent": ["cuda"],
+    "latent/deep": [],
+    "latent/quantized": [],
     "matmul/MXFP4_OLLAMA": [],
     "matmul/Q4_K": GPU_BACKENDS,
     "route/groups": ["cuda"],
@@ -41,8 +45,8 @@ SPREAD: dict[str, list[str]] = {
 def is_usual_cell(backend: str | None, subject: str) -> bool:
     if subject.startswith("mtp/"):  # The heads' own tests hold the CPU to independent forwards.
         return backend == "reference"
-    if subject.startswith(("latent", "head_matmul")):  # The oracle's cases run their kernels.
-        return backend == "reference"
+    if backend == "cpu" and subject.startswith(("latent", "head_matmul")):  # The oracle's cases run their kernels.
+        return False
     if backend not in GPU_BACKENDS:
         return True
     if subject in ASSIGNED:

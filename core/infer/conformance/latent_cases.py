@@ -12,13 +12,13 @@ from infer.tensor import Rows, Vector
 
 
 def latent_cases(formats: Sequence[Format]) -> Iterator[Case]:
-    yield _attention("latent", 5, 96, 32, 1, 37)
-    # Heads that fill two workgroups unevenly, and dimensions that fill no vector.
-    yield _attention("latent", 11, 6, 4, 7, adjacent=False)
+    yield _attention("latent", 5, 96, 32, 37)
     # More pages than the CPU has splits of the context.
     yield replace(_attention("latent/deep", 1, 32, 32, 8), pages=17)
+    # The same for a GPU, with heads that fill two workgroups unevenly and dimensions that fill no vector.
+    yield _attention("latent/deep", 9, 70, 4, 171, adjacent=False)
     yield _attention("latent/quantized", 3, 64, 32, 9, kv_dtype="q8")
-    yield _attention("latent/quantized", 2, 64, 64, 7, kv_dtype="q4")
+    yield _attention("latent/quantized", 2, 64, 64, 1, kv_dtype="q4")
     yield _attention("latent/quantized", 2, 24, 12, 9, kv_dtype="q8")
 
     named = {format.name: format for format in formats}
