@@ -6,7 +6,6 @@ import math
 from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from infer.architecture import PreparedImage
 from infer_architectures.qwen_vision_config import TowerConfig
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
 
 def grid_for(height: int, width: int, config: TowerConfig, max_tokens: int) -> tuple[int, int]:
     """Rows and columns of tokens that keep an image near its size and shape, within the limits on its area."""
-    side = config.patch * config.merge
+    side = config.token_side
     max_pixels = min(config.max_pixels, max_tokens * side**2)
     rows = round(height / side)
     columns = round(width / side)
@@ -35,19 +34,9 @@ def grid_for(height: int, width: int, config: TowerConfig, max_tokens: int) -> t
 def cut_into_patches(image: Image, config: TowerConfig, max_tokens: int) -> PreparedImage:
     """Resize, normalise and cut up an image. The patches of each token are neighbours, and tokens go row by row."""
     rows, columns = grid_for(image.height, image.width, config, max_tokens)
-    merge = config.merge
-    patch = config.patch
-    resized = np.asarray(image.resize((columns * merge * patch, rows * merge * patch), config.resample), np.float32)
-    mean, std = np.array([config.image_mean, config.image_std], np.float32)
-    pixels = ((resized * config.rescale_factor - mean) / std).reshape(rows, merge, patch, columns, merge, patch, 3)
-
-    patches = _coordinates(rows * merge, columns * merge).reshape(rows, merge, columns, merge, 3)
-    patches = patches.transpose(0, 2, 1, 3, 4).reshape(-1, 3)
+    image_patches = config.cut(config.resized(image, rows, columns))
+    patches = image_patches.patches
     # The corners of the image lie on those of the table of position embeddings.
     places = patches[:, 1:] * (math.isqrt(config.positions) - 1) / np.maximum(patches[-1, 1:], 1)
-    inputs = {"pixels": pixels.transpose(0, 3, 1, 4, 6, 2, 5).reshape(len(patches), -1), "places": places}
-    return PreparedImage(inputs, patches, _coordinates(rows, columns))
-
-
-def _coordinates(rows: int, columns: int) -> NDArray[np.int32]:
-    return np.indices((1, rows, columns), np.int32).reshape(3, -1).T
+    tokens = np.indices((1, rows, columns), np.int32).reshape(3, -1).T
+    return PreparedImage({**image_patches.external, "places": places}, patches, tokens)

@@ -17,16 +17,14 @@ from infer.layers import Step, Tensor
 from infer.ops import Concatenate, Interpolate, Select
 from infer_architectures.qwen_patches import cut_into_patches
 from infer_architectures.qwen_vision_config import TowerConfig, TowerConfigWithoutDeepstack
+from infer_architectures.towers.tensors import with_bias
 
 _TOWER = r"((model\.)?visual|vision_tower)\."
 """How the names of the tower's tensors start: in transformers' files, and in MLX's."""
 
 
 def _names(entry: str, hf: str, gguf: str, *shape: str) -> dict[str, Name]:
-    """The entries for a matrix or a norm, each of which has a bias. A norm's is an entry of its own."""
-    weight = Name(f"visual.{hf}.weight", f"{gguf}.weight", shape, biased="width")
-    bias = Name(f"visual.{hf}.bias", f"{gguf}.bias", shape, typical=0.0)
-    return {entry: weight} | ({f"{entry}_bias": bias} if len(shape) == 1 else {})
+    return with_bias(entry, f"visual.{hf}", gguf, *shape)
 
 
 _DEEPSTACK = "deepstack_merger_list.{}"

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, StrictBool, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from infer.architecture import Misfit
 from infer.checkpoints import Checkpoint
-from infer.config import Config, Positive, key, keys_under, size
+from infer.config import key, size
 from infer.layers import Rope
+from infer_architectures.towers import config as shared
 
 _HF_DEFAULTS = {
     "depth": 27,
@@ -29,25 +30,18 @@ _PROCESSOR_DEFAULTS = {
     "shortest_edge": 56 * 56,
     "longest_edge": 28 * 28 * 1280,
 }
-_PROCESSOR = ("image_mean", "image_std", "min_pixels", "max_pixels", "resample", "rescale_factor", "do_resize")
-_SKIPPED = {"do_rescale": {"rescale_factor": 1.0}, "do_normalize": {"image_mean": 0.0, "image_std": 1.0}}
-_Level = Annotated[float, Field(ge=-1e12, le=1e12)]
+_PROCESSOR = ("min_pixels", "max_pixels", "resample", "rescale_factor", "do_resize")
 
 
-class TowerConfig(Config):
+class TowerConfig(shared.TowerConfig):
     """The settings of Qwen's vision tower, and of the preprocessing of its images."""
 
     layers: int = size("depth", "num_hidden_layers", "block_count")
-    context: int = 2**24
-    vocab: int = 1
-    width: int = size("hidden_size", "embedding_length")
     mlp_width: int = size("intermediate_size", "feed_forward_length")
     heads: int = size("num_heads", "num_attention_heads", "attention.head_count")
     text_width: int = size("out_hidden_size", "projection_dim")
-    patch: int = size("patch_size")
     frames: int = size("temporal_patch_size", default=2)
     merge: int = size("spatial_merge_size", default=2)
-    """So many patches each way become one token."""
     positions: int = size("num_position_embeddings")
     deepstack: tuple[Annotated[int, Field(ge=0)], ...] = key("deepstack_visual_indexes", default=())
     """The layers whose outputs also go to the text model."""
@@ -59,37 +53,25 @@ class TowerConfig(Config):
     projector_type: Literal["qwen3vl_merger"] = "qwen3vl_merger"
     use_gelu: Literal[True] = True
 
-    image_mean: tuple[_Level, _Level, _Level] = (0.5, 0.5, 0.5)
-    image_std: tuple[Positive, Positive, Positive] = (0.5, 0.5, 0.5)
-    rescale_factor: Positive = 1 / 255
     min_pixels: int = key("min_pixels", "shortest_edge", "image_min_pixels", default=64 * 64, ge=0, le=2**40)
     max_pixels: int = key("max_pixels", "longest_edge", "image_max_pixels", default=4096 * 4096, gt=0, le=2**40)
     resample: Literal[0, 1, 2, 3, 4, 5] = 3
-    """Pillow's number for a filter."""
-    do_resize: Literal[True] = True
-    do_rescale: StrictBool = True
-    do_normalize: StrictBool = True
 
     @classmethod
     def gather(cls, checkpoint: Checkpoint) -> dict[str, Any]:
         if checkpoint.convention == "hf":
-            tower, processor = (_table(checkpoint.metadata, name) for name in ("vision_config", "image_processor"))
-            chosen = {name: value for name, value in processor.items() if name in (*_PROCESSOR, *_SKIPPED)}
-            for stage, neutral in _SKIPPED.items():
-                chosen |= neutral if chosen.get(stage) is False else {}
+            tower, processor = (
+                shared.section(checkpoint.metadata, name) for name in ("vision_config", "image_processor")
+            )
+            chosen = shared.processor_settings(processor, _PROCESSOR)
             defaults = _HF_DEFAULTS | (_PROCESSOR_DEFAULTS if processor else {})
-            return defaults | tower | _table(processor, "size") | chosen
-        values = {name.removeprefix("vision."): value for name, value in keys_under(checkpoint, "clip.").items()}
+            return defaults | tower | shared.section(processor, "size") | chosen
+        values = super().gather(checkpoint)
         flags = values.get("is_deepstack_layers", [])
         deepstack = [layer for layer, flag in enumerate(flags) if flag] if isinstance(flags, list) else flags
         table = checkpoint.tensors.get("v.position_embd.weight")
         positions = table.shape[0] if table and table.shape else 1  # A missing table is reported later, by name.
         return values | {"num_position_embeddings": positions, "deepstack_visual_indexes": deepstack}
-
-    @field_validator("image_mean", "image_std", mode="before")
-    @classmethod
-    def _for_each_channel(cls, value: object) -> object:
-        return (value,) * 3 if isinstance(value, int | float) else value
 
     @field_validator("rope")
     @classmethod
@@ -141,10 +123,6 @@ class TowerConfig(Config):
         return 3 * self.width
 
     @property
-    def patch_values(self) -> int:
-        return 3 * self.patch**2
-
-    @property
     def merged_width(self) -> int:
         return self.width * self.merge**2
 
@@ -157,8 +135,3 @@ class TowerConfigWithoutDeepstack(TowerConfig):
         values = super().gather(checkpoint)
         is_another_familys = any(name.startswith("v.deepstack.") for name in checkpoint.tensors)
         return values if is_another_familys else values | {"deepstack_visual_indexes": []}
-
-
-def _table(values: Any, name: str) -> dict[str, Any]:
-    table = values.get(name)
-    return {name: value for name, value in table.items() if value is not None} if isinstance(table, dict) else {}

@@ -4,13 +4,18 @@ import pytest
 
 import infer
 from backends import BACKENDS
-from oracle_cases import MODELS, assert_close, check_case, expected, images_of, sources
+from oracle_cases import MODELS, assert_close, check_case, description, expected, images_of, sources
 
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 
 
+def marks_of(case, file):
+    """The tests of `tests/vision` already run these cases' folders."""
+    return pytest.mark.thorough if file == "hf" and "image_chat" in description(case) else ()
+
+
 @pytest.mark.parametrize("preset", ["exact", "default"])
-@pytest.mark.parametrize(("case", "file"), sources())
+@pytest.mark.parametrize(("case", "file"), [pytest.param(*each, marks=marks_of(*each)) for each in sources()])
 def test_prefill_and_decode_match(backend, case, file, preset):
     check_case(case, file, backend, preset)
 

@@ -6,7 +6,7 @@ from urllib.parse import quote
 import pytest
 from PIL import Image
 
-from oracle_cases import images_of
+from oracle_cases import description, expected, images_of
 
 (FILE,) = images_of("qwen3vl")
 DATA = base64.b64encode(FILE.read_bytes()).decode()
@@ -84,3 +84,19 @@ def test_the_image_at_fault_is_named_in_the_words_that_agents_look_for(serve, ba
     reply = ask(serve("qwen3vl"), DATA, bad, DATA)
     message = reply.json["error"]["message"]
     assert reply.status == 400 and "Could not process image" in message and "image 2 of 3" in message
+
+
+@pytest.mark.parametrize("case", ["gemma3-vision", pytest.param("lfm2-vl", marks=pytest.mark.thorough)])
+def test_images_with_markup_of_their_own_are_served_and_counted(serve, case):
+    server = serve(case)
+    image = Image.open(*images_of(case))
+    messages = description(case)["image_chat"]["messages"]
+    for turn, each in ((0, image), (2, image.crop(description(case)["image_chat"]["strip"]))):
+        part = {"type": "image_url", "image_url": {"url": url_of(each)}}
+        messages[turn]["content"] = [part if old["type"] == "image" else old for old in messages[turn]["content"]]
+    reply = server.call("/v1/chat/completions", {"messages": messages, "max_tokens": 1, "temperature": 0}).json
+    want = expected(case)
+    assert reply["usage"]["prompt_tokens"] == len(want["chat_ids"])
+    assert reply["choices"][0]["message"]["content"] == server.model.tokenizer.decode(
+        [want["chat_logits"][-1].argmax()]
+    )

@@ -48,7 +48,10 @@ def chat_of(case, images=None):
 def check_chat(model, case, name="chat"):
     want = expected(case)
     prompt = model._prompts.chat(chat_of(case), Chat())
-    assert len(prompt.ids) == len(want[f"{name}_ids"])
+    is_text = np.ones(len(prompt.ids), bool)
+    for run, _ in prompt.media.external:
+        is_text[run] = False
+    assert np.array_equal(np.array(prompt.ids)[is_text], want[f"{name}_ids"][is_text])
     job = Logits(prompt.ids, model.vocab_size, prompt.media)
     model._batcher.finish([job])
     assert_close(job.result[-len(want[f"{name}_logits"]) :], want[f"{name}_logits"])
@@ -62,14 +65,14 @@ def with_other_processor(case, folder):
     return folder
 
 
-@pytest.mark.parametrize("file", ["hf", "model.gguf"])
+@pytest.mark.parametrize("file", ["hf", pytest.param("model.gguf", marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("case", CASES)
 def test_a_chat_with_two_images_matches_in_chunks_smaller_than_an_image(case, file):
     with load(MODELS / case / file, prefill_chunk=7) as model:
         check_chat(model, case)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [CASES[0], *(pytest.param(case, marks=pytest.mark.thorough) for case in CASES[1:])])
 def test_the_processors_settings_are_heeded_and_are_kept_in_gguf(case, tmp_path):
     folder = with_other_processor(case, tmp_path / "hf")
     with load(folder) as model:
@@ -79,7 +82,7 @@ def test_the_processors_settings_are_heeded_and_are_kept_in_gguf(case, tmp_path)
         check_chat(model, case, "other_chat")
 
 
-@pytest.mark.parametrize("case", ["gemma3-vision", "lfm2-vl"])
+@pytest.mark.parametrize("case", ["gemma3-vision", pytest.param("lfm2-vl", marks=pytest.mark.thorough)])
 def test_a_cached_prefix_ends_before_a_different_image(case):
     first, second = images_of(case)
     chats = [chat_of(case, [first, other]) for other in (second, second, second.rotate(180))]
@@ -119,6 +122,7 @@ def test_an_image_is_not_kept_waiting_by_replies_and_text_keeps_its_chunk(monkey
     assert len(steps) < 30
 
 
+@pytest.mark.thorough
 def test_a_vocabulary_without_the_placeholder_takes_images(tmp_path):
     """The first GGUF files of Gemma 3 end before it."""
     tokens = list(GGUFReader().describe(GEMMA3 / "model.gguf").metadata["tokenizer.ggml.tokens"])
@@ -128,6 +132,7 @@ def test_a_vocabulary_without_the_placeholder_takes_images(tmp_path):
         check_chat(model, "gemma3-vision")
 
 
+@pytest.mark.thorough
 def test_an_early_mmproj_file_with_the_mlps_names_swapped_loads(tmp_path):
     stored = GGUFReader().read(GEMMA3 / "mmproj.gguf", infer_formats()).tensors
     names = {name: name.replace("ffn_up", "ffn_down") for name in stored if "ffn_up" in name}
@@ -146,6 +151,13 @@ def test_images_of_any_shape_keep_within_image_tokens(case, limit):
         for size in [(1, 1), (3000, 2), (2, 700), (900, 700), (64, 64)]:
             (picture,) = model._prompts.vision_encoder.prepare([Image.new("RGB", size)])
             assert 0 < sum(len(tile.tokens) for tile in picture.tiles) <= limit
+
+
+def test_lfm2s_special_tokens_may_be_turned_off(tmp_path):
+    folder = edited_folder("lfm2-vl", tmp_path)
+    (folder / "processor_config.json").write_text('{"use_image_special_tokens": false}')
+    with load(folder) as model:
+        assert model.tokenizer.decode(model._prompts.raw("A", images_of("lfm2-vl")[1:]).ids[1:]) == "<image>" * 4 + "A"
 
 
 def test_raw_text_gets_an_image_where_it_says_or_else_first():
@@ -188,6 +200,15 @@ def test_an_image_that_no_step_can_hold_is_refused(tmp_path):
         pytest.raises(infer.InferError, match="prefill_chunk of 144"),
     ):
         model.generate("A", images=[Image.new("RGB", (144, 144))])
+
+
+def test_a_model_with_no_memory_for_an_images_step_still_takes_text():
+    with load(GEMMA3 / "model.gguf", prefill_chunk=1, context=256) as model:
+        assert engine_of(model).chunk == 256
+    with load(GEMMA3 / "model.gguf", prefill_chunk=1, context=256, memory_limit="900KiB") as model:
+        assert model.generate("A", max_tokens=1).usage.completion_tokens == 1
+        with pytest.raises(infer.InferError, match="must run in one step"):
+            model.generate("A", images=[GEMMA3 / "image.png"])
 
 
 def test_a_text_only_start_imports_no_tower():

@@ -1,1 +1,1 @@
-"""The vision towers of families that also have text-only models. Each is imported when the first image comes."""
+"""What all vision towers share, and those of Gemma and LFM2, each of which is imported when its first image comes."""

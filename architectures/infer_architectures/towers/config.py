@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import numpy as np
-from pydantic import Field, field_validator
+from pydantic import Field, StrictBool, field_validator
 
 from infer.architecture import PreparedImage
 from infer.checkpoints import Checkpoint
@@ -27,6 +27,8 @@ class TowerConfig(Config):
     """The keys that `config.json` has beside `vision_config`."""
     processor_keys: ClassVar[Collection[str]] = ("rescale_factor", "resample", "do_resize")
     """The fields that the image processor's config sets, besides the mean and the deviation."""
+    processor_defaults: ClassVar[Mapping[str, Any]] = {}
+    """What transformers takes for keys that this config leaves out, where the fields' defaults differ."""
 
     projector_type: str
     context: int = 2**24
@@ -44,6 +46,8 @@ class TowerConfig(Config):
     resample: Literal[0, 1, 2, 3, 4, 5] = 2
     """Pillow's number for a filter."""
     do_resize: Literal[True] = True
+    do_rescale: StrictBool = True
+    do_normalize: StrictBool = True
 
     @classmethod
     def gather(cls, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -55,11 +59,9 @@ class TowerConfig(Config):
         if "hidden_size" in text:
             values["text_width"] = text["hidden_size"]
         values |= {name: metadata[name] for name in cls.outer_keys if metadata.get(name) is not None}
-        wanted = {*cls.processor_keys, *_NEUTRAL, "image_mean", "image_std"}
-        values |= {name: value for name, value in section(metadata, "image_processor").items() if name in wanted}
-        for stage, neutral in _NEUTRAL.items():
-            if values.get(stage) is False:
-                values |= neutral
+        values |= processor_settings(
+            {**cls.processor_defaults, **section(metadata, "image_processor")}, cls.processor_keys
+        )
         return values | section(metadata, "vision_config")
 
     @field_validator("image_mean", "image_std", mode="before")
@@ -111,6 +113,15 @@ def section(values: Any, name: str) -> dict[str, Any]:
     """A table within a config, without its nulls. It is empty if there is none."""
     table = values.get(name)
     return {name: value for name, value in table.items() if value is not None} if isinstance(table, dict) else {}
+
+
+def processor_settings(processor: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    """Some keys of an image processor's config, with its normalisation. A stage that it turns off is made neutral."""
+    chosen = {name: value for name, value in processor.items() if name in (*keys, *_NEUTRAL, "image_mean", "image_std")}
+    for stage, neutral in _NEUTRAL.items():
+        if chosen.get(stage) is False:
+            chosen |= neutral
+    return chosen
 
 
 def stored_shape(checkpoint: Checkpoint, name: str, axis: int) -> int:

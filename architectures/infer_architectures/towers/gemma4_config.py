@@ -19,13 +19,14 @@ from infer_architectures.towers.tensors import GGUF_PATCH, GGUF_POSITIONS
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-_DEFAULTS = {"patch_size": 16, "rms_norm_eps": 1e-6, "do_normalize": False, "text_width": 2304}
+_DEFAULTS = {"patch_size": 16, "rms_norm_eps": 1e-6, "text_width": 2304}
 
 
 class Gemma4ImageConfig(TowerConfig):
     """What both kinds share: an image keeps its shape, and is scaled to as many tokens as `max_soft_tokens` allows."""
 
     processor_keys: ClassVar[Collection[str]] = (*TowerConfig.processor_keys, "max_soft_tokens")
+    processor_defaults: ClassVar[Mapping[str, Any]] = {"do_normalize": False}
 
     merge: int = size("pooling_kernel_size", "projector.scale_factor", default=3)
     eps: float = key("rms_norm_eps", "attention.layer_norm_epsilon", ge=0, le=1e12)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -13,7 +14,7 @@ from pydantic import StrictBool, model_validator
 
 from infer import layers as nn
 from infer.architecture import Architecture, ExternalInput, Name, PreparedImage, TiledImage, Weights
-from infer.checkpoints import Checkpoint
+from infer.checkpoints import Checkpoint, read_bytes
 from infer.config import Positive, key, size
 from infer.layers import Step, Tensor
 from infer.ops import Floats, Select
@@ -72,7 +73,7 @@ class Lfm2TowerConfig(siglip.SiglipConfig):
     def gather(cls, checkpoint: Checkpoint) -> dict[str, Any]:
         values = super().gather(checkpoint)
         if checkpoint.convention == "hf":
-            return values
+            return _markup_settings(checkpoint) | values
         named = values.get("image_resize_algo", "bilinear")
         implied = {
             "resample": _FILTERS.get(named, named) if isinstance(named, str) else named,
@@ -186,6 +187,13 @@ class Lfm2TowerConfig(siglip.SiglipConfig):
         by_row = _triangle_filter(self.side, image.height // self.patch)[tile.patches[:, 1]]
         by_column = _triangle_filter(self.side, image.width // self.patch)[tile.patches[:, 2]]
         return replace(tile, external={**tile.external, "filter": np.hstack([by_row, by_column])})
+
+
+def _markup_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The setting that belongs to the whole processor, and not to its image processor."""
+    file = checkpoint.path / "processor_config.json"
+    stated = json.loads(read_bytes(file)).get("use_image_special_tokens") if file.is_file() else None
+    return {} if stated is None else {"use_image_special_tokens": stated}
 
 
 def _triangle_filter(sources: int, targets: int) -> Floats:

@@ -24,10 +24,12 @@ from infer.ops import Floats
 from infer.plugins import Plugins
 from infer.settings import Settings
 from infer.synthetic import random_weights
-from infer.tracing import TracedModel, members, trace_checkpoint
+from infer.tracing import TracedModel, has_bidirectional_images, members, trace_checkpoint
 
 PROMPT = 70
 DECODED = 3
+_TOKENS_A_SIDE = 5
+"""The size of the image, whose tokens each have two patches a side."""
 TOLERANCES = {"max": 1e-3, "rms": 0.05}
 """The error allowed in float32 and with narrower types, in standard deviations of the expected logits."""
 
@@ -53,8 +55,10 @@ def tiny_model(plugins: Plugins, named: Architecture | Family) -> TinyModel:
     rng = np.random.default_rng(0)
     vision = architecture.vision if "vision_config" in named.tiny else None
     text = with_random_weights(plugins, architecture, checkpoint, rng)
-    tower = with_random_weights(plugins, vision.tower_in(checkpoint), checkpoint, rng) if vision else None
-    return TinyModel(text, tower)
+    if vision is None:
+        return TinyModel(text, None)
+    tower = with_random_weights(plugins, vision.tower_in(checkpoint), checkpoint, rng)
+    return TinyModel(replace(text, image_rows=_TOKENS_A_SIDE**2 if has_bidirectional_images(text.graph) else 0), tower)
 
 
 def with_random_weights(
@@ -125,7 +129,8 @@ def _random_picture(tower: TracedModel) -> PreparedImage:
     """A picture that is made directly as the tower's inputs, so that conformance needs no image library."""
     rng = np.random.default_rng(2)
     inputs = inputs_of(tower.graph.nodes, ExternalInput)
-    patches, tokens = (np.indices((1, side, side), np.int32).reshape(3, -1).T for side in (10, 5))
+    sides = 2 * _TOKENS_A_SIDE, _TOKENS_A_SIDE
+    patches, tokens = (np.indices((1, side, side), np.int32).reshape(3, -1).T for side in sides)
     rows = {each.name: rng.random((len(patches), each.width), np.float32) for each in inputs}
     return PreparedImage(rows, patches, tokens)
 

@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from infer.backend import DeviceInfo
 from infer.buffers import OutOfMemory
@@ -336,7 +336,8 @@ class ModelFitter:
             if any(getattr(self._settings, name) != value for name, value in change.items()):
                 settings = self._settings.model_copy(update=change)
                 draft = None if "speculate" in change else self._draft
-                other = ModelFitter(self._plugins, self._traced, self._first, settings, draft, self._layers)
+                text_only = replace(self._traced, image_rows=0)
+                other = ModelFitter(self._plugins, text_only, self._first, settings, draft, self._layers)
                 with closing(other), suppress(InferError):
                     other._fit()
                     return advice
