@@ -83,10 +83,11 @@ def random_matrix(format, rows, columns):
     return StoredTensor(format.name, (rows, columns), format, data.tobytes())
 
 
-def as_int8(x):
-    """Each run of 32, rounded to 127 levels either side of zero."""
+def as_int8(x, *, with_pairs=False):
+    """Each run of 32, rounded to 127 levels either side of zero. These may have to span the sum of each pair too."""
     runs = x.reshape(-1, 32)
-    top = np.abs(runs).max(axis=1, keepdims=True)
+    spanned = np.hstack([runs, runs[:, ::2] + runs[:, 1::2]]) if with_pairs else runs
+    top = np.abs(spanned).max(axis=1, keepdims=True)
     return (np.rint(runs * (127 / top)) * top.astype(float) / 127).reshape(x.shape)
 
 
@@ -110,6 +111,11 @@ class Bench:
         site, launches = self.plan(op, *inputs, **settings)
         results = self._launch(launches, dict(zip(site.inputs, inputs, strict=True)), tokens)
         return [results[output].view(np.float32).reshape(len(tokens), -1) for output in site.outputs]
+
+    def rounded(self, x, format):
+        """The activations that meet weights of a block format. AVX2 saturates pairs of products of codes above 127."""
+        span = np.ptp(format.table or range(2**format.bits))
+        return as_int8(x, with_pairs=self.device.info.id == "avx2" and span > 127)
 
     def plan(self, op, *inputs, **settings):
         operands = tuple(Operand(f"in{i}", self.spec(source)) for i, source in enumerate(inputs))

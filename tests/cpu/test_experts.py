@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from infer.checkpoints import StoredTensor
 from infer.ops import Experts, Gating, clamped_swiglu
 from infer.ops.elementwise import gelu, silu
 from tests.cpu.rig import ALL_FORMATS, Bench, as_int8, assert_same_bits, random_matrix
@@ -42,6 +43,19 @@ def test_experts_are_right_and_the_same_for_any_batch_and_threads(target, names,
         for count in (1, 2, 3, 4, 5, 17):
             (fewer,) = bench.run(op, x[-count:], routing[-count:], *stacks, activations=precision)
             assert_same_bits(fewer, whole[-count:])
+
+
+def test_the_largest_codes_of_eight_bits_saturate_no_sum_in_any_stage(target):
+    width = 64
+    format = ALL_FORMATS["Q8_0"]
+    stacks = [
+        StoredTensor("same", (width, width), format, format.encode(np.ones((width * 2, 32), np.float32)).tobytes())
+    ] * 3
+    x, routing = np.full((1, width), 0.5, np.float32), np.float32([[0, 1]])
+    with Bench.on(target, threads=1) as bench:
+        (out,) = bench.run(Experts(silu, 1), x, routing, *stacks)
+        assert bench.chosen.name == "sorted experts"
+    np.testing.assert_allclose(out, width * (width / 2) ** 2, rtol=0.02)
 
 
 def test_biases_and_a_clamped_swiglu_are_right_and_the_same_for_any_batch(target):

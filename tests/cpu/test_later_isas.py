@@ -26,7 +26,7 @@ from infer_cpu.isa import ISAS
 from infer_cpu.native import SHARED, SOURCES
 from random_models import Shape, random_ids, write_model
 from tests.cpu.emulated import EmulatedBackend, build_runner
-from tests.cpu.rig import ALL_FORMATS, ARM, Bench, Target, as_int8, assert_same_bits, need, random_matrix
+from tests.cpu.rig import ALL_FORMATS, ARM, Bench, Target, assert_same_bits, need, random_matrix
 from tests.cpu.test_compilers import script
 from tests.cpu.test_products import QUANTISED, activations, assert_product, extreme_blocks, widths
 
@@ -72,7 +72,7 @@ def assert_right_and_the_same_in_any_batch(target, name, columns, **settings):
     with Bench.on(target, threads=3, **settings) as bench:
         (product,) = bench.run(MatMul(), x, matrix)
         assert bench.chosen.name == "panels"
-    assert_product(product, x if matrix.format.float_kind else as_int8(x), matrix)
+        assert_product(product, x if matrix.format.float_kind else bench.rounded(x, matrix.format), matrix)
     with Bench.on(target, threads=1, **settings) as bench:
         for count in COUNTS:
             assert_same_bits(bench.run(MatMul(), x[-count:], matrix)[0], product[-count:])

@@ -53,9 +53,10 @@ def test_products_are_right_and_the_same_for_any_number_of_tokens(bench, name, p
         x = activations(200 if columns == widths(format)[0] else 9, columns)
         products = bench.run(MatMul(), x, *matrices, activations=precision)
         assert bench.chosen.name == "panels"
+        rounded = bench.rounded(x, format) if precision == "int8" and name in QUANTISED else x
         for product, matrix in zip(products, matrices, strict=True):
-            assert_product(product, as_int8(x) if precision == "int8" and name in QUANTISED else x, matrix)
-        for count in (1, 2, 3, 4, 8, 97):
+            assert_product(product, rounded, matrix)
+        for count in (1, 2, 3, 4, 5, 8, 97):
             fewer = bench.run(MatMul(), x[-count:], *matrices, activations=precision)
             assert_same_bits(np.hstack(fewer), np.hstack(products)[-count:])
 
@@ -104,9 +105,10 @@ def extreme_blocks(format):
 def test_the_most_extreme_codes_and_activations_overflow_no_sum(bench, name):
     format = ALL_FORMATS[name]
     matrix = StoredTensor(name, (2, 3 * format.weights), format, np.tile(extreme_blocks(format), 3).tobytes())
-    x = np.tile(np.float32([[1], [-1], [1], [-1]]), matrix.shape[1])
-    for rows in (x[:1], x[1:2], x):
-        assert_product(bench.run(MatMul(), rows, matrix)[0], rows, matrix)
+    # Pairs that cancel leave the activations at their largest, and even halves of a pair both round upwards.
+    x = np.tile(np.float32([[1, 1], [-1, -1], [1, -1], [-1, 1], [1, 0], [0, -1]]), matrix.shape[1] // 2)
+    for rows in (*x[:, None], x[:4], x):
+        assert_product(bench.run(MatMul(), rows, matrix)[0], bench.rounded(rows, format), matrix)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])

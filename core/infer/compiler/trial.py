@@ -264,7 +264,11 @@ def _exact_in_int8(x: Floats) -> Floats:
     """Values that lose nothing when they are quantised, so that no rounding noise can hide a fault or pass for one."""
     if x.shape[1] % CHUNK:
         return x
-    chunks = x.reshape(-1, CHUNK)
+    # A kernel may also fit the sum of each pair of values into its range. With these signs, none is the largest.
+    pairs = x.reshape(-1, CHUNK // 2, 2).copy()
+    is_too_large = np.abs(pairs.sum(axis=2)) > 0.99 * np.abs(pairs).max(axis=(1, 2))[:, None]
+    pairs[is_too_large & (pairs.prod(axis=2) > 0), 1] *= -1
+    chunks = pairs.reshape(-1, CHUNK)
     scales = np.abs(chunks).max(axis=1, keepdims=True) / 127
     exact: Floats = np.round(chunks / scales) * scales
     return exact.reshape(x.shape)

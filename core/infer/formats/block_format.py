@@ -28,6 +28,8 @@ class Traits:
     block_min: FloatKind | None
     group_scale: SmallInt | None
     group_min: SmallInt | None
+    scale_fits_bf16: bool = False
+    """Whether bfloat16 holds every block scale exactly, as it does powers of two."""
 
 
 class BlockFormat(Format):
@@ -80,6 +82,7 @@ class BlockFormat(Format):
                 block_min=float_kind_of(self.block_min(block)) if self._has("block_min") else None,
                 group_scale=int_kind_of(self.group_scale(block, groups)) if self._has("group_scale") else None,
                 group_min=int_kind_of(self.group_min(block, groups)) if self._has("group_min") else None,
+                scale_fits_bf16=not (np.asarray(self.block_scale(block), np.float32).view(np.uint32) & 0xFFFF).any(),
             )
 
     def _has(self, factor: str) -> bool:

@@ -105,8 +105,17 @@ def _matmul(site: Site[MatMul | GatedMatMul], lanes: int, one_stream: bool) -> S
     )
     if not any(kernel.takes_int8 for kernel in kernels):
         return [product]
-    code = Native("matmul.c", "quantize")
-    return [launch(code, _ROW_TASKS, step=STEP, x=x, out=chunks, columns=columns, tabulate=tabulate), product]
+    quantize = launch(
+        Native("matmul.c", "quantize"),
+        _ROW_TASKS,
+        step=STEP,
+        x=x,
+        out=chunks,
+        columns=columns,
+        wide_codes=any(kernel.wide_codes for kernel in kernels),
+        tabulate=tabulate,
+    )
+    return [quantize, product]
 
 
 def _has_one_bit(matrix: Operand[Any]) -> bool:

@@ -35,7 +35,7 @@ class CodebookCodes(BlockFormat):
         # A power of two moves from the levels to the scale. Smaller levels can be summed in 16 bits for longer.
         divisor = math.gcd(*levels, 128) if len(levels) <= 2**_TABLE_BITS else 1
         self._unit = divisor * 2.0**-source.fraction_bits
-        traits = replace(source.traits, block_scale=source.traits.block_scale if self._unit == 1 else "f32")
+        traits = source.traits if self._unit == 1 else replace(source.traits, block_scale="f32", scale_fits_bf16=False)
         if len(levels) <= 2**_TABLE_BITS:
             table = tuple(level // divisor for level in levels)
             self._traits = replace(traits, bits=(len(table) - 1).bit_length(), table=table)

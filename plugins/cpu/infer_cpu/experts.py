@@ -54,9 +54,6 @@ def _experts(site: Site[Experts], lanes: int, one_stream: bool) -> list[Launch]:
         """Temporary memory, with `nbytes` for each of a row's choices."""
         return Operand(name, Scratch(chosen * nbytes))
 
-    def takes_int8(stack: Operand[Any]) -> bool:
-        return panel_kernel(stack.spec, lanes, site.settings).takes_int8
-
     order = {"entries": scratch("order", size_of("experts.c", "Entry")), "chosen": chosen, "experts": op.count}
 
     def run(symbol: str, grid: tuple[int, int | PerRows], **fields: object) -> Launch:
@@ -92,18 +89,23 @@ def _experts(site: Site[Experts], lanes: int, one_stream: bool) -> list[Launch]:
         )
 
     # Each stage's input is kept as floats, as int8 chunks, or as both, according to what its matrices take.
-    is_int8 = [takes_int8(inputs.gates), takes_int8(inputs.ups)]
+    gate, up, down = (
+        panel_kernel(each.spec, lanes, site.settings) for each in (inputs.gates, inputs.ups, inputs.downs)
+    )
+    is_int8 = [gate.takes_int8, up.takes_int8]
     scattered: dict[str, object] = {
         "floats": None if all(is_int8) else scratch("scattered", 4 * width),
         "chunks": scratch("scattered chunks", quantized_bytes(width)) if any(is_int8) else None,
         "columns": width,
+        "wide_codes": gate.wide_codes or up.wide_codes,
         "terms": 1,
     }
     hidden_bytes = _HIDDEN_TERMS * quantized_bytes(inner)
     hidden: dict[str, object] = {
         "floats": scratch("hidden", 4 * inner),
-        "chunks": scratch("hidden chunks", hidden_bytes) if takes_int8(inputs.downs) else None,
+        "chunks": scratch("hidden chunks", hidden_bytes) if down.takes_int8 else None,
         "columns": inner,
+        "wide_codes": down.wide_codes,
         "terms": _HIDDEN_TERMS,
     }
     return [

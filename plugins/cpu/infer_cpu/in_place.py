@@ -70,8 +70,8 @@ def _read_block(format: BlockFormat, spacing: int) -> Kernel:
     k = Kernel("read_block")
     fields = None if isinstance(format, CodebookCodes) else BitFields.of(format)
     block = Span(k, format.nbytes, fields.first_byte if fields else 0)
-    codes, take = (k.buffer(key, Element.I32, writable=True) for key in ("codes", "TAKE"))
-    scales, minima = (k.buffer(key, Element.F32, writable=True) for key in ("scales", "minima"))
+    codes, group_scales, take = (k.buffer(key, Element.I32, writable=True) for key in ("codes", "group_scales", "TAKE"))
+    block_scale, minima = (k.buffer(key, Element.F32, writable=True) for key in ("block_scale", "minima"))
 
     def described(n: int) -> Int:
         if isinstance(format, CodebookCodes):
@@ -80,9 +80,10 @@ def _read_block(format: BlockFormat, spacing: int) -> Kernel:
 
     # Codes that are no plain bit fields, such as packed trits, are worked out by the description itself.
     step = fields.steps(block.word, spacing) if fields else described
+    block_scale[0] = format.block_scale(block)
     for chunk, first in enumerate(range(0, format.weights, CHUNK)):
         for part, i in enumerate(range(first, first + CHUNK, min(format.group, CHUNK))):
-            scales[part] = format.block_scale(block) * to_float(format.group_scale(block, i // format.group))
+            group_scales[part] = format.group_scale(block, i // format.group)
             if format.traits.block_min:
                 minima[part] = format.block_min(block) * to_float(format.group_min(block, i // format.group))
         for n in range(CHUNK // 4):

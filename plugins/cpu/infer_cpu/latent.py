@@ -103,6 +103,7 @@ def _head_matmul(site: Site[HeadMatMul], lanes: int, one_stream: bool) -> list[L
         "chunks": gathered if kernel.takes_int8 else None,
         "heads": heads,
         "columns": matrix.columns,
+        "wide_codes": kernel.wide_codes,
     }
     outputs = matrix.rows // heads
     panels = math.ceil(outputs / (lanes * TILES))

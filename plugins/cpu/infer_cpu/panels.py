@@ -29,6 +29,11 @@ class PanelKernel:
     """Whether one token waits on memory, and can read it as one stream. Narrow codes and look-ups take longer."""
     in_place: bool = False
 
+    @property
+    def wide_codes(self) -> bool:
+        """Whether its codes go above 127, which `quantize.h` must know."""
+        return self.takes_int8 and int(dict(self.code.defines)["LARGEST_CODE"]) > 127
+
 
 def has_panels(matrix: Matrix) -> bool:
     return isinstance(matrix.layout, Tiles) or in_place.fits(matrix)

@@ -2,7 +2,7 @@
 
 A tile of floats is [column][lane]. A tile of quantised weights is, for each block of the format:
 
-    block scales    [lane], as halves if the format's are
+    block scales    [lane], in 16 bits if those hold the format's
     block minima    [lane]
     group scales    [group][lane], a byte each
     group minima    [group][lane]
@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from infer.formats import Block, BlockFormat, CodebookFormat, Format
-from infer.lang import Array, Element, Float, Int, Kernel, lookup, to_float
+from infer.lang import Array, Element, Float, Int, Kernel, bits_of, lookup, to_float
 from infer.tensor import CHUNK, InPlace, Layout, MatrixReader, pack_chunk, packable, unpack_step
 from infer_cpu.codebooks import block_format
 from infer_cpu.native import SLICE
@@ -143,6 +143,8 @@ class CodeTiles(Tiles):
         at = 0
         for name in ("block_scale", "block_min", "group_scale", "group_min"):
             kind = getattr(traits, name)
+            if name == "block_scale" and kind == "f32" and traits.scale_fits_bf16:
+                kind = "bf16"
             if kind and (name != "group_min" or traits.block_min):
                 factors[name] = _Factor(kind, at, traits.weights // traits.group if name.startswith("group") else 1)
                 at += _SIZES[kind] * factors[name].count * self.lanes
@@ -202,7 +204,9 @@ class CodeTiles(Tiles):
     def _fields(self, block: Block) -> Iterator[tuple[Element, int, Int]]:
         for name, factor in self._factors.items():
             describe = getattr(self._described, name)
-            if name.startswith("block"):
+            if factor.kind == "bf16":
+                yield Element.U16, factor.at, bits_of(describe(block)) >> 16 & 0xFFFF
+            elif name.startswith("block"):
                 yield Element(factor.kind), factor.at, describe(block)
             else:
                 yield from ((Element.U8, factor.at + g * self.lanes, describe(block, g)) for g in range(factor.count))
@@ -212,7 +216,9 @@ class CodeTiles(Tiles):
         self._write_codes(targets, number, lane, block)
 
     def _write_codes(self, targets: Mapping[Element, Array], number: Int, lane: Int, block: Block) -> None:
-        for chunk in range(self._described.weights // CHUNK):
-            codes = [self._described.code(block, chunk * CHUNK + i) for i in range(CHUNK)]
+        chunks = self._described.weights // CHUNK
+        # Unrolled, the chunks of a large block take longer to trace and compile than a small model takes to repack.
+        for chunk in targets[Element.I32].kernel.loop(0, chunks) if chunks > 1 else [0]:
+            codes = [self._described.code(block, i) for i in self.format.run_indices(chunk, CHUNK)]
             for n, word in enumerate(pack_chunk(codes, self._described.bits)):
                 targets[Element.I32][number, self._chunk_at(chunk) // 4 + n * self.lanes + lane] = word

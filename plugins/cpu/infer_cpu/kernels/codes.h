@@ -9,9 +9,20 @@
 #define CODE_BYTES (BITS * 4 * LANES)
 #endif
 
+#ifdef GROUP_SCALE_AT
+#define HAS_GROUP_SCALES 1
+#else
+#define HAS_GROUP_SCALES 0
+#endif
+
+/* A group's weights are block_scale * group_scale * (code - ZERO) - minimum. */
 typedef struct {
-    vf scale, minimum;
-} Factors;
+    vf block_scale;
+    vi group_scale;
+    vf minimum;
+} Scales;
+
+INLINE vf whole_scale(Scales s) { return HAS_GROUP_SCALES ? s.block_scale * to_floats(s.group_scale) : s.block_scale; }
 
 INLINE const uint8_t *block_of(const uint8_t *tile, unsigned chunk) { return tile + chunk / CHUNKS * BLOCK_BYTES; }
 
@@ -32,7 +43,7 @@ INLINE vi through_table(vi codes) {
 #include "codebook.h"
 #endif
 
-/* A code for each byte, from 0 to LARGEST_CODE. Its weight is scale * (code - ZERO) - minimum. */
+/* A code for each byte, from 0 to LARGEST_CODE. */
 INLINE vi read_codes(const uint8_t *codes, int step) {
 #ifdef CODEBOOK
     return through_table(look_up_codes(codes, step));
@@ -53,22 +64,22 @@ INLINE vi read_codes(const uint8_t *codes, int step) {
 #endif
 }
 
-INLINE Factors read_factors(const uint8_t *tile, unsigned chunk, int part) {
+INLINE Scales read_scales(const uint8_t *tile, unsigned chunk, int part) {
     const uint8_t *block = block_of(tile, chunk);
 #if defined(GROUP_SCALE_AT) || defined(GROUP_MIN_AT)
     const unsigned group = (chunk % CHUNKS * CHUNK + part * (CHUNK / 2)) / GROUP;
 #endif
-    Factors factors = {.scale = LOAD_BLOCK_SCALE(block + BLOCK_SCALE_AT)};
+    Scales scales = {LOAD_BLOCK_SCALE(block + BLOCK_SCALE_AT), splat_int(1)};
 #ifdef GROUP_SCALE_AT
-    factors.scale *= to_floats(LOAD_GROUP_SCALE(block + GROUP_SCALE_AT + group * LANES));
+    scales.group_scale = LOAD_GROUP_SCALE(block + GROUP_SCALE_AT + group * LANES);
 #endif
 #ifdef BLOCK_MIN_AT
-    factors.minimum = LOAD_BLOCK_MIN(block + BLOCK_MIN_AT);
+    scales.minimum = LOAD_BLOCK_MIN(block + BLOCK_MIN_AT);
 #endif
 #ifdef GROUP_MIN_AT
-    factors.minimum *= to_floats(LOAD_GROUP_MIN(block + GROUP_MIN_AT + group * LANES));
+    scales.minimum *= to_floats(LOAD_GROUP_MIN(block + GROUP_MIN_AT + group * LANES));
 #endif
-    return factors;
+    return scales;
 }
 
 INLINE void prefetch_chunk(const uint8_t *tile, unsigned chunk, int ahead) {

@@ -55,7 +55,7 @@ KERNEL(sort, Sort) {
 typedef struct {
     float *floats;
     Chunk *chunks;
-    int64_t columns;
+    int64_t columns, wide_codes;
     int64_t terms; /* Rows of chunks that add up to a row. Each holds what the rounding of those before it lost. */
 } Input;
 
@@ -79,7 +79,7 @@ KERNEL(scatter, Scatter) {
     }
     for (int start = 0; a->input.chunks && start < columns; start += SLICE * CHUNK) {
         Chunk *slice = scratch;
-        quantize_row(row + start, min(SLICE * CHUNK, columns - start), slice, 1, 0);
+        quantize_row(row + start, min(SLICE * CHUNK, columns - start), slice, 1, 0, a->input.wide_codes);
         for (int rank = 0; rank < a->order.chosen; rank++) {
             const int place = a->order.entries[y * a->order.chosen + rank].place;
             const Entry *batch = a->order.entries + place;
@@ -106,7 +106,7 @@ KERNEL(quantize, Quantize) {
             for (int term = 0; term < input->terms; term++) {
                 const int row = term * batch->count + place - batch->first;
                 Chunk *to = chunks_of(input, batch) + chunk_index(input->terms * batch->count, row, chunk);
-                quantize_chunk(left, to);
+                quantize_chunk(left, to, input->wide_codes);
                 UNROLL for (int i = 0; i < CHUNK; i += LANES)
                     store(left + i, load(left + i) - to_floats(load_i8(to->q + i)) * to->scale);
             }

@@ -9,7 +9,7 @@ typedef struct {
     Step step;
     float *floats;
     Chunk *chunks;
-    int64_t heads, columns;
+    int64_t heads, columns, wide_codes;
 } Input;
 
 INLINE float *floats_of(const Input *input, size_t head) {
@@ -31,7 +31,8 @@ KERNEL(gather_heads, Gather) {
     const Input *input = &a->input;
     for (int head = 0; head < input->heads; head++) {
         const float *from = a->x + (y * input->heads + head) * a->head_dim;
-        if (input->chunks) quantize_row(from, input->columns, chunks_of(input, head), step_rows(input->step), y);
+        if (input->chunks)
+            quantize_row(from, input->columns, chunks_of(input, head), step_rows(input->step), y, input->wide_codes);
         else __builtin_memcpy(floats_of(input, head) + y * input->columns, from, input->columns * sizeof *from);
     }
 }

@@ -1,108 +1,92 @@
-/* The arithmetic of quantised weights times int8 activations. Every such product goes through `multiply`, so that all
-   round alike: for any number of tokens, from repacked tiles or from the file. */
+/* The arithmetic of quantised weights times int8 activations. Every such product goes through `multiply` and `end_run`,
+   so that all round alike: for any number of tokens, from repacked tiles or from the file. */
 #pragma once
 #include "codes.h"
 
-/* Codes above 127 are shifted into signed bytes, unless the instruction takes unsigned ones. */
+/* Codes above 127 are shifted into signed bytes, unless the instruction takes unsigned ones. If its sums saturate, the
+   activations must then have been quantised for `wide_codes`. */
 #if LARGEST_CODE > 127 && !DOT_UNSIGNED
 #define SHIFT 128
 #else
 #define SHIFT 0
 #endif
 
-/* How many steps a 16-bit sum of pairs can take. */
-#define PAIR (2 * 127 * (SHIFT ? 128 : LARGEST_CODE))
-#define SPAN (8 * PAIR < 32768 ? 8 : 4 * PAIR < 32768 ? 4 : 2 * PAIR < 32768 ? 2 : 1)
-
 /* The block of outputs that stays in registers. */
 #define WIDE (REGISTERS == 32 ? 4 : 2)
 #define TALL 3
+#define TALLEST 4 /* For weights that are unpacked in registers. */
+
+/* So many chunks make a run. They share a block's scale, which is applied once. Shorter runs do not pay. */
+#define RUN_CHUNKS (DOT || CHUNKS % SLICE ? 1 : SLICE)
+
+/* A group's `Scales`, as `factors_of` has prepared them for `multiply`. */
+typedef struct {
+    vf scale, minimum;
+#if !DOT
+    vi multiplier;
+#endif
+} Factors;
 
 typedef struct {
     vi codes[STEPS][TILES];
     Factors factors[PARTS][TILES];
 } Unpacked;
 
+/* The weights of one chunk, from tile `tile` on. They come straight from `tiles` if there are any. */
+typedef struct {
+    const Unpacked *unpacked;
+    const uint8_t *const *tiles;
+    int tile;
+    unsigned chunk;
+} Weights;
+
+/* The products of a block of rows and tiles. Those of the current run may be kept apart until it ends. */
+typedef struct {
+    vf all[TALLEST][TILES], run[TALLEST][TILES];
+} Totals;
+
+INLINE Factors factors_of(Scales scales);
 INLINE vi operand(vi codes) { return codes ^ splat_int(SHIFT ? (int32_t)0x80808080 : 0); }
 
-INLINE vf add_scaled_lanes(vf total, vi sums, Factors f, vf scale, vf negated_scaled_sum) {
-    total = fused(to_floats(sums), f.scale * scale, total);
-#ifdef BLOCK_MIN_AT
-    total = fused(f.minimum, negated_scaled_sum, total);
-#endif
-    return total;
+INLINE Weights later(Weights w, int chunks) {
+    return (Weights){w.tiles ? NULL : w.unpacked + chunks, w.tiles, w.tile, w.chunk + chunks};
 }
 
-/* `total` plus the integer sums of a chunk, or of the part of it that `which` names among its sums of activations. */
-INLINE vf add_scaled(vf total, vi sums, Factors f, const Chunk *x, int which) {
-    return add_scaled_lanes(total, sums, f, splat(x->scale), splat(x->negated_scaled_sum[which]));
+INLINE vi codes_from(Weights w, int t, int step) {
+    if (!w.tiles) return w.unpacked->codes[step][w.tile + t];
+    return operand(read_codes(codes_of(w.tiles[w.tile + t], w.chunk), step));
 }
 
-/* totals[row][tile] += one chunk. The weights come straight from `tiles` if there are any, else from `unpacked`. */
-INLINE void multiply(int tall, int wide, vf totals[][TILES], const Chunk *x, const Unpacked *unpacked,
-                     const uint8_t *const *tiles, int tile, unsigned chunk) {
-    UNROLL for (int part = 0; part < PARTS; part++) {
-        const int which = PARTS == 1 ? 2 : part, steps = STEPS / PARTS;
-        vi sums[TALL][TILES];
-#if !DOT
-        vs pairs[TALL][TILES];
-#endif
-        UNROLL for (int r = 0; r < tall; r++)
-            UNROLL for (int t = 0; t < wide; t++)
-                sums[r][t] = splat_int(x[r * SLICE].negated_sum[which]) * (ZERO - SHIFT);
+INLINE Factors factors_from(Weights w, int t, int part) {
+    if (!w.tiles) return w.unpacked->factors[part][w.tile + t];
+    return factors_of(read_scales(w.tiles[w.tile + t], w.chunk, part));
+}
 
-        UNROLL for (int s = 0; s < steps; s++) {
-            const int step = part * steps + s;
-            vi w[TILES];
-            UNROLL for (int t = 0; t < wide; t++)
-                w[t] = tiles ? operand(read_codes(codes_of(tiles[tile + t], chunk), step))
-                             : unpacked->codes[step][tile + t];
-            UNROLL for (int r = 0; r < tall; r++) {
-#if !DOT_BY_LANE
-                const vi four = splat_word(x[r * SLICE].q + 4 * step);
-#endif
-                UNROLL for (int t = 0; t < wide; t++) {
-#if DOT_BY_LANE
-                    sums[r][t] = dot_lane(sums[r][t], w[t], load_ints(x[r * SLICE].q + step / 4 * 16), step % 4);
-                    IN_ORDER(sums[r][t]);
-#elif DOT
-                    sums[r][t] = dot(sums[r][t], w[t], four);
-                    IN_ORDER(sums[r][t]);
+/* Each of these has `multiply`, which adds one chunk to the totals of `tall` rows and `wide` tiles, and `end_run`,
+   which must follow the last chunk of a run, and is given the first. */
+#if DOT
+#include "int8_dot.h"
 #else
-                    const vs more = SHIFT ? dot_pairs_signed(w[t], four) : dot_pairs(w[t], four);
-                    pairs[r][t] = s % SPAN ? pairs[r][t] + more : more;
-                    if ((s + 1) % SPAN && s + 1 < steps) {
-                        IN_ORDER(pairs[r][t]);
-                    } else {
-                        sums[r][t] += widen(pairs[r][t]);
-                        IN_ORDER(sums[r][t]);
-                    }
+#include "int8_pairs.h"
 #endif
-                }
-            }
-        }
-
-        UNROLL for (int t = 0; t < wide; t++) {
-            const Factors f = tiles ? read_factors(tiles[tile + t], chunk, part) : unpacked->factors[part][tile + t];
-            UNROLL for (int r = 0; r < tall; r++)
-                totals[r][t] = add_scaled(totals[r][t], sums[r][t], f, x + r * SLICE, which);
-        }
-    }
-}
 
 /* Meanwhile it prefetches a slice of one tile, from `next`, if that is not null. */
 INLINE void some_tokens(int tall, const Unpacked *slice, int chunks, const Chunk *x, Products *out, bool fresh,
                         const uint8_t *next) {
     for (int tile = 0; tile < TILES; tile += WIDE) {
-        vf totals[TALL][TILES];
+        const Weights weights = {slice, .tile = tile};
+        Totals totals = {0};
         UNROLL for (int r = 0; r < tall; r++)
-            UNROLL for (int t = 0; t < WIDE; t++) totals[r][t] = fresh ? (vf){0} : out[r][tile + t];
-        for (int c = 0; c < chunks; c++) {
-            if (next && !tile) prefetch_chunk(next, c, 0);
-            multiply(tall, WIDE, totals, x + c, slice + c, NULL, tile, 0);
+            UNROLL for (int t = 0; t < WIDE; t++) totals.all[r][t] = fresh ? (vf){0} : out[r][tile + t];
+        for (int run = 0; run < chunks; run += RUN_CHUNKS) {
+            for (int c = run; c < run + RUN_CHUNKS; c++) {
+                if (next && !tile) prefetch_chunk(next, c, 0);
+                multiply(tall, WIDE, &totals, x + c, later(weights, c));
+            }
+            end_run(tall, WIDE, &totals, x + run, later(weights, run));
         }
         UNROLL for (int r = 0; r < tall; r++)
-            UNROLL for (int t = 0; t < WIDE; t++) out[r][tile + t] = totals[r][t];
+            UNROLL for (int t = 0; t < WIDE; t++) out[r][tile + t] = totals.all[r][t];
     }
 }
 

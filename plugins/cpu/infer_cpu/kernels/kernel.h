@@ -7,7 +7,13 @@
 #define EXPORT __attribute__((visibility("default")))
 #define INLINE static inline __attribute__((always_inline))
 #define APART static __attribute__((noinline)) /* For a loop that needs the registers to itself. */
+#ifdef __clang__
+/* Given a count, Clang 15 unrolls a loop before inlining has shown its length, and then keeps the sums in memory. */
+#define UNROLL _Pragma("clang loop unroll(full)")
+#pragma clang diagnostic ignored "-Wpass-failed"
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 /* A kernel runs one task of a two-dimensional grid, and `scratch` is SCRATCH_BYTES that belong to the thread. Its
    arguments are a `typedef struct` of pointers, int64_t and double, which `structs.py` reads and fills in by name. */

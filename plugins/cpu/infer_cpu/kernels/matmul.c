@@ -15,11 +15,11 @@ typedef struct {
     Step step;
     const float *x;
     Chunk *out;
-    int64_t columns, tabulate;
+    int64_t columns, wide_codes, tabulate;
 } Quantize;
 
 KERNEL(quantize, Quantize) {
-    quantize_row(a->x + y * a->columns, a->columns, a->out, step_rows(a->step), y);
+    quantize_row(a->x + y * a->columns, a->columns, a->out, step_rows(a->step), y, a->wide_codes);
     if (a->tabulate && step_rows(a->step) == 1) tabulate_row(a->out, a->columns);
 }
 
@@ -88,11 +88,13 @@ static int multiply(const MatMul *a, const Matrix *m, const Task *task, Products
 
 static void write_out(const Task *task, int count, const Products *products) {
     const Matrix *m = task->matrix;
-    for (int t = 0; t < task->tiles; t++) {
-        const int output = (task->first_tile + t * task->stride) * LANES, left = m->outputs - output;
-        for (int row = 0; left > 0 && row < count; row++)
-            store_some(m->out + (task->batch * BATCH + row) * m->outputs + output, products[row][t], left);
-    }
+    const int first = task->first_tile * LANES, stride = task->stride * LANES, tiles = task->tiles;
+    const int64_t outputs = m->outputs;
+    float *out = m->out + task->batch * BATCH * outputs;
+    /* Row by row, since neighbouring tiles share cache lines, and rows often share a cache set. */
+    for (int row = 0; row < count; row++, out += outputs)
+        for (int t = 0, output = first; t < tiles && output < outputs; t++, output += stride)
+            store_some(out + output, products[row][t], outputs - output);
 }
 
 KERNEL(matmul, MatMul) {

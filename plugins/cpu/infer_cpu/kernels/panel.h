@@ -35,7 +35,7 @@ INLINE int wanted_tiles(const Panel *p) {
 typedef struct {
     int8_t q[CHUNK];
     float scale;
-    int32_t negated_sum[3];
+    int32_t negated_sum[3]; /* Without DOT, in two 16-bit halves, as `dot_pairs` would sum them. */
     float negated_scaled_sum[3];
     int32_t has_subset_sums; /* Whether the tables of subset_sums.h follow the row. */
 } Chunk;

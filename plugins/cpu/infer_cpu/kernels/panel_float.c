@@ -13,10 +13,11 @@ static void widen_slice(const Panel *p, int start, int columns, Products *restri
             const unsigned chunk = start / CHUNK + c;
             prefetch_chunk(p->tiles[t], chunk, AHEAD);
             UNROLL for (int step = 0; step < STEPS; step++) {
-                const Factors f = read_factors(p->tiles[t], chunk, step * PARTS / STEPS);
+                const Scales s = read_scales(p->tiles[t], chunk, step * PARTS / STEPS);
                 const vi codes = read_codes(codes_of(p->tiles[t], chunk), step);
                 UNROLL for (int i = 0; i < 4; i++)
-                    slice[c * CHUNK + 4 * step + i][t] = f.scale * to_floats((codes >> 8 * i & 255) - ZERO) - f.minimum;
+                    slice[c * CHUNK + 4 * step + i][t] =
+                        whole_scale(s) * to_floats((codes >> 8 * i & 255) - ZERO) - s.minimum;
             }
         }
 }

@@ -10,9 +10,10 @@
 
 _Static_assert(RING * sizeof(Unpacked) <= SCRATCH_BYTES / 2, "`in_place.py` bounds a block");
 
-INLINE void put(const vi *codes, const vf *scales, const vf *minima, Unpacked *to, int t) {
+INLINE void put(const vi *codes, vf block_scale, const vi *group_scales, const vf *minima, Unpacked *to, int t) {
     UNROLL for (int step = 0; step < STEPS; step++) to->codes[step][t] = operand(through_table(codes[step]));
-    UNROLL for (int part = 0; part < PARTS; part++) to->factors[part][t] = (Factors){scales[part], minima[part]};
+    UNROLL for (int part = 0; part < PARTS; part++)
+        to->factors[part][t] = factors_of((Scales){block_scale, group_scales[part], minima[part]});
 }
 
 /* For chunk `c` of a block. Where blocks are in line with slices, most of this is worked out once a block. */
@@ -22,33 +23,40 @@ INLINE const Chunk *input_of(const Panel *p, unsigned block, unsigned c) {
     return first + chunk_index(p->rows, 0, apart);
 }
 
+/* Adds chunk `c` of a block to the totals of one tile. `run` keeps the factors that the end of its run needs. */
+INLINE void add_from_block(int tall, Totals *totals, const Chunk *x, const Unpacked *chunk, Unpacked *run, int c) {
+    multiply(tall, 1, totals, x, (Weights){chunk});
+    UNROLL for (int part = 0; part < PARTS; part++) run[c % RUN_CHUNKS].factors[part][0] = chunk->factors[part][0];
+    if ((c + 1) % RUN_CHUNKS == 0) end_run(tall, 1, totals, x + 1 - RUN_CHUNKS, (Weights){run});
+}
+
 INLINE void few_tokens(int tall, const Panel *p, Products *out) {
     const Panel panel = *p;
     const unsigned blocks = panel.columns / WEIGHTS;
     Spare spare;
     for (int t = 0; t < wanted_tiles(p); t++) {
         const uint8_t *next = panel.tiles[t] + (size_t)blocks * BLOCK_BYTES + AHEAD;
-        vf totals[TALL][TILES] = {0};
+        Totals totals = {0};
         for (unsigned block = 0; block < blocks; block++, next += BLOCK_BYTES) {
             const Span span = span_of(panel.tiles[t], blocks * SPAN_BYTES, panel.missing[t], block, spare);
-            vi codes[STEPS];
-            vf scales[PARTS], minima[PARTS] = {0};
-            Unpacked chunk;
-#define TAKE(c)                            \
-    prefetch_part(next, c, CHUNKS);        \
-    put(codes, scales, minima, &chunk, 0); \
-    multiply(tall, 1, totals, input_of(&panel, block, c), &chunk, NULL, 0, 0)
+            vi codes[STEPS], group_scales[PARTS];
+            vf block_scale[1], minima[PARTS] = {0};
+            Unpacked chunk, run[RUN_CHUNKS];
+#define TAKE(c)                                                \
+    prefetch_part(next, c, CHUNKS);                            \
+    put(codes, *block_scale, group_scales, minima, &chunk, 0); \
+    add_from_block(tall, &totals, input_of(&panel, block, c), &chunk, run, c)
             READ_BLOCK
 #undef TAKE
         }
-        UNROLL for (int r = 0; r < tall; r++) out[r][t] = totals[r][0];
+        UNROLL for (int r = 0; r < tall; r++) out[r][t] = totals.all[r][0];
     }
 }
 
 APART void unpack(Span span, Unpacked *restrict to, int t) {
-    vi codes[STEPS];
-    vf scales[PARTS], minima[PARTS] = {0};
-#define TAKE(c) put(codes, scales, minima, to + c, t)
+    vi codes[STEPS], group_scales[PARTS];
+    vf block_scale[1], minima[PARTS] = {0};
+#define TAKE(c) put(codes, *block_scale, group_scales, minima, to + c, t)
     READ_BLOCK
 #undef TAKE
 }

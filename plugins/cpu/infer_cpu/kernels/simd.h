@@ -11,10 +11,11 @@
      unzip_halves                         the low 16 bits of every lane, and then the high 16 bits
      REGISTERS                            how many vectors the processor holds
 
-   and one of two ways to multiply four bytes of a lane by four signed bytes:
+   and one of two ways to multiply four bytes of a lane by four signed bytes (DOT_UNSIGNED if the first are unsigned):
 
-     dot                                  adds the four products to the lane; DOT_UNSIGNED if the first are unsigned
-     dot_pairs, dot_pairs_signed, widen   sums them in two 16-bit halves, which are added up later
+     dot                                  adds the four products to the lane; DOT
+     dot_pairs                            sums them in two 16-bit halves; PAIRS_SATURATE if those are clamped
+     widen, multiplier                    adds up a lane's halves, times a small number that `multiplier` has prepared
 
    Some also have:
 
@@ -30,6 +31,13 @@ typedef uint32_t vu VECTOR;
 typedef int16_t vs VECTOR;
 
 #include ISA_HEADER
+
+#ifndef DOT
+#define DOT 0
+#endif
+#ifndef PAIRS_SATURATE
+#define PAIRS_SATURATE 0
+#endif
 
 #define COPY(to, from) __builtin_memcpy(to, from, 4 * LANES)
 INLINE vf load(const void *p) { vf v; COPY(&v, p); return v; }

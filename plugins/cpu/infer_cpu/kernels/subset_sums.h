@@ -65,7 +65,7 @@ INLINE void look_up_sums(const vi codes[TILES], const Chunk *x, const SubsetSums
         words[0] += dot_pairs(places, (vi)_mm256_unpacklo_epi8((__m256i)digits[0], (__m256i)digits[1]));
         words[1] += dot_pairs(places, (vi)_mm256_unpackhi_epi8((__m256i)digits[0], (__m256i)digits[1]));
     }
-    const __m256i negated_sum = _mm256_set1_epi16(x->negated_sum[2]);
+    const __m256i negated_sum = _mm256_set1_epi16(x->negated_sum[2] + (x->negated_sum[2] >> 16));
     const __m256i weights = _mm256_set1_epi32(step | (unsigned)zero << 16);
     UNROLL for (int t = 0; t < TILES; t++) {
         const __m256i own = (__m256i)words[t / 2];

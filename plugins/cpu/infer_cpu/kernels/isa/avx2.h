@@ -59,9 +59,12 @@ INLINE vu transform_bits(vu bytes, uint64_t matrix) {
 #define DOT_UNSIGNED 1
 INLINE vi dot(vi total, vi w, vi x) { return (vi)_mm256_dpbusd_avx_epi32((__m256i)total, (__m256i)w, (__m256i)x); }
 #else
+#define DOT_UNSIGNED 1
+#define PAIRS_SATURATE 1
 INLINE vs dot_pairs(vi w, vi x) { return (vs)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); }
-INLINE vs dot_pairs_signed(vi w, vi x) {
-    return dot_pairs((vi)_mm256_abs_epi8((__m256i)w), (vi)_mm256_sign_epi8((__m256i)x, (__m256i)w));
+INLINE vi multiplier(vi numbers) {
+    const __m128i order = _mm_setr_epi8(0, 1, 0, 1, 4, 5, 4, 5, 8, 9, 8, 9, 12, 13, 12, 13);
+    return (vi)_mm256_shuffle_epi8((__m256i)numbers, _mm256_broadcastsi128_si256(order));
 }
-INLINE vi widen(vs pairs) { return (vi)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1)); }
+INLINE vi widen(vs pairs, vi times) { return (vi)_mm256_madd_epi16((__m256i)pairs, (__m256i)times); }
 #endif

@@ -48,10 +48,10 @@ INLINE vi dot_lane(vi total, vi w, vi x, int lane) {
 #undef BY
 }
 #else
-INLINE vs dot_pairs_signed(vi w, vi x) {
+INLINE vs dot_pairs(vi w, vi x) {
     const int8x16_t a = (int8x16_t)w, b = (int8x16_t)x;
     return (vs)vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
 }
-INLINE vs dot_pairs(vi w, vi x) { return dot_pairs_signed(w, x); }
-INLINE vi widen(vs pairs) { return (vi)vpaddlq_s16((int16x8_t)pairs); }
+INLINE vi multiplier(vi numbers) { return numbers; }
+INLINE vi widen(vs pairs, vi times) { return (vi)vpaddlq_s16((int16x8_t)pairs) * times; }
 #endif

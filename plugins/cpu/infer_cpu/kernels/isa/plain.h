@@ -52,6 +52,6 @@ INLINE vi unzip_halves(vi v) {
 }
 
 INLINE vs low_bytes(vi v) { return (vs)((vu)v << 8) >> 8; }
-INLINE vs dot_pairs_signed(vi w, vi x) { return low_bytes(w) * low_bytes(x) + ((vs)w >> 8) * ((vs)x >> 8); }
-INLINE vs dot_pairs(vi w, vi x) { return dot_pairs_signed(w, x); }
-INLINE vi widen(vs pairs) { return ((vi)((vu)pairs << 16) >> 16) + ((vi)pairs >> 16); }
+INLINE vs dot_pairs(vi w, vi x) { return low_bytes(w) * low_bytes(x) + ((vs)w >> 8) * ((vs)x >> 8); }
+INLINE vi multiplier(vi numbers) { return numbers; }
+INLINE vi widen(vs pairs, vi times) { return (((vi)((vu)pairs << 16) >> 16) + ((vi)pairs >> 16)) * times; }
