@@ -26,7 +26,7 @@ EXPORT int multiply_bytes(int steps) {
     for (int step = 0; step < steps; step++)
         UNROLL for (int i = 0; i < CHAINS; i++) {
             IN_ORDER(w); /* Or the product would be computed once. */
-#ifdef DOT
+#if DOT
             totals[i] = dot(totals[i], w, x);
 #else
             totals[i] = (vi)((vs)totals[i] + dot_pairs(w, x));

@@ -17,8 +17,10 @@ from infer.checkpoints.gguf_writer import write_to
 from infer.config import keys_under
 from infer.conformance.heads import run_step
 from infer.engine.draft_head import DraftHead, HeadSpeculator
+from infer.engine.draft_policy import Acceptance, RoundTimes
 from infer.engine.job import Job
-from infer.engine.speculation import Speculator
+from infer.engine.scheduler import ScheduledChunk
+from infer.graph.draft_log import LOGGED_TOKENS
 from infer.plugins import Plugins
 from infer.synthetic import random_weights
 from infer.tracing import find_head, trace
@@ -53,13 +55,43 @@ class ScriptedHead(DraftHead):
             job.draft = draft
 
 
+class FreeDrafts:
+    """A script's drafts for one stream, at no cost, and as long as a head's policy would make them."""
+
+    def __init__(self, script: Script) -> None:
+        self.drafted = self.accepted = 0
+        self._script = script
+        self._acceptance = Acceptance()
+        self._times = RoundTimes()
+
+    def draft(self, jobs: Sequence[Job]) -> bool:
+        length = self._times.choose(self._acceptance, LOGGED_TOKENS)
+        for job in jobs:
+            if job.table and job.table.length == len(job.tokens) - 1:
+                (job.draft,) = self._script.propose([(job, min(length, job.max_draft))])
+        return True
+
+    def complete(self, chunks: Sequence[ScheduledChunk]) -> None:
+        """Its drafts are never blank."""
+
+    def record_outcome(self, job: Job, accepted: int) -> None:
+        self.drafted += len(job.draft)
+        self.accepted += accepted
+        self._acceptance.record(len(job.draft), accepted)
+
+    def record_round(self, jobs: Sequence[Job], length: int, seconds: float, steps: int) -> None:
+        self._times.record(length, seconds / steps)
+        if not length:
+            self._acceptance.record(0, 0)
+
+
 def follow(model: infer.Model, script: Script) -> None:
     """From now on, the model's drafts are the script's. They cost what its head takes, or nothing if it has none."""
     speculator = model._batcher.speculator
     if isinstance(speculator, HeadSpeculator):
         model._batcher.speculator = HeadSpeculator(ScriptedHead(speculator.head, script), is_batch_invariant=True)
     else:
-        model._batcher.speculator = Speculator(script)
+        model._batcher.speculator = FreeDrafts(script)
 
 
 def step_seconds(model: infer.Model, drafted: int) -> float:
