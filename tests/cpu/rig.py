@@ -84,11 +84,17 @@ def random_matrix(format, rows, columns):
 
 
 def as_int8(x, *, with_pairs=False):
-    """Each run of 32, rounded to 127 levels either side of zero. These may have to span the sum of each pair too."""
+    """Each run of 32, rounded to 127 levels either side of zero.
+
+    If they must span the sum of each pair too, there may be as few as 124, where that loses less.
+    """
     runs = x.reshape(-1, 32)
     spanned = np.hstack([runs, runs[:, ::2] + runs[:, 1::2]]) if with_pairs else runs
     top = np.abs(spanned).max(axis=1, keepdims=True)
-    return (np.rint(runs * (127 / top)) * top.astype(float) / 127).reshape(x.shape)
+    levels = (127, 126, 125, 124) if with_pairs else (127,)
+    tries = np.array([np.rint(runs * (level / top)) * top.astype(float) / level for level in levels])
+    best = np.square(tries - runs).sum(axis=2).argmin(axis=0)
+    return tries[best, np.arange(len(runs))].reshape(x.shape)
 
 
 class Bench:

@@ -105,8 +105,8 @@ def extreme_blocks(format):
 def test_the_most_extreme_codes_and_activations_overflow_no_sum(bench, name):
     format = ALL_FORMATS[name]
     matrix = StoredTensor(name, (2, 3 * format.weights), format, np.tile(extreme_blocks(format), 3).tobytes())
-    # Pairs that cancel leave the activations at their largest, and even halves of a pair both round upwards.
-    x = np.tile(np.float32([[1, 1], [-1, -1], [1, -1], [-1, 1], [1, 0], [0, -1]]), matrix.shape[1] // 2)
+    pairs = [[1, 1], [-1, -1], [1, -1], [-1, 1], [1, 64 / 63], [-1, -64 / 63]]
+    x = np.tile(np.float32(pairs), matrix.shape[1] // 2)
     for rows in (*x[:, None], x[:4], x):
         assert_product(bench.run(MatMul(), rows, matrix)[0], bench.rounded(rows, format), matrix)
 
