@@ -62,7 +62,7 @@ class Config(BaseModel):
     vocab: int = size("vocab_size")
     tied: bool = key("tie_word_embeddings", default=False)
     """Whether the embedding table may serve as the head."""
-    # Other quantised safetensors are refused, under the key of transformers, of MLX, or of the first compressed-tensors.
+    # Any quantisation but FP8 is refused, under the key of transformers, of MLX, or of the first compressed-tensors.
     quantization_config: None = None
     quantization: None = None
     compression_config: None = None
