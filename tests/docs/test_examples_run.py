@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import mock_hub
+from adapters import ADAPTERS
 from benchmarks.server import serving
 from devices import missing, require
 from encoder_cases import ENCODERS
@@ -43,6 +44,7 @@ def desk(tmp_path, monkeypatch):
         shutil.copy(MODELS / "qwen3vl" / source, tmp_path / name)
     shutil.copytree(ENCODERS / "bert/hf", tmp_path / "sentence-transformers/all-MiniLM-L6-v2")
     shutil.copytree(ENCODERS / "bert-reranker/hf", tmp_path / "cross-encoder/ms-marco-MiniLM-L6-v2")
+    shutil.copytree(ADAPTERS / "qwen3-tied-head", tmp_path / "my-adapter")
     (tmp_path / "notes.txt").write_text("Buy milk.")
     folder = edited_folder("qwen3", tmp_path / "published", max_position_embeddings=CONTEXT)
     files = {file.name: file.read_bytes() for file in folder.iterdir()} | {"m-Q4_K_M.gguf": model.read_bytes()}

@@ -15,6 +15,7 @@ from infer.checkpoints import StoredTensor
 from infer.graph.ir import Weight, inputs_of
 from infer.plugins import Plugins
 from oracle_cases import MODELS, assert_close, expected, sources
+from stages import in_stages
 
 FILES = [path.relative_to(ADAPTERS).as_posix() for path in sorted([*ADAPTERS.iterdir(), *ADAPTERS.glob("*/*.gguf")])]
 LAYER_MATRICES = r"layers\.\d+\.(?!.*(experts|router|gate\.weight|kv_b_proj))"
@@ -162,3 +163,8 @@ def test_a_chat_template_that_was_saved_with_the_adapter_is_used(tmp_path, base)
     (adapter / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}!{% endfor %}")
     with exact(MODELS / "llama" / base, lora=adapter) as model:
         assert model.tokenizer.render_chat([{"role": "user", "content": "Hi"}]) == "Hi!"
+
+
+def test_pipeline_stages_each_apply_their_part_of_an_adapter():
+    with in_stages(2, ADAPTERS / "llama", "reference", "exact") as model:
+        assert_as_peft(model, "llama")

@@ -10,6 +10,7 @@ import pytest
 CASES = sorted(case.parent for case in (Path(__file__).parents[1] / "oracle" / "models").glob("*/case.json"))
 SEPARATOR = "\n__ggml_vocab_test__\n"
 LLAMA_CPP_VOCABULARIES = ["qwen2", "qwen35", "llama-bpe", "llama-spm", "gemma-4", "gpt-2", "starcoder", "refact", "mpt"]
+LLAMA_CPP_VOCABULARIES += ["phi-3"]
 LLAMA_CPP_VOCABULARIES += ["deepseek-llm"]
 
 
@@ -38,6 +39,12 @@ def test_real_vocabularies_get_the_ids_of_llama_cpp(load, llama_cpp_models, name
         ids = [int(id) for id in line.split()]
         assert tokenizer.encode(text, parse_special=False) == ids, text
         assert tokenizer.decode(ids) == text
+
+
+def test_phi_3s_turn_markers_swallow_the_white_space_after_them(load, llama_cpp_models):
+    tokenizer = load(llama_cpp_models / "ggml-vocab-phi-3.gguf")
+    assert tokenizer.encode("<|user|>\nHi<|end|>\n<|assistant|>\n") == [32010, 6324, 32007, 32001]
+    assert tokenizer.encode("<|endoftext|>\n")[-1] == 13
 
 
 def test_the_lowest_rank_merges_first_not_the_leftmost(load, llama_cpp_models):

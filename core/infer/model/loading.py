@@ -14,7 +14,7 @@ from typing import Any
 
 from infer.backend import DeviceInfo
 from infer.checkpoints import StoredTensor, open_checkpoint
-from infer.checkpoints.adapters import IsAdapter
+from infer.checkpoints.adapters import PEFT_CONFIG, IsAdapter
 from infer.checkpoints.lora import Adapter
 from infer.checkpoints.mapped import unchanged
 from infer.compiler.lowering import LoweredGraph
@@ -65,12 +65,22 @@ def load(
     return load_with(Plugins(), source, backend, arch, preset, settings)
 
 
-def load_tokenizer(source: Source) -> Tokenizer:
-    """A model's tokenizer alone. No weights are read, and a file need have none."""
+def load_tokenizer(source: Source, lora: Source | None = None) -> Tokenizer:
+    """A model's tokenizer alone. No weights are read, and a file need have none.
+
+    With an adapter, as the source or as `lora`, it is the one that `load` would use. That needs the base's files.
+    """
     check_process()
     plugins = Plugins()
-    checkpoint = open_checkpoint(source, plugins.readers.all, plugins.formats.all, weights=False)
-    return read_tokenizer(checkpoint, plugins.dialects.all)
+    if lora is None:
+        with suppress(IsAdapter):
+            checkpoint = open_checkpoint(source, plugins.readers.all, plugins.formats.all, weights=False)
+            if checkpoint.architecture or not os.path.exists(checkpoint.path / PEFT_CONFIG):
+                return read_tokenizer(checkpoint, plugins.dialects.all)
+    found = tokenizer_of(plugins, traced_as_set(plugins, source, None, Settings.check("setting", {"lora": lora})))
+    if isinstance(found, NoTokenizer):
+        raise found
+    return found
 
 
 def load_with(

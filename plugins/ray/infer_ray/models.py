@@ -42,7 +42,7 @@ class PooledModels(ModelRegistry[PooledRunner]):
         pool = Pool(request.name, self._resources)
         await pool.grow(specs)
         try:
-            tokenizer = await asyncio.to_thread(_tokenizer_of, specs[0].source)
+            tokenizer = await asyncio.to_thread(_tokenizer_of, specs[0].source, specs[0].settings.get("lora"))
         except BaseException:
             await pool.close()
             raise
@@ -54,8 +54,8 @@ class PooledModels(ModelRegistry[PooledRunner]):
         await runner.pool.close()
 
 
-def _tokenizer_of(source: str) -> Tokenizer | NoTokenizer:
+def _tokenizer_of(source: str, lora: str | None) -> Tokenizer | NoTokenizer:
     try:
-        return load_tokenizer(source)
+        return load_tokenizer(source, lora)
     except NoTokenizer as error:  # It is raised later, to whatever needs a tokenizer.
         return error
