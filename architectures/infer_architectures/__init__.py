@@ -24,6 +24,7 @@ _ARCHITECTURES = [
     ("granite", "granite:GRANITE", ("granite", "granitemoehybrid")),
     ("granitehybrid", "granite:GRANITEHYBRID", ("granitemoehybrid",)),
     ("granitemoe", "granite:GRANITEMOE", ("granitemoe", "granitemoeshared", "granitemoehybrid")),
+    ("gpt-oss", "gpt_oss:GPT_OSS", ("gpt_oss",)),
     ("lfm2", "lfm2:LFM2", ("lfm2", "lfm2_vl")),
     ("lfm2moe", "lfm2:LFM2MOE", ("lfm2_moe", "lfm2_vl")),
     ("llama", "llama:LLAMA", ("llama", "mixtral", "mistral", "ministral")),
@@ -38,13 +39,17 @@ _ARCHITECTURES = [
     ("qwen3vl", "qwen3vl:QWEN3VL", ("qwen3_vl", "qwen3_vl_text")),
     ("qwen3vlmoe", "qwen3vl:QWEN3VLMOE", ("qwen3_vl_moe", "qwen3_vl_moe_text")),
 ]
+_ALIASES = {"gpt-oss": ("gptoss",)}
 
 
 @hookimpl
 def infer_architectures() -> list[LazyArchitecture]:
     from infer.architecture import LazyArchitecture
 
-    return [LazyArchitecture(name, f"{__name__}.{path}", model_types) for name, path, model_types in _ARCHITECTURES]
+    return [
+        LazyArchitecture(name, f"{__name__}.{path}", model_types, _ALIASES.get(name, ()))
+        for name, path, model_types in _ARCHITECTURES
+    ]
 
 
 @hookimpl
