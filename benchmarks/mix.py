@@ -9,10 +9,12 @@ _VALUES = ("attn_v", "attn_qkv")
 
 
 def format_of(mix: str, name: str, columns: int, names: Collection[str]) -> str:
-    """`mix` is a format, or Q4_K_M. `names` are all of the model's tensors, layer by layer."""
+    """`mix` is a format, Q4_K_M or MXFP4_MOE. `names` are all of the model's tensors, layer by layer."""
     kind = _kind(name)
     if kind.startswith("ffn_gate_inp"):  # Routers are never quantised.
         return "F32"
+    if mix == "MXFP4_MOE":
+        return "MXFP4" if kind.endswith("_exps") else "Q8_0"
     if mix != "Q4_K_M":
         return mix
     if kind in (*_VALUES, "ffn_down", "ffn_down_exps", "ffn_down_shexp"):

@@ -78,6 +78,12 @@ def _gemma4(layers: int, width: int, heads: int, kv_heads: tuple[int, int], mlp_
     return Shape("gemma4", *sizes, True, context, rope, keys=attention | keys, implied=implied)
 
 
+def _gpt_oss() -> Shape:
+    keys = _experts(32, 2880) | {"expert_used_count": 4, "attention.sliding_window": 128}
+    rope = Rope(rope_theta=1.5e5, rope_type="yarn", factor=32, original_max_position_embeddings=4096)
+    return Shape("gpt-oss", 24, 2880, 64, 8, 64, 2880, 201088, False, 131072, rope, 1e-5, keys)
+
+
 def _glm_flash() -> Shape:
     """GGUF states the sizes of the absorbed form, in which the latent and the rotary key are one KV head."""
     latent = {"q_lora_rank": 768, "kv_lora_rank": 512, "value_length": 512}
@@ -130,6 +136,7 @@ SHAPES = {
     "gemma4-31b":      _gemma4(60, 5376, 32, (16, 4), 21504),
     "glm-4.7-flash":   _glm_flash(),
     "granite-4.0-h-tiny": _granite_tiny(),
+    "gpt-oss-20b":     _gpt_oss(),
     "lfm2-350m":       Shape("lfm2",      16, 1024, 16, 8,  64,  4608,  65536, True,  128000, _PLAIN, 1e-5, _LFM2),
     "lfm2-1.2b":       Shape("lfm2",      16, 2048, 32, 8,  64,  8192,  65536, True,  128000, _PLAIN, 1e-5, _LFM2),
     "llama3.2-1b":     Shape("llama",     16, 2048, 32, 8,  64,  8192, 128256, True,  131072, _llama3(32), 1e-5),

@@ -35,7 +35,7 @@ _ROTATED = re.compile(r"(blk\.\d+\.(attn_(qkv|gate|q|k|v|output)|ssm_out|ffn_(ga
 
 
 def write_shape(path: Path, shape: Shape, format: str, hadamard: int | None = None, *, quick: bool = False) -> None:
-    """`format` is that of every matrix, or the mix Q4_K_M. `hadamard` is the block size of Bonsai's transform.
+    """`format` is that of every matrix, or a mix. `hadamard` is the block size of Bonsai's transform.
 
     A `quick` file has no tokenizer, and its layers have the same weights as each other. It is as good for timing.
     """
@@ -195,7 +195,7 @@ def _tokenizer(shape: Shape) -> dict[str, Any]:
 @click.command(cls=Command, help=__doc__)
 @click.argument("name", type=click.Choice(list(SHAPES), case_sensitive=False))
 @click.argument("path", type=click.Path(dir_okay=False, path_type=Path))
-@click.option("--format", default="Q4_K_M", help="The format of every matrix, or the mix Q4_K_M.")
+@click.option("--format", default="Q4_K_M", help="The format of every matrix, or the mix Q4_K_M or MXFP4_MOE.")
 @click.option("--layers", type=COUNT, help="Make this many layers, in place of the published number.")
 @click.option("--hadamard", type=COUNT, help="Add Bonsai 2's transform, in blocks of this size. The 27B's is 1024.")
 def main(name: str, path: Path, format: str, layers: int | None, hadamard: int | None) -> None:

@@ -83,6 +83,7 @@ ROWS = (
     Row("Qwen3.5-0.8B", RandomModel("qwen3.5-0.8b")),
     Row("Qwen3-8B, 8 layers", RandomModel("qwen3-8b", layers=8)),
     Row("Qwen3-30B-A3B, 4 layers", RandomModel("qwen3-30b-a3b", layers=4)),
+    Row("gpt-oss-20b, 4 layers", RandomModel("gpt-oss-20b", "MXFP4_MOE", layers=4)),
     Row("GLM-4.7-Flash, 4 layers", RandomModel("glm-4.7-flash", layers=4)),
     Row("Granite 4.0 H Tiny, 10 layers", RandomModel("granite-4.0-h-tiny", layers=10), runs_on_ik=False),
     Row("Bonsai-1.7B, Q1_0", RandomModel("bonsai-1.7b", "Q1_0")),
