@@ -102,6 +102,7 @@ def test_a_batch_that_runs_out_of_room_leaves_whole_lines(command, tmp_path):
         [*command, "batch", "--max-tokens", "1", "-o", output],
         input=b'"a"\n' * 20,
         capture_output=True,
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},  # Python would leave a cut `.pyc` for later tests.
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)),
     )
     assert done.returncode == 1 and b"error: cannot write" in done.stderr

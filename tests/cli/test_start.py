@@ -17,7 +17,7 @@ NOT_IMPORTED = """
     huggingface_hub httpx rich jinja2 llguidance PIL fastapi uvicorn ray cupy vulkan wgpu pyopencl cffi
     infer.checkpoints.hub infer.checkpoints.towers infer.checkpoints.heads infer.cli.bench infer.cli.quantize
     infer.compiler.launch_merging infer.compiler.plan_cache infer.compiler.trial infer.conformance
-    infer.engine.draft_head infer.gpu infer.text.masks infer.text.schemas infer.tools
+    infer.engine.draft_head infer.gpu infer.model.vision.encoder infer.text.masks infer.text.schemas infer.tools
     infer_server.* infer_ray.* infer_*.dialect infer_*.driver
 """
 

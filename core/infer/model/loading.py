@@ -32,7 +32,6 @@ from infer.model.quantize.at_load import converted
 from infer.model.requests import ModelDefaults
 from infer.model.speculation import draft_of as draft_of
 from infer.model.speculation import head_speculator, is_head, start_program
-from infer.model.vision.encoder import VisionEncoder
 from infer.ops.gather import EmbedPositions
 from infer.placement.budget import MemoryEstimate
 from infer.placement.devices import first_device, open_device, processor
@@ -120,9 +119,11 @@ def assemble(
             draft_engine = start_beside(draft, engine.chunk, min(engine.context, draft.config.context))
             speculator = Speculator(DraftModel(engine, draft_engine, min(traced.config.vocab, draft.config.vocab)))
         vision = traced.architecture.vision
-        encoder = (
-            VisionEncoder(vision, engine, tower, start_beside, settings.image_tokens) if vision and tower else None
-        )
+        encoder = None
+        if vision and tower:
+            from infer.model.vision.encoder import VisionEncoder
+
+            encoder = VisionEncoder(vision, engine, tower, start_beside, settings.image_tokens)
         prompts = Prompts(traced.architecture.name, traced.config.vocab, engine.context, tokenizer, encoder)
         batcher = Batcher(engine, settings, speculator)
         defaults = ModelDefaults.of(traced.checkpoint.generation, plugins.logits_processors)
