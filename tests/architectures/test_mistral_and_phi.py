@@ -38,6 +38,7 @@ def exact(source, backend="reference", **settings):
         ({"model_type": "llama", "sliding_window": 9}, [None, None]),
     ],
 )
+@pytest.mark.thorough
 def test_the_windows_are_those_that_transformers_takes(tmp_path, keys, windows):
     with exact(edited_folder("llama", tmp_path, **keys)) as model:
         nodes = engine_of(model).program.graph.nodes
@@ -117,6 +118,7 @@ def test_short_and_long_sequences_share_no_cached_prefix(tmp_path):
 
 
 @pytest.mark.parametrize("case", ["ministral3", "phi3"])
+@pytest.mark.thorough
 def test_a_written_gguf_has_the_keys_and_tensors_of_the_converters(tmp_path, case):
     out = tmp_path / "out.gguf"
     assert main(["quantize", str(MODELS / case / "hf"), str(out), "--format", "BF16", "--no-kl"]) == 0

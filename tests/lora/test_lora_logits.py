@@ -1,5 +1,6 @@
 """A model with an adapter gives PEFT's logits, whichever kind of file each of the two is."""
 
+import itertools
 import logging
 import shutil
 
@@ -25,8 +26,14 @@ def exact(source, backend="reference", **settings):
     return infer.load(source, backend, preset="exact", **{"speculate": "off", **settings})
 
 
-@pytest.mark.parametrize("base", ["hf", "model.gguf"])
-@pytest.mark.parametrize("file", FILES)
+def pairs():
+    """Each adapter with each kind of base. Where the two are of one kind, there is less to go wrong."""
+    for file, base in itertools.product(FILES, ["hf", "model.gguf"]):
+        is_alike = file.endswith(".gguf") == base.endswith(".gguf")
+        yield pytest.param(file, base, marks=[pytest.mark.thorough] * is_alike)
+
+
+@pytest.mark.parametrize(("file", "base"), list(pairs()))
 def test_the_logits_are_those_of_peft(file, base):
     adapter = file.partition("/")[0]
     with exact(MODELS / case_of(adapter) / base, lora=ADAPTERS / file) as model:
@@ -114,11 +121,13 @@ def test_a_quantised_base_keeps_its_bytes(tmp_path):
 
 
 @pytest.mark.parametrize("file", ["qwen35", "qwen35/adapter.gguf"])
+@pytest.mark.thorough
 def test_an_adapter_follows_the_order_that_quantising_at_load_gives_the_base(file):
     with exact(MODELS / "qwen35/hf", lora=ADAPTERS / file, quantize="F32") as model:
         assert_as_peft(model, "qwen35")
 
 
+@pytest.mark.thorough
 def test_a_multi_token_head_does_not_change_the_reply():
     replies = []
     for speculate in ("off", "mtp"):
@@ -128,6 +137,7 @@ def test_a_multi_token_head_does_not_change_the_reply():
     assert replies[0] == replies[1]
 
 
+@pytest.mark.thorough
 def test_as_in_peft_tensors_that_the_config_leaves_out_are_not_applied(tmp_path, caplog):
     def only_last_queries(tensors):
         return {name: each for name, each in tensors.items() if "layers.1.self_attn.q_proj" in name}

@@ -115,6 +115,7 @@ def test_an_adapter_takes_the_place_of_the_one_that_the_model_was_loaded_with():
         assert_as_peft(first, "llama")
 
 
+@pytest.mark.thorough
 def test_the_context_gives_way_to_an_adapter_unless_it_was_set(caplog):
     settings = {"memory_limit": "1400KiB", "prefill_chunk": 64, "prefix_cache": 0}
     with exact(LLAMA, **settings) as base:

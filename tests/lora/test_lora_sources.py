@@ -33,6 +33,7 @@ def test_an_adapter_alone_finds_its_base_from_any_working_folder(tmp_path, monke
         assert_as_peft(model, "llama")
 
 
+@pytest.mark.thorough
 def test_an_adapter_on_the_hub_finds_its_base_and_then_needs_no_network(tmp_path, monkeypatch):
     adapter = edited_adapter("llama", tmp_path / "made", base_model_name_or_path="org/base", revision="v1")
     with serving({file.name: file.read_bytes() for file in adapter.iterdir()}, tmp_path, monkeypatch) as hub:
@@ -46,6 +47,7 @@ def test_an_adapter_on_the_hub_finds_its_base_and_then_needs_no_network(tmp_path
         assert hub.requests == requests
 
 
+@pytest.mark.thorough
 def test_a_gguf_adapter_is_chosen_from_beside_its_model_on_the_hub(tmp_path, monkeypatch):
     files = {"m-F16.gguf": b"?", "m-LoRA-F16.gguf": (ADAPTERS / "llama/adapter.gguf").read_bytes()}
     with serving(files, tmp_path, monkeypatch) as hub, exact(LLAMA, lora="org/repo") as model:
@@ -136,6 +138,7 @@ def test_a_pickled_adapter_is_never_loaded(tmp_path):
     assert "only as a pickle" in refusal(tmp_path)
 
 
+@pytest.mark.thorough
 def test_inspect_shows_the_adapter_and_counts_its_memory(capsys):
     facts = []
     for flags in ([], ["--lora", str(ADAPTERS / "llama")]):
@@ -146,6 +149,7 @@ def test_inspect_shows_the_adapter_and_counts_its_memory(capsys):
     assert adapted["memory"][0]["total_bytes"] > plain["memory"][0]["total_bytes"]
 
 
+@pytest.mark.thorough
 def test_quantize_does_not_pretend_to_merge(tmp_path, capsys):
     out = str(tmp_path / "out.gguf")
     assert main(["quantize", str(LLAMA), out, "--format", "Q8_0", "--lora", str(ADAPTERS / "llama")]) == 2

@@ -48,6 +48,7 @@ def test_an_adapter_is_loaded_over_the_base_and_answers_to_its_own_name(admin):
         ({"settings": {"lora": str(ADAPTERS / "llama")}}, 403),
     ],
 )
+@pytest.mark.thorough
 def test_a_load_that_cannot_be_honoured_is_refused(admin, body, status):
     assert admin.call(LOAD, {"model": "sql", **body}).status == status
 
@@ -60,6 +61,7 @@ def test_a_load_that_cannot_be_honoured_is_refused(admin, body, status):
         ([ADAPTERS / "llama", ADAPTERS / "qwen2-biases"], [], {"llama": None, "qwen2-biases": None}),
     ],
 )
+@pytest.mark.thorough
 def test_the_command_puts_each_adapter_over_its_base(monkeypatch, sources, flags, bases):
     found = {}
     monkeypatch.setattr(

@@ -27,6 +27,7 @@ ASSIGNED: dict[str, list[str]] = {
     "latent/quantized": [],
     "matmul/MXFP4_OLLAMA": [],
     "matmul/Q4_K": GPU_BACKENDS,
+    "positions": ["opencl"],
     "route/groups": ["cuda"],
     "towers": ["opencl"],
     # Floats, a small table, and a codebook each take a path of their own through a dialect.
