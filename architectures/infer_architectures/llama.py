@@ -54,7 +54,7 @@ class LlamaConfig(nn.MixtureConfig, BuiltinConfig):
     @classmethod
     def defaults_for(cls, checkpoint: Checkpoint) -> Mapping[str, Any]:
         """What transformers takes for the keys that `config.json` leaves out, which depends on the model's type."""
-        by_type = {"llama": {"max_position_embeddings": 2048}, "mixtral": _MIXTRAL}
+        by_type: dict[str, Mapping[str, Any]] = {"llama": {"max_position_embeddings": 2048}, "mixtral": _MIXTRAL}
         return by_type.get(checkpoint.architecture, MISTRAL_DEFAULTS)
 
     @model_validator(mode="after")

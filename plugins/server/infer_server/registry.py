@@ -75,7 +75,7 @@ class ModelRegistry(ABC, Generic[R]):
             if request.name in self._entries:
                 raise ApiError(409, f"a model named {request.name!r} is loaded. Unload it, or choose another name.")
             # An adapter never finds its own base here, since that may lie outside the server's model folders.
-            if request.path and await asyncio.to_thread(adapter_at, self._defaults.plugins, request.path):
+            if request.path and await asyncio.to_thread(adapter_at, self._defaults.plugins, request.path, None):
                 await self.open_adapter(request, self._base_for(request))
             elif request.base is not None:
                 raise ApiError(400, f"{request.name!r} is a whole model, not an adapter. Leave out base.", param="base")

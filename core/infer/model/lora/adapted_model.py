@@ -39,7 +39,7 @@ class LoadedBase:
         settings = self.settings.model_copy(update={"lora": Settings.check("setting", {"lora": source or ""}).lora})
         adapter = open_adapter(source, self.plugins.formats.all)
         traced = adapted_for_sharing(self.plugins, self.traced, adapter)
-        check_weights(traced.graph, source)
+        check_weights(traced.graph, adapter.path)
         prompts = self.prompts
         if tokenizer_source(traced) is not tokenizer_source(self.traced):
             prompts = replace(prompts, tokenizer_or_error=tokenizer_of(self.plugins, traced))

@@ -12,7 +12,7 @@ from infer.plugins import Plugins
 from infer.tracing import Source, TracedModel, trace
 
 
-def adapter_at(plugins: Plugins, source: Source, arch: str | None = None) -> Adapter | None:
+def adapter_at(plugins: Plugins, source: Source, arch: str | None) -> Adapter | None:
     """The adapter that a source is, or None if it is a model."""
     try:
         trace(plugins, source, arch)

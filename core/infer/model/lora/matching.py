@@ -20,7 +20,7 @@ from infer.checkpoints.lora import Adapter, Update, unusable
 from infer.config import Config
 from infer.errors import InferError
 from infer.formats import Block, Format
-from infer.graph.ir import Constant, Origin, Weight, inputs_of
+from infer.graph.ir import Constant, Origin, Weight
 from infer.lang import Float, Int
 from infer.tracing import TracedModel
 from infer.weights import Misfit, Tensors, TensorUse, bias_of
@@ -66,8 +66,8 @@ class Matcher:
         self._adapter = adapter
         self.uses = {use.name: use for use in model.architecture.uses(model.checkpoint, model.config)}
         """The tensors that the forward takes, by their names in the base."""
-        nodes = model.graph.nodes
-        taken = {each.origin for each in (*inputs_of(nodes, Weight), *inputs_of(nodes, Constant)) if each.origin}
+        inputs = (each for node in model.graph.nodes for each in node.inputs)
+        taken = {each.origin for each in inputs if isinstance(each, Weight | Constant) and each.origin}
         tied = {Origin(entry, None) for entry, listed in architecture.tensors.items() if listed.tied_to}
         self._origins = {self._name(origin, adapter.convention): origin for origin in taken | tied}
 
@@ -131,7 +131,7 @@ class Matcher:
 
     @cached_property
     def _uses_by_adapter_name(self) -> dict[str, TensorUse]:
-        uses = {}
+        uses: dict[str, TensorUse] = {}
         for name, origin in self._origins.items():
             own = self.base_name(origin)
             tied_to = self._architecture.tensors[origin.entry].tied_to
