@@ -28,9 +28,16 @@ def attention(x: Tensor, w: Weights, config: Gemma3Config) -> Tensor:
         q = nn.rms_norm(q, w.q_norm, config.eps)
         k = nn.rms_norm(k, w.k_norm, config.eps)
     q, k = (nn.rope(each, config.rope if config.is_global(w.index) else config.local_rope) for each in (q, k))
-    window = config.window_of(w.index)
-    options = {"causal": config.causal, "bidirectional_images": config.takes_images}
-    return nn.attend(q, k, v, scale=config.query_scale, window=window, cap=config.attention_cap, **options)
+    return nn.attend(
+        q,
+        k,
+        v,
+        scale=config.query_scale,
+        window=config.window_of(w.index),
+        cap=config.attention_cap,
+        causal=config.causal,
+        bidirectional_images=config.takes_images,
+    )
 
 
 def forward(w: Weights, config: Gemma3Config, step: Step) -> Tensor:

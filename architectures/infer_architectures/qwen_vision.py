@@ -154,11 +154,12 @@ TINY_TOWER = {
     "deepstack_visual_indexes": [],
 }
 
+TOWER = Architecture("clip", (), TowerConfig, TENSORS, forward, arrange=tower_tensors, restore=tower_file_tensors)
 VISION = Vision(
-    tower=Architecture("clip", (), TowerConfig, TENSORS, forward, arrange=tower_tensors, restore=tower_file_tensors),
+    tower=TOWER,
     prepare=cut_into_patches,
     placeholder="<|image_pad|>",
     markup="<|vision_start|><|image_pad|><|vision_end|>",
     has_tower=lambda checkpoint: any(re.match(_TOWER, name) for name in checkpoint.tensors),
 )
-VISION_WITHOUT_DEEPSTACK = replace(VISION, tower=replace(VISION.tower, config=TowerConfigWithoutDeepstack))
+VISION_WITHOUT_DEEPSTACK = replace(VISION, tower=replace(TOWER, config=TowerConfigWithoutDeepstack))
