@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -20,13 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     _put_off_first_collection()
-    # Or pydantic would read the metadata of every installed package, and import those that instrument it.
-    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "true")
-
-    from infer.cli.generated_code import caching_generated_code
-
-    with caching_generated_code():
-        status = _run(sys.argv[1:])
+    status = _run(sys.argv[1:])
     gc.freeze()  # The collections at exit would take a tenth of a second to free what the system is about to.
     return status
 
