@@ -2,6 +2,7 @@
 
 import os
 import struct
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 from infer.checkpoints.gguf import GGUFReader
-from infer.checkpoints.imatrix import ColumnSums, read_imatrix
+from infer.checkpoints.imatrix import ColumnSums, read_imatrix, write_imatrix
 from infer.tools.quantize import calibration
 from oracle_cases import MODELS, edited_gguf
 from random_models import FORMATS, Shape, float_tensor, write_model
@@ -111,6 +112,19 @@ def test_experts_in_tensors_of_their_own_get_their_own_importance(quantize, out,
     changes = {stack.name: None} | {name: float_tensor(name, each) for name, each in singles.items()}
     assert quantize(edited_gguf(MIXTRAL, tmp_path / "s.gguf", tensors=changes), "Q4_0", *flags).status == 0
     assert np.array_equal([weights_in(out)[name] for name in singles], expected)
+
+
+def test_an_entry_for_gate_and_up_together_serves_both(quantize, out, tmp_path):
+    apart = read_imatrix(DATA / "mixtral.imatrix.gguf", FORMATS["F32"])
+    joined = {
+        name.replace("up_exps", "gate_up_exps"): each for name, each in apart.entries.items() if "gate_exps" not in name
+    }
+    with (tmp_path / "i").open("wb") as file:
+        write_imatrix(file, replace(apart, entries=joined), FORMATS["F32"])
+    assert quantize(MIXTRAL, "Q4_0", "--imatrix", apart.path).status == 0
+    expected = weights_in(out)
+    assert quantize(MIXTRAL, "Q4_0", "--force", "--imatrix", tmp_path / "i").status == 0
+    assert all(np.array_equal(weights, expected[name]) for name, weights in weights_in(out).items())
 
 
 def test_a_text_gives_the_file_that_its_importance_matrix_does(run, quantize, out, tmp_path):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import re
 from collections.abc import Sequence
 
 from infer.checkpoints.imatrix import ColumnSums, Floats, ImportanceMatrix
@@ -50,8 +51,9 @@ def _entry_for(use: TensorUse, imatrix: ImportanceMatrix) -> ColumnSums | None:
     """A table has none, even if it is the head too, since all its columns count when a row is looked up."""
     if is_table(use):
         return None
-    names = [use.stored.name, use.gguf]
-    if use.listed.part_of:  # The importance matrix may be of a file that has this matrix joined with others.
+    # The importance matrix may be of a file that has this matrix joined with others, which have the same inputs.
+    names = [use.stored.name, use.gguf, re.sub(r"ffn_(gate|up)_exps", "ffn_gate_up_exps", use.gguf)]
+    if use.listed.part_of:
         names.append(use.listed.part_of.gguf.format(*filter(str.isdigit, use.gguf.split("."))))
     name = next(filter(imatrix.entries.__contains__, names), None)
     if name is None:
