@@ -101,7 +101,7 @@ class Embedding(Pooled):
 
     def _result_of(self, row: NDArray[np.float32]) -> NDArray[np.float32]:
         kept = row[: self._width].astype(np.float64)
-        return np.asarray(kept / max(np.linalg.norm(kept), 1e-12), np.float32)
+        return np.asarray(kept / max(float(np.linalg.norm(kept)), 1e-12), np.float32)
 
 
 class LogOdds(Pooled):

@@ -48,6 +48,8 @@ class TokenizerClass:
         for name, id in read_json(more).items() if more.is_file() else ():
             if name not in ids:
                 added.append(added_token(id, name, special=False) | {"normalized": True})
+        for name in {names["cls_token"], names["sep_token"]} - ids.keys():
+            raise ValueError(f"its vocabulary lacks {name}")
         frame = {role: [names[f"{role}_token"], ids[names[f"{role}_token"]]] for role in ("cls", "sep")}
         processor = {"type": self.processor, **frame, "trim_offsets": False, "add_prefix_space": False}
         return {"version": "1.0", "added_tokens": added, "post_processor": processor, **definition}
@@ -67,7 +69,7 @@ def _lines(file: Path) -> list[str]:
 
 
 def _read_bert(files: list[Path], settings: Settings, names: Mapping[str, str]) -> Definition:
-    vocab = {token: id for id, token in enumerate(_lines(files[0]))}
+    vocab = {token.rstrip(" \t"): id for id, token in enumerate(_lines(files[0]))}
     usual = encoder_models.wordpiece(vocab, names["unk_token"], lowercase=True, strip_accents=None)
     return _amend_bert(usual, settings)
 

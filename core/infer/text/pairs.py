@@ -47,8 +47,8 @@ def pair_frame_of(definition: Definition) -> PairFrame | None:
 def _from_template(template: list[Definition], special_tokens: Definition) -> PairFrame | None:
     runs: list[list[int]] = [[]]
     texts = ""
-    first_types = set()
-    second_types = set()
+    first_types = set[int]()
+    second_types = set[int]()
     for item in template:
         ((kind, piece),) = item.items()
         if kind == "Sequence":
