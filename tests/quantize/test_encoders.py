@@ -78,8 +78,11 @@ def test_q8_0_never_uses_minus_128():
 @pytest.mark.filterwarnings("error")
 def test_flat_blocks_come_back(name):
     weights = np.repeat(np.float32([[0], [0.5], [-0.5], [1e-30]]), 256, axis=1)
-    spread = 0.3 if isinstance(FORMATS[name], CodebookFormat) else 0  # Few of a codebook's entries are flat.
-    np.testing.assert_allclose(round_trip(name, weights), weights, atol=2e-3, rtol=spread)
+    decoded = round_trip(name, weights)
+    if isinstance(FORMATS[name], CodebookFormat):  # Few of its entries are flat, so only the means come back.
+        np.testing.assert_allclose(decoded.mean(axis=1), weights[:, 0], rtol=0.15, atol=2e-3)
+    else:
+        np.testing.assert_allclose(decoded, weights, atol=2e-3)
 
 
 @pytest.mark.parametrize("name", WRITABLE)

@@ -10,7 +10,7 @@ from infer_quants.groups import Bytes, Floats, Groups
 
 _PEAKS_4 = (-8, -8.9, -8.6, -8.3, -7.75, -7.5, -7.25, -7, -6.7, -6.4, 7, 7.4)
 _PEAKS_5 = (-16, -16.8, -16.5, -16.25, -15.75, -15.5, -15.25, -15, -14.75, -14.5, -14.2, -13.9, 15)
-_PEAKS_8 = (127, 126.4, 125.8, 125.2, 124.6, 124)
+_PEAKS_8 = tuple(127 - n / 2 for n in range(16))
 
 
 class Q4_0(BlockFormat):
