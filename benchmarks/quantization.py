@@ -96,7 +96,7 @@ def main(
     if not prose:
         raise click.BadParameter("the file is empty.", param_hint="--text")
     lists = (plain, False, False), (calibrated, True, False), (searched, True, True)
-    rows = [(name, *kind) for names, *kind in lists for name in names.split(",") if name]
+    rows = [(name, weighted, fitted) for names, weighted, fitted in lists for name in names.split(",") if name]
     ours_from = source or model
     with tempfile.TemporaryDirectory() as folder:
         # A child's peak memory counts its parent's, so the files are made before any model is loaded.

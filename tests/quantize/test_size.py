@@ -58,6 +58,13 @@ def test_other_models_fit_too_and_it_says_what_it_chose(run, quantize, out, case
     assert size * 0.95 < sum(file.stat().st_size for file in out.parent.glob("m-*.gguf")) <= size
 
 
+@pytest.mark.thorough
+def test_with_room_to_spare_nothing_is_lost(run, out, tmp_path):
+    facts = run("quantize", write_model(tmp_path / "s.gguf", formats="F16"), out, "--size", "1TiB", *MEASURING).json
+    assert (set(facts["matrices"].values()), facts["kl"]) == ({"F16"}, 0)
+    assert gguf.GGUFReader(out).fields["general.file_type"].contents() == gguf.LlamaFileType.MOSTLY_F16
+
+
 def test_the_least_size_that_the_error_names_is_enough(run, out):
     result = run("quantize", LLAMA, out, "--size", "1KiB", *MEASURING)
     assert result.ends_in_error(2, "does not fit in 1.0 KiB")

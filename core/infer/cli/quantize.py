@@ -50,6 +50,7 @@ if TYPE_CHECKING:
 @click.pass_obj
 def quantize(
     plugins: Plugins,
+    /,
     *,
     source: str,
     backend: str,

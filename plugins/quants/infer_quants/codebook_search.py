@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from infer.formats import CodebookFormat
 from infer_quants.fields import packed
 from infer_quants.fitting import Halves
-from infer_quants.groups import Bytes, Floats, Groups, ratio
+from infer_quants.groups import Bytes, Floats, by_group, error_costs, ratio
 
 _TOP_STEP = 15
 _GUESSED_SIZE = 0.69
@@ -39,7 +39,7 @@ class Fit:
 
 def fit(format: CodebookFormat, blocks: Floats, importance: Floats | None, *, even_signs: bool) -> Fit:
     """With `even_signs`, each eight weights must have an even number of negative ones."""
-    cost = np.ascontiguousarray(Groups(format, blocks, importance).cost.T)
+    cost = np.ascontiguousarray(error_costs(by_group(blocks, format.group), importance).T)
     x = blocks.reshape(cost.shape)
     is_negative = x < 0
     if even_signs:

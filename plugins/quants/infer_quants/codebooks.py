@@ -73,6 +73,7 @@ class IQ2_XXS(CodebookFormat):
     group_range = range(1, 32, 2)
     codebook = grids.IQ2_XXS
     fraction_bits = 3
+    file_type = 19
     known = known(nbytes, 96.4942932, 4552.03537)
 
     def entry(self, block: Block, n: Int) -> Int:
@@ -103,6 +104,7 @@ class IQ2_XS(CodebookFormat):
     group_range = range(1, 32, 2)
     codebook = grids.IQ2_XS
     fraction_bits = 3
+    file_type = 20
     known = known(nbytes, 188.313904, 15376.8789)
 
     def entry(self, block: Block, n: Int) -> Int:
@@ -133,6 +135,7 @@ class IQ2_S(CodebookFormat):
     group_range = range(1, 32, 2)
     codebook = grids.IQ2_S
     fraction_bits = 3
+    file_type = 28
     known = known(nbytes, -101.153183, -7742.28516)
 
     def entry(self, block: Block, n: Int) -> Int:
@@ -163,6 +166,7 @@ class IQ3_XXS(CodebookFormat):
     group_range = range(1, 32, 2)
     codebook = grids.IQ3_XXS
     fraction_bits = 2
+    file_type = 23
     known = known(nbytes, -86.418457, 468.352661)
 
     def entry(self, block: Block, n: Int) -> Int:
@@ -191,6 +195,7 @@ class IQ3_S(CodebookFormat):
     group = 32
     group_range = range(1, 32, 2)
     codebook = grids.IQ3_S
+    file_type = 26
     known = known(nbytes, 183.955078, 25437.0959)
 
     def entry(self, block: Block, n: Int) -> Int:

@@ -33,7 +33,7 @@ def best_scale(groups: Groups, peak_levels: Sequence[float]) -> Floats:
         variances.append(dot(groups.cost, np.square(levels, out=levels)))
     covariance = np.stack(covariances)
     fits = ratio(covariance, np.stack(variances))
-    return _chosen(fits, (fits * covariance).argmax(axis=0)) * peak
+    return np.asarray(_chosen(fits, (fits * covariance).argmax(axis=0)) * peak)
 
 
 def best_range(groups: Groups, *, spans_zero: bool) -> tuple[Floats, Floats]:

@@ -26,17 +26,11 @@ class Groups:
     def __init__(self, format: BlockFormat, blocks: Floats, importance: Floats | None) -> None:
         self.format = format
         self.blocks = len(blocks)
-        self.x = self._by_group(blocks)
+        self.x = by_group(blocks, format.group)
         self.low = self.x.min(axis=0)
         self.high = self.x.max(axis=0)
         self.has_importance = importance is not None
-        if importance is None:
-            # A model suffers more from a clipped outlier than its square says.
-            unit = self.x * ratio(1, np.maximum(self.high, -self.low))
-            self.cost = np.sqrt(unit * unit + dot(unit, unit) / format.group)
-        else:
-            given = self._by_group(importance)
-            self.cost = given * ratio(1, given.max(axis=0)) + np.float32(_LEAST_IMPORTANCE)
+        self.cost = error_costs(self.x, importance)
 
     def levels(self, steps: Floats) -> Floats:
         """The format's nearest level to each multiple of a scale. It may write over `steps`."""
@@ -64,8 +58,19 @@ class Groups:
             codes = (self.levels(steps) + format.zero).astype(np.uint8)
         return codes.T.reshape(self.blocks, -1)
 
-    def _by_group(self, blocks: Floats) -> Floats:
-        return np.ascontiguousarray(blocks.reshape(-1, self.format.group).T, np.float32)
+
+def by_group(blocks: Floats, group: int) -> Floats:
+    return np.ascontiguousarray(blocks.reshape(-1, group).T, np.float32)
+
+
+def error_costs(x: Floats, importance: Floats | None) -> Floats:
+    """What the square of each weight's error costs, beside the others of its group. `importance` is by block."""
+    if importance is not None:
+        given = by_group(importance, len(x))
+        return given * ratio(1, given.max(axis=0)) + np.float32(_LEAST_IMPORTANCE)
+    # With no better knowledge, large weights count more: a clipped outlier harms a model more than its square says.
+    unit = x * ratio(1, np.abs(x).max(axis=0))
+    return np.sqrt(unit * unit + dot(unit, unit) / len(x))
 
 
 def dot(a: Floats, b: Floats) -> Floats:

@@ -8,8 +8,8 @@ encode a few rows of each matrix in each format. The number of runs does not gro
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,7 +21,7 @@ from infer.checkpoints import StoredTensor
 from infer.checkpoints.imatrix import ImportanceMatrix
 from infer.checkpoints.views import as_matrix, by_rows, pieces
 from infer.errors import UsageError, format_bytes
-from infer.formats import Format, FormatMix, MatrixSite
+from infer.formats import CodebookFormat, Format, FormatMix, MatrixSite
 from infer.model.quantize.encoding import decoded, encoded
 from infer.model.quantize.importance import importance_of
 from infer.model.quantize.recipe import Quantization
@@ -42,6 +42,8 @@ _SAMPLE_WEIGHTS = 2**12
 """A matrix's error in a format is estimated from so many runs of rows, of about so many weights each."""
 _PROBE_WINDOWS = 2
 _PROBE_TOKENS = 256
+_LEAST_ERROR = 1e-6
+"""A smaller one would move the logits too little to measure."""
 _IMATRIX_KEY_BYTES = 512
 """The most that the keys which name the importance matrix add to a file."""
 _SHARED_GROUPS = {"key": "query", "up": "gate"}
@@ -157,7 +159,8 @@ class SizeSearch:
         bits = 8 * self._size / sum(math.prod(use.shape) for uses in self._uses.values() for use in uses)
         chosen = {}
         for name, by_format in errors.items():
-            lossy = [format for format, error in by_format.items() if error > 1e-6]
+            quick = [format for format in by_format if not isinstance(format, CodebookFormat)]  # To encode.
+            lossy = [format for format in quick if by_format[format] > _LEAST_ERROR]
             if lossy:
                 narrow_enough = [format for format in lossy if format.bits_per_weight <= bits]
                 chosen[name] = min(narrow_enough, key=by_format.__getitem__, default=lossy[0])
@@ -183,12 +186,13 @@ class SizeSearch:
         return next((mix for mix in likely if self._planner.plan(mix).size <= self._size), None)
 
     def _fitted(self, options: Mapping[str, Sequence[Option]], others: Quantization) -> Quantization:
-        """`others` gives the formats of the tensors that have no options, and the file type."""
+        """`others` gives the formats of the tensors that have no options."""
         budget = self._size
         while True:
             chosen = allocate(options, budget)
             formats = {name: option.format for name, option in chosen.items()}
-            quantization = replace(others, mix=replace(others.mix, name=MEASURED), chosen=formats)
+            mix = replace(others.mix, name=MEASURED, file_type=_commonest(chosen.values()).file_type)
+            quantization = replace(others, mix=mix, chosen=formats)
             excess = self._planner.plan(quantization).size - self._size
             if excess <= 0 or budget <= 0:
                 return quantization
@@ -229,6 +233,14 @@ def _group_of(site: MatrixSite) -> tuple[str, bool, int]:
     fifth = math.ceil(site.layers / 5)
     depth = (site.layer >= fifth) + (site.layer >= site.layers - fifth)
     return _SHARED_GROUPS.get(site.role, site.role), site.is_expert, depth
+
+
+def _commonest(options: Iterable[Option]) -> Format:
+    """The format that most weights are in."""
+    weights = Counter[Format]()
+    for option in options:
+        weights[option.format] += option.nbytes // option.format.nbytes * option.format.weights
+    return weights.most_common(1)[0][0]
 
 
 def _usable_mixes(plugins: Plugins) -> list[FormatMix]:
