@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import infer
-from backends import engine_of
+from backends import BACKENDS, engine_of
+from devices import require
 from infer.checkpoints.gguf import GGUFReader
 from infer.cli import main
 from infer.ops import Attend
@@ -102,10 +103,9 @@ def test_a_reply_that_grows_past_the_original_context_goes_on_as_a_long_prompt_w
     with exact(PHI) as model:
         for _ in range(8):
             tokens.append(int(model.logits(tokens)[-1].argmax()))
-    try:
-        model = exact(PHI, backend, speculate=speculate)
-    except infer.backend.Unavailable as error:
-        pytest.skip(str(error))
+    if backend not in BACKENDS:
+        require(backend)
+    model = exact(PHI, backend, speculate=speculate)
     with model:
         assert model.generate(tokens[:-8], max_tokens=8, **GREEDY).token_ids == tokens[-8:]
 

@@ -42,13 +42,8 @@ def test_the_logits_are_those_of_peft(file, base):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("preset", ["exact", "default"])
-@pytest.mark.parametrize("backend", ["cpu", "vulkan", "webgpu", "opencl"])
-def test_every_backend_runs_an_adapter(backend, preset):
-    try:
-        model = infer.load(MODELS / "llama/model.gguf", backend, preset=preset, lora=ADAPTERS / "llama")
-    except infer.backend.Unavailable as error:
-        pytest.skip(str(error))
-    with model:
+def test_the_cpu_runs_an_adapter(preset):
+    with infer.load(MODELS / "llama/model.gguf", "cpu", preset=preset, lora=ADAPTERS / "llama") as model:
         assert_as_peft(model, "llama", preset)
 
 

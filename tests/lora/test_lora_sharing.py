@@ -6,7 +6,8 @@ import pytest
 
 import infer
 from adapters import ADAPTERS, assert_as_peft, case_of, prompt_of, random_adapter
-from backends import engine_of
+from backends import BACKENDS, engine_of
+from devices import require
 from oracle_cases import MODELS, assert_close, expected
 
 GREEDY = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
@@ -92,10 +93,9 @@ def test_requests_at_the_same_time_each_get_their_own_adapters_reply(adapter, sp
         with exact(source, lora=lora, speculate="off") as model:
             wanted.append(model.generate(prompt, **GREEDY).token_ids)
     assert wanted[0] != wanted[1]
-    try:
-        base = exact(source, backend, speculate=speculate)
-    except infer.backend.Unavailable as error:
-        pytest.skip(str(error))
+    if backend not in BACKENDS:
+        require(backend)
+    base = exact(source, backend, speculate=speculate)
     with base, ThreadPoolExecutor(4) as threads:
         models = [base, base.with_adapter(ADAPTERS / adapter)] * 2
         assert list(threads.map(lambda model: model.generate(prompt, **GREEDY).token_ids, models)) == wanted * 2

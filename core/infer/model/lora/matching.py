@@ -81,7 +81,9 @@ class Matcher:
             if use is None:
                 continue
             if len(use.shape) > 2 or len({each.name for each in tensor.origins}) > 1:
-                raise self._unsupported(f"it updates a stack of experts or of other matrices ({tensor.name})")
+                raise self._unsupported(
+                    f"{tensor.name} updates a matrix that is run in a stack, by experts or by heads"
+                )
             if use.constant or name not in self._origins or not isinstance(tensor.format, _RowNumbers):
                 raise self._unsupported(f"it updates {name}, which the model does not use as a plain matrix")
             if _is_by_token(use):
