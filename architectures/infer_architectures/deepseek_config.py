@@ -21,7 +21,8 @@ _SIGMOID = 2
 _LOG_MULTIPLIER = "rope.scaling.yarn_log_multiplier"
 """GGUF's key for a tenth of `mscale_all_dim`."""
 
-_LATENT = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+_LATENT: dict[str, Any] = {"q_lora_rank": 1536, "kv_lora_rank": 512}
+_LATENT |= {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 _V2 = _LATENT | {"max_position_embeddings": 2048, "n_shared_experts": 2, "expert_count": 64}
 _V3 = _LATENT | {"max_position_embeddings": 4096, "n_shared_experts": 1, "expert_count": 256}
 _V3 |= {"num_experts_per_tok": 8, "n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5, "norm_topk_prob": True}

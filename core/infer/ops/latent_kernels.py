@@ -6,7 +6,9 @@ n of the context belongs to split n % splits, and each split has a workgroup of 
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -98,6 +100,82 @@ def _load(array: Array, row: Int, column: Int, count: int) -> list[Float]:
     return [*array.load4(row, column), *array.load4(row, column + 4)]
 
 
+class _OnlineSoftmax:
+    """Traces the running sums of some heads. An invocation scores one token, and then sums a few dimensions of all."""
+
+    def __init__(self, k: RowKernel, op: LatentAttend, cache: _LatentPages, heads: Sequence[Int]) -> None:
+        self._k = k
+        self._op = op
+        self._cache = cache
+        self._heads = heads
+        self._turns = math.ceil(op.rank / (k.workgroup * cache.count))
+        self._weights = k.shared(len(heads) * PAGE)
+        self.row_maxima = [k.variable(NO_SCORE) for _ in heads]
+        self.row_sums = [k.variable(0.0) for _ in heads]
+        """Each invocation has the sum of its own tokens' weights."""
+        self.sums = k.private(self._turns * len(heads) * cache.count)
+        for _, places in self.own_dimensions():
+            for at in itertools.chain(*places):
+                self.sums[at] = 0.0
+
+    def own_dimensions(self) -> Iterator[tuple[Int, list[list[Int]]]]:
+        """A loop over the invocation's runs of dimensions: the first of each, and every head's places in `sums`."""
+        k = self._k
+        count = self._cache.count
+        block = len(self._heads)
+        turns: Iterable[Int] = k.loop(0, self._turns) if self._turns > 1 else [0]
+        for turn in turns:
+            i = (turn * k.workgroup + k.local) * count
+            with k.when(i < self._op.rank):
+                yield i, [[(turn * block + n) * count + j for j in range(count)] for n in range(block)]
+
+    def score(self, queries: Array, row: Int, page: Int, tokens: Int) -> Sequence[Float]:
+        """Score a page's first tokens, and give each head's largest score so far."""
+        k = self._k
+        key_dim = self._op.key_dim
+        count = self._cache.count
+        maxima = [k.variable(each.value) for each in self.row_maxima]
+        for slot in k.spread(tokens):
+            scores = [k.variable(0.0) for _ in self._heads]
+            for i in k.loop(0, key_dim, count):
+                key = self._cache.read(page, slot, i)
+                for score, head in zip(scores, self._heads, strict=True):
+                    for a, b in zip(_load(queries, row, head * key_dim + i, count), key, strict=True):
+                        score.value = fma(a, b, score.value)
+            for n, score in enumerate(scores):
+                self._weights[n * PAGE + slot] = score.value
+                maxima[n].value = maximum(maxima[n].value, score.value)
+        return k.reduce_each("max", [each.value for each in maxima])
+
+    def weigh(self, maxima: Sequence[Float], tokens: Int) -> list[Float]:
+        """Turn the scores into weights, and give the factors that rescale the earlier pages' sums."""
+        rescales = [exp(maximum(old.value - new, -128.0)) for old, new in zip(self.row_maxima, maxima, strict=True)]
+        for n, rescale in enumerate(rescales):
+            self.row_maxima[n].value = maxima[n]
+            self.row_sums[n].value *= rescale
+        for slot in self._k.spread(tokens):
+            for n, row_max in enumerate(maxima):
+                weight = exp(self._weights[n * PAGE + slot] - row_max)
+                self._weights[n * PAGE + slot] = weight
+                self.row_sums[n].value += weight
+        self._k.barrier()
+        return rescales
+
+    def mix(self, page: Int, tokens: Int, rescales: Sequence[Float]) -> None:
+        """Add the page's weighted latents to the sums."""
+        for i, places in self.own_dimensions():
+            for of_head, rescale in zip(places, rescales, strict=True):
+                for at in of_head:
+                    self.sums[at] *= rescale
+            for slot in self._k.loop(0, tokens):
+                latent = self._cache.read(page, slot, i)
+                for n, of_head in enumerate(places):
+                    weight = self._weights[n * PAGE + slot]
+                    for at, value in zip(of_head, latent, strict=True):
+                        self.sums[at] = fma(weight, value, self.sums[at])
+        self._k.barrier()
+
+
 @dataclass(frozen=True)
 class _Kernels:
     """Traces the three launches of a site. Each row's heads lie in `head_blocks` workgroups for each split."""
@@ -166,80 +244,35 @@ class _Kernels:
         return k.launch(op.heads + 1)
 
     def attend(self) -> Launch:
-        """Online softmax, a page at a time. An invocation scores one token, and then sums a few dimensions of all."""
+        """A workgroup takes one split of a row's context, a page at a time, for one block of heads."""
         op = self.site.op
         k = RowKernel("latent_attention", self.schedule)
         queries = k.floats(self._queries)
         cache = _LatentPages(k, self.site, writable=False)
         partials = k.floats(self._partials, writable=True)
-        count = cache.count
         block = math.ceil(op.heads / self.head_blocks)
-        stride = k.workgroup * count
-        turns = math.ceil(op.rank / stride)
-        weights = k.shared(PAGE * block)
-        sums = k.private(turns * block * count)
         split = k.group_x // self.head_blocks
         first_head = k.group_x % self.head_blocks * block
         with k.row() as row, k.when(split <= k.step.position(row) // PAGE):
             length = k.step.position(row) + 1
             heads = [minimum(first_head + n, op.heads - 1) for n in range(block)]
-            row_maxima = [k.variable(NO_SCORE) for _ in heads]
-            row_sums = [k.variable(0.0) for _ in heads]
-            for at in k.loop(0, turns * block * count, unroll=turns == 1):
-                sums[at] = 0.0
+            softmax = _OnlineSoftmax(k, op, cache, heads)
             for start in k.loop(split * PAGE, length, self.splits * PAGE):
                 page = k.step.page(row, op.kind, start)
                 tokens = minimum(length - start, PAGE)
-                # Score the page's tokens, and raise the running maxima.
-                old_maxima = [each.value for each in row_maxima]
-                for slot in k.spread(tokens):
-                    scores = [k.variable(0.0) for _ in heads]
-                    for i in k.loop(0, op.key_dim, count):
-                        key = cache.read(page, slot, i)
-                        for score, head in zip(scores, heads, strict=True):
-                            for a, b in zip(_load(queries, row, head * op.key_dim + i, count), key, strict=True):
-                                score.value = fma(a, b, score.value)
-                    for n, score in enumerate(scores):
-                        weights[n * PAGE + slot] = score.value
-                        row_maxima[n].value = maximum(row_maxima[n].value, score.value)
-                maxima = k.reduce_each("max", [each.value for each in row_maxima])
-                # Turn the scores into weights.
-                rescales = [exp(maximum(old - new, -128.0)) for old, new in zip(old_maxima, maxima, strict=True)]
-                for n in range(block):
-                    row_maxima[n].value = maxima[n]
-                    row_sums[n].value *= rescales[n]
-                for slot in k.spread(tokens):
-                    for n in range(block):
-                        weights[n * PAGE + slot] = weight = exp(weights[n * PAGE + slot] - maxima[n])
-                        row_sums[n].value += weight
-                k.barrier()
-                # Rescale the earlier pages' sums to the new maxima, and add this page's latents.
-                for turn in k.loop(0, turns) if turns > 1 else [0]:
-                    i = turn * stride + k.local * count
-                    places = [[(turn * block + n) * count + j for j in range(count)] for n in range(block)]
-                    with k.when(i < op.rank):
-                        for n in range(block):
-                            for at in places[n]:
-                                sums[at] *= rescales[n]
-                        for slot in k.loop(0, tokens):
-                            latent = cache.read(page, slot, i)
-                            for n in range(block):
-                                weight = weights[n * PAGE + slot]
-                                for at, value in zip(places[n], latent, strict=True):
-                                    sums[at] = fma(weight, value, sums[at])
-                k.barrier()
-            totals = k.reduce_each("add", [each.value for each in row_sums])
+                maxima = softmax.score(queries, row, page, tokens)
+                rescales = softmax.weigh(maxima, tokens)
+                softmax.mix(page, tokens, rescales)
+            row_sums = k.reduce_each("add", [each.value for each in softmax.row_sums])
             for n, head in enumerate(heads):
                 partial = self._partial_at(head, split)
                 with k.when(first_head + n < op.heads):
-                    for turn in k.loop(0, turns) if turns > 1 else [0]:
-                        i = turn * stride + k.local * count
-                        with k.when(i < op.rank):
-                            for j in range(count):
-                                partials[row, partial + i + j] = sums[(turn * block + n) * count + j]
+                    for i, places in softmax.own_dimensions():
+                        for j, at in enumerate(places[n]):
+                            partials[row, partial + i + j] = softmax.sums[at]
                     with k.when(k.local == 0):
-                        partials[row, partial + op.rank] = row_maxima[n].value
-                        partials[row, partial + op.rank + 1] = totals[n]
+                        partials[row, partial + op.rank] = softmax.row_maxima[n].value
+                        partials[row, partial + op.rank + 1] = row_sums[n]
         return k.launch(self.head_blocks * self.splits)
 
     def join(self) -> Launch:

@@ -124,7 +124,7 @@ class Route(Op):
             for e in k.loop(group * size, (group + 1) * size):
                 second.value = maximum(second.value, minimum(best.value, keys[e]))
                 best.value = maximum(best.value, keys[e])
-            score = best.value
+            score: Float = best.value
             if self.best_two:
                 score = sum(0.5 * (score_of(each.value) if score_of else each.value) for each in (best, second))
             group_scores[group] = where(is_nan(score), _LARGEST, score)
