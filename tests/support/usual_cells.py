@@ -24,7 +24,7 @@ ASSIGNED: dict[str, list[str]] = {
     "head_matmul": ["cuda"],
     "latent": ["cuda"],
     "latent/deep": [],
-    "latent/quantized": [],
+    "latent/quantized": ["cuda"],
     "matmul/MXFP4_OLLAMA": [],
     "matmul/Q4_K": GPU_BACKENDS,
     "positions": ["opencl"],
