@@ -9,8 +9,7 @@ from typing import Any, ClassVar
 
 from infer import layers as nn
 from infer.architecture import Architecture, Misfit, Tensors, Weights, check_shape
-from infer.checkpoints import StoredTensor
-from infer.checkpoints.views import stacked
+from infer.checkpoints import StoredTensor, stacked
 from infer.config import size
 from infer.layers import Step, Tensor, layer_name
 from infer_architectures import qwen35

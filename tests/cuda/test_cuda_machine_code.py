@@ -20,6 +20,7 @@ from cuda_sites import (
     down,
     experts,
     gated,
+    mamba2,
     plain_attention,
     product,
     qkv,
@@ -66,6 +67,7 @@ VARIANTS = {
     "decode experts": (experts(DECODE), "IDP.4A.S8.S8"),
     "prefill experts": (experts(PREFILL), "HMMA.16816.F32"),
     "delta net": (delta_net(PREFILL), "LDS.128"),
+    "Mamba-2": (mamba2(PREFILL), "LDS.128"),
     "capped attention both ways": (plain_attention(4096, 16, 16, 72, cap=50.0, causal=False), "HMMA.16816.F32"),
 }
 # Beside 128 sums, the three main loops of this kernel keep a few of their invariants on the stack.

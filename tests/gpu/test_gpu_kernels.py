@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from cuda_sites import DECODE, FEW, PREFILL, delta_net, down, experts, plain_attention, product, silu, site
+from cuda_sites import DECODE, FEW, PREFILL, delta_net, down, experts, mamba2, plain_attention, product, silu, site
 from devices import usable
 from infer import ops
 from infer.backend import DeviceInfo, Limits
@@ -135,11 +135,14 @@ def outputs(run, where, steps):
 BATCHED = {
     "experts": lambda rows: experts(rows, ["Q8_0"] * 3, count=5, chosen=2, width=64, inner=32),
     "delta net": lambda rows: delta_net(rows, 1, 2, 32),
+    "Mamba-2": lambda rows: mamba2(rows, 2, 8, 32),
     "convolution": lambda rows: site(ops.Convolve(4), [Rows(5), Vector(20), Slots(15)], [5], rows),
 }
 
 
-@pytest.mark.parametrize("case", BATCHED)
+@pytest.mark.parametrize(
+    "case", [pytest.param(c, marks=pytest.mark.thorough) if c == "Mamba-2" else c for c in BATCHED]
+)
 def test_deterministic_rows_are_bit_identical_however_they_are_batched(case):
     settings = Settings(deterministic=True)
     alone, batched = (replace(BATCHED[case](rows), settings=settings) for rows in (1, 40))

@@ -18,7 +18,7 @@ assert_close(logits, want["logits"][:10], "default")
 SHARED_STATE = """
 from contextlib import closing
 
-from cuda_sites import delta_net, experts, site
+from cuda_sites import delta_net, experts, mamba2, site
 from infer import ops
 from infer.compiler.trial import Trial
 from infer.gpu import gpu_candidates
@@ -32,6 +32,7 @@ for where in (
     site(ops.Route(3), [Rows(9)], [6], 2),
     experts(9, ["F16"] * 3, count=2, chosen=2, width=8, inner=8),
     delta_net(11, 1, 1, 32),
+    mamba2(11, 1, 3, 32),
     site(ops.Convolve(4), [Rows(2), Vector(8), Slots(6)], [2], 19),
 ):
     trial = Trial(where, pages=0)

@@ -65,3 +65,9 @@ def delta_net(rows, key_heads=16, heads=48, dim=128):  # Bonsai 27B
     op = ops.DeltaNet(key_heads, heads, dim, dim, tiled=True)
     inputs = [Rows((2 * key_heads + heads) * dim), Rows(heads), Rows(heads), Vector(heads), Vector(heads)]
     return site(op, [*inputs, Slots(op.state_width)], [heads * dim], rows)
+
+
+def mamba2(rows, heads=48, dim=64, state_size=128):  # Granite 4.0 H Tiny
+    op = ops.Mamba2(heads, dim, state_size, groups=1)
+    inputs = [Rows(op.channels), Rows(heads), *[Vector(heads)] * 3, Slots(op.state_width)]
+    return site(op, inputs, [heads * dim], rows)

@@ -26,6 +26,7 @@ ASSIGNED: dict[str, list[str]] = {
     "latent/deep": [],
     "latent/quantized": ["cuda"],
     "matmul/MXFP4_OLLAMA": [],
+    "mamba2": ["cuda", "webgpu"],
     "matmul/Q4_K": GPU_BACKENDS,
     "positions": ["opencl"],
     "route/groups": ["cuda"],

@@ -3,7 +3,16 @@
 from infer.checkpoints.base import Checkpoint, CheckpointReader, StoredTensor
 from infer.checkpoints.files import read_bytes
 from infer.checkpoints.sources import open_checkpoint
-from infer.checkpoints.views import computed
+from infer.checkpoints.views import computed, stacked
 from infer.checkpoints.weight_cache import WeightCache
 
-__all__ = ["Checkpoint", "CheckpointReader", "StoredTensor", "WeightCache", "computed", "open_checkpoint", "read_bytes"]
+__all__ = [
+    "Checkpoint",
+    "CheckpointReader",
+    "StoredTensor",
+    "WeightCache",
+    "computed",
+    "open_checkpoint",
+    "read_bytes",
+    "stacked",
+]

@@ -151,10 +151,14 @@ class _Scan:
     def _stage(self, tokens: TokenInputs, start: Int, count: Int) -> None:
         op = self.site.op
         x_at, b_at, c_at = op.starts(self.head)
-        for i in self.k.spread(count * op.state_size):
+        width = 4 if op.state_size % 4 == op.head_dim % 4 == 0 else 1
+        for i in self.k.loop(width * self.k.local, count * op.state_size, width * self.k.workgroup):
             row = start + i // op.state_size
-            self.b[i] = tokens.read("xbc", row, b_at + i % op.state_size)
-            self.c[i] = tokens.read("xbc", row, c_at + i % op.state_size)
+            for staged, vector_at in ((self.b, b_at), (self.c, c_at)):
+                at = vector_at + i % op.state_size
+                values = tokens.read4("xbc", row, at) if width == 4 else [tokens.read("xbc", row, at)]
+                for n, value in enumerate(values):
+                    staged[i + n] = value
         for i in self.k.spread(count * self.columns):
             row = start + i // self.columns
             column = minimum(self.first_column + i % self.columns, op.head_dim - 1)
