@@ -14,6 +14,7 @@ def shared_cache(tmp_path_factory):
     """One cache of kernels and tokenizers for the whole run. Set INFER_CACHE_DIR to keep it between runs."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("INFER_CONFIG_DIR", str(tmp_path_factory.mktemp("config")))
+        patch.setenv("OLLAMA_MODELS", str(tmp_path_factory.mktemp("ollama")))
         if not os.environ.get("INFER_CACHE_DIR"):
             run = tmp_path_factory.getbasetemp()
             patch.setenv("INFER_CACHE_DIR", str((run.parent if "PYTEST_XDIST_WORKER" in os.environ else run) / "cache"))

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from infer.compiler.passes import GraphPass
     from infer.engine.logits_processor import LogitsProcessor
     from infer.formats import Format
+    from infer.model_stores import ModelStore
     from infer.ops.cases import Case
 
 
@@ -21,6 +22,14 @@ def infer_checkpoint_readers() -> list[CheckpointReader]:
     from infer.checkpoints.huggingface import HuggingFaceReader
 
     return [GGUFReader(), HuggingFaceReader()]
+
+
+@hookimpl
+def infer_model_stores() -> list[ModelStore]:
+    from infer.library.hub_store import HubStore
+    from infer.library.short_names import ShortNames
+
+    return [HubStore(), ShortNames()]
 
 
 @hookimpl

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from infer.engine.logits_processor import LogitsProcessor
     from infer.formats import Format, FormatMix
     from infer.kernels import Candidate
+    from infer.model_stores import ModelStore
     from infer.ops.cases import Case
     from infer.presets import Preset
     from infer.text.dialects import Dialect
@@ -106,6 +107,11 @@ def infer_weight_transforms() -> Sequence[WeightTransform]:
 @hookspec
 def infer_checkpoint_readers() -> Sequence[CheckpointReader]:
     """Kinds of model file or folder."""
+
+
+@hookspec
+def infer_model_stores() -> Sequence[ModelStore]:
+    """Places where models lie on this machine. Theirs are listed and served, and can be loaded by name."""
 
 
 @hookspec

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from infer.engine.logits_processor import LogitsProcessor
     from infer.formats import Format, FormatMix
     from infer.kernels import Candidate
+    from infer.model_stores import ModelStore
     from infer.ops.cases import Case
     from infer.presets import Preset
     from infer.text.dialects import Dialect
@@ -163,6 +164,10 @@ class Plugins:
     @cached_property
     def readers(self) -> Catalog[CheckpointReader]:
         return Catalog("checkpoint reader", self._gather("infer_checkpoint_readers"), self.failures)
+
+    @cached_property
+    def model_stores(self) -> Catalog[ModelStore]:
+        return Catalog("model store", self._gather("infer_model_stores"), self.failures)
 
     @cached_property
     def presets(self) -> Catalog[Preset]:

@@ -21,8 +21,12 @@ def resolve_settings(plugins: Plugins, preset: str | os.PathLike[str], given: Ma
     return Settings.check("setting", {**_settings_of(plugins, name, ()), **chosen})
 
 
+def config_folder() -> Path:
+    return Path(os.environ.get("INFER_CONFIG_DIR") or platformdirs.user_config_dir("infer")).expanduser()
+
+
 def user_folder() -> Path:
-    return Path(os.environ.get("INFER_CONFIG_DIR") or platformdirs.user_config_dir("infer")).expanduser() / "presets"
+    return config_folder() / "presets"
 
 
 def user_presets() -> Iterator[tuple[Path, Preset | InferError]]:

@@ -16,7 +16,7 @@ __all__ = ["Preset"]
 
 SUFFIXES = (".toml", ".json")
 _OWN_KEYS = ("description", "extends", "aliases", "settings")
-_PATH_SETTINGS = {"mmproj": (), "lora": (), "speculate": ("auto", "mtp", "off", "ngram")}
+_PATH_SETTINGS = {"mmproj": (), "lora": (), "chat_template": (), "speculate": ("auto", "mtp", "off", "ngram")}
 """The settings that may name a file, with the words that never do."""
 
 
@@ -47,6 +47,22 @@ def is_file(name: str) -> bool:
     return name.lower().endswith(SUFFIXES) or "/" in name or os.sep in name
 
 
+def folder_of(file: Path) -> Path:
+    """The folder from which the relative paths in a user's file start."""
+    return Path(os.path.realpath(file)).parent if os.path.islink(file) else file.parent
+
+
+def with_paths_from(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings, in which each one that names a file in the folder has that file's path."""
+    located = dict(settings)
+    for key, keywords in _PATH_SETTINGS.items():
+        value = settings.get(key)
+        if isinstance(value, str) and value not in keywords:
+            beside = folder / os.path.expanduser(value)
+            located[key] = str(beside) if os.path.exists(beside) else value
+    return located
+
+
 def _parse(path: Path) -> dict[str, Any]:
     import tomllib
 
@@ -73,14 +89,9 @@ def _preset_from(values: dict[str, Any], path: Path) -> Preset:
             raise UsageError(f"{key} is among the settings. Move it above them.")
         if key not in Settings.model_fields:
             raise unknown("key", key, [*_OWN_KEYS, *Settings.model_fields])
+    folder = folder_of(path)
+    settings = with_paths_from(folder, settings)
     Settings.check("setting", settings)
-
-    folder = Path(os.path.realpath(path)).parent if os.path.islink(path) else path.parent
-    for key, keywords in _PATH_SETTINGS.items():
-        value = settings.get(key)
-        if isinstance(value, str) and value not in keywords:
-            beside = folder / os.path.expanduser(value)
-            settings[key] = str(beside) if os.path.exists(beside) else value
     bases = [str(folder / os.path.expanduser(name)) if is_file(name) else name for name in _names("extends", extends)]
     return Preset(path.stem, description or "", settings, bases, _names("aliases", aliases))
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from infer.engine.batcher import Load
     from infer.engine.stream import Stream
     from infer.errors import NoTokenizer, PromptTooLong, format_bytes
+    from infer.library import Defaults, Library, LibraryModel, PullProgress, UnknownModel, find_among
     from infer.model.loading import load_with
     from infer.model.lora.finding import adapter_at
     from infer.model.pipeline import load_stages
@@ -30,12 +31,44 @@ if TYPE_CHECKING:
     from infer.text.unicode import well_formed
 
 __all__ = [
-    "Bytes", "Cluster", "Delta", "DeployableCommand", "Deployment", "Flag", "ImageError", "ImageTooLarge", "Load",
-    "ModelChoice", "NoTokenizer", "PartialCall", "PipelineStage", "Plugins", "PoolingInput", "PoolingRequest",
-    "PromptTooLong", "Stream",
+    "Bytes",
+    "Cluster",
+    "Defaults",
+    "Delta",
+    "DeployableCommand",
+    "Deployment",
+    "Flag",
+    "ImageError",
+    "ImageTooLarge",
+    "Library",
+    "LibraryModel",
+    "Load",
+    "ModelChoice",
+    "NoTokenizer",
+    "PartialCall",
+    "PipelineStage",
+    "Plugins",
+    "PoolingInput",
+    "PoolingRequest",
+    "PromptTooLong",
+    "PullProgress",
+    "Stream",
+    "UnknownModel",
     "adapter_at",
-    "checked_header", "checked_variables", "explain", "format_bytes", "is_file", "is_inline", "load_stages",
-    "load_with", "note", "read_file", "read_split", "resolve_settings", "well_formed",
+    "checked_header",
+    "checked_variables",
+    "explain",
+    "find_among",
+    "format_bytes",
+    "is_file",
+    "is_inline",
+    "load_stages",
+    "load_with",
+    "note",
+    "read_file",
+    "read_split",
+    "resolve_settings",
+    "well_formed",
 ]  # fmt: skip
 
 _NAMES_BY_MODULE = {
@@ -46,6 +79,7 @@ _NAMES_BY_MODULE = {
     "infer.engine.batcher": ["Load"],
     "infer.engine.stream": ["Stream"],
     "infer.errors": ["NoTokenizer", "PromptTooLong", "format_bytes"],
+    "infer.library": ["Defaults", "Library", "LibraryModel", "PullProgress", "UnknownModel", "find_among"],
     "infer.model.loading": ["load_with"],
     "infer.model.lora.finding": ["adapter_at"],
     "infer.model.pipeline": ["load_stages"],

@@ -10,7 +10,10 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from infer.errors import UsageError, unknown
+from infer.errors import InferError, UsageError, unknown
+from infer.user_files import read_file
+
+_MAX_TEMPLATE_BYTES = 1 << 21
 
 
 def _no_bool(value: object) -> object:
@@ -32,6 +35,24 @@ def _bytes(value: object) -> object:
 
 def _path(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def is_template(text: str) -> bool:
+    """Whether the setting `chat_template` is a template's own text, and not the path of its file."""
+    return "{{" in text or "{%" in text
+
+
+def _template(value: object) -> object:
+    """The text of a chat template, which may be given by its file."""
+    if not isinstance(value, str | os.PathLike) or (isinstance(value, str) and is_template(value)):
+        return value
+    try:
+        text = read_file(value, limit=_MAX_TEMPLATE_BYTES, keep_line_ends=True)
+    except InferError as error:
+        raise ValueError(str(error).removesuffix(".")) from None
+    if not is_template(text):
+        raise ValueError("that file should hold a Jinja template")
+    return text
 
 
 def _items(value: object) -> object:
@@ -155,8 +176,13 @@ class Settings(UserModel):
     lora: Annotated[str, BeforeValidator(_path)] | None = Field(
         None, min_length=1, description="A LoRA adapter to apply: PEFT's folder, a GGUF file, or a hub id."
     )
+    chat_template: Annotated[str, BeforeValidator(_template)] | None = Field(
+        None, description="A Jinja chat template to use in place of the model's own: a file, or its text."
+    )
     image_tokens: Integer = Field(4096, ge=1, le=2**20, description="Larger images are scaled down to so many tokens.")
-    quantize: str | None = Field(None, description="A format or mix to convert the matrices to at load, such as Q4_K_M.")
+    quantize: str | None = Field(
+        None, description="A format or mix to convert the matrices to at load, such as Q4_K_M."
+    )
     repack: bool = Field(True, description="Put weights in the device's own layout. If not, they are read in place.")
     expand_codebooks: Literal["auto", "on", "off"] = Field(
         "auto",

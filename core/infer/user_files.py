@@ -68,13 +68,17 @@ def was_read(stream: BinaryIO) -> bool:
     return file_id(stream) in _inputs.get({})
 
 
-def read_file(path: str | os.PathLike[str], *, strict: bool = True, limit: int | None = None) -> str:
+def read_file(
+    path: str | os.PathLike[str], *, strict: bool = True, limit: int | None = None, keep_line_ends: bool = False
+) -> str:
     with reading(path), open(os.path.expanduser(path), "rb") as file:
-        return read_stream(file, os.fspath(path), strict=strict, limit=limit)
+        return read_stream(file, os.fspath(path), strict=strict, limit=limit, keep_line_ends=keep_line_ends)
 
 
-def read_stream(stream: BinaryIO, name: str, *, strict: bool = True, limit: int | None = None) -> str:
-    """Read text without its BOM, CRs and final line ends. Unless `strict`, it may hold a `STRAY_BYTE`."""
+def read_stream(
+    stream: BinaryIO, name: str, *, strict: bool = True, limit: int | None = None, keep_line_ends: bool = False
+) -> str:
+    """Read text without its BOM, CRs and, by default, final line ends. Unless `strict`, it may hold a `STRAY_BYTE`."""
     identity = file_id(stream)
     if identity:
         _inputs.get({})[identity] = name
@@ -93,7 +97,7 @@ def read_stream(stream: BinaryIO, name: str, *, strict: bool = True, limit: int 
     if stray:
         line = 1 + text.count("\n", 0, stray.start())
         raise NotText(name, f": see line {line}")
-    return text.rstrip("\n")
+    return text if keep_line_ends else text.rstrip("\n")
 
 
 def parse_json(text: str, *, nan: float | None = math.nan) -> Any:

@@ -29,8 +29,8 @@ ROOT = Path(__file__).parents[2]
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
 STABLE = (
     ". architecture backend buffers cache checkpoints cli.choice cli.help compiler.passes config conformance "
-    "engine.logits_processor errors forking formats host kernels lang lang.ir lang.printer layers ops presets step "
-    "tensor text.dialects text.testing"
+    "engine.logits_processor errors forking formats host kernels lang lang.ir lang.printer layers library ops "
+    "presets step tensor text.dialects text.testing"
 )
 STABLE_MODULES = [f"infer.{name}".rstrip(".") for name in STABLE.split()]
 PUBLISHED_MODULES = {*STABLE_MODULES, "infer.gpu", "infer.serving", "infer_server.api", "infer_server.cluster_api"}
@@ -42,7 +42,7 @@ MODULE_WORDS = {word for module in STABLE_MODULES for word in module.split(".")}
 MADE_BY_US = re.compile("Array|Buffer|Model|Probe|Step|StepTable|Tensor|Tokenizer|Value|Variable")
 """Users never call their constructors."""
 INTERNAL = re.compile(
-    r"Tokenizer\.(decoder|dialect|masks|token_bytes)|Architecture\.|Name\.|DeviceInfo\.restricted|Command\.|GpuDevice\."
+    r"Tokenizer\.(decoder|dialect|masks|token_bytes|with_defaults)|Architecture\.|Name\.|DeviceInfo\.restricted|Command\.|GpuDevice\."
     r"|Kernel\.(append|arguments|emit|folded|look_up)|Step\.(external_input|graph|page_table)|Tensor\.transformed|Pages\.of"
     r"|StepTable\.(adjustment|extent|move|top_k)|Rope\.(axes|gather|gguf|to_gguf)|Block\.of|Format\.(encodes|run)"
     r"|CodebookFormat\.(bits|entries|level|digits)"

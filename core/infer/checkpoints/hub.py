@@ -7,7 +7,9 @@ import os
 import re
 from collections import UserDict
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from infer.checkpoints import huggingface
@@ -20,7 +22,8 @@ from infer.checkpoints.adapters import (
     spare_safetensors,
 )
 from infer.checkpoints.gguf_names import choose_gguf, ggufs_in, models_among, refuse_cut_files
-from infer.checkpoints.hub_cache import MAIN, Snapshot, cache_folder, explained, look_up
+from infer.checkpoints.hub_cache import COMMIT, MAIN, Snapshot, cache_folder, explained, look_up
+from infer.checkpoints.hub_download import download, is_pulling
 from infer.checkpoints.huggingface import CONFIG, INDEX, TOKENIZER_FILES, WEIGHTS
 from infer.checkpoints.previews import Preview
 from infer.errors import InferError
@@ -70,7 +73,8 @@ def _fetch(required: _RequiredFiles, preview: Preview | None) -> Path:
     cached = Snapshot.cached(repo, revision)
     saved = cached.saved_listing() if cached else None
     path = required.complete_copy(cached, saved) if cached and saved else None
-    if path:
+    updates = is_pulling() and not COMMIT.fullmatch(revision)
+    if path and not updates:
         return path
     try:
         snapshot, listing = look_up(repo, revision, required.model.repo_at_revision)
@@ -79,12 +83,22 @@ def _fetch(required: _RequiredFiles, preview: Preview | None) -> Path:
         if path:
             return path
         raise
-    path = _use_older_commit(required, cached) if cached and not saved and cached != snapshot else None
+    may_be_complete = not saved and not updates and cached != snapshot
+    path = _use_older_commit(required, cached) if cached and may_be_complete else None
     if path is None:
-        path = required.gather(snapshot, listing, snapshot.download, preview)
+        path = required.gather(snapshot, listing, partial(download, snapshot), preview)
         if snapshot != cached or not saved:
             snapshot.record(revision, listing)
     return path
+
+
+def is_complete(snapshot: Snapshot, listing: Collection[str]) -> bool:
+    """Whether the cache has all the files of a commit's model, or of its adapter."""
+    model = HubId(snapshot.repo, revision=snapshot.commit)
+    required = _AdapterFiles if PEFT_CONFIG in listing and CONFIG not in listing else _RequiredFiles
+    with suppress(IsAdapter):
+        return required(model, weights=True).complete_copy(snapshot, listing) is not None
+    return True
 
 
 def origin_of(repo: str, file: Path) -> tuple[Snapshot, str]:

@@ -42,6 +42,12 @@ def cache_folder(repo: str) -> Path:
     return Path(constants.HF_HUB_CACHE).absolute() / f"models--{repo.replace('/', '--')}"
 
 
+def cached_repos() -> list[str]:
+    """The ids of the model repositories that the cache has anything of."""
+    names = (folder.name.split("--", 2) for folder in cache_folder("any/repo").parent.glob("models--*--*"))
+    return sorted(f"{owner}/{name}" for _, owner, name in names)
+
+
 @dataclass(frozen=True)
 class Snapshot:
     """One commit of a repository. Any of its files may be in the cache, or only on the hub."""

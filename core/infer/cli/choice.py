@@ -6,16 +6,19 @@ import functools
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from infer.cli.flags import Callback, setting_flags
+from infer.cli.flags import Callback, default_flags, setting_flags
+from infer.defaults import Defaults
 from infer.errors import InferError, UsageError
 
 if TYPE_CHECKING:
     from infer.backend import DeviceInfo
+    from infer.library import LibraryModel
+    from infer.library.load_spec import LoadSpec
     from infer.model.model import Model
     from infer.plugins import Plugins
     from infer.settings import Settings
@@ -36,6 +39,25 @@ class ModelChoice:
     arch: str | None
     preset: str
     settings: Mapping[str, object]
+    defaults: Defaults = field(default_factory=Defaults)
+
+    def resolved(self) -> ModelChoice:
+        """If the model is given by a name, its path or hub id, with the name's settings and defaults under these."""
+        return self if self.model is None else self._with(self._spec(self.model).resolved(self.plugins))
+
+    def for_model(self, model: LibraryModel) -> ModelChoice:
+        """These choices for a model of the library, whose own settings and defaults go under them."""
+        return self._with(self._spec(model.source).for_model(self.plugins, model))
+
+    def _spec(self, source: str) -> LoadSpec:
+        from infer.library.load_spec import LoadSpec
+
+        return LoadSpec(source, self.backend, self.preset, self.settings, self.defaults)
+
+    def _with(self, spec: LoadSpec) -> ModelChoice:
+        return replace(
+            self, model=str(spec.source), backend=spec.backend, settings=spec.settings, defaults=spec.defaults
+        )
 
     def source(self) -> str:
         """The model that was named, or else the architecture's default."""
@@ -64,10 +86,11 @@ class ModelChoice:
 
     def trace(self) -> tuple[TracedModel, DeviceInfo, Settings]:
         """Trace the model, and choose its device and settings. No device is opened and no weight is read."""
-        with self.opening() as source:
+        choice = self.resolved()
+        with choice.opening() as source:
             from infer.model.loading import prepared
 
-            return prepared(self.plugins, source, self.backend, self.arch, self.preset, self.settings)
+            return prepared(self.plugins, source, choice.backend, self.arch, self.preset, choice.settings)
 
     def without_default_head(self) -> ModelChoice:
         """For a command that counts or shows the plain forward: a multi-token head is used only if it was asked for."""
@@ -83,7 +106,7 @@ class ModelChoice:
             from infer.model.weight_check import check_weights
 
             started = time.perf_counter()
-            model = load_with(self.plugins, source, self.backend, self.arch, self.preset, self.settings)
+            model = load_with(self.plugins, source, self.backend, self.arch, self.preset, self.settings, self.defaults)
             on_failure.enter_context(model)
             if not allow_nan:
                 check_weights(model._engine.program.graph, source)
@@ -94,9 +117,11 @@ class ModelChoice:
 def model_flags(command: Callback, *, several: bool = False) -> Callback:
     """Add `-m`, `--backend`, `--arch`, `--preset` and the settings. The command gets a `ModelChoice` as `choice`.
 
-    With `several`, `-m` may be repeated, and the command gets those after the first as `more_models`.
+    With `several`, `-m` may be repeated, and the command gets those after the first as `more_models`. The
+    flags then include the defaults of requests, and a model's name stays as it was typed.
     """
-    about = "A GGUF file, a Hugging Face folder, or org/repo[:Q4_K_M]." + " Repeat it for more, or adapters." * several
+    about = "A GGUF file, a Hugging Face folder, org/repo[:Q4_K_M], or a name in `infer list`."
+    about += " Repeat it for more, or adapters." * several
 
     @click.option("-m", "--model", metavar="MODEL", multiple=several, help=about)
     @click.option("--backend", metavar="NAME", default="auto", help="Default: the best GPU, or else the CPU.")
@@ -109,6 +134,9 @@ def model_flags(command: Callback, *, several: bool = False) -> Callback:
             values["more_models"] = values["model"][1:]
             values["model"] = next(iter(values["model"]), None)
         chosen = (values.pop(name) for name in ("model", "backend", "arch", "preset", "settings"))
-        command(choice=ModelChoice(click.get_current_context().obj, *chosen), **values)
+        choice = ModelChoice(
+            click.get_current_context().obj, *chosen, values.pop("defaults") if several else Defaults()
+        )
+        command(choice=choice if several else choice.resolved(), **values)
 
-    return gather
+    return default_flags(gather) if several else gather

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import click
 
 from infer.cli.help import Flag
-from infer.cli.prompt import name_of, read_text
+from infer.cli.prompt import name_of, read_text, refuse_stray_bytes
+from infer.defaults import DEFAULT_OPTIONS, Defaults
 from infer.errors import UsageError
 from infer.user_files import parse_json
 
@@ -55,17 +56,32 @@ def count_flag(*names: str, default: int, least: int, about: str) -> Callable[[C
 
 def setting_flags(command: Callback) -> Callback:
     """Add a flag for each setting. The command gets those that the user set, validated, as `settings`."""
-    return _field_flags(command, "settings", "Settings")
+    return _field_flags(command, "settings", "Settings", saved_fields("settings"))
 
 
 def option_flags(command: Callback) -> Callback:
     """Add a flag for each generation option. The command gets those that the user set, validated, as `options`."""
-    return _field_flags(command, "options", "Generation")
+    return _field_flags(command, "options", "Generation", saved_fields("options"))
 
 
-def _field_flags(command: Callback, group: Group, section: str) -> Callback:
+def default_flags(command: Callback) -> Callback:
+    """Add flags for what a model does unless a request says otherwise. The command gets them as `defaults`."""
+    section = "Defaults of requests"
+
+    @functools.wraps(command)
+    def gather(*, system: str | None, think: bool | None, options: dict[str, Any], **values: Any) -> None:
+        refuse_stray_bytes("--system", system or "")
+        command(**values, defaults=Defaults(system, options, think))
+
+    fields = [field for field in saved_fields("options") if field.name in DEFAULT_OPTIONS]
+    flag = functools.partial(click.option, cls=Flag, section=section)
+    think = flag("--think/--no-think", default=None, help="Whether the model reasons. Default: as its template says.")
+    system = flag("--system", metavar="TEXT", help="The system message of a chat that has none.")
+    return system(think(_field_flags(gather, "options", section, fields)))
+
+
+def _field_flags(command: Callback, group: Group, section: str, fields: list[Field]) -> Callback:
     """Values stay text, which pydantic reads as it would from Python."""
-    fields = saved_fields(group)
 
     @functools.wraps(command)
     def gather(**values: Any) -> None:

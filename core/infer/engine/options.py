@@ -106,10 +106,15 @@ def published_defaults(generation: Mapping[str, object]) -> dict[str, object]:
     return {"temperature": 1.0, **({} if "top_k" in generation else {"top_k": _USUAL_TOP_K}), **defaults}
 
 
+def layered(upper: Mapping[str, object], lower: Mapping[str, object]) -> dict[str, object]:
+    """Some options over others. Whoever sets a filter wants sampling, so the temperature is then 1 unless it is set."""
+    sampling = {"temperature": 1.0} if upper.keys() & _FILTERS else {}
+    return {**sampling, **lower, **upper}
+
+
 def resolve(given: Mapping[str, object], defaults: Mapping[str, object]) -> Options:
-    """The user's options over the model's. Whoever sets a filter wants sampling, so the temperature is then 1."""
+    """The user's options over the model's."""
     chosen = Options.check("option", given).model_dump(exclude_unset=True)
-    sampling = {"temperature": 1.0} if chosen.keys() & _FILTERS else {}
     if "regex" in chosen:  # The model's stop strings could cut the match short.
         defaults = {name: value for name, value in defaults.items() if name != "stop"}
-    return Options.check("option", {**sampling, **defaults, **chosen})
+    return Options.check("option", layered(chosen, defaults))

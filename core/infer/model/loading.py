@@ -18,6 +18,7 @@ from infer.checkpoints.adapters import PEFT_CONFIG, IsAdapter
 from infer.checkpoints.lora import Adapter
 from infer.checkpoints.mapped import unchanged
 from infer.compiler.lowering import LoweredGraph
+from infer.defaults import Defaults
 from infer.engine.batcher import Batcher
 from infer.engine.draft_model import DraftModel
 from infer.engine.engine import Engine
@@ -25,6 +26,7 @@ from infer.engine.speculation import NGrams, Speculation, Speculator
 from infer.errors import InferError, NoTokenizer
 from infer.forking import check_process
 from infer.graph.ir import Graph
+from infer.library.load_spec import LoadSpec
 from infer.model.model import Model
 from infer.model.pooler import Pooler
 from infer.model.prompts import Prompts
@@ -56,7 +58,7 @@ def load(
     preset: str | os.PathLike[str] = "default",
     **settings: Any,
 ) -> Model:
-    """Load a GGUF file, a Hugging Face folder, or a hub id (`org/repo`, `org/repo:Q4_K_M`, `org/repo@revision`).
+    """Load a GGUF file, a Hugging Face folder, a hub id (`org/repo:Q4_K_M`), or a name that `infer list` shows.
 
     `settings` are the fields of `infer.Settings`, and take precedence over those of the preset: a name, or a file.
     """
@@ -71,22 +73,36 @@ def load_tokenizer(source: Source, lora: Source | None = None) -> Tokenizer:
     """
     check_process()
     plugins = Plugins()
-    if lora is None:
+    spec = LoadSpec(source, settings={"lora": lora}).resolved(plugins)
+    settings = Settings.check("setting", {name: spec.settings.get(name) for name in ("lora", "chat_template")})
+    return _read_alone(plugins, spec.source, settings).with_defaults(spec.defaults, settings.chat_template)
+
+
+def _read_alone(plugins: Plugins, source: Source, settings: Settings) -> Tokenizer:
+    if settings.lora is None:
         with suppress(IsAdapter):
             checkpoint = open_checkpoint(source, plugins.readers.all, plugins.formats.all, weights=False)
             if checkpoint.architecture or not os.path.exists(checkpoint.path / PEFT_CONFIG):
                 return read_tokenizer(checkpoint, plugins.dialects.all)
-    found = tokenizer_of(plugins, traced_as_set(plugins, source, None, Settings.check("setting", {"lora": lora})))
+    found = tokenizer_of(plugins, traced_as_set(plugins, source, None, settings))
     if isinstance(found, NoTokenizer):
         raise found
     return found
 
 
 def load_with(
-    plugins: Plugins, source: Source, backend: str, arch: str | None, preset: Source, given: Mapping[str, object]
+    plugins: Plugins,
+    source: Source,
+    backend: str,
+    arch: str | None,
+    preset: Source,
+    given: Mapping[str, object],
+    defaults: Defaults | None = None,
 ) -> Model:
-    traced, info, settings = prepared(plugins, source, backend, arch, preset, given)
-    return assemble(plugins, source, traced, settings, partial(start_engine, plugins, traced, info, settings))
+    spec = LoadSpec(source, backend, preset, given, defaults or Defaults()).resolved(plugins)
+    traced, info, settings = prepared(plugins, spec.source, spec.backend, arch, preset, spec.settings)
+    start = partial(start_engine, plugins, traced, info, settings)
+    return assemble(plugins, spec.source, traced, settings, start, spec.defaults)
 
 
 def assemble(
@@ -95,6 +111,7 @@ def assemble(
     traced: TracedModel,
     settings: Settings,
     start: Callable[[TracedModel | None], Engine],
+    owners: Defaults,
 ) -> Model:
     """Builds a model around the engine that `start` gives, which is told of any draft model."""
     source = traced.found_at or source
@@ -107,7 +124,7 @@ def assemble(
             held.callback(closing_files(draft.tensors))
         # A large vocabulary takes as long as the weights do, and its library lets other threads run meanwhile.
         with ThreadPoolExecutor(1) as background:
-            reading = background.submit(tokenizer_of, plugins, traced)
+            reading = background.submit(tokenizer_as_set, plugins, traced, settings, owners)
             engine = held.enter_context(closing(start(draft)))
             tokenizer = reading.result()
         start_beside = partial(start_auxiliary, plugins, engine, settings)
@@ -126,7 +143,7 @@ def assemble(
             encoder = VisionEncoder(vision, engine, tower, start_beside, settings.image_tokens)
         prompts = Prompts(traced.architecture.name, traced.config.vocab, engine.context, tokenizer, encoder)
         batcher = Batcher(engine, settings, speculator)
-        defaults = ModelDefaults.of(traced.checkpoint.generation, plugins.logits_processors)
+        defaults = ModelDefaults.of(traced.checkpoint.generation, plugins.logits_processors, owners)
 
         def load_adapter(lora: Source) -> Model:
             from infer.model.lora.adapted_model import LoadedBase
@@ -260,6 +277,16 @@ def tokenizer_of(plugins: Plugins, model: TracedModel) -> Tokenizer | NoTokenize
         return read_tokenizer(checkpoint, plugins.dialects.all)
     except NoTokenizer as error:  # Logits need none, so this is raised by whatever does.
         return error.with_traceback(None)
+
+
+def tokenizer_as_set(
+    plugins: Plugins, model: TracedModel, settings: Settings, owners: Defaults
+) -> Tokenizer | NoTokenizer:
+    """The model's tokenizer, with the chat template of the settings and with its owner's defaults."""
+    tokenizer = tokenizer_of(plugins, model)
+    if isinstance(tokenizer, NoTokenizer) or (owners == Defaults() and not settings.chat_template):
+        return tokenizer
+    return tokenizer.with_defaults(owners, settings.chat_template)
 
 
 def start_engine(

@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from infer.backend import Device, Unavailable
 from infer.compiler.device_map import layer_indices
 from infer.compiler.head import cut_head
+from infer.defaults import Defaults
 from infer.engine.engine import Engine
 from infer.errors import InferError, UsageError
 from infer.graph.ir import Graph
@@ -58,6 +59,7 @@ def load_stages(
     preset: Source,
     given: Mapping[str, object],
     workers: Workers,
+    defaults: Defaults | None = None,
 ) -> Model:
     """Load a model across workers, which must all find `source`. They close with it, or if it fails to load."""
     with ExitStack() as undo:
@@ -78,7 +80,7 @@ def load_stages(
             undo.pop_all()
             return engine
 
-        return assemble(plugins, source, traced, settings, start)
+        return assemble(plugins, source, traced, settings, start, defaults or Defaults())
 
 
 def _call_all(workers: Workers, method: str, *arguments: Any) -> list[Any]:

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from infer.defaults import Defaults
 from infer.engine.generation import Generation
 from infer.engine.logits_processor import LogitsEdits, LogitsProcessor, ReplyInfo
-from infer.engine.options import Options, published_defaults, resolve
+from infer.engine.options import Options, layered, published_defaults, resolve
 from infer.engine.published_settings import checked_settings
 from infer.errors import UsageError, unknown
 from infer.model.prompts import Prompt, Prompts
@@ -22,16 +23,21 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ModelDefaults:
-    """What applies to every reply of a model: its publisher's settings, and the installed logits processors."""
+    """What applies to every reply of a model: its publisher's and its owner's settings, and the logits processors."""
 
     options: Mapping[str, object] = field(default_factory=dict)
     generation: Mapping[str, Any] = field(default_factory=dict)
     processors: Sequence[LogitsProcessor] = ()
+    owners: Defaults = field(default_factory=Defaults)
+    """Those of the model's name and of the command line. Their options are among `options`."""
 
     @classmethod
-    def of(cls, generation: Mapping[str, Any], processors: Iterable[LogitsProcessor]) -> ModelDefaults:
+    def of(
+        cls, generation: Mapping[str, Any], processors: Iterable[LogitsProcessor], owners: Defaults
+    ) -> ModelDefaults:
         ordered = sorted(processors, key=lambda processor: (processor.order, processor.name))
-        return cls(published_defaults(generation), checked_settings(generation, ordered), ordered)
+        options = layered(owners.options, published_defaults(generation))
+        return cls(options, checked_settings(generation, ordered), ordered, owners)
 
 
 def generation_for(

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from infer.defaults import Defaults
 from infer.errors import InferError, UsageError
 from infer.text import roles
 from infer.text.dialect_choice import TemplateDialects, known_markers
@@ -17,6 +18,7 @@ from infer.text.dialects import ChannelDialect, Dialect
 from infer.text.marker_escaping import MarkerEscaper
 from infer.text.messages import Message, normalized
 from infer.text.tool_fallback import TemplateFeatures, with_tools_as_text
+from infer.text.unicode import well_formed
 
 if TYPE_CHECKING:
     from infer.text.sandbox import Template
@@ -39,6 +41,8 @@ class ChatTemplates:
         self, model: Path, sources: Mapping[str, object], special_tokens: Mapping[str, str], dialects: Sequence[Dialect]
     ) -> None:
         self._model = model
+        self._special_tokens = special_tokens
+        self._dialects = dialects
         self.has_any = any(sources.values())
         self.known_markers = known_markers(dialects)
         self._usable = {
@@ -47,6 +51,9 @@ class ChatTemplates:
             if source and isinstance(source, str)
         }
         self.sources = "\n".join(template.source for template in self._usable.values())
+
+    def replaced_by(self, source: str) -> ChatTemplates:
+        return ChatTemplates(self._model, {"default": source}, self._special_tokens, self._dialects)
 
     def chosen(self, has_tools: bool) -> ChatTemplate:
         name = "tool_use" if has_tools and "tool_use" in self._usable else "default"
@@ -107,10 +114,14 @@ class ChatTemplate:
                 self._model,
             )
 
-    def render(self, messages: Sequence[Message], variables: Mapping[str, Any], escaper: MarkerEscaper) -> RenderedChat:
+    def render(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], escaper: MarkerEscaper, defaults: Defaults
+    ) -> RenderedChat:
         try:
             messages = normalized(messages, self.source, escaper, self.dialects)
-            variables = self._with_known_effort(escaper.escape(variables))
+            if defaults.system and messages[0]["role"] not in ("system", "developer"):
+                messages.insert(0, {"role": "system", "content": escaper.escape(well_formed(defaults.system))})
+            variables = self._with_known_effort(escaper.escape(defaults.with_thinking(variables)))
         except RecursionError:
             raise UsageError("the messages or the template's variables are nested too deeply. Flatten them.") from None
         *earlier, last = messages

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from infer.defaults import Defaults
 from infer.errors import InferError, PromptTooLong, UsageError
 from infer.forking import ForkSafeLock
 from infer.text.chat import ChatTemplates, RenderedChat
@@ -68,6 +69,21 @@ class Tokenizer:
         self._escaper = MarkerEscaper(vocabulary, templates.sources, templates.known_markers)
         self._masks: GrammarCompiler | None = None
         self._lock = ForkSafeLock()
+        self._defaults = Defaults()
+
+    def with_defaults(self, defaults: Defaults, chat_template: str | None = None) -> Tokenizer:
+        """A tokenizer whose chats get the default system text and thinking, and go through any given template."""
+        changed = Tokenizer(
+            self._vocabulary,
+            self._templates.replaced_by(chat_template) if chat_template else self._templates,
+            bos_id=self.bos_id,
+            prefix=self._prefix,
+            suffix=self._suffix,
+            declared_ends=self._declared_ends,
+            pair_frame=self._pair_frame,
+        )
+        changed._defaults = defaults
+        return changed
 
     @property
     def vocab_size(self) -> int:
@@ -210,7 +226,8 @@ class Tokenizer:
         self, messages: Sequence[Message], add_generation_prompt: bool, variables: Mapping[str, Any]
     ) -> RenderedChat:
         template = self._templates.chosen(variables.get("tools") is not None)
-        return template.render(messages, {"add_generation_prompt": add_generation_prompt, **variables}, self._escaper)
+        variables = {"add_generation_prompt": add_generation_prompt, **variables}
+        return template.render(messages, variables, self._escaper, self._defaults)
 
     def _with_prefix(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self._prefix)] == self._prefix else self._prefix + ids

@@ -9,7 +9,7 @@ from typing import NoReturn
 from infer.checkpoints.lora_sources import open_adapter
 from infer.engine.batcher import Batcher
 from infer.errors import InferError, UsageError
-from infer.model.loading import closing_files, tokenizer_of
+from infer.model.loading import closing_files, tokenizer_as_set
 from infer.model.lora.applying import tokenizer_source
 from infer.model.lora.sharing import adapted_for_sharing, start_adapter
 from infer.model.model import Model
@@ -42,7 +42,8 @@ class LoadedBase:
         check_weights(traced.graph, adapter.path)
         prompts = self.prompts
         if tokenizer_source(traced) is not tokenizer_source(self.traced):
-            prompts = replace(prompts, tokenizer_or_error=tokenizer_of(self.plugins, traced))
+            tokenizer = tokenizer_as_set(self.plugins, traced, settings, self.defaults.owners)
+            prompts = replace(prompts, tokenizer_or_error=tokenizer)
         number = start_adapter(self.plugins, self.batcher, traced, self.draft, may_cut_context=not settings.context)
         release = closing_files(adapter.tensors)
         model = AdaptedModel(self.batcher, prompts, settings, self.defaults, release, self.pooler, self.load_adapter)
