@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
@@ -19,7 +18,7 @@ HYBRID_TYPE = "granitemoehybrid"
 """The `model_type` of every Granite 4, whether or not it has Mamba layers or experts."""
 _ATTENTION = ("attention", "full_attention")
 _EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
-_DEFAULTS_BY_TYPE = {
+_DEFAULTS_BY_TYPE: dict[str, dict[str, Any]] = {
     "granitemoe": _EXPERTS,
     "granitemoeshared": _EXPERTS,
     HYBRID_TYPE: _EXPERTS | {"shared_intermediate_size": 1024},
@@ -36,6 +35,11 @@ def has_mamba(config: Mapping[str, Any]) -> bool:
 def has_experts(config: Mapping[str, Any]) -> bool:
     """Whether a `config.json` has experts, which are the default for every `model_type` but `granite`."""
     return bool(config.get("num_local_experts", config.get("model_type") in _DEFAULTS_BY_TYPE))
+
+
+def _is_infinite(limit: object) -> bool:
+    """JSON has no infinity. transformers has written a bare word or an object for it, and others a huge number."""
+    return limit == {"__float__": "Infinity"} or (isinstance(limit, int | float) and limit >= 1e12)
 
 
 class GraniteConfig(nn.MixtureConfig, BuiltinConfig):
@@ -66,13 +70,13 @@ class GraniteConfig(nn.MixtureConfig, BuiltinConfig):
 
     @classmethod
     def gather(cls, checkpoint: Checkpoint) -> dict[str, Any]:
-        values = _DEFAULTS_BY_TYPE.get(checkpoint.architecture, {}) if checkpoint.convention == "hf" else {}
-        values = values | super().gather(checkpoint)
+        values = super().gather(checkpoint)
         if checkpoint.convention == "gguf":
             values["rope"]["adjacent"] = True  # The converter permutes the rows of Q and K, as it does Llama's.
             kv_heads = nn.by_layer(values, "attention.head_count_kv")
             values["layer_types"] = ["attention" if heads else "mamba" for heads in kv_heads]
         else:
+            values = _DEFAULTS_BY_TYPE.get(checkpoint.architecture, {}) | values
             values["rotary"] = checkpoint.architecture != HYBRID_TYPE or values.get("position_embedding_type") == "rope"
         # Without experts, Granite 4's shared MLP is its only one.
         shared_width = values.get("shared_intermediate_size", values.get("expert_shared_feed_forward_length"))
@@ -129,9 +133,7 @@ class GraniteHybridConfig(GraniteConfig):
     @field_validator("time_step_limit", mode="before")
     @classmethod
     def _infinity_is_none(cls, limits: Any) -> Any:
-        """transformers has written infinity both as a bare word and as an object."""
-        infinities = math.inf, {"__float__": "Infinity"}
-        return [None if limit in infinities else limit for limit in limits] if isinstance(limits, list) else limits
+        return [None if _is_infinite(limit) else limit for limit in limits] if isinstance(limits, list) else limits
 
     @model_validator(mode="after")
     def _check_mamba(self) -> Self:

@@ -93,7 +93,8 @@ def plain_cases() -> Iterator[Case]:
     yield delta_net(ops.DeltaNet(1, 1, 5, 3, tiled=False), 7)
 
     def mamba2(op: ops.Mamba2, max_rows: int) -> Case:
-        inputs = Rows(op.channels), Rows(op.heads), *[Vector(op.heads)] * 3, Slots(op.state_width)
+        by_head = Vector(op.heads)
+        inputs = Rows(op.channels), Rows(op.heads), by_head, by_head, by_head, Slots(op.state_width)
         return Case("mamba2", op, inputs, (max_rows,))
 
     yield mamba2(ops.Mamba2(4, 64, 128, groups=2), 35)
