@@ -22,11 +22,28 @@ static void prepare(const Store *a, int row, const float *from, const float *nor
     if (a->angles) rotate_head(head, a->angles + (size_t)row * 2 * a->pairs, a->pairs, a->adjacent);
 }
 
+#define ROWS_AHEAD 4
+
+/* A row's heads are too short, and rows too far apart, for a processor to see a stream. */
+INLINE void prefetch_heads(const Store *a, size_t row, int kv_head) {
+    const int group = a->cache.heads / a->cache.kv_heads;
+    const size_t at = (row * a->cache.kv_heads + kv_head) * HEAD_DIM;
+    for (size_t i = 0; i < (size_t)group * HEAD_DIM; i += 16) {
+        __builtin_prefetch(a->q + at * group + i);
+        __builtin_prefetch(a->queries + at * group + i);
+    }
+    for (size_t i = 0; a->k && i < HEAD_DIM; i += 16) {
+        __builtin_prefetch(a->k + at + i);
+        __builtin_prefetch(a->v + at + i);
+    }
+}
+
 /* A task is `tokens` rows (x) of one KV head (y), with the query heads that read it. */
 KERNEL(store_heads, Store) {
     const Cache *cache = &a->cache;
     const int group = cache->heads / cache->kv_heads;
     for (int row = x * a->tokens; row < min((x + 1) * a->tokens, step_rows(cache->step)); row++) {
+        if (row + ROWS_AHEAD < step_rows(cache->step)) prefetch_heads(a, row + ROWS_AHEAD, y);
         for (int head = y * group; head < (y + 1) * group; head++) {
             const size_t at = (row * cache->heads + head) * HEAD_DIM;
             float *query = a->queries + at;

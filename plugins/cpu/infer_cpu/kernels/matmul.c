@@ -97,10 +97,21 @@ static void write_out(const Task *task, int count, const Products *products) {
             store_some(out + output, products[row][t], outputs - output);
 }
 
+/* The outputs of many rows are a line or two in each, which no processor foresees. */
+static void prefetch_outputs(const MatMul *a, const Task *task) {
+    const Matrix *m = task->matrix;
+    const int count = min(BATCH, step_rows(a->step) - task->batch * BATCH);
+    const float *out = m->out + task->batch * BATCH * m->outputs + task->first_tile * LANES;
+    for (int row = 0; count > FEW_ROWS && row < count; row++, out += m->outputs)
+        prefetch((const uint8_t *)out, sizeof(Products));
+}
+
 KERNEL(matmul, MatMul) {
     Scratch *s = scratch;
     const Task task = task_at(a, x, y, 1);
-    if (task.tiles) write_out(&task, multiply(a, task.matrix, &task, s->products[0], s), s->products[0]);
+    if (!task.tiles) return;
+    prefetch_outputs(a, &task);
+    write_out(&task, multiply(a, task.matrix, &task, s->products[0], s), s->products[0]);
 }
 
 /* The list of matrices has a gate and then an up for each share. */
@@ -108,6 +119,7 @@ INLINE void gated(const MatMul *a, int x, int y, Scratch *s, Activation activati
     const Task task = task_at(a, x, y, 2);
     if (!task.tiles) return;
     const int count = multiply(a, task.matrix, &task, s->products[0], s);
+    prefetch_outputs(a, &task);
     multiply(a, task.matrix + 1, &task, s->products[1], s);
     for (int row = 0; row < count; row++)
         UNROLL for (int t = 0; t < TILES; t++)
