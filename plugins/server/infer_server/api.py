@@ -6,7 +6,7 @@ This imports FastAPI, so import it from the module that defines the routes, and 
 from infer.serving import Delta
 from infer_server.bodies import Body, GenerationBody, JsonObject
 from infer_server.errors import ApiError, Json
-from infer_server.protocols import GenerationGroup, LoadOverrides, LoadRequest, ModelStatus, Reply, Runner
+from infer_server.protocols import GenerationGroup, LoadOverrides, LoadRequest, ModelStatus, Offer, Reply, Runner
 from infer_server.request import ApiRequest, CurrentRequest, Writer, json_line, json_response, sse_event
 from infer_server.routes.tokens import encode
 from infer_server.routing import Router
@@ -24,6 +24,7 @@ __all__ = [
     "LoadOverrides",
     "LoadRequest",
     "ModelStatus",
+    "Offer",
     "Reply",
     "Router",
     "Runner",

@@ -9,11 +9,22 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    model_validator,
+)
 
 from infer.serving import explain
 from infer_server import other_engines
 from infer_server.errors import ApiError, Json
+from infer_server.keep_alive import parse_keep_alive
+from infer_server.protocols import ModelKind
 
 T = TypeVar("T")
 
@@ -96,8 +107,12 @@ class Body(JsonObject):
     """Fields that are refused, unless they have one of the values that change nothing."""
     fields_by_input: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     """For each word that the model's errors have for an input, the fields that it may have come from."""
+    task: ClassVar[ModelKind | None] = None
+    """The kind of model that it is for, or None if any will do."""
 
     model: str | None = None
+    keep_alive: Annotated[float | None, PlainValidator(parse_keep_alive)] = None
+    """The seconds for which the model then stays loaded while it is idle."""
     # These say whose prompt it is, and so which cached prefixes it may share.
     user: Any = None
     safety_identifier: Any = None
@@ -137,6 +152,7 @@ class Body(JsonObject):
 class GenerationBody(Body):
     """The body of a request that generates text, with the options that have the same names in Python."""
 
+    task = "text"
     unsupported = other_engines.UNSUPPORTED
     fields_by_input = {
         "prompt": ("messages", "input"),

@@ -77,5 +77,5 @@ class ContextOverflow(ApiError):
 
 
 def no_such_model(name: str, known: list[str]) -> ApiError:
-    advice = f"Choose from: {', '.join(known)}." if known else "None is: load one first."
-    return ApiError(404, f"no model named {name!r:.200} is loaded. {advice}", "model_not_found", "model")
+    advice = f"Choose from: {', '.join(known)}." if known else "It has none yet: download or load one first."
+    return ApiError(404, f"this server has no model named {name!r:.200}. {advice}", "model_not_found", "model")

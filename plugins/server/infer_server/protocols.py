@@ -5,17 +5,20 @@ Apart from the tokenizer, only plain data crosses these protocols, so that it ca
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol, get_args
+from typing import TYPE_CHECKING, Any, Literal, Protocol, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from infer import Completion, Logprob, Tokenizer
 from infer.serving import Delta, Load, PoolingInput, PoolingRequest
+
+if TYPE_CHECKING:
+    from infer.serving import Defaults, PullProgress
 
 MAX_REPLICAS = 1024
 MAX_PROMPT_TOKENS = 1 << 22
@@ -24,6 +27,7 @@ MAX_PROMPT_TOKENS = 1 << 22
 Text = str | Sequence[int]
 """A text, or its token ids."""
 Messages = Sequence[Mapping[str, Any]]
+ModelKind = Literal["text", "embedding", "reranker"]
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,27 @@ class ReplicaStatus:
 
 
 @dataclass(frozen=True)
+class Offer:
+    """A model that requests may name, whether it is loaded or not. What is not known of it is left at its default."""
+
+    name: str
+    created: int
+    kind: ModelKind = "text"
+    base: str | None = None
+    """For an adapter, the model whose weights it shares."""
+    arch: str = ""
+    nbytes: int = 0
+    """The size of its files."""
+    digest: str = ""
+    parameters: int = 0
+    quantization: str = ""
+    format: str = ""
+    defaults: Defaults | None = None
+    source: str | None = None
+    """The path of its files, which no client may see."""
+
+
+@dataclass(frozen=True)
 class ModelStatus:
     """A loaded model's name, context length, health and load at one moment."""
 
@@ -90,6 +115,14 @@ class ModelStatus:
     """It is empty for a model that runs in the server's own process."""
     base: str | None = None
     """For an adapter, the model whose weights it shares."""
+    nbytes: int = 0
+    """The memory that it may take. An adapter's counts as its base's."""
+    gpu_bytes: int = 0
+    """The part of that which is on a GPU."""
+    pinned: bool = True
+    """Whether it stays until an admin unloads it. Any other model may have to make room."""
+    expires: float | None = None
+    """When it will be unloaded if no request comes, in seconds since the epoch. None is never."""
 
 
 @dataclass(frozen=True)
@@ -168,13 +201,34 @@ class Replicas(Protocol):
 class ModelManager(Protocol):
     """All the models of a server. It loads and unloads them, and leases them to requests."""
 
+    async def offers(self) -> list[Offer]:
+        """The models that requests may name."""
+
+    async def find(self, name: str | None) -> Offer:
+        """The offer that a request's name stands for. The name is never taken for a path, and nothing is loaded."""
+
     def statuses(self) -> list[ModelStatus]:
-        """The status of each model that takes requests."""
+        """The status of each model that is loaded and takes requests."""
 
-    def lease(self, name: str, replies: int) -> AbstractAsyncContextManager[Runner]:
-        """Inside, the model stays loaded, and its queue has space reserved for so many replies."""
+    def lease(
+        self, name: str | None, replies: int, *, keep_alive: float | None = None, task: ModelKind | None = None
+    ) -> AbstractAsyncContextManager[Runner]:
+        """Inside, the model is loaded, and its queue has space reserved for so many replies.
 
-    async def load(self, request: LoadRequest) -> None: ...
+        `keep_alive` is the seconds that it may be idle from now on. No model is loaded for a `task` that it cannot do.
+        """
+
+    async def expire(self, name: str | None) -> None:
+        """Unload a model as soon as it has no work, unless it is pinned."""
+
+    def pull(self, source: str) -> AsyncGenerator[PullProgress, None]:
+        """Download a model into the library, if the owner allows that. Closing the generator stops the download."""
+
+    async def remove(self, name: str) -> None:
+        """Delete a model of the library, if the owner allows that."""
+
+    async def load(self, request: LoadRequest) -> None:
+        """Load a model, and pin it."""
 
     async def unload(self, name: str) -> None:
         """It returns when the model's requests have ended and its memory is free."""

@@ -5,15 +5,18 @@ from __future__ import annotations
 import asyncio
 import gc
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 from infer.serving import ModelChoice, adapter_at
 from infer_server.config import Config
 from infer_server.errors import ApiError, no_such_model
-from infer_server.protocols import LoadOverrides, LoadRequest, ModelStatus, Runner
+from infer_server.protocols import LoadOverrides, LoadRequest, ModelKind, ModelStatus, Offer, Runner
+
+if TYPE_CHECKING:
+    from infer.serving import PullProgress
 
 
 class ManagedRunner(Runner, Protocol):
@@ -34,6 +37,7 @@ class _Entry(Generic[R]):
     """A loaded model, and how many replies its leases have reserved."""
 
     runner: R
+    offer: Offer
     reserved: int = 0
     is_unloading: bool = False
     drained: asyncio.Event = field(default_factory=asyncio.Event)
@@ -51,17 +55,41 @@ class ModelRegistry(ABC, Generic[R]):
         self._entries: dict[str, _Entry[R]] = {}
         self._load_lock = asyncio.Lock()  # Each model sizes itself by the memory that the others have left.
 
+    async def offers(self) -> list[Offer]:
+        return [entry.offer for entry in self._entries.values() if not entry.is_unloading]
+
+    async def find(self, name: str | None) -> Offer:
+        """A server whose one model cannot change answers to any name, as many clients have theirs built in."""
+        offers = await self.offers()
+        if name and (len(offers) != 1 or self.config.model_dirs):
+            return self._find(name).offer
+        return sole_offer(offers)
+
     def statuses(self) -> list[ModelStatus]:
         return [entry.runner.status() for entry in self._entries.values() if not entry.is_unloading]
 
     @asynccontextmanager
-    async def lease(self, name: str, replies: int) -> AsyncIterator[R]:
+    async def lease(
+        self, name: str | None, replies: int, *, keep_alive: float | None = None, task: ModelKind | None = None
+    ) -> AsyncIterator[R]:
+        offer = await self.find(name)
+        async with self.reserve(offer.name, replies) as runner:
+            yield runner
+
+    async def expire(self, name: str | None) -> None:
+        await self.find(name)
+
+    def pull(self, source: str) -> AsyncGenerator[PullProgress, None]:
+        raise ApiError(403, "this server downloads nothing. Use `infer pull`, or serve the library with --allow-pull.")
+
+    async def remove(self, name: str) -> None:
+        raise ApiError(403, "this server deletes nothing. Use `infer rm`, or serve the library with --allow-delete.")
+
+    @asynccontextmanager
+    async def reserve(self, name: str, replies: int) -> AsyncIterator[R]:
+        """Inside, the queue of a loaded model has space reserved for so many replies."""
         entry = self._find(name)
-        capacity = entry.runner.sequences + self.config.max_queue
-        if replies > capacity:
-            raise ApiError(413, f"the request asks for {replies} replies, and the queue holds {capacity}. Split it up.")
-        if entry.reserved + replies > capacity:
-            raise ApiError(429, f"the queue of {name} is full. Try again shortly.", "rate_limit_exceeded")
+        check_queue(name, replies, entry.reserved, entry.runner.sequences + self.config.max_queue)
         entry.reserved += replies
         try:
             yield entry.runner
@@ -108,8 +136,10 @@ class ModelRegistry(ABC, Generic[R]):
     async def close_runner(self, runner: R) -> None:
         """End the runner's requests, and free what it holds."""
 
-    def register(self, runner: R) -> None:
-        self._entries[runner.name] = _Entry(runner)
+    def register(self, runner: R, offer: Offer | None = None) -> None:
+        """Without an `offer`, clients are told only what the runner's status says."""
+        status = runner.status()
+        self._entries[runner.name] = _Entry(runner, offer or Offer(status.name, status.created, base=status.base))
 
     def runner(self, name: str) -> R:
         return self._find(name).runner
@@ -132,6 +162,24 @@ class ModelRegistry(ABC, Generic[R]):
             raise ApiError(400, f"{request.name!r} is an adapter. Give base, the name of a loaded model.", param="base")
         name = bases[0] if request.base is None else self._find(request.base).runner.name
         return self.runner(statuses[name].base or name)
+
+
+def sole_offer(offers: Sequence[Offer]) -> Offer:
+    """The model for a request that names none."""
+    if not offers:
+        raise no_such_model("", [])
+    if len(offers) > 1:
+        names = ", ".join(offer.name for offer in offers)
+        raise ApiError(400, f"model is missing. Choose from: {names}.", param="model")
+    return offers[0]
+
+
+def check_queue(name: str, replies: int, reserved: int, capacity: int) -> None:
+    """Refuse a request whose replies do not fit in a model's queue beside those that are reserved."""
+    if replies > capacity:
+        raise ApiError(413, f"the request asks for {replies} replies, and the queue holds {capacity}. Split it up.")
+    if reserved + replies > capacity:
+        raise ApiError(429, f"the queue of {name} is full. Try again shortly.", "rate_limit_exceeded")
 
 
 def for_another_model(choice: ModelChoice, source: str) -> ModelChoice:

@@ -14,7 +14,7 @@ from infer_server.bodies import Body, JsonObject
 from infer_server.errors import ApiError, Json
 from infer_server.protocols import MAX_REPLICAS, LoadOverrides, LoadRequest, default_name
 from infer_server.request import CurrentRequest, json_response
-from infer_server.routes.status import model_card
+from infer_server.routes.status import card_of
 from infer_server.routing import Router
 
 router = Router(prefix="/admin/models", admin=True)
@@ -69,7 +69,7 @@ async def load(request: CurrentRequest) -> Response:
     name = body.name or default_name(path)
     load_request = LoadRequest(name, path, _overrides(folders, body), body.replicas, body.base)
     await asyncio.shield(request.models.load(load_request))
-    return json_response(model_card(request.find_model(load_request.name)))
+    return json_response(await card_of(request.models, load_request.name))
 
 
 @router.post("/unload")
@@ -93,11 +93,14 @@ async def scale(request: CurrentRequest) -> Response:
         case _:
             raise ApiError(400, "give one of replicas, add and remove.")
     await asyncio.shield(change)
-    return json_response(model_card(request.find_model(body.model)))
+    return json_response(await card_of(request.models, body.model))
 
 
 def _overrides(folders: Sequence[Path], body: OverridesBody) -> LoadOverrides:
     settings = dict(body.settings)
+    if "chat_template" in settings:  # It could name any file.
+        message = "chat_template cannot be set over HTTP. Use --chat-template, or a short name."
+        raise ApiError(400, message, param="settings")
     for name, keywords in (
         ("mmproj", ()),
         ("lora", ()),

@@ -48,6 +48,8 @@ class PoolingBody(Body):
 class EmbeddingsBody(PoolingBody):
     """The body of `/v1/embeddings`."""
 
+    task = "embedding"
+
     input: Texts
     add_special_tokens: bool = True
     encoding_format: Literal["float", "base64"] = "float"

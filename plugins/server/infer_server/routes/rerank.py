@@ -24,6 +24,7 @@ MAX_DOCUMENTS = 10_000
 class RerankBody(PoolingBody):
     """The body of `/v1/rerank` and `/v2/rerank`."""
 
+    task = "reranker"
     unsupported = {  # noqa: RUF012
         "max_doc_length": (None,),
         "relevant_spans": (None,),

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from infer_server.errors import Json
-from infer_server.protocols import ModelStatus
+from infer_server.protocols import ModelManager, ModelStatus, Offer
 from infer_server.request import CurrentRequest, json_response
 
 router = APIRouter()
@@ -22,7 +22,7 @@ _DOWN = ("waiting", "loading", "failed")
 @router.api_route("/health", methods=["GET", "HEAD"])
 async def health(request: CurrentRequest) -> Response:
     statuses = request.models.statuses()
-    failed = [status for status in statuses if not status.healthy]
+    failed = [status for status in statuses if status.pinned and not status.healthy]  # Others are loaded again.
     if failed:
         return json_response({"status": "failed", "detail": _LOST_REPLICA if failed[0].replicas else _LOST_DEVICE}, 503)
     is_degraded = any(each.restarts and each.state in _DOWN for status in statuses for each in status.replicas)
@@ -36,28 +36,43 @@ async def metrics(request: CurrentRequest) -> Response:
 
 @router.get("/v1/models")
 async def models(request: CurrentRequest) -> Response:
-    cards = list(map(model_card, request.models.statuses()))
+    offers = await request.models.offers()
+    loaded = {status.name: status for status in request.models.statuses()}
+    cards = [_card(offer, loaded.get(offer.name)) for offer in offers]
     ends = {"first_id": cards[0]["id"] if cards else None, "last_id": cards[-1]["id"] if cards else None}
     return json_response({"object": "list", "data": cards, "has_more": False, **ends})
 
 
 @router.get("/v1/models/{name:path}")
 async def model(request: CurrentRequest, name: str) -> Response:
-    return json_response(model_card(request.find_model(name)))
+    return json_response(await card_of(request.models, name))
 
 
-def model_card(status: ModelStatus) -> Json:
+async def card_of(manager: ModelManager, name: str) -> Json:
+    offer = await manager.find(name)
+    return _card(offer, next((status for status in manager.statuses() if status.name == offer.name), None))
+
+
+def _card(offer: Offer, status: ModelStatus | None) -> Json:
     """Describe a model. OpenAI's and Anthropic's clients ask at the same path, so it has the fields of both."""
-    openai = {"object": "model", "created": status.created, "owned_by": "infer"}
+    context = status.context if status else None
+    openai = {"object": "model", "created": offer.created, "owned_by": "infer"}
+    if offer.base:  # As vLLM shows an adapter.
+        openai["parent"] = offer.base
     anthropic = {
         "type": "model",
-        "display_name": status.name,
-        "created_at": datetime.fromtimestamp(status.created, UTC),
+        "display_name": offer.name,
+        "created_at": datetime.fromtimestamp(offer.created, UTC),
         "lifecycle": "active",
-        "max_input_tokens": status.context,
-        "max_tokens": status.context,
+        "max_input_tokens": context,
+        "max_tokens": context,
     }
-    pool = {"replicas": list(map(asdict, status.replicas))} if status.replicas else {}
-    if status.base:  # As vLLM shows an adapter.
-        openai["parent"] = status.base
-    return {"id": status.name, **openai, **anthropic, "context": status.context, "healthy": status.healthy, **pool}
+    own: Json = {
+        "kind": offer.kind,
+        "loaded": status is not None,
+        "context": context,
+        "healthy": status is None or status.healthy,
+    }
+    if status and status.replicas:
+        own["replicas"] = list(map(asdict, status.replicas))
+    return {"id": offer.name, **openai, **anthropic, **own}

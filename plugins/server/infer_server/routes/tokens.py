@@ -37,6 +37,8 @@ class TokenizeBody(Body):
 class ScoreBody(Body):
     """Asks for the log-probabilities of several continuations of one prompt."""
 
+    task = "text"
+
     prompt: Text
     continuations: Annotated[NonEmpty[Text], Field(max_length=2048)]
 
