@@ -127,6 +127,7 @@ def test_a_reply_keeps_its_bits_with_snapshots_and_with_a_draft_log(speculate, l
     check_sameness("granitehybrid", "cpu", others=4, load=load, speculate=speculate)
 
 
+@pytest.mark.thorough
 def test_threads_and_chunks_change_no_bit():
     logits = []
     for threads, chunk in ((1, 48), (3, 7)):

@@ -24,7 +24,7 @@ ASSIGNED: dict[str, list[str]] = {
     "latent": ["cuda"],
     "latent/deep": ["cuda"],
     "latent/quantized": ["cuda"],
-    "mamba2": ["cuda", "webgpu"],
+    "mamba2": ["webgpu"],
     "matmul/Q4_K": GPU_BACKENDS,
     "positions": ["opencl"],
     "route/groups": ["cuda"],
@@ -40,12 +40,14 @@ SPREAD: dict[str, list[str]] = {
     "matmul": ["opencl", "cuda"],  # These compile a matmul in half the time of the others.
 }
 """Any other subject of these kinds goes to one of the backends listed, by a hash of its name."""
+IN_THE_ORACLE = ("latent", "head_matmul", "arch/granite", "arch/qwen3next")
+"""The subjects that start so have their kernels run on the CPU by the oracle's cases."""
 
 
 def is_usual_cell(backend: str | None, subject: str) -> bool:
     if subject.startswith("mtp/"):  # The heads' own tests hold the CPU to independent forwards.
         return backend == "reference"
-    if backend == "cpu" and subject.startswith(("latent", "head_matmul")):  # The oracle's cases run their kernels.
+    if backend == "cpu" and subject.startswith(IN_THE_ORACLE):
         return False
     if backend not in GPU_BACKENDS:
         return True
