@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,22 +24,34 @@ _PARAMETER = re.compile(r"\{[^}]*\}")
 
 
 class Router(APIRouter):
-    """An `APIRouter` whose routes can have their own form of errors, or exist only under `--admin`."""
+    """An `APIRouter` whose routes can have their own form of errors, exist only under `--admin`, or need no key."""
 
-    def __init__(self, *, error_format: ErrorFormat | None = None, admin: bool = False, **options: Any) -> None:
-        """`error_format` gives the body of any failure at these paths, also of a refusal by the guard."""
+    def __init__(
+        self,
+        *,
+        error_format: ErrorFormat | None = None,
+        admin: bool = False,
+        open_paths: Collection[str] = (),
+        **options: Any,
+    ) -> None:
+        """`error_format` gives the body of any failure at these paths, also of a refusal by the guard.
+
+        This router's routes at `open_paths`, which are spelled as in those routes, answer without the API key.
+        """
         super().__init__(**options)
         self.error_format = error_format
         self.admin = admin
+        self.open_paths = open_paths
 
 
 @dataclass(frozen=True)
 class _Entry:
-    """A route, with the name and the package of its set, and the form of its errors."""
+    """A route, with the name and the package of its set, the form of its errors, and whether it needs no key."""
 
     route: APIRoute
     owner: str
     error_format: ErrorFormat | None
+    is_open: bool
 
 
 class RouteTable:
@@ -68,18 +80,27 @@ class RouteTable:
         candidates = [entry for entry in at_path if method in (entry.route.methods or ())] or at_path
         return candidates[0].error_format if candidates else None
 
+    def is_open(self, method: str, path: str) -> bool:
+        """Whether the route that would answer a request needs no key. Other plugins may have routes at its path."""
+        for entry in self._entries:
+            if method in (entry.route.methods or ()) and entry.route.path_regex.match(path):
+                return entry.is_open
+        return False
+
 
 def _entries_of(router: APIRouter, owner: str, config: Config) -> list[_Entry]:
     error_format = None
+    open_paths: set[str] = set()
     if isinstance(router, Router):
         if router.admin and not config.model_dirs:
             return []
         error_format = router.error_format
+        open_paths = set(router.open_paths)
     entries = []
     for route in router.routes:
         if not isinstance(route, APIRoute):  # Its paths could not be checked for conflicts.
             raise TypeError("a router may have only HTTP routes, and no mount, WebSocket or further router.")
-        entries.append(_Entry(route, owner, error_format))
+        entries.append(_Entry(route, owner, error_format, route.path in open_paths))
     return entries
 
 

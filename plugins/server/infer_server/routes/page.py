@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from importlib.resources import files
 
-from fastapi import APIRouter, Response
+from fastapi import Response
 
-router = APIRouter()
+from infer_server.routing import Router
+
+router = Router(open_paths=("/", "/chat.js", "/chat.css"))
 
 _HEADERS = {
     # Trusted types make the browser refuse any string as markup, so text stays text even if the script is wrong.
@@ -17,7 +19,7 @@ _HEADERS = {
 }
 
 
-@router.get("/")
+@router.api_route("/", methods=["GET", "HEAD"])
 async def page() -> Response:
     return _file("index.html", "text/html")
 
