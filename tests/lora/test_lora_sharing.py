@@ -117,7 +117,7 @@ def test_an_adapter_takes_the_place_of_the_one_that_the_model_was_loaded_with():
 
 @pytest.mark.thorough
 def test_the_context_gives_way_to_an_adapter_unless_it_was_set(caplog):
-    settings = {"memory_limit": "1400KiB", "prefill_chunk": 64, "prefix_cache": 0}
+    settings = {"memory_limit": "1300KiB", "prefill_chunk": 64, "prefix_cache": 0}
     with exact(LLAMA, **settings) as base:
         alone = base.context
         base.generate([1] * (alone - 1), max_tokens=1)  # The KV cache now has all the memory.

@@ -139,7 +139,7 @@ class ModelFitter:
         if announce:
             announce(fit)
         with ExitStack() as undo:
-            with unchanged(self._traced.checkpoint.tensors.values()):
+            with unchanged(self._traced.tensors):
                 for part in parts:
                     del self._selectors[part.number]  # The program closes this device from now on.
                 program = undo.enter_context(closing(Program(parts)))

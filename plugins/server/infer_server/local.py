@@ -78,7 +78,11 @@ class LocalModels(ModelRegistry[LocalRunner]):
 
     async def open_adapter(self, request: LoadRequest, base: LocalRunner) -> None:
         assert request.path
-        self.register(await asyncio.to_thread(_over, base, request.name, request.path))
+        runner = await asyncio.to_thread(_over, base, request.name, request.path)
+        if not any(status.name == base.name for status in self.statuses()):
+            await self.close_runner(runner)
+            raise ApiError(409, f"{base.name!r} was unloaded while its adapter loaded. Load them again.")
+        self.register(runner)
 
     async def close_runner(self, runner: LocalRunner) -> None:
         await asyncio.to_thread(runner.close)

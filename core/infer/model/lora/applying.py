@@ -20,7 +20,7 @@ from infer.tracing import TracedModel, members
 
 log = logging.getLogger("infer")
 
-_RANK_MULTIPLE = 32
+_RANK_MULTIPLE = 8
 """A rank is padded with zeros to a multiple of this, which the tuned kernels need."""
 
 
