@@ -1,10 +1,13 @@
 """The small functions of the C headers, against NumPy."""
 
+import math
+import operator
+
 import numpy as np
 import pytest
 
 from infer.lang import exp, tanh
-from infer.ops import Elementwise, LayerNorm, Rotate
+from infer.ops import Chain, Elementwise, LayerNorm, Rotate, exact_gelu
 from tests.cpu.rig import assert_same_bits
 
 
@@ -55,3 +58,17 @@ def test_ops_on_rows_that_are_not_whole_vectors_match_their_definitions(bench, o
     inputs = (x + 3, x[0], x[1]) if isinstance(op, LayerNorm) else (x, x[:, :70].copy())
     np.testing.assert_allclose(bench.run(op, *inputs), op.compute(None, *inputs), rtol=0, atol=1e-5)
     assert bench.chosen.native
+
+
+def test_the_exact_gelu_is_accurate_for_any_float_and_the_same_after_a_bias(bench):
+    sizes = np.concatenate([np.linspace(0, 20, 3000), np.geomspace(1e-30, 3e38, 347), [np.inf, np.nan]])
+    x = np.resize(np.concatenate([sizes, -sizes]), (67, 101)).astype(np.float32)
+    (y,) = bench.run(Elementwise(exact_gelu), x)
+    assert bench.chosen.native
+    exact = [0.0 if each == -np.inf else each * math.erfc(-each / math.sqrt(2)) / 2 for each in x.ravel().tolist()]
+    np.testing.assert_allclose(y.ravel(), exact, rtol=2e-7, atol=5e-7)
+
+    biased = Elementwise(Chain(Elementwise(exact_gelu), 0, Elementwise(operator.add), 2))
+    (fused,) = bench.run(biased, x, x[3])
+    assert bench.chosen.native
+    assert_same_bits(fused, bench.run(Elementwise(exact_gelu), x + x[3])[0])

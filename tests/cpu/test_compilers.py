@@ -186,7 +186,7 @@ def test_every_set_compiles_without_warnings_whether_or_not_the_machine_has_it(i
         POOL.source + PROBE.source,
         Native("panel_int8.c", "", codes).source,
         Native("matmul.c", "").source + Native("norm.c", "").source + Native("panel_float.c", "", floats).source,
-        ATTENTION.source + ROTATE.source,
+        ATTENTION.source + ROTATE.source + Native("gelu.c", "").source,
         in_place.int8_panel(FORMATS["IQ4_NL"], ISAS[isa].lanes).source,
         in_place.float_panel(FORMATS["BF16"], ISAS[isa].lanes).source,
         EXPERTS.source + CONVOLVE.source + DELTA_NET.source + MAMBA2.source + SUMS.source,

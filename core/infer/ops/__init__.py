@@ -4,7 +4,7 @@ from infer.ops.attention import Attend, Rotary
 from infer.ops.base import Floats, Op, RowKernel
 from infer.ops.convolve import Convolve
 from infer.ops.delta_net import L2_EPS, DeltaNet
-from infer.ops.elementwise import Elementwise, gelu, silu
+from infer.ops.elementwise import Chain, Elementwise, exact_gelu, gelu, silu
 from infer.ops.experts import Experts, Mix
 from infer.ops.gather import Average, Concatenate, Copy, Embed, Interpolate, Overlay, Select, Slice
 from infer.ops.gating import Gating, clamped_swiglu
@@ -24,4 +24,5 @@ __all__ += ["Angles", "Attend", "Convolve", "Copy", "DeltaNet", "Mamba2", "Rotar
 __all__ += ["HeadMatMul", "LatentAttend"]
 __all__ += ["Experts", "Gating", "Mix", "Route", "Sample"]
 __all__ += ["Average", "Concatenate", "Embed", "Interpolate", "Overlay", "Select", "Slice"]
-__all__ += ["L2_EPS", "Sums", "clamped_swiglu", "gelu", "silu"]  # Provisional, for a backend's native kernels.
+# Provisional, for a backend's native kernels.
+__all__ += ["L2_EPS", "Chain", "Sums", "clamped_swiglu", "exact_gelu", "gelu", "silu"]

@@ -13,6 +13,7 @@ from infer.ops import AddNorm, GatedMatMul, LayerNorm, MatMul, RmsNorm, Rotate, 
 from infer.tensor import Scratch
 from infer_cpu.attention import attention_candidate
 from infer_cpu.experts import expert_candidates
+from infer_cpu.gelu import gelu_candidate
 from infer_cpu.isa import Isa
 from infer_cpu.latent import latent_candidates
 from infer_cpu.native import ACTIVATIONS, BATCH, TILES, Native
@@ -44,6 +45,7 @@ def candidates(isa: Isa) -> list[Candidate]:
             native(f"sums, {streams} streams, {ahead} bytes ahead", Sums, partial(_sums, streams=streams, ahead=ahead))
             for streams, ahead in ((1, 0), (1, 4096), (4, 0), (4, 512), (8, 512))
         ),
+        gelu_candidate(),
         *expert_candidates(isa.lanes),
         *latent_candidates(isa.lanes),
         *recurrent_candidates(isa.lanes),
