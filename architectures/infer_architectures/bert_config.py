@@ -81,8 +81,9 @@ class BertConfig(Config):
 
 
 def _refuse_lost_pooler(checkpoint: Checkpoint) -> None:
-    if "cls.output.weight" in checkpoint.tensors and "cls.weight" not in checkpoint.tensors:
+    """A whole file has both tensors. Where there is one, it is the classifier, under either name."""
+    if ("cls.output.weight" in checkpoint.tensors) != ("cls.weight" in checkpoint.tensors):
         raise checkpoint.unusable(
-            "it lacks the pooler before its classifier (cls.weight), which llama.cpp's converter drops, so its scores "
+            "it lacks the pooler before its classifier, which llama.cpp's converter drops, so its scores "
             "would be wrong (load its Hugging Face folder, or convert that with `infer quantize`)"
         )

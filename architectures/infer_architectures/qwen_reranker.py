@@ -6,6 +6,7 @@ import re
 
 from infer import layers as nn
 from infer.checkpoints import Checkpoint, read_bytes
+from infer.errors import InferError
 
 _PROMPT = (
     "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
@@ -27,5 +28,8 @@ def is_named_reranker(checkpoint: Checkpoint) -> bool:
     names = [*checkpoint.path.absolute().parts[-3:], metadata.get("_name_or_path"), metadata.get("general.name")]
     if re.search(_NAME, str(names), re.IGNORECASE):
         return True
-    card = checkpoint.path / "README.md"
-    return card.is_file() and bool(re.search(f"^# {_NAME}".encode(), read_bytes(card), re.IGNORECASE | re.MULTILINE))
+    try:
+        card = read_bytes(checkpoint.path / "README.md")
+    except InferError:  # A model need have no card.
+        return False
+    return bool(re.search(f"^# {_NAME}".encode(), card, re.IGNORECASE | re.MULTILINE))

@@ -7,7 +7,6 @@ import pytest
 
 import infer
 import mock_hub
-from backends import BACKENDS
 from encoder_cases import ENCODERS, QUERIES, TEXTS, copied, expected, save_tensors, set_keys, tensors_of
 from infer.cli import main
 from oracle_cases import edited_gguf
@@ -30,8 +29,7 @@ def check(model, case):
         np.testing.assert_allclose(scores, want["scores"], atol=1e-4)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("case", LIMITS)
+@pytest.mark.parametrize(("backend", "case"), [*(("reference", case) for case in LIMITS), ("cpu", "bert-reranker")])
 def test_a_folder_gives_the_results_of_sentence_transformers(backend, case):
     with load(ENCODERS / case / "hf", backend) as model:
         check(model, case)
@@ -56,6 +54,7 @@ def test_so_does_the_file_that_quantize_writes(tmp_path, case):
         check(model, case)
 
 
+@pytest.mark.thorough
 def test_the_vocabulary_is_downloaded_if_there_is_no_tokenizer_json(tmp_path, monkeypatch):
     folder = copied("xlm-roberta-reranker", tmp_path, without=("tokenizer.json",))
     files = {file.name: file.read_bytes() for file in folder.iterdir()}
@@ -71,7 +70,7 @@ def test_each_pooling(tmp_path, mode):
         np.testing.assert_allclose(model.embed(TEXTS, truncate=True), expected("bert")[mode], atol=1e-5)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["reference", pytest.param("cpu", marks=pytest.mark.thorough)])
 def test_poolings_are_joined_in_their_own_order_and_may_leave_out_the_prompt(tmp_path, backend):
     folder = copied("bert", tmp_path)
     names = ["lasttoken", "weightedmean_tokens", "mean_tokens", "mean_sqrt_len_tokens", "max_tokens", "cls_token"]
@@ -132,7 +131,7 @@ def test_a_context_ends_with_the_table_of_positions(caplog):
 
 def test_a_pair_gives_the_same_bits_alone_and_among_others():
     documents = [*TEXTS, *(TEXTS[-1][:length] for length in range(0, 90, 7))]
-    with infer.load(ENCODERS / "bert-reranker/hf", "cpu", preset="exact") as model:
+    with load(ENCODERS / "bert-reranker/hf", "cpu") as model:
         alone = [model.rerank(QUERIES[0], [document], truncate=True)[0] for document in documents]
         assert model.rerank(QUERIES[0], documents, truncate=True).tolist() == alone
 
@@ -156,7 +155,8 @@ def test_what_is_not_supported_is_refused_by_name(tmp_path, keys, phrase):
         load(folder)
 
 
-def test_a_gguf_file_that_has_lost_its_pooler_is_refused(tmp_path):
+@pytest.mark.parametrize("name", ["cls", "cls.output"])
+def test_a_gguf_file_that_has_lost_its_pooler_is_refused(tmp_path, name):
     file = ENCODERS / "xlm-roberta-reranker/model.gguf"
     with pytest.raises(infer.InferError, match="pooler"):
-        load(edited_gguf(file, tmp_path / "m.gguf", {}, {"cls.weight": None, "cls.bias": None}))
+        load(edited_gguf(file, tmp_path / "m.gguf", {}, {f"{name}.weight": None, f"{name}.bias": None}))

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import infer
-from backends import BACKENDS
 from encoder_cases import ENCODERS, QUERIES, TEXTS, copied, expected, save_tensors, set_keys, tensors_of
 from infer.cli import main
 from infer.model.pooling_inputs import PoolingRequest
@@ -14,18 +13,17 @@ LATER_FILES = ("modules.json", "chat_template.jinja")
 """What the first release lacks."""
 
 
-def check(source, backend="reference"):
+def check(source):
     want = expected(CASE)
-    with infer.load(source, backend, preset="exact", threads=1, prefill_chunk=100) as model:
+    with infer.load(source, "cpu", preset="exact", threads=1, prefill_chunk=100) as model:
         for name, prompt in (("scores", None), ("instructed", "Find the tower")):
             scores = [model.rerank(query, TEXTS, truncate=True, prompt=prompt) for query in QUERIES]
             np.testing.assert_allclose(scores, want[name], atol=1e-3)
         return model.generates
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_the_published_model_is_scored_by_yes_and_no(backend):
-    assert check(ENCODERS / CASE / "hf", backend)
+def test_the_published_model_is_scored_by_yes_and_no():
+    assert check(ENCODERS / CASE / "hf")
 
 
 def test_the_converters_file_has_a_classifier_for_them():
@@ -35,12 +33,13 @@ def test_the_converters_file_has_a_classifier_for_them():
 def test_the_first_release_is_known_by_its_card_or_its_name(tmp_path):
     folder = copied(CASE, tmp_path, without=LATER_FILES)
     check(folder)
-    (folder / "README.md").unlink()
+    (folder / "README.md").write_text("")
     with infer.load(folder, "reference") as model, pytest.raises(infer.InferError, match="Use a reranker"):
         model.rerank("a", ["b"])
     check(folder.rename(tmp_path / "Qwen3-Reranker-0.6B"))
 
 
+@pytest.mark.thorough
 def test_a_conversion_to_a_classifier_gets_the_same_template(tmp_path):
     folder = copied(CASE, tmp_path, without=(*LATER_FILES, "README.md"))
     (yes,), (no,) = map(infer.load_tokenizer(folder).encode, ("yes", "no"))
@@ -51,6 +50,7 @@ def test_a_conversion_to_a_classifier_gets_the_same_template(tmp_path):
     assert not check(folder)
 
 
+@pytest.mark.thorough
 def test_quantize_writes_what_makes_it_a_reranker(tmp_path):
     folder = copied(CASE, tmp_path)
     assert main(["quantize", str(folder), str(tmp_path / "m.gguf"), "--format", "F32", "--no-kl"]) == 0

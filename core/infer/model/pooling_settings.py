@@ -141,6 +141,9 @@ def _from_hf(checkpoint: Checkpoint) -> dict[str, Any]:
         stated["max_seq_length"] = int(limit)
     if isinstance(stated["prompts"], dict):
         stated["prompts"] = {name: text or "" for name, text in stated["prompts"].items()}
+    # sentence-transformers gives every model these two prompts, which are empty unless its files fill them.
+    if stated["default_prompt_name"] in ("query", "document") and isinstance(stated["prompts"], dict | None):
+        stated["prompts"] = {stated["default_prompt_name"]: "", **(stated["prompts"] or {})}
     return {name: value for name, value in stated.items() if value is not None}
 
 
