@@ -109,8 +109,8 @@ def test_towers_are_passed_over_whatever_their_types(tmp_path, more):
 
 
 def test_an_unknown_architecture_is_named_before_the_types_of_its_tensors(tmp_path):
-    folder = edited_folder("qwen3", tmp_path, model_type="bert", tensors=adding({"position_ids": POSITIONS}))
-    assert "the architecture 'bert'" in refusal(folder)
+    folder = edited_folder("qwen3", tmp_path, model_type="t5", tensors=adding({"position_ids": POSITIONS}))
+    assert "the architecture 't5'" in refusal(folder)
 
 
 @pytest.mark.parametrize("name", ["model.norm.weight", "model.layers.0.mlp.up_proj.weight"])
