@@ -10,9 +10,9 @@ pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 
 
 def marks_of(case, file):
-    """The tests of `tests/vision`, or those of their own family, already run these cases' folders."""
-    is_covered = "image_chat" in description(case) or case in ("granitehybrid", "qwen3next")
-    return pytest.mark.thorough if file == "hf" and is_covered else ()
+    """The tests of `tests/vision`, or those of their own family, already run these files."""
+    is_covered = "image_chat" in description(case) or (file == "hf" and case in ("granitehybrid", "qwen3next"))
+    return pytest.mark.thorough if is_covered else ()
 
 
 @pytest.mark.parametrize("preset", ["exact", "default"])

@@ -12,7 +12,7 @@ ASSIGNED: dict[str, list[str]] = {
     "attention": ["cuda"],
     "attention/both_ways": ["cuda"],
     "attention/deep": ["opencl"],
-    "attention/images": ["opencl"],
+    "attention/images": ["cuda"],
     "attention/q4": ["webgpu"],
     "attention/q8": ["cuda"],
     "attention/sinks": ["cuda"],
@@ -28,7 +28,7 @@ ASSIGNED: dict[str, list[str]] = {
     "matmul/Q4_K": GPU_BACKENDS,
     "positions": ["opencl"],
     "route/groups": ["cuda"],
-    "towers": ["opencl"],
+    "towers": ["cuda"],
     # Floats, a small table, and a codebook each take a path of their own through a dialect.
     "matmul/F16": ["webgpu"],
     "matmul/IQ4_NL": ["webgpu"],

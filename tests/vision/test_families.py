@@ -65,7 +65,7 @@ def with_other_processor(case, folder):
     return folder
 
 
-@pytest.mark.parametrize("file", ["hf", pytest.param("model.gguf", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("file", ["hf", "model.gguf"])
 @pytest.mark.parametrize("case", CASES)
 def test_a_chat_with_two_images_matches_in_chunks_smaller_than_an_image(case, file):
     with load(MODELS / case / file, prefill_chunk=7) as model:
