@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import infer
+from infer.defaults import Defaults
 from infer.graph.ir import Node
 from infer.kernels import Candidate, Operand, Site
 from infer.lang import Schedule, where
@@ -72,7 +73,9 @@ def logits_with(path, kind, rewrite, backend, **given):
     traced, info, settings = prepared(plugins, path, backend, None, "exact", given)
     nodes = [new for node in traced.graph.nodes for new in (rewrite(node) if type(node.op) is kind else [node])]
     traced = replace(traced, graph=replace(traced.graph, nodes=tuple(nodes)))
-    with assemble(plugins, path, traced, settings, lambda _: start_engine(plugins, traced, info, settings)) as model:
+    with assemble(
+        plugins, path, traced, settings, lambda _: start_engine(plugins, traced, info, settings), Defaults()
+    ) as model:
         return model.logits(IDS)
 
 

@@ -36,6 +36,8 @@ _HEADS = ("KEY_HEADS", 2), ("VALUE_HEADS", 4), ("VALUE_DIM", 128)
 _STRIPS = ("WIDE", 2), ("STATE_ROWS", 128), ("STATE_FLOATS", 4 * 129 * 128), ("LOG", 4), ("ENTRY_FLOATS", 1024)
 DELTA_NET = Native("delta_net.c", "", (*_HEADS, *_STRIPS, ("TILED", 1), ("L2_EPS", "1e-6f")))
 MAMBA2 = Native("mamba2.c", "", (*_STRIPS, ("HEADS", 4), ("HEAD_DIM", 128), ("GROUPS", 1)))
+_LATENT = ("RANK", 128), ("ROPE_DIM", 64), ("HEAD_DIM", 64), ("CACHE_BITS", 16), ("SPLITS", 16), ("WIDE", 3)
+LATENT = Native("latent_attention.c", "", _LATENT)
 IDS = random_ids(9, vocab=23)
 
 
@@ -189,6 +191,7 @@ def test_every_set_compiles_without_warnings_whether_or_not_the_machine_has_it(i
         ATTENTION.source + ROTATE.source + Native("gelu.c", "").source,
         in_place.int8_panel(FORMATS["IQ4_NL"], ISAS[isa].lanes).source,
         in_place.float_panel(FORMATS["BF16"], ISAS[isa].lanes).source,
+        LATENT.source + Native("head_matmul.c", "").source,
         EXPERTS.source + CONVOLVE.source + DELTA_NET.source + MAMBA2.source + SUMS.source,
         Native(
             "panel_in_place.c", "", (("SPAN", 32), ("SPAN_BYTES", 18), ("DECODE", "*weights = from_halves(*words);"))
