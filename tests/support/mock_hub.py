@@ -37,7 +37,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def send_file(self, commit, name):
         hub, data = self.server, self.files_at(commit)[name]
-        headers = {"ETag": hashlib.sha1(name.encode() + data).hexdigest(), "X-Repo-Commit": commit}
+        etag = hashlib.sha256(data) if name in hub.large else hashlib.sha1(name.encode() + data)
+        headers = {"ETag": etag.hexdigest(), "X-Repo-Commit": commit}
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         if wanted and hub.heeds_ranges:
             part = data[int(wanted[1]) : int(wanted[2]) + 1]
@@ -69,6 +70,7 @@ def serving(files, tmp_path, monkeypatch):
         server.commit, server.files = "a" * 40, files
         server.refusals, server.downloads, server.paths, server.requests = {}, [], [], 0
         server.cut = set()  # Files whose download breaks off half way.
+        server.large = set()  # Files that are in LFS, whose ETag is their SHA-256.
         server.history = {}  # The files of other commits than the newest.
         server.refs = {}  # The commits of other revisions than main.
         server.heeds_ranges, server.ranged_bytes = True, 0

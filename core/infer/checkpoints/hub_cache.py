@@ -48,6 +48,13 @@ def cached_repos() -> list[str]:
     return sorted(f"{owner}/{name}" for _, owner, name in names)
 
 
+def repo_of(path: Path) -> str | None:
+    """The repository in one of whose cached snapshots a file lies, if it does."""
+    found = re.search(r"/models--([^/]+?)--([^/]+)/snapshots/[0-9a-f]{40}/", path.as_posix())
+    repo = found and f"{found[1]}/{found[2]}"
+    return repo if repo and path.is_relative_to(cache_folder(repo)) else None
+
+
 @dataclass(frozen=True)
 class Snapshot:
     """One commit of a repository. Any of its files may be in the cache, or only on the hub."""

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Collection
 from pathlib import Path
 
-from infer.checkpoints.hub_cache import cache_folder
+from infer.checkpoints.hub_cache import MAIN, cache_folder
 from infer.checkpoints.hub_download import PARTIAL, remove_empty_folders
 from infer.errors import InferError
 
@@ -45,8 +45,14 @@ def _tidy(folder: Path) -> None:
     """The client takes a ref that has no snapshot for damage. A repository with no file left goes altogether."""
     for inner in ("snapshots", PARTIAL):
         remove_empty_folders(folder / inner)
-    for ref in list(filter(Path.is_file, folder.glob("refs/**/*"))):
-        if not (folder / "snapshots" / ref.read_text("ascii", "replace").strip()).is_dir():
+    refs = list(filter(Path.is_file, folder.glob("refs/**/*")))
+    snapshots = sorted(folder.glob("snapshots/*"), key=os.path.getmtime)
+    for ref in refs:
+        if (folder / "snapshots" / ref.read_text("ascii", "replace").strip()).is_dir():
+            continue
+        if snapshots and refs == [folder / "refs" / MAIN]:  # What is left came from earlier commits of that branch.
+            ref.write_text(snapshots[-1].name)
+        else:
             ref.unlink()
     if not any((folder / inner).exists() for inner in ("snapshots", PARTIAL)) and not folder.is_symlink():
         shutil.rmtree(folder)

@@ -106,7 +106,7 @@ def parse_source(source: Source) -> Path | HubId:
         raise InferError(f"{text} is a web address. Give the hub id instead: {meant}")
     hub_id = parse_hub_id(text) if isinstance(source, str) else None
     if not hub_id or (not hub_id.tag and text.lower().endswith(_FILE_SUFFIXES)):
-        raise InferError(f"no such file or folder: {path}. Give {_SOURCES}.")
+        raise InferError(f"no such file or folder: {path}. Give {_SOURCES}, or a name that `infer list` shows.")
     owner = hub_id.repo.partition("/")[0]
     if Path(owner).is_dir():
         raise InferError(

@@ -21,6 +21,7 @@ from infer.checkpoints.base import Checkpoint
 from infer.checkpoints.gguf import GGUFReader
 from infer.checkpoints.gguf_names import GGUFName, ggufs_in, identity_of, models_among, quantization_in, words_of
 from infer.checkpoints.hub import HubId
+from infer.checkpoints.hub_cache import repo_of
 from infer.checkpoints.sources import Source, parse_source
 from infer.errors import InferError
 
@@ -43,7 +44,10 @@ def towers_for(source: Source, model: Checkpoint) -> list[TowerCandidate]:
     """The towers in the folder or the repository of the GGUF model that a source led to, the likeliest first."""
     origin = parse_source(source)
     try:
-        return _on_hub(origin.repo, model) if isinstance(origin, HubId) else _on_disk(model)
+        if isinstance(origin, HubId):
+            return _on_hub(origin.repo, model, may_download=True)
+        repo = repo_of(model.path)
+        return _on_hub(repo, model, may_download=False) if repo else _on_disk(model)
     except OSError as error:
         raise InferError(
             f"cannot look for a vision tower in {error.filename}: {error.strerror}. Name one with --mmproj."
@@ -78,7 +82,7 @@ def _on_disk(model: Checkpoint) -> list[TowerCandidate]:
     return [TowerCandidate(folder / each.files[0], partial(belongs, each)) for each in _ranked(ggufs, own)]
 
 
-def _on_hub(repo: str, model: Checkpoint) -> list[TowerCandidate]:
+def _on_hub(repo: str, model: Checkpoint, *, may_download: bool) -> list[TowerCandidate]:
     """The tower comes from the model's own commit. Being published there is evidence too, so its name matters less."""
     snapshot, name = hub.origin_of(repo, model.path)
     ggufs = ggufs_in(snapshot.saved_listing() or snapshot.downloaded_files())
@@ -107,6 +111,9 @@ def _on_hub(repo: str, model: Checkpoint) -> list[TowerCandidate]:
         return any(part in identity for part in parts for identity in identities)
 
     towers = sorted(_ranked(ggufs, own), key=is_anothers)
+    if not may_download:
+        here = [each for each in towers if snapshot.has(each.files[0])]
+        return [TowerCandidate(snapshot.path_of(each.files[0]), partial(belongs, each)) for each in here]
     return [TowerCandidate(str(HubId(repo, each.name, snapshot.commit)), partial(belongs, each)) for each in towers]
 
 

@@ -19,6 +19,7 @@ def infer_commands() -> list[click.Command]:
     from infer.cli.embed import embed
     from infer.cli.imatrix import imatrix
     from infer.cli.inspect import inspect
+    from infer.cli.library import alias, list_models, pull, rm
     from infer.cli.matrix import matrix
     from infer.cli.new_plugin import new_plugin
     from infer.cli.probe import probe
@@ -32,5 +33,6 @@ def infer_commands() -> list[click.Command]:
     return [
         *(batch, embed, perplexity, rerank, score),
         *(bench, diff, doctor, inspect, matrix, probe, profile, tune),
+        *(alias, list_models, pull, rm),
         *(imatrix, new_plugin, quantize, verify),
     ]

@@ -40,7 +40,7 @@ def inspect(*, source: str | None, choice: ModelChoice, plan: bool, stage: str |
     """
     if source is not None and choice.model is not None:
         raise UsageError(f"two models were given, {source} and {choice.model}. Leave out one of them.")
-    choice = choice if source is None else replace(choice, model=source)
+    choice = choice if source is None else replace(choice, model=source).resolved()
     if plan or stage is not None:
         _show_plan(choice, stage, as_json=as_json)
     else:

@@ -14,7 +14,7 @@ from infer.checkpoints import Checkpoint, huggingface
 from infer.checkpoints.adapters import PEFT_CONFIG, PEFT_WEIGHTS
 from infer.checkpoints.mapped import files_of
 from infer.cli.choice import ModelChoice
-from infer.engine.options import published_defaults
+from infer.engine.options import layered, published_defaults
 from infer.errors import InferError
 from infer.model.loading import draft_of, traced_as_set
 from infer.placement.devices import first_device
@@ -61,9 +61,9 @@ class ModelFiles:
 
     @cached_property
     def defaults(self) -> dict[str, object]:
-        """The publisher's generation options."""
+        """The generation options of the model's name, over the publisher's."""
         with _without_warnings():
-            return published_defaults(self.traced.checkpoint.generation)
+            return layered(self.choice.defaults.options, published_defaults(self.traced.checkpoint.generation))
 
     @cached_property
     def own(self) -> dict[str, Path]:

@@ -56,8 +56,12 @@ class Provenance:
     def made_with(self) -> Record:
         """What all results of the run share. The tower counts only for requests with images."""
         settings = self._files.settings.model_dump(
-            mode="json", exclude_defaults=True, exclude={*NEUTRAL_SETTINGS, "mmproj", "lora"}
+            mode="json", exclude_defaults=True, exclude={*NEUTRAL_SETTINGS, "mmproj", "lora", "chat_template"}
         )
+        defaults = self._files.choice.defaults
+        prompting = [self._files.settings.chat_template, defaults.system, defaults.think]
+        if any(each is not None for each in prompting):
+            settings["prompting"] = fingerprint(json.dumps(prompting))
         return {"model": _content_digest(self._files.own), "arch": self._files.traced.architecture.name, **settings}
 
     def request(self, line: Line) -> Request:

@@ -64,9 +64,10 @@ def quantize(
 
     SOURCE is a GGUF file, a Hugging Face folder or a hub id. A manifest for `infer verify` goes beside the result.
     """
+    from infer.library.load_spec import source_of
     from infer.tools.quantize.writing import write
 
-    job = _Job(ModelChoice(plugins, source, backend, arch, preset, settings), _Flags(**flags))
+    job = _Job(ModelChoice(plugins, source_of(plugins, source), backend, arch, preset, settings), _Flags(**flags))
     quantization, candidates = job.choose()
     plan = job.checked_plan(quantization)
     job.planner.recipe(quantization).warn()

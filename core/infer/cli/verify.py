@@ -1,11 +1,16 @@
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import click
 
 from infer.cli.flags import json_flag
 from infer.cli.help import Command
 from infer.cli.output import show, show_json
 from infer.errors import InferError
+
+if TYPE_CHECKING:
+    from infer.plugins import Plugins
 
 _FAULTS = {"changed": "does not match its hash", "missing": "is missing", "unlisted": "has no hash"}
 
@@ -14,15 +19,17 @@ _FAULTS = {"changed": "does not match its hash", "missing": "is missing", "unlis
 @click.argument("source", metavar="MODEL")
 @click.option("--hub", "repo", metavar="ORG/REPO", help="Check local files against this repository's newest hashes.")
 @json_flag
-def verify(*, source: str, repo: str | None, as_json: bool) -> None:
+@click.pass_obj
+def verify(plugins: Plugins, /, *, source: str, repo: str | None, as_json: bool) -> None:
     """Check a model's files against their hashes.
 
     A file or a folder is checked against a SHA-256 manifest beside it. For a hub id, the downloaded copy is checked
     against the hub.
     """
     from infer.checkpoints.verification import expected_of
+    from infer.library.load_spec import source_of
 
-    origin, files = expected_of(source, repo)
+    origin, files = expected_of(source_of(plugins, source), repo)
     statuses = {}
     for file in files:
         statuses[file.path] = file.status()

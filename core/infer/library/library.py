@@ -44,6 +44,10 @@ class Library:
         stored = self._stored()
         return self._completed(_looked_up(name, stored), stored)
 
+    def describe(self, name: str, path: str) -> LibraryModel:
+        """What the headers say of a model that is in no store, by its absolute path."""
+        return self._headers.described(LibraryModel(name, path, store=""))
+
     def pull(self, source: str, progress: Callable[[PullProgress], None] | None = None) -> LibraryModel:
         """Download or update the model with a hub id or a name, and its vision tower. It is never taken for a path.
 
@@ -72,9 +76,8 @@ class Library:
     def removable(self, name: str) -> LibraryModel:
         """The model that `remove` would delete. A repository's id will do only if one model of it is here."""
         stored = self._stored()
-        in_repo = [
-            model for model in stored if model.store == HUB and model.name.lower().startswith(f"{name.lower()}:")
-        ]
+        starts = f"{name.lower()}:", f"{name.lower()}@"
+        in_repo = [model for model in stored if model.store == HUB and model.name.lower().startswith(starts)]
         if in_repo and not any(model.name.lower() == name.lower() for model in stored):
             if len(in_repo) > 1:
                 names = ", ".join(model.name for model in in_repo)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import os
 import re
 import tomllib
@@ -53,41 +54,48 @@ class ShortNames:
         """Make a name, or change some of its keys. The entry is checked before anything is written."""
         import tomlkit
 
-        with self._editing() as (document, entries):
+        with self._locked():
+            text = self._text()
+            entries = dict(_entries(self._parsed(text)))
             path = next((path for path in entries if ".".join(path).lower() == name.lower()), (name,))
+            document = tomlkit.parse(text + "\n" if text else "")
             if path not in entries:
-                document[name] = tomlkit.table()
-            table = _at(document, path)
+                if "model" not in values:
+                    raise UsageError(f"{name} is a new name. Give the model that it stands for too.")
+                document.setdefault(name, tomlkit.table())
+            table = _table_at(document, path)
             for key, value in values.items():
                 holder, spelling = _place_of(key, table)
-                is_long = isinstance(value, str) and "\n" in value and "\r" not in value and value[0] != "\n"
-                holder[spelling] = tomlkit.string(value, multiline=True) if is_long else _plain(value)
-            _model_of(name, dict(_entries(tomllib.loads(document.as_string())))[path], folder_of(self.file))
+                holder[spelling] = _as_toml(value)
+            changed = document.as_string()
+            _model_of(name, dict(_entries(self._parsed(changed))).get(path), folder_of(self.file))
+            self._write(changed, entries, path)
 
     def remove(self, model: LibraryModel) -> int:
-        with self._editing() as (document, entries):
-            for path in entries:
-                if ".".join(path) == model.name:
-                    _remove_entry(document, path, entries)
+        with self._locked():
+            text = self._text()
+            entries = dict(_entries(self._parsed(text)))
+            for path in [path for path in entries if ".".join(path) == model.name][:1]:
+                self._write(_without(text + "\n", path), entries, path)
         return 0
 
     @contextmanager
-    def _editing(self) -> Iterator[tuple[Any, dict[_KeyPath, Any]]]:
-        """Yield the document and its entries, and then write it. Two processes take turns."""
-        import tomlkit
+    def _locked(self) -> Iterator[None]:
+        """Two processes take turns, so that neither undoes the other's change."""
         from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 
         with writing(self.file):
             self.file.parent.mkdir(parents=True, exist_ok=True)
-        with writing(self.file), WeakFileLock(self.file.with_name(f".{self.file.name}.lock")):
-            text = self._text()
-            entries = dict(_entries(self._parsed(text)))
-            document = tomlkit.parse(text + "\n" if text else "")
-            yield document, entries
-            changed = document.as_string()
-            self._parsed(changed)
-            with replacing(self.file) as file:
-                file.write(changed.replace("\n", os.linesep).encode())
+            with WeakFileLock(self.file.with_name(f".{self.file.name}.lock")):
+                yield
+
+    def _write(self, text: str, before: Mapping[_KeyPath, Any], changed: _KeyPath) -> None:
+        """Replace the file, unless more would differ in it than the one entry."""
+        after = dict(_entries(self._parsed(text)))
+        if any(ascii(after.get(path)) != ascii(entry) for path, entry in before.items() if path != changed):
+            raise InferError(f"{'.'.join(changed)} cannot be changed without changing other names. Edit {self.file}.")
+        with replacing(self.file) as file:
+            file.write(text.replace("\n", os.linesep).encode())
 
     def _text(self) -> str:
         return read_file(self.file) if self.file.exists() else ""
@@ -100,6 +108,14 @@ class ShortNames:
                 f"{self.file} is not valid TOML: {error}. Correct it. Text needs quotes, and a path with backslashes "
                 "single ones."
             ) from None
+
+
+def check_name(name: str) -> None:
+    """A name has no slash, so it is never taken for a hub id."""
+    if not _NAME.fullmatch(name):
+        raise UsageError(
+            f"{name!r:.120} cannot be a name. Use letters, digits and . _ - +, as in coder or coder:small."
+        )
 
 
 def _entries(table: Mapping[str, Any], above: _KeyPath = ()) -> Iterator[tuple[_KeyPath, Any]]:
@@ -121,10 +137,7 @@ def _is_name(key: str, value: object) -> bool:
 
 
 def _model_of(name: str, entry: object, folder: Path) -> LibraryModel:
-    if not _NAME.fullmatch(name):
-        raise UsageError(
-            f"{name!r:.120} cannot be a name. Use letters, digits and . _ - +, as in coder or coder:small."
-        )
+    check_name(name)
     values = _checked_keys({"model": entry} if isinstance(entry, str) else entry)
     source = values["model"].strip()
     beside = folder / os.path.expanduser(source)
@@ -169,7 +182,7 @@ def _checked_keys(entry: object) -> dict[str, Any]:
     return values
 
 
-def _at(document: Any, path: _KeyPath) -> Any:
+def _table_at(document: Any, path: _KeyPath) -> Any:
     """The table of an entry. One that is only `name = "model"` becomes a table where it stands."""
     import tomlkit
 
@@ -191,19 +204,32 @@ def _place_of(key: str, entry: Any) -> tuple[Any, str]:
     return entry, key
 
 
-def _plain(value: object) -> object:
-    """A value in TOML's types."""
+def _as_toml(value: object) -> object:
+    """A value in TOML's types. Text of several lines is written so, unless TOML would then read it otherwise."""
+    import tomlkit
+
+    if isinstance(value, str) and "\n" in value and "\r" not in value and not value.startswith("\n"):
+        return tomlkit.string(value, multiline=True)
     if isinstance(value, Mapping):
-        return {str(key): _plain(each) for key, each in value.items()}
-    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
+        table = tomlkit.inline_table()
+        table.update({str(key): each for key, each in value.items() if each is not None})
+        return table
+    return list(value) if isinstance(value, tuple) else value
 
 
-def _remove_entry(document: Any, path: _KeyPath, entries: Mapping[_KeyPath, Any]) -> None:
-    parent = document
-    for key in path[:-1]:
-        parent = parent[key]
-    if any(len(other) > len(path) and other[: len(path)] == path for other in entries):
-        for key in entries[path]:
-            del parent[path[-1]][key]
-    else:
-        del parent[path[-1]]
+def _without(text: str, path: _KeyPath) -> str:
+    """The text without the statements that make up one entry. Every line of comment stays, wherever it is."""
+    kept = read = statement = ""
+    entry = ascii(None)
+    for line in io.StringIO(text):
+        statement += line
+        try:
+            now = ascii(dict(_entries(tomllib.loads(read + statement))).get(path))
+        except ValueError:  # The statement has more lines.
+            continue
+        if now == entry:
+            kept += statement
+        read += statement
+        statement = ""
+        entry = now
+    return kept.lstrip("\n")

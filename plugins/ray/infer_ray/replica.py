@@ -119,4 +119,6 @@ class Replica:
 
 def _load(spec: ReplicaSpec, threads: int, stages: Sequence[Any]) -> Model:
     arguments = (Plugins(), spec.source, spec.backend, spec.arch, "default", {**spec.settings, "threads": threads})
-    return warm_up(load_stages(*arguments, ActorWorkers(stages)) if stages else load_with(*arguments))
+    if stages:
+        return warm_up(load_stages(*arguments, ActorWorkers(stages), spec.defaults))
+    return warm_up(load_with(*arguments, spec.defaults))

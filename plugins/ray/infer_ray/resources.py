@@ -37,6 +37,7 @@ class ClusterResources:
         A replica with no setting of threads gets one CPU if it has a GPU. Otherwise it gets `cpus`, or by default an
         even share of those that are free.
         """
+        choices = [choice.resolved() for choice in choices]  # A node may not know the names of this machine.
         stages = self.deployment.stages
         all_settings = [portable_settings(choice) for choice in choices]
         backends = [_device_backends(choice, settings) for choice, settings in zip(choices, all_settings, strict=True)]
@@ -57,6 +58,7 @@ class ClusterResources:
                 stages=stages,
                 cpus=settings.get("threads") or (1 if gpus else cpus),
                 gpus=gpus,
+                defaults=choice.defaults,
             )
             for choice, settings, gpus in zip(choices, all_settings, gpu_counts, strict=True)
         ]

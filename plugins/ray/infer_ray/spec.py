@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from infer.serving import ModelChoice, resolve_settings
+from infer.serving import Defaults, ModelChoice, resolve_settings
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class ReplicaSpec:
     stages: int
     cpus: int
     gpus: int
+    defaults: Defaults = field(default_factory=Defaults)
 
     def describe_needs(self) -> str:
         counts = {"CPU": self.cpus, "GPU": self.gpus}
