@@ -191,7 +191,8 @@ def test_every_set_compiles_without_warnings_whether_or_not_the_machine_has_it(i
         ATTENTION.source + ROTATE.source + Native("gelu.c", "").source,
         in_place.int8_panel(FORMATS["IQ4_NL"], ISAS[isa].lanes).source,
         in_place.float_panel(FORMATS["BF16"], ISAS[isa].lanes).source,
-        LATENT.source + Native("head_matmul.c", "").source,
+        LATENT.source,
+        Native("head_matmul.c", "").source,
         EXPERTS.source + CONVOLVE.source + DELTA_NET.source + MAMBA2.source + SUMS.source,
         Native(
             "panel_in_place.c", "", (("SPAN", 32), ("SPAN_BYTES", 18), ("DECODE", "*weights = from_halves(*words);"))
