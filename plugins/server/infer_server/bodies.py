@@ -182,6 +182,30 @@ class GenerationBody(Body):
     regex: str | None = None
     processor_options: Json | None = None
 
+    @property
+    def choice_count(self) -> int:
+        """How many replies each prompt gets."""
+        return 1
+
+    def max_tokens_for_logprobs(
+        self, max_tokens: int | None, top: int, prompts: Sequence[int], context: int, max_logprobs: int
+    ) -> int | None:
+        """The token limit that keeps the response to `max_logprobs` entries, at 1 + `top` a token.
+
+        `prompts` has the length of each prompt that is echoed, or 0. A limit that the client has set is never changed.
+        """
+        affordable = (max_logprobs // (self.choice_count * (1 + max(top, 0))) - sum(prompts)) // len(prompts)
+        if min(context if max_tokens is None else max_tokens, context) <= affordable:
+            return max_tokens
+        if max_tokens is None and affordable > 0:
+            return affordable
+        raise ApiError(
+            400,
+            f"the answer could have over {max_logprobs:,} log-probabilities. Ask for fewer choices, tokens or "
+            "logprobs, or raise --max-logprobs.",
+            param="logprobs",
+        )
+
     def options(self, **extra: object) -> Json:
         """The options for `Model.stream`: those that this body sets, and any `extra` ones that are not None."""
         names = GenerationBody.model_fields.keys() - {*Body.model_fields, "stream"}

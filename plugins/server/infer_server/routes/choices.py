@@ -87,24 +87,9 @@ class ChoicesBody(GenerationBody):
     response_format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] = PlainFormat(type="text")
     stream_options: StreamOptions = StreamOptions()
 
-    def max_tokens_for_logprobs(
-        self, max_tokens: int | None, top: int, prompts: Sequence[int], context: int, max_logprobs: int
-    ) -> int | None:
-        """The token limit that keeps the response to `max_logprobs` entries, at 1 + `top` a token.
-
-        `prompts` has the length of each prompt that is echoed, or 0. A limit that the client has set is never changed.
-        """
-        affordable = (max_logprobs // (self.n * (1 + max(top, 0))) - sum(prompts)) // len(prompts)
-        if min(context if max_tokens is None else max_tokens, context) <= affordable:
-            return max_tokens
-        if max_tokens is None and affordable > 0:
-            return affordable
-        raise ApiError(
-            400,
-            f"the answer could have over {max_logprobs:,} log-probabilities. Ask for fewer choices, tokens or "
-            "logprobs, or raise --max-logprobs.",
-            param="logprobs",
-        )
+    @property
+    def choice_count(self) -> int:
+        return self.n
 
     def options_per_choice(self, **extra: object) -> list[Json]:
         """The generation options of each choice. Each gets its own seed, or all would be the same."""
