@@ -21,7 +21,7 @@ from infer import InferError
 from infer.serving import Delta
 from infer_server.bodies import Body
 from infer_server.config import Config
-from infer_server.errors import ApiError, Json, no_such_model
+from infer_server.errors import ApiError, Json
 from infer_server.images import check_images, image_urls
 from infer_server.metrics import Metrics
 from infer_server.protocols import (
@@ -29,7 +29,6 @@ from infer_server.protocols import (
     GenerationRequest,
     Messages,
     ModelManager,
-    ModelStatus,
     Output,
     Reply,
     Runner,
@@ -97,20 +96,11 @@ class ApiRequest:
         """Parse and check the body. It can be read only once."""
         return await asyncio.to_thread(self._read, kind)
 
-    def find_model(self, name: str | None) -> ModelStatus:
-        """A server whose one model cannot change answers to any name, as many clients have theirs built in."""
-        statuses = {status.name: status for status in self.models.statuses()}
-        if len(statuses) == 1 and not (name and self.config.model_dirs):
-            return next(iter(statuses.values()))
-        if not name and statuses:
-            raise ApiError(400, f"model is missing. Choose from: {', '.join(statuses)}.", param="model")
-        if name not in statuses:
-            raise no_such_model(name or "", list(statuses))
-        return statuses[name]
-
     async def lease(self, name: str | None, replies: int = 1) -> Runner:
-        """Keep a model loaded until this request ends, with space in its queue for so many replies."""
-        return await self._cleanup.enter_async_context(self.models.lease(self.find_model(name).name, replies))
+        """Keep a model loaded until this request ends, with queue space for so many replies. It may load first."""
+        body = self._body or Body()
+        lease = self.models.lease(name, replies, keep_alive=body.keep_alive, task=body.task)
+        return await self._cleanup.enter_async_context(lease)
 
     async def prepare(
         self, runner: Runner, prompts: Sequence[Text | Messages], options: Sequence[Json]
