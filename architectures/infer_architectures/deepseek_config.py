@@ -57,7 +57,6 @@ class DeepseekConfig(BuiltinConfig, nn.MixtureConfig):
     rope_dim: int = size("qk_rope_head_dim", "rope.dimension_count")
     query_dim: int = size("attention.key_length_mla", "attention.key_length")
     value_dim: int = size("v_head_dim", "attention.value_length_mla", "attention.value_length")
-    yarn_log_multiplier: float = key(_LOG_MULTIPLIER, default=0.0, ge=0, le=1e3)
     hidden_act: Literal["silu", "swish"] = "silu"
 
     experts: int = count("n_routed_experts", "num_local_experts", "num_experts", "expert_count", default=0)
@@ -110,6 +109,8 @@ class DeepseekConfig(BuiltinConfig, nn.MixtureConfig):
         if self.rope.rope_type == "yarn":
             keys["rope.scaling.yarn_beta_fast"] = float(self.rope.beta_fast)
             keys["rope.scaling.yarn_beta_slow"] = float(self.rope.beta_slow)
+        if self.rope.mscale_all_dim:
+            keys[_LOG_MULTIPLIER] = self.rope.mscale_all_dim / 10
         return keys
 
     def is_dense(self, layer: int) -> bool:
@@ -126,8 +127,7 @@ class DeepseekConfig(BuiltinConfig, nn.MixtureConfig):
 
     @property
     def attention_scale(self) -> float:
-        factor = 1.0 if self.rope.rope_type == "default" else self.rope.factor
-        return _yarn_gain(factor, self.yarn_log_multiplier) ** 2 / math.sqrt(self.query_dim)
+        return self.rope.gain(self.rope.mscale_all_dim) ** 2 / math.sqrt(self.query_dim)
 
     @property
     def head_dim(self) -> int:
@@ -156,10 +156,6 @@ class DeepseekConfig(BuiltinConfig, nn.MixtureConfig):
         return self.shared_experts * self.expert_width
 
 
-def _yarn_gain(factor: float, log_multiplier: float) -> float:
-    return 1 + log_multiplier * math.log(max(factor, 1))
-
-
 def _from_hf(stated: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
     values = _HF_DEFAULTS[checkpoint.architecture] | stated
     values |= {name: 0 for name in DeepseekConfig.hf_nullable if name in values and values[name] is None}
@@ -184,24 +180,15 @@ def _from_hf(stated: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
     rope = values["rope"]
     rope["dimensions"] = values["qk_rope_head_dim"]
     rope["adjacent"] = is_v2 or values.get("rope_interleave", True)
-    mscale, all_dim = (_take_number(rope, name, checkpoint) for name in ("mscale", "mscale_all_dim"))
-    if mscale and all_dim and isinstance(rope.get("factor"), int | float):
-        ratio = _yarn_gain(rope["factor"], mscale / 10) / _yarn_gain(rope["factor"], all_dim / 10)
-        rope.setdefault("attention_factor", ratio)
-    return values | ({_LOG_MULTIPLIER: all_dim / 10} if all_dim else {})
-
-
-def _take_number(rope: dict[str, Any], name: str, checkpoint: Checkpoint) -> float:
-    value = rope.pop(name, 0)
-    if not isinstance(value, int | float) or not 0 <= value <= 1e3:
-        raise checkpoint.unusable(f"its config sets {name} to {value!r:.80}, but it should be a number from 0 to 1000")
-    return value
+    return values
 
 
 def _from_gguf(values: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
-    values["rope"]["adjacent"] = True
-    if values["rope"].pop(_LOG_MULTIPLIER, None):
-        values["rope"]["attention_factor"] = 1.0  # The file has no `mscale`. Every published one equals the other.
+    rope = values["rope"]
+    rope["adjacent"] = True
+    if isinstance(rope.get(_LOG_MULTIPLIER), float):  # Any other value is left to be refused.
+        rope["mscale_all_dim"] = 10 * rope.pop(_LOG_MULTIPLIER)
+        rope["mscale"] = rope["mscale_all_dim"]  # The file has no key for it. Every published model has the two equal.
     has_bias = any("exp_probs_b" in name for name in checkpoint.tensors)
     # The config of GLM-4.7-Flash does not name its sigmoid, so neither do some of its files.
     implied: dict[str, Any] = {"expert_gating_func": _SIGMOID if has_bias else _SOFTMAX, "has_expert_bias": has_bias}

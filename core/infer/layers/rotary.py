@@ -165,10 +165,13 @@ class Rope(BaseModel):
     def magnitude(self) -> float:
         if self.rope_type != "yarn":
             return 1.0
-        gain = 0.1 * math.log(max(self.factor, 1))
         if self.mscale and self.mscale_all_dim:
-            return self.attention_factor or (1 + self.mscale * gain) / (1 + self.mscale_all_dim * gain)
-        return self.attention_factor or 1 + gain
+            return self.attention_factor or self.gain(self.mscale) / self.gain(self.mscale_all_dim)
+        return self.attention_factor or self.gain(1.0)
+
+    def gain(self, mscale: float) -> float:
+        """YaRN's correction of the attention's temperature, which grows with the factor that extends the context."""
+        return 1.0 if self.rope_type == "default" else 1 + 0.1 * mscale * math.log(max(self.factor, 1))
 
     def _correction_pair(self, rotations: float, pairs: int) -> float:
         """The pair that makes so many full rotations over the original context."""
