@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from infer.text.dialects import Call, CallDialect, CallWriter, Literals, Reading, Scanner
 from infer_dialects.notations.brackets import NAME
@@ -46,6 +48,11 @@ def _write_v3_1(call: Call) -> str:
     return f"{_CALL_BEGIN}{call.name}{_SEPARATOR}{json.dumps(call.arguments, ensure_ascii=False)}{_CALL_END}"
 
 
+def _with_thinking(inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+    """V3.1's template has a name of its own for `enable_thinking`."""
+    return {"thinking": inputs["enable_thinking"], **inputs} if "enable_thinking" in inputs else inputs
+
+
 DEEPSEEK_R1 = CallDialect(
     name="deepseek-r1",
     recognises=lambda template: _OPENING in template and "```json" in template,
@@ -61,5 +68,10 @@ DEEPSEEK_R1 = CallDialect(
 )
 
 DEEPSEEK_V3_1 = replace(
-    DEEPSEEK_R1, name="deepseek-v3.1", recognises=lambda template: _OPENING in template, rank=-52, write=_write_v3_1
+    DEEPSEEK_R1,
+    name="deepseek-v3.1",
+    recognises=lambda template: _OPENING in template,
+    rank=-52,
+    write=_write_v3_1,
+    template_inputs=_with_thinking,
 )
