@@ -46,7 +46,9 @@ def _remote_code(checkpoint: Checkpoint, original: Collection[str]) -> str | Non
         return None
     for role in _MODEL_CLASSES:
         reference = classes.get(role)
-        if reference and str(reference) not in original and not _is_left_over(checkpoint, str(reference)):
+        # A fine-tune is saved with its base model's repository in front: `org/repo--module.Class`.
+        is_original = str(reference).rpartition("--")[2] in original
+        if reference and not is_original and not _is_left_over(checkpoint, str(reference)):
             return f"auto_map: {reference!r:.100}"
     return None
 

@@ -33,7 +33,9 @@ class Phi3Config(BuiltinConfig):
         "rms_norm_eps": 1e-5,
     }
     partial_rotary: ClassVar[bool] = True
-    original_code: ClassVar[Collection[str]] = ("modeling_phi3.Phi3ForCausalLM",)
+    original_code: ClassVar[Collection[str]] = tuple(
+        f"modeling_phi3.Phi3{role}" for role in ("Model", "ForCausalLM", "ForSequenceClassification")
+    )
 
     stated_window: int = count("sliding_window", "attention.sliding_window", default=0)
     original_context: int = size(_ORIGINAL, "rope.scaling.original_context_length", default=4096)

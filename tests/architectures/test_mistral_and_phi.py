@@ -11,7 +11,7 @@ from devices import require
 from infer.checkpoints.gguf import GGUFReader
 from infer.cli import main
 from infer.ops import Attend
-from oracle_cases import MODELS, assert_close, edited_folder, expected
+from oracle_cases import MODELS, assert_close, edited_folder, edited_gguf, expected
 from stages import in_stages
 
 ORIGINAL_CONTEXT = 32
@@ -53,14 +53,22 @@ def test_mistrals_own_weights_beside_those_for_transformers_are_passed_over(tmp_
         assert_close(model.logits(expected("llama")["input_ids"]), expected("llama")["logits"])
 
 
+def test_the_name_of_one_of_llama_cpps_chat_formats_is_not_taken_for_the_prompt(tmp_path):
+    keys = {"tokenizer.chat_template": "mistral-v7-tekken"}
+    tokenizer = infer.load_tokenizer(edited_gguf(MODELS / "ministral3/model.gguf", tmp_path / "named.gguf", keys))
+    with pytest.raises(infer.InferError, match=r"no chat template.*--chat-template"):
+        tokenizer.render_chat([{"role": "user", "content": "Hello"}])
+
+
 def test_mistral3_with_another_text_model_is_refused(tmp_path):
     text = json.loads((MODELS / "ministral3/hf/config.json").read_bytes())["text_config"] | {"model_type": "mistral4"}
     with pytest.raises(infer.InferError, match="no installed plugin runs"):
         exact(edited_folder("ministral3", tmp_path, text_config=text))
 
 
-def test_phis_published_code_is_not_taken_for_another_model(tmp_path):
-    folder = edited_folder("phi3", tmp_path, auto_map={"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"})
+@pytest.mark.parametrize("home", ["", "microsoft/Phi-3.5-mini-instruct--"], ids=["published", "fine-tuned"])
+def test_phis_published_code_is_not_taken_for_another_model(tmp_path, home):
+    folder = edited_folder("phi3", tmp_path, auto_map={"AutoModelForCausalLM": f"{home}modeling_phi3.Phi3ForCausalLM"})
     (folder / "modeling_phi3.py").write_text("class Phi3ForCausalLM: ...")
     exact(folder).close()
 

@@ -61,7 +61,8 @@ class ChatTemplates:
             return self._usable[name]
         raise InferError(
             f"{self._model} has {'no usable default chat template' if self.has_any else 'no chat template'}. Use raw "
-            "completion (generate, or --raw on the command line), or an instruction-tuned version of the model."
+            "completion (generate, or --raw on the command line), or an instruction-tuned version of the model, or "
+            "give a template with --chat-template."
         )
 
 

@@ -128,7 +128,7 @@ def read(checkpoint: Checkpoint, dialects: Sequence[Dialect]) -> Tokenizer:
     templates = {
         match[1] or "default": source
         for key, source in metadata.items()
-        if (match := re.fullmatch(r"tokenizer\.chat_template(?:\.(.+))?", key))
+        if (match := re.fullmatch(r"tokenizer\.chat_template(?:\.(.+))?", key)) and not _is_only_a_name(source)
     }
     markers = sorted(set(re.findall(_TURN_MARKER, str(templates))))
     inputs = (part for key in metadata if key.startswith("tokenizer.ggml.") for part in (key, _content(metadata[key])))
@@ -151,6 +151,11 @@ def read(checkpoint: Checkpoint, dialects: Sequence[Dialect]) -> Tokenizer:
         declared_ends=[id for id in ends if id is not None],
         pair_frame=pair_frame,
     )
+
+
+def _is_only_a_name(template: object) -> bool:
+    """llama.cpp's converter may name one of its built-in formats, such as `mistral-v3`, in place of a template."""
+    return isinstance(template, str) and re.fullmatch(r"[\w.-]+", template) is not None
 
 
 def _frames(fields: Fields) -> tuple[list[int], list[int], PairFrame]:
