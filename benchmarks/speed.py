@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import shlex
 import sys
 from collections.abc import Iterable
@@ -48,7 +49,8 @@ class Trial:
         repetitions = 1 if self.depth else 2  # A long prompt is its own warm-up.
         settings = ["-rtr", 1, "-w", 0, "-r", repetitions, "-o", "json"]
         output = run(peer / "llama-bench", "-m", model, "-t", self.threads, "-p", self.prompt, *sizes, *settings).output
-        tests = json.loads(output[output.index("[\n") :])
+        # It prints notes among its results.
+        tests = map(json.loads, re.findall(r"^  \{$.*?^  \}", output, re.MULTILINE | re.DOTALL))
         return {"decode" if test["n_gen"] else "prefill": test["samples_ts"][-1] for test in tests}
 
     def ours_after_prompt(self, model: Path) -> Speed:
