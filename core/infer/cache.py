@@ -138,16 +138,16 @@ def _intact_content(folder: Path) -> tuple[Path, bytes] | None:
     """An entry is a folder whose file is named for its own content, which shows any damage."""
     with suppress(OSError):
         for file in folder.iterdir():
-            if file.is_file() and _is_trusted(file.lstat()):
+            if file.is_file() and is_trusted(file.lstat()):
                 with file.open("rb") as opened:
                     # What was opened is checked too, since the file may have been swapped meanwhile.
-                    content = opened.read() if _is_trusted(os.fstat(opened.fileno())) else None
+                    content = opened.read() if is_trusted(os.fstat(opened.fileno())) else None
                 if content is not None and file.stem == fingerprint(content):
                     return file, content
     return None
 
 
-def _is_trusted(status: os.stat_result) -> bool:
+def is_trusted(status: os.stat_result) -> bool:
     """An entry may be a program, so one that another user has put in a shared cache is not used."""
     return not hasattr(os, "geteuid") or status.st_uid in (os.geteuid(), 0)
 

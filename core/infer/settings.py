@@ -164,6 +164,9 @@ class Settings(UserModel):
     prefix_cache: Bytes = Field(
         2**30, ge=0, le=2**63, description="Most memory to take for reusing earlier prompts. 0 turns that off."
     )
+    prefix_disk: Bytes = Field(
+        0, ge=0, le=2**63, description="Most disk to take for keeping long prompts between loads. 0 keeps none."
+    )
     speculate: Annotated[str, BeforeValidator(_path)] = Field(
         "auto",
         min_length=1,

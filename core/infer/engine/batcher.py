@@ -7,7 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -124,6 +124,14 @@ class Batcher:
             while self._in_flight:
                 self._finish_oldest()
             yield
+
+    def store_prefixes(self) -> None:
+        """Hand the prefix cache to its store, if it has one and the device still works."""
+        cache = self.scheduler.cache
+        if cache.store:
+            with suppress(InferError), self.paused():
+                self.scheduler.retire()
+                cache.store.save(cache.entries)
 
     def _lead(self) -> bool:
         """Take a step, unless another thread is doing so."""

@@ -114,6 +114,11 @@ class Job(ABC):
                 self._keys[0] = int.from_bytes(hashlib.sha256(named).digest()[:8], signed=True)
         return self._keys
 
+    @property
+    def can_be_stored(self) -> bool:
+        """Whether its state may go to disk. Its keys do not say which adapter or which vision tower has made it."""
+        return not (self.adapter or self.media)
+
     def become_long(self) -> None:
         self.is_long = True
         self._keys = self._keys[:0]

@@ -78,6 +78,17 @@ class PageAllocator:
     def new_table(self) -> PageTable:
         return PageTable(len(self._windows))
 
+    def table_of(self, length: int) -> PageTable:
+        """A table with all that a sequence of this length holds, for its state to be written into."""
+        table = self.new_table()
+        table.length = length
+        table.pages = np.full((pages_for(length), len(self._windows)), NO_PAGE, np.int32)
+        for kind, window in enumerate(self._windows):
+            for index in range(_first_page(length, window), pages_for(length)):
+                table.pages[index, kind] = self._take(kind)
+        table.slot = self._take(SLOTS) if self.recurrent else None
+        return table
+
     def reserve(self, table: PageTable, tokens: int) -> None:
         """Give the table pages for its next tokens, and a slot."""
         if self.recurrent and table.slot is None:
@@ -118,6 +129,11 @@ class PageAllocator:
             return 0
         needed = (table.pages[_first_page(length, w) : pages_for(length), kind] for kind, w in enumerate(self._windows))
         return 0 if self.forgets and any((pages == NO_PAGE).any() for pages in needed) else length
+
+    def can_go_back(self, length: int, position: int) -> bool:
+        """Whether a sequence of this length still has every kind of state for an earlier position."""
+        has_windows = all(_first_page(position, window) == _first_page(length, window) for window in self._windows)
+        return position == length or (has_windows and not self.recurrent)
 
     def fork(self, table: PageTable, length: int, *, to_extend: bool) -> tuple[PageTable, list[Move]]:
         """A table for a `resumable` start of another, and the copies that it needs. All else is shared."""

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +30,28 @@ class Entry:
 
     keys: NDArray[np.int64]
     table: PageTable
+    can_be_stored: bool = False
+    """Whether its keys would mean the same to the same model in another process."""
+
+
+class StoredMatch(NamedTuple):
+    """A sequence of `length` tokens on disk. It starts with so many of a prompt's, and can resume it from `usable`."""
+
+    path: Path
+    length: int
+    shared: int
+    usable: int
+
+
+class PrefixStore(Protocol):
+    """Where the states of sequences outlast the model."""
+
+    def matches(self, keys: NDArray[np.int64]) -> Sequence[StoredMatch]: ...
+
+    def restore(self, match: StoredMatch) -> PageTable | None:
+        """A table with the usable part, unless there is no memory for it or it is damaged."""
+
+    def save(self, entries: Sequence[Entry]) -> None: ...
 
 
 class PrefixCache:
@@ -39,6 +63,7 @@ class PrefixCache:
         self.budget = budget
         self.entries: list[Entry] = []
         """The least recently used comes first."""
+        self.store: PrefixStore | None = None
         self._held = Counter[Place]()
 
     @property
@@ -47,10 +72,10 @@ class PrefixCache:
         ref_counts = self._pages.ref_counts
         return sum(self._unit_bytes[place[0]] for place, count in self._held.items() if count == ref_counts[place])
 
-    def add(self, keys: NDArray[np.int64], table: PageTable) -> None:
+    def add(self, keys: NDArray[np.int64], table: PageTable, *, can_be_stored: bool = False) -> None:
         """The cache becomes the owner of the table."""
         self._pages.unreserve(table)
-        new = Entry(keys[: table.length], table)
+        new = Entry(keys[: table.length], table, can_be_stored)
         for old in list(self.entries):
             covered = self._pages.resumable(table, common_length(old.keys, new.keys))
             if covered == len(old.keys) or (

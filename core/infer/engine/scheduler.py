@@ -144,7 +144,7 @@ class Scheduler:
             self.cache.trim()
             saved = self._fork(table, table.length, to_extend=False)
             if saved:
-                self.cache.add(job.keys, saved)
+                self.cache.add(job.keys, saved, can_be_stored=job.can_be_stored)
 
     def abandon(self, chunk: ScheduledChunk) -> None:
         """The step broke off, and may have left the job's state half written."""
@@ -167,7 +167,7 @@ class Scheduler:
             assert job.table
             self.running.remove(job)
             if job.uses_cache and self.cache.budget and job.table.length and not job.error:
-                self.cache.add(job.keys, job.table)
+                self.cache.add(job.keys, job.table, can_be_stored=job.can_be_stored)
             else:
                 self._pages.release(job.table)
             job.table = None
@@ -239,10 +239,16 @@ class Scheduler:
             if shared[entry] >= length + PAGE and shared[entry] > entry.table.length:
                 other.branch_points.add(shared[entry])
                 return False
-        branch = max(shared.values(), default=0)
-        if branch >= length + PAGE:
+        store = self.cache.store if job.can_be_stored else None
+        stored = store.matches(keys) if store else ()
+        best_stored = max(stored, key=lambda match: match.usable, default=None)
+        if store and best_stored and best_stored.usable >= length + PAGE:
+            self.cache.trim()
+            job.table = store.restore(best_stored)  # It may evict any entry.
+        branch = max((*shared.values(), *(match.shared for match in stored)), default=0)
+        if branch >= (job.table.length if job.table else length) + PAGE:
             job.branch_points.add(branch)  # Two requests have parted here, so a third may.
-        if best and length:
+        if best and length and not job.table and (best in others or best in self.cache.entries):
             if best not in others:
                 self.cache.touch(best)
             self.cache.trim(spare=best)

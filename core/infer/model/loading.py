@@ -143,6 +143,12 @@ def assemble(
             encoder = VisionEncoder(vision, engine, tower, start_beside, settings.image_tokens)
         prompts = Prompts(traced.architecture.name, traced.config.vocab, engine.context, tokenizer, encoder)
         batcher = Batcher(engine, settings, speculator)
+        if settings.prefix_disk and not engine.has_pooling:
+            from infer.engine.disk_prefixes import DiskPrefixes
+            from infer.model.state_identity import state_identity
+
+            identity = state_identity(traced, engine, settings)
+            batcher.scheduler.cache.store = DiskPrefixes(engine, identity, settings.prefix_disk)
         defaults = ModelDefaults.of(traced.checkpoint.generation, plugins.logits_processors, owners)
 
         def load_adapter(lora: Source) -> Model:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +30,9 @@ from infer.model.selection import Selection
 from infer.settings import Settings
 from infer.text import Tokenizer
 from infer.text.reply import Chat, Logprob
+
+if TYPE_CHECKING:
+    from infer.engine.async_stream import AsyncStream, Workers
 
 Text = str | Sequence[int]
 """Or its token ids."""
@@ -102,9 +106,18 @@ class Model:
         """
         return Stream(self._batcher, self._generation(prompt, images, options, as_chat=False)).finish()
 
-    def generate_batch(self, prompts: Iterable[Text | Messages], **options: Any) -> list[Completion]:
-        """As `generate` or `chat` for each, run together."""
-        jobs = [self._generation(each, None, options, as_chat=is_chat(each)) for each in _listed("prompts", prompts)]
+    def generate_batch(
+        self, prompts: Iterable[Text | Messages], options: Iterable[Mapping[str, Any]] | None = None, **shared: Any
+    ) -> list[Completion]:
+        """As `generate` or `chat` for each, run together. Each prompt may have `options` over those that they share."""
+        prompts = _listed("prompts", prompts)
+        own = [{}] * len(prompts) if options is None else _listed("options", options)
+        if len(own) != len(prompts) or not all(isinstance(each, Mapping) for each in own):
+            raise UsageError(f"options should be a list of {len(prompts)} dicts: one for each prompt.")
+        jobs = []
+        for prompt, each in zip(prompts, own, strict=True):
+            given = {**shared, **each}
+            jobs.append(self._generation(prompt, given.pop("images", None), given, as_chat=is_chat(prompt)))
         self._batcher.finish(jobs)
         return [completion for job in jobs if (completion := job.completion())]
 
@@ -117,6 +130,18 @@ class Model:
         """As `generate` or `chat`, in pieces of text. Whatever is wrong with the request is raised here."""
         generation = self._generation(prompt_or_messages, images, options, as_chat=is_chat(prompt_or_messages))
         return Stream(self._batcher, generation)
+
+    async def agenerate(self, prompt: Text, *, images: Images = None, **options: Any) -> Completion:
+        """As `generate`, without holding up the event loop. Cancelling the task stops the reply."""
+        return await self._async_stream(prompt, images, options, as_chat=False).finish()
+
+    async def achat(self, messages: Messages, **options: Any) -> Completion:
+        """As `chat`, without holding up the event loop. Cancelling the task stops the reply."""
+        return await self._async_stream(messages, options.pop("images", None), options, as_chat=True).finish()
+
+    def astream(self, prompt_or_messages: Text | Messages, *, images: Images = None, **options: Any) -> AsyncStream:
+        """As `stream`, for `async for`. Whatever is wrong with the request is raised when it is first read."""
+        return self._async_stream(prompt_or_messages, images, options, as_chat=is_chat(prompt_or_messages))
 
     def logits(self, token_ids: Sequence[int], images: Images = None) -> NDArray[np.float32]:
         """float32 [len(token_ids), vocab]: at each position, the scores of the next token."""
@@ -277,7 +302,24 @@ class Model:
         return f"<infer.Model {self.arch} on {self.backend}: {self.device}>"
 
     def _close_program(self) -> None:
-        self._engine.close()
+        try:
+            self._batcher.store_prefixes()
+        finally:
+            self._engine.close()
+
+    def _async_stream(self, given: Any, images: Images, options: Mapping[str, Any], *, as_chat: bool) -> AsyncStream:
+        from infer.engine.async_stream import AsyncStream
+
+        def start() -> Stream:
+            return Stream(self._batcher, self._generation(given, images, options, as_chat=as_chat))
+
+        return AsyncStream(start, self._workers)
+
+    @functools.cached_property
+    def _workers(self) -> Workers:
+        from infer.engine.async_stream import Workers
+
+        return Workers(self.settings.sequences)
 
     def _check_health(self) -> None:
         """Every call starts here, and takes up the shorter context that loading an adapter may have left."""

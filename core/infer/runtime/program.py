@@ -24,7 +24,7 @@ from infer.ops.sample import MASKS
 from infer.runtime.device_state import DeviceState
 from infer.runtime.executor import Capacity, Executor, Floats, HeadInputs, HeadOutput, StepInputs
 from infer.runtime.multi_step import TokenFeeder
-from infer.step import ROWS
+from infer.step import ROWS, SLOTS
 
 
 @dataclass(frozen=True)
@@ -193,6 +193,15 @@ class Program:
         """An activation as [rows, width]. The array is valid until the next run."""
         data = self._buffer(activation).memory.read(4 * rows * activation.width)
         return data.view(np.float32).reshape(rows, activation.width)
+
+    def cache_buffers(self) -> list[tuple[int, Buffer, int]]:
+        """Each buffer of KV pages or of slots: their kind, the buffer, and the bytes of one. Resizing replaces them."""
+        found = []
+        for state in self.device_states.values():
+            lowered = state.lowered
+            found += [(cache.kind, state.buffer(cache), pages.page_bytes) for cache, pages in lowered.pages.items()]
+            found += [(SLOTS, state.buffer(each), slots.slot_bytes) for each, slots in lowered.states.items()]
+        return found
 
     def cache_fits(self, counts: Mapping[int, int], promised: bool) -> bool:
         return all(state.cache_fits(counts, promised=promised) for state in self.device_states.values())
