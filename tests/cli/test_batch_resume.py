@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -121,7 +120,7 @@ def test_a_models_name_and_settings_for_speed_do_not_count(batch, gguf, request)
 def test_each_setting_is_known_to_change_answers_or_not():
     """One that names a file needs that file's content in the digest, as `mmproj` has."""
     counted = {"context", "kv_dtype", "activations", "kernel_path", "deterministic", "quantize", "image_tokens"}
-    assert infer.Settings.model_fields.keys() == counted | {"mmproj"} | NEUTRAL_SETTINGS
+    assert infer.Settings.model_fields.keys() == counted | {"mmproj", "lora", "chat_template"} | NEUTRAL_SETTINGS
 
 
 def test_results_of_other_settings_or_options_are_refused_and_left_alone(batch):
@@ -201,9 +200,8 @@ def test_images_and_the_tower_count_by_content_and_only_where_they_are_used(batc
 
 def test_a_reply_that_memory_cut_short_is_kept_only_while_the_context_is_as_short(batch, monkeypatch):
     requests = ["a", {"prompt": [1, 2], "max_tokens": 8, "ignore_eos": True}]
-    assemble = infer.model.loading.Prompts
     with monkeypatch.context() as patch:
-        patch.setattr(infer.model.loading, "Prompts", lambda *parts: replace(assemble(*parts), context=5))
+        patch.setattr(infer.Model, "context", 5)
         batch(requests)
         mark()
         batch(requests)

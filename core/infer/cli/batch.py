@@ -33,6 +33,7 @@ def batch(
     """Answer each line of a JSON Lines file, or of stdin.
 
     A line has "prompt" (raw text or token ids) or "messages", and may have an "id" and any generation options.
+    A line of an OpenAI batch file is answered in OpenAI's form.
     """
     from infer.cli.batch_run import BatchRun
 

@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from queue import Empty, SimpleQueue
 
 from infer.cli.choice import ModelChoice
 from infer.cli.journal import Journal
 from infer.cli.model_files import ModelFiles
+from infer.cli.openai_answers import Bodies, choices_of
+from infer.cli.openai_lines import EMBEDDINGS, as_own_line, failure, is_openai_line, success
 from infer.cli.output import line_numbers, note, progress, show_json
 from infer.cli.provenance import Provenance, Request
 from infer.cli.records import Line, Record
 from infer.cli.reply import is_incomplete
 from infer.deployment import Deployment, TextGenerator
+from infer.engine.generation import Completion
 from infer.engine.options import Options
 from infer.errors import InferError, UsageError, unknown
+from infer.model.loading import load_tokenizer
 from infer.model.model import Model
 from infer.text.reply import Chat
 
@@ -50,6 +56,8 @@ class BatchRun:
         if journal:
             files.refuse_overwriting([journal.path, journal.unused_path], self._images)
         self._made_with = self._provenance.made_with
+        tokenizer = functools.cache(lambda: load_tokenizer(choice.source(), files.settings.lora))
+        self._bodies = Bodies(Path(choice.source()).name.removesuffix(".gguf"), tokenizer)
         self._failures = 0
         self._cut_lines: list[int] = []
 
@@ -113,30 +121,41 @@ class BatchRun:
         """Runs on a worker, which stores a finished result itself so that no interruption can lose it."""
         if request.image_files:  # They may have changed since the run began.
             request = self._provenance.request(request.line)
-        result = request.line.result(lambda fields: _answer(model, self._flags, fields))
+        result = request.line.result(lambda fields: self._answer(model, request, fields))
         result |= {"request": request.digest, "made_with": self._made_with}
-        if "error" in result:
-            return result
-        context = self._provenance.short_context(request, result)
-        if context:
-            result["short_context"] = context
+        if result.get("error") is not None:
+            return result | failure(result["error"]) if _is_for_openai(request.line) else result
         if self._journal:
             self._journal.add(result)
         return result
 
+    def _answer(self, model: TextGenerator, request: Request, fields: Record) -> Record:
+        given = as_own_line(fields)
+        url = given.pop("url", None)
+        if url == EMBEDDINGS:
+            return success(self._bodies.embeddings(model, given))
+        given = {**self._flags, **given}
+        each_choice = list(choices_of(url, given)) if url else [given]
+        replies = [_reply(model, each) for each in each_choice]
+        answer = success(self._bodies.completion(url, given, replies)) if url else dataclasses.asdict(replies[0])
+        max_tokens = each_choice[0].get("max_tokens", request.max_tokens)
+        context = max(self._provenance.short_context(reply, max_tokens) or 0 for reply in replies)
+        return answer | {"short_context": context} if context else answer
+
     def _report(self, result: Record) -> None:
         if self._journal is None:
             show_json(result)
-        if "error" in result:
+        error = result.get("error")
+        if error is not None:
             self._failures += 1
-            note(f"line {result['line']}: {result['error']}")
+            note(f"line {result['line']}: {error['message'] if isinstance(error, dict) else error}")
             if self._journal:
                 self._journal.add(result)
         self._note_if_cut(result)
 
     def _note_if_cut(self, result: Record) -> None:
         constraint = self._requests[result["line"]].constraint
-        if result.get("finish_reason") == "length" and is_incomplete(str(result.get("text")), constraint):
+        if any(is_incomplete(text, constraint) for text in _cut_texts(result)):
             self._cut_lines.append(result["line"])
 
     @contextmanager
@@ -162,7 +181,23 @@ def _results(answers: Sequence[Future[Record]], *, in_order: bool) -> Iterator[R
         yield result
 
 
-def _answer(model: TextGenerator, flags: Mapping[str, object], request: Record) -> Record:
+def _is_for_openai(line: Line) -> bool:
+    try:
+        return is_openai_line(line.fields())
+    except UsageError:
+        return False
+
+
+def _cut_texts(result: Record) -> Iterator[str]:
+    """The replies in a result, of our own form or of OpenAI's, that a token limit has ended."""
+    choices = result["response"]["body"].get("choices", ()) if result.get("response") else [result]
+    for choice in choices:
+        if choice.get("finish_reason") == "length":
+            yield str(choice["message"]["content"] if "message" in choice else choice.get("text"))
+
+
+def _reply(model: TextGenerator, fields: Record) -> Completion:
+    request = dict(fields)
     prompt = request.pop("prompt", None)
     messages = request.pop("messages", None)
     if (prompt is None) == (messages is None):
@@ -170,5 +205,4 @@ def _answer(model: TextGenerator, flags: Mapping[str, object], request: Record) 
     unknown_names = request.keys() - {*Options.model_fields, *Chat.__dataclass_fields__}
     if unknown_names:
         raise unknown("option", min(unknown_names), Options.model_fields)
-    given = {**flags, **request}
-    return dataclasses.asdict(model.chat(messages, **given) if prompt is None else model.generate(prompt, **given))
+    return model.chat(messages, **request) if prompt is None else model.generate(prompt, **request)

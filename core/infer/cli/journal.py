@@ -198,7 +198,7 @@ def _read_results(path: Path) -> list[Record]:
             result = None
         if not _is_result(result) or STRAY_BYTE.search(line):
             raise InferError(f"line {number} of {path} is not a batch's result. Name another file, or mend that line.")
-        if "error" not in result:
+        if result.get("error") is None:
             results.append(result)
     return results
 

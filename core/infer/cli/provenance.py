@@ -13,9 +13,11 @@ from pathlib import Path
 from infer.cache import cached_file, fingerprint
 from infer.checkpoints.manifest import sha256_of
 from infer.cli.model_files import ModelFiles
+from infer.cli.openai_lines import as_own_line
 from infer.cli.output import note
 from infer.cli.records import Line, Record
 from infer.cli.reply import Constraint, constraint_in
+from infer.engine.generation import Completion
 from infer.engine.options import Options, resolve
 from infer.errors import InferError, format_bytes
 from infer.model.vision.data_urls import is_inline
@@ -24,7 +26,7 @@ from infer.user_files import reading
 
 NEUTRAL_SETTINGS = frozenset(
     {"device", "memory_limit", "offload", "layer_split", "cpu_experts", "expert_cache", "limits"}
-    | {"threads", "prefill_chunk", "sequences", "prefix_cache", "speculate"}
+    | {"threads", "prefill_chunk", "sequences", "prefix_cache", "prefix_disk", "speculate"}
     | {"tuned", "matvec_rows", "repack", "expand_codebooks", "fuse", "missing_feature", "hide_features"}
 )
 """These choose where and how fast the same arithmetic runs. Any other setting counts as one that changes answers."""
@@ -67,7 +69,7 @@ class Provenance:
     def request(self, line: Line) -> Request:
         """The digest does not depend on the line's spacing, the order of its fields, or where an option was set."""
         try:
-            fields = line.fields()
+            fields = as_own_line(line.fields())
             given = {name: fields.pop(name) for name in Options.model_fields if name in fields}
             options = resolve({**self._flags, **given}, self._files.defaults).model_dump(exclude_defaults=True)
             messages, images = take_images(fields.get("messages"), lambda: "\0")
@@ -88,12 +90,12 @@ class Provenance:
         common = json.dumps([choice.source(), choice.preset, settings, self._flags], sort_keys=True, default=str)
         return hashlib.sha256((common + line.text).encode(errors="surrogatepass")).hexdigest()[:16]
 
-    def short_context(self, request: Request, result: Record) -> int | None:
+    def short_context(self, reply: Completion, max_tokens: object) -> int | None:
         """The context that cut a reply, if memory made it smaller than the one that the settings ask for."""
-        usage = result["usage"]
-        if result["finish_reason"] != "length" or usage["completion_tokens"] == request.max_tokens:
+        usage = reply.usage
+        if reply.finish_reason != "length" or usage.completion_tokens == max_tokens:
             return None
-        tokens: int = usage["prompt_tokens"] + usage["completion_tokens"]
+        tokens = usage.prompt_tokens + usage.completion_tokens
         return tokens if tokens < (self._files.settings.context or self._files.traced.config.context) else None
 
     def check_unchanged(self, *, has_images: bool) -> None:
