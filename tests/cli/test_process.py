@@ -13,13 +13,15 @@ import pytest
 pty = pytest.importorskip("pty")
 
 CTRL_A, CTRL_C, CTRL_D = "\x01", "\x03", "\x04"
+EDITING = r"\x1b\[\?2004h.*>"
+"""The line editor has asked for pastes to be marked, and has drawn its prompt."""
 ESCAPE = ["--logit-bias", "215=1000", "--max-tokens", "2"]
 
 
 class Terminal:
-    def __init__(self, command):
+    def __init__(self, command, kind="dumb"):
         self._ours, theirs = pty.openpty()
-        environment = os.environ | {"TERM": "dumb", "INPUTRC": os.devnull}
+        environment = os.environ | {"TERM": kind, "PROMPT_TOOLKIT_NO_CPR": "1"}
 
         def attach():
             signal.signal(signal.SIGINT, signal.SIG_DFL)  # A shell ignores it for jobs in the background.
@@ -65,11 +67,24 @@ def test_ctrl_c_stops_only_the_reply_which_stays_in_the_history(command, endless
 
 
 def test_a_line_can_be_edited(command):
-    pytest.importorskip("readline")
-    with Terminal([*command, "--raw", "--max-tokens", "1"]) as terminal:
-        terminal.expect("\n> ")
-        terminal.type(f"x{CTRL_A}x\n")
+    with Terminal([*command, "--raw", "--max-tokens", "1"], "xterm") as terminal:
+        terminal.expect(EDITING)
+        terminal.type(f"x{CTRL_A}x\r")
         assert terminal.expect(r"\[prefill (\d+) tokens")[1] == b"3"  # BOS, x and x, but no Ctrl-A.
+        terminal.expect(EDITING)
+        terminal.type(f"dropped{CTRL_C}")
+        terminal.expect(EDITING)
+        terminal.type(CTRL_D)
+        assert terminal.process.wait(20) == 0
+
+
+def test_a_message_may_have_several_lines_and_comes_back_with_the_arrow(command):
+    with Terminal([*command, "--raw", "--max-tokens", "1"], "xterm") as terminal:
+        for keys in ("x\x1b\rx\r", "\x1b[A\r", "\x1b[200~x\rx\x1b[201~\r"):  # Alt-Enter, the arrow, and a paste.
+            terminal.expect(EDITING)
+            terminal.type(keys)
+            counts = terminal.expect(r"\[prefill (\d+) tokens at \S+ (?:(\d+) cached, )?decode")
+            assert int(counts[1]) + int(counts[2] or 0) == 4  # BOS, x, a line end and x.
 
 
 def test_control_characters_are_filtered_on_terminals_only(command, ask):

@@ -9,7 +9,10 @@ import pytest
 import infer
 import infer.compiler.tuning_cache
 from infer.cli import main
+from infer.cli.conversation import Exchange
+from infer.cli.saved_chat import load_chat
 from infer.compiler.tuning_cache import TuningCache
+from infer.model.vision.images import open_image
 from oracle_cases import MODELS, assert_close, expected
 
 MODEL = "model-00001-of-00002.gguf"
@@ -93,6 +96,20 @@ def test_a_batch_goes_on_from_results_of_the_second_version_and_its_unused_ones(
     assert main([*BATCH, "-o", "results-2.jsonl"]) == 0
     assert read_results("results-2.jsonl")[:2] == [first, second]
     assert "2 of 3 requests are answered" in capsys.readouterr().err
+
+
+def test_a_batch_of_openais_lines_goes_on_from_its_results():
+    (stored,) = read_results("results-openai.jsonl")
+    assert main(["batch", "requests-openai.jsonl", *BATCH[2:], "-o", "results-openai.jsonl"]) == 0
+    first, second = read_results("results-openai.jsonl")
+    assert first == stored and second["custom_id"] == "b"
+
+
+def test_a_saved_chat_opens_whole():
+    system, (first, second) = load_chat("chat.json")
+    assert (system, first) == ("Be brief.", Exchange("Héllo", "Hi."))
+    assert (second.text, second.reply) == ("What is this?", "Red.")
+    assert [open_image(each).getpixel((0, 0)) for each in second.images] == [(255, 0, 0)]
 
 
 def test_saved_states_are_a_baseline_that_only_their_own_model_meets():

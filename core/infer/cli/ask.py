@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 
 import click
 
-from infer.cli.chat import END_OF_INPUT, Conversation, chat
 from infer.cli.choice import ModelChoice, model_flags
+from infer.cli.conversation import Conversation
 from infer.cli.flags import json_flag, option_flags
 from infer.cli.help import MainCommand
-from infer.cli.output import note, show_json
+from infer.cli.output import show_json
 from infer.cli.prompt import read_prompt, refuse_stray_bytes
 from infer.cli.reply import report_cut, show_reply
 from infer.errors import InferError, UsageError
@@ -80,8 +80,12 @@ def ask(
             raw = True
         conversation = Conversation(model, options, system, raw, opened_images if images else [])
         if prompt is None:
-            note(f"{source} on {model.backend}, {model.device}. Ctrl-C stops a reply, and {END_OF_INPUT} leaves.")
-            chat(conversation)
+            from infer.cli.chat import chat
+
+            try:
+                chat(conversation, choice)
+            finally:
+                conversation.model.close()  # The chat may have gone on with another.
             return
         stream = conversation.start(prompt)
         if as_json:

@@ -2,87 +2,43 @@
 
 from __future__ import annotations
 
-import importlib
-import logging
+import os
 import sys
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
+from infer.cli.chat_commands import Commands, ModelLost
+from infer.cli.choice import ModelChoice
+from infer.cli.conversation import Conversation
 from infer.cli.output import note
 from infer.cli.prompt import refuse_stray_bytes
-from infer.cli.reply import note_speed, report_cut, show_reply
+from infer.cli.reply import constraint_in, note_speed, report_cut, show_reply
 from infer.cli.signals import Terminated
-from infer.errors import InferError, PromptTooLong
+from infer.errors import InferError
 
 if TYPE_CHECKING:
-    from infer.engine.stream import Stream
-    from infer.model.model import Model
+    from prompt_toolkit.key_binding import KeyPressEvent
 
-log = logging.getLogger("infer")
-
-END_OF_INPUT = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
 _PROMPT = "> "
+_NEXT_LINE = ". "
+_QUOTES = '"""'
+
+ReadLine = Callable[[str], str]
+"""Shows a prompt, and returns what is typed after it."""
 
 
-@dataclass
-class Conversation:
-    """The history of a chat, whose oldest exchanges are dropped when the context fills."""
-
-    model: Model
-    options: Mapping[str, Any]
-    system: str | None
-    raw: bool
-    """Each text is continued by itself, with no template and no history."""
-    images: list[Any] = field(default_factory=list)
-    """They go with the oldest text that the model still sees."""
-    history: list[tuple[str, str]] = field(default_factory=list)
-    """Each message of the user, with its reply."""
-
-    def start(self, text: str) -> Stream:
-        """Start the reply to a text. The model sees as much of the latest history as leaves space for the reply."""
-        if self.raw:
-            return self.model.stream(text, images=self.images, **self.options)
-        reserved = self.model.context // 4
-        if self.options.get("max_tokens") is not None:
-            reserved = min(reserved, self.options["max_tokens"])
-        for dropped in range(len(self.history) + 1):
-            try:
-                stream = self.model.stream(self._messages(self.history[dropped:], text), **self.options)
-            except PromptTooLong:
-                if dropped == len(self.history):  # The text is too long by itself, which costs no history.
-                    raise
-                continue
-            if stream.prompt_tokens + reserved <= self.model.context:
-                break
-        if dropped:
-            log.warning("the context is full, so the model forgets the oldest %d of the exchanges.", dropped)
-            del self.history[:dropped]
-        return stream
-
-    def _messages(self, history: list[tuple[str, str]], text: str) -> list[dict[str, Any]]:
-        texts = [*(each for exchange in history for each in exchange), text]
-        messages: list[dict[str, Any]] = [
-            {"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(texts)
-        ]
-        if self.images:
-            images = [{"type": "image", "image": image} for image in self.images]
-            messages[0]["content"] = [*images, {"type": "text", "text": texts[0]}]
-        return messages if self.system is None else [{"role": "system", "content": self.system}, *messages]
-
-
-def chat(conversation: Conversation) -> None:
-    """Answer each line until the input ends. Ctrl-C drops the line that is being typed, or stops the reply."""
-    if sys.stdout.isatty():
-        with suppress(ImportError):  # It gives `input` line editing. Windows has that without it.
-            importlib.import_module("readline")
+def chat(conversation: Conversation, choice: ModelChoice) -> None:
+    """Answer each message until the input ends. Ctrl-C drops the one that is being typed, or stops the reply."""
+    commands = Commands(conversation, choice)
+    read_line = _line_editor(commands.by_name) if _can_draw() else _read_plainly
+    model = conversation.model
+    note(
+        f"{choice.source()} on {model.backend}, {model.device}. Ctrl-C stops a reply, /bye leaves, and /help has more."
+    )
     while True:
         try:
-            text = _read_line()
-            if text.strip():
-                _answer(conversation, text)
-        except Terminated:
+            _take(read_line, commands, conversation)
+        except (Terminated, ModelLost):
             raise
         except KeyboardInterrupt:
             note()
@@ -95,19 +51,63 @@ def chat(conversation: Conversation) -> None:
             note(f"error: {error}")
 
 
-def _read_line() -> str:
-    if sys.stdout.isatty():
-        return input(_PROMPT)
-    note(_PROMPT, end="")  # `input` would put it among the replies.
+def _take(read_line: ReadLine, commands: Commands, conversation: Conversation) -> None:
+    text = read_line(_PROMPT)
+    is_quoted = text.lstrip().startswith(_QUOTES) and text.count(_QUOTES) == 1
+    if is_quoted:
+        text = text.lstrip().removeprefix(_QUOTES)
+        while not text.rstrip().endswith(_QUOTES):
+            text += "\n" + read_line(_NEXT_LINE)
+        text = text.rstrip().removesuffix(_QUOTES).strip("\n")
+    refuse_stray_bytes("that line", text)
+    if not text.strip() or (not is_quoted and commands.run(text)):
+        return
+    is_escaped = not is_quoted and text.startswith("//") and text[2:3].isalpha()
+    _answer(conversation, text[1:] if is_escaped else text)
+
+
+def _can_draw() -> bool:
+    return sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def _line_editor(commands: Iterable[str]) -> ReadLine:
+    """Its history lasts as long as the chat, and is never written to disk."""
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.completion import WordCompleter
+    from prompt_toolkit.key_binding import KeyBindings
+
+    keys = KeyBindings()
+
+    @keys.add("escape", "enter")
+    def start_line(event: KeyPressEvent) -> None:
+        event.current_buffer.insert_text("\n")
+
+    @keys.add("enter")
+    def send(event: KeyPressEvent) -> None:
+        event.current_buffer.validate_and_handle()
+
+    completer = WordCompleter([f"/{name}" for name in commands], sentence=True)
+    session = PromptSession[str](
+        multiline=True,
+        key_bindings=keys,
+        completer=completer,
+        complete_while_typing=False,
+        prompt_continuation=_NEXT_LINE,
+    )
+    return lambda prompt: session.prompt(prompt, handle_sigint=False)
+
+
+def _read_plainly(prompt: str) -> str:
+    note(prompt, end="")  # `input` would put it among the replies.
     return input()
 
 
 def _answer(conversation: Conversation, text: str) -> None:
-    refuse_stray_bytes("that line", text)
     stream = conversation.start(text)
+    is_prose = not (conversation.raw or constraint_in(conversation.options))
     pieces: list[str] = []
     try:
-        show_reply(stream, pieces)
+        show_reply(stream, pieces, as_markdown=is_prose and _can_draw())
         report_cut(stream.finish(), conversation.options, conversation.model.context)
     except Terminated:
         raise
@@ -115,4 +115,4 @@ def _answer(conversation: Conversation, text: str) -> None:
         note_speed(stream)
     finally:
         if pieces:
-            conversation.history.append((text, "".join(pieces)))
+            conversation.add(text, "".join(pieces))

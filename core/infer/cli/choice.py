@@ -40,6 +40,16 @@ class ModelChoice:
     preset: str
     settings: Mapping[str, object]
     defaults: Defaults = field(default_factory=Defaults)
+    as_typed: ModelChoice | None = field(default=None, compare=False, repr=False)
+    """The choice before a name's settings and defaults were put under it."""
+
+    def for_another_model(self, source: str) -> ModelChoice:
+        """Another model inherits the command line's flags, except those that name files of the first model."""
+        typed = self.as_typed or self
+        shared = {name: value for name, value in typed.settings.items() if name not in ("mmproj", "lora", "speculate")}
+        if typed.settings.get("speculate") in ("ngram", "off"):
+            shared["speculate"] = typed.settings["speculate"]
+        return replace(typed, model=source, arch=None, settings=shared)
 
     def resolved(self) -> ModelChoice:
         """If the model is given by a name, its path or hub id, with the name's settings and defaults under these."""
@@ -55,9 +65,8 @@ class ModelChoice:
         return LoadSpec(source, self.backend, self.preset, self.settings, self.defaults)
 
     def _with(self, spec: LoadSpec) -> ModelChoice:
-        return replace(
-            self, model=str(spec.source), backend=spec.backend, settings=spec.settings, defaults=spec.defaults
-        )
+        loaded_as = replace(self, model=str(spec.source), backend=spec.backend, settings=spec.settings)
+        return replace(loaded_as, defaults=spec.defaults, as_typed=self.as_typed or self)
 
     def source(self) -> str:
         """The model that was named, or else the architecture's default."""

@@ -62,6 +62,11 @@ def note(text: str = "", end: str = "\n", *, dim: bool = False) -> None:
         _write(sys.stderr, text + end, _DIM if dim and has_styles and not os.environ.get("NO_COLOR") else "{}")
 
 
+def without_controls(text: str) -> str:
+    """Text from a model or its file must not steer a terminal."""
+    return _CONTROLS.sub("", text)
+
+
 def explain(error: Exception) -> str:
     """Word any exception as one message for the user."""
     match error:
@@ -147,7 +152,7 @@ class _NoteHandler(logging.Handler):
 
 
 def _write(stream: TextIO, text: str, style: str = "{}") -> None:
-    # Text from a model or its file must not steer a terminal, even one that a progress bar stands in for.
+    # A progress bar may stand in for the terminal.
     is_terminal = getattr(stream, "rich_proxied_file", stream).isatty()
-    stream.write(style.format(_CONTROLS.sub("", text)) if is_terminal else text)
+    stream.write(style.format(without_controls(text)) if is_terminal else text)
     stream.flush()

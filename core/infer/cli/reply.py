@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from infer.cli.output import note, show
@@ -19,27 +21,40 @@ log = logging.getLogger("infer")
 Constraint = Literal["json_schema", "regex"]
 
 
-def show_reply(stream: Stream, pieces: list[str]) -> None:
+def show_reply(stream: Stream, pieces: list[str], *, as_markdown: bool = False) -> None:
     """Write the answer to stdout and the reasoning to stderr. `pieces` collects the answer, and survives a Ctrl-C."""
     is_reasoning = False
-    try:
-        for delta in stream.deltas:
-            if delta.reasoning:
-                is_reasoning = True
-                note(delta.reasoning, end="", dim=True)
-            if delta.text:
-                if is_reasoning:
-                    is_reasoning = False
-                    note("\n")
-                pieces.append(delta.text)
-                show(delta.text, end="")
-    finally:
-        stream.close()
-        if is_reasoning:
-            note()
-        if pieces or stream.completion:
-            show()
+    write: Callable[[str], None] | None = None
+    with ExitStack() as writing:
+        try:
+            for delta in stream.deltas:
+                if delta.reasoning:
+                    is_reasoning = True
+                    writing.close()
+                    write = None
+                    note(delta.reasoning, end="", dim=True)
+                if delta.text:
+                    if is_reasoning:
+                        is_reasoning = False
+                        note("\n")
+                    pieces.append(delta.text)
+                    write = write or writing.enter_context(_writer(as_markdown))
+                    write(delta.text)
+        finally:
+            stream.close()
+            if is_reasoning:
+                note()
+            if (pieces or stream.completion) and not as_markdown:
+                show()
     note_speed(stream)
+
+
+def _writer(as_markdown: bool) -> AbstractContextManager[Callable[[str], None]]:
+    if not as_markdown:
+        return nullcontext(partial(show, end=""))
+    from infer.cli.markdown import rendering
+
+    return rendering()
 
 
 def report_cut(reply: Completion, options: Mapping[str, object], context: int) -> None:
