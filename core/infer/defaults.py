@@ -22,6 +22,8 @@ class Defaults:
     options: Mapping[str, Any] = field(default_factory=dict)
     think: bool | str | None = None
     """Whether the model reasons before it answers, or with what effort. None leaves that to its template."""
+    template: str | None = None
+    """A Jinja chat template, which counts only if the model's files have none."""
 
     def over(self, other: Defaults) -> Defaults:
         """These defaults, with those of `other` wherever these say nothing."""
@@ -29,6 +31,7 @@ class Defaults:
             other.system if self.system is None else self.system,
             {**other.options, **self.options},
             other.think if self.think is None else self.think,
+            self.template or other.template,
         )
 
     def with_thinking(self, variables: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
     from infer.architecture import Architecture, Family, LazyArchitecture, WeightTransform
     from infer.backend import Backend, DeviceInfo
-    from infer.checkpoints import CheckpointReader
+    from infer.checkpoints import CheckpointReader, CheckpointTranslator
     from infer.compiler.passes import GraphPass
     from infer.deployment import Cluster
     from infer.engine.logits_processor import LogitsProcessor
@@ -107,6 +107,11 @@ def infer_weight_transforms() -> Sequence[WeightTransform]:
 @hookspec
 def infer_checkpoint_readers() -> Sequence[CheckpointReader]:
     """Kinds of model file or folder."""
+
+
+@hookspec
+def infer_checkpoint_translators() -> Sequence[CheckpointTranslator]:
+    """Ways to read the files of other converters. Each sees every checkpoint, and at most one may change it."""
 
 
 @hookspec

@@ -30,6 +30,10 @@ class LibraryModel:
     backend: str | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
     defaults: Defaults = field(default_factory=Defaults)
+    projector: str | None = None
+    """The path of a vision tower that goes with it. It is used if the model's architecture takes images."""
+    warnings: tuple[str, ...] = ()
+    """What to tell whoever loads it."""
     problem: str | None = None
     """Why it cannot run as it is, worded as an error."""
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from infer.architecture import Architecture, Family, LazyArchitecture, WeightTransform
     from infer.backend import Backend, DeviceInfo
-    from infer.checkpoints import Checkpoint, CheckpointReader
+    from infer.checkpoints import Checkpoint, CheckpointReader, CheckpointTranslator
     from infer.compiler.passes import GraphPass
     from infer.deployment import Cluster
     from infer.engine.logits_processor import LogitsProcessor
@@ -164,6 +164,10 @@ class Plugins:
     @cached_property
     def readers(self) -> Catalog[CheckpointReader]:
         return Catalog("checkpoint reader", self._gather("infer_checkpoint_readers"), self.failures)
+
+    @cached_property
+    def translators(self) -> Catalog[CheckpointTranslator]:
+        return Catalog("checkpoint translator", self._gather("infer_checkpoint_translators"), self.failures)
 
     @cached_property
     def model_stores(self) -> Catalog[ModelStore]:

@@ -98,7 +98,8 @@ def image_rows(source: Source, model: TracedModel, mmproj: str | None) -> int:
         from infer.checkpoints.towers import towers_for
 
         is_gguf = model.checkpoint.convention == "gguf"
-        if mmproj or vision.has_tower(model.checkpoint) or (is_gguf and towers_for(source, model.checkpoint)):
+        has_own = model.checkpoint.tower is not None or vision.has_tower(model.checkpoint)
+        if mmproj or has_own or (is_gguf and towers_for(source, model.checkpoint)):
             return vision.tile_tokens(model.checkpoint)
     return 0
 
@@ -142,6 +143,8 @@ def trace_tower(
         return from_file(TowerCandidate(mmproj, belongs=lambda tower: True))
     if vision.has_tower(model.checkpoint):
         return fitted(model.checkpoint)
+    if model.checkpoint.tower:
+        return fitted(model.checkpoint.tower())
     failures = []
     for candidate in towers_for(source, model.checkpoint) if model.checkpoint.convention == "gguf" else ():
         try:
@@ -227,7 +230,10 @@ def members(plugins: Plugins, named: Architecture | Family) -> Iterator[Architec
 
 
 def _open(plugins: Plugins, source: Source, check: Callable[[Checkpoint], object]) -> Checkpoint:
-    checkpoint = open_checkpoint(source, plugins.readers.all, plugins.formats.all, check=check)
+    def check_preview(preview: Checkpoint) -> None:
+        check(translated(plugins, preview))
+
+    checkpoint = open_checkpoint(source, plugins.readers.all, plugins.formats.all, check=check_preview)
     # If two formats answered to one type, the weights would be read by whichever came last.
     for used in {tensor.format.safetensors_dtype for tensor in checkpoint.tensors.values()} - {None}:
         rivals = [format.name for format in plugins.formats.all if format.safetensors_dtype == used]
@@ -236,7 +242,16 @@ def _open(plugins: Plugins, source: Source, check: Callable[[Checkpoint], object
                 f"the formats {' and '.join(rivals)} each claim the type {used} in {checkpoint.path}. "
                 "Uninstall the plugin that you do not want."
             )
-    return checkpoint
+    return translated(plugins, checkpoint)
+
+
+def translated(plugins: Plugins, checkpoint: Checkpoint) -> Checkpoint:
+    """The checkpoint in the terms that architectures know, whichever converter wrote it."""
+    results = {translator.name: translator.translate(checkpoint) for translator in plugins.translators}
+    changed = {name: result for name, result in results.items() if result}
+    if len(changed) > 1:
+        raise InferError(f"{' and '.join(changed)} each translate {checkpoint.path}. Uninstall one of their plugins.")
+    return next(iter(changed.values()), checkpoint)
 
 
 def _architecture_of(plugins: Plugins, checkpoint: Checkpoint) -> Architecture:

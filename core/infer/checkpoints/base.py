@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol
@@ -87,6 +87,8 @@ class Checkpoint:
     """The publisher's generation settings, under the keys of `generation_config.json`."""
     number_types: Mapping[str, str] = field(default_factory=dict, repr=False)
     """The NumPy type in which the file has each of the metadata's single numbers."""
+    tower: Callable[[], Checkpoint] | None = field(default=None, repr=False)
+    """If a translator has found a vision tower in the model's own file, this gives it as its `mmproj` file would."""
 
     def unusable(self, problem: str) -> InferError:
         """The error that refuses this checkpoint. `problem` is a clause, such as "it lacks the tensor x"."""
@@ -122,6 +124,16 @@ class CheckpointReader(Protocol):
 
     def describe(self, path: Path) -> Checkpoint:
         """Read only the metadata, so that a tokenizer opens even if its model's weights would not."""
+
+
+class CheckpointTranslator(Protocol):
+    """Reads the files of another converter, which has keys or tensor names of its own, as those of the usual one."""
+
+    @property
+    def name(self) -> str: ...
+
+    def translate(self, checkpoint: Checkpoint) -> Checkpoint | None:
+        """The checkpoint in the usual terms, or None if it needs no change. It may have been opened without tensors."""
 
 
 class Opaque(Format):

@@ -241,8 +241,13 @@ class _AdapterFiles(_RequiredFiles):
             named = [file for each in ggufs if each.is_adapter for file in each.files]
             return get(choose_gguf(repo, named or files, self.model.tag).files[0])
         refuse_pickled_adapter(repo, files)
-        for file in (PEFT_CONFIG, PEFT_WEIGHTS, *(file for file in TOKENIZER_FILES if file in files)):
+        optional = (*TOKENIZER_FILES, huggingface.MODULES, *huggingface.EMBEDDING_FILES)
+        for file in (PEFT_CONFIG, PEFT_WEIGHTS, *(file for file in optional if file in files)):
             get(file)
+        modules = [each["path"] for each in huggingface.list_modules(snapshot.folder) if each["path"]]
+        for file in (f"{module}/{name}" for module in modules for name in (CONFIG, WEIGHTS)):
+            if file in files:
+                get(file)
         return snapshot.folder
 
 

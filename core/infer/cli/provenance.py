@@ -61,7 +61,7 @@ class Provenance:
             mode="json", exclude_defaults=True, exclude={*NEUTRAL_SETTINGS, "mmproj", "lora", "chat_template"}
         )
         defaults = self._files.choice.defaults
-        prompting = [self._files.settings.chat_template, defaults.system, defaults.think]
+        prompting = [self._files.settings.chat_template, defaults.system, defaults.think, defaults.template]
         if any(each is not None for each in prompting):
             settings["prompting"] = fingerprint(json.dumps(prompting))
         return {"model": _content_digest(self._files.own), "arch": self._files.traced.architecture.name, **settings}

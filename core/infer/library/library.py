@@ -165,5 +165,7 @@ def _based_on(model: LibraryModel, base: LibraryModel) -> LibraryModel:
         backend=model.backend or base.backend,
         settings={**base.settings, **model.settings},
         defaults=model.defaults.over(base.defaults),
+        projector=base.projector,
+        warnings=base.warnings,
         problem=base.problem,
     )

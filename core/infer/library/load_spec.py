@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,8 @@ from infer.model_stores import LibraryModel
 if TYPE_CHECKING:
     from infer.checkpoints.sources import Source
     from infer.plugins import Plugins
+
+log = logging.getLogger("infer")
 
 _SPECULATION_WORDS = ("auto", "mtp", "off", "ngram")
 
@@ -42,13 +45,25 @@ class LoadSpec:
         from infer.preset_search import resolve_settings
 
         chosen = resolve_settings(plugins, self.preset, self.settings).model_dump(exclude_unset=True)
+        tower = {"mmproj": model.projector} if model.projector and _takes_images(plugins, model) else {}
+        for warning in model.warnings:
+            log.warning("%s", warning)
         return replace(
             self,
             source=model.source,
             backend=model.backend if model.backend and self.backend == "auto" else self.backend,
-            settings={**model.settings, **chosen},
+            settings={**tower, **model.settings, **chosen},
             defaults=self.defaults.over(model.defaults),
         )
+
+
+def _takes_images(plugins: Plugins, model: LibraryModel) -> bool:
+    from infer.model.loading import closing_files
+    from infer.tracing import trace
+
+    traced = trace(plugins, model.source, None)
+    closing_files(traced.tensors)()
+    return traced.architecture.vision is not None
 
 
 def model_named(plugins: Plugins, source: object) -> LibraryModel | None:

@@ -43,7 +43,7 @@ from infer.preset_search import resolve_settings as resolve_settings
 from infer.runtime.program import Program
 from infer.settings import Settings
 from infer.text import Tokenizer, read_tokenizer
-from infer.tracing import Source, TracedModel, image_rows, trace, trace_tower
+from infer.tracing import Source, TracedModel, image_rows, trace, trace_tower, translated
 
 log = logging.getLogger("infer")
 
@@ -83,7 +83,7 @@ def _read_alone(plugins: Plugins, source: Source, settings: Settings) -> Tokeniz
         with suppress(IsAdapter):
             checkpoint = open_checkpoint(source, plugins.readers.all, plugins.formats.all, weights=False)
             if checkpoint.architecture or not os.path.exists(checkpoint.path / PEFT_CONFIG):
-                return read_tokenizer(checkpoint, plugins.dialects.all)
+                return read_tokenizer(translated(plugins, checkpoint), plugins.dialects.all)
     found = tokenizer_of(plugins, traced_as_set(plugins, source, None, settings))
     if isinstance(found, NoTokenizer):
         raise found

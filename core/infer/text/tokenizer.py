@@ -73,6 +73,7 @@ class Tokenizer:
 
     def with_defaults(self, defaults: Defaults, chat_template: str | None = None) -> Tokenizer:
         """A tokenizer whose chats get the default system text and thinking, and go through any given template."""
+        chat_template = chat_template or (None if self.has_chat_template else defaults.template)
         changed = Tokenizer(
             self._vocabulary,
             self._templates.replaced_by(chat_template) if chat_template else self._templates,
