@@ -26,9 +26,12 @@ CARD = DeviceInfo("paper", "0", "Paper", "software")
 PLANNED = []
 
 
+@dataclass
 class PrintingDriver:
+    quirks: str = ""
+
     def source(self, kernel):
-        return OpenClC(deterministic=True).source(kernel)
+        return self.quirks + OpenClC(deterministic=True).source(kernel)
 
     def close(self):
         pass
@@ -52,13 +55,13 @@ def model(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("model") / "llama.gguf")
 
 
-def lower(model, card=CARD, planner=partial(plan, workgroup=4), **given):  # noqa: B008
+def lower(model, card=CARD, planner=partial(plan, workgroup=4), quirks="", **given):  # noqa: B008
     """The number of sites that had to be planned, and all that the device would be given."""
     PLANNED.clear()
     kernels = SimpleNamespace(infer_kernels=infer.hookimpl(lambda: [Candidate("counted", None, planner, rank=99)]))
     plugins = Plugins({"kernels": kernels})
     settings = infer.Settings(prefill_chunk=1, fuse=False, **given)
-    with closing(GpuDevice(card, PrintingDriver(), settings)) as device:
+    with closing(GpuDevice(card, PrintingDriver(quirks), settings)) as device:
         lowered = compile_on(plugins, device, trace(plugins, model, None).graph, settings, vetted=False)
         launches = lowered.launches
         sources = [(device.source(each), device.driver.source(each.code)) for each in launches]
@@ -73,8 +76,8 @@ def test_a_second_load_plans_nothing_and_gets_the_same_launches(cache, model):
 
 @pytest.mark.parametrize(
     "change",
-    [{"card": replace(CARD, cores=8)}, {"planner": partial(plan, workgroup=8)}, {"kv_dtype": "f32"}],
-    ids=["device", "candidate", "setting"],
+    [{"card": replace(CARD, cores=8)}, {"planner": partial(plan, workgroup=8)}, {"kv_dtype": "f32"}, {"quirks": " "}],
+    ids=["device", "candidate", "setting", "a fault that the driver's probe finds"],
 )
 def test_everything_is_planned_again_after_a_change(cache, model, change):
     planned, _ = lower(model)

@@ -65,7 +65,7 @@ class GpuDevice:
     @property
     def printer(self) -> object:
         """All that a kernel's source depends on, besides the kernel and the device's `info`."""
-        return type(self), type(self.driver), self._settings.model_dump_json()
+        return type(self), type(self.driver), getattr(self.driver, "quirks", None), self._settings.model_dump_json()
 
     def printed(self, kernel: Kernel) -> str | bytes:
         source: str | bytes = self._source(Launch(kernel, ()))[1]

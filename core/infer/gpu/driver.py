@@ -47,7 +47,10 @@ class Driver(Protocol):
     """
 
     def source(self, kernel: Kernel) -> str | bytes:
-        """The kernel in the backend's dialect. If that is binary, a method `listing` may turn it into text."""
+        """The kernel in the backend's dialect. If that is binary, a method `listing` may turn it into text.
+
+        Sources are cached. An attribute `quirks` holds what they depend on besides the device's info and the settings.
+        """
 
     def compile(self, kernels: Sequence[tuple[Kernel, Any]]) -> Sequence[Any]:
         """A pipeline for each kernel and its source. They last until the driver is closed."""

@@ -38,6 +38,11 @@ class WebGpuDriver:
             self.close()
             raise
 
+    @property
+    def quirks(self) -> tuple[bool, bool]:
+        """The faults that the probe found, for which the dialect has workarounds."""
+        return self.dialect.flushes_halves, self.dialect.cuts_loops
+
     def source(self, kernel: Kernel) -> str:
         return self.dialect.source(kernel)
 
