@@ -9,8 +9,10 @@ import gguf
 import numpy as np
 import pytest
 
+from encoder_cases import copied
 from infer.checkpoints.gguf import GGUFReader
 from infer.checkpoints.imatrix import ColumnSums, read_imatrix, write_imatrix
+from infer.text import Tokenizer
 from infer.tools.quantize import calibration
 from oracle_cases import MODELS, edited_gguf
 from random_models import FORMATS, Shape, float_tensor, write_model
@@ -187,3 +189,21 @@ def test_what_cannot_be_read_is_refused(run, out, tmp_path, text, flags, phrase)
     result = run("imatrix", "-m", LLAMA, tmp_path / "text", "-o", out, "--backend", "reference", *flags)
     assert result.ends_in_error(2, phrase)
     assert not os.listdir(out.parent)
+
+
+def test_a_vocabulary_that_stands_in_for_tokenizer_json_is_not_written_over(run, tmp_path):
+    folder = copied("bert", tmp_path, without=("tokenizer.json",))
+    result = run("imatrix", "-m", folder, TEXT, "-o", folder / "vocab.txt", "--backend", "reference")
+    assert result.ends_in_error(2, "an input")
+
+
+def test_of_a_huge_text_only_the_start_is_encoded(run, out, tmp_path, monkeypatch):
+    (huge := tmp_path / "huge").write_text(TEXT.read_text("utf-8").strip() + " more" * 400_000, "utf-8")
+    lengths = []
+    encode = Tokenizer.encode
+    monkeypatch.setattr(Tokenizer, "encode", lambda *a, **keys: lengths.append(len(a[1])) or encode(*a, **keys))
+    flags = "--backend", "reference", "--preset", "exact"
+    assert run("imatrix", "-m", MIXTRAL, huge, "-o", out, "--chunk-size", 32, "--chunks", 2, *flags, "--json").json
+    assert_matches_llama_cpp(out, "mixtral")
+    measured = run("quantize", LLAMA, tmp_path / "q.gguf", "--format", "Q8_0", "--file", huge, "--tokens", 20, *flags)
+    assert "KL" in measured.out and sum(lengths) < 50_000

@@ -103,7 +103,7 @@ def calibrate(
     """Compute an importance matrix, and show its progress. It names the text's files without their folders."""
     from infer.tools.quantize.calibration import chunks_of, compute_imatrix
 
-    texts = chunks_of(runner, model, tokenizer, text, chunk_size)[:chunks]
+    texts = chunks_of(runner, model, tokenizer, text, chunk_size, chunks)
     datasets = [os.fsencode(Path(name_of(file)).name).decode(errors="replace") for file in files]
     with progress("chunks", len(texts)) as advance:
         return compute_imatrix(runner, model, texts, datasets, advance)

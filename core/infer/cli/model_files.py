@@ -115,6 +115,8 @@ def files_by_role(checkpoint: Checkpoint) -> dict[str, Path]:
     if (root / huggingface.CONFIG).exists() and weights:
         modules = [module["path"] for module in checkpoint.metadata.get("modules", ()) if module["path"]]
         patterns = [*_FOLDER_PATTERNS, *(f"{module}/*.json" for module in modules)]
+        if not (root / "tokenizer.json").exists():
+            patterns += huggingface.VOCABULARY_FILES
     else:  # Only the plugin that reads this folder knows which of its files count.
         patterns = ["[!.]*"]
     others = [path for pattern in patterns for path in root.glob(pattern) if os.path.isfile(path)]

@@ -9,12 +9,8 @@ from dataclasses import dataclass, replace
 from infer.errors import PromptTooLong, UsageError
 from infer.model.pooling_settings import PoolingSettings
 from infer.model.prompts import Prompts
+from infer.text.long_texts import shortened
 from infer.text.pairs import PairTemplate
-
-_CHARACTERS_PER_TOKEN = 16
-"""A first guess at how much of a text holds the tokens that truncation keeps. It is generous."""
-_TOKENS_OF_A_CUT = 128
-"""A bound on the tokens that change when a text is cut inside a word."""
 
 
 @dataclass(frozen=True)
@@ -149,16 +145,9 @@ class InputEncoder:
         """The text as it is to be encoded. Of one that is far too long, that is only a part that is still too long."""
         tokenizer = self._prompts.tokenizer
         text = text.lower() if self._settings.do_lower_case else text
-        if not (self._request.truncate or may_cut):
-            tokenizer.refuse_far_too_long(text, self._prompts.context, name)
-            return text
-        enough = self._limit + _TOKENS_OF_A_CUT
-        size = _CHARACTERS_PER_TOKEN * enough
-        while size < len(text):
-            part = text[-size:] if self._settings.truncation_side == "left" else text[:size]
-            if tokenizer.count_roughly(part) > enough:
-                return part
-            size *= 2
+        if self._request.truncate or may_cut:
+            return shortened(tokenizer, text, self._limit, self._settings.truncation_side)
+        tokenizer.refuse_far_too_long(text, self._prompts.context, name)
         return text
 
     def _cut(self, ids: list[int], length: int) -> list[int]:

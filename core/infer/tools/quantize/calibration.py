@@ -23,6 +23,7 @@ from infer.ops.gating import gated
 from infer.ops.head_matmul import HeadMatMul
 from infer.runtime.program import Breakpoint
 from infer.text import Tokenizer
+from infer.text.long_texts import shortened
 from infer.tools.quantize.divergence import windows_of
 from infer.tools.quantize.runner import Runner
 from infer.tracing import TracedModel
@@ -33,22 +34,26 @@ _WAITING_BYTES = 2**30
 """The most inputs of experts to keep. Their matrices are decoded once for each so many."""
 
 
-def chunks_of(runner: Runner, model: TracedModel, tokenizer: Tokenizer, text: str, size: int | None) -> list[list[int]]:
+def chunks_of(
+    runner: Runner, model: TracedModel, tokenizer: Tokenizer, text: str, size: int | None, most: int | None
+) -> list[list[int]]:
     """Cut a text as llama-imatrix does: BOS takes the place of each chunk's first token, and a remainder is dropped.
 
-    A text that is shorter than a chunk is one chunk.
+    A text that is shorter than a chunk is one chunk. There are no more than `most`.
     """
     context = runner.context(model)
     size = size or min(CHUNK_SIZE, context)
     if size > context:
         raise UsageError(f"chunks of {size} tokens do not fit in a context of {context}. Lower --chunk-size.")
+    text = shortened(tokenizer, text, most * size) if most else text
     if model.graph.has_pooling:
-        return windows_of(tokenizer, text, None, size, embeds=True)
+        return windows_of(tokenizer, text, None, size, embeds=True)[:most]
     bos = [token for token in tokenizer.encode("", add_special_tokens=True)[:1] if token == tokenizer.bos_id]
     ids = bos + tokenizer.encode(text, parse_special=False)
     if len(ids) < 2:
         raise UsageError("two tokens are the least to compute an importance matrix from. Give a longer text.")
-    return [bos + ids[first + len(bos) : first + size] for first in range(0, max(len(ids) - size, 0) + 1, size)]
+    starts = range(0, max(len(ids) - size, 0) + 1, size)[:most]
+    return [bos + ids[first + len(bos) : first + size] for first in starts]
 
 
 def compute_imatrix(

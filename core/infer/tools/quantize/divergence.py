@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from infer.errors import InferError, UsageError
 from infer.model.model import Model
 from infer.text import Tokenizer
+from infer.text.long_texts import shortened
 
 WINDOW = 512
 """The most tokens that a model reads together."""
@@ -106,6 +107,7 @@ def measure(
 
 def windows_of(tokenizer: Tokenizer, text: str, tokens: int | None, window: int, *, embeds: bool) -> list[list[int]]:
     """Cut at most so many tokens of a text into windows, each with the special tokens that a model wants around it."""
+    text = shortened(tokenizer, text, tokens) if tokens else text
     ids = tokenizer.encode(text, parse_special=False)[:tokens]
     frame = tokenizer.encode("", add_special_tokens=True)
     before = [id for id in frame[:1] if id == tokenizer.bos_id]
