@@ -1,12 +1,14 @@
 """Prompts, limits and truncation, for embedding and reranking."""
 
 import itertools
+import shutil
 
 import numpy as np
 import pytest
 
 import infer
 from encoder_cases import ENCODERS, TEXTS, copied, expected, set_keys
+from infer.cli import main
 from infer.model.pooling_inputs import PoolingRequest, longest_first
 
 
@@ -84,6 +86,37 @@ def test_the_name_of_the_separator_stays_text(case, name, count):
         assert found.second_text == (found.ids.index(separator) + 1 if count == 2 else None)
 
 
+def test_an_uncased_tokenizer_still_reads_special_tokens_with_do_lower_case(tmp_path, embedder):
+    folder = copied("bert", tmp_path)
+    set_keys(folder / "sentence_bert_config.json", do_lower_case=True)
+    with load(folder) as model:
+        assert ids_of(model, "A [SEP] b").ids == embedder.tokenizer.encode("a [SEP] b", add_special_tokens=True)
+
+
+@pytest.mark.parametrize(
+    "keys", [{"processing_kwargs": {"text": {"max_length": 9}}}, {"tokenizer_args": {"model_max_length": 9}}]
+)
+def test_other_limits_come_before_max_seq_length(tmp_path, keys):
+    folder = copied("bert", tmp_path)
+    set_keys(folder / "sentence_bert_config.json", **keys)
+    with load(folder) as model:
+        assert len(ids_of(model, TEXTS[-1], truncate=True).ids) == 9
+
+
+def test_a_chat_model_that_was_tuned_to_embed_gets_its_chat_template(tmp_path):
+    folder = copied("qwen3-reranker", tmp_path, without=("README.md",))
+    shutil.copytree(ENCODERS / "qwen3-chat/files", folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    want = expected("qwen3-chat")
+    assert main(["quantize", str(folder), str(tmp_path / "m.gguf"), "--format", "F32", "--no-kl"]) == 0
+    for source in (folder, tmp_path / "m.gguf"):
+        with load(source) as model:
+            for name, prompt in (("embeddings", None), ("instructed", "Find the tower")):
+                np.testing.assert_allclose(model.embed(TEXTS, True, prompt=prompt), want[name], atol=1e-4)
+    set_keys(folder / "sentence_bert_config.json", processing_kwargs={"chat_template": {"tone": "dry"}})
+    with pytest.raises(infer.InferError, match="tone"):
+        load(folder)
+
+
 def test_a_pair_is_cut_as_the_tokenizers_library_cuts_it():
     # The library takes the longer's excess first, then from both in turn, starting with the one that was shorter.
     for first, second, room in itertools.product(range(8), range(8), range(9)):
@@ -101,6 +134,7 @@ def test_wrong_arguments_are_explained(embedder):
             (lambda: embedder.embed(["a"], prompt_name="passage"), "passage.*query"),
             (lambda: embedder.embed(["a"], prompt_name="query", prompt="b"), "either"),
             (lambda: embedder.embed([[5]], prompt="b"), "token ids"),
+            (lambda: embedder.embed(["a"], prompt=" " * 70_000), "prompt has over"),
             (lambda: embedder.embed(["a"], truncate="yes"), "True or False"),
             (lambda: embedder.rerank("a", ["b"]), "infer embed"),
             (lambda: reranker.embed(["a"]), "infer rerank"),

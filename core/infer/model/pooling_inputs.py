@@ -5,12 +5,19 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
+import numpy as np
+
+from infer.engine.prefix_cache import common_length
 from infer.errors import PromptTooLong, UsageError
 from infer.model.pooling_settings import PoolingSettings
 from infer.model.prompts import Prompts
 from infer.text.long_texts import shortened
 from infer.text.pairs import PairTemplate
+
+_MAX_PROMPT_CHARACTERS = 1 << 16
+"""A prompt is encoded again with each text, and white space may cost time and give no tokens."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,10 @@ class PoolingInput:
     """The first position that the pooling takes in."""
 
 
+_Encode = Callable[[str | Sequence[int], str], PoolingInput]
+"""Takes a text, and what errors call it."""
+
+
 class InputEncoder:
     """Encodes one request, as sentence-transformers does, but that it cuts no text unless it is asked to."""
 
@@ -56,10 +67,14 @@ class InputEncoder:
         self._template = template
         self._limit = min(filter(None, (prompts.context, settings.max_seq_length, request.max_tokens)))
         self._prompt = settings.prompt(request.prompt_name, request.prompt)
+        if len(self._prompt) > _MAX_PROMPT_CHARACTERS:
+            raise UsageError(f"the prompt has over {_MAX_PROMPT_CHARACTERS:,} characters. Shorten it.")
 
     def inputs(self) -> Iterator[PoolingInput]:
         query = self._request.query
-        encode = self._single if query is None else self._templated(query) if self._template else self._framed(query)
+        encode: _Encode = self._single
+        if query is not None:
+            encode = self._templated(query) if self._template else self._framed(query)
         for text, name in zip(self._request.texts, self._request.names, strict=True):
             found = encode(text, name)
             if not found.ids:
@@ -70,6 +85,8 @@ class InputEncoder:
     def _single(self, text: str | Sequence[int], name: str) -> PoolingInput:
         if not isinstance(text, str):
             return self._given_ids(text, name)
+        if self._settings.takes_messages:
+            return self._fitted(self._chat_ids(self._bounded(text, name)), self._chat_ending, name)
         tokenizer = self._prompts.tokenizer
         prefix, suffix = tokenizer.frame if self._request.add_special_tokens else ([], [])
         ids = self._encoded(self._prompt + text, name, parse_special=True)
@@ -81,6 +98,18 @@ class InputEncoder:
             return PoolingInput(ids)
         prompt_tokens = len(prefix) + len(self._encoded(self._prompt, "the prompt", parse_special=True))
         return PoolingInput(ids, first_pooled=min(prompt_tokens, len(ids) - 1))
+
+    def _chat_ids(self, text: str) -> list[int]:
+        system = [{"role": "system", "content": self._prompt}] if self._prompt else []
+        messages = [*system, {"role": "user", "content": text}]
+        return self._prompts.tokenizer.encode_chat(messages, **self._settings.template_variables)
+
+    @cached_property
+    def _chat_ending(self) -> list[int]:
+        """What the chat template writes after a text, which is all that the ends of two chats have in common."""
+        one, other = (self._chat_ids(text) for text in ("0", "1"))
+        shared = common_length(np.array(one[::-1]), np.array(other[::-1]))
+        return one[len(one) - shared :]
 
     def _given_ids(self, given: Sequence[int], name: str) -> PoolingInput:
         """Ids get no prompt and no special tokens, and may fill the context. A cut spares the special ones."""
@@ -95,7 +124,7 @@ class InputEncoder:
         room = self._room_beside(len(prefix) + len(suffix))
         return PoolingInput(prefix + self._cut(ids[len(prefix) : len(ids) - len(suffix)], room) + suffix)
 
-    def _framed(self, query: str) -> Callable[[str | Sequence[int], str], PoolingInput]:
+    def _framed(self, query: str) -> _Encode:
         """For a cross-encoder, which takes the two texts between its special tokens."""
         frame = self._prompts.tokenizer.pair_frame
         query_ids = self._encoded(self._prompt + query, "the query")
@@ -110,8 +139,8 @@ class InputEncoder:
 
         return encode
 
-    def _templated(self, query: str) -> Callable[[str | Sequence[int], str], PoolingInput]:
-        """For a language model. A cut spares the end of the template, after which the model gives its verdict."""
+    def _templated(self, query: str) -> _Encode:
+        """For a language model, which takes the two texts in a template."""
         assert self._template
         tokenizer = self._prompts.tokenizer
         template = self._template.instructed if self._prompt else self._template.text
@@ -126,12 +155,16 @@ class InputEncoder:
             if self._request.max_document_tokens:
                 text = tokenizer.decode(self._document_ids(text, name))
             ids = tokenizer.encode_filled(template, values | {"document": self._bounded(text, name)})
-            self._check_length(len(ids), f"the query with {name}")
-            if len(ids) > self._limit:
-                ids = ids[: self._room_beside(len(ending))] + ending
-            return PoolingInput(ids)
+            return self._fitted(ids, ending, f"the query with {name}")
 
         return encode
+
+    def _fitted(self, ids: list[int], ending: list[int], name: str) -> PoolingInput:
+        """A filled template. A cut spares its `ending`, since the model's result is that of the last token."""
+        self._check_length(len(ids), name)
+        if len(ids) <= self._limit:
+            return PoolingInput(ids)
+        return PoolingInput(self._cut(ids, self._limit)[: self._room_beside(len(ending))] + ending)
 
     def _document_ids(self, text: str, name: str) -> list[int]:
         most = self._request.max_document_tokens
@@ -144,11 +177,18 @@ class InputEncoder:
     def _bounded(self, text: str, name: str, *, may_cut: bool = False) -> str:
         """The text as it is to be encoded. Of one that is far too long, that is only a part that is still too long."""
         tokenizer = self._prompts.tokenizer
-        text = text.lower() if self._settings.do_lower_case else text
+        if self._must_lower:
+            text = text.replace("Σ", "σ").lower()  # A tokenizer goes letter by letter, and so writes no final sigma.
         if self._request.truncate or may_cut:
             return shortened(tokenizer, text, self._limit, self._settings.truncation_side)
         tokenizer.refuse_far_too_long(text, self._prompts.context, name)
         return text
+
+    @cached_property
+    def _must_lower(self) -> bool:
+        """A tokenizer that makes text lower case is left to do so, since it spares the names of special tokens."""
+        encode = self._prompts.tokenizer.encode
+        return self._settings.do_lower_case and encode("A") != encode("a")
 
     def _cut(self, ids: list[int], length: int) -> list[int]:
         return ids[max(len(ids) - length, 0) :] if self._settings.truncation_side == "left" else ids[:length]

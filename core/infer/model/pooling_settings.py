@@ -25,6 +25,9 @@ _PROMPTS = "prompts."
 _RERANK_TEMPLATE = "tokenizer.chat_template.rerank"
 _NO_LIMIT = 2**31
 """transformers writes a huge number for a tokenizer that has no limit."""
+_TEMPLATE_VARIABLES = ("add_generation_prompt", "enable_thinking")
+_SIZE_OPTIONS = ("max_length", "padding", "truncation", "return_tensors")
+"""What `processing_kwargs` may give a chat template besides its variables."""
 
 
 class PoolingSettings(BaseModel):
@@ -41,6 +44,10 @@ class PoolingSettings(BaseModel):
     do_lower_case: bool = False
     truncate_dim: int | None = Field(None, gt=0)
     """Only so many of an embedding's first values are kept."""
+    takes_messages: bool = False
+    """Whether a text to embed goes through the chat template as the user's message, and a prompt as the system's."""
+    add_generation_prompt: bool = False
+    enable_thinking: bool | None = None
     true_token_id: int | None = Field(None, ge=0)
     false_token_id: int | None = Field(None, ge=0)
     """A reranker that is a language model is scored by the logit of the first token, less that of this one."""
@@ -71,8 +78,14 @@ class PoolingSettings(BaseModel):
             if not self.prompts:
                 raise UsageError(f"prompt_name cannot be {name!r:.80}: the model has no prompts. Give one as prompt.")
             raise unknown("prompt_name", name, self.prompts)
+        if given is not None:
+            return given
         chosen = self.default_prompt_name if name is None else name
-        return given if given is not None else "" if chosen is None else self.prompts[chosen]
+        return "" if chosen is None else self.prompts[chosen]
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        return self.model_dump(include=set(_TEMPLATE_VARIABLES), exclude_none=True)
 
 
 def pair_template_of(model: TracedModel) -> PairTemplate | None:
@@ -133,18 +146,41 @@ def _from_hf(checkpoint: Checkpoint) -> dict[str, Any]:
     pipeline, transformer = (_json(folder / name) for name in huggingface.EMBEDDING_FILES)
     stated = {"truncation_side": tokenizer.get("truncation_side")}
     stated |= {name: pipeline.get(name) for name in ("prompts", "default_prompt_name", "truncate_dim")}
-    stated |= {name: transformer.get(name) for name in ("max_seq_length", "do_lower_case")}
+    stated |= {"max_seq_length": _limit_of(transformer, tokenizer), "do_lower_case": transformer.get("do_lower_case")}
+    if "message" in _mapping(transformer.get("modality_config")) and _module_of(checkpoint, "Pooling"):
+        stated |= _chat_settings(checkpoint, transformer)
     stated["include_prompt"] = _module_of(checkpoint, "Pooling").get("include_prompt")
     stated |= {name: _module_of(checkpoint, "LogitScore").get(name) for name in ("true_token_id", "false_token_id")}
-    limit = tokenizer.get("model_max_length")
-    if stated["max_seq_length"] is None and isinstance(limit, int | float) and 0 < limit < _NO_LIMIT:
-        stated["max_seq_length"] = int(limit)
     if isinstance(stated["prompts"], dict):
         stated["prompts"] = {name: text or "" for name, text in stated["prompts"].items()}
     # sentence-transformers gives every model these two prompts, which are empty unless its files fill them.
     if stated["default_prompt_name"] in ("query", "document") and isinstance(stated["prompts"], dict | None):
         stated["prompts"] = {stated["default_prompt_name"]: "", **(stated["prompts"] or {})}
     return {name: value for name, value in stated.items() if value is not None}
+
+
+def _limit_of(transformer: Mapping[str, Any], tokenizer: Mapping[str, Any]) -> object:
+    """The most tokens in an input, from the place that sentence-transformers heeds before the others."""
+    stated = [_processing(transformer, part).get("max_length") for part in ("chat_template", "text", "common")]
+    stated += [_mapping(transformer.get(key)).get("model_max_length") for key in ("processor_kwargs", "tokenizer_args")]
+    for limit in (*stated, transformer.get("max_seq_length")):
+        if limit is not None:
+            return limit
+    own = tokenizer.get("model_max_length")
+    return int(own) if isinstance(own, int | float) and 0 < own < _NO_LIMIT else None
+
+
+def _chat_settings(checkpoint: Checkpoint, transformer: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of an embedding model whose texts go through its chat template."""
+    options = _processing(transformer, "chat_template")
+    for name in sorted(options.keys() - {*_TEMPLATE_VARIABLES, *_SIZE_OPTIONS}):
+        raise checkpoint.unusable(f"its processing_kwargs give the chat template {name!r:.80}, which is not supported")
+    return {"takes_messages": True} | {name: options.get(name) for name in _TEMPLATE_VARIABLES}
+
+
+def _processing(transformer: Mapping[str, Any], part: str) -> Mapping[str, Any]:
+    """One part of the `processing_kwargs` in `sentence_bert_config.json`."""
+    return _mapping(_mapping(transformer.get("processing_kwargs")).get(part))
 
 
 def _from_chat_template(checkpoint: Checkpoint) -> PairTemplate | None:
@@ -157,14 +193,13 @@ def _from_chat_template(checkpoint: Checkpoint) -> PairTemplate | None:
     if not (isinstance(source, str) and "query" in source and "document" in source):
         return None
     template = Template(source, checkpoint.path)
-    options = _json(checkpoint.path / huggingface.EMBEDDING_FILES[1]).get("processing_kwargs")
-    variables = options.get("chat_template") if isinstance(options, dict) else None
+    variables = _processing(_json(checkpoint.path / huggingface.EMBEDDING_FILES[1]), "chat_template")
     token = secrets.token_hex(12)
 
     def rendered(**slots: str) -> str | None:
         messages = [{"role": role, "content": token + slot} for role, slot in slots.items()]
         with suppress(InferError):  # An ordinary chat template may refuse these roles.
-            text = template.render({**files.names, **_mapping(variables), "messages": messages})
+            text = template.render({**files.names, **variables, "messages": messages})
             if all(text.count(token + slot) == 1 for slot in slots.values()):
                 for slot in slots.values():
                     text = text.replace(token + slot, f"{{{slot}}}")

@@ -9,6 +9,7 @@ import json
 import math
 import shutil
 import sys
+import tempfile
 from collections import Counter
 from collections.abc import Callable
 from contextlib import chdir
@@ -47,6 +48,10 @@ QWEN_TEMPLATE = (
     "<Query>: {{ (messages | selectattr('role', 'eq', 'query') | first).content }}\n"
     "<Document>: {{ (messages | selectattr('role', 'eq', 'document') | first).content }}<|im_end|>\n"
     "<|im_start|>assistant\n<think>\n\n</think>\n\n{{ '' }}"
+)
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content | trim }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 _SHAPE = {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 3}
 
@@ -192,6 +197,22 @@ def _qwen3_reranker(folder: Path, rng: Generator) -> Json:
     return {"scores": _scores(model), "instructed": _scores(model, prompt="Find the tower")}
 
 
+def write_chat_embedder(case: Path, decoder: Path) -> None:
+    """What sentence-transformers adds to a chat model to make it embed. Its other files are the `decoder`'s."""
+    with tempfile.TemporaryDirectory() as scratch:
+        chat = Path(shutil.copytree(decoder, Path(scratch, "chat"), ignore=shutil.ignore_patterns("modules.json")))
+        (chat / "chat_template.jinja").write_text(CHAT_TEMPLATE)
+        model = SentenceTransformer(str(chat))
+        model[0].processing_kwargs = {"chat_template": {"add_generation_prompt": True}}
+        saved = Path(scratch, "saved")
+        model.save(str(saved), create_model_card=False)
+        same = shutil.ignore_patterns("tokenizer*", "*.safetensors", "generation_config.json")
+        shutil.copytree(saved, case / "files", ignore=same)
+        (case / "files/config.json").unlink()
+        arrays = {"embeddings": _embeddings(saved), "instructed": _embeddings(saved, prompt="Find the tower")}
+    np.savez_compressed(case / "expected.npz", **arrays)
+
+
 CASES = {
     "bert": (_bert, "bert-bge"),
     "bert-reranker": (_bert_reranker, None),  # The converter would drop its pooler.
@@ -215,6 +236,7 @@ def main(out: Path, llama_cpp: Path) -> None:
         if pre_tokenizer:
             flags = ["--model-name", f"tiny-{name}", "--outtype", "bf16"]
             convert(llama_cpp, case / "hf", case / "model.gguf", pre_tokenizer, flags)
+    write_chat_embedder(out / "qwen3-chat", out / "qwen3-reranker/hf")
     write_json(out / "texts.json", {"texts": TEXTS, "queries": QUERIES})
 
 
