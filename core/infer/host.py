@@ -89,6 +89,21 @@ def memory_size(root: Path = Path("/")) -> int | None:
     return min(limits, default=None)
 
 
+def available_memory(root: Path = Path("/")) -> int | None:
+    """Bytes of `memory_size` that other programs leave at present. Where only the size is known, three quarters."""
+    size = memory_size(root)
+    available = re.search(r"^MemAvailable: *(\d+) kB", _text(root / "proc/meminfo"), re.MULTILINE)
+    if size is None:
+        return None
+    return min(size, 1024 * int(available[1])) if available else size * 3 // 4
+
+
+def release_free_memory() -> None:
+    """Give the system back what has been freed, which glibc keeps resident unless it is told otherwise."""
+    if sys.platform == "linux" and hasattr(ctypes.CDLL(None), "malloc_trim"):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 @dataclass(frozen=True, order=True)
 class Core:
     """A physical core: its NUMA node, and the numbers of its hardware threads that this process may use."""

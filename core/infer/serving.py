@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from infer.engine.batcher import Load
     from infer.engine.stream import Stream
     from infer.errors import NoTokenizer, PromptTooLong, format_bytes
+    from infer.host import release_free_memory
     from infer.library import Defaults, Library, LibraryModel, PullProgress, UnknownModel, find_among
+    from infer.model.allowance import Allowance, SharedMemory
     from infer.model.loading import load_with
     from infer.model.lora.finding import adapter_at
     from infer.model.pipeline import load_stages
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
     from infer.text.unicode import well_formed
 
 __all__ = [
+    "Allowance",
     "Bytes",
     "Cluster",
     "Defaults",
@@ -52,6 +55,7 @@ __all__ = [
     "PoolingRequest",
     "PromptTooLong",
     "PullProgress",
+    "SharedMemory",
     "Stream",
     "UnknownModel",
     "adapter_at",
@@ -67,6 +71,7 @@ __all__ = [
     "note",
     "read_file",
     "read_split",
+    "release_free_memory",
     "resolve_settings",
     "well_formed",
 ]  # fmt: skip
@@ -79,7 +84,9 @@ _NAMES_BY_MODULE = {
     "infer.engine.batcher": ["Load"],
     "infer.engine.stream": ["Stream"],
     "infer.errors": ["NoTokenizer", "PromptTooLong", "format_bytes"],
+    "infer.host": ["release_free_memory"],
     "infer.library": ["Defaults", "Library", "LibraryModel", "PullProgress", "UnknownModel", "find_among"],
+    "infer.model.allowance": ["Allowance", "SharedMemory"],
     "infer.model.loading": ["load_with"],
     "infer.model.lora.finding": ["adapter_at"],
     "infer.model.pipeline": ["load_stages"],

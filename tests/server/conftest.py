@@ -10,6 +10,8 @@ from http.client import HTTPConnection
 import anthropic
 import openai
 import pytest
+import tomlkit
+from huggingface_hub import constants
 from prometheus_client.parser import text_string_to_metric_families
 
 import infer
@@ -21,6 +23,7 @@ from infer.plugins import Plugins
 from infer_server.config import Config
 from infer_server.http_server import Server, bind
 from infer_server.local import LocalModels
+from infer_server.on_demand import OnDemandModels
 from infer_server.routing import RouteTable
 from oracle_cases import MODELS
 from random_models import END_OF_TURN, write_model
@@ -72,12 +75,20 @@ class Served:
 def serving(source, settings=None, preset="exact", backend="cpu", plugins=None, **limits):
     config, source = Config(**limits), MODELS / source / "hf" if isinstance(source, str) else source
     choice = ModelChoice(Plugins(plugins), None, backend, None, preset, {"threads": 1, **(settings or {})})
-    with bind("127.0.0.1", 0) as listener, LocalModels(choice, config) as models:
+    with LocalModels(choice, config) as models:
         models.add("tiny", model := infer.load(source, backend, preset=preset, **choice.settings))
-        server = Server(models, config, RouteTable(choice.plugins, config))
+        with listening(models, choice, model) as served:
+            yield served
+
+
+@contextmanager
+def listening(models, choice, model=None):
+    with bind("127.0.0.1", 0) as listener:
+        server = Server(models, models.config, RouteTable(choice.plugins, models.config))
         listener.listen()
         (thread := threading.Thread(target=server.run, args=[[listener]])).start()
-        served = Served(listener.getsockname()[1], config.api_key, model)
+        served = Served(listener.getsockname()[1], models.config.api_key, model)
+        served.manager = models
         served.stop = lambda: server.handle_exit(signal.SIGTERM, None)
         try:
             with served.openai, served.anthropic:
@@ -85,6 +96,33 @@ def serving(source, settings=None, preset="exact", backend="cpu", plugins=None, 
         finally:
             served.stop()
             thread.join()
+
+
+@pytest.fixture
+def serve_on_demand(tmp_path, monkeypatch):
+    """Starts a server of some `sources`, or else of a library that has only the test's own `short_names`."""
+    monkeypatch.setenv("INFER_CONFIG_DIR", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+
+    def start(sources=None, settings=None, backend="reference", **limits):
+        first = next(iter(sources.values())) if sources else None
+        choice = ModelChoice(Plugins(), first, backend, None, "exact", {"threads": 1, **(settings or {})})
+        models = stack.enter_context(OnDemandModels(choice, Config(**limits), sources))
+        return stack.enter_context(listening(models, choice))
+
+    with ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture
+def short_names(tmp_path):
+    """`short_names(a=path)` writes the names of that library. A dict in place of a path is a whole entry."""
+
+    def write(**models):
+        entries = {name: each if isinstance(each, dict) else {"model": str(each)} for name, each in models.items()}
+        (tmp_path / "models.toml").write_text(tomlkit.dumps(entries))
+
+    return write
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """Adapters as model names over one copy of a base."""
 
+import asyncio
+
 import pytest
 
 import infer
@@ -64,12 +66,36 @@ def test_a_load_that_cannot_be_honoured_is_refused(admin, body, status):
 @pytest.mark.thorough
 def test_the_command_puts_each_adapter_over_its_base(monkeypatch, sources, flags, bases):
     found = {}
-    monkeypatch.setattr(
-        "infer_server.http_server.run", lambda models, *_: found.update({s.name: s.base for s in models.statuses()})
-    )
+
+    def run(models, *_):
+        found.update({offer.name: offer.base for offer in asyncio.run(models.offers())})
+
+    monkeypatch.setattr("infer_server.http_server.run", run)
     models = [word for source in sources for word in ("-m", str(source))]
     assert main(["serve", "--port", "0", "--backend", "reference", "--context", "8", *models, *flags]) == 0
     assert found == bases
+
+
+def test_an_adapter_loads_on_demand_over_one_copy_of_its_base(serve_on_demand):
+    server = serve_on_demand({"base": str(LLAMA), "sql": str(ADAPTERS / "llama")}, {"context": 128})
+    assert server.manager.statuses() == []
+    assert server.call(COMPLETE, ASK | {"model": "sql"}).json["choices"][0]["text"] == reply_of(ADAPTERS / "llama")
+    assert [(each.name, each.nbytes > 0) for each in server.manager.statuses()] == [("base", True), ("sql", False)]
+    assert server.call(COMPLETE, ASK | {"model": "sql", "keep_alive": 0}).status == 200
+    server.until(lambda: not server.manager.statuses())
+
+
+@pytest.mark.thorough
+def test_an_admins_adapter_pins_a_base_that_was_loaded_on_demand(serve_on_demand, short_names, tmp_path):
+    short_names(base=LLAMA)
+    edited_adapter("llama", tmp_path / "sql")
+    server = serve_on_demand(api_key="key", model_dirs=(tmp_path.resolve(),))
+    assert server.call(COMPLETE, ASK).status == server.call(LOAD, {"model": "sql"}).status == 200
+    assert server.call(COMPLETE, ASK | {"model": "base", "keep_alive": 0}).status == 200
+    assert server.call(COMPLETE, ASK | {"model": "sql"}).status == 200
+    assert server.call(UNLOAD, {"model": "base"}).status == 409
+    assert server.call(UNLOAD, {"model": "sql"}).status == 200
+    server.until(lambda: not server.manager.statuses())
 
 
 def test_two_models_cannot_have_one_name(capsys):

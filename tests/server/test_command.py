@@ -35,7 +35,10 @@ def test_without_the_extra_it_says_how_to_install_it(monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ([], "no model"),
+        (["--lora", "adapter"], "Name it with -m"),
+        (["--name", "a"], "one name for each model"),
+        (["-m", "absent.gguf", "--allow-pull"], "Leave out -m"),
+        (["--keep-alive", "soon"], "such as 30s"),
         (["--admin", "--model-dir", "."], "--api-key"),
         (["--admin", "--api-key", "key"], "--model-dir"),
         (["--model-dir", "."], "--admin"),

@@ -62,7 +62,8 @@ class MemoryBudget:
     reason: str
 
     @classmethod
-    def on(cls, device: Device) -> MemoryBudget:
+    def on(cls, device: Device, *, as_if_free: bool = False) -> MemoryBudget:
+        """With `as_if_free`, a device that has a limit is taken to have that much free."""
         info = device.info
         memory = info.memory
         free = device.free_memory() if info.kind == "gpu" and isinstance(device, KnowsFreeMemory) else None
@@ -71,7 +72,7 @@ class MemoryBudget:
         elif info.kind == "gpu" and memory:
             memory = memory * 7 // 8  # A desktop may have the rest.
         limit = device.pool.limit
-        if limit and (memory is None or limit <= memory):
+        if limit and (as_if_free or memory is None or limit <= memory):
             return cls(limit, f"memory_limit is {format_bytes(limit)}")
         verb = "can spare" if info.kind == "gpu" and (free is not None or memory) else "has"
         return cls(memory, f"{info.name} {verb} {format_bytes(memory or 0)}")
@@ -105,7 +106,7 @@ def describe_portion(lowered: LoweredGraph, context: int) -> Portion:
     info = lowered.device.info
     estimate = MemoryEstimate.of(lowered, context)
     holds = ", ".join(_contents(lowered))
-    return Portion(info.backend, info.name, holds, estimate.weights, estimate.cache, estimate.scratch)
+    return Portion(info.backend, info.name, holds, estimate.weights, estimate.cache, estimate.scratch, info.is_remote)
 
 
 def _contents(lowered: LoweredGraph) -> Iterator[str]:

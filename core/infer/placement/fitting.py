@@ -41,7 +41,7 @@ from infer.tracing import TracedModel
 
 log = logging.getLogger("infer")
 
-_USEFUL_CONTEXT = 4096
+USEFUL_CONTEXT = 4096
 """Unless the user sets the context, it shrinks to this before any weights leave the device."""
 _SHORT_CONTEXT = 512
 """Unless the user sets the prefill chunk, that shrinks before the context falls below this."""
@@ -67,6 +67,8 @@ class FitResult:
     """Whether weights have had to leave the devices that were asked for."""
     has_smaller_chunk: bool = False
     """Whether the prefill chunk has had to fall below the usual one."""
+    draft_bytes: int = 0
+    """What is set aside for a draft model or a multi-token head."""
 
     def announce(self, own_context: int) -> None:
         for note in self.notes:
@@ -101,8 +103,14 @@ class ModelFitter:
         settings: Settings,
         draft: TracedModel | None = None,
         layers: range | None = None,
+        *,
+        as_if_free: bool = False,
     ) -> None:
-        """It reserves memory on the first device for a `draft` model. A pipeline stage places only its `layers`."""
+        """It reserves memory on the first device for a `draft` model. A pipeline stage places only its `layers`.
+
+        With `as_if_free`, all of `memory_limit` counts, even if other models hold some of the device at present.
+        """
+        self._as_if_free = as_if_free
         self._plugins = plugins
         self._traced = traced
         self._first = first
@@ -170,7 +178,7 @@ class ModelFitter:
         """Unless the user asked for them, expanded codebooks go before a useful context or the usual chunk does."""
         try:
             parts, fit = self._fit()
-            is_short = fit.context < min(self._wanted_context, _USEFUL_CONTEXT) or fit.has_smaller_chunk
+            is_short = fit.context < min(self._wanted_context, USEFUL_CONTEXT) or fit.has_smaller_chunk
             if not is_short or not self._expands_unasked():
                 return parts, fit
         except _DoesNotFit:
@@ -242,7 +250,7 @@ class ModelFitter:
     def _fit_with_chunk(self, chunk: int) -> tuple[list[LoweredGraph], FitResult]:
         step_rows = chunk if chunk < self._chunks()[0] else max(chunk, self._image_rows)
         settings = self._settings.model_copy(update={"prefill_chunk": step_rows})
-        min_context = settings.context or min(self._wanted_context, chunk if self._is_one_step else _USEFUL_CONTEXT)
+        min_context = settings.context or min(self._wanted_context, chunk if self._is_one_step else USEFUL_CONTEXT)
         if self._draft:
             from infer.engine.draft_head import MOST_STREAMS
 
@@ -277,7 +285,7 @@ class ModelFitter:
         if has_smaller_chunk:
             notes.append(f"prefill_chunk is {chunk}, because memory is short. Prompts are read more slowly.")
         is_offloaded = overfull is not None and placement != as_asked
-        return parts, FitResult(context, portions, reason, notes, is_offloaded, has_smaller_chunk)
+        return parts, FitResult(context, portions, reason, notes, is_offloaded, has_smaller_chunk, self._draft_bytes)
 
     def _context(self, lowered: LoweredGraph) -> tuple[int, str | None]:
         """The longest context that a device allows, and why it is no longer. One that the user set is never cut."""
@@ -337,7 +345,9 @@ class ModelFitter:
                 settings = self._settings.model_copy(update=change)
                 draft = None if "speculate" in change else self._draft
                 text_only = replace(self._traced, image_rows=0)
-                other = ModelFitter(self._plugins, text_only, self._first, settings, draft, self._layers)
+                other = ModelFitter(
+                    self._plugins, text_only, self._first, settings, draft, self._layers, as_if_free=self._as_if_free
+                )
                 with closing(other), suppress(InferError):
                     other._fit()
                     return advice
@@ -382,7 +392,7 @@ class ModelFitter:
             settings = settings_on(self._devices, index, self._settings)
             with ExitStack() as undo:
                 device = undo.enter_context(closing(open_device(self._plugins, self._devices[index], settings)))
-                self._budgets[index] = MemoryBudget.on(device)
+                self._budgets[index] = MemoryBudget.on(device, as_if_free=self._as_if_free)
                 self._selectors[index] = KernelSelector(device, self._plugins.kernels(device.info))
                 undo.pop_all()
         return self._selectors[index]

@@ -18,7 +18,12 @@ class Portion:
     """Without those that the CPU reads in place."""
     cache_bytes: int
     scratch_bytes: int
+    is_remote: bool = False
+    """Whether the device's memory is not the host's."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.weight_bytes + self.cache_bytes + self.scratch_bytes
 
     def __str__(self) -> str:
-        size = format_bytes(self.weight_bytes + self.cache_bytes + self.scratch_bytes)
-        return f"{self.backend} has {self.holds} ({size})"
+        return f"{self.backend} has {self.holds} ({format_bytes(self.nbytes)})"

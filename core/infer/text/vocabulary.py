@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import operator
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from infer.checkpoints.files import damaged
 from infer.errors import UsageError
 from infer.forking import ForkSafeLock
+from infer.host import release_free_memory
 from infer.text.definition import MAX_TOKENS
 from infer.text.excerpts import ExcerptTokenizer
 from infer.text.library import LibraryTokenizer, Piece
@@ -117,17 +116,11 @@ class _Tokenizers:
     def whole(self) -> LibraryTokenizer:
         with self._lock:
             if isinstance(self._held, StoredVocabulary):
-                _release_free_memory()
+                release_free_memory()
                 self._held = self._held.whole()
-                _release_free_memory()
+                release_free_memory()
             return self._held
 
     def piece(self, id: int) -> Piece:
         with self.current() as tokenizer:
             return tokenizer.piece(id)
-
-
-def _release_free_memory() -> None:
-    """Loading frees about half of the memory that it takes, which glibc keeps resident unless told otherwise."""
-    if sys.platform == "linux" and hasattr(ctypes.CDLL(None), "malloc_trim"):
-        ctypes.CDLL(None).malloc_trim(0)

@@ -2,6 +2,7 @@
 
 A request passes the `guard` (host, key, size) and reaches one of the `routes`. The route uses an `ApiRequest` to lease
 a model from the `registry`, and a `runner` does the model's work on threads. Routes know models only by `protocols`.
+A server with several offers has the registry of `on_demand`, which loads and unloads them as `residency` decides.
 
 Two modules are published: `api` for plugins that add routes, and `cluster_api` for those that run models elsewhere.
 """

@@ -16,6 +16,7 @@ from infer.cli.choice import model_flags
 from infer.errors import InferError, UsageError
 from infer.serving import DeployableCommand, Deployment, Flag, ModelChoice, format_bytes
 from infer_server.config import Config
+from infer_server.keep_alive import parse_keep_alive
 
 _Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
@@ -54,8 +55,17 @@ def _limit_flag(flag: str, about: str, metavar: str = "N") -> _Decorator:
 @click.option(
     "--name", "names", metavar="NAME", multiple=True, help="What clients call each model. Default: its id or file name."
 )
+@click.option(
+    "--keep-alive",
+    type=parse_keep_alive,
+    metavar="TIME",
+    default=Config.keep_alive,
+    help="How long a model that loads on demand may be idle, such as 30s or 1h. -1 is for ever. Default: 5m.",
+)
 @_access_flag("--api-key", metavar="KEY", about="Clients must send it. Default: $INFER_API_KEY.")
 @_access_flag("--allow-host", "hosts", metavar="NAME", multiple=True, about="A name of this server. May be repeated.")
+@_access_flag("--allow-pull", is_flag=True, about="Let clients download models into the library.")
+@_access_flag("--allow-delete", is_flag=True, about="Let clients delete models from the library.")
 @_access_flag("--admin", is_flag=True, about="Let clients load and unload models. Needs a key and --model-dir.")
 @_access_flag(
     "--model-dir", "model_dirs", type=_FOLDER, multiple=True, about="Where they may load from. May be repeated."
@@ -82,7 +92,10 @@ def serve(
     model_dirs: tuple[Path, ...],
     **limits: Any,
 ) -> None:
-    """Serve a model over HTTP, with OpenAI's and Anthropic's APIs."""
+    """Serve models over HTTP, with OpenAI's and Anthropic's APIs.
+
+    One -m is loaded at once. With several, or with none for all of `infer list`, each loads when it is asked for.
+    """
     missing = [module for module in _EXTRA if not find_spec(module)]
     if missing:
         raise InferError(f"the server needs {missing[0]}. Install it with: pip install 'infer-framework[server]'")
@@ -95,11 +108,15 @@ def serve(
         raise UsageError("--model-dir is for the admin routes. Add --admin, or leave it out.")
     if more_models and deployment:
         raise UsageError("a cluster starts with one model. Give one -m, with --lora for an adapter.")
-    starts_empty = admin and choice.model is None and choice.arch is None
-    sources = {} if starts_empty else _by_name([choice.source(), *more_models], names)
+    names_no_model = choice.model is None and choice.arch is None and (admin or not deployment)
+    sources = _by_name([] if names_no_model else [choice.source(), *more_models], names)
+    if (config.allow_pull or config.allow_delete) and (sources or deployment):
+        raise UsageError("--allow-pull and --allow-delete are for a server of the library. Leave out -m and --ray.")
+    if not (sources or admin) and choice.settings.keys() & {"mmproj", "lora"}:
+        raise UsageError("--mmproj and --lora belong to one model. Name it with -m.")
 
     from infer_server.http_server import bind, run
-    from infer_server.local import LocalModels
+    from infer_server.local import LocalModels, load_and_warm_up
     from infer_server.protocols import LoadRequest
     from infer_server.routing import RouteTable
 
@@ -108,9 +125,14 @@ def serve(
         if deployment:
             with deployment.for_server(choice, config) as pools:
                 run(pools, config, table, listener, next(map(LoadRequest, sources), None))
-        else:
+        elif len(sources) == 1:
             with LocalModels(choice, config) as models:
-                models.add_all(sources)  # On this thread, so that Ctrl-C stops it.
+                models.add(next(iter(sources)), load_and_warm_up(choice))  # On this thread, so that Ctrl-C stops it.
+                run(models, config, table, listener)
+        else:
+            from infer_server.on_demand import OnDemandModels
+
+            with OnDemandModels(choice, config, sources) as models:
                 run(models, config, table, listener)
 
 

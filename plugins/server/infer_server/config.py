@@ -28,6 +28,10 @@ class Config:
     max_logprobs: int = 2_000_000
     """The limit for all the choices of a request together, counting the top tokens at each position."""
     drain_timeout: float = 60.0
+    keep_alive: float = 300.0
+    """The seconds for which a model that was loaded on demand may be idle. It may be `math.inf`."""
+    allow_pull: bool = False
+    allow_delete: bool = False
 
     def __post_init__(self) -> None:
         if self.api_key is not None and not self.api_key.strip():

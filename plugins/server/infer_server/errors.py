@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import os
+import re
 from typing import Any
 
 from infer.backend import DeviceLost
@@ -14,6 +16,8 @@ log = logging.getLogger("infer")
 
 Json = dict[str, Any]
 
+_FOLDERS = re.compile(r"""(?<![^\s'"`(=])(?:[A-Za-z]:|~|\\)?[/\\](?:[^\s'"`/\\]+[/\\]+)+""")
+"""An absolute path up to its last separator."""
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _OPENAI_TYPES | {404: "not_found_error", 413: "request_too_large"}
 
@@ -74,6 +78,16 @@ class ContextOverflow(ApiError):
 
     def anthropic_body(self) -> Json:
         return ApiError(self.status, self._anthropic_message).anthropic_body()
+
+
+def without_paths(message: str, source: str | None = None, name: str = "") -> str:
+    """A message for a client, with a model's `name` for its `source`, and no folder in front of any other file."""
+    if source and os.path.isabs(source):
+        message = message.replace(source, name)
+    for folder in (os.path.dirname(source or ""), os.path.expanduser("~")):  # These may have spaces in them.
+        if os.path.isabs(folder) and os.path.dirname(folder) != folder:
+            message = message.replace(folder, f"{os.sep}folder")
+    return _FOLDERS.sub("", message)
 
 
 def no_such_model(name: str, known: list[str]) -> ApiError:

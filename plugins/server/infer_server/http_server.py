@@ -23,6 +23,7 @@ log = logging.getLogger("infer")
 
 _BACKLOG = 2048
 _ERROR_DELIVERY_S = 2
+_MOST_NAMES_SHOWN = 5
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -111,7 +112,8 @@ async def _serve(
     signal.signal(signal.SIGTERM, server.handle_exit)
     if not config.api_key and not ipaddress.ip_address(address).is_loopback:
         log.warning("whoever can reach this machine can use the server. Set --api-key to prevent that.")
-    names = ", ".join(status.name for status in models.statuses()) or "no model yet"
+    offered = [offer.name for offer in await models.offers()]
+    names = f"{len(offered)} models" if len(offered) > _MOST_NAMES_SHOWN else ", ".join(offered) or "no model yet"
     host = f"[{address}]" if ":" in address else address
     note(f"serving {names} at http://{host}:{port}")
     await server.serve([listener])

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn, Self
 
 from infer import Model
-from infer.serving import ModelChoice, adapter_at
+from infer.serving import ModelChoice
 from infer_server.errors import ApiError
-from infer_server.protocols import LoadRequest
-from infer_server.registry import ModelRegistry, for_another_model
+from infer_server.protocols import LoadRequest, ModelKind, Offer
+from infer_server.registry import ModelRegistry
 from infer_server.runner import LocalRunner
 
 _NO_REPLICAS = "this server runs its models itself, and has no replicas. Start it with --ray."
@@ -38,25 +38,11 @@ class LocalModels(ModelRegistry[LocalRunner]):
     def add(self, name: str, model: Model) -> None:
         self.register(LocalRunner(name, model))
 
-    def add_all(self, sources: Mapping[str, str]) -> None:
-        """Load the command line's models under their names. The first is that of the default choice.
-
-        An adapter goes over the latest whole model before it, or else over an earlier adapter with the same base.
-        """
-        whole_model = None
-        by_base: dict[str | None, str] = {}
-        for number, (name, source) in enumerate(sources.items()):
-            choice = for_another_model(self._defaults, source) if number else self._defaults
-            adapter = adapter_at(choice.plugins, source, choice.arch) if len(sources) > 1 else None
-            base = adapter and (whole_model or by_base.get(adapter.base))
-            if base:
-                self.register(_over(self.runner(base), name, source))
-                continue
-            self.add(name, load_and_warm_up(choice))
-            if adapter:
-                by_base[adapter.base] = name
-            else:
-                whole_model = name
+    def describe(self, runner: LocalRunner) -> Offer:
+        model = runner.model
+        kind: ModelKind = "reranker" if model.reranks else "embedding" if model.embeds else "text"
+        nbytes = sum(portion.weight_bytes for portion in model.placement)
+        return replace(super().describe(runner), kind=kind, arch=model.arch, nbytes=nbytes)
 
     def replicas(self, name: str) -> NoReturn:
         raise ApiError(400, _NO_REPLICAS)
@@ -72,13 +58,12 @@ class LocalModels(ModelRegistry[LocalRunner]):
         self.close()
 
     async def open_runner(self, request: LoadRequest, choice: ModelChoice) -> None:
-        if request.replicas is not None:
-            raise ApiError(400, _NO_REPLICAS, param="replicas")
+        refuse_replicas(request)
         self.add(request.name, await asyncio.to_thread(load_and_warm_up, choice))
 
     async def open_adapter(self, request: LoadRequest, base: LocalRunner) -> None:
         assert request.path
-        runner = await asyncio.to_thread(_over, base, request.name, request.path)
+        runner = await asyncio.to_thread(adapter_over, base, request.name, request.path)
         if not any(status.name == base.name for status in self.statuses()):
             await self.close_runner(runner)
             raise ApiError(409, f"{base.name!r} was unloaded while its adapter loaded. Load them again.")
@@ -88,5 +73,10 @@ class LocalModels(ModelRegistry[LocalRunner]):
         await asyncio.to_thread(runner.close)
 
 
-def _over(base: LocalRunner, name: str, adapter: str | Path) -> LocalRunner:
-    return LocalRunner(name, warm_up(base.model.with_adapter(adapter)), base.name)
+def adapter_over(base: LocalRunner, name: str, adapter: str | Path) -> LocalRunner:
+    return LocalRunner(name, warm_up(base.model.with_adapter(adapter)), base.name, base.hidden_path)
+
+
+def refuse_replicas(request: LoadRequest) -> None:
+    if request.replicas is not None:
+        raise ApiError(400, _NO_REPLICAS, param="replicas")

@@ -18,7 +18,7 @@ from infer import Completion, Logprob, Tokenizer
 from infer.serving import Delta, Load, PoolingInput, PoolingRequest
 
 if TYPE_CHECKING:
-    from infer.serving import Defaults, PullProgress
+    from infer.serving import Defaults, ModelChoice, PullProgress
 
 MAX_REPLICAS = 1024
 MAX_PROMPT_TOKENS = 1 << 22
@@ -206,6 +206,9 @@ class ModelManager(Protocol):
 
     async def find(self, name: str | None) -> Offer:
         """The offer that a request's name stands for. The name is never taken for a path, and nothing is loaded."""
+
+    async def choice_for(self, name: str | None) -> ModelChoice:
+        """How a model is loaded, or would be, with the `context` that it gets if that is known. Nothing is loaded."""
 
     def statuses(self) -> list[ModelStatus]:
         """The status of each model that is loaded and takes requests."""

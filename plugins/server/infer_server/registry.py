@@ -5,12 +5,12 @@ from __future__ import annotations
 import asyncio
 import gc
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
-from infer.serving import ModelChoice, adapter_at
+from infer.serving import LibraryModel, ModelChoice, adapter_at, find_among, release_free_memory
 from infer_server.config import Config
 from infer_server.errors import ApiError, no_such_model
 from infer_server.protocols import LoadOverrides, LoadRequest, ModelKind, ModelStatus, Offer, Runner
@@ -53,6 +53,7 @@ class ModelRegistry(ABC, Generic[R]):
         self.config = config
         self._defaults = defaults
         self._entries: dict[str, _Entry[R]] = {}
+        self._choices: dict[str, ModelChoice] = {}
         self._load_lock = asyncio.Lock()  # Each model sizes itself by the memory that the others have left.
 
     async def offers(self) -> list[Offer]:
@@ -62,8 +63,16 @@ class ModelRegistry(ABC, Generic[R]):
         """A server whose one model cannot change answers to any name, as many clients have theirs built in."""
         offers = await self.offers()
         if name and (len(offers) != 1 or self.config.model_dirs):
-            return self._find(name).offer
+            offer = offer_named(offers, name)
+            if offer is None:
+                raise no_such_model(name, [each.name for each in offers])
+            return offer
         return sole_offer(offers)
+
+    async def choice_for(self, name: str | None) -> ModelChoice:
+        offer = await self.find(name)
+        choice = self._choices.get(offer.base or offer.name, self._defaults)
+        return with_context(choice, self.runner(offer.name).context)
 
     def statuses(self) -> list[ModelStatus]:
         return [entry.runner.status() for entry in self._entries.values() if not entry.is_unloading]
@@ -109,20 +118,24 @@ class ModelRegistry(ABC, Generic[R]):
                 raise ApiError(400, f"{request.name!r} is a whole model, not an adapter. Leave out base.", param="base")
             else:
                 choice = for_another_model(self._defaults, str(request.path)) if request.path else self._defaults
-                await self.open_runner(request, with_overrides(choice, request.overrides))
+                choice = with_overrides(choice, request.overrides)
+                await self.open_runner(request, choice)
+                self._choices[request.name] = choice
 
     async def unload(self, name: str) -> None:
         entry = self._find(name)
-        adapters = [runner.name for runner in self.runners() if runner.status().base == name]
-        if adapters:
-            raise ApiError(409, f"{name!r} is the base of the adapters {', '.join(adapters)}. Unload those first.")
+        check_has_no_adapters(name, [each.offer for each in self._entries.values()])
         entry.is_unloading = True
         if entry.reserved:
             with suppress(TimeoutError):
                 await asyncio.wait_for(entry.drained.wait(), self.config.drain_timeout)
-        await self.close_runner(entry.runner)
-        del self._entries[name], entry
+        try:
+            await self.close_runner(entry.runner)
+        finally:
+            del self._entries[name], entry
+            self._choices.pop(name, None)
         gc.collect()  # Mapped files and the tokenizer go only with the last reference.
+        await asyncio.to_thread(release_free_memory)
 
     @abstractmethod
     async def open_runner(self, request: LoadRequest, choice: ModelChoice) -> None:
@@ -136,10 +149,13 @@ class ModelRegistry(ABC, Generic[R]):
     async def close_runner(self, runner: R) -> None:
         """End the runner's requests, and free what it holds."""
 
-    def register(self, runner: R, offer: Offer | None = None) -> None:
-        """Without an `offer`, clients are told only what the runner's status says."""
+    def register(self, runner: R) -> None:
+        self._entries[runner.name] = _Entry(runner, self.describe(runner))
+
+    def describe(self, runner: R) -> Offer:
+        """What clients are told of a model that is offered because it is loaded."""
         status = runner.status()
-        self._entries[runner.name] = _Entry(runner, offer or Offer(status.name, status.created, base=status.base))
+        return Offer(status.name, status.created, base=status.base)
 
     def runner(self, name: str) -> R:
         return self._find(name).runner
@@ -164,6 +180,13 @@ class ModelRegistry(ABC, Generic[R]):
         return self.runner(statuses[name].base or name)
 
 
+def offer_named(offers: Iterable[Offer], name: str) -> Offer | None:
+    """Names match as they do in the library: in any letter case, and with or without `:latest`."""
+    by_name = {offer.name: offer for offer in offers}
+    match = find_among((LibraryModel(each, source="", store="") for each in by_name), name)
+    return by_name[match.name] if match else None
+
+
 def sole_offer(offers: Sequence[Offer]) -> Offer:
     """The model for a request that names none."""
     if not offers:
@@ -172,6 +195,13 @@ def sole_offer(offers: Sequence[Offer]) -> Offer:
         names = ", ".join(offer.name for offer in offers)
         raise ApiError(400, f"model is missing. Choose from: {names}.", param="model")
     return offers[0]
+
+
+def check_has_no_adapters(name: str, offers: Iterable[Offer]) -> None:
+    """Refuse to unload a model that is the base of any of these offers."""
+    adapters = [offer.name for offer in offers if offer.base == name]
+    if adapters:
+        raise ApiError(409, f"{name!r} is the base of the adapters {', '.join(adapters)}. Unload those first.")
 
 
 def check_queue(name: str, replies: int, reserved: int, capacity: int) -> None:
@@ -188,6 +218,10 @@ def for_another_model(choice: ModelChoice, source: str) -> ModelChoice:
     if choice.settings.get("speculate") in ("ngram", "off"):
         shared["speculate"] = choice.settings["speculate"]
     return replace(choice, model=source, arch=None, settings=shared)
+
+
+def with_context(choice: ModelChoice, context: int | None) -> ModelChoice:
+    return replace(choice, settings={**choice.settings, "context": context}) if context else choice
 
 
 def with_overrides(choice: ModelChoice, overrides: LoadOverrides) -> ModelChoice:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -17,7 +18,7 @@ from numpy.typing import NDArray
 
 from infer import Completion, InferError, Logprob, Model, Tokenizer
 from infer.serving import PoolingInput, PoolingRequest, Stream
-from infer_server.errors import ApiError
+from infer_server.errors import ApiError, without_paths
 from infer_server.output_queue import OutputQueue
 from infer_server.protocols import MAX_PROMPT_TOKENS, GenerationRequest, ModelStatus, Output, Reply, Text
 
@@ -29,8 +30,9 @@ _PROMPT_THREADS = 4
 class LocalRunner:
     """The `Runner` of a `Model` in this process. The model's calls block, so each of them runs on a thread."""
 
-    def __init__(self, name: str, model: Model, base: str | None = None) -> None:
-        """`base` names the model whose weights an adapter shares."""
+    def __init__(self, name: str, model: Model, base: str | None = None, hidden_path: str | None = None) -> None:
+        """`base` names the model whose weights an adapter shares. No error shows the `hidden_path` of its files."""
+        self.hidden_path = hidden_path
         self.name = name
         self._base = base
         self.sequences = model.settings.sequences
@@ -53,7 +55,17 @@ class LocalRunner:
         load = self.model.load
         without_thread = sum(not (reader.running() or reader.done()) for reader in self._readers)
         load = replace(load, waiting=load.waiting + without_thread)
-        return ModelStatus(self.name, self._created, self.context, self.model.healthy, load, base=self._base)
+        portions = [] if self._base else self.model.placement
+        return ModelStatus(
+            self.name,
+            self._created,
+            self.context,
+            self.model.healthy,
+            load,
+            base=self._base,
+            nbytes=sum(portion.nbytes for portion in portions),
+            gpu_bytes=sum(portion.nbytes for portion in portions if portion.is_remote),
+        )
 
     @asynccontextmanager
     async def prepare(self, requests: Sequence[GenerationRequest]) -> AsyncIterator[LocalGroup]:
@@ -113,7 +125,7 @@ class LocalRunner:
         return self.model.stream(request.prompt, **request.options)
 
     def _start_reader(self, read: Callable[[], None]) -> Future[None]:
-        with self._unhealthy_as_503():
+        with self._errors_for_client():
             reader = self._reply_threads.submit(read)
         self._readers.add(reader)
         return reader
@@ -121,7 +133,7 @@ class LocalRunner:
     async def _run_cancellable(self, work: Callable[[threading.Event], T]) -> T:
         """Run work that stops at the model's next step once its event is set."""
         cancel = threading.Event()
-        with self._unhealthy_as_503():
+        with self._errors_for_client():
             try:
                 return await asyncio.wrap_future(self._reply_threads.submit(work, cancel))
             except asyncio.CancelledError:
@@ -130,7 +142,7 @@ class LocalRunner:
 
     async def _run_to_end(self, threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
         """Run work that cannot be interrupted. Once it has begun, even a cancelled request keeps its lease for it."""
-        with self._unhealthy_as_503():
+        with self._errors_for_client():
             future = threads.submit(work)
             try:
                 return await asyncio.wrap_future(future)
@@ -140,11 +152,13 @@ class LocalRunner:
                 raise
 
     @contextmanager
-    def _unhealthy_as_503(self) -> Iterator[None]:
-        """A model that is closed or has lost its device is no fault of the client's."""
+    def _errors_for_client(self) -> Iterator[None]:
+        """A model that is closed or has lost its device is a 503, since that is no fault of the client's."""
         try:
             yield
         except (InferError, RuntimeError) as error:
+            if self.hidden_path and os.path.dirname(self.hidden_path) in str(error):
+                error.args = (without_paths(str(error), self.hidden_path, self.name), *error.args[1:])
             if self.model.healthy:
                 raise
             raise ApiError(503, f"{self.name} cannot answer: {error}") from None
@@ -182,7 +196,7 @@ class LocalGroup:
     def _read(self, index: int, with_deltas: bool) -> None:
         stream = self._streams[index]
         try:
-            with self._runner._unhealthy_as_503():
+            with self._runner._errors_for_client():
                 for delta in stream.deltas:
                     if with_deltas:
                         self._queue.put((index, delta))

@@ -62,7 +62,7 @@ def start_adapter(
     graph = target_graph(traced.graph, head.graph) if head and primary.graph.hidden else traced.graph
     graph = with_draft_logs(graph) if primary.graph.logged_tokens else graph
     with batcher.paused(), ExitStack() as undo:
-        borrowing = _borrowing(graph, primary.partitioned.traced_graph)
+        borrowing = borrowing_from(graph, primary.partitioned.traced_graph)
         lowered = compile_on(plugins, lender.device, borrowing, lender.lowered.settings, vetted=True)
         if lowered.body.max_rows < engine.chunk or lowered.page_orders != lender.lowered.page_orders:
             raise _cannot_share(adapter, f"{lender.device.info.name} would run it with other kernels than the model")
@@ -80,7 +80,7 @@ def start_adapter(
         return engine.add_adapter(program)
 
 
-def _borrowing(graph: Graph, lender: Graph) -> Graph:
+def borrowing_from(graph: Graph, lender: Graph) -> Graph:
     """The graph with the lender's caches, and with the lender's matrices wherever they are the same."""
     same: dict[Input, Input] = {}
     same.update(zip(inputs_of(graph.nodes, KvCache), inputs_of(lender.nodes, KvCache), strict=True))

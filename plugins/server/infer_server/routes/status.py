@@ -5,14 +5,15 @@ from __future__ import annotations
 from dataclasses import asdict
 from datetime import UTC, datetime
 
-from fastapi import APIRouter, Response
+from fastapi import Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from infer_server.errors import Json
 from infer_server.protocols import ModelManager, ModelStatus, Offer
 from infer_server.request import CurrentRequest, json_response
+from infer_server.routing import Router
 
-router = APIRouter()
+router = Router(open_paths=("/health",))
 
 _LOST_DEVICE = "a model has lost its device. Load it again."
 _LOST_REPLICA = "a model has lost a stage, or all of its replicas. /v1/models says more."
