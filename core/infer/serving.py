@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from infer.cli.output import note
     from infer.deployment import Cluster, Deployment
     from infer.engine.batcher import Load
+    from infer.engine.job import Timings
     from infer.engine.stream import Stream
     from infer.errors import NoTokenizer, PromptTooLong, format_bytes
     from infer.host import release_free_memory
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from infer.presets import is_file
     from infer.settings import Bytes, explain, read_split
     from infer.text.chat import checked_variables
+    from infer.text.infill_reader import Infill
     from infer.text.reply import Delta, PartialCall
     from infer.text.unicode import well_formed
 
@@ -43,6 +45,7 @@ __all__ = [
     "Flag",
     "ImageError",
     "ImageTooLarge",
+    "Infill",
     "Library",
     "LibraryModel",
     "Load",
@@ -57,6 +60,7 @@ __all__ = [
     "PullProgress",
     "SharedMemory",
     "Stream",
+    "Timings",
     "UnknownModel",
     "adapter_at",
     "checked_header",
@@ -82,6 +86,7 @@ _NAMES_BY_MODULE = {
     "infer.cli.output": ["note"],
     "infer.deployment": ["Cluster", "Deployment"],
     "infer.engine.batcher": ["Load"],
+    "infer.engine.job": ["Timings"],
     "infer.engine.stream": ["Stream"],
     "infer.errors": ["NoTokenizer", "PromptTooLong", "format_bytes"],
     "infer.host": ["release_free_memory"],
@@ -99,6 +104,7 @@ _NAMES_BY_MODULE = {
     "infer.presets": ["is_file"],
     "infer.settings": ["Bytes", "explain", "read_split"],
     "infer.text.chat": ["checked_variables"],
+    "infer.text.infill_reader": ["Infill"],
     "infer.text.reply": ["Delta", "PartialCall"],
     "infer.text.unicode": ["well_formed"],
 }

@@ -15,6 +15,7 @@ from huggingface_hub import constants
 from prometheus_client.parser import text_string_to_metric_families
 
 import infer
+from code_models import write_code_model
 from http_replies import receive
 from infer.cli.choice import ModelChoice
 from infer.engine.engine import Engine
@@ -73,7 +74,7 @@ class Served:
 
 @contextmanager
 def serving(source, settings=None, preset="exact", backend="cpu", plugins=None, **limits):
-    config, source = Config(**limits), MODELS / source / "hf" if isinstance(source, str) else source
+    config, source = Config(**{"log_requests": False} | limits), MODELS / source / "hf" if isinstance(source, str) else source
     choice = ModelChoice(Plugins(plugins), None, backend, None, preset, {"threads": 1, **(settings or {})})
     with LocalModels(choice, config) as models:
         models.add("tiny", model := infer.load(source, backend, preset=preset, **choice.settings))
@@ -130,6 +131,13 @@ def serve():
     """Starts a server for one test: of an oracle's case or a file, with settings and limits."""
     with ExitStack() as stack:
         yield lambda *arguments, **limits: stack.enter_context(serving(*arguments, **limits))
+
+
+@pytest.fixture(scope="session")
+def coder(tmp_path_factory):
+    """Each of its tokens is a byte, or one of Qwen's markers for fill-in-the-middle."""
+    with serving(write_code_model(tmp_path_factory.mktemp("models") / "coder.gguf")) as served:
+        yield served
 
 
 @pytest.fixture(scope="session")

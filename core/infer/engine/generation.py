@@ -154,7 +154,7 @@ class Generation(Job):
 
     def _is_uneventful(self, rows: Any) -> bool:
         """Whether a GPU has drawn tokens after which the reply goes on whatever their text is, so the text can wait."""
-        if not isinstance(rows[0], int) or self._constraint or self.options.stop:
+        if not isinstance(rows[0], int) or self._constraint or (self._reader and self._reader.may_end_reply):
             return False
         has_room = len(self.tokens) + len(rows) < self._limit
         return has_room and rows[:-1] == self.draft and min(rows) >= 0 and self._ends.isdisjoint(rows)
@@ -183,7 +183,7 @@ class Generation(Job):
             deltas = reader.push(token) if reader else []
             if logprob:
                 deltas[:1] = [sum(deltas[:1], Delta(logprobs=(logprob,)))]
-            reason = "length" if len(self.tokens) >= self._limit else None
+            reason = "length" if len(self.tokens) >= self._limit or (reader and reader.is_at_limit) else None
         if reader and (reason or reader.stop):
             deltas += reader.flush(is_cut=reason != "stop")
             reason = "stop" if reader.stop else reason

@@ -80,6 +80,9 @@ class Options(UserModel):
         None, description='The answer is JSON that fits this schema. {"type": "object"} allows any object.'
     )
     regex: str | None = Field(None, description="The whole answer matches this regular expression.")
+    suffix: str | None = Field(
+        None, description="The text after the reply. A model for code then fills in between a raw prompt and this."
+    )
     processor_options: Annotated[dict[str, Any], BeforeValidator(_json_object)] | None = Field(
         None, description="Options for logits processors from plugins, as a JSON object with a key for each processor."
     )

@@ -341,8 +341,16 @@ class Model:
             raise UsageError(_IMAGES_IN_A_CHAT)
         if for_chat and not as_chat:
             raise UsageError(f"{min(for_chat)} is for a chat. Give messages, or leave it out.")
-        prompt = self._prompts.chat(given, Chat(**for_chat)) if as_chat else self._prompts.raw(given, images)
         rest = {name: value for name, value in options.items() if name not in Chat.__dataclass_fields__}
+        infill = rest.pop("infill", None)
+        if infill is not None:
+            prompt = self._prompts.laid_out(given, infill)
+        elif rest.get("suffix") is not None:
+            if any_images(images):
+                raise UsageError("suffix cannot be combined with images. Leave out one of them.")
+            prompt = self._prompts.around_gap(given, rest["suffix"])
+        else:
+            prompt = self._prompts.chat(given, Chat(**for_chat)) if as_chat else self._prompts.raw(given, images)
         scope = _checked_scope(rest.pop("cache_scope", None))
         generation = generation_for(self._prompts, prompt, rest, self._defaults)
         generation.cache_scope = scope

@@ -13,6 +13,7 @@ from infer.errors import InferError, NoTokenizer, PromptTooLong, UsageError
 from infer.model.vision.placeholders import expand, marked_up
 from infer.text import Tokenizer
 from infer.text.chat import checked_variables
+from infer.text.infill_reader import Infill
 from infer.text.messages import take_images
 from infer.text.reply import Chat
 from infer.text.tools import Tools
@@ -39,6 +40,8 @@ class Prompt:
     """In a chat, the template's last words."""
     prefill: str = ""
     """The start of the reply that follows them."""
+    infill: Infill | None = None
+    """A prompt that asks to fill in the middle has this."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,22 @@ class Prompts:
         prompt = self._with_pictures(self.checked(self._encoded(chat_prompt.ids)), pictures, expands=True)
         history = chat_prompt.history + len(prompt.ids) - len(chat_prompt.ids)
         return replace(prompt, tools=tools, history=history, end=chat_prompt.end, prefill=chat_prompt.prefill)
+
+    def around_gap(self, prefix: object, suffix: object) -> Prompt:
+        """Asks for the text between two texts, in both of which the name of a marker token stays text."""
+        if not isinstance(suffix, str):
+            raise UsageError(f"suffix cannot be {suffix!r:.80}: it should be text.")
+        if not isinstance(prefix, str):
+            raise UsageError("suffix goes with a prompt of raw text, not with token ids or a chat. Give text.")
+        infill_format = self.tokenizer.infill_format()
+        self.tokenizer.refuse_far_too_long(prefix + suffix, self.context)
+        return Prompt(self.checked(self._encoded(infill_format.prompt(prefix, suffix))), infill=Infill())
+
+    def laid_out(self, ids: Sequence[int], infill: object) -> Prompt:
+        """Ids that the model's `InfillFormat` has made."""
+        if not isinstance(infill, Infill):
+            raise UsageError("infill is for servers that lay out a prompt themselves. Give a suffix.")
+        return Prompt(self.checked(ids), history=infill.shared_tokens or None, infill=infill)
 
     def continuation(self, given: str | Sequence[int], name: str, prompt_tokens: int) -> list[int]:
         """The ids of a text that is to be scored after a prompt. It is encoded by itself."""

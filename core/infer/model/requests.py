@@ -14,6 +14,7 @@ from infer.engine.published_settings import checked_settings
 from infer.errors import UsageError, unknown
 from infer.model.prompts import Prompt, Prompts
 from infer.text import Tokenizer
+from infer.text.infill_reader import InfillReader
 from infer.text.reply import Constraint, Reader, SingleCallConstraint
 from infer.text.reply_parser import ReplyFormat
 
@@ -52,8 +53,12 @@ def generation_for(
     prompts.refuse_unknown_ids("logit_bias", options.logit_bias)
     form = _form(tokenizer, prompt, options)
     # JSON ends by itself, and a stop string inside it could only break it.
-    reader = Reader(tokenizer, prompt.ids, options.stop if options.json_schema is None else (), form)
-    ends = frozenset[int]() if options.ignore_eos else tokenizer.end_ids
+    stops = options.stop if options.json_schema is None else ()
+    if prompt.infill:
+        reader: Reader = InfillReader(tokenizer, prompt.ids, stops, form, prompt.infill)
+    else:
+        reader = Reader(tokenizer, prompt.ids, stops, form)
+    ends = frozenset[int]() if options.ignore_eos else _end_ids(tokenizer, prompt, form)
     constraint: Constraint | None = None
     if form.is_constrained:
         constraint = _constraint(prompts, form, options)
@@ -70,6 +75,11 @@ def generation_for(
     if prompt.history is not None:
         generation.branch_points = {min(prompt.history, len(prompt.ids) - 1)}
     return generation
+
+
+def _end_ids(tokenizer: Tokenizer, prompt: Prompt, form: ReplyFormat) -> frozenset[int]:
+    """A constraint knows only the usual end tokens, so any other could cut its match short."""
+    return tokenizer.infill_format().end_ids if prompt.infill and not form.is_constrained else tokenizer.end_ids
 
 
 def _logits_edits(processors: Sequence[LogitsProcessor], options: Mapping[str, Any], reply: ReplyInfo) -> LogitsEdits:

@@ -38,6 +38,16 @@ USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<
 MATCHING_FLAGS = ("lstrip", "rstrip", "single_word", "normalized")
 """How an added token is found in a text. GGUF has no keys for them, so our own files list the ids that have each."""
 
+_INFILL_ROLES = {
+    "prefix": ("prefix", "fim_pre"),
+    "suffix": ("suffix", "fim_suf"),
+    "middle": ("middle", "fim_mid"),
+    "repository": ("fim_rep",),
+    "separator": ("fsep", "fim_sep"),
+    "padding": ("fim_pad",),
+}
+"""GGUF's names for each token of fill-in-the-middle. The last is the present one, and wins."""
+
 _USUAL_IDS = {
     "bert": {"bos": 101, "unknown": 100, "seperator": 102, "padding": 0, "mask": 103},
     "t5": {"eos": 1, "unknown": 2, "padding": 0},
@@ -142,6 +152,9 @@ def read(checkpoint: Checkpoint, dialects: Sequence[Dialect]) -> Tokenizer:
     listed = fields.get("eos_token_ids", np.ndarray)  # This is Ollama's key.
     ends += (id for id in vocabulary.special_ids if listed is not None and id in listed)
     ends += vocabulary.special_ids.intersection(map(vocabulary.id_of, USUAL_ENDS))
+    infill_ids = {
+        role: id for role, keys in _INFILL_ROLES.items() for id in map(fields.token_id, keys) if id is not None
+    }
     return Tokenizer(
         vocabulary,
         ChatTemplates(path, templates, names, dialects),
@@ -150,6 +163,7 @@ def read(checkpoint: Checkpoint, dialects: Sequence[Dialect]) -> Tokenizer:
         suffix=suffix,
         declared_ends=[id for id in ends if id is not None],
         pair_frame=pair_frame,
+        infill_ids=infill_ids,
     )
 
 

@@ -97,6 +97,10 @@ class Reader:
         known = [token for token in prompt if token < self._known]
         self._decoder = tokenizer.decoder(known, keep=form.markers, exact=form.is_constrained)
         self.has_called = False
+        self.may_end_reply = bool(stops)
+        """Whether the text of any token could end the reply, so that it must be read at once."""
+        self.is_at_limit = False
+        """Whether the text has reached a limit, which ends the reply as the limit on tokens does."""
 
     @property
     def stop(self) -> str | None:

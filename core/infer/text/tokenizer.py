@@ -14,6 +14,7 @@ from infer.forking import ForkSafeLock
 from infer.text.chat import ChatTemplates, RenderedChat
 from infer.text.dialect_choice import TemplateDialects
 from infer.text.end_of_turn import text_after_reply
+from infer.text.infill import InfillFormat
 from infer.text.marker_escaping import MarkerEscaper
 from infer.text.messages import Message, certain_text
 from infer.text.pairs import PairFrame
@@ -57,8 +58,12 @@ class Tokenizer:
         suffix: list[int],
         declared_ends: list[int],
         pair_frame: PairFrame | None,
+        infill_ids: Mapping[str, int] | None = None,
     ) -> None:
-        """`prefix` and `suffix` are the ids that the model wants around a text: usually BOS, or nothing."""
+        """`prefix` and `suffix` are the ids that the model wants around a text: usually BOS, or nothing.
+
+        `infill_ids` are the tokens for fill-in-the-middle that the model's file declares, by their roles.
+        """
         self._vocabulary = vocabulary
         self._templates = templates
         self._prefix = prefix
@@ -66,6 +71,7 @@ class Tokenizer:
         self._declared_ends = declared_ends
         self.bos_id = bos_id
         self._pair_frame = pair_frame
+        self._infill_ids = infill_ids or {}
         self._escaper = MarkerEscaper(vocabulary, templates.sources, templates.known_markers)
         self._masks: GrammarCompiler | None = None
         self._lock = ForkSafeLock()
@@ -82,6 +88,7 @@ class Tokenizer:
             suffix=self._suffix,
             declared_ends=self._declared_ends,
             pair_frame=self._pair_frame,
+            infill_ids=self._infill_ids,
         )
         changed._defaults = defaults
         return changed
@@ -119,6 +126,20 @@ class Tokenizer:
                 "(post_processor). Use another model."
             )
         return self._pair_frame
+
+    @property
+    def can_infill(self) -> bool:
+        """Whether it has the tokens for fill-in-the-middle, which the option `suffix` needs."""
+        return self._infill_format is not None
+
+    def infill_format(self) -> InfillFormat:
+        """How the model is asked to fill in the middle. One that has no tokens for that is refused."""
+        if self._infill_format is None:
+            raise UsageError(
+                f"a suffix needs tokens for fill-in-the-middle, and {self._vocabulary.source.name} has none. "
+                "Use a model for code, such as Qwen2.5-Coder."
+            )
+        return self._infill_format
 
     def encode(self, text: str, add_special_tokens: bool = False, parse_special: bool = True) -> list[int]:
         """The ids of a text.
@@ -222,6 +243,10 @@ class Tokenizer:
         """The id of each control token that one of the texts names."""
         named = (id for text in texts for id in self.encode(well_formed(text)) if id in self._vocabulary.special_ids)
         return {self.token_bytes(id).decode(errors="replace"): id for id in named}
+
+    @functools.cached_property
+    def _infill_format(self) -> InfillFormat | None:
+        return InfillFormat.find(self._vocabulary, self._infill_ids, self._prefix, self.end_ids)
 
     def _render(
         self, messages: Sequence[Message], add_generation_prompt: bool, variables: Mapping[str, Any]

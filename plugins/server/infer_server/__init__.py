@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     import click
 
 _ROUTE_MODULES = (
-    *("admin", "chat", "completions", "embeddings", "messages"),
+    *("admin", "chat", "completions", "embeddings", "infill", "messages"),
     *("page", "rerank", "responses", "status", "tokens"),
 )
 

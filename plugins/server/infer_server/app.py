@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from typing import NoReturn
 
 from fastapi import FastAPI, Request
@@ -12,16 +13,23 @@ from infer_server.config import Config
 from infer_server.errors import ApiError
 from infer_server.guard import Guard
 from infer_server.metrics import Metrics
+from infer_server.origins import AllowedOrigins
 from infer_server.protocols import ModelManager
+from infer_server.response_store import ResponseStore
 from infer_server.routing import RouteTable
+
+log = logging.getLogger("infer")
 
 
 def create_app(models: ModelManager, config: Config, table: RouteTable) -> FastAPI:
+    if not config.api_key and AllowedOrigins(config.origins).allows_any_site:
+        log.warning("any web page that you visit can use the server. Set --api-key, or name each --allow-origin.")
     metrics = Metrics(models)
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.state.models = models
     app.state.config = config
     app.state.metrics = metrics
+    app.state.responses = ResponseStore(config.response_store)
     app.state.logged_as_ignored = set()
     app.router.routes.extend(table.routes)
     # FastAPI's own errors are raised again as ours, so that the guard writes them in the form of their API.

@@ -62,8 +62,16 @@ def _limit_flag(flag: str, about: str, metavar: str = "N") -> _Decorator:
     default=Config.keep_alive,
     help="How long a model that loads on demand may be idle, such as 30s or 1h. -1 is for ever. Default: 5m.",
 )
+@click.option("--log-requests/--no-log-requests", default=True, help="Write a line for each request. Default: on.")
 @_access_flag("--api-key", metavar="KEY", about="Clients must send it. Default: $INFER_API_KEY.")
 @_access_flag("--allow-host", "hosts", metavar="NAME", multiple=True, about="A name of this server. May be repeated.")
+@_access_flag(
+    "--allow-origin",
+    "origins",
+    metavar="ORIGIN",
+    multiple=True,
+    about="Its pages may call the server. May be repeated.",
+)
 @_access_flag("--allow-pull", is_flag=True, about="Let clients download models into the library.")
 @_access_flag("--allow-delete", is_flag=True, about="Let clients delete models from the library.")
 @_access_flag("--admin", is_flag=True, about="Let clients load and unload models. Needs a key and --model-dir.")
@@ -77,6 +85,7 @@ def _limit_flag(flag: str, about: str, metavar: str = "N") -> _Decorator:
 @_limit_flag("--max-image-memory", "Most memory for decoding an image.", "SIZE")
 @_limit_flag("--max-pixels", "Most pixels in a request's images together.")
 @_limit_flag("--max-logprobs", "Most log-probabilities in the answer to a request.")
+@_limit_flag("--response-store", "Most memory for stored responses. 0 stores none.", "SIZE")
 @_limit_flag("--drain-timeout", "How long requests may go on after an unload or SIGTERM.", "SECONDS")
 def serve(
     *,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from infer.errors import UsageError
+from infer_server.origins import AllowedOrigins
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,18 @@ class Config:
     max_queue: int = 256
     max_logprobs: int = 2_000_000
     """The limit for all the choices of a request together, counting the top tokens at each position."""
+    response_store: int = 64 * 2**20
+    """The memory for the responses that clients may fetch or continue."""
     drain_timeout: float = 60.0
     keep_alive: float = 300.0
     """The seconds for which a model that was loaded on demand may be idle. It may be `math.inf`."""
     allow_pull: bool = False
     allow_delete: bool = False
+    origins: tuple[str, ...] = ()
+    """The other origins whose pages may call the server, as `AllowedOrigins` takes them."""
+    log_requests: bool = True
 
     def __post_init__(self) -> None:
+        AllowedOrigins(self.origins)  # A mistyped one is reported before any model loads.
         if self.api_key is not None and not self.api_key.strip():
             raise UsageError("the API key in --api-key or INFER_API_KEY is empty. Give a key, or set neither.")

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infer import Completion, Logprob, Tokenizer
-from infer.serving import Delta, Load, PoolingInput, PoolingRequest
+from infer.serving import Delta, Load, PoolingInput, PoolingRequest, Timings
 
 if TYPE_CHECKING:
     from infer.serving import Defaults, ModelChoice, PullProgress
@@ -47,6 +47,7 @@ class Reply(Completion):
     image_tokens: int
     temperature: float
     top_p: float
+    timings: Timings
 
 
 Output = tuple[int, Delta | Reply]

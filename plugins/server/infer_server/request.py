@@ -17,7 +17,7 @@ from fastapi import Depends, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic_core import to_json
 
-from infer import InferError
+from infer import InferError, Usage
 from infer.serving import Delta
 from infer_server.bodies import Body
 from infer_server.config import Config
@@ -34,6 +34,8 @@ from infer_server.protocols import (
     Runner,
     Text,
 )
+from infer_server.request_log import RequestRecord
+from infer_server.response_store import ResponseStore
 from infer_server.uploads import Upload
 
 log = logging.getLogger("infer")
@@ -82,13 +84,18 @@ class ApiRequest:
         self.models: ModelManager = http_request.app.state.models
         self.config: Config = http_request.app.state.config
         self.metrics: Metrics = http_request.app.state.metrics
+        self.responses: ResponseStore = http_request.app.state.responses
+        self.owner = hashlib.sha256(http_request.state.key.encode()).hexdigest()
+        """It stands for the client's key, wherever something is kept for that client."""
         self.cache_scope = ""
         """Only requests with equal scopes share cached prefixes. `read` sets it from the key and the body's user."""
         self._http_request = http_request
         self._upload: Upload = http_request.state.upload
         self._body: Body | None = None
         self._cleanup = cleanup
+        self._record: RequestRecord = http_request.state.record
         self._started = time.perf_counter()
+        self._prepared = self._started
         self._last_sent = self._started
         self._pending: asyncio.Future[Any] | None = None
 
@@ -100,7 +107,13 @@ class ApiRequest:
         """Keep a model loaded until this request ends, with queue space for so many replies. It may load first."""
         body = self._body or Body()
         lease = self.models.lease(name, replies, keep_alive=body.keep_alive, task=body.task)
-        return await self._cleanup.enter_async_context(lease)
+        asked = time.perf_counter()
+        try:
+            runner = await self._cleanup.enter_async_context(lease)
+        finally:
+            self._record.load_s = time.perf_counter() - asked
+        self._record.model = runner.name
+        return runner
 
     async def prepare(
         self, runner: Runner, prompts: Sequence[Text | Messages], options: Sequence[Json]
@@ -114,8 +127,14 @@ class ApiRequest:
         scoped = [{**each, "cache_scope": self.cache_scope} for each in options]
         requests = [GenerationRequest(prompt, each) for prompt in prompts for each in scoped]
         group = await self._cleanup.enter_async_context(runner.prepare(requests))
+        self._prepared = time.perf_counter()
         self.end_upload()
         return group
+
+    def count_tokens(self, model: str, usage: Usage) -> None:
+        """Report finished work to the metrics and the log. `respond` does that for its replies."""
+        self.metrics.count_tokens(model, usage)
+        self._record.usages.append(usage)
 
     def end_upload(self) -> None:
         """Let another large body come in, now that this one has been turned into tokens."""
@@ -166,10 +185,11 @@ class ApiRequest:
     async def _full_response(self, model: str, group: GenerationGroup, writer: Writer) -> Response:
         finished: dict[int, Reply] = {}
         async for outputs in group.outputs(with_deltas=False):
-            finished |= {index: part for index, part in outputs if isinstance(part, Reply)}
+            for index, part in outputs:
+                if isinstance(part, Reply):
+                    finished[index] = part
+                    self._count_reply(model, part)
         replies = [finished[index] for index in sorted(finished)]
-        for reply in replies:
-            self.metrics.count_tokens(model, reply.usage)
         return await asyncio.to_thread(lambda: json_response(writer.full_response(replies)))
 
     async def _stream(
@@ -191,18 +211,30 @@ class ApiRequest:
                 outputs = update.result()
                 if outputs is None:
                     break
-                if count == 0:
+                if count == 0 and outputs:
                     self.metrics.count_first_token(model, self._started)
+                    self._record.first_token_s = self._record.elapsed()
                 events = itertools.chain.from_iterable(self._events_of(model, output, writer) for output in outputs)
         except Exception as error:  # The status has been sent, so the stream itself must report it.
-            yield b"".join(writer.fail(self._as_api_error(error)))
+            failure = self._as_api_error(error)
+            self._record.stream_error = failure.status
+            yield b"".join(writer.fail(failure))
 
     def _events_of(self, model: str, output: Output, writer: Writer) -> Iterable[bytes]:
         index, part = output
         if isinstance(part, Delta):
             return writer.add(index, part)
-        self.metrics.count_tokens(model, part.usage)
+        self._count_reply(model, part)
         return writer.finish(index, part)
+
+    def _count_reply(self, model: str, reply: Reply) -> None:
+        """A reply knows how long its steps took. It spent the rest of its time waiting."""
+        self.count_tokens(model, reply.usage)
+        record = self._record
+        timings = reply.timings
+        record.queue_s = max(time.perf_counter() - self._prepared - timings.prefill_s - timings.decode_s, 0)
+        if record.first_token_s is None:
+            record.first_token_s = record.elapsed() - timings.decode_s
 
     def _start(self, work: Awaitable[T]) -> asyncio.Future[T]:
         """Run it as a task, so that the stream can send keep-alive events meanwhile. One is pending at a time."""

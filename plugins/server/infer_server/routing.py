@@ -76,9 +76,13 @@ class RouteTable:
 
     def error_format(self, method: str, path: str) -> ErrorFormat | None:
         """The format that the route for a request has asked for. With a wrong method, the path alone decides."""
-        at_path = [entry for entry in self._entries if entry.route.path_regex.match(path)]
-        candidates = [entry for entry in at_path if method in (entry.route.methods or ())] or at_path
-        return candidates[0].error_format if candidates else None
+        entry = self._nearest(method, path)
+        return entry.error_format if entry else None
+
+    def declared_path(self, method: str, path: str) -> str | None:
+        """A request's path as its route spells it, with the names of parameters in place of their values."""
+        entry = self._nearest(method, path)
+        return entry.route.path if entry else None
 
     def is_open(self, method: str, path: str) -> bool:
         """Whether the route that would answer a request needs no key. Other plugins may have routes at its path."""
@@ -86,6 +90,11 @@ class RouteTable:
             if method in (entry.route.methods or ()) and entry.route.path_regex.match(path):
                 return entry.is_open
         return False
+
+    def _nearest(self, method: str, path: str) -> _Entry | None:
+        at_path = [entry for entry in self._entries if entry.route.path_regex.match(path)]
+        candidates = [entry for entry in at_path if method in (entry.route.methods or ())] or at_path
+        return candidates[0] if candidates else None
 
 
 def _entries_of(router: APIRouter, owner: str, config: Config) -> list[_Entry]:

@@ -214,4 +214,5 @@ def _reply(completion: Completion, stream: Stream, tokenizer: Tokenizer) -> Repl
         image_tokens=stream.image_tokens,
         temperature=stream.options.temperature,
         top_p=stream.options.top_p,
+        timings=stream.timings,
     )

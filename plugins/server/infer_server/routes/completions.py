@@ -6,7 +6,6 @@ import asyncio
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from fastapi import APIRouter, Response
 
@@ -32,7 +31,8 @@ class CompletionsBody(ChoicesBody):
     echo: bool = False
     logprobs: int | None = None
     best_of: int | None = None
-    suffix: Literal[""] = ""
+    suffix: str = ""
+    """Clients send an empty one with any model, so that asks for a plain completion."""
     add_special_tokens: bool = True
 
 
@@ -51,6 +51,9 @@ async def complete(request: CurrentRequest) -> Response:
     body = await request.read(CompletionsBody)
     if body.best_of not in (None, body.n):
         raise ApiError(400, "best_of is not supported. Ask for n choices, and pick among them.", param="best_of")
+    if body.suffix and (body.echo or not body.add_special_tokens):
+        name = "echo" if body.echo else "add_special_tokens"
+        raise ApiError(400, f"suffix cannot be combined with {name}. Leave out one of them.", param="suffix")
     runner = await request.lease(body.model, len(body.prompt) * body.n)
     writer = CompletionsWriter(body, runner)
     return await request.respond(runner, _prepare(request, body, runner, writer), writer, stream=body.stream)
@@ -66,8 +69,8 @@ async def _prepare(
         max_tokens = body.max_tokens_for_logprobs(
             max_tokens, body.logprobs, echoed, runner.context, request.config.max_logprobs
         )
-    options = body.options_per_choice(max_tokens=max_tokens, logprobs=body.logprobs)
-    group = await request.prepare(runner, encoded, options)
+    options = body.options_per_choice(max_tokens=max_tokens, logprobs=body.logprobs, suffix=body.suffix or None)
+    group = await request.prepare(runner, body.prompt if body.suffix else encoded, options)
     for given, ids in zip(body.prompt, encoded, strict=True):
         text = given if isinstance(given, str) else await asyncio.to_thread(runner.tokenizer.decode, ids, True)
         logprobs: Sequence[Logprob] = ()

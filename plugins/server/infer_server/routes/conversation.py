@@ -51,7 +51,7 @@ def as_json(value: object) -> str:
 
 
 def encode_reasoning(reasoning: str) -> str:
-    """Encode reasoning for a field that clients send back unread, since the server stores nothing. It is no secret."""
+    """Encode reasoning for a field that clients send back unread, when they have nothing stored. It is no secret."""
     return base64.b64encode(_REASONING_PREFIX + reasoning.encode()).decode()
 
 

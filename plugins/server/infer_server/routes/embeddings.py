@@ -85,5 +85,5 @@ async def embed_texts(
     if dimensions < vectors.shape[1]:
         vectors = vectors[:, :dimensions] / np.linalg.norm(vectors[:, :dimensions], axis=1, keepdims=True).clip(1e-30)
     tokens = sum(len(each.ids) for each in inputs)
-    request.metrics.count_tokens(runner.name, Usage(tokens, 0))
+    request.count_tokens(runner.name, Usage(tokens, 0))
     return vectors, tokens

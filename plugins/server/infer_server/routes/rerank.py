@@ -97,7 +97,7 @@ async def _rerank(request: ApiRequest, *, returns_documents: bool) -> Response:
             document = body.documents[result["index"]]
             result["document"] = {"text": document} if isinstance(document, str) else document
     tokens = sum(len(each.ids) for each in inputs)
-    request.metrics.count_tokens(runner.name, Usage(tokens, 0))
+    request.count_tokens(runner.name, Usage(tokens, 0))
     head = {"id": f"rerank-{uuid.uuid4().hex}", "object": "list", "model": runner.name}
     usage = {"usage": {"prompt_tokens": tokens, "total_tokens": tokens}, "meta": {"tokens": {"input_tokens": tokens}}}
     return json_response(head | {"results": results} | usage)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from infer_server.bodies import Cacheable, Ignored, Items, JsonObject, NonEmpty, string_as_part
-from infer_server.errors import ApiError, Json
+from infer_server.errors import Json
 from infer_server.routes import conversation
 from infer_server.routes.choices import Refusal
 from infer_server.routes.response_tools import CUSTOM_INPUT, AnyTool, ToolSet
@@ -159,13 +159,10 @@ class HostedCall(Item):
 
 
 class Reference(Item):
-    """A reference to a stored item. It is refused, since nothing is stored."""
+    """It stands for an output item of a stored response."""
 
     type: Literal["item_reference"]
-
-    def add_to(self, chat: list[Json], tool_set: ToolSet) -> None:
-        message = "input has an item_reference, and nothing is stored here. Set store to false, and send the items."
-        raise ApiError(400, message, param="input")
+    id: str
 
 
 def _as_items(given: object) -> object:
@@ -176,7 +173,8 @@ def _as_items(given: object) -> object:
     return [item | {"type": item.get("type") or "message"} if isinstance(item, dict) else item for item in items]
 
 
-AnyItem = Message | ReasoningItem | Call | CallOutput | AddedTools | HostedCall | Reference
+WholeItem = Message | ReasoningItem | Call | CallOutput | AddedTools | HostedCall
+AnyItem = WholeItem | Reference
 Input = Annotated[NonEmpty[Annotated[AnyItem, Field(discriminator="type")]], BeforeValidator(_as_items)]
 
 

@@ -1,7 +1,9 @@
-"""OpenAI's responses API: its requests and route. Nothing is stored, so each request brings the whole conversation."""
+"""OpenAI's responses API: its requests and routes."""
 
 from __future__ import annotations
 
+import asyncio
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Response
@@ -9,10 +11,11 @@ from pydantic import Field
 
 from infer_server.bodies import GenerationBody, Ignored, Items, JsonObject, Stops
 from infer_server.errors import ApiError, Json
-from infer_server.request import CurrentRequest
+from infer_server.request import CurrentRequest, json_response
 from infer_server.routes import conversation
 from infer_server.routes.choices import Effort, HostedServiceFields, NamedSchema, PlainFormat
-from infer_server.routes.response_items import AddedTools, Input
+from infer_server.routes.response_history import History
+from infer_server.routes.response_items import AddedTools, Input, WholeItem
 from infer_server.routes.response_tools import AnyTool, ToolChoice, ToolSet
 from infer_server.routes.responses_writer import ResponsesWriter
 
@@ -51,11 +54,13 @@ class ResponsesBody(GenerationBody, HostedServiceFields):
 
     unsupported = {  # noqa: RUF012
         **GenerationBody.unsupported,
-        **dict.fromkeys(("previous_response_id", "conversation", "prompt", "moderation", "image"), ("",)),
+        **dict.fromkeys(("conversation", "prompt", "moderation", "image"), ("",)),
         "context_management": ([],),
     }
 
     input: Input
+    previous_response_id: str | None = None
+    store: bool = True
     instructions: str | None = None
     max_output_tokens: int | None = None
     stop: Stops | None = None
@@ -78,15 +83,15 @@ class ResponsesBody(GenerationBody, HostedServiceFields):
     def users(self) -> list[object]:
         return [*super().users(), self.metadata.get("user_id")]
 
-    def tool_set(self) -> ToolSet:
-        added = [tool for item in self.input if isinstance(item, AddedTools) for tool in item.tools]
+    def tool_set(self, items: Sequence[WholeItem]) -> ToolSet:
+        added = [tool for item in items if isinstance(item, AddedTools) for tool in item.tools]
         return ToolSet(self.tools, added)
 
-    def chat(self, tool_set: ToolSet) -> list[Json]:
+    def chat(self, items: Sequence[WholeItem], tool_set: ToolSet) -> list[Json]:
         chat: list[Json] = []
         if self.instructions:
             chat.append({"role": "system", "content": [conversation.text_part(self.instructions)]})
-        for item in self.input:
+        for item in items:
             item.add_to(chat, tool_set)
         return chat
 
@@ -98,7 +103,7 @@ class ResponsesBody(GenerationBody, HostedServiceFields):
 _ECHOED = {
     *("background", "instructions", "max_output_tokens", "max_tool_calls", "metadata", "parallel_tool_calls"),
     *("prompt_cache_key", "prompt_cache_retention", "reasoning", "safety_identifier", "temperature", "text"),
-    *("tool_choice", "tools", "top_logprobs", "top_p", "truncation", "user"),
+    *("tool_choice", "tools", "top_logprobs", "top_p", "truncation", "user", "previous_response_id"),
 }
 
 
@@ -109,8 +114,9 @@ async def respond(request: CurrentRequest) -> Response:
         raise ApiError(
             400, "include asks for logprobs, which only chat completions have. Leave it out.", param="include"
         )
-    tool_set = body.tool_set()
-    chat = body.chat(tool_set)
+    history = await asyncio.to_thread(History, request, body.previous_response_id, body.input)
+    tool_set = body.tool_set(history.items)
+    chat = body.chat(history.items, tool_set)
     options = body.options(
         max_tokens=body.max_output_tokens,
         stop=body.stop,
@@ -121,7 +127,30 @@ async def respond(request: CurrentRequest) -> Response:
     )
     runner = await request.lease(body.model)
     echoed = dict.fromkeys(_ECHOED) | body.model_dump(include=_ECHOED, by_alias=True, exclude_none=True)
+    save = history.save if body.store and request.responses.limit else None
     writer = ResponsesWriter(
-        runner.name, echoed, tool_set, encodes_reasoning="reasoning.encrypted_content" in body.include
+        runner.name, echoed, tool_set, save, encodes_reasoning="reasoning.encrypted_content" in body.include
     )
     return await request.respond(runner, request.prepare(runner, [chat], [options]), writer, stream=body.stream)
+
+
+@router.get("/v1/responses/{id}")
+async def retrieve(request: CurrentRequest, id: str, stream: bool = False) -> Response:
+    if stream:
+        raise ApiError(400, "a stored response cannot be streamed again. Leave out stream.", param="stream")
+    response = request.responses.get(id, request.owner)
+    if response is None:
+        raise _not_found(id)
+    return Response(response.body, media_type="application/json")
+
+
+@router.delete("/v1/responses/{id}")
+async def delete(request: CurrentRequest, id: str) -> Response:
+    if not request.responses.delete(id, request.owner):
+        raise _not_found(id)
+    return json_response({"id": id, "object": "response", "deleted": True})
+
+
+def _not_found(id: str) -> ApiError:
+    reason = "It may have been deleted or evicted, or belong to another key."
+    return ApiError(404, f"Response with id {id!r:.200} not found. {reason}")

@@ -6,7 +6,7 @@ import itertools
 import json
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from infer.serving import Delta, PartialCall
@@ -29,11 +29,23 @@ _IN_A_STRING = re.compile(r'(?:[^"\\]++|\\.)*+')
 class ResponsesWriter:
     """Writes one response, or its events. Its output is a list of items, of which only the last can be open."""
 
-    def __init__(self, model: str, echoed: Json, tool_set: ToolSet, *, encodes_reasoning: bool) -> None:
-        """`encodes_reasoning` gives reasoning as `encrypted_content` too, for clients that send back only that."""
+    def __init__(
+        self,
+        model: str,
+        echoed: Json,
+        tool_set: ToolSet,
+        save: Callable[[Json], bool] | None,
+        *,
+        encodes_reasoning: bool,
+    ) -> None:
+        """`save` gets the finished response before the client does, and says whether it has been stored.
+
+        `encodes_reasoning` gives reasoning as `encrypted_content` too, for clients that send back only that.
+        """
+        self._save = save
         self._common = {"id": new_id("resp_"), "object": "response", "created_at": int(time.time()), "model": model}
-        self._common |= {**echoed, "store": False, "service_tier": "default"}
-        self._common |= dict.fromkeys(("error", "incomplete_details", "previous_response_id", "completed_at", "usage"))
+        self._common |= {**echoed, "store": save is not None, "service_tier": "default"}
+        self._common |= dict.fromkeys(("error", "incomplete_details", "completed_at", "usage"))
         self._toolbox = tool_set
         self._encodes_reasoning = encodes_reasoning
         self._sequence_numbers = itertools.count()
@@ -89,7 +101,7 @@ class ResponsesWriter:
         yield from self._end_item("incomplete")
         code = "invalid_prompt" if error.status < 500 else "server_error"
         failure = {"code": error.code if isinstance(error, ContextOverflow) else code, "message": error.message}
-        yield self._event("failed", response=self._response("failed", error=failure))
+        yield self._event("failed", response=self._response("failed", error=failure, store=False))
 
     def _begin_call(self, name: str) -> Iterator[bytes]:
         target = self._toolbox.targets[name]
@@ -156,7 +168,9 @@ class ResponsesWriter:
         ending: Json = {"completed_at": int(time.time())}
         if reply.finish_reason == "length":
             ending = {"incomplete_details": {"reason": "max_output_tokens"}}
-        return self._response(_status(reply), usage=usage, temperature=reply.temperature, top_p=reply.top_p, **ending)
+        sampling = {"temperature": reply.temperature, "top_p": reply.top_p}
+        response = self._response(_status(reply), usage=usage, **sampling, **ending)
+        return response | {"store": self._save is not None and self._save(response)}
 
     def _response(self, status: str, **fields: Any) -> Json:
         return {**self._common, "status": status, "output": self._items, **fields}

@@ -73,7 +73,7 @@ async def score(request: CurrentRequest) -> Response:
     if length > runner.context:
         raise PromptTooLong.of(f"the prompt with continuations[{longest}]", length, runner.context)
     found = await runner.logprobs(prompt, continuations, 0, request.cache_scope)
-    request.metrics.count_tokens(runner.name, Usage(len(prompt) + sum(map(len, found)), 0))
+    request.count_tokens(runner.name, Usage(len(prompt) + sum(map(len, found)), 0))
     return json_response({"model": runner.name, "prompt_tokens": len(prompt), "data": list(map(_scored, found))})
 
 
