@@ -87,7 +87,7 @@ def two_cpus(watched, monkeypatch):
 def serve(watched):
     @contextmanager
     def served(*flags):
-        with serving(*FLAGS, "--max-queue", 10_000, *flags) as server:
+        with serving(*FLAGS, "--max-queue", 10_000, "--no-log-requests", *flags) as server:
             yield Client(server)
 
     return served
