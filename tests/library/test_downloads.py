@@ -82,6 +82,7 @@ def test_a_damaged_part_is_downloaded_again(hub, library):
     assert Path(library.pull("org/repo").source).read_bytes() == LLAMA
 
 
+@pytest.mark.thorough
 def test_a_connection_that_breaks_is_made_again(hub, library):
     hub.cut.add("m-Q4_K_M.gguf")
     assert Path(library.pull("org/repo").source).read_bytes() == LLAMA

@@ -39,6 +39,7 @@ def assert_meets_oracle(case, keys=None, tensors=None):
         assert_close(model.logits(want["input_ids"].tolist(), images_of(case) or None), want["logits"])
 
 
+@pytest.mark.thorough
 def test_no_file_of_llama_cpp_is_changed(plugins):
     for file in MODELS.glob("*/*.gguf"):
         checkpoint = GGUFReader().read(file, FORMATS)
@@ -84,6 +85,7 @@ def test_gemma3s_published_sizes_are_corrected_as_ollamas_runner_corrects_them(l
     assert (keys.get("gemma3.final_logit_softcapping"), keys.get("gemma3.rope.scaling.factor")) == (cap, factor)
 
 
+@pytest.mark.thorough
 def test_embeddinggemma_is_called_gemma3():
     checkpoint = read("embeddinggemma")
     own = {key: value for key, value in checkpoint.metadata.items() if key.startswith("gemma-embedding.")}

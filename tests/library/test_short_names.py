@@ -135,6 +135,7 @@ def test_the_command_line_wins_over_a_name(named, plugins, library):
         assert model.chat(HI).token_ids == [87]
 
 
+@pytest.mark.thorough
 def test_the_flags_of_serve_become_its_defaults(run, monkeypatch):
     chosen = []
 
@@ -147,6 +148,7 @@ def test_the_flags_of_serve_become_its_defaults(run, monkeypatch):
     assert chosen[0].defaults == Defaults("S", {"top_p": 0.5}, False)
 
 
+@pytest.mark.thorough
 def test_a_batch_does_not_reuse_results_of_another_system_text(named, run):
     Path("in.jsonl").write_text(json.dumps({"messages": HI}))
     batch = "batch", "in.jsonl", "-m", "mine", "-o", "out.jsonl"

@@ -112,7 +112,7 @@ def alias(
     check_name(name)
     if backend not in (None, "auto"):
         plugins.backends[backend]
-    values = {"model": source and _checked_source(plugins, source), "backend": backend}
+    values: dict[str, object] = {"model": source and _checked_source(plugins, source), "backend": backend}
     values |= {"system": defaults.system, "think": defaults.think}
     given = {key: value for key, value in values.items() if value is not None}
     store = ShortNames()

@@ -53,7 +53,7 @@ class HeaderReader:
         try:
             with _without_warnings():
                 traced = trace(self._plugins, path, None)
-                pooler = Pooler.of(traced, Settings())
+                pooler = Pooler.of(traced, Settings.check("setting", {}))
         except InferError as error:
             return {"problem": str(error)}
         checkpoint = traced.checkpoint

@@ -70,7 +70,7 @@ class _Copy:
 
     @property
     def hub_id(self) -> HubId:
-        return HubId(self.snapshot.repo, self.gguf and self._tag(self.gguf), self.revisions[0])
+        return HubId(self.snapshot.repo, self._tag(self.gguf) if self.gguf else None, self.revisions[0])
 
     def answers_to(self, tag: str | None) -> bool:
         """Whether a load of the repository with a tag, or with none, takes this model."""

@@ -6,6 +6,8 @@ import re
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from infer.checkpoints import Checkpoint
 
 
@@ -23,7 +25,7 @@ class ModelFile:
     def get(self, key: str) -> Any:
         """A key's value, with an array of numbers as a list. It is None if the file has no such key."""
         value = self._metadata.get(self._full(key))
-        return value.tolist() if hasattr(value, "tolist") else value
+        return value.tolist() if isinstance(value, np.ndarray) else value
 
     def set(self, key: str, value: object) -> None:
         """Set a key, or with None remove it."""
