@@ -1,6 +1,7 @@
 """A model with an adapter gives PEFT's logits, whichever kind of file each of the two is."""
 
 import itertools
+import json
 import logging
 import shutil
 
@@ -168,6 +169,21 @@ def test_a_chat_template_that_was_saved_with_the_adapter_is_used(tmp_path, base)
     (adapter / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}!{% endfor %}")
     with exact(MODELS / "llama" / base, lora=adapter) as model:
         assert model.tokenizer.render_chat([{"role": "user", "content": "Hi"}]) == "Hi!"
+
+
+def test_a_chat_template_without_its_tokenizer_is_warned_of(tmp_path, caplog):
+    (edited_adapter("llama", tmp_path) / "chat_template.jinja").write_text("Hi!")
+    infer.load_tokenizer(tmp_path)
+    assert "is not used, since no tokenizer.json" in caplog.text
+
+
+def test_a_token_that_took_an_unused_row_of_a_trained_table_is_read(tmp_path):
+    adapter = edited_adapter("llama", tmp_path)
+    definition = json.loads((MODELS / "llama/hf/tokenizer.json").read_bytes())
+    unused = definition["added_tokens"][-1]
+    unused["content"] = "<new>"
+    (adapter / "tokenizer.json").write_text(json.dumps(definition))
+    assert infer.load_tokenizer(adapter).encode("<new>") == [unused["id"]]
 
 
 def test_pipeline_stages_each_apply_their_part_of_an_adapter():

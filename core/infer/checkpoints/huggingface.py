@@ -73,10 +73,7 @@ class HuggingFaceReader:
         tensors = with_fp8_scaled(path, checkpoint.metadata, tensors)
         adapters.refuse_adapter_tensors(path, tensors)
         _refuse_spare_adapters(path)
-        for number, module in enumerate(modules):
-            if module["type"] == "Dense":
-                own = _read_tensors(path / module["path"], formats).items()
-                tensors |= {f"{number}_Dense.{name}": tensor for name, tensor in own}
+        tensors |= read_dense_layers(path, modules, formats)
         processor, image_processor = (_settings(path / name) for name in PROCESSOR_FILES)
         extras = {"modules": modules, "image_processor": processor.get("image_processor", image_processor)}
         return replace(checkpoint, tensors=tensors, metadata={**checkpoint.metadata, **extras})
@@ -110,6 +107,18 @@ def read_modules(folder: Path) -> list[dict[str, Any]]:
         if module["type"] in ("Pooling", "Dense", "LogitScore"):
             module.update(read_json(folder / module["path"] / CONFIG, MAX_SETTINGS) | module)
     return modules
+
+
+def read_dense_layers(
+    folder: Path, modules: Sequence[Mapping[str, Any]], formats: Sequence[Format]
+) -> dict[str, StoredTensor]:
+    """The tensors of the `Dense` modules, each with its module's number before its name."""
+    return {
+        f"{number}_Dense.{name}": tensor
+        for number, module in enumerate(modules)
+        if module["type"] == "Dense"
+        for name, tensor in _read_tensors(folder / module["path"], formats).items()
+    }
 
 
 def code_files(folder: Path) -> list[str]:

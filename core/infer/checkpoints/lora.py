@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from infer.checkpoints.base import Opaque, StoredTensor, clipped
 from infer.errors import InferError
@@ -55,6 +55,8 @@ class Adapter:
     """The `saved` tensors that were trained as copies, and so are no longer shared by the table and the head."""
     has_every_layer: bool = False
     """Whether its config says that a matrix is updated in all layers or in none."""
+    modules: Sequence[Mapping[str, Any]] = ()
+    """The pooling and the like, if sentence-transformers saved it. Their dense layers are among the `saved`."""
 
     def __post_init__(self) -> None:
         if not self.updates and not self.saved:

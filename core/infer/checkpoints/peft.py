@@ -16,6 +16,7 @@ from pydantic_core import SchemaError, SchemaValidator, core_schema
 from infer.checkpoints.adapters import PEFT_CONFIG, PEFT_WEIGHTS, refuse_pickled_adapter
 from infer.checkpoints.base import StoredTensor
 from infer.checkpoints.files import damaged, read_json
+from infer.checkpoints.huggingface import WEIGHTS, read_dense_layers, read_modules
 from infer.checkpoints.lora import Adapter, Update, paired, unusable
 from infer.checkpoints.safetensors import read_safetensors
 from infer.formats import Format
@@ -136,8 +137,15 @@ def read_peft(folder: Path, formats: Sequence[Format]) -> Adapter:
 
     copies = (name for name in saved if _ends_with_any(name.rpartition(".")[0], config.modules_to_save))
     untied = frozenset(() if config.ensure_weight_tying else copies)
+    modules = read_modules(folder)
+    for dense in (each["path"] for each in modules if each["type"] == "Dense"):
+        if not (folder / dense / WEIGHTS).exists():
+            raise unusable(folder, f"its dense layer {dense} has no {WEIGHTS}", "Download or save it again")
+    saved |= read_dense_layers(folder, modules, formats)
     base = _base_of(folder, config)
-    return Adapter(folder, "hf", updates, saved, base, untied=untied, has_every_layer=config.has_every_layer)
+    return Adapter(
+        folder, "hf", updates, saved, base, untied=untied, has_every_layer=config.has_every_layer, modules=modules
+    )
 
 
 def _read_config(folder: Path) -> _Config:

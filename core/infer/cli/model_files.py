@@ -126,7 +126,7 @@ def files_by_role(checkpoint: Checkpoint) -> dict[str, Path]:
 def _adapter_files(root: Path) -> dict[str, Path]:
     if not root.is_dir():
         return {"adapter": root}
-    names = PEFT_CONFIG, PEFT_WEIGHTS, *huggingface.TOKENIZER_FILES
+    names = PEFT_CONFIG, PEFT_WEIGHTS, *huggingface.TOKENIZER_FILES, huggingface.MODULES, *huggingface.EMBEDDING_FILES
     return {f"adapter {name}": root / name for name in names if os.path.isfile(root / name)}
 
 

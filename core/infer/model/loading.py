@@ -154,7 +154,7 @@ def assemble(
         def load_adapter(lora: Source) -> Model:
             from infer.model.lora.adapted_model import LoadedBase
 
-            return LoadedBase(plugins, traced, draft, batcher, prompts, settings, defaults, pooler).load_adapter(lora)
+            return LoadedBase(plugins, traced, draft, batcher, prompts, settings, defaults).load_adapter(lora)
 
         return Model(batcher, prompts, settings, defaults, held.pop_all().close, pooler, load_adapter)
 

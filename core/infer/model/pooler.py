@@ -8,7 +8,13 @@ from dataclasses import dataclass
 from infer.engine.prefill_jobs import Embedding, LogOdds, Pooled
 from infer.errors import InferError
 from infer.model.pooling_inputs import InputEncoder, PoolingInput, PoolingRequest
-from infer.model.pooling_settings import PoolingSettings, gives_scores, names_verdicts, pair_template_of
+from infer.model.pooling_settings import (
+    PoolingSettings,
+    gives_scores,
+    names_verdicts,
+    pair_template_of,
+    settings_source,
+)
 from infer.model.prompts import Prompts
 from infer.settings import Settings
 from infer.text.pairs import PairTemplate
@@ -32,13 +38,14 @@ class Pooler:
     def of(cls, model: TracedModel, settings: Settings) -> Pooler | None:
         """It is None for a model that only writes text."""
         graph = model.graph
+        source = settings_source(model)
         template = pair_template_of(model)
         uses_logits = not graph.has_pooling
-        if uses_logits and not (template or names_verdicts(model.checkpoint)):
+        if uses_logits and not (template or names_verdicts(source)):
             return None
-        own = PoolingSettings.read(model.checkpoint)
+        own = PoolingSettings.read(source)
         if max(own.true_token_id or 0, own.false_token_id or 0) >= model.config.vocab:
-            raise model.checkpoint.unusable("its true_token_id or false_token_id is not in its vocabulary")
+            raise source.unusable("its true_token_id or false_token_id is not in its vocabulary")
         if settings.context:  # The user's own limit takes the place of the publisher's.
             own = own.model_copy(update={"max_seq_length": None})
         reranks = uses_logits or gives_scores(model)

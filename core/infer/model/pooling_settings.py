@@ -6,6 +6,7 @@ import os
 import secrets
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -88,10 +89,18 @@ class PoolingSettings(BaseModel):
         return self.model_dump(include=set(_TEMPLATE_VARIABLES), exclude_none=True)
 
 
+def settings_source(model: TracedModel) -> Checkpoint:
+    """The folder of an adapter that sentence-transformers saved, which has settings of its own. Otherwise the base."""
+    adapter = model.adapter
+    if adapter is None or not adapter.modules:
+        return model.checkpoint
+    return replace(model.checkpoint, path=adapter.path, convention="hf", metadata={"modules": adapter.modules})
+
+
 def pair_template_of(model: TracedModel) -> PairTemplate | None:
     """The template of a reranker that has one: that of its files, or else its family's."""
-    checkpoint = model.checkpoint
-    usual = model.config.pair_template(checkpoint)
+    checkpoint = settings_source(model)
+    usual = model.config.pair_template(model.checkpoint)
     if checkpoint.convention == "hf":
         may_have_one = usual or gives_scores(model) or names_verdicts(checkpoint)
         return (may_have_one and _from_chat_template(checkpoint)) or usual

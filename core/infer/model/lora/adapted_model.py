@@ -33,20 +33,20 @@ class LoadedBase:
     prompts: Prompts
     settings: Settings
     defaults: ModelDefaults
-    pooler: Pooler | None
 
     def load_adapter(self, source: Source) -> Model:
         settings = self.settings.model_copy(update={"lora": Settings.check("setting", {"lora": source or ""}).lora})
         adapter = open_adapter(source, self.plugins.formats.all)
         traced = adapted_for_sharing(self.plugins, self.traced, adapter)
         check_weights(traced.graph, adapter.path)
+        pooler = Pooler.of(traced, settings)
         prompts = self.prompts
         if tokenizer_source(traced) is not tokenizer_source(self.traced):
             tokenizer = tokenizer_as_set(self.plugins, traced, settings, self.defaults.owners)
             prompts = replace(prompts, tokenizer_or_error=tokenizer)
         number = start_adapter(self.plugins, self.batcher, traced, self.draft, may_cut_context=not settings.context)
         release = closing_files(adapter.tensors)
-        model = AdaptedModel(self.batcher, prompts, settings, self.defaults, release, self.pooler, self.load_adapter)
+        model = AdaptedModel(self.batcher, prompts, settings, self.defaults, release, pooler, self.load_adapter)
         model._adapter = number
         return model
 

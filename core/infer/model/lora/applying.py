@@ -7,15 +7,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
+from pydantic import ValidationError
 
 from infer.checkpoints import Checkpoint, StoredTensor, computed
 from infer.checkpoints.lora import Adapter, unusable
 from infer.formats import Format
 from infer.graph.ir import Graph, Node, Origin, Weight, inputs_of
 from infer.graph.lora import LowRank, with_updates
+from infer.layers import Pooling
 from infer.model.lora.matching import Floats, MatchedTensor, MatchedUpdate, Matcher
 from infer.ops import Embed, MatMul
 from infer.plugins import Plugins
+from infer.settings import explain
 from infer.tracing import TracedModel, members
 
 log = logging.getLogger("infer")
@@ -30,6 +33,8 @@ def adapted(plugins: Plugins, base: TracedModel, adapter: Adapter) -> TracedMode
     matcher = matcher_for(plugins, base, adapter)
     if adapter.architecture not in (None, name):
         raise matcher.wrong_base(f"it is for the architecture {adapter.architecture!r:.80}, not {name}")
+    _check_pooling(base, adapter)
+    _warn_of_lone_template(adapter)
     model = _applied(plugins, base, matcher, adapter)
     if model is base and not base.architecture.vision:
         raise matcher.wrong_base(f"none of its tensors, such as {adapter.tensors[0].name!r}, is for a part that is run")
@@ -46,17 +51,53 @@ def matcher_for(plugins: Plugins, base: TracedModel, adapter: Adapter) -> Matche
 
 
 def tokenizer_source(model: TracedModel) -> Checkpoint:
-    """The adapter's folder, if that has a tokenizer with a chat template or with new tokens. Otherwise the base."""
-    from infer.text.hf import Files
-
+    """The adapter's folder, if that has a tokenizer with a chat template or maybe new tokens. Otherwise the base."""
     adapter = model.adapter
-    if adapter is None or model.base is None or not (adapter.path / "tokenizer.json").is_file():
+    if adapter is None or not (adapter.path / "tokenizer.json").is_file():
         return model.checkpoint
     base = model.checkpoint
     metadata = {**(base.metadata if base.convention == "hf" else {}), "vocab_size": model.config.vocab}
     own = Checkpoint(adapter.path, "hf", base.architecture, metadata, {}, base.generation)
-    has_template = any(Files.of(own).templates().values())
-    return own if has_template or model.config.vocab != model.base.config.vocab else base
+    # New tokens often take rows that only padded the table, and so leave the size of the vocabulary as it was.
+    saves_table = any(tensor.shape[:1] == (model.config.vocab,) for tensor in adapter.saved.values())
+    updates_table = any(update.is_lookup for update in adapter.updates.values())
+    return own if saves_table or updates_table or _has_chat_template(adapter) else base
+
+
+def _has_chat_template(adapter: Adapter) -> bool:
+    from infer.text.hf import Files
+
+    return any(Files.of(Checkpoint(adapter.path, "hf", "", {}, {})).templates().values())
+
+
+def _warn_of_lone_template(adapter: Adapter) -> None:
+    if adapter.path.is_dir() and not (adapter.path / "tokenizer.json").is_file() and _has_chat_template(adapter):
+        message = "the chat template in %s is not used, since no tokenizer.json is beside it. Add the base's."
+        log.warning(message, adapter.path)
+
+
+def _check_pooling(base: TracedModel, adapter: Adapter) -> None:
+    """sentence-transformers saves a pooling and dense layers with an adapter. The base's graph must have the same."""
+    files = Checkpoint(adapter.path, "hf", "", {"modules": adapter.modules}, {})
+    stated = Pooling.gather(files, {})
+    if stated is None:
+        return
+    try:
+        theirs = _steps_of(Pooling.model_validate(stated))
+    except ValidationError as error:
+        raise unusable(adapter.path, f"its modules.json cannot be run: {explain(error.errors()[0])}") from None
+    pooling = getattr(base.config, "pooling", None)
+    ours = _steps_of(pooling) if pooling and not pooling.classifier else "no such modules"
+    if theirs != ours:
+        raise unusable(adapter.path, f"its modules.json has {theirs}, and its base has {ours}")
+
+
+def _steps_of(pooling: Pooling) -> str:
+    steps = [f"Pooling ({pooling.pooling_mode})"]
+    for dense in pooling.dense:
+        bias = "with" if dense.bias else "without"
+        steps.append(f"Dense {dense.inputs} to {dense.outputs} ({dense.activation_function}, {bias} a bias)")
+    return ", ".join(steps)
 
 
 def _applied(plugins: Plugins, base: TracedModel, matcher: Matcher, adapter: Adapter) -> TracedModel:
