@@ -16,9 +16,11 @@ from infer.errors import InferError, UsageError
 _COMMAND = re.compile(r"/([a-z]+|\?)(?:\s+(.*))?", re.IGNORECASE | re.DOTALL)
 _THINKING: dict[str, bool | str | None] = {"on": True, "off": False, "default": None}
 _THINKING |= {effort: effort for effort in ("low", "medium", "high")}
-_KEYS = """
-Alt-Enter starts a new line, as does any line between two of three quotes. The arrows bring back earlier messages.
-Ctrl-C stops a reply. Write // for a message that starts with a slash."""
+_KEYS = (
+    "Alt-Enter starts a new line, and all between two triple quotes is one message.",
+    "The arrows bring back earlier messages, and Ctrl-C stops a reply.",
+    "Start with // to send a message that looks like a command.",
+)
 
 
 class ModelLost(InferError):
@@ -103,7 +105,7 @@ class Commands:
         """/help: List these commands."""
         for method in self.by_name.values():
             note(inspect.getdoc(method) or f"/{method.__name__}")
-        note(_KEYS)
+        note("\n" + "\n".join(_KEYS))
 
     def bye(self, _: str) -> None:
         """/bye: Leave."""
