@@ -22,7 +22,19 @@ from infer.tensor import Rows, Slots, Vector
 
 LEAST = Limits(workgroup=128, shared=16 << 10, bindings=8, groups=65_535)
 
+
+def with_vector(where, op, index, width):
+    """A site with another op, which has one more input."""
+    inputs = [operand.spec for operand in where.inputs]
+    inputs.insert(index, Vector(width))
+    return site(op, inputs, [operand.spec.width for operand in where.outputs], where.max_rows)
+
+
+_EXPERTS = experts(PREFILL, ["MXFP4"] * 3, count=32, chosen=4, width=2880, inner=2880)
+_ATTENTION = plain_attention(PREFILL, 64, 8, 64)
 PUBLISHED = {
+    "experts with biases in prefill": (with_vector(_EXPERTS, _EXPERTS.op, 5, 32 * 3 * 2880), "tiled, int8"),
+    "sinks in prefill": (with_vector(_ATTENTION, replace(_ATTENTION.op, sinks=True), 5, 64), "flash"),
     "one token's experts": (experts(DECODE), "matvec, int8"),
     "experts in prefill": (experts(PREFILL, count=256, inner=512), "tiled, int8"),
     "deterministic experts": (replace(experts(PREFILL), settings=Settings(deterministic=True)), "matvec, int8"),

@@ -98,9 +98,17 @@ class Kernel:
     # Memory
 
     def buffer(self, key: Hashable, element: Element, stride: int = 0, *, writable: bool = False) -> Array:
-        """An argument, with `stride` elements to a row. One that is not writable must not change during the launch."""
+        """An argument, with `stride` elements to a row. One that is not writable must not change during the launch.
+
+        Asking again for the same read-only argument takes no further binding.
+        """
         if self.schedule.words_only and element.nbytes < 4:
             return PackedArray(self.buffer(key, Element.I32, writable=writable), element, stride)
+        wanted = "argument", key, element, stride
+        for memory in self.memories:
+            is_read_only = not (writable or memory.writable)
+            if is_read_only and (memory.space, memory.key, memory.element, memory.length) == wanted:
+                return Array(self, memory)
         return self._declare(Memory(self._name("buffer"), "argument", element, stride, writable, key))
 
     def shared(self, length: int, element: Element = Element.F32) -> Array:
