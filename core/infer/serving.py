@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from infer.model.pipeline import load_stages
     from infer.model.pipeline_stage import PipelineStage
     from infer.model.pooling_inputs import PoolingInput, PoolingRequest
+    from infer.model.summary import ModelSummary, summarize
     from infer.model.vision.data_urls import is_inline
     from infer.model.vision.images import ImageError, ImageTooLarge, checked_header, read_file
     from infer.plugins import Plugins
@@ -50,6 +51,7 @@ __all__ = [
     "LibraryModel",
     "Load",
     "ModelChoice",
+    "ModelSummary",
     "NoTokenizer",
     "PartialCall",
     "PipelineStage",
@@ -77,6 +79,7 @@ __all__ = [
     "read_split",
     "release_free_memory",
     "resolve_settings",
+    "summarize",
     "well_formed",
 ]  # fmt: skip
 
@@ -97,6 +100,7 @@ _NAMES_BY_MODULE = {
     "infer.model.pipeline": ["load_stages"],
     "infer.model.pipeline_stage": ["PipelineStage"],
     "infer.model.pooling_inputs": ["PoolingInput", "PoolingRequest"],
+    "infer.model.summary": ["ModelSummary", "summarize"],
     "infer.model.vision.data_urls": ["is_inline"],
     "infer.model.vision.images": ["ImageError", "ImageTooLarge", "checked_header", "read_file"],
     "infer.plugins": ["Plugins"],

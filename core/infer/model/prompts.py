@@ -78,7 +78,11 @@ class Prompts:
         tools = Tools.checked(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
         variables = {**checked_variables(chat.template_variables), "tools": tools.definitions}
         chat_prompt = self.tokenizer.chat_prompt(messages, variables, self.context)
-        prompt = self._with_pictures(self.checked(self._encoded(chat_prompt.ids)), pictures, expands=True)
+        ids = self._encoded(chat_prompt.ids)
+        earlier = self.checked(chat.earlier_tokens, "the earlier part of the prompt")
+        if earlier:
+            ids = earlier + ids[len(self.tokenizer.frame[0]) :]
+        prompt = self._with_pictures(self.checked(ids), pictures, expands=True)
         history = chat_prompt.history + len(prompt.ids) - len(chat_prompt.ids)
         return replace(prompt, tools=tools, history=history, end=chat_prompt.end, prefill=chat_prompt.prefill)
 

@@ -70,6 +70,8 @@ class Chat:
     parallel_tool_calls: bool = True
     template_variables: Mapping[str, Any] | None = None
     """More for the chat template, such as `enable_thinking`."""
+    earlier_tokens: Sequence[int] = ()
+    """Token ids that go in front of the messages, such as those of earlier turns. They bring their own BOS."""
 
 
 class Constraint(Protocol):

@@ -113,6 +113,11 @@ class Tokenizer:
         return self._templates.has_any
 
     @property
+    def chat_template(self) -> str:
+        """The Jinja text of the template for a chat without tools. It raises if the model has none."""
+        return self._templates.chosen(has_tools=False).source
+
+    @property
     def frame(self) -> tuple[list[int], list[int]]:
         """The ids that `add_special_tokens` puts before a text, and those after it."""
         return list(self._prefix), list(self._suffix)
