@@ -1,0 +1,1 @@
+"""Ollama's HTTP API, as routes of `infer serve`."""
