@@ -80,6 +80,16 @@ def test_a_route_at_the_path_of_an_open_one_needs_the_key(serve):
     assert server.call("/health", {}).json == {"from": "a"}
 
 
+def test_a_router_opens_only_its_own_routes_at_the_paths_that_it_names(serve):
+    paths = {"a": "/about/{name}", "b": "/about/secret", "c": "/unnamed"}
+    plugins = {name: plugin_with(name, path) for name, path in paths.items()}
+    plugins["a"] = plugin_with("a", paths["a"], open_paths=paths.values())
+    server = serve("qwen3", plugins=plugins, api_key="key")
+    asked = ("/about/us", "/about/secret", "/unnamed")
+    assert [server.call(path, headers={}).status for path in asked] == [200, 401, 401]
+    assert server.call("/about/us", headers={"Host": "other.invalid"}).status == 403
+
+
 def test_no_form_of_image_gets_past_the_check_to_be_opened_as_a_path(serve, tmp_path):
     router = api.Router()
 

@@ -177,7 +177,7 @@ def test_a_key_guards_all_but_the_page_and_health(serve):
     for path in (*SOUND, "/metrics", "/v1/models", "/nowhere"):
         for headers in ({}, {"x-api-key": "é"}):
             message_of(server.call(path, SOUND.get(path), headers), path, 401)
-    assert [server.call(path, headers={}).status for path in ("/", "/chat.js", "/health")] == [200] * 3
+    assert [server.call(path, headers={}).status for path in ("/", "/page/main.js", "/health")] == [200] * 3
 
 
 def test_a_large_body_is_refused_whether_or_not_it_says_its_length(serve):

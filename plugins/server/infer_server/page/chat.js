@@ -1,118 +1,132 @@
-// Whatever a user or a model writes goes into the page as text nodes, never as markup.
+// One conversation, as data.
+//
+// Its messages form a tree. An edit or a retry adds a sibling, as does a second tab that sends at the same time, so no
+// message replaces another. The thread that is shown runs from the root to the chat's `leaf`.
 
-const [model, key, clear, log, error, form, prompt, send, stop] =
-  ["model", "key", "clear", "log", "error", "form", "prompt", "send", "stop"].map(id => document.getElementById(id));
+const TITLE_LENGTH = 80;
 
-let messages = [];
-let running = null;
-
-function element(tag, className, ...children) {
-  const made = Object.assign(document.createElement(tag), { className });
-  made.append(...children);
-  return made;
+/** `crypto.randomUUID` does not exist on plain HTTP. */
+export function newId() {
+  const words = crypto.getRandomValues(new Uint32Array(3));
+  return Array.from(words, word => word.toString(16).padStart(8, "0")).join("");
 }
 
-async function request(path, options = {}) {
-  const headers = { "Content-Type": "application/json", ...(key.value && { Authorization: `Bearer ${key.value}` }) };
-  const response = await fetch(path, { ...options, headers });
-  if (response.status === 401) {
-    key.hidden = false;
-    throw new Error("This server needs its API key. Enter it above.");
+export class Chat {
+  /** `id`, `title`, `updated`, `model`, `settings`, `leaf`, and a `draft` with `text` and the ids of its `images`. */
+  record;
+  /** By id. Each has `parent`, `role`, `created` and `text`. A question has `images`, and answer.js makes the rest. */
+  messages = new Map();
+  /** By id. Each has a `name` and a data `url`. */
+  images = new Map();
+  /** The answer that this tab is writing, or null. */
+  running = null;
+  isDeleted = false;
+  #store;
+  #onChange;
+  #loading = null;
+
+  constructor(record, store, onChange) {
+    this.record = record;
+    this.#store = store;
+    this.#onChange = onChange;
   }
-  if (!response.ok) throw new Error((await response.json()).error.message);
-  return response;
-}
 
-async function* chunksOf(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", read; !(read = await reader.read()).done; ) {
-    const events = (rest + read.value).split("\n\n");
-    rest = events.pop();
-    for (const data of events.map(event => event.slice("data: ".length))) {
-      if (data === "[DONE]") return;
-      const chunk = JSON.parse(data);
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
+  get id() {
+    return this.record.id;
+  }
+
+  /** What the list of chats calls it. It is empty for a chat with nothing in it. */
+  get label() {
+    const { title, leaf, draft } = this.record;
+    if (title || leaf) return title || "Untitled";
+    return draft.text.trim() || draft.images.length ? `Draft: ${titleOf(draft.text)}` : "";
+  }
+
+  /** Read its messages and images, once. */
+  load() {
+    this.#loading ??= Promise.all(["messages", "images"].map(table => this.#loadTable(table)));
+    return this.#loading;
+  }
+
+  update(fields) {
+    this.record = { ...this.record, ...fields };
+    this.#save("chats", this.record);
+  }
+
+  /** The messages from the root to this one. */
+  thread(leaf = this.record.leaf) {
+    const found = [];
+    for (let message = this.messages.get(leaf); message; message = this.messages.get(message.parent)) {
+      found.push(message);
+    }
+    return found.reverse();
+  }
+
+  /** For the id of each message, or null for the root, the messages that follow it, oldest first. */
+  branches() {
+    const ordered = [...this.messages.values()].sort((a, b) => a.created - b.created);
+    return Map.groupBy(ordered, message => message.parent);
+  }
+
+  /** Show the newest thread that passes through this message. */
+  showBranch(message) {
+    const branches = this.branches();
+    let leaf = message;
+    while (branches.has(leaf.id)) leaf = branches.get(leaf.id).at(-1);
+    this.update({ leaf: leaf.id });
+  }
+
+  /** Add a message, and show the thread that ends in it. */
+  add(fields) {
+    const message = { id: newId(), chat: this.id, created: Date.now(), ...fields };
+    this.saveMessage(message);
+    this.update({ leaf: message.id, updated: message.created, title: this.record.title || titleOf(message.text) });
+    return message;
+  }
+
+  saveMessage(message) {
+    this.messages.set(message.id, message);
+    this.#save("messages", message);
+  }
+
+  /** Add an image to the draft. */
+  attach(fields) {
+    const image = { id: newId(), chat: this.id, ...fields };
+    this.images.set(image.id, image);
+    this.#save("images", image);
+    this.updateDraft({ images: [...this.record.draft.images, image.id] });
+  }
+
+  /** Take an image out of the draft. */
+  detach(id) {
+    this.images.delete(id);
+    this.#store.remove("images", id);
+    this.updateDraft({ images: this.record.draft.images.filter(each => each !== id) });
+  }
+
+  updateDraft(fields) {
+    this.update({ draft: { ...this.record.draft, ...fields } });
+  }
+
+  /** The images with these ids. */
+  imagesOf(ids) {
+    return ids.flatMap(id => this.images.get(id) ?? []);
+  }
+
+  async #loadTable(table) {
+    for (const record of await this.#store.read(table, this.id)) {
+      if (!this[table].has(record.id)) this[table].set(record.id, record); // Another tab's news is more recent.
     }
   }
-  throw new Error("The connection ended before the reply did.");
-}
 
-async function listModels() {
-  try {
-    const { data } = await (await request("v1/models")).json();
-    model.replaceChildren(...data.map(({ id }) => new Option(id, id)));
-    error.textContent = "";
-  } catch (failure) {
-    error.textContent = failure.message;
+  #save(table, record) {
+    if (this.isDeleted) return;
+    this.#store.put(table, record);
+    this.#onChange();
   }
 }
 
-function newReply() {
-  const [thought, text, note] = [element("div", "thought"), element("div", "text"), element("footer", "")];
-  const details = Object.assign(element("details", "", element("summary", "", "Reasoning"), thought), { hidden: true });
-  const article = element("article", "assistant", details, text, note);
-
-  function add({ choices: [choice], usage }) {
-    const follows = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-    if (choice?.delta.reasoning_content) thought.append(choice.delta.reasoning_content);
-    if (choice?.delta.content) text.append(choice.delta.content);
-    if (choice?.finish_reason === "length") note.append("The context is full. ");
-    if (usage) note.append(`${usage.completion_tokens} tokens`);
-    details.hidden = !thought.hasChildNodes();
-    if (follows) log.scrollTop = log.scrollHeight;
-  }
-  return { article, text, add };
+function titleOf(text) {
+  const words = text.trim().slice(0, 2 * TITLE_LENGTH).replace(/\s+/g, " ");
+  return [...words].slice(0, TITLE_LENGTH).join("") || "An image";
 }
-
-function setRunning(controller) {
-  running = controller;
-  [send.hidden, stop.hidden] = [Boolean(running), !running];
-}
-
-async function ask(content) {
-  const [chat, question, reply] = [messages, element("article", "user", content), newReply()];
-  const asked = { role: "user", content };
-  log.append(question, reply.article);
-  log.scrollTop = log.scrollHeight;
-  prompt.value = error.textContent = "";
-  setRunning(new AbortController());
-  try {
-    const body = { model: model.value, messages: [...chat, asked], stream: true, stream_options: { include_usage: true } };
-    const options = { method: "POST", body: JSON.stringify(body), signal: running.signal };
-    for await (const chunk of chunksOf(await request("v1/chat/completions", options))) reply.add(chunk);
-  } catch (failure) {
-    if (failure.name !== "AbortError") {
-      error.textContent = failure.message;
-      if (!reply.text.hasChildNodes()) {  // Take the turn back, so that it can be sent again.
-        question.remove();
-        reply.article.remove();
-        prompt.value ||= content;
-        return;
-      }
-    }
-  } finally {
-    setRunning(null);
-  }
-  chat.push(asked, { role: "assistant", content: reply.text.textContent });
-}
-
-form.addEventListener("submit", event => {
-  event.preventDefault();
-  if (!running && prompt.value.trim()) ask(prompt.value);
-});
-prompt.addEventListener("keydown", event => {
-  if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
-    event.preventDefault();
-    form.requestSubmit();
-  }
-});
-stop.addEventListener("click", () => running?.abort());
-clear.addEventListener("click", () => {
-  running?.abort();
-  messages = [];
-  log.replaceChildren();
-  error.textContent = "";
-});
-key.addEventListener("change", listModels);
-listModels();
