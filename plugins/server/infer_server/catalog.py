@@ -23,7 +23,7 @@ from infer.serving import (
 from infer_server.errors import ApiError, without_paths
 from infer_server.output_queue import OutputQueue
 from infer_server.protocols import Offer
-from infer_server.registry import for_another_model, offer_named
+from infer_server.registry import offer_named
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ class FixedCatalog:
         whole_model = None
         by_base: dict[str | None, str] = {}
         for number, (name, source) in enumerate(sources.items()):
-            choice = (for_another_model(defaults, source) if number else defaults).resolved()
+            choice = (defaults.for_another_model(source) if number else defaults).resolved()
             if os.path.exists(choice.source()):  # Only an absolute path can be found in an error, and taken out.
                 choice = replace(choice, model=os.path.abspath(choice.source()))
             adapter = adapter_at(choice.plugins, choice.source(), choice.arch)
@@ -165,7 +165,7 @@ class LibraryCatalog:
         if model.problem:
             reason = without_paths(model.problem, model.source, model.name)
             raise ApiError(400, f"{model.name} cannot be loaded: {reason}", param="model")
-        return Recipe(_offer_of(model), for_another_model(self._defaults, model.source).for_model(model))
+        return Recipe(_offer_of(model), self._defaults.for_another_model(model.source).for_model(model))
 
     async def _ask(self, work: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._lookups.submit(_publicly, work))

@@ -39,7 +39,8 @@ class Dispatcher(Generic[N]):
 
     def needs(self) -> list[N]:
         """The models that are in memory, or are waited for."""
-        return [each.need for each in (*self._residency.residents.values(), *self._residency.waiting)]
+        in_memory = [resident.need for resident in self._residency.residents.values()]
+        return in_memory + [ticket.need for ticket in self._residency.waiting]
 
     @asynccontextmanager
     async def turn(self, need: N, keep_alive: float | None = None) -> AsyncIterator[None]:

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 from infer.serving import LibraryModel, ModelChoice, adapter_at, find_among, release_free_memory
@@ -112,12 +113,12 @@ class ModelRegistry(ABC, Generic[R]):
             if request.name in self._entries:
                 raise ApiError(409, f"a model named {request.name!r} is loaded. Unload it, or choose another name.")
             # An adapter never finds its own base here, since that may lie outside the server's model folders.
-            if request.path and await asyncio.to_thread(adapter_at, self._defaults.plugins, request.path, None):
+            if request.path is not None and await asyncio.to_thread(self._is_adapter, request.path):
                 await self.open_adapter(request, self._base_for(request))
             elif request.base is not None:
                 raise ApiError(400, f"{request.name!r} is a whole model, not an adapter. Leave out base.", param="base")
             else:
-                choice = for_another_model(self._defaults, str(request.path)) if request.path else self._defaults
+                choice = self._defaults.for_another_model(str(request.path)) if request.path else self._defaults
                 choice = with_overrides(choice, request.overrides)
                 await self.open_runner(request, choice)
                 self._choices[request.name] = choice
@@ -169,6 +170,9 @@ class ModelRegistry(ABC, Generic[R]):
             raise no_such_model(name, [status.name for status in self.statuses()])
         return self._entries[name]
 
+    def _is_adapter(self, path: Path) -> bool:
+        return adapter_at(self._defaults.plugins, path, None) is not None
+
     def _base_for(self, request: LoadRequest) -> R:
         if request.overrides != LoadOverrides() or request.replicas:
             raise ApiError(400, "an adapter runs as its base does. Leave out backend, preset, settings and replicas.")
@@ -210,14 +214,6 @@ def check_queue(name: str, replies: int, reserved: int, capacity: int) -> None:
         raise ApiError(413, f"the request asks for {replies} replies, and the queue holds {capacity}. Split it up.")
     if reserved + replies > capacity:
         raise ApiError(429, f"the queue of {name} is full. Try again shortly.", "rate_limit_exceeded")
-
-
-def for_another_model(choice: ModelChoice, source: str) -> ModelChoice:
-    """Another model inherits the command line's flags, except those that name files of the first model."""
-    shared = {name: value for name, value in choice.settings.items() if name not in ("mmproj", "lora", "speculate")}
-    if choice.settings.get("speculate") in ("ngram", "off"):
-        shared["speculate"] = choice.settings["speculate"]
-    return replace(choice, model=source, arch=None, settings=shared)
 
 
 def with_context(choice: ModelChoice, context: int | None) -> ModelChoice:
