@@ -8,7 +8,7 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -37,12 +37,12 @@ class Server:
 
 
 @contextmanager
-def serving(*flags: object) -> Iterator[Server]:
+def serving(*flags: object, environment: Mapping[str, str] | None = None) -> Iterator[Server]:
     """`infer serve` on a free port of loopback. Whatever it says once it is ready is passed on to stderr."""
-    words = [INFER, "serve", "--port", "0", *map(str, flags)]
-    environment = {name: value for name, value in os.environ.items() if name != "INFER_API_KEY"}
+    words = [INFER, "serve", "--port", "0", "--no-log-requests", *map(str, flags)]
+    inherited = {name: value for name, value in os.environ.items() if name != "INFER_API_KEY"}
     with (
-        subprocess.Popen(words, env=environment, stderr=subprocess.PIPE, text=True) as process,
+        subprocess.Popen(words, env={**inherited, **(environment or {})}, stderr=subprocess.PIPE, text=True) as process,
         ThreadPoolExecutor(1) as forwarder,
     ):
         assert process.stderr

@@ -1,7 +1,10 @@
 """Mixed requests from many clients to a server of our own, some malformed and some hanging up.
 
 It fails on a 5xx, on any other wrong answer, on work that is left behind, and on resident memory that keeps growing.
-The model must have a chat template. Memory is measured on Linux only.
+A model that writes text must have a chat template. Memory is measured on Linux only.
+
+Several models, of which some may embed or rerank, become the library of a server that names none. OpenAI's,
+Anthropic's and Ollama's clients then ask for them at random, and memory is measured with all of them unloaded.
 """
 
 from __future__ import annotations
@@ -11,7 +14,9 @@ import random
 import re
 import time
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -124,29 +129,66 @@ def idle_memory(server: Server) -> float:
 
 
 def soak(server: Server, requests: int, clients: int, stages: int) -> tuple[Counter[str], list[Stage]]:
+    return in_stages(partial(visit, server), partial(idle_memory, server), requests, clients, stages)
+
+
+def soak_library(server: Server, requests: int, clients: int, stages: int) -> tuple[Counter[str], list[Stage]]:
+    from benchmarks.soak_library import Clients
+
+    def empty_memory() -> float:
+        idle_memory(server)
+        official.unload_all()
+        return idle_memory(server)
+
+    with closing(Clients(server)) as official:
+        if official.all_are_loaded():
+            raise InferError("all of the models fit, so none would make room. Give a lower --memory-limit.")
+        return in_stages(official.visit, empty_memory, requests, clients, stages)
+
+
+def in_stages(
+    make_request: Callable[[int], str], measure: Callable[[], float], requests: int, clients: int, stages: int
+) -> tuple[Counter[str], list[Stage]]:
     outcomes = Counter[str]()
     history: list[Stage] = []
     with ThreadPoolExecutor(clients) as pool:
         for stage in range(stages):
             seeds = range(requests * stage // stages, requests * (stage + 1) // stages)
-            outcomes.update(pool.map(partial(visit, server), seeds))
-            history.append(Stage(seeds.stop, idle_memory(server)))
+            outcomes.update(pool.map(make_request, seeds))
+            history.append(Stage(seeds.stop, measure()))
     return outcomes, history
 
 
 @click.command(cls=command.Command, help=__doc__)
-@click.argument("model", type=click.Path(exists=True, path_type=Path))
+@click.argument("models", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
 @click.option("--requests", type=command.COUNT, default=2000, help="In all.")
 @click.option("--clients", type=command.COUNT, default=32, help="Requests at once.")
 @click.option("--prefix-cache", default="8MiB", help="Small enough to be full early, so that later growth is a leak.")
+@click.option("--memory-limit", help="The server's. Several models need one that they do not all fit in.")
 @click.option("--growth", default=5.0, help="The percentage by which memory may grow in the second half.")
 @command.threads
 @command.json_path
 def main(
-    model: Path, requests: int, clients: int, prefix_cache: str, growth: float, threads: int, json_path: Path | None
+    models: tuple[Path, ...],
+    requests: int,
+    clients: int,
+    prefix_cache: str,
+    memory_limit: str | None,
+    growth: float,
+    threads: int,
+    json_path: Path | None,
 ) -> None:
-    with serving("-m", model, "--backend", "cpu", "--threads", threads, "--prefix-cache", prefix_cache) as server:
-        outcomes, history = soak(server, requests, clients, stages=8)
+    limit = ["--memory-limit", memory_limit] if memory_limit else []
+    flags = ["--backend", "cpu", "--threads", threads, "--prefix-cache", prefix_cache, *limit]
+    flags += ["--response-store", "256KiB"]  # It too should be full early.
+    if len(models) == 1:
+        with serving("-m", *models, *flags) as server:
+            outcomes, history = soak(server, requests, clients, stages=8)
+    else:
+        from benchmarks.soak_library import serving_library
+
+        with serving_library(models, *flags) as server:
+            outcomes, history = soak_library(server, requests, clients, stages=8)
     rows = [{"Requests": str(stage.requests), "Resident, MiB": f"{stage.resident_mib:.1f}"} for stage in history]
     caption = "\n".join(f"{count:6} {outcome}" for outcome, count in sorted(outcomes.items()))
     report(
