@@ -71,7 +71,7 @@ def test_a_port_in_use_is_reported_before_the_model_is_opened(capsys):
 
 
 def test_it_comes_through_a_short_soak_and_sigterm_drains_it(capsys):
-    with serving("-m", MODEL, "--backend", "cpu", "--preset", "exact", "--threads", 1, "--no-log-requests") as server:
+    with serving("-m", MODEL, "--backend", "cpu", "--preset", "exact", "--threads", 1) as server:
         outcomes, _ = soak(server, requests=60, clients=16, stages=1)
         assert {"sound: 200", "mutated: 400", "cut short: 400", "hangs up"} <= outcomes.keys()
         assert not [outcome for outcome in outcomes if outcome.startswith("WRONG")]
