@@ -91,7 +91,7 @@ class Prompts:
         if not isinstance(suffix, str):
             raise UsageError(f"suffix cannot be {suffix!r:.80}: it should be text.")
         if not isinstance(prefix, str):
-            raise UsageError("suffix goes with a prompt of raw text, not with token ids or a chat. Give text.")
+            raise UsageError("suffix goes with a prompt of raw text, not with ids or a chat. Give text, or add --raw.")
         infill_format = self.tokenizer.infill_format()
         self.tokenizer.refuse_far_too_long(prefix + suffix, self.context)
         return Prompt(self.checked(self._encoded(infill_format.prompt(prefix, suffix))), infill=Infill())

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from typing import Annotated
 
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 from pydantic_core import to_json
 
 from infer_server.errors import ApiError, Json
 from infer_server.request import ApiRequest
 from infer_server.response_store import StoredResponse, Turn
-from infer_server.routes.response_items import AnyItem, Input, Reference, WholeItem
+from infer_server.routes.response_items import AnyItem, Reference, WholeItem
 
-_ITEMS = TypeAdapter[list[WholeItem]](Input)
+_ITEMS = TypeAdapter(list[Annotated[WholeItem, Field(discriminator="type")]])
 _EMPTY_ANSWER = {"type": "message", "role": "assistant", "content": ""}
 _ADVICE = "It may have been deleted or evicted, or belong to another key, user or cache scope."
 
