@@ -74,7 +74,8 @@ class Served:
 
 @contextmanager
 def serving(source, settings=None, preset="exact", backend="cpu", plugins=None, **limits):
-    config, source = Config(**{"log_requests": False} | limits), MODELS / source / "hf" if isinstance(source, str) else source
+    config = Config(**{"log_requests": False} | limits)
+    source = MODELS / source / "hf" if isinstance(source, str) else source
     choice = ModelChoice(Plugins(plugins), None, backend, None, preset, {"threads": 1, **(settings or {})})
     with LocalModels(choice, config) as models:
         models.add("tiny", model := infer.load(source, backend, preset=preset, **choice.settings))

@@ -78,7 +78,7 @@ def _schema_option(response_format: object) -> Json:
 
 def _template_variables(fields: Json) -> Json:
     """Takes out the fields that are for the chat template, and joins them with `template_variables`."""
-    variables = {name: fields.pop(name) for name in ("reasoning_effort", "verbosity") if name in fields}
+    variables: Json = {name: fields.pop(name) for name in ("reasoning_effort", "verbosity") if name in fields}
     if "reasoning_effort" in variables:
         variables["enable_thinking"] = variables["reasoning_effort"] != "none"
         if not variables["enable_thinking"]:
