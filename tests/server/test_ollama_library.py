@@ -116,6 +116,7 @@ def test_embeddings_are_those_of_sentence_transformers(client):
         client.generate("embedder", "Hi")
 
 
+@pytest.mark.thorough
 def test_images_are_bare_base64_and_come_before_their_text(client):
     image = VISION / "image.png"
     content = [{"type": "image", "image": image}, {"type": "text", "text": "What?"}]

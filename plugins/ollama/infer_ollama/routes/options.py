@@ -29,7 +29,7 @@ class Options(GenerationBody):
     stop: Stops | None = None
     num_predict: int | None = None
     max_tokens: int | None = None
-    repeat_window: int = Field(-1, ge=-1)
+    repeat_window: int = Field(default=-1, ge=-1)
     # These matter only to Mirostat, or to a context that shifts.
     mirostat_eta: Ignored = None
     mirostat_tau: Ignored = None
