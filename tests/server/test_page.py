@@ -347,6 +347,17 @@ def test_the_first_answer_of_a_model_says_that_it_waits_for_the_load(page, scrip
 
 
 @pytest.mark.thorough
+def test_thinking_can_be_turned_off(page, script):
+    prompts = script("Hi.")
+    page.click("#show-settings")
+    page.type("Off", "[name=think]")
+    page.click("dialog .primary")
+    page.click("#prompt")
+    page.say("Hello")
+    assert prompts == ["|user: Hello|assistant: <think></think>"]
+
+
+@pytest.mark.thorough
 def test_a_full_store_says_so_and_catches_up_once_there_is_space(blank, serve, agent_file, script):
     page = blank
     server = serve(agent_file)
