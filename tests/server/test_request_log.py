@@ -1,4 +1,6 @@
+import os
 import re
+import sys
 
 import pytest
 
@@ -74,3 +76,17 @@ def test_an_odd_method_or_name_cannot_forge_a_field(logged):
     RequestLog().write("PRIVATE", "/infill", 405, RequestRecord(model="a total=1s\n\x1b\u2028"))
     (line,) = logged()
     assert line.startswith(r'OTHER /infill 405 model="a total=1s\n\u001b\u2028" total=')
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it cannot tell that a pipe is full")
+def test_a_pipe_that_nobody_reads_costs_lines_and_never_stops_the_server(monkeypatch):
+    read_end, write_end = os.pipe()
+    os.set_blocking(write_end, False)
+    with open(read_end, "rb", 0) as reader, open(write_end, "w") as writer:
+        monkeypatch.setattr(sys, "stderr", writer)
+        log = RequestLog()
+        for _ in range(5000):
+            log.write("GET", "/v1/models", 200, RequestRecord())
+        written = reader.read(1 << 20).count(b"\n")
+        log.write("GET", "/v1/models", 200, RequestRecord())
+        assert reader.read(1 << 20).endswith(b" dropped_lines=%d\n" % (5000 - written))

@@ -22,7 +22,7 @@ from infer.text.definition import Definition, added_token, needs_bos
 from infer.text.dialects import Dialect
 from infer.text.encoder_models import CONTINUATION, SPACE
 from infer.text.pairs import PairFrame
-from infer.text.pretokenizers import IMPLIED, SPLITS, Split
+from infer.text.pretokenizers import SPLITS, Split
 from infer.text.stored_vocabulary import cached_vocabulary
 from infer.text.tokenizer import Tokenizer
 from infer.text.vocabulary import Vocabulary
@@ -200,8 +200,6 @@ def _content(value: object) -> str | bytes | memoryview:
 
 def _split(fields: Fields) -> Split:
     name = fields.get("pre", str)
-    if name in (None, "default"):
-        name = IMPLIED.get(fields.checkpoint.architecture, name)
     for split in SPLITS:
         if name in split.names:
             return split

@@ -89,5 +89,3 @@ SPLITS = (
     ),
     Split(("gpt-4o", "llama4"), (_words(_cased_word(_CONTRACTION + "?"), _DIGITS, _SYMBOLS_AND_SLASHES),)),
 )
-IMPLIED = {"gptoss": "gpt-4o"}
-"""The pre-tokenizer of each architecture whose files name none, or `default`. Ollama writes such files."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import re
+import select
+import sys
 import time
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -41,6 +43,7 @@ class RequestLog:
 
     def __init__(self) -> None:
         self._last_statuses: dict[str, int] = dict.fromkeys(_POLLED_ROUTES, HTTPStatus.OK)
+        self._dropped = 0
 
     def write(self, method: str, route: str, status: int, record: RequestRecord) -> None:
         """`route` is the path as the route declares it, with no value in place of a parameter."""
@@ -50,7 +53,20 @@ class RequestLog:
             self._last_statuses[route] = status
         now = datetime.now().astimezone().isoformat(timespec="seconds")
         known_method = method if method in HTTPMethod.__members__ else "OTHER"
-        note(" ".join([now, known_method, route, str(status), *_fields(record)]))
+        if _is_stderr_full():
+            self._dropped += 1
+            return
+        dropped = [f"dropped_lines={self._dropped}"] if self._dropped else []
+        self._dropped = 0
+        note(" ".join([now, known_method, route, str(status), *_fields(record), *dropped]))
+
+
+def _is_stderr_full() -> bool:
+    """Whether writing would stop the whole server, as it does on a pipe that nobody reads."""
+    try:
+        return not select.select([], [sys.stderr], [], 0)[1]
+    except (OSError, ValueError):  # Windows can tell that only of a socket.
+        return False
 
 
 def _fields(record: RequestRecord) -> list[str]:

@@ -138,6 +138,11 @@ def _mistral3(file: ModelFile) -> None:
     file.rename_key("rope.scaling_beta", "attention.temperature_scale")
 
 
+def _gpt_oss(file: ModelFile) -> None:
+    if file.get(_PRE_TOKENIZER) in (None, "default"):
+        file.set(_PRE_TOKENIZER, "gpt-4o")
+
+
 def _lfm2(file: ModelFile) -> None:
     """Older files have another name for the last norm, and state the MLP's width before its rounding."""
     if "output_norm.weight" in file.tensors and "token_embd_norm.weight" not in file.tensors:
@@ -172,6 +177,7 @@ FAMILIES: dict[str, tuple[Callable[[ModelFile], None], ...]] = {
     "gemma3": (_gemma3, _rope, _gemma_tokenizer),
     "gemma4": (_gemma4, _gemma_tokenizer),
     "glm4moelite": (_glm_flash, _rope),
+    "gptoss": (_gpt_oss,),
     "lfm2": (_lfm2, _pre_tokenizer("lfm2")),
     "lfm2moe": (_lfm2, _pre_tokenizer("lfm2")),
     "llama": (_llama,),
