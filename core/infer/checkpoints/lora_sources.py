@@ -33,7 +33,9 @@ def open_adapter(source: Source, formats: Sequence[Format]) -> Adapter:
         if GGUFReader().accepts(path):
             return _read_gguf(read_header(path), formats)
     except OSError as error:
-        raise InferError(f"cannot read {source}: {error.strerror}. Check the path in lora, and its permissions.") from error
+        raise InferError(
+            f"cannot read {source}: {error.strerror}. Check the path in lora, and its permissions."
+        ) from error
     raise InferError(f"{path} is not an adapter. Give {_ADAPTERS}.")
 
 
