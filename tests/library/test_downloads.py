@@ -167,3 +167,10 @@ def test_a_short_name_is_offered_once_its_model_is_pulled(hub, run, library):
     assert (model.name, model.nbytes, model.defaults.options) == ("small", len(QWEN), {"top_k": 3})
     assert run("pull", "org/repo", "--name", "other").status == run("rm", "small").status == 0
     assert names(library) == ["org/repo:Q4_K_M", "org/repo:Q8_0", "other"]
+
+
+def test_a_file_that_the_user_has_put_beside_a_download_is_not_removed(hub, library):
+    own = Path(library.pull("org/repo").source).with_name("tuned-F16.gguf")
+    own.write_bytes(QWEN)
+    assert library.remove("org/repo") == len(LLAMA)
+    assert own.read_bytes() == QWEN and names(library, unusable=True) == []

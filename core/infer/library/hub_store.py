@@ -125,10 +125,14 @@ def _snapshots(repo: str, *, is_unfinished: bool) -> list[tuple[Snapshot, list[s
 
 
 def _copies_in(snapshot: Snapshot, revisions: list[str], partial: dict[str, list[Path]]) -> Iterator[_Copy]:
-    paths = {file: [snapshot.folder / file] for file in snapshot.downloaded_files() if file.isprintable()}
+    saved_listing = snapshot.saved_listing()
+    files = set(filter(str.isprintable, snapshot.downloaded_files()))
+    if saved_listing:  # Any other file is the user's own, such as a converter's output, and cannot be downloaded again.
+        files.intersection_update(saved_listing)
+    paths = {file: [snapshot.folder / file] for file in sorted(files)}
     for file, pieces in partial.items():
         paths.setdefault(file, []).extend(pieces)
-    listing = snapshot.saved_listing() or list(paths)
+    listing = saved_listing or list(paths)
     here = [each for each in ggufs_in(listing) if not paths.keys().isdisjoint(each.files)]
     models = models_among(ggufs_in(listing), home=snapshot.repo.partition("/")[2])
     others = [each for each in here if each not in models]
@@ -140,9 +144,9 @@ def _copies_in(snapshot: Snapshot, revisions: list[str], partial: dict[str, list
     has_weights = not here or any(file.endswith(_WEIGHT_SUFFIXES) for file in rest)
     for gguf in here:
         if gguf not in shared:
-            files = [file for each in (gguf, *companions.get(gguf, ())) for file in each.files]
-            files += () if has_weights else rest
-            yield _Copy(snapshot, revisions, listing, gguf, [path for file in files for path in paths.get(file, ())])
+            own = [file for each in (gguf, *companions.get(gguf, ())) for file in each.files]
+            own += () if has_weights else rest
+            yield _Copy(snapshot, revisions, listing, gguf, [path for file in own for path in paths.get(file, ())])
     if rest and has_weights:
         yield _Copy(snapshot, revisions, listing, None, [path for file in rest for path in paths[file]])
 
