@@ -75,6 +75,23 @@ def test_a_stream_that_is_left_stops(model, way):
     asyncio.run(leave())
 
 
+def test_closing_a_stream_that_waits_behind_others_ends_it_at_once(model):
+    async def close():
+        others = [asyncio.create_task(model.agenerate("Hi", **ENDLESS)) for _ in range(4)]
+        stream = model.astream("Hi")
+        reading = asyncio.create_task(stream.finish())
+        await asyncio.sleep(0)
+        stream.close()
+        with pytest.raises(infer.InferError, match="ended early"):
+            await asyncio.wait_for(reading, 10)
+        for task in others:
+            task.cancel()
+        await asyncio.wait(others)
+        await until_idle(model)
+
+    asyncio.run(close())
+
+
 def test_what_is_wrong_with_a_request_is_raised_to_its_task(model):
     with pytest.raises(infer.InferError, match="temperature"):
         asyncio.run(model.achat(HI, temperature=-1))

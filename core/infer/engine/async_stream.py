@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
 from infer.engine.generation import Completion
@@ -74,10 +74,17 @@ class _Producer:
     def __init__(self, start: Callable[[], Stream]) -> None:
         self._start = start
         self._stream: Stream | None = None
+        self._work: Future[None] | None = None
         self.closed = threading.Event()
         self.completion: Completion | None = None
 
-    def run(self, put: Callable[[Delta], object]) -> None:
+    def submit(self, workers: Workers, put: Callable[[Delta], object]) -> Future[None]:
+        self._work = workers.executor.submit(self._run, put)
+        if self.closed.is_set():
+            self._work.cancel()
+        return self._work
+
+    def _run(self, put: Callable[[Delta], object]) -> None:
         if self.closed.is_set():
             return
         with self._start() as self._stream:
@@ -88,6 +95,8 @@ class _Producer:
 
     def close(self) -> None:
         self.closed.set()
+        if self._work:  # If it is still waiting for a worker, its reader need not wait with it.
+            self._work.cancel()
         if self._stream:
             self._stream.close()
 
@@ -102,13 +111,14 @@ async def _deltas(producer: _Producer, workers: Workers) -> AsyncGenerator[Delta
         except RuntimeError:  # The loop has been closed, so nobody is left to read.
             producer.close()
 
-    running = workers.executor.submit(producer.run, put)
-    running.add_done_callback(lambda _: put(None))
+    work = producer.submit(workers, put)
+    work.add_done_callback(lambda _: put(None))
     try:
         while (delta := await unread.get()) is not None:
             if producer.closed.is_set():
                 return
             yield delta
-        running.result()
+        if not work.cancelled():
+            work.result()
     finally:
         producer.close()
