@@ -161,3 +161,19 @@ def test_a_chat_template_must_be_one(run):
     Path("plain.txt").write_text("chatml")
     run("-m", LLAMA, "--chat-template", "plain.txt", "Hi there").failed(2, "--chat-template", "Jinja")
     run("-m", LLAMA, "--chat-template", "chatml", "Hi there").failed(2, "cannot read chatml")
+
+
+@pytest.mark.parametrize("source", ["Qwen2.5:latest", "writer"])
+def test_a_name_does_not_lose_its_model_by_standing_for_itself(file, run, source):
+    run("alias", "qwen2.5", source, "--top-k", 7).failed(2, "would stand for itself")
+    assert file.read_text() == TYPED
+
+
+def test_a_batch_of_completions_has_the_name_and_its_defaults(run, tmp_path):
+    run("alias", "short", LLAMA, "--backend", "reference", "--max-tokens", 6, "--seed", 4, "--temperature", 5)
+    line = {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "Hi", "n": 2}}
+    (tmp_path / "batch.jsonl").write_text(json.dumps(line))
+    body = run("batch", "-m", "short", "batch.jsonl").json["response"]["body"]
+    with infer.load(LLAMA, "reference") as model:
+        expected = [model.generate("Hi", max_tokens=6, seed=seed, temperature=5).text for seed in (4, 5)]
+    assert (body["model"], [choice["text"] for choice in body["choices"]]) == ("short", expected)

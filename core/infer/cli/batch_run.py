@@ -31,6 +31,8 @@ from infer.text.reply import Chat
 log = logging.getLogger("infer")
 
 _WAIT_S = 0.2
+_SET_BY_CHOICES = ("max_tokens", "seed")
+"""The options that `choices_of` works out, for which it must know the defaults of the model's name."""
 
 
 class BatchRun:
@@ -57,7 +59,7 @@ class BatchRun:
             files.refuse_overwriting([journal.path, journal.unused_path], self._images)
         self._made_with = self._provenance.made_with
         tokenizer = functools.cache(lambda: load_tokenizer(choice.source(), files.settings.lora))
-        self._bodies = Bodies(Path(choice.source()).name.removesuffix(".gguf"), tokenizer)
+        self._bodies = Bodies(Path(choice.name()).name.removesuffix(".gguf"), tokenizer)
         self._failures = 0
         self._cut_lines: list[int] = []
 
@@ -134,7 +136,8 @@ class BatchRun:
         url = given.pop("url", None)
         if url == EMBEDDINGS:
             return success(self._bodies.embeddings(model, given))
-        given = {**self._flags, **given}
+        of_name = {name: value for name, value in self._choice.defaults.options.items() if name in _SET_BY_CHOICES}
+        given = {**of_name, **self._flags, **given}
         each_choice = list(choices_of(url, given)) if url else [given]
         replies = [_reply(model, each) for each in each_choice]
         answer = success(self._bodies.completion(url, given, replies)) if url else dataclasses.asdict(replies[0])

@@ -80,6 +80,10 @@ class ModelChoice:
             raise UsageError(f"the architecture {self.arch} has no default model. Name one with -m.")
         return default
 
+    def name(self) -> str:
+        """What the user calls the model. The source of a name may be a blob, whose path would tell them nothing."""
+        return (self.as_typed or self).source()
+
     @contextmanager
     def opening(self) -> Iterator[str]:
         """Yield the source. If a default model then fails, the error says how to name another."""
@@ -142,10 +146,9 @@ def model_flags(command: Callback, *, several: bool = False) -> Callback:
         if several:
             values["more_models"] = values["model"][1:]
             values["model"] = next(iter(values["model"]), None)
-        chosen = (values.pop(name) for name in ("model", "backend", "arch", "preset", "settings"))
-        choice = ModelChoice(
-            click.get_current_context().obj, *chosen, values.pop("defaults") if several else Defaults()
-        )
+        chosen = {name: values.pop(name) for name in ("model", "backend", "arch", "preset", "settings")}
+        defaults = values.pop("defaults") if several else Defaults()
+        choice = ModelChoice(click.get_current_context().obj, defaults=defaults, **chosen)
         command(choice=choice if several else choice.resolved(), **values)
 
     return default_flags(gather) if several else gather

@@ -16,7 +16,7 @@ from infer.defaults import DEFAULT_OPTIONS, Defaults
 from infer.engine.options import Options
 from infer.errors import InferError, UsageError, unknown
 from infer.library.library import NAMES
-from infer.model_stores import LibraryModel
+from infer.model_stores import LibraryModel, find_among
 from infer.preset_search import config_folder
 from infer.presets import folder_of, with_paths_from
 from infer.settings import Settings
@@ -58,6 +58,8 @@ class ShortNames:
             text = self._text()
             entries = dict(_entries(self._parsed(text)))
             path = next((path for path in entries if ".".join(path).lower() == name.lower()), (name,))
+            if path in entries and "model" in values:
+                self._refuse_circle(".".join(path), values["model"])
             document = tomlkit.parse(text + "\n" if text else "")
             if path not in entries:
                 if "model" not in values:
@@ -78,6 +80,15 @@ class ShortNames:
             for path in [path for path in entries if ".".join(path) == model.name][:1]:
                 self._write(_without(text + "\n", path), entries, path)
         return 0
+
+    def _refuse_circle(self, name: str, source: str) -> None:
+        """A name that came to stand for itself would have lost its model."""
+        unvisited = list(self.models())
+        while model := find_among(unvisited, source):
+            if model.name == name and not find_among([model], model.source):  # It may hide another store's name.
+                raise UsageError(f"{name} would stand for itself. Give another model, or none to keep its present one.")
+            unvisited.remove(model)
+            source = model.source
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
