@@ -118,3 +118,23 @@ def test_the_earlier_model_comes_back_if_another_fails_to_load(chat, monkeypatch
     monkeypatch.setattr(ModelChoice, "load", fail_for_qwen)
     result, contents = chat(["one", f"/model {MODELS / 'qwen3' / 'model.gguf'}", "two"])
     assert "error: out of memory." in result.err and result.out == "xx\nxx\n" and contents == ["one", "xx", "two"]
+
+
+def test_the_conversation_outlasts_the_loss_of_both_models(chat, monkeypatch, gguf):
+    load = ModelChoice.load
+    fails = iter([False, True, True, False])
+
+    def load_unless_it_fails(choice):
+        if next(fails):
+            raise InferError("out of memory.")
+        return load(choice)
+
+    monkeypatch.setattr(ModelChoice, "load", load_unless_it_fails)
+    result, contents = chat(["one", f"/model {gguf}", "unanswered", f"/model {gguf}", "two"])
+    assert result.err.count("error: ") == 2 and contents == ["one", "xx", "two"]
+
+
+def test_a_path_that_the_system_refuses_does_not_end_the_chat(chat):
+    commands = [f"/{name} {path}" for name in ("load", "model", "image") for path in ("~nobody-has-this", "x" * 300)]
+    result, contents = chat(["one", *commands, "two"])
+    assert result.err.count("error: ") == len(commands) and contents == ["one", "xx", "two"]

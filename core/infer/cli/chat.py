@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from infer.cli.chat_commands import Commands, ModelLost
+from infer.cli.chat_commands import Commands
 from infer.cli.choice import ModelChoice
 from infer.cli.conversation import Conversation
 from infer.cli.output import note
@@ -32,13 +32,11 @@ def chat(conversation: Conversation, choice: ModelChoice) -> None:
     commands = Commands(conversation, choice)
     read_line = _line_editor(commands.by_name) if _can_draw() else _read_plainly
     model = conversation.model
-    note(
-        f"{choice.source()} on {model.backend}, {model.device}. Ctrl-C stops a reply, /bye leaves, and /help has more."
-    )
+    note(f"{choice.name()} on {model.backend}, {model.device}. Ctrl-C stops a reply, /bye leaves, and /help has more.")
     while True:
         try:
             _take(read_line, commands, conversation)
-        except (Terminated, ModelLost):
+        except Terminated:
             raise
         except KeyboardInterrupt:
             note()

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from infer.cli.choice import ModelChoice
 from infer.cli.conversation import Conversation
-from infer.cli.output import note
+from infer.cli.output import explain, note
 from infer.cli.saved_chat import load_chat, save_chat
 from infer.errors import InferError, UsageError
 
@@ -21,10 +21,6 @@ _KEYS = (
     "The arrows bring back earlier messages, and Ctrl-C stops a reply.",
     "Start with // to send a message that looks like a command.",
 )
-
-
-class ModelLost(InferError):
-    """The chat has no model left to go on with."""
 
 
 class Commands:
@@ -47,7 +43,10 @@ class Commands:
             close = difflib.get_close_matches(name, self.by_name, n=1)
             hint = f"Did you mean /{close[0]}?" if close else "See /help."
             raise UsageError(f"there is no command /{name}. {hint} To send it as a message, start with //.")
-        self.by_name[name](command[2] or "")
+        try:
+            self.by_name[name](command[2] or "")
+        except (OSError, MemoryError) as error:  # The conversation would end with the chat.
+            raise InferError(explain(error)) from error
         return True
 
     def clear(self, _: str) -> None:
@@ -61,7 +60,8 @@ class Commands:
         if text:
             self._need_template("/system")
             conversation.system = _unquoted(text) or None
-        note(f"The system message is: {conversation.system}" if conversation.system else "No system message is set.")
+        system = self._choice.defaults.system if conversation.system is None else conversation.system
+        note(f"The system message is: {system}" if system else "No system message is set.")
 
     def image(self, path: str) -> None:
         """/image FILE: Add an image to the next message. With no file, take such images away."""
@@ -76,7 +76,7 @@ class Commands:
         if name:
             self._switch_to(self._choice.for_another_model(_unquoted(name)).resolved())
         model = self._conversation.model
-        note(f"{self._choice.source()} on {model.backend}, {model.device}, with a context of {model.context}.")
+        note(f"{self._choice.name()} on {model.backend}, {model.device}, with a context of {model.context}.")
 
     def think(self, level: str) -> None:
         """/think [on|off|low|medium|high|default]: Show or set whether the model reasons first."""
@@ -114,7 +114,7 @@ class Commands:
     def _switch_to(self, choice: ModelChoice) -> None:
         """The two models may not fit together, so the old one is closed first, and comes back if the new one fails."""
         if choice.trace()[0].graph.has_pooling:
-            raise UsageError(f"{choice.source()} writes no text. Name a language model.")
+            raise UsageError(f"{choice.name()} writes no text. Name a language model.")
         self._conversation.model.close()
         try:
             self._load(choice)
@@ -122,7 +122,9 @@ class Commands:
             try:
                 self._load(self._choice)
             except InferError as error:
-                raise ModelLost(f"the earlier model cannot be loaded again: {error}") from error
+                raise InferError(
+                    f"the earlier model cannot be loaded again: {error} The conversation is kept: use /model or /save."
+                ) from error
             raise
 
     def _load(self, choice: ModelChoice) -> None:

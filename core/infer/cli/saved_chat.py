@@ -33,16 +33,17 @@ def save_chat(conversation: Conversation, name: str) -> None:
 def load_chat(name: str) -> tuple[str | None, list[Exchange]]:
     """The system message, if there is one, and the exchanges."""
     messages = _read(name)
-    system = None
+    system: str | None = None
     match messages:
-        case [{"role": "system", "content": str(system)}, *_]:
+        case [{"role": "system", "content": str(content)}, *_]:
+            system = content
             messages = messages[1:]
     pairs = (messages[start : start + 2] for start in range(0, len(messages), 2))
     return system, [_exchange(pair, f"exchange {number} of {name}") for number, pair in enumerate(pairs, 1)]
 
 
 def _read(name: str) -> list[Any]:
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     with reading(path):
         if not path.is_file() and path.exists():
             raise InferError(f"{name} is not a plain file. Name one that /save has written.")
