@@ -1,6 +1,8 @@
 """A server that offers the library, and loads its models as they are asked for."""
 
 import asyncio
+import base64
+import io
 import shutil
 import threading
 import weakref
@@ -9,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import mock_hub
+from benchmarks.soak import soak_library
 from encoder_cases import ENCODERS
 from infer.backend import DeviceLost
 from infer.cli import main
@@ -266,3 +269,27 @@ def test_only_the_owner_can_allow_downloads_and_deletion(
 )
 def test_folders_are_taken_out_of_messages(message, shown):
     assert without_paths(message) == shown
+
+
+@pytest.mark.thorough
+def test_an_allowance_has_room_for_the_largest_image(serve_on_demand, short_names):
+    from PIL import Image
+
+    short_names(model=MODELS / "qwen3vl/hf")
+    server = serve_on_demand(settings={"context": 128, "sequences": 1, "image_tokens": 64}, backend="cpu")
+    Image.new("RGB", (900, 600)).save(file := io.BytesIO(), "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+    reply = server.call("/v1/chat/completions", {"model": "model", "messages": messages, "max_tokens": 2})
+    assert reply.status == 200 and reply.json["usage"]["prompt_tokens"] > 50
+
+
+@pytest.mark.thorough
+def test_three_official_clients_come_through_a_short_soak_of_models_that_do_not_all_fit():
+    from benchmarks.soak_library import serving_library
+
+    models = [MODELS / "qwen3/hf", MODELS / "llama/hf", ENCODERS / "bert/hf", ENCODERS / "bert-reranker/hf"]
+    with serving_library(models, "--backend", "cpu", "--threads", 1, "--memory-limit", "3MiB") as server:
+        outcomes, _ = soak_library(server, requests=60, clients=8, stages=1)
+    assert {"openai_chat: 200", "anthropic_message: 200", "ollama_chat: 200", "rerank: 200"} <= outcomes.keys()
+    assert not [outcome for outcome in outcomes if outcome.startswith("WRONG")]
