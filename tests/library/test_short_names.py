@@ -8,7 +8,7 @@ import pytest
 
 import infer
 from infer.cli.choice import ModelChoice
-from infer.library import Defaults
+from infer.library import Defaults, Library
 from oracle_cases import MODELS
 
 LLAMA = MODELS / "llama/model.gguf"
@@ -177,3 +177,8 @@ def test_a_batch_of_completions_has_the_name_and_its_defaults(run, tmp_path):
     with infer.load(LLAMA, "reference") as model:
         expected = [model.generate("Hi", max_tokens=6, seed=seed, temperature=5).text for seed in (4, 5)]
     assert (body["model"], [choice["text"] for choice in body["choices"]]) == ("short", expected)
+
+
+def test_a_file_is_listed_under_the_usual_name_of_its_mix(file):
+    file.write_text(f"mixed = '{MODELS / 'llama-kquants/model.gguf'}'")
+    assert Library().find("mixed").quantization == "Q4_K_M"

@@ -69,11 +69,14 @@ class HeaderReader:
     def _quantization_of(self, checkpoint: Checkpoint) -> str:
         """The mix that a GGUF file states, or else the format that most of the bytes are in."""
         stated = checkpoint.metadata.get("general.file_type")
-        mixes = [mix.name for mix in self._plugins.mixes.all if type(stated) is int and mix.file_type == stated]
+        mixes = [mix for mix in self._plugins.mixes.all if type(stated) is int and mix.file_type == stated]
         nbytes = Counter[str]()
         for tensor in checkpoint.tensors.values():
             nbytes[tensor.format.name] += tensor.nbytes
-        return max(mixes, key=len) if mixes else max(nbytes, key=nbytes.__getitem__)
+        if not mixes:
+            return max(nbytes, key=nbytes.__getitem__)
+        # A variant such as Q4_K_L adds rules to the mix whose type it states, and Q3_K is only short for Q3_K_M.
+        return min(mixes, key=lambda mix: (len(mix.rules), -len(mix.name))).name
 
 
 def _measured(model: LibraryModel, statuses: list[os.stat_result], state: str) -> LibraryModel:

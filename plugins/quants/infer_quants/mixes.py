@@ -126,7 +126,7 @@ _Q6_K = FormatMix("Q6_K", "Q6_K")
 MIXES = (
     FormatMix(FormatMix.PLAIN, None, [_HEAD], last_resorts=("Q4_0", "Q5_0", "Q8_0", "F16", "F32")),
     _mix("Q2_K_S", "Q2_K", 21, _SHARED_VALUES_4, MixRule("Q4_K", ["down"], _in_first_eighth), _DEEP_VALUES),
-    *(_Q2_K, replace(_Q2_K, name="Q2_K_M"), _with_wide_tables("Q2_K_L", _Q2_K)),
+    *(_Q2_K, _with_wide_tables("Q2_K_L", _Q2_K)),
     _mix("Q3_K_S", "Q3_K", 11, _MIXTRAL_OUTPUT, _DEEP_VALUES),
     *(_Q3_K_M, replace(_Q3_K_M, name="Q3_K")),
     _mix("Q3_K_L", "Q3_K", 13, MixRule("Q5_K", ["value", "attention_output", "down"])),
