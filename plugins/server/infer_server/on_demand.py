@@ -22,6 +22,7 @@ from infer_server.local import LocalModels, refuse_replicas
 from infer_server.planning import Plan, load_adapter, load_base, plan_for, plan_for_request
 from infer_server.protocols import LoadRequest, ModelKind, ModelStatus, Offer
 from infer_server.registry import check_has_no_adapters, check_queue, offer_named, sole_offer, with_context
+from infer_server.request_log import is_stderr_full
 from infer_server.runner import LocalRunner
 
 T = TypeVar("T")
@@ -207,7 +208,7 @@ class OnDemandModels(LocalModels):
                 self.register(await self._on_thread(partial(load_adapter, adapter, base)))
             except Exception as error:
                 self._failed_adapters[adapter.name] = ApiError(*ApiError.of(error).args)
-        note(f"loaded {plan.name} in {time.perf_counter() - started:.1f} s, with {format_bytes(plan.nbytes)} set aside")
+        _log(f"loaded {plan.name} in {time.perf_counter() - started:.1f} s, with {format_bytes(plan.nbytes)} set aside")
 
     async def _unload_plan(self, name: str) -> None:
         statuses = super().statuses()
@@ -215,7 +216,7 @@ class OnDemandModels(LocalModels):
         bases = [status.name for status in statuses if status.name == name]  # An admin may have closed it already.
         for each in (*adapters, *bases):
             await super().unload(each)
-        note(f"unloaded {name}")
+        _log(f"unloaded {name}")
 
     def _pin(self, name: str) -> None:
         offer = self.describe(self.runner(name))
@@ -238,6 +239,12 @@ class OnDemandModels(LocalModels):
 
     def _on_thread(self, work: Callable[[], T]) -> asyncio.Future[T]:
         return asyncio.wrap_future(self._threads.submit(work))
+
+
+def _log(line: str) -> None:
+    """A pipe that nobody reads must not stop the event loop."""
+    if not is_stderr_full():
+        note(line)
 
 
 def _check_task(offer: Offer, task: ModelKind | None) -> None:

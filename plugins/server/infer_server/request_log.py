@@ -53,7 +53,7 @@ class RequestLog:
             self._last_statuses[route] = status
         now = datetime.now().astimezone().isoformat(timespec="seconds")
         known_method = method if method in HTTPMethod.__members__ else "OTHER"
-        if _is_stderr_full():
+        if is_stderr_full():
             self._dropped += 1
             return
         dropped = [f"dropped_lines={self._dropped}"] if self._dropped else []
@@ -61,7 +61,7 @@ class RequestLog:
         note(" ".join([now, known_method, route, str(status), *_fields(record), *dropped]))
 
 
-def _is_stderr_full() -> bool:
+def is_stderr_full() -> bool:
     """Whether writing would stop the whole server, as it does on a pipe that nobody reads."""
     try:
         return not select.select([], [sys.stderr], [], 0)[1]
