@@ -46,6 +46,7 @@ def test_a_raw_chat_uses_no_template(chat):
 
 def test_lines_between_three_quotes_are_one_message_and_no_command(chat):
     assert chat(['"""', "/clear", "", 'two"""'])[1] == ["/clear\n\ntwo"]
+    assert chat(['"""/clear"""'])[1] == ["/clear"]
 
 
 def test_clear_forgets_all_but_the_system_message(chat):

@@ -51,7 +51,8 @@ def chat(conversation: Conversation, choice: ModelChoice) -> None:
 
 def _take(read_line: ReadLine, commands: Commands, conversation: Conversation) -> None:
     text = read_line(_PROMPT)
-    is_quoted = text.lstrip().startswith(_QUOTES) and text.count(_QUOTES) == 1
+    is_closed = text.count(_QUOTES) == 2 and text.rstrip().endswith(_QUOTES)
+    is_quoted = text.lstrip().startswith(_QUOTES) and (text.count(_QUOTES) == 1 or is_closed)
     if is_quoted:
         text = text.lstrip().removeprefix(_QUOTES)
         while not text.rstrip().endswith(_QUOTES):

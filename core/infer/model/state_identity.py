@@ -17,6 +17,8 @@ _OF_NO_EFFECT = {"context", "memory_limit", "sequences", "threads", "prefix_cach
 
 def state_identity(traced: TracedModel, engine: Engine, settings: Settings) -> str:
     """A text that is the same in another process only if the model would compute and lay out its state alike."""
+    if not settings.prefix_cache:
+        raise UsageError("prefix_disk keeps what the prefix cache holds, and prefix_cache is 0. Set both, or neither.")
     program = engine.program
     if not isinstance(program, Program):
         raise UsageError("prefix_disk cannot keep the state of a model that runs in stages. Set it to 0.")
