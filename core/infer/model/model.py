@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from infer.defaults import Defaults
 from infer.engine.batcher import Batcher, Load
 from infer.engine.generation import Completion, Generation
 from infer.engine.job import Job
@@ -89,6 +90,11 @@ class Model:
     @property
     def tokenizer(self) -> Tokenizer:
         return self._prompts.tokenizer
+
+    @property
+    def defaults(self) -> Defaults:
+        """What the model's name and the command line choose for the requests that do not."""
+        return self._defaults.owners
 
     @property
     def healthy(self) -> bool:

@@ -11,6 +11,7 @@ from infer_ray.pool import Pool
 from infer_ray.resources import ClusterResources
 from infer_ray.runner import PooledRunner
 from infer_ray.scaling import PoolScaler
+from infer_ray.spec import ReplicaSpec
 from infer_server.cluster_api import Config, LoadRequest, ModelRegistry
 
 
@@ -42,20 +43,22 @@ class PooledModels(ModelRegistry[PooledRunner]):
         pool = Pool(request.name, self._resources)
         await pool.grow(specs)
         try:
-            tokenizer = await asyncio.to_thread(_tokenizer_of, specs[0].source, specs[0].settings.get("lora"))
+            tokenizer = await asyncio.to_thread(_tokenizer_of, specs[0])
         except BaseException:
             await pool.close()
             raise
         self._scalers[pool.name] = PoolScaler(pool, self._resources, choices[0], specs[0], self.config.drain_timeout)
-        self.register(PooledRunner(pool, tokenizer))
+        self.register(PooledRunner(pool, tokenizer, specs[0].defaults))
 
     async def close_runner(self, runner: PooledRunner) -> None:
         del self._scalers[runner.name]
         await runner.pool.close()
 
 
-def _tokenizer_of(source: str, lora: str | None) -> Tokenizer | NoTokenizer:
+def _tokenizer_of(spec: ReplicaSpec) -> Tokenizer | NoTokenizer:
+    """It lays out a chat as the replicas do, so that the server counts the same tokens."""
     try:
-        return load_tokenizer(source, lora)
+        tokenizer = load_tokenizer(spec.source, spec.settings.get("lora"))
     except NoTokenizer as error:  # It is raised later, to whatever needs a tokenizer.
         return error
+    return tokenizer.with_defaults(spec.defaults, spec.settings.get("chat_template"))

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infer import Completion, Logprob, Tokenizer
-from infer.serving import NoTokenizer, PoolingInput, PoolingRequest
+from infer.serving import Defaults, NoTokenizer, PoolingInput, PoolingRequest
 from infer_ray.client import RemoteGroup, ReplicaClient
 from infer_ray.errors import ReplicaLost
 from infer_ray.pool import Pool
@@ -21,9 +21,10 @@ from infer_server.cluster_api import GenerationRequest, ModelStatus, Output, Tex
 class PooledRunner:
     """The server's `Runner` for a model on Ray. Only the tokenizer is in the server's own process."""
 
-    def __init__(self, pool: Pool, tokenizer: Tokenizer | NoTokenizer) -> None:
+    def __init__(self, pool: Pool, tokenizer: Tokenizer | NoTokenizer, defaults: Defaults) -> None:
         self.pool = pool
         self.name = pool.name
+        self.defaults = defaults
         self._tokenizer = tokenizer
         self._created = int(time.time())
 

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infer import Completion, InferError, Logprob, Model, Tokenizer
-from infer.serving import PoolingInput, PoolingRequest, Stream
+from infer.serving import Defaults, PoolingInput, PoolingRequest, Stream
 from infer_server.errors import ApiError, without_paths
 from infer_server.output_queue import OutputQueue
 from infer_server.protocols import MAX_PROMPT_TOKENS, GenerationRequest, ModelStatus, Output, Reply, Text
@@ -50,6 +50,10 @@ class LocalRunner:
     @property
     def tokenizer(self) -> Tokenizer:
         return self.model.tokenizer
+
+    @property
+    def defaults(self) -> Defaults:
+        return self.model.defaults
 
     def status(self) -> ModelStatus:
         load = self.model.load

@@ -248,6 +248,7 @@ async def chat(request: CurrentRequest) -> Response:
             max_tokens, body.top_logprobs, [0], runner.context, request.config.max_logprobs
         )
     options = body.options_per_choice(
+        runner,
         max_tokens=max_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
         template_variables=body.template_variables(),

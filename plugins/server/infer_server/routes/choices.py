@@ -91,10 +91,11 @@ class ChoicesBody(GenerationBody):
     def choice_count(self) -> int:
         return self.n
 
-    def options_per_choice(self, **extra: object) -> list[Json]:
+    def options_per_choice(self, runner: Runner, **extra: object) -> list[Json]:
         """The generation options of each choice. Each gets its own seed, or all would be the same."""
         options = self.options(stop=self.stop, json_schema=self.response_format.enforced_schema(), **extra)
-        return [options if self.seed is None else options | {"seed": self.seed + n} for n in range(self.n)]
+        seed = options.get("seed", runner.defaults.options.get("seed"))
+        return [options if seed is None else options | {"seed": seed + n} for n in range(self.n)]
 
 
 class ChoicesWriter(ABC):

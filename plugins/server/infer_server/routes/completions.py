@@ -20,6 +20,8 @@ from infer_server.routes.tokens import encode
 
 router = APIRouter()
 
+_DEFAULT_MAX_TOKENS = 16
+"""OpenAI's, for when neither the request nor the model's owner has set a limit."""
 _SPACE = re.compile(r"\s*")
 
 
@@ -27,7 +29,7 @@ class CompletionsBody(ChoicesBody):
     """The body of `/v1/completions`."""
 
     prompt: Texts
-    max_tokens: int = 16
+    max_tokens: int | None = None
     echo: bool = False
     logprobs: int | None = None
     best_of: int | None = None
@@ -63,13 +65,15 @@ async def _prepare(
     request: ApiRequest, body: CompletionsBody, runner: Runner, writer: CompletionsWriter
 ) -> GenerationGroup:
     encoded = await encode(runner, body.prompt, "prompt", add_special_tokens=body.add_special_tokens)
-    max_tokens: int | None = body.max_tokens
+    max_tokens = body.max_tokens
+    if max_tokens is None:
+        max_tokens = runner.defaults.options.get("max_tokens", _DEFAULT_MAX_TOKENS)
     if body.logprobs is not None:
         echoed = [len(ids) * body.echo for ids in encoded]
         max_tokens = body.max_tokens_for_logprobs(
             max_tokens, body.logprobs, echoed, runner.context, request.config.max_logprobs
         )
-    options = body.options_per_choice(max_tokens=max_tokens, logprobs=body.logprobs, suffix=body.suffix or None)
+    options = body.options_per_choice(runner, max_tokens=max_tokens, logprobs=body.logprobs, suffix=body.suffix or None)
     group = await request.prepare(runner, body.prompt if body.suffix else encoded, options)
     for given, ids in zip(body.prompt, encoded, strict=True):
         text = given if isinstance(given, str) else await asyncio.to_thread(runner.tokenizer.decode, ids, True)
