@@ -1,5 +1,8 @@
 import json
 import threading
+import time
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import pytest
 
@@ -70,6 +73,21 @@ def test_a_stream_shows_life_while_the_model_is_busy(serve, agent_file, steps, m
     steps.allowed = 0
     with opened(server, path) as response:
         wait_for_signs_of_life(response, path)
+
+
+def test_a_fault_gets_its_status_however_long_the_model_took_to_load(agent, monkeypatch):
+    @asynccontextmanager
+    async def lease_after_an_hour(*given, **more):
+        async with lease(*given, **more) as runner:
+            clock.perf_counter = lambda: time.perf_counter() + 3600
+            yield runner
+
+    lease = agent.manager.lease
+    clock = SimpleNamespace(perf_counter=time.perf_counter)
+    monkeypatch.setattr("infer_server.request.time", clock)
+    monkeypatch.setattr(agent.manager, "lease", lease_after_an_hour)
+    with opened(agent, "/v1/messages", temperature=-1) as response:
+        assert response.status == 400
 
 
 @every_api

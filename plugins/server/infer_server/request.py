@@ -113,6 +113,7 @@ class ApiRequest:
         finally:
             self._record.load_s = time.perf_counter() - asked
         self._record.model = runner.name
+        self._last_sent = time.perf_counter()  # However long the load took, a fault in the request gets its status.
         return runner
 
     async def prepare(
