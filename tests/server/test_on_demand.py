@@ -6,6 +6,7 @@ import io
 import shutil
 import threading
 import weakref
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from benchmarks.soak import soak_library
 from encoder_cases import ENCODERS
 from infer.backend import DeviceLost
 from infer.cli import main
+from infer.library import Library
 from infer_server import planning
 from infer_server.errors import ApiError, without_paths
 from oracle_cases import MODELS
@@ -185,6 +187,14 @@ def test_the_library_is_served_as_it_changes(serve_on_demand, short_names, model
         assert server.call("/tokenize", {"model": "a", "prompt": "x"}).json["context"] == context
     short_names(b=model_file)
     assert server.call(COMPLETE, ask("a")).status == 404
+
+
+def test_a_models_warnings_are_not_logged_again_at_each_request(serve_on_demand, library, monkeypatch, caplog):
+    find = Library.find
+    monkeypatch.setattr(Library, "find", lambda *given: replace(find(*given), warnings=("its template is odd.",)))
+    server = serve_on_demand()
+    assert [server.call("/v1/models/a").status for _ in range(3)] == [200] * 3
+    assert caplog.messages.count("its template is odd.") == 1
 
 
 @pytest.mark.thorough

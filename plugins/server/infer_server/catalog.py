@@ -74,7 +74,7 @@ class FixedCatalog:
                 self._add_adapter(name, str(adapter.path), self.recipes[base])
                 continue
             path = os.path.abspath(choice.trace()[0].checkpoint.path)
-            offer = _offer_of(replace(library.describe(name, path), defaults=choice.defaults))
+            offer = _offer_of(library.describe(name, path))
             self._offers[name] = offer
             self.recipes[name] = Recipe(offer, choice)
             if adapter:
@@ -105,6 +105,8 @@ class LibraryCatalog:
         self._pulls = ThreadPoolExecutor(_PULL_THREADS, "infer-pull")
         self._recent: dict[str, Recipe] = {}
         self._recent_since = 0.0
+        self._recipes: dict[str, tuple[LibraryModel, Recipe]] = {}
+        """Making one may trace the model, and logs its warnings. So it is kept until the model changes."""
 
     async def offers(self) -> list[Offer]:
         return list(map(_offer_of, await self._ask(self._library.models)))
@@ -165,7 +167,12 @@ class LibraryCatalog:
         if model.problem:
             reason = without_paths(model.problem, model.source, model.name)
             raise ApiError(400, f"{model.name} cannot be loaded: {reason}", param="model")
-        return Recipe(_offer_of(model), self._defaults.for_another_model(model.source).for_model(model))
+        known = self._recipes.get(model.name)
+        if known and known[0] == model:
+            return known[1]
+        recipe = Recipe(_offer_of(model), self._defaults.for_another_model(model.source).for_model(model))
+        self._recipes[model.name] = model, recipe
+        return recipe
 
     async def _ask(self, work: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._lookups.submit(_publicly, work))
@@ -192,6 +199,5 @@ def _offer_of(model: LibraryModel) -> Offer:
         parameters=model.parameters,
         quantization=model.quantization,
         format=model.format,
-        defaults=model.defaults,
         source=model.source,
     )

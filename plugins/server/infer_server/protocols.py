@@ -98,7 +98,6 @@ class Offer:
     parameters: int = 0
     quantization: str = ""
     format: str = ""
-    defaults: Defaults | None = None
     source: str | None = None
     """The path of its files, which no client may see."""
 
@@ -172,6 +171,10 @@ class Runner(Protocol):
 
     @property
     def tokenizer(self) -> Tokenizer: ...
+
+    @property
+    def defaults(self) -> Defaults:
+        """What the model's name and the command line choose for the requests that do not."""
 
     def prepare(self, requests: Sequence[GenerationRequest]) -> AbstractAsyncContextManager[GenerationGroup]:
         """Entering raises whatever is wrong with a request. Leaving stops all the generations."""
