@@ -36,6 +36,7 @@ def test_without_the_extra_it_says_how_to_install_it(monkeypatch, capsys):
     ("flags", "words"),
     [
         (["--lora", "adapter"], "Name it with -m"),
+        (["--speculate", "draft.gguf"], "Name it with -m"),
         (["--name", "a"], "one name for each model"),
         (["-m", "absent.gguf", "--allow-pull"], "Leave out -m"),
         (["--keep-alive", "soon"], "such as 30s"),

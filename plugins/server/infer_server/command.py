@@ -121,8 +121,9 @@ def serve(
     sources = _by_name([] if names_no_model else [choice.source(), *more_models], names)
     if (config.allow_pull or config.allow_delete) and (sources or deployment):
         raise UsageError("--allow-pull and --allow-delete are for a server of the library. Leave out -m and --ray.")
-    if not (sources or admin) and choice.settings.keys() & {"mmproj", "lora"}:
-        raise UsageError("--mmproj and --lora belong to one model. Name it with -m.")
+    has_draft_model = choice.settings.get("speculate", "auto") not in ("auto", "mtp", "off", "ngram")
+    if not (sources or admin) and (has_draft_model or choice.settings.keys() & {"mmproj", "lora"}):
+        raise UsageError("--mmproj, --lora and a draft model belong to one model. Name it with -m.")
 
     from infer_server.http_server import bind, run
     from infer_server.local import LocalModels, load_and_warm_up
