@@ -26,3 +26,12 @@ def test_choices_differ_under_the_owners_seed(serve_on_demand, short_names, agen
     server = serve_on_demand()
     first, second = texts(n=2)
     assert first != second and [first, second] == texts(seed=7) + texts(seed=8)
+
+
+def test_the_limit_on_logprobs_never_raises_the_owners_limit(serve_on_demand, short_names, agent_file, script):
+    short_names(short={"model": str(agent_file), "max_tokens": 3})
+    server = serve_on_demand(max_logprobs=10)
+    script("A long answer, of over ten tokens")
+    body = {"messages": HELLO, "logprobs": True, "stream": False}
+    assert server.call("/v1/chat/completions", body).json["usage"]["completion_tokens"] == 3
+    assert server.call("/api/chat", body).json["eval_count"] == 3

@@ -69,7 +69,8 @@ class ReplyBody(Body):
         options = self.options.for_model(json_schema=self.format, **extra)
         if not self.logprobs:
             return options
-        asked = None if options.get("max_tokens") == NO_LIMIT else options.get("max_tokens")
+        max_tokens = options.get("max_tokens", runner.defaults.options.get("max_tokens"))
+        asked = None if max_tokens == NO_LIMIT else max_tokens
         most_logprobs = request.config.max_logprobs
         limit = self.options.max_tokens_for_logprobs(asked, self.top_logprobs, [0], runner.context, most_logprobs)
         return options | {"logprobs": self.top_logprobs} | ({"max_tokens": limit} if limit != asked else {})

@@ -244,6 +244,8 @@ async def chat(request: CurrentRequest) -> Response:
     runner = await request.lease(body.model, body.n)
     max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     if body.logprobs:
+        if max_tokens is None:
+            max_tokens = runner.defaults.options.get("max_tokens")
         max_tokens = body.max_tokens_for_logprobs(
             max_tokens, body.top_logprobs, [0], runner.context, request.config.max_logprobs
         )
