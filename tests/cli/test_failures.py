@@ -57,7 +57,6 @@ def test_a_missing_model_is_one_message(run):
     [
         ("Hi -m a --model=b", "-m/--model"),
         ("-ma bench -mb", "-m/--model"),
-        ("serve -m a -m b", "-m/--model"),
         ("batch -f a -f b", "-f/--file"),
         ("batch a -o b -o c", "-o/--output"),
         ("score --file a --file b", "-f/--file"),

@@ -164,10 +164,11 @@ def test_every_built_in_kernel_for_an_op_still_meets_its_options(backend):
     """A misspelt option would only make a model slower."""
     plugins = Plugins()
     device = replace(plugins.backends["cpu"].devices()[0], backend=backend)
-    candidates = [each for each in plugins.kernels(device) if each.op]
+    # A kernel for `Elementwise` is for one formula, and not for the options of the others.
+    candidates = [each for each in plugins.kernels(device) if each.op not in (None, Elementwise)]
     for case in plugins.cases():
         site = site_of(case.op, len(case.inputs))
-        assert all(each.is_written_for(site) for each in candidates if each.op is type(case.op)), case.subject
+        assert all(each.is_written_for(site) for each in candidates if each.op is type(case.op)), case.name
 
 
 class WiderCodes(Q4_0):
