@@ -44,7 +44,7 @@ MADE_BY_US = re.compile("Array|Buffer|Model|Probe|Step|StepTable|Tensor|Tokenize
 INTERNAL = re.compile(
     r"Tokenizer\.(decoder|dialect|masks|token_bytes|with_defaults)|Architecture\.|Name\.|DeviceInfo\.restricted|Command\.|GpuDevice\."
     r"|Kernel\.(append|arguments|emit|folded|look_up)|Step\.(external_input|graph|page_table)|Tensor\.transformed|Pages\.of"
-    r"|StepTable\.(adjustment|extent|move|top_k)|Rope\.(axes|gather|gguf|to_gguf)|Block\.of|Format\.(encodes|run)"
+    r"|StepTable\.(adjustment|extent|move|page|top_k)|Rope\.(axes|gather|gguf|to_gguf)|Block\.of|Format\.(encodes|run)"
     r"|CodebookFormat\.(bits|entries|level|digits)"
 )
 """Methods that the framework calls. So are all those of the built-in ops."""
