@@ -105,8 +105,9 @@ def test_the_columns_that_count_lose_less(quantize, out, kind):
     assert fields["quantize.imatrix.dataset"].contents() == "text.txt"
 
 
-def test_experts_in_tensors_of_their_own_get_their_own_importance(quantize, out, tmp_path):
-    flags = "--force", "--imatrix", DATA / "mixtral.imatrix.gguf"
+@pytest.mark.parametrize("given", [("--imatrix", DATA / "mixtral.imatrix.gguf"), ()], ids=["measured", "estimated"])
+def test_experts_in_tensors_of_their_own_get_their_own_importance(quantize, out, tmp_path, given):
+    flags = "--force", *given
     assert quantize(MIXTRAL, "Q4_0", *flags).status == 0
     expected = weights_in(out)["blk.0.ffn_down_exps.weight"]
     stack = GGUFReader().read(MIXTRAL, list(FORMATS.values())).tensors["blk.0.ffn_down_exps.weight"]

@@ -289,8 +289,9 @@ class Swapped(Q4_0):
 class Mended(Swapped):
     ggml_id = 201
 
-    def encode(self, weights):
-        return super().encode(np.roll(weights, 16, axis=1))
+    def encode(self, weights, importance=None):
+        rolled = None if importance is None else np.roll(importance, 16, axis=1)
+        return super().encode(np.roll(weights, 16, axis=1), rolled)
 
 
 class Nameless(Mended):

@@ -16,6 +16,7 @@ def converted(plugins: Plugins, traced: TracedModel, format: str, threads: int |
     """Return the model with its matrices in another format or mix. They are encoded later, when they are read."""
     from infer.model.quantize.conversion import as_gguf, in_gguf_order
     from infer.model.quantize.encoding import encoded
+    from infer.model.quantize.importance_estimate import ImportanceEstimate
     from infer.model.quantize.recipe import Quantization, Recipe
 
     checkpoint = traced.checkpoint
@@ -30,14 +31,17 @@ def converted(plugins: Plugins, traced: TracedModel, format: str, threads: int |
         with suppress(InferError):
             config = as_gguf(plugins, traced).config
             tensors = {use.name: in_gguf_order(use, use.stored, config) for use in uses}
+    architecture = replace(traced.architecture, arrange=lambda *_: tensors)
+    wrappings = {w.stored.name: w.wrapping for w in inputs_of(traced.graph.nodes, Weight) if w.wrapping}
+    estimate = ImportanceEstimate([architecture.trace(checkpoint, config, wrappings)], uses)
+
     matrices = {use.name: replace(tensors[use.name], shape=use.shape) for use in uses if not use.constant}
     for name, matrix in matrices.items():
         chosen = recipe.format_of(matrix)
         if chosen is not matrix.format:
-            tensors[name] = matrices[name] = encoded(matrix, chosen, threads)
+            importance = estimate.of(matrix.name, matrix.shape[-1])
+            tensors[name] = matrices[name] = encoded(matrix, chosen, threads, importance)
 
-    architecture = replace(traced.architecture, arrange=lambda *_: tensors)
-    wrappings = {w.stored.name: w.wrapping for w in inputs_of(traced.graph.nodes, Weight) if w.wrapping}
     others = {name: tensor for name, tensor in checkpoint.tensors.items() if not recipe.covers(tensor.name)}
     return replace(
         traced,

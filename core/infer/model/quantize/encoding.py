@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import inspect
 import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -26,17 +28,30 @@ _SAFE = 2**12
 """Larger weights could overflow a 16-bit scale."""
 
 
-def encoded(source: StoredTensor, format: Format, threads: int = 1, importance: Floats | None = None) -> StoredTensor:
+@dataclass(frozen=True)
+class LazyImportance:
+    """The importance of a tensor's columns, which is worked out only if the tensor is encoded."""
+
+    read: Callable[[], Floats]
+    identity: str | None
+    """Names all that it depends on, if that is known. The encoded tensor can then be cached."""
+
+
+def encoded(
+    source: StoredTensor, format: Format, threads: int = 1, importance: Floats | LazyImportance | None = None
+) -> StoredTensor:
     """Return a view of the tensor in the format. Reading it fails on a weight that is NaN, or too large to encode.
 
     `importance` is [matrices, columns], for a tensor whose rows are those of so many equal matrices.
     """
-    importance = importance if heeds_importance(format) else None
+    importance = importance if heeds_importance(format) and format is not source.format else None
 
     def fill(first: int, stop: int, out: Bytes) -> None:
+        by_matrix = importance.read() if isinstance(importance, LazyImportance) else importance
+
         def recode(start: int, data: Bytes) -> None:
             rows = np.arange(start, start + len(data))
-            costs = None if importance is None else importance[rows * len(importance) // math.prod(source.shape[:-1])]
+            costs = None if by_matrix is None else by_matrix[rows * len(by_matrix) // math.prod(source.shape[:-1])]
             out[start - first : start - first + len(data)] = _recode(source, data, format, costs).reshape(len(data), -1)
 
         done = first
@@ -49,6 +64,8 @@ def encoded(source: StoredTensor, format: Format, threads: int = 1, importance: 
                 list(mapper(recode, range(done, done + rows, step), chunks))
                 done += rows
 
+    if isinstance(importance, LazyImportance):
+        return by_rows(source, format, fill, importance.identity and f"encoded by {importance.identity}")
     return by_rows(source, format, fill, "encoded" if importance is None else None)
 
 

@@ -11,8 +11,9 @@ from infer.checkpoints import StoredTensor
 from infer.checkpoints.imatrix import Floats, ImportanceMatrix
 from infer.errors import UsageError, unknown
 from infer.formats import Format, FormatMix, MatrixSite
-from infer.model.quantize.encoding import check_encode, encoded, heeds_importance
+from infer.model.quantize.encoding import LazyImportance, check_encode, encoded, heeds_importance
 from infer.model.quantize.importance import importance_of, stacked_names
+from infer.model.quantize.importance_estimate import ImportanceEstimate
 from infer.model.quantize.roles import matrix_sites
 from infer.plugins import Plugins
 from infer.weights import TensorUse
@@ -100,9 +101,20 @@ class Recipe:
             return self._fitting(self._by_kind[_kind(name)], tensor.shape[-1])
         return tensor.format
 
-    def encoded(self, tensor: StoredTensor, threads: int) -> StoredTensor:
-        """A view of a file's tensor in its new format."""
-        return encoded(tensor, self.format_of(tensor), threads, self._importance_of(tensor))
+    def encoded(self, tensor: StoredTensor, threads: int, estimate: ImportanceEstimate) -> StoredTensor:
+        """A view of a file's tensor in its new format. The estimate is for one that the importance matrix lacks."""
+        measured = self._importance_of(tensor)
+        importance = self._estimate_for(tensor, estimate) if measured is None else measured
+        return encoded(tensor, self.format_of(tensor), threads, importance)
+
+    def _estimate_for(self, tensor: StoredTensor, estimate: ImportanceEstimate) -> LazyImportance | None:
+        name = self._firsts.get(tensor.name, tensor.name)
+        whole = estimate.of(name, tensor.shape[-1]) if name in self._uses else None
+        if whole is None or tensor.name not in self._firsts:
+            return whole
+        # The experts' gates share one row of the estimate, and their downs have one each.
+        expert = stacked_names(self._uses[name]).index(tensor.name)
+        return replace(whole, read=lambda: whole.read().take([expert], axis=0, mode="clip"))
 
     def _importance_of(self, tensor: StoredTensor) -> Floats | None:
         use = self._uses.get(self._firsts.get(tensor.name, tensor.name))

@@ -23,6 +23,7 @@ from infer.errors import InferError, UsageError, format_bytes
 from infer.model.pooling_settings import pooling_keys
 from infer.model.quantize.conversion import as_gguf
 from infer.model.quantize.encoding import encoded
+from infer.model.quantize.importance_estimate import ImportanceEstimate
 from infer.model.quantize.recipe import Quantization, Recipe
 from infer.plugins import Plugins
 from infer.text.to_gguf import tokenizer_keys
@@ -114,6 +115,8 @@ class Planner:
         self._metadata["general.quantization_version"] = _GGML_LAYOUTS
         self.uses = _uses_of(self.model)
         self._forwards = [self.uses, _uses_of(head)] if head and has_own_head else [self.uses]
+        graphs = [self.model.graph, head.graph] if head and has_own_head else [self.model.graph]
+        self.estimate = ImportanceEstimate(graphs, [use for uses in self._forwards for use in uses])
         self._head = _head_apart(plugins, self.model, head, self._metadata) if head and not has_own_head else None
         tower = _tower_of(plugins, source, self.original, mmproj)
         self._tower = _plan_tower(plugins, tower, out)
@@ -129,19 +132,20 @@ class Planner:
         if base.ggml_id is None:
             raise UsageError(f"{base.name} has no ggml_id, so GGUF cannot hold it. Use it at load, with --quantize.")
         keys = _keys_of(quantization)
-        tensors = self._encoded(self.model, self.recipe(quantization))
+        tensors = self._encoded(self.model, self.recipe(quantization), self.estimate)
         shards = _shards(OutputFile(self.out, self._metadata | keys, tensors), self._split)
         head_file = None
         if self._head:
             head, head_keys = self._head
             # The importance matrix and the chosen formats are the model's, whose tensors may have the same names.
             alone = Quantization(quantization.mix, base)
-            tensors = self._encoded(head, Recipe(self.plugins, [_uses_of(head)], alone))
+            uses = _uses_of(head)
+            tensors = self._encoded(head, Recipe(self.plugins, [uses], alone), ImportanceEstimate([head.graph], uses))
             head_file = OutputFile(self.out.with_name(f"mtp-{self.out.name}"), head_keys | _keys_of(alone), tensors)
         return Plan(self.model, shards, self._tower, self.out, self._sources, head_file)
 
-    def _encoded(self, model: TracedModel, recipe: Recipe) -> list[StoredTensor]:
-        return [recipe.encoded(tensor, self.threads) for tensor in model.checkpoint.tensors.values()]
+    def _encoded(self, model: TracedModel, recipe: Recipe, estimate: ImportanceEstimate) -> list[StoredTensor]:
+        return [recipe.encoded(tensor, self.threads, estimate) for tensor in model.checkpoint.tensors.values()]
 
 
 def plan_for(plugins: Plugins, source: Source, out: Path, format: str) -> Plan:

@@ -168,8 +168,10 @@ class SizeSearch:
             return 1.0
         kept = {name: uses[0].stored.format for name, uses in self._uses.items()}
         recipe = self._planner.recipe(replace(self._narrowest, imatrix=imatrix, chosen=kept | chosen))
+        threads = self._planner.threads
+        estimate = self._planner.estimate
         tensors = [
-            tensor if recipe.format_of(tensor) is tensor.format else recipe.encoded(tensor, self._planner.threads)
+            tensor if recipe.format_of(tensor) is tensor.format else recipe.encoded(tensor, threads, estimate)
             for tensor in self._planner.model.checkpoint.tensors.values()
         ]
         kl = self._kl(runner, reference, tensors, is_probe=True)
