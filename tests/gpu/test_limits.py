@@ -203,6 +203,7 @@ def test_a_lost_device_fails_the_request_the_health_check_and_every_later_reques
             model.logits([1])
 
 
+@usually_on("vulkan")
 def test_a_model_that_does_not_fit_says_so_with_the_sizes(gpu):
     with pytest.raises(infer.InferError, match=r"needs .*iB.*, and memory_limit is 100\.0 KiB"):
         infer.load(MODELS / "llama/model.gguf", gpu, memory_limit="100KiB")

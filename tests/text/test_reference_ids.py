@@ -1,6 +1,5 @@
 """Ids and text as transformers and llama.cpp give them."""
 
-import itertools
 import json
 from pathlib import Path
 
@@ -19,12 +18,14 @@ LLAMA_CPP_VOCABULARIES += ["deepseek-llm"]
 def test_oracle_prompts_and_chats_get_the_ids_of_transformers(load, case, source):
     facts, tokenizer = json.loads((case / "case.json").read_bytes()), load(case / source)
     expected = np.load(case / "expected.npz")["input_ids"].tolist()
-    if "<|image_pad|>" in facts["prompt"]:  # The expected ids repeat the placeholder for each of the image's tokens.
-        [pad] = tokenizer.encode("<|image_pad|>")
-        expected = [id for key, run in itertools.groupby(expected) for id in ([pad] if key == pad else run)]
+    ids = tokenizer.encode(facts["prompt"], add_special_tokens=True)
+    for marker in ("<|image_pad|>", "<start_of_image>", "<|image|>", "<image>"):
+        if marker in facts["prompt"]:  # The expected ids have all of the image's tokens in the place of this one.
+            at = ids.index(*tokenizer.encode(marker))
+            expected[at : len(expected) - len(ids[at + 1 :])] = [ids[at]]
     chat = facts["chat"]
 
-    assert tokenizer.encode(facts["prompt"], add_special_tokens=True) == expected
+    assert ids == expected
     assert tokenizer.render_chat(chat["messages"]) == chat["text"]
     assert tokenizer.encode_chat(chat["messages"]) == chat["ids"]
     assert tokenizer.decode(chat["ids"]) == chat["text"]

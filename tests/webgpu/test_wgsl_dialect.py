@@ -24,7 +24,8 @@ def each(run):
 
     def each(function, *arrays, **options):
         k = Kernel("each", Schedule(64, words_only=True))
-        inputs, i = [k.buffer("x", ELEMENTS[array.dtype]) for array in arrays], k.group_x * 64 + k.local
+        inputs = [k.buffer(number, ELEMENTS[array.dtype]) for number, array in enumerate(arrays)]
+        i = k.group_x * 64 + k.local
         with k.when(i < len(arrays[0])):
             value = function(*(x[i] for x in inputs))
             k.buffer("y", Element(value.type.value), writable=True)[i] = value

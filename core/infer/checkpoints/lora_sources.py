@@ -46,7 +46,7 @@ def _locate(source: Source) -> Path:
     if path.is_file() or os.path.lexists(path / PEFT_CONFIG):
         return path
     if not path.exists() and not (isinstance(source, str) and parse_hub_id(source)):
-        raise InferError(f"no such file or folder: {path}. For an adapter, give {_ADAPTERS}.")
+        raise InferError(f"no such file or folder: {path}. For lora, give {_ADAPTERS}.")
     found = parse_source(source)
     return hub.fetch_adapter(found) if isinstance(found, HubId) else found
 
