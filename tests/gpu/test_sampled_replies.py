@@ -26,7 +26,8 @@ SAMPLED = {"temperature": 1.5, "top_p": 0.95, "seed": 3, "frequency_penalty": 0.
 @pytest.fixture(scope="module")
 def loaded():
     path = MODELS / "llama/model.gguf"
-    with usable("vulkan"), infer.load(path, "vulkan", preset="deterministic", prefill_chunk=64) as model:
+    limit = {"memory_limit": "1GiB"}  # As each model has in a server of several.
+    with usable("vulkan"), infer.load(path, "vulkan", preset="deterministic", prefill_chunk=64, **limit) as model:
         yield model
 
 

@@ -13,6 +13,7 @@ from infer.engine.pages import most_pages
 from infer.errors import format_bytes
 from infer.ops import Embed, Experts
 from infer.runtime.device_state import STEP_TABLE_RESERVE
+from infer.runtime.multi_step import token_log_bytes
 from infer.runtime.portion import Portion
 from infer.step import RECORD
 from infer.tensor import InPlace, pages_for
@@ -43,7 +44,7 @@ class MemoryEstimate:
         table = 4 * (RECORD * lowered.body.max_rows + pages_for(context) * len(lowered.graph.windows))
         # A step table doubles when it grows. While a table or a cache grows, the old buffer exists too.
         growth = 2 * STEP_TABLE_RESERVE + 3 * table + max(caches, default=0)
-        return cls(weights, sum(caches), sum(lowered.buffer_sizes) + growth, mapped)
+        return cls(weights, sum(caches), sum(lowered.buffer_sizes) + token_log_bytes(lowered) + growth, mapped)
 
     @property
     def total(self) -> int:

@@ -14,6 +14,7 @@ import numpy as np
 
 from infer.backend import Part
 from infer.buffers import Buffer, OutOfMemory
+from infer.compiler.lowering import LoweredGraph
 from infer.kernels import Launch, PerRows
 from infer.lang import Element, Kernel, Schedule, maximum, round_to_int, where
 from infer.ops.sampling_table import ADJUSTMENTS, COUNT, STEP_INDEX, TOKEN_ID, UNIFORM_AT, SamplingRow
@@ -21,6 +22,11 @@ from infer.runtime.device_state import DeviceState
 from infer.step import COORDINATES, HEADER, POSITION, RECORD, REPLAYED, ROWS, TOKEN
 
 MAX_DECODE_STEPS = 32
+
+
+def token_log_bytes(lowered: LoweredGraph) -> int:
+    """The size of the log of sampled tokens, which only a device that samples has."""
+    return 4 * MAX_DECODE_STEPS * lowered.head.max_rows if lowered.partitioned.sampled else 0
 
 
 class TokenFeeder:
@@ -37,21 +43,20 @@ class TokenFeeder:
 
     @classmethod
     def of(cls, state: DeviceState) -> TokenFeeder | None:
-        """None unless the device samples, runs the kernel language, and has no memory limit to plan around."""
+        """None unless the device samples, holds its weights, and runs the kernel language."""
         head = state.lowered.head
         partitioned = state.lowered.partitioned
-        if not partitioned.sampled or partitioned.uploads_weights or state.device.pool.limit is not None:
+        if not partitioned.sampled or partitioned.uploads_weights:
             return None
         code = head.planned(partitioned.producer[partitioned.sampled], 1).launches[-1].code
-        log_fits = 4 * MAX_DECODE_STEPS * head.max_rows <= state.device.info.limits.binding
+        log_fits = token_log_bytes(state.lowered) <= state.device.info.limits.binding
         return cls(state, code.schedule) if isinstance(code, Kernel) and log_fits else None
 
     def try_allocate(self) -> bool:
         """Allocate the log on first use. A full device does without, and takes single steps."""
         if self._log is None:
             with suppress(OutOfMemory):
-                nbytes = 4 * MAX_DECODE_STEPS * self._max_rows
-                self._log = self._state.device.pool.acquire(nbytes, "the multi-step log")
+                self._log = self._state.device.pool.acquire(token_log_bytes(self._state.lowered), "the multi-step log")
         return self._log is not None
 
     def advance(self) -> None:
