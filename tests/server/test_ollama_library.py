@@ -146,6 +146,13 @@ def test_a_pull_from_ollamas_registry_says_where_models_come_from(client, stream
         list(client.pull("llama3.2", stream=stream))
 
 
+def test_a_pull_that_fails_in_its_stream_is_logged_as_failed(served, client, capsys):
+    with pytest.raises(ollama.ResponseError):
+        list(client.pull("llama3.2", stream=True))
+    served.until(lambda: served.metric("infer_requests_total", route="/api/pull"))
+    assert "POST /api/pull 200 stream_error=400" in capsys.readouterr().err
+
+
 def test_pulling_and_deleting_need_the_owners_flags(hub, serve_on_demand):
     with client_of(serve_on_demand()) as client:
         for call, flag in ((client.pull, "--allow-pull"), (client.delete, "--allow-delete")):

@@ -163,6 +163,12 @@ class ApiRequest:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(self._stream(runner.name, prepared, writer), 200, headers, stream_type)
 
+    def fail_stream(self, error: Exception) -> ApiError:
+        """Note for the log that a stream has failed after its status was sent, and give the error to end it with."""
+        failure = self._as_api_error(error)
+        self._record.stream_error = failure.status
+        return failure
+
     def _read(self, kind: type[B]) -> B:
         body = kind.parse(self._upload.take_json())
         self._body = body
@@ -217,9 +223,7 @@ class ApiRequest:
                     self._record.first_token_s = self._record.elapsed()
                 events = itertools.chain.from_iterable(self._events_of(model, output, writer) for output in outputs)
         except Exception as error:  # The status has been sent, so the stream itself must report it.
-            failure = self._as_api_error(error)
-            self._record.stream_error = failure.status
-            yield b"".join(writer.fail(failure))
+            yield b"".join(writer.fail(self.fail_stream(error)))
 
     def _events_of(self, model: str, output: Output, writer: Writer) -> Iterable[bytes]:
         index, part = output

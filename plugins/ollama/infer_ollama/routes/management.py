@@ -11,7 +11,7 @@ from fastapi.responses import StreamingResponse
 from infer.serving import PullProgress
 from infer_ollama.routes.listing import NamedBody
 from infer_ollama.routes.wire import NDJSON, error_body
-from infer_server.api import ApiError, CurrentRequest, Ignored, Json, Router, json_line, json_response
+from infer_server.api import ApiError, ApiRequest, CurrentRequest, Ignored, Json, Router, json_line, json_response
 
 router = Router(error_format=error_body)
 
@@ -33,21 +33,21 @@ async def pull(request: CurrentRequest) -> Response:
     body = await request.read(PullBody)
     download = request.models.pull(body.model_name())
     if body.stream:
-        return StreamingResponse(_progress_lines(download), 200, {"X-Accel-Buffering": "no"}, NDJSON)
+        return StreamingResponse(_progress_lines(request, download), 200, {"X-Accel-Buffering": "no"}, NDJSON)
     async with aclosing(download):
         async for _ in download:
             pass
     return json_response(_SUCCESS)
 
 
-async def _progress_lines(download: AsyncGenerator[PullProgress, None]) -> AsyncIterator[bytes]:
+async def _progress_lines(request: ApiRequest, download: AsyncGenerator[PullProgress, None]) -> AsyncIterator[bytes]:
     yield json_line({"status": "pulling manifest"})
     try:
         async with aclosing(download):
             async for progress in download:
                 yield json_line(_progress_line(progress))
     except Exception as error:  # The status has been sent, so the stream itself must report it.
-        yield json_line(error_body(ApiError.of(error)))
+        yield json_line(error_body(request.fail_stream(error)))
     else:
         yield json_line(_SUCCESS)
 
