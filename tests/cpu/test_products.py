@@ -50,13 +50,13 @@ def test_products_are_right_and_the_same_for_any_number_of_tokens(bench, name, p
     format = ALL_FORMATS[name]
     for columns in widths(format):
         matrices = [random_matrix(format, rows, columns) for rows in (1, 19, 67)]
-        x = activations(200 if columns == widths(format)[0] else 9, columns)
+        x = activations(200 if columns == widths(format)[0] else 17, columns)
         products = bench.run(MatMul(), x, *matrices, activations=precision)
         assert bench.chosen.name == "panels"
         rounded = bench.rounded(x, format) if precision == "int8" and name in QUANTISED else x
         for product, matrix in zip(products, matrices, strict=True):
             assert_product(product, rounded, matrix)
-        for count in (1, 2, 3, 4, 5, 8, 97):
+        for count in (1, 2, 3, 4, 5, 6, 7, 8, 17, 48, 49, 97):
             fewer = bench.run(MatMul(), x[-count:], *matrices, activations=precision)
             assert_same_bits(np.hstack(fewer), np.hstack(products)[-count:])
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import platform
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,7 +30,7 @@ ACTIVATIONS: dict[object, str] = {silu: "silu", gelu: "gelu"}
 
 
 def _processor() -> str:
-    """A description of the processor, which includes its vendor and its family's number."""
+    """A description of the processor, which includes its vendor."""
     try:
         with open("/proc/cpuinfo") as file:
             return file.read(256)
@@ -45,8 +44,8 @@ def _streams_unaided() -> bool:
 
 
 def prefers_one_stream(lanes: int) -> bool:
-    """Zen 4 decodes faster from one stream to a thread than from four. Zen 3, of the same family, has fewer lanes."""
-    return lanes == 16 and _streams_unaided() and bool(re.search(r"family\W+25\b", _processor(), re.IGNORECASE))
+    """Zen 4 and Zen 5 decode faster from one stream to a thread than from four. Zen 3 does not, and has fewer lanes."""
+    return lanes == 16 and _streams_unaided()
 
 
 SHARED = {

@@ -14,7 +14,7 @@
 /* The block of outputs that stays in registers. */
 #define WIDE (REGISTERS == 32 ? 4 : 2)
 #define TALL 3
-#define TALLEST 4 /* For weights that are unpacked in registers. */
+#define TALLEST (LANES == 16 ? 6 : 4) /* For weights that are unpacked in registers, two tiles at a time. */
 
 /* So many chunks make a run. They share a block's scale, which is applied once. Shorter runs do not pay. */
 #define RUN_CHUNKS (DOT || CHUNKS % SLICE ? 1 : SLICE)
@@ -70,23 +70,36 @@ INLINE Factors factors_from(Weights w, int t, int part) {
 #include "int8_pairs.h"
 #endif
 
+/* What a block prefetches as it works: each slice that is not null, but for the chunks whose bits are in `skipped`. */
+typedef struct {
+    const uint8_t *slices[2];
+    unsigned skipped;
+} Prefetches;
+
+/* Adds a slice to the products of `tall` rows and `wide` tiles, which start from zero if it is `fresh`. */
+INLINE void add_slice(int tall, int wide, Weights weights, int chunks, const Chunk *x, Products *out, bool fresh,
+                      Prefetches next) {
+    Totals totals = {0};
+    UNROLL for (int r = 0; r < tall; r++)
+        UNROLL for (int t = 0; t < wide; t++) totals.all[r][t] = fresh ? (vf){0} : out[r][weights.tile + t];
+    for (int run = 0; run < chunks; run += RUN_CHUNKS) {
+        for (int c = run; c < run + RUN_CHUNKS; c++) {
+            UNROLL for (int i = 0; i < 2; i++)
+                if (next.slices[i] && !(next.skipped >> c & 1)) prefetch_chunk(next.slices[i], c, 0);
+            multiply(tall, wide, &totals, x + c, later(weights, c));
+        }
+        end_run(tall, wide, &totals, x + run, later(weights, run));
+    }
+    UNROLL for (int r = 0; r < tall; r++)
+        UNROLL for (int t = 0; t < wide; t++) out[r][weights.tile + t] = totals.all[r][t];
+}
+
 /* Meanwhile it prefetches a slice of one tile, from `next`, if that is not null. */
 INLINE void some_tokens(int tall, const Unpacked *slice, int chunks, const Chunk *x, Products *out, bool fresh,
                         const uint8_t *next) {
     for (int tile = 0; tile < TILES; tile += WIDE) {
-        const Weights weights = {slice, .tile = tile};
-        Totals totals = {0};
-        UNROLL for (int r = 0; r < tall; r++)
-            UNROLL for (int t = 0; t < WIDE; t++) totals.all[r][t] = fresh ? (vf){0} : out[r][tile + t];
-        for (int run = 0; run < chunks; run += RUN_CHUNKS) {
-            for (int c = run; c < run + RUN_CHUNKS; c++) {
-                if (next && !tile) prefetch_chunk(next, c, 0);
-                multiply(tall, WIDE, &totals, x + c, later(weights, c));
-            }
-            end_run(tall, WIDE, &totals, x + run, later(weights, run));
-        }
-        UNROLL for (int r = 0; r < tall; r++)
-            UNROLL for (int t = 0; t < WIDE; t++) out[r][tile + t] = totals.all[r][t];
+        const Prefetches prefetches = {{tile ? NULL : next}};
+        add_slice(tall, WIDE, (Weights){slice, .tile = tile}, chunks, x, out, fresh, prefetches);
     }
 }
 

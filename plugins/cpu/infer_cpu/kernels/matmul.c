@@ -1,9 +1,9 @@
 /* Products with several matrices in one launch, whatever their formats, and the quantising of their input.
 
-   A task is one panel (y) for BATCH rows (x). For a few rows, a panel takes one tile from each quarter of its matrix,
-   so that a thread working through neighbouring panels reads four long streams. For many, its tiles are neighbours, so
-   that their outputs are too. So they are for one row, on a processor that reads one stream faster than four, and for
-   any number of rows if the weights lie in their file.
+   A task is one panel (y) for BATCH rows (x). For up to SEVERAL_ROWS, a panel takes one tile from each quarter of its
+   matrix, so that a thread working through neighbouring panels reads four long streams. For many, its tiles are
+   neighbours, so that their outputs are too. So they are for one row, on a processor that reads one stream faster than
+   four, and for any number of rows if the weights lie in their file.
 
    If panels are too few for the threads, the grid has `parts` tasks for each, and in a step of few rows each takes
    some of its tiles. On several NUMA nodes, each node's share of a matrix is listed as a matrix of its own. */
@@ -62,7 +62,7 @@ INLINE Task task_at(const MatMul *a, int x, int y, int together) {
     for (; panel >= m->panels; m += together) panel -= m->panels;
 
     Task task = {m, x, m->first_panel * TILES, 1, TILES / parts, parts > 1 || rows <= a->one_stream_rows};
-    if (rows <= FEW_ROWS && !task.one_stream) {
+    if (rows <= SEVERAL_ROWS && !task.one_stream) {
         task.first_tile += panel;
         task.stride = m->panels;
     } else {
@@ -97,13 +97,14 @@ static void write_out(const Task *task, int count, const Products *products) {
             store_some(out + output, products[row][t], outputs - output);
 }
 
-/* The outputs of many rows are a line or two in each, which no processor foresees. */
+/* The outputs of many rows are a few lines in each, which no processor foresees. */
 static void prefetch_outputs(const MatMul *a, const Task *task) {
     const Matrix *m = task->matrix;
     const int count = min(BATCH, step_rows(a->step) - task->batch * BATCH);
     const float *out = m->out + task->batch * BATCH * m->outputs + task->first_tile * LANES;
     for (int row = 0; count > FEW_ROWS && row < count; row++, out += m->outputs)
-        prefetch((const uint8_t *)out, sizeof(Products));
+        UNROLL for (int t = 0; t < TILES; t += 64 / sizeof(vf))
+            prefetch((const uint8_t *)(out + t * task->stride * LANES), sizeof(vf));
 }
 
 KERNEL(matmul, MatMul) {

@@ -26,6 +26,8 @@ INLINE int wanted_tiles(const Panel *p) {
 }
 
 #define FEW_ROWS 8 /* As in the decode of several sequences. */
+/* Up to so many rows still wait on memory for much of their time, as an expert's do in a prompt. */
+#define SEVERAL_ROWS (LANES == 16 ? 48 : FEW_ROWS)
 
 /* Writes `count` Products. */
 #define PANEL(name) void name(const Panel *p, Products *out, void *scratch)

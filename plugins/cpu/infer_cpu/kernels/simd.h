@@ -54,10 +54,9 @@ INLINE vf choose(vi mask, vf then, vf otherwise) { return (vf)((mask & (vi)then)
 /* Each byte, shifted right (or left, if `shift` is negative) and masked. No bit of the mask may be another byte's. */
 INLINE vu bit_field(vu bytes, int shift, unsigned mask) {
 #ifdef __GFNI__
-    uint64_t matrix = 0; /* Its byte 7 - i picks the bit that becomes bit i. */
-    UNROLL for (int i = 0; i < 8; i++)
-        if (mask >> i & 1) matrix |= 1ull << (8 * (7 - i) + i + shift);
-    if (shift) return transform_bits(bytes, matrix);
+    /* Byte 7 - i of a matrix picks the bit that becomes bit i. These are the identity's bytes for the mask's bits. */
+    const uint64_t picks = 0x0102040810204080ull & 0x0101010101010101ull * mask;
+    if (shift) return transform_bits(bytes, shift > 0 ? picks << shift : picks >> -shift);
 #endif
     return (shift >= 0 ? bytes >> shift : bytes << -shift) & 0x01010101u * mask;
 }
