@@ -24,7 +24,7 @@ conformance: $(INSTALLED)
 	-test -d $(INFER_TEST_RADV) || tests/drivers/fetch_radv.sh $(INFER_TEST_RADV)  # Only on Debian. Elsewhere its tests skip.
 	INFER_TEST_RADV=$(INFER_TEST_RADV) $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal --thorough \
 		tests/conformance tests/architectures tests/gpu tests/cpu tests/examples tests/docs tests/engine/test_leaks.py \
-		tests/text tests/cuda tests/vulkan tests/drivers tests/benchmarks tests/lora tests/quantize tests/vision
+		tests/text tests/cuda tests/vulkan tests/drivers tests/benchmarks tests/placement tests/lora tests/quantize tests/vision
 
 installs: $(INSTALLED)
 	INFER_TEST_PYTHONS="$(PYTHONS)" $(BIN)/pytest --thorough tests/installs

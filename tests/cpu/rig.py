@@ -31,7 +31,9 @@ ARM = ("neon", "neon-dot", "neon-i8mm")
 X86 = tuple(name for name in ISAS if name not in ARM)
 # These differ from an earlier set only in their matrix products, which `test_later_isas.py` checks.
 _LATER = {"neon-i8mm", "avx-vnni-gfni", "avx512-gfni", "amx", "amx-bf16"}
-EACH_ISA = [pytest.param(name, marks=pytest.mark.thorough if name in _LATER else ()) for name in ISAS]
+# These share their header with one set that always runs, and their products with another.
+_BETWEEN = {"neon", "avx-vnni"}
+EACH_ISA = [pytest.param(name, marks=pytest.mark.thorough if name in _LATER | _BETWEEN else ()) for name in ISAS]
 EACH_ARM = [each for each in EACH_ISA if each.values[0] in ARM]
 ALL_FORMATS = FORMATS | TILED | UNTILED
 

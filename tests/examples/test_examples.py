@@ -40,7 +40,7 @@ def test_q6_32(site, backend):
 
 
 def test_llvm_on_some_cells(site):
-    subjects = ["matmul/IQ2_XS", "attention/q4", "pick", "arch/qwen35moe"]
+    subjects = ["matmul/IQ2_XS", "attention/q4", "pick", "arch/llama"]
     assert site.passes(EXAMPLES / "infer-llvm", "llvm", subjects) == len(subjects) + 1
 
 

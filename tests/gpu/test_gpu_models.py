@@ -15,11 +15,11 @@ from random_models import Shape, float_tensor, random_ids, write_model
 
 # A dense model, a mixture, a hybrid, one that sees and a Bonsai. CUDA's shim is the quickest, and OpenCL the slowest.
 USUAL = {
-    ("llama", "model.gguf", "exact"): ["vulkan"],
-    ("lfm2moe", "model.gguf", "exact"): ["opencl", "cuda"],
+    ("llama", "model.gguf", "exact"): ["vulkan", "opencl"],
+    ("lfm2moe", "model.gguf", "exact"): ["cuda"],
     ("qwen35", "model.gguf", "exact"): ["vulkan", "cuda"],
     ("qwen3vl", "model.gguf", "exact"): ["cuda"],
-    ("bonsai-qwen3-q1", "model.gguf", "default"): ["webgpu", "cuda"],
+    ("bonsai-qwen3-q1", "model.gguf", "default"): ["webgpu"],
 }
 EVERY = [(case, file, preset) for case, file in sources() for preset in ("exact", "default")]
 

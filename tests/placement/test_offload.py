@@ -59,7 +59,7 @@ def test_a_model_twice_the_size_of_the_limit_generates_within_it(vulkan, large, 
         assert re.search(r"so vulkan has layers 0–\d+ .*; cpu has the embeddings, layers \d+–11, the head", caplog.text)
 
 
-@pytest.mark.parametrize("case", ["llama", "qwen3moe", "qwen35"])
+@pytest.mark.parametrize("case", ["llama", "qwen3moe", pytest.param("qwen35", marks=pytest.mark.thorough)])
 def test_streaming_changes_no_bit(vulkan, case, results, unsplit):
     path, settings = MODELS / case / "model.gguf", SMALL | {"context": 128, "prefill_chunk": 128}
     total, weights = needed(path, vulkan, **settings)

@@ -18,6 +18,7 @@ ASSIGNED: dict[str, list[str]] = {
     "attention/sinks": ["cuda"],
     "attention/soft_cap": ["vulkan"],
     "attention/window": ["cuda"],
+    "embed/Q4_K": GPU_BACKENDS,
     "experts": ["cuda"],
     "experts/biased": ["opencl"],
     "head_matmul": ["cuda"],
@@ -36,7 +37,7 @@ ASSIGNED: dict[str, list[str]] = {
 }
 SPREAD: dict[str, list[str]] = {
     "attention": ["cuda"],
-    "embed": GPU_BACKENDS,
+    "embed": ["cuda", "vulkan", "webgpu"],
     "matmul": ["opencl", "cuda"],  # These compile a matmul in half the time of the others.
 }
 """Any other subject of these kinds goes to one of the backends listed, by a hash of its name."""
