@@ -3,7 +3,7 @@
    fault on a real processor traps here. It checks a kernel's logic, and says nothing of its machine code. */
 #include <stdint.h>
 
-#include "isa/avx2_intrinsics.h" /* After which <immintrin.h> adds nothing. */
+#include "isa/intel.h" /* After which <immintrin.h> adds nothing. */
 
 /* Hints about registers, which cannot hold such vectors. */
 #define __asm__(...)
@@ -54,7 +54,9 @@ typedef long long __m512i __attribute__((vector_size(64)));
     }
 
 DPBUSD(_mm512_dpbusd_epi32, __m512i)
-GF2P8AFFINE(_mm512_gf2p8affine_epi64_epi8, __m512i)
+typedef char __v64qi __attribute__((vector_size(64)));
+GF2P8AFFINE(gf2p8affine_512, __v64qi)
+#define __builtin_ia32_vgf2p8affineqb_v64qi gf2p8affine_512
 ELEMENTWISE(__m512, _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c), float, 16, __builtin_fmaf(a[i], b[i], c[i]))
 ELEMENTWISE(__m512, _mm512_max_ps(__m512 a, __m512 b), float, 16, a[i] > b[i] ? a[i] : b[i])
 ELEMENTWISE(__m512, _mm512_min_ps(__m512 a, __m512 b), float, 16, a[i] < b[i] ? a[i] : b[i])

@@ -1,5 +1,5 @@
 /* AVX2 with FMA and F16C, and AVX-VNNI and GFNI where they are switched on. */
-#include "avx2_intrinsics.h"
+#include "intel.h"
 
 #define REGISTERS 16
 
@@ -48,7 +48,6 @@ INLINE vi unzip_halves(vi v) {
 }
 
 #ifdef __GFNI__
-/* The intrinsic's header needs those of AVX-512, which are slow to read. GCC and Clang name the builtin alike. */
 INLINE vu transform_bits(vu bytes, uint64_t matrix) {
     return (vu)__builtin_ia32_vgf2p8affineqb_v32qi((__v32qi)bytes, (__v32qi)_mm256_set1_epi64x(matrix), 0);
 }

@@ -1,5 +1,5 @@
 /* AVX-512 with VNNI, and GFNI where it is switched on. */
-#include <immintrin.h>
+#include "intel.h"
 
 #define REGISTERS 32
 
@@ -38,7 +38,7 @@ INLINE vi unzip_halves(vi v) {
 
 #ifdef __GFNI__
 INLINE vu transform_bits(vu bytes, uint64_t matrix) {
-    return (vu)_mm512_gf2p8affine_epi64_epi8((__m512i)bytes, _mm512_set1_epi64(matrix), 0);
+    return (vu)__builtin_ia32_vgf2p8affineqb_v64qi((__v64qi)bytes, (__v64qi)_mm512_set1_epi64(matrix), 0);
 }
 #endif
 
