@@ -1,4 +1,4 @@
-"""The CPU table of docs/performance.md, and its plot. It takes about 40 minutes on two cores.
+"""One processor's columns of the CPU table in docs/performance.md. It takes about 40 minutes on two cores.
 
 FOLDER must hold the real models, as that page says. The shapes are written there if they are missing.
 """
@@ -109,11 +109,11 @@ class Figure:
     def share(self) -> float:
         return (self.ours / self.ceiling).median
 
-    def cells(self) -> list[str]:
+    def cell(self) -> str:
         ratio = self.ratio
         sides = self.ours, self.peers.get(LLAMA), self.peers.get(IK)
         speeds = " / ".join(f"{s.median:.{0 if s.median >= 100 else 1}f}" if s else "–" for s in sides)
-        return [speeds, f"**{ratio.median:.2f}** ({ratio.low:.2f}–{ratio.high:.2f})", f"{self.share:.0%}"]
+        return f"**{ratio.median:.2f}** ({ratio.low:.2f}–{ratio.high:.2f}), {self.share:.0%}<br>{speeds}"
 
 
 def measure(
@@ -144,13 +144,9 @@ def measure(
 
 
 def table(figures: Sequence[Figure]) -> list[dict[str, str]]:
-    cells = {(each.row, each.phase): each.cells() for each in figures}
-    rows = {name: {"Model": name} for name, _ in cells}
-    for name, row in rows.items():
-        for n, phase in enumerate(PHASES):
-            headings = phase.capitalize(), *(heading + " " * n for heading in ("Ratio", "Of ceiling"))
-            row.update(zip(headings, cells.get((name, phase), [""] * 3), strict=True))
-    return list(rows.values())
+    cells = {(each.row, each.phase): each.cell() for each in figures}
+    names = dict.fromkeys(each.row for each in figures)
+    return [{"Model": name} | {phase: cells.get((name, phase), "") for phase in PHASES} for name in names]
 
 
 @click.command(cls=command.Command, help=__doc__)
@@ -160,16 +156,11 @@ def table(figures: Sequence[Figure]) -> list[dict[str, str]]:
 @command.threads
 @command.rounds
 @click.option("--only", default="", help="Only the rows whose names have this in them.")
-@click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw it here. This needs matplotlib.")
 @command.json_path
-def main(
-    folder: Path, peer: Path, ik: Path, threads: int, rounds: int, only: str, plot: Path | None, json_path: Path | None
-) -> None:
+def main(folder: Path, peer: Path, ik: Path, threads: int, rounds: int, only: str, json_path: Path | None) -> None:
     rows = [row for row in ROWS if only.lower() in row.name.lower()]
     if not rows:
         raise UsageError(f"no row has {only!r} in its name. They are: {'; '.join(row.name for row in ROWS)}.")
-    if plot:
-        from benchmarks.plot import draw
     for model in (each for row in rows for each in (row.model, row.peers_model) if each):
         model.path(folder)
     machine = Machine(threads)
@@ -177,13 +168,11 @@ def main(
     figures: list[Figure] = []
     for row in rows:
         for figure in measure(row, folder, {LLAMA: peer, IK: ik}, machine, trial, rounds):
-            click.echo(" ".join([row.name, figure.phase, *figure.cells()]), err=True)
+            click.echo(f"{row.name}, {figure.phase}: {figure.cell()}", err=True)
             figures.append(figure)
-    caption = f"Tokens a second, infer / {LLAMA} / {IK}, and the ratio to the faster peer. Medians of {rounds} rounds."
-    caption += f" Ceilings now: {machine.ceilings()}."
+    caption = f"The ratio to the faster peer, the share of the ceiling, and tokens a second: infer / {LLAMA} / {IK}."
+    caption += f" Medians of {rounds} rounds. Ceilings now: {machine.ceilings()}."
     report(caption, table(figures), json_path, threads=threads, figures=figures)
-    if plot:
-        draw(figures, plot)
 
 
 if __name__ == "__main__":

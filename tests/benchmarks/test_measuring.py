@@ -8,6 +8,7 @@ import pytest
 from benchmarks.accuracy import mean_kl
 from benchmarks.ceilings import Ceilings, Machine
 from benchmarks.compare import top_speed
+from benchmarks.plot import Bar, bars_in
 from benchmarks.processes import run
 from benchmarks.report import markdown
 from benchmarks.rounds import Spread, alternate
@@ -44,7 +45,13 @@ def test_streams_share_the_reading_of_the_weights():
 def test_a_figure_shows_the_speeds_the_ratio_to_the_faster_peer_and_the_share_of_the_ceiling():
     ours, llama, ik, ceiling = (Spread.of([each]) for each in (120, 40, 48, 160))
     figure = Figure("a", "decode", ours, {"llama.cpp": llama, "ik_llama.cpp": ik}, ceiling)
-    assert figure.cells() == ["120 / 40.0 / 48.0", "**2.50** (2.50–2.50)", "75%"]
+    assert figure.cell() == "**2.50** (2.50–2.50), 75%<br>120 / 40.0 / 48.0"
+
+
+def test_the_plot_has_a_bar_for_each_ratio_of_the_first_table():
+    rows = [{"Model": "a, F16", "Zen 3, prefill": "", "Zen 3, decode": "**2.50** (2.10–2.70), 75%<br>120 / 40.0 / –"}]
+    page = f"# Speed\n\n{markdown(rows)}\n\n{markdown(rows)}\n"
+    assert bars_in(page) == [Bar("a, F16", "Zen 3", "decode", 2.5, 2.1, 2.7)]
 
 
 def test_the_loops_of_the_ceilings_are_not_optimised_away():
