@@ -33,9 +33,16 @@ X86 = tuple(name for name in ISAS if name not in ARM)
 _LATER = {"neon-i8mm", "avx-vnni-gfni", "avx512-gfni", "amx", "amx-bf16"}
 # These share their header with one set that always runs, and their products with another.
 _BETWEEN = {"neon", "avx-vnni"}
-EACH_ISA = [pytest.param(name, marks=pytest.mark.thorough if name in _LATER | _BETWEEN else ()) for name in ISAS]
-EACH_ARM = [each for each in EACH_ISA if each.values[0] in ARM]
 ALL_FORMATS = FORMATS | TILED | UNTILED
+
+
+def usually(*names):
+    """Every instruction set as a parameter. Those that are not named run only with --thorough."""
+    return [pytest.param(name, marks=() if name in names else pytest.mark.thorough) for name in ISAS]
+
+
+EACH_ISA = usually(*(ISAS.keys() - _LATER - _BETWEEN))
+EACH_ARM = [each for each in EACH_ISA if each.values[0] in ARM]
 
 
 def need(program):

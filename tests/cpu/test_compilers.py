@@ -24,7 +24,7 @@ from infer_cpu.threads import POOL
 from infer_cpu.tiles import tuned_layout
 from random_models import FORMATS, Shape, random_ids, write_model
 from tests.cpu.emulated import EmulatedBackend
-from tests.cpu.rig import ARM, EACH_ARM, EACH_ISA, X86, Target, need
+from tests.cpu.rig import ARM, EACH_ARM, X86, Target, need, usually
 
 STRICT = "-Wall", "-Werror"
 PROBE, SUMS = Native("probe.c", "has_feature"), Native("sums.c", "", (("RUN", 16384),))
@@ -81,7 +81,7 @@ def zig_for(machine, *flags):
     return replace(zig := find_zig(), command=(*zig.command, "-target", f"{machine}-linux-gnu", *flags))
 
 
-@pytest.mark.parametrize("isa", EACH_ISA)
+@pytest.mark.parametrize("isa", usually("avx2"))
 def test_with_no_compiler_on_the_path_zig_gives_right_answers(isa, native_isas, empty_path, path, expected, caplog):
     if isa not in native_isas:
         pytest.skip(f"this processor lacks {isa}")
@@ -176,7 +176,7 @@ def test_without_any_working_compiler_the_error_says_what_to_do(empty_path, monk
         CpuBackend().devices()
 
 
-@pytest.mark.parametrize("isa", EACH_ISA)
+@pytest.mark.parametrize("isa", usually("neon-dot", "avx2", "avx512-gfni"))
 def test_every_set_compiles_without_warnings_whether_or_not_the_machine_has_it(isa, request):
     if isa in X86 and platform.machine() != "x86_64":
         compiler = zig_for("x86_64", *STRICT)

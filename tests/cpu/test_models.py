@@ -8,7 +8,7 @@ import pytest
 
 from infer.engine.engine import BatchEntry
 from random_models import Shape, random_ids, write_model
-from tests.cpu.rig import ALL_FORMATS, assert_same_bits
+from tests.cpu.rig import ALL_FORMATS, EACH_ISA, assert_same_bits, usually
 
 KINDS = "attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down", "token_embd", "output"
 MODELS = {
@@ -29,6 +29,13 @@ MODELS = {
     ),
 }
 IDS = random_ids(200, vocab=23)
+# Gemma's many formats are slow to compile, and `test_products.py` has each of them on every set.
+USUAL_SETS = {"gemma3": ("avx2",)}
+EACH_MODEL = [
+    pytest.param(*isa.values, arch, marks=isa.marks)
+    for arch in MODELS
+    for isa in (usually(*USUAL_SETS[arch]) if arch in USUAL_SETS else EACH_ISA)
+]
 
 
 @pytest.fixture(scope="session")
@@ -59,7 +66,7 @@ def logits(target, path, ids, preset="default", **settings):
         return model.logits(ids)
 
 
-@pytest.mark.parametrize("arch", MODELS)
+@pytest.mark.parametrize(("target", "arch"), EACH_MODEL, indirect=["target"], scope="session")
 def test_logits_match_the_reference(target, model_file, arch):
     """The limits are those of the oracle, or tighter."""
     path, ids = model_file(arch), IDS[: length(target)]
@@ -70,7 +77,7 @@ def test_logits_match_the_reference(target, model_file, arch):
 
 
 @pytest.mark.parametrize("preset", ["default", "exact"])
-@pytest.mark.parametrize("arch", MODELS)
+@pytest.mark.parametrize(("target", "arch"), EACH_MODEL, indirect=["target"], scope="session")
 def test_logits_do_not_depend_on_chunks_or_threads(target, model_file, arch, preset):
     path, ids = model_file(arch), IDS[: 13 if target.emulated and preset == "exact" else length(target)]
     expected = logits(target, path, ids, preset, threads=1)
